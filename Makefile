@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The extra for this machine's driver: cuda12, cuda13, or none without a GPU.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA [A-Za-z ]*Version: *([0-9]+).*/\1/p' \
+	| awk '$$1 >= 12 { print ($$1 == 12 ? "cuda12" : "cuda13"); exit }')
+comma := ,
+WITH_CUDA := $(if $(CUDA),$(comma)$(CUDA))
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/test$(CUDA).installed  ## make demo [TRAIN=a.tsv TEST=b.tsv]
+	@$(BIN)/python examples/classify.py $${TRAIN:+"$$TRAIN"} $${TEST:+"$$TEST"}
+
+test: $(VENV)/test$(CUDA).installed  ## make test [ARGS="-k store"]
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/lint$(CUDA).installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	find distrag -name '*.cu' -o -name '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python .ci/compile_kernels.py
+
+# The peers cap Numba and NumPy, so they get an environment of their own.
+bench: $(VENV)-bench/installed  ## make bench [ARGS=cpu]
+	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
+
+$(VENV)/%$(CUDA).installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*$(WITH_CUDA)]"
+	touch $@
+
+$(VENV)-bench/installed: pyproject.toml | $(VENV)-bench/bin/python
+	$(VENV)-bench/bin/python -m pip install --quiet -e ".[bench$(WITH_CUDA)]"
+	touch $@
+
+$(BIN)/python $(VENV)-bench/bin/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("distrag needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(@:/bin/python=)

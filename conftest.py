@@ -1,0 +1,63 @@
+"""Options and fixtures for the tests, the docstrings and the manual."""
+
+from pathlib import Path
+
+import dask
+import pytest
+
+from distrag.device import gpu_problem
+
+DATA = Path(__file__).parent.parent / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    """Add the options that turn skipped tests into failures, and the one for older cards."""
+    parser.addoption("--require-gpu", action="store_true", help="fail if there is no usable GPU")
+    parser.addoption("--require-data", action="store_true", help=f"fail if {DATA} is missing")
+    parser.addoption(
+        "--cuda-arch", help="compile for an older GPU, such as 75, and let the driver translate"
+    )
+
+
+def pytest_configure(config):
+    """Apply the options."""
+    if config.option.require_gpu and gpu_problem():
+        raise pytest.UsageError(f"--require-gpu was given, but {gpu_problem()}")
+    if config.option.require_data and not DATA.is_dir():
+        raise pytest.UsageError(f"--require-data was given, but {DATA} is missing")
+    if config.option.cuda_arch:
+        from cupy.cuda import compiler
+
+        compiler._get_arch, compiler._use_ptx = lambda: config.option.cuda_arch, True
+
+
+def pytest_runtest_setup(item):
+    """Skip GPU tests where there is no GPU."""
+    if item.get_closest_marker("gpu") and gpu_problem():
+        pytest.skip("no usable GPU")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def module_device(request):
+    """Run a module's tests, and its costly fixtures, once on each device."""
+    return request.param
+
+
+@pytest.fixture
+def device(module_device):
+    """Run a test once on each device, with `distrag.device` set to it."""
+    with dask.config.set({"distrag.device": module_device}):
+        yield module_device
+
+
+@pytest.fixture(autouse=True)
+def _in_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Return the folder of real data sets, which is no part of the repository."""
+    if not DATA.is_dir():
+        pytest.skip(f"{DATA} is missing")
+    return DATA
