@@ -1,0 +1,136 @@
+"""Where arrays live. CuPy is imported only once something asks for the GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any
+"""A NumPy or a CuPy array."""
+
+Device: TypeAlias = Literal["cpu", "cuda"]
+
+_OLDEST_COMPUTE_CAPABILITY = (7, 5)
+_HOST_WORKING_BYTES = 32 << 20
+
+
+def device_of(array: object) -> Device:
+    """Return ``"cuda"`` for a CuPy array and ``"cpu"`` for anything else."""
+    # Another thread may be halfway through importing CuPy.
+    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
+    return "cuda" if isinstance(array, cupy_array) else "cpu"
+
+
+def is_array(value: object) -> bool:
+    """Tell whether `value` is a NumPy or a CuPy array."""
+    return isinstance(value, np.ndarray) or device_of(value) == "cuda"
+
+
+def namespace(array: object) -> Any:
+    """Return the module, ``numpy`` or ``cupy``, whose functions take `array`."""
+    return sys.modules["cupy"] if device_of(array) == "cuda" else np
+
+
+def using_device_of(array: Array) -> contextlib.AbstractContextManager[object]:
+    """Make the array's GPU the current one, so that new arrays and launches go to it."""
+    if device_of(array) == "cpu":
+        return contextlib.nullcontext()
+    return namespace(array).cuda.Device(array.device.id)  # type: ignore[no-any-return]
+
+
+def to_host(array: Array) -> NDArray[Any]:
+    """Return `array` as a NumPy array, copying only from a GPU."""
+    return np.asarray(array.get() if device_of(array) == "cuda" else array)
+
+
+def to_device(array: Array, device: str) -> Array:
+    """Return `array` on `device`, copying only if it is elsewhere."""
+    if resolve_device(device) == "cpu":
+        return to_host(array)
+    if device_of(array) == "cuda":
+        return array
+    import cupy
+
+    return cupy.asarray(array, order="C")
+
+
+def working_bytes(device: Device) -> int:
+    """Return how large one temporary may be on the CPU or on the current GPU."""
+    if device == "cpu":
+        return _HOST_WORKING_BYTES
+    import cupy
+
+    return _gpu_memory(cupy.cuda.runtime.getDevice()) // 64
+
+
+@functools.cache
+def _gpu_memory(gpu: int) -> int:
+    import cupy
+
+    return int(cupy.cuda.Device(gpu).mem_info[1])
+
+
+def resolve_device(device: str) -> Device:
+    """Turn ``"auto"``, ``"cuda"`` or ``"cpu"`` into the device that this process will use."""
+    if device not in ("auto", "cuda", "cpu"):
+        raise ValueError(f"Expected the device 'auto', 'cuda' or 'cpu', got {device!r}.")
+    if device == "cpu" or (device == "auto" and not _gpu_is_visible()):
+        return "cpu"
+    problem = gpu_problem()
+    if problem is None:
+        return "cuda"
+    if device == "cuda":
+        raise RuntimeError(f"The device 'cuda' was asked for, but {problem}.")
+    warnings.warn(
+        f"This machine has a GPU, but {problem}. Running on the CPU; "
+        "set distrag.device to 'cpu' to do so without this warning.",
+        RuntimeWarning,
+        stacklevel=1,  # one location, so that Python shows it once
+    )
+    return "cpu"
+
+
+def _gpu_is_visible() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_gpu_driver()
+
+
+@functools.cache
+def _has_gpu_driver() -> bool:
+    if sys.platform == "win32":
+        return Path(os.environ["SYSTEMROOT"], "System32", "nvcuda.dll").exists()
+    return Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
+
+
+@functools.cache
+def gpu_problem() -> str | None:
+    """Say why this process cannot use a GPU, or return None if it can. Makes no CUDA context."""
+    try:
+        import cupy
+    except ImportError as error:
+        return f"CuPy does not import ({error}); install distrag's extra 'cuda12' or 'cuda13'"
+    try:
+        properties = cupy.cuda.runtime.getDeviceProperties(0)
+        cupy.cuda.nvrtc.getVersion()
+    except (RuntimeError, OSError) as error:
+        return f"CUDA does not start ({error})"
+    capability = properties["major"], properties["minor"]
+    if capability < _OLDEST_COMPUTE_CAPABILITY:
+        return "its compute capability is {}.{}, and distrag needs {}.{}".format(
+            *capability, *_OLDEST_COMPUTE_CAPABILITY
+        )
+    return None
+
+
+def gpu_count() -> int:
+    """Return how many GPUs this process may use. Makes no CUDA context."""
+    import cupy
+
+    return int(cupy.cuda.runtime.getDeviceCount())

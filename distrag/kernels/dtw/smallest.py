@@ -1,0 +1,33 @@
+"""The k smallest distances in each row of a matrix."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distrag.device import Array, namespace, using_device_of
+
+# Up to here, one pass per neighbour beats sorting the row.
+_MOST_PASSES = 16
+
+
+def smallest(distances: Array, k: int) -> tuple[Array, Array]:
+    """Return the values and columns of each row's k smallest entries, or all if there are fewer.
+
+    They come in rising order, with ties to the lower column and NaN last.
+    """
+    xp = namespace(distances)
+    k = min(k, distances.shape[1])
+    with using_device_of(distances):
+        # Distances are never negative, so their bits order as they do, with NaN above infinity.
+        bits = distances.view(f"uint{8 * distances.itemsize}")
+        last = bits.dtype.type(np.iinfo(bits.dtype).max)
+        keys = xp.minimum(bits, np.array(np.inf, distances.dtype).view(bits.dtype)[()] + 1)
+        if k > _MOST_PASSES:
+            columns = xp.ascontiguousarray(xp.argsort(keys, axis=1, kind="stable")[:, :k])
+        else:
+            rows = xp.arange(len(keys))
+            columns = xp.empty((len(keys), k), np.int64)
+            for place in range(k):
+                columns[:, place] = keys.argmin(axis=1)
+                keys[rows, columns[:, place]] = last
+        return xp.take_along_axis(distances, columns, axis=1), columns

@@ -1,0 +1,30 @@
+// What the kernels that write the tapes share with the one that reads them. See tapes.py.
+
+[[maybe_unused]] constexpr int WARP = 32;
+
+// N values that move in 16-byte loads and stores.
+template <class T, int N>
+struct alignas(16) Pack {
+  T at[N];
+};
+
+// The K frames that one lane holds during one strip.
+struct alignas(16) Slot {
+  int row;
+  int first_frame;  // at or past `length` in a slot that only fills up a rank or a strip
+  int length;
+  int radius;
+};
+
+// A held strip is [channel][K / WIDE][lane][WIDE], so that a warp's loads are contiguous.
+template <class T>
+constexpr int WIDE = 16 / sizeof(T);
+
+template <class T>
+__device__ T infinity() {
+  return T(__int_as_float(0x7f800000));
+}
+template <class T>
+__device__ T not_a_number() {
+  return T(__int_as_float(0x7fc00000));
+}

@@ -1,0 +1,147 @@
+"""A SIMD vector type for Numba.
+
+LLVM maps ``<16 x float>`` onto whatever the CPU has: AVX-512, AVX2, SSE or NEON. Spelling the
+vectors out keeps them in registers across loops that the auto-vectoriser would send through memory,
+and rounds every lane alike, with no scalar remainder loop.
+
+``+``, ``-``, ``*``, ``>`` and ``abs`` work lane by lane.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+
+_Typed = tuple[Any, Callable[..., Any]]
+
+
+class Lanes(types.Type):  # type: ignore[misc]
+    """`LANES` floats, unsigned integers or booleans."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, LANES))
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    vector = context.get_value_type(Lanes(array_type.dtype))
+    return builder.gep(builder.bitcast(data, vector.as_pointer()), [row], source_etype=vector)
+
+
+@intrinsic
+def load(_: Any, array: Any, row: Any) -> _Typed:
+    """Read one row of a C-contiguous (rows, LANES) array."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        return builder.load(_address(context, builder, array, *arguments), align=1, typ=vector)
+
+    return Lanes(array.dtype)(array, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, row: Any, lanes: Any) -> _Typed:
+    """Write one row of a C-contiguous (rows, LANES) array."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp, Lanes(array.dtype)), emit
+
+
+@intrinsic
+def splat(_: Any, value: Any, like: Any) -> _Typed:
+    """Put `value` in every lane, in the type of `like`: an array or a vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
+        vector = builder.insert_element(vector, arguments[0], ir.IntType(32)(0))
+        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None)
+        return builder.shuffle_vector(vector, vector, first_lane)
+
+    return Lanes(like.dtype)(like.dtype, like), emit
+
+
+@intrinsic
+def where(_: Any, condition: Any, chosen: Any, other: Any) -> _Typed:
+    """Take `chosen` in the lanes where `condition` holds, and `other` elsewhere."""
+    return chosen(condition, chosen, chosen), lambda _, builder, __, args: builder.select(*args)
+
+
+@intrinsic
+def least(_: Any, a: Any, b: Any) -> _Typed:
+    """Take the lesser of floats that are NaN or not negative. NaN loses."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        # Such floats order as their bits do.
+        bits = ir.VectorType(ir.IntType(a.dtype.bitwidth), LANES)
+        x, y = (builder.bitcast(argument, bits) for argument in arguments)
+        return builder.bitcast(
+            builder.select(builder.icmp_unsigned("<", x, y), x, y), arguments[0].type
+        )
+
+    return a(a, a), emit
+
+
+def _llvm_call(name: str) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = arguments[0].type
+        function = cgutils.get_or_insert_function(
+            builder.module,
+            ir.FunctionType(vector, [vector] * len(arguments)),
+            f"llvm.{name}.v{LANES}f{signature.return_type.dtype.bitwidth}",
+        )
+        return builder.call(function, arguments)
+
+    return emit
+
+
+@intrinsic
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> _Typed:
+    """Return ``a * b + c``, with one rounding on a CPU that can."""
+    return a(a, a, a), _llvm_call("fmuladd")
+
+
+@intrinsic
+def sqrt(_: Any, a: Any) -> _Typed:
+    """Return the square root of each lane."""
+    return a(a), _llvm_call("sqrt")
+
+
+def _define_operator(function: Any, on_floats: str, on_integers: str, *comparison: str) -> None:
+    def typer(a: Any, b: Any) -> Lanes | None:
+        if not isinstance(a, Lanes) or a != b:
+            return None
+        return Lanes(types.boolean) if comparison else a
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        is_float = isinstance(signature.args[0].dtype, types.Float)
+        return getattr(builder, on_floats if is_float else on_integers)(*comparison, *arguments)
+
+    type_callable(function)(lambda _: typer)
+    lower_builtin(function, Lanes, Lanes)(emit)
+
+
+_define_operator(operator.add, "fadd", "add")
+_define_operator(operator.sub, "fsub", "sub")
+_define_operator(operator.mul, "fmul", "mul")
+_define_operator(operator.gt, "fcmp_ordered", "icmp_unsigned", ">")
+type_callable(abs)(lambda _: lambda a: a if isinstance(a, Lanes) else None)
+lower_builtin(abs, Lanes)(_llvm_call("fabs"))
