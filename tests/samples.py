@@ -1,0 +1,50 @@
+"""Seeded inputs, and comparing results."""
+
+import numpy as np
+
+import distrag as dr
+from distrag.device import to_host
+
+
+def series(seed, lengths, frame=(), dtype="float32"):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal((length, *frame)).astype(dtype) for length in lengths]
+
+
+def keyed(seed, rows, frame=(), longest=12, dtype="float32"):
+    """Return a Ragged with some empty rows, and a text and an integer attribute."""
+    lengths = np.random.default_rng(seed).integers(-2, longest + 1, rows).clip(0)
+    attrs = {"key": [f"clé {seed}/{row}" for row in range(rows)], "number": np.arange(rows)}
+    return dr.Ragged.from_rows(series(seed, lengths, frame, dtype), row_attrs=attrs)
+
+
+def nested(seed, ragged_axes, rows):
+    """Return nested lists of distinct integers, with empty lists at every depth."""
+    rng, numbers = np.random.default_rng(seed), iter(range(10**6))
+
+    def make(depth, length):
+        if depth == 0:
+            return next(numbers)
+        return [make(depth - 1, rng.integers(0, 4)) for _ in range(length)]
+
+    full = next(numbers)
+    for _ in range(ragged_axes):
+        full = [full]
+    return [full, *make(ragged_axes + 1, rows - 1)]
+
+
+def attrs_of(rows):
+    return {name: attr.tolist() for name, attr in rows.row_attrs.items()}
+
+
+def assert_same(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert actual.tolist() == expected.tolist()
+    assert attrs_of(actual) == attrs_of(expected)
+
+
+def assert_close(actual, expected, atol=0.0):
+    actual = to_host(actual)
+    assert actual.shape == np.shape(expected)
+    rtol = 1e-12 if actual.dtype == np.float64 else 2e-5
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
