@@ -1,0 +1,20 @@
+"""The Zarr store: its layout, its versions, and reading and writing one partition."""
+
+from distrag.store.errors import ConflictError, CorruptStoreError
+from distrag.store.folder import Folder
+from distrag.store.manifest import Manifest, Part
+from distrag.store.partition import read_partition, read_row_splits
+from distrag.store.versions import open_version
+from distrag.store.write import Write
+
+__all__ = [
+    "ConflictError",
+    "CorruptStoreError",
+    "Folder",
+    "Manifest",
+    "Part",
+    "Write",
+    "open_version",
+    "read_partition",
+    "read_row_splits",
+]

@@ -1,0 +1,9 @@
+"""What can go wrong in a store."""
+
+
+class CorruptStoreError(OSError):
+    """A file of a store is missing, cut short or changed. The message names it."""
+
+
+class ConflictError(RuntimeError):
+    """Another writer published a version first. The store holds that version, whole."""

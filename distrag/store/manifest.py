@@ -1,0 +1,143 @@
+"""What one version of a store consists of, and its form in JSON."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from distrag.arrays import Schema
+from distrag.arrays.chunk import checked_dtype
+from distrag.arrays.schema import named_dtype
+from distrag.store.shards import StoredArray
+
+FORMAT_VERSION = 1
+
+_ARRAY_PATH = re.compile(r"parts/[\w-]+/\w+", re.ASCII)
+_MOST_RAGGED_AXES = 64
+
+
+class NewerFormatError(ValueError):
+    """A manifest uses something that this release does not know."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One stored partition."""
+
+    sizes: tuple[int, ...]
+    """The number of items on axis 0 and on each ragged axis."""
+    values: StoredArray
+    row_splits: tuple[StoredArray, ...]
+    row_attrs: Mapping[str, StoredArray]
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the part's entry in a manifest or a receipt."""
+        splits = {f"row_splits_{axis}": layer for axis, layer in enumerate(self.row_splits, 1)}
+        arrays = {"values": self.values, **splits}
+        return {
+            "sizes": self.sizes,
+            "codec": None,
+            "arrays": {role: asdict(array) for role, array in arrays.items()},
+            "row_attrs": {name: asdict(array) for name, array in self.row_attrs.items()},
+        }
+
+    @classmethod
+    def from_json(cls, entry: Any, schema: Schema) -> Part:
+        """Parse an entry, holding each of its arrays to the schema and the sizes."""
+        if entry["codec"] is not None:
+            raise NewerFormatError(f"the codec {entry['codec']['name']!r}")
+        sizes, arrays = tuple(map(_count, entry["sizes"])), entry["arrays"]
+        if len(sizes) != schema.ragged_axes + 1:
+            raise ValueError(f"sizes {sizes} for {schema.ragged_axes} ragged axes")
+        return cls(
+            sizes,
+            _array(arrays["values"], schema.dtype.name, (sizes[-1], *schema.dense_shape)),
+            tuple(
+                _array(arrays[f"row_splits_{axis}"], "int64", (size + 1,))
+                for axis, size in enumerate(sizes[:-1], 1)
+            ),
+            {
+                name: _array(entry["row_attrs"][name], dtype, sizes[:1])
+                for name, dtype in schema.row_attrs
+            },
+        )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One version of a store."""
+
+    version: int
+    write: str
+    """The random id of the write that published it."""
+    mode: str
+    schema: Schema
+    parts: tuple[Part, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the manifest's content."""
+        return {
+            "format": FORMAT_VERSION,
+            "version": self.version,
+            "write": self.write,
+            "mode": self.mode,
+            "schema": schema_to_json(self.schema),
+            "col_attrs": {},
+            "parts": [part.to_json() for part in self.parts],
+        }
+
+    @classmethod
+    def from_json(cls, content: Any) -> Manifest:
+        """Parse a manifest's content. Malformed content raises what indexing it raises."""
+        if content["format"] != FORMAT_VERSION:
+            raise NewerFormatError(f"format version {content['format']}")
+        if content["col_attrs"]:
+            raise NewerFormatError("column attributes")
+        schema = _schema_from_json(content["schema"])
+        parts = tuple(Part.from_json(entry, schema) for entry in content["parts"])
+        return cls(content["version"], content["write"], content["mode"], schema, parts)
+
+
+def schema_to_json(schema: Schema) -> dict[str, Any]:
+    """Return a schema as manifests and write records hold it."""
+    return {
+        "kind": schema.kind,
+        "dtype": schema.dtype.name,
+        "ragged_axes": schema.ragged_axes,
+        "dense_shape": schema.dense_shape,
+        "row_attrs": dict(schema.row_attrs),
+    }
+
+
+def _schema_from_json(content: Any) -> Schema:
+    schema = Schema(
+        checked_dtype(np.dtype(content["dtype"])),
+        _count(content["ragged_axes"], most=_MOST_RAGGED_AXES),
+        tuple(map(_count, content["dense_shape"])),
+        tuple(sorted(content["row_attrs"].items())),
+    )
+    if content["kind"] != schema.kind:
+        raise NewerFormatError(f"the kind {content['kind']!r}")
+    for _, dtype in schema.row_attrs:
+        if named_dtype(dtype).kind not in "biufUMm":
+            raise ValueError(f"an attribute of type {dtype}")
+    return schema
+
+
+def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
+    array = StoredArray(**{**entry, "shape": tuple(entry["shape"])})
+    if not _ARRAY_PATH.fullmatch(array.path):
+        raise ValueError(f"the path {array.path!r}, which is not among the store's parts")
+    if (array.dtype, array.shape) != (dtype, shape) or not _count(array.chunk_rows):
+        raise ValueError(f"{array}, where {dtype} of shape {shape} belongs")
+    return array
+
+
+def _count(value: Any, most: int = 2**62) -> int:
+    if not isinstance(value, int) or not 0 <= value <= most:
+        raise ValueError(f"the size {value!r}")
+    return value

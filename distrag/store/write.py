@@ -1,0 +1,146 @@
+"""A write: recorded at its start, filled by any number of workers, and published at one stroke."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from distrag.arrays import Chunk, Schema
+from distrag.store import documents
+from distrag.store.errors import ConflictError, CorruptStoreError
+from distrag.store.folder import TEMPORARY_PREFIX, Folder, random_id
+from distrag.store.manifest import FORMAT_VERSION, Manifest, Part, schema_to_json
+from distrag.store.partition import write_partition
+from distrag.store.versions import ROOT, is_store, latest_version, read_manifest, version_node
+
+CREATE, REPLACE, APPEND = "w-", "w", "a"
+
+
+@dataclass(frozen=True)
+class Write:
+    """A write under way. Until `commit`, readers see nothing of it."""
+
+    folder: Folder
+    id: str
+    mode: str
+    schema: Schema
+    base_version: int
+    """The latest version when the write began; 0 for none."""
+
+    @classmethod
+    def begin(
+        cls, folder: Folder, mode: str, schema: Schema, *, token: str, partitions: int
+    ) -> Write:
+        """Check that the write can succeed, and record it. `token` identifies what is written."""
+        if mode not in (CREATE, REPLACE, APPEND):
+            raise ValueError(
+                f"Expected the mode 'w-' (create), 'w' (replace) or 'a' (append), got {mode!r}."
+            )
+        _claim(folder)
+        write = cls(folder, random_id(), mode, schema, latest_version(folder))
+        write._check_base()
+        record = {
+            "format": FORMAT_VERSION,
+            "token": token,
+            "mode": mode,
+            "base_version": write.base_version,
+            "schema": schema_to_json(schema),
+            "partitions": partitions,
+            "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        }
+        folder.replace(
+            f"{write._record}/{documents.METADATA}", documents.canonical(documents.sealed(record))
+        )
+        return write
+
+    def add(self, index: int, chunk: Chunk) -> Part | None:
+        """Write partition `index` and leave its receipt. An empty one is left out."""
+        if not self.folder.exists(self._record):
+            if self._published():
+                return None  # a task run again, after the commit
+            raise FileNotFoundError(
+                f"This worker cannot see the write under way in {self.folder}. Every worker "
+                "needs the store at the same path, on a shared file system."
+            )
+        self.schema.require(chunk.schema, here="the collection", there=f"partition {index}")
+        # A new group for each attempt: a retry never touches a file of the attempt before it.
+        group = f"parts/{self.id}-{random_id()[:16]}"
+        part = write_partition(self.folder, group, chunk) if len(chunk) else None
+        self._publish(f"{self._record}/{index}", {"part": part and part.to_json()})
+        return part
+
+    def commit(self, parts: Iterable[Part | None]) -> Manifest:
+        """Publish the parts as the next version. Doing so again changes nothing."""
+        added = tuple(part for part in parts if part is not None)
+        version = self.base_version
+        earlier = read_manifest(self.folder, version).parts if self._extends_base else ()
+        while True:
+            version += 1
+            manifest = Manifest(version, self.id, self.mode, self.schema, earlier + added)
+            if self._publish(version_node(version), manifest.to_json()):
+                break
+            manifest = read_manifest(self.folder, version)
+            if manifest.write == self.id:
+                break
+            if not (self.mode == manifest.mode == APPEND and self.schema == manifest.schema):
+                raise ConflictError(
+                    f"Another writer published version {version} of {self.folder} while this "
+                    "write ran, so nothing of this one was published. Look at that version, and "
+                    "write again if it should give way."
+                )
+            earlier = manifest.parts
+        self.folder.remove(self._record)
+        return manifest
+
+    @property
+    def _record(self) -> str:
+        return f"writes/{self.id}"
+
+    @property
+    def _extends_base(self) -> bool:
+        return self.mode == APPEND and self.base_version > 0
+
+    def _check_base(self) -> None:
+        if self._extends_base:
+            schema = read_manifest(self.folder, self.base_version).schema
+            schema.require(self.schema, here=f"the store {self.folder}", there="the appended data")
+        elif self.base_version and self.mode == CREATE:
+            raise FileExistsError(
+                f"The store {self.folder} exists already. Pass mode='w' to replace its rows with "
+                "a new version, or mode='a' to append."
+            )
+        elif self.base_version:
+            # A damaged version may be replaced; one in a newer format may not.
+            with contextlib.suppress(CorruptStoreError):
+                read_manifest(self.folder, self.base_version)
+
+    def _publish(self, node: str, content: object) -> bool:
+        return self.folder.create_if_absent(
+            f"{node}/{documents.METADATA}",
+            documents.canonical(documents.sealed(content)),
+            staging=self._record,
+        )
+
+    def _published(self) -> bool:
+        later = range(self.base_version + 1, latest_version(self.folder) + 1)
+        return any(read_manifest(self.folder, version).write == self.id for version in later)
+
+
+def _claim(folder: Folder) -> None:
+    """Make `folder` a store, unless it holds something else."""
+    # Listed before the check: a writer racing with us makes the root's metadata first.
+    occupied = folder.root.is_file() or any(
+        not name.startswith(TEMPORARY_PREFIX) for name in folder.names()
+    )
+    if not occupied:
+        folder.replace(documents.METADATA, documents.canonical(ROOT))
+    elif not is_store(folder):
+        raise FileExistsError(
+            f"{folder} exists and is not a distrag store, so it was left as it is. "
+            "Choose a new path or an empty folder."
+        )
+    for group in ("versions", "parts", "writes"):
+        if not folder.exists(key := f"{group}/{documents.METADATA}"):
+            folder.replace(key, documents.canonical(documents.group()))

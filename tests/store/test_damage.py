@@ -1,0 +1,97 @@
+"""Damage to any file is an error that names the file, and never a result."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.store import documents, shards
+from tests.samples import assert_same, keyed
+
+MANIFEST = Path("s.zarr/versions/0000000002/zarr.json")
+
+
+@pytest.fixture
+def files(monkeypatch):
+    """Write two versions, and return the files that the second one depends on."""
+    monkeypatch.setattr(shards, "CHUNK_BYTES", 64)
+    for seed in (0, 1):
+        dr.from_ragged(keyed(seed, 9)).to_zarr("s.zarr", mode="a")
+    parts = [path for path in Path("s.zarr/parts").glob("*/**/*") if path.is_file()]
+    return [Path("s.zarr/zarr.json"), MANIFEST, *parts]
+
+
+def assert_named(path):
+    with pytest.raises(dr.CorruptStoreError, match=re.escape(str(path))):
+        dr.from_zarr("s.zarr").compute()
+
+
+def test_flipped_bits(files):
+    rng = np.random.default_rng(0)
+    for path in files[1:]:
+        content = path.read_bytes()
+        for bit in rng.choice(8 * len(content), 8):
+            damaged = bytearray(content)
+            damaged[bit // 8] ^= 1 << bit % 8
+            path.write_bytes(damaged)
+            assert_named(path)
+        path.write_bytes(content)
+
+
+def test_cut_and_missing_files(files):
+    for path in files:
+        content = path.read_bytes()
+        for size in (len(content) - 1, len(content) // 2, 0):
+            path.write_bytes(content[:size])
+            assert_named(path)
+        path.unlink()
+        assert_named(path)
+        path.write_bytes(content)
+
+
+def test_a_chunk_missing_from_an_intact_index(files):
+    shard = next(path for path in files if path.match("values/c.0"))
+    metadata = json.loads(shard.with_name("zarr.json").read_text())
+    chunk_rows = metadata["codecs"][0]["configuration"]["chunk_shape"][0]
+    index_bytes = 16 * -(-metadata["shape"][0] // chunk_rows)
+    content = np.fromfile(shard, np.uint8)
+    index = content[-4 - index_bytes : -4]
+    index[:16] = 0xFF  # how Zarr marks a chunk that it would fill with zeros
+    shard.write_bytes(content[:-4].tobytes() + shards._checksum(index))
+    assert_named(shard)
+
+
+def test_a_damaged_version_can_be_passed_over_or_replaced(files):
+    MANIFEST.write_text("{")
+    assert_same(dr.from_zarr("s.zarr", version=1).compute(), keyed(0, 9))
+    with pytest.raises(dr.CorruptStoreError):
+        dr.from_ragged(keyed(2, 3)).to_zarr("s.zarr", mode="a")
+    assert_same(dr.from_ragged(keyed(2, 3)).to_zarr("s.zarr", mode="w").compute(), keyed(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda m: m.update(format=2), ValueError, "format version 2.*Upgrade"),
+        (lambda m: m["schema"].update(kind="csr"), ValueError, "the kind 'csr'"),
+        (lambda m: m["parts"][0].update(codec={"name": "new"}), ValueError, "the codec 'new'"),
+        (lambda m: m.update(expired=True), FileNotFoundError, "has expired"),
+        (lambda m: m.update(version=1), dr.CorruptStoreError, "manifest of version 1"),
+        (lambda m: m["parts"][0].update(sizes=[9, -1]), dr.CorruptStoreError, "size -1"),
+        (lambda m: m["schema"].update(dtype="object"), dr.CorruptStoreError, "dtype object"),
+        (
+            lambda m: m["parts"][0]["arrays"]["values"].update(path="parts/../../x"),
+            dr.CorruptStoreError,
+            "not among the store's parts",
+        ),
+    ],
+)
+def test_manifests_with_a_good_checksum_and_bad_content(files, change, error, message):
+    content = json.loads(MANIFEST.read_text())["attributes"]["distrag"]
+    change(content)
+    MANIFEST.write_bytes(documents.canonical(documents.sealed(content)))
+    with pytest.raises(error, match=message):
+        dr.from_zarr("s.zarr")
