@@ -1,0 +1,198 @@
+"""Calls, the steps that make a partition, and how they are fused into Dask tasks."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import dask.threaded
+from dask.base import get_scheduler, tokenize
+from dask.core import get_dependencies
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+
+from distrag.device import single_core
+from distrag.graph import settings
+
+Key: TypeAlias = tuple[Any, ...]
+
+
+class Fusion(enum.Enum):
+    """Whether a call runs inside the tasks that need its result."""
+
+    ALWAYS = enum.auto()
+    """It is cheaper to repeat than to send, as is a read from a store."""
+    UNLESS_SHARED = enum.auto()
+    """It is costly, as are parsing and users' functions, so it runs once."""
+    NEVER = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A function and its arguments, of which some are other calls."""
+
+    key: Key
+    """(name, token, *position). Calls with equal keys give equal results."""
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    fusion: Fusion = Fusion.ALWAYS
+
+    @property
+    def inputs(self) -> list[Call]:
+        """The calls among the arguments."""
+        return [argument for argument in self.arguments if isinstance(argument, Call)]
+
+    def as_task(self) -> Call:
+        """Return the same call, kept out of the tasks that need it."""
+        return replace(self, fusion=Fusion.NEVER)
+
+
+@dataclass(frozen=True, eq=False)
+class External:
+    """An argument that a Dask graph supplies, such as a persisted partition."""
+
+    key: Key
+    graph: Mapping[Any, Any]
+
+
+def identity(value: Any) -> Any:
+    """Return `value`."""
+    return value
+
+
+def dask_keys(outputs: Sequence[Call]) -> list[Key]:
+    """Return the keys that `lower` gives to `outputs`."""
+    device = settings.device()
+    return [_dask_key(call, device) for call in outputs]
+
+
+def lower(outputs: Sequence[Call]) -> HighLevelGraph:
+    """Make a task of each output and of each call that is not fused."""
+    device = settings.device()
+    calls = list(_inputs_first(outputs, stop_at=set()))
+    tasks = _task_keys(calls, outputs)
+    graph: dict[Any, Any] = {}
+    for call in calls:
+        if call.key in tasks:
+            graph[_dask_key(call, device)] = _fuse(call, tasks, device)
+        for argument in call.arguments:
+            if isinstance(argument, External):
+                _copy_subgraph(argument, graph)
+    return HighLevelGraph.from_collections(_dask_key(outputs[0], device)[0], graph)
+
+
+def run(outputs: Sequence[Call], scheduler: Any = None, **options: Any) -> list[Any]:
+    """Compute calls on the active client, or else on Dask's threads."""
+    get = get_scheduler(scheduler=scheduler) or dask.threaded.get
+    return list(get(lower(outputs), dask_keys(outputs), **options))
+
+
+def to_delayed(output: Call) -> Delayed:
+    """Wrap a call for `dask.compute`."""
+    (key,) = dask_keys([output])
+    return Delayed(key, lower([output]), layer=key[0])
+
+
+def is_costly(output: Call) -> bool:
+    """Tell whether tasks that share this call would wait for it, and not repeat it."""
+    return any(call.fusion is not Fusion.ALWAYS for call in _inputs_first([output], set()))
+
+
+def _dask_key(call: Call, device: str) -> Key:
+    name, token, *position = call.key
+    return (_group_name(name, token, device), *position)
+
+
+@functools.lru_cache(maxsize=256)
+def _group_name(name: str, token: str, device: str) -> str:
+    return f"{name}-{tokenize(token, device)}"
+
+
+def _inputs_first(outputs: Sequence[Call], stop_at: set[Key]) -> Iterator[Call]:
+    """Yield each call once, after its inputs. Inputs in `stop_at` are left out."""
+    seen: set[Key] = set()
+    stack = [(call, False) for call in reversed(outputs)]
+    while stack:
+        call, is_expanded = stack.pop()
+        if is_expanded:
+            yield call
+        elif call.key not in seen:
+            seen.add(call.key)
+            stack.append((call, True))
+            stack.extend((i, False) for i in reversed(call.inputs) if i.key not in stop_at)
+
+
+def _task_keys(calls: Sequence[Call], outputs: Sequence[Call]) -> set[Key]:
+    tasks = {call.key for call in outputs}
+    needed_by: dict[Key, set[Key]] = {call.key: set() for call in calls}
+    for call in reversed(calls):
+        is_shared = len(needed_by[call.key]) > 1
+        if call.fusion is Fusion.NEVER or (call.fusion is Fusion.UNLESS_SHARED and is_shared):
+            tasks.add(call.key)
+        for source in call.inputs:
+            if len(needed_by[source.key]) < 2:  # only "one" and "several" matter
+                needed_by[source.key] |= {call.key} if call.key in tasks else needed_by[call.key]
+    return tasks
+
+
+def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
+    pending: list[Any] = [external.key]
+    while pending:
+        key = pending.pop()
+        if key not in graph:
+            graph[key] = external.graph[key]
+            pending.extend(get_dependencies(external.graph, key))
+
+
+class _Slot(NamedTuple):
+    """Stands for a task's input or for the result of an earlier step."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class _Program:
+    """The steps of one task. It drops each intermediate result after its last use."""
+
+    steps: tuple[tuple[Callable[..., Any], tuple[Any, ...]], ...]
+    device: str
+
+    def __call__(self, *inputs: Any) -> Any:
+        # Inputs take the slots -1, -2, ... and steps the slots 0, 1, ...
+        slots = {~number: value for number, value in enumerate(inputs)}
+        last_use = {
+            argument.number: step
+            for step, (_, arguments) in enumerate(self.steps)
+            for argument in arguments
+            if isinstance(argument, _Slot)
+        }
+        with settings.task_device(self.device), single_core():
+            for step, (function, arguments) in enumerate(self.steps):
+                slots[step] = function(
+                    *(slots[a.number] if isinstance(a, _Slot) else a for a in arguments)
+                )
+                for argument in arguments:
+                    if isinstance(argument, _Slot) and last_use[argument.number] == step:
+                        slots.pop(argument.number, None)
+        return slots[len(self.steps) - 1]
+
+
+def _fuse(output: Call, tasks: set[Key], device: str) -> Task:
+    fused = list(_inputs_first([output], stop_at=tasks))
+    results = {call.key: _Slot(step) for step, call in enumerate(fused)}
+    dependencies: dict[Key, _Slot] = {}
+
+    def placeholder(argument: Any) -> Any:
+        if not isinstance(argument, Call | External):
+            return argument
+        if argument.key in results:
+            return results[argument.key]
+        key = argument.key if isinstance(argument, External) else _dask_key(argument, device)
+        return dependencies.setdefault(key, _Slot(~len(dependencies)))
+
+    steps = tuple((call.function, tuple(map(placeholder, call.arguments))) for call in fused)
+    return Task(_dask_key(output, device), _Program(steps, device), *map(TaskRef, dependencies))

@@ -1,0 +1,153 @@
+"""Running a user's function on every partition."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.base import tokenize
+from dask.sizeof import sizeof
+from dask.utils import funcname
+
+from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk
+from distrag.arrays.schema import named_dtype
+from distrag.device import is_array, to_device
+from distrag.graph import regroup, settings
+from distrag.graph.calls import Call, Fusion, identity
+from distrag.graph.plan import Opaque, Plan, Sizes
+
+_LARGE_OPERAND_BYTES = 1 << 16
+_SAMPLE_LENGTH = 16
+
+
+def map_partitions(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    *,
+    meta: Any,
+    same_rows: bool,
+) -> Plan:
+    """Plan a call on each partition. Operands that are plans, as the first is, are aligned."""
+    operands = [*arguments, *keywords.values()]
+    aligned = iter(regroup.align([operand for operand in operands if isinstance(operand, Plan)]))
+    operands = [next(aligned) if isinstance(operand, Plan) else operand for operand in operands]
+    first = operands[0]
+    user = _UserFunction(function, tuple(keywords), same_rows)
+    schema = user.infer_schema(operands, meta)
+    tokens = [op.token if isinstance(op, Plan) else tokenize(op) for op in operands]
+    operands = [_once_if_large(op, token) for op, token in zip(operands, tokens, strict=True)]
+    recipes = [
+        (user.apply, schema, *(op.call(index) if isinstance(op, Plan) else op for op in operands))
+        for index in range(first.npartitions)
+    ]
+    rows = first.sizes.rows if same_rows else None
+    items = (
+        first.sizes.items if schema.ragged_axes or first.sizes.rows is None else first.sizes.rows
+    )
+    return Opaque(
+        f"{first.name}-{dashboard_name(function)}",
+        (function, tuple(keywords), same_rows, schema, tokens),
+        schema,
+        Sizes(rows, items),
+        recipes,
+        Fusion.UNLESS_SHARED,
+    )
+
+
+def dashboard_name(function: Callable[..., Any]) -> str:
+    """Name a function in words that Dask keeps when it groups tasks."""
+    return "-".join(re.findall("[A-Za-z]+", funcname(function))) or "map"
+
+
+def public_form(chunk: Chunk) -> Any:
+    """Return what users see of a chunk: a dense one is a plain array."""
+    return chunk.values if isinstance(chunk, Dense) else chunk
+
+
+@dataclass(frozen=True)
+class _UserFunction:
+    function: Callable[..., Any]
+    keywords: tuple[str, ...]
+    """The names of the last operands."""
+    same_rows: bool
+
+    def infer_schema(self, operands: Sequence[Any], meta: Any) -> Schema:
+        samples = [_sample(op.schema) if isinstance(op, Plan) else op for op in operands]
+        if meta is None:
+            try:
+                with np.errstate(all="ignore"), settings.task_device("cpu"):
+                    meta = self._call(samples)
+            except Exception as error:
+                raise ValueError(
+                    f"{funcname(self.function)} failed on the made-up rows from which its result's "
+                    f"type is inferred ({error!r}). Pass meta=, a Ragged or an array like its "
+                    "result."
+                ) from error
+        schema = self._as_chunk(meta).schema
+        if self._inherits_attrs(schema):
+            return replace(schema, row_attrs=samples[0].schema.row_attrs)
+        return schema
+
+    def apply(self, schema: Schema, *operands: Any) -> Chunk:
+        first = operands[0]
+        if not len(first):
+            return empty_chunk(schema)
+        result = self._as_chunk(self._call(operands))
+        name = funcname(self.function)
+        if self.same_rows and len(result) != len(first):
+            raise ValueError(
+                f"Expected {name} to keep its {len(first)} rows, as same_rows=True says, but it "
+                f"returned {len(result)}."
+            )
+        if not len(result):
+            return empty_chunk(schema)
+        if self._inherits_attrs(result.schema):
+            result = assemble(result.values, result.ragged_shape.layers, first.row_attrs)
+        schema.require(result.schema, here="meta", there=f"the result of {name}")
+        return result
+
+    def _inherits_attrs(self, result: Schema) -> bool:
+        return self.same_rows and not result.row_attrs
+
+    def _call(self, operands: Sequence[Any]) -> Any:
+        values = [_on_device(operand) for operand in operands]
+        positional = len(values) - len(self.keywords)
+        keywords = dict(zip(self.keywords, values[positional:], strict=True))
+        return self.function(*values[:positional], **keywords)
+
+    def _as_chunk(self, result: Any) -> Chunk:
+        if isinstance(result, Ragged):
+            return result
+        if is_array(result) and result.ndim:
+            return Dense(result)
+        raise TypeError(
+            f"Expected {funcname(self.function)} to return, and meta to be, a Ragged or an array "
+            f"with rows along its first axis, got {type(result).__name__}."
+        )
+
+
+def _on_device(operand: Any) -> Any:
+    if isinstance(operand, Chunk):
+        return public_form(operand.to(settings.device()))
+    if is_array(operand) and operand.dtype.kind in "biufc":
+        return to_device(operand, settings.device())
+    return operand
+
+
+def _once_if_large(operand: Any, token: str) -> Any:
+    if isinstance(operand, Plan) or sizeof(operand) < _LARGE_OPERAND_BYTES:
+        return operand
+    return Call(("operand", token), identity, (operand,), Fusion.NEVER)
+
+
+def _sample(schema: Schema) -> Chunk:
+    """Make up two rows; many functions fail, or change type, on none."""
+    sizes = [2] + [2 * _SAMPLE_LENGTH] * schema.ragged_axes
+    layers = [np.arange(0, inner + 1, inner // outer) for outer, inner in itertools.pairwise(sizes)]
+    attrs = {name: np.ones(2, np.int64).astype(named_dtype(t)) for name, t in schema.row_attrs}
+    return assemble(np.ones((sizes[-1], *schema.dense_shape), schema.dtype), layers, attrs)

@@ -1,0 +1,182 @@
+"""Slicing, repartitioning and concatenating: partitions made of pieces of other partitions."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import Chunk, Schema, empty_chunk, join
+from distrag.graph import settings
+from distrag.graph.calls import Call
+from distrag.graph.plan import Plan, Sizes
+from distrag.graph.selection import Selection
+
+
+class Piece(NamedTuple):
+    """Some rows, or with None all rows, of one partition."""
+
+    plan: Plan
+    partition: int
+    rows: range | None = None
+
+    @property
+    def row_count(self) -> int | None:
+        """The number of rows, if it is known."""
+        if self.rows is not None:
+            return len(self.rows)
+        return None if self.plan.sizes.rows is None else int(self.plan.sizes.rows[self.partition])
+
+    @property
+    def items(self) -> int:
+        """About how long the values are."""
+        whole = Piece(self.plan, self.partition)
+        items = int(self.plan.sizes.items[self.partition])
+        return items if self.rows is None else items * len(self.rows) // (whole.row_count or 1)
+
+    def narrowed(self, rows: range) -> Piece:
+        """Return some of this piece's rows."""
+        if rows == range(self.row_count or 0):
+            return self
+        if self.rows is not None:
+            first, step = self.rows[rows.start], self.rows.step * rows.step
+            rows = range(first, first + step * len(rows), step)
+        return self._replace(rows=rows)
+
+
+class Regroup(Plan):
+    """Each partition is a list of pieces, joined."""
+
+    def __init__(
+        self, name: str, schema: Schema, groups: Sequence[Sequence[Piece]], *, total_is_exact: bool
+    ) -> None:
+        counts = [[piece.row_count for piece in group] for group in groups]
+        rows = None
+        if not any(None in group for group in counts):
+            rows = np.array([sum(filter(None, group)) for group in counts], np.int64)
+        items = np.array([sum(piece.items for piece in group) for group in groups], np.int64)
+        identity = repr([[(p.plan.token, p.partition, p.rows) for p in group] for group in groups])
+        super().__init__(name, (identity, schema), schema, Sizes(rows, items, total_is_exact))
+        self._groups = groups
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        pieces = self._groups[index]
+        if selection.rows is not None:
+            divisions = [0, *itertools.accumulate(piece.row_count or 0 for piece in pieces)]
+            pieces = [pieces[i].narrowed(rows) for i, rows in _overlaps(divisions, selection.rows)]
+        if len(pieces) == 1:
+            plan, partition, rows = pieces[0]
+            return plan.call(partition, replace(selection, rows=rows))
+        chunks = [p.plan.call(p.partition, replace(selection.fields, rows=p.rows)) for p in pieces]
+        rest = replace(selection, rows=None)
+        return self._step(index, selection, _join, self.schema, rest, *chunks)
+
+
+def slice_rows(plan: Plan, index: slice) -> Plan:
+    """Keep a slice of the rows, in the partitions that they are in."""
+    plan = plan.resolved
+    divisions = plan.divisions.tolist()
+    overlaps = _overlaps(divisions, range(divisions[-1])[index])
+    groups = [[Piece(plan, partition).narrowed(rows)] for partition, rows in overlaps]
+    is_exact = plan.sizes.total_is_exact and not plan.schema.ragged_axes
+    return Regroup(plan.name, plan.schema, groups or [[]], total_is_exact=is_exact)
+
+
+def with_divisions(plan: Plan, divisions: Sequence[int] | NDArray[np.int64]) -> Plan:
+    """Cut the rows at `divisions`, which rise from 0 to the number of rows."""
+    plan = plan.resolved
+    old, new = plan.divisions.tolist(), [int(cut) for cut in divisions]
+    if old == new:
+        return plan
+    groups = [
+        [Piece(plan, i).narrowed(rows) for i, rows in _overlaps(old, range(start, stop))]
+        for start, stop in itertools.pairwise(new)
+    ]
+    return Regroup(plan.name, plan.schema, groups, total_is_exact=plan.sizes.total_is_exact)
+
+
+def concatenate(plans: Sequence[Plan]) -> Plan:
+    """Put the partitions of several plans one after another."""
+    for index, plan in enumerate(plans):
+        plans[0].schema.require(plan.schema, here="source 0", there=f"source {index}")
+    groups = [[Piece(plan, index)] for plan in plans for index in range(plan.npartitions)]
+    is_exact = all(plan.sizes.total_is_exact for plan in plans)
+    return Regroup("concatenate", plans[0].schema, groups, total_is_exact=is_exact)
+
+
+def align(plans: Sequence[Plan]) -> list[Plan]:
+    """Cut plans with equally many rows at the same places: wherever any of them is cut."""
+    if all(plan.token == plans[0].token for plan in plans):
+        return list(plans)
+    plans = [plan.resolved for plan in plans]
+    counts = [int(plan.divisions[-1]) for plan in plans]
+    if len(set(counts)) > 1:
+        raise ValueError(
+            f"Expected operands with equally many rows, got {' and '.join(map(str, counts))}."
+        )
+    if all(np.array_equal(plan.divisions, plans[0].divisions) for plan in plans):
+        return plans
+    cuts = np.unique(np.concatenate([plan.divisions for plan in plans]))
+    return [with_divisions(plan, cuts if len(cuts) > 1 else [0, 0]) for plan in plans]
+
+
+def choose_divisions(
+    rows: NDArray[np.int64],
+    byte_offsets: NDArray[np.int64],
+    *,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
+) -> NDArray[np.int64]:
+    """Choose cuts with about equal bytes between them, given the bytes before some of the rows.
+
+    `rows` rises from 0 to the number of rows. No partition is empty unless more are asked for than
+    there are rows.
+    """
+    if sum(option is not None for option in (npartitions, partition_size, divisions)) > 1:
+        raise ValueError("Expected only one of npartitions, partition_size and divisions.")
+    total_rows, total_bytes = int(rows[-1]), int(byte_offsets[-1])
+    if divisions is not None:
+        cuts = np.array([operator.index(cut) for cut in divisions], np.int64)
+        if len(cuts) < 2 or cuts[0] != 0 or cuts[-1] != total_rows or np.any(np.diff(cuts) < 0):
+            raise ValueError(
+                f"Expected divisions that rise from 0 to the number of rows, {total_rows}, "
+                f"got {cuts}."
+            )
+        return cuts
+    if npartitions is None:
+        count = -(-total_bytes // settings.partition_bytes(partition_size))
+        npartitions = max(min(count, total_rows), 1)
+    elif operator.index(npartitions) < 1:
+        raise ValueError(f"Expected npartitions to be at least 1, got {npartitions}.")
+    steps = np.arange(npartitions + 1)
+    if npartitions >= total_rows or not total_bytes:
+        return steps * total_rows // npartitions
+    cuts = np.rint(np.interp(steps * (total_bytes / npartitions), byte_offsets, rows))
+    # Around a very long row several cuts coincide; push them apart.
+    slack = np.clip(cuts.astype(np.int64) - steps, 0, total_rows - npartitions)
+    slack[0], slack[-1] = 0, total_rows - npartitions
+    return np.maximum.accumulate(slack) + steps
+
+
+def _overlaps(divisions: Sequence[int], rows: range) -> Iterator[tuple[int, range]]:
+    """Yield the partitions that `rows` passes through, each with its rows in local numbers."""
+    while rows:
+        index = bisect.bisect_right(divisions, rows.start) - 1
+        start = divisions[index]
+        end = divisions[index + 1] if rows.step > 0 else start - 1
+        inside = rows[: len(range(rows.start, end, rows.step))]
+        yield index, range(inside.start - start, inside.stop - start, inside.step)
+        rows = rows[len(inside) :]
+
+
+def _join(schema: Schema, rest: Selection, *chunks: Chunk) -> Chunk:
+    if not chunks:
+        return rest.of(empty_chunk(schema))
+    return rest.of(join([chunk.to(chunks[0].device) for chunk in chunks]))

@@ -1,0 +1,41 @@
+"""distrag's keys in Dask's configuration."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import dask.config
+from dask.utils import parse_bytes
+
+dask.config.update_defaults({"distrag": {"device": "auto", "partition-size": "128 MiB"}})
+
+_device_of_task: ContextVar[str | None] = ContextVar("device_of_task", default=None)
+
+
+def device() -> str:
+    """Return ``distrag.device``; inside a task, the value that the client had."""
+    setting = _device_of_task.get() or dask.config.get("distrag.device")
+    if setting not in ("auto", "cuda", "cpu"):
+        raise ValueError(f"Expected distrag.device to be 'auto', 'cuda' or 'cpu', got {setting!r}.")
+    return str(setting)
+
+
+@contextlib.contextmanager
+def task_device(setting: str) -> Iterator[None]:
+    """Override ``distrag.device`` for this thread alone."""
+    token = _device_of_task.set(setting)
+    try:
+        yield
+    finally:
+        _device_of_task.reset(token)
+
+
+def partition_bytes(partition_size: int | str | None = None) -> int:
+    """Return a size such as ``"64 MB"`` in bytes; by default, ``distrag.partition-size``."""
+    given = dask.config.get("distrag.partition-size") if partition_size is None else partition_size
+    size = int(parse_bytes(given))
+    if size < 1:
+        raise ValueError(f"Expected a partition size of at least 1 byte, got {given!r}.")
+    return size

@@ -1,0 +1,157 @@
+"""Making collections from memory, from a function and from a store."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk
+from distrag.arrays.chunk import checked_row_attrs, checked_values
+from distrag.device import to_host
+from distrag.graph.calls import Fusion, identity
+from distrag.graph.collection import RaggedCollection, collection_of
+from distrag.graph.mapping import dashboard_name
+from distrag.graph.plan import Opaque, Sizes
+from distrag.graph.regroup import choose_divisions
+from distrag.graph.stored import Stored
+from distrag.store import Folder, open_version
+
+
+def from_zarr(url: str | os.PathLike[str], *, version: int | None = None) -> Any:
+    """Open a store as a collection of its kind. Only the manifest is read.
+
+    The collection stays on the version that it opened, by default the latest.
+    """
+    folder = Folder.at(url)
+    return collection_of(Stored(folder, open_version(folder, version)))
+
+
+def from_ragged(
+    ragged: Ragged,
+    *,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
+) -> RaggedCollection:
+    """Cut a `Ragged` into a number of partitions, by size, or at the given rows.
+
+    The default is by the setting ``distrag.partition-size``. The values are not copied, and must
+    not change while the collection is in use.
+    """
+    if not isinstance(ragged, Ragged):
+        raise TypeError(
+            f"Expected a Ragged, got {type(ragged).__name__}. Make one with Ragged.from_rows."
+        )
+    rows = np.arange(len(ragged) + 1)
+    cuts = choose_divisions(
+        rows,
+        to_host(ragged.ragged_shape._value_splits()) * ragged.schema.item_bytes + 8 * rows,
+        npartitions=npartitions,
+        partition_size=partition_size,
+        divisions=divisions,
+    ).tolist()
+    chunks = [ragged[start:stop] for start, stop in itertools.pairwise(cuts)]
+    content = (ragged.values, ragged.ragged_shape.layers, dict(ragged.row_attrs))
+    plan = Opaque(
+        "from-ragged",
+        # Hashing device memory would mean downloading it.
+        (content if ragged.device == "cpu" else uuid.uuid4().hex, cuts),
+        ragged.schema,
+        Sizes.exactly([chunk.ragged_shape.sizes for chunk in chunks]),
+        [(identity, chunk) for chunk in chunks],
+        Fusion.UNLESS_SHARED,
+    )
+    return RaggedCollection(plan)
+
+
+def from_map(
+    load: Callable[[Any], ArrayLike],
+    items: Iterable[Any],
+    *,
+    meta: Ragged | None = None,
+    row_attrs: Mapping[str, ArrayLike] | None = None,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+) -> RaggedCollection:
+    """Make one row of each item, such as a file, by calling `load` on the workers.
+
+    Parameters
+    ----------
+    load
+        Returns an array whose first axis is the ragged one. It must give the same array for the
+        same item, since Dask reuses results that it still holds.
+    items
+        One for each row.
+    meta
+        A `Ragged` with the rows' type and dense axes.
+    row_attrs
+        Names, each with one value per item.
+    npartitions, partition_size
+        How to cut the items. Unless both `meta` and `npartitions` are given, the first item is
+        loaded here, and taken as typical.
+    """
+    items = list(items)
+    attrs = checked_row_attrs(row_attrs, len(items))
+    if meta is None and not items:
+        raise ValueError("Expected at least one item, or meta= to give the type of no rows.")
+    if meta is not None and not (isinstance(meta, Ragged) and meta.schema.ragged_axes == 1):
+        raise TypeError(f"Expected meta to be a Ragged with one ragged axis, got {meta!r}.")
+    length = 1
+    if meta is None or (items and npartitions is None):
+        first = Ragged.from_rows([load(items[0])])
+        meta, length = first if meta is None else meta, max(len(first.values), 1)
+    attr_types = Dense(np.empty((len(items), 0)), row_attrs=attrs).schema.row_attrs
+    schema = replace(meta.schema, row_attrs=attr_types)
+
+    ends = np.array([0, len(items)])
+    cuts = choose_divisions(
+        ends,
+        ends * (length * schema.item_bytes + 8),
+        npartitions=npartitions,
+        partition_size=partition_size,
+    )
+    recipes = [
+        (_load_rows, load, items[a:b], schema, {name: attr[a:b] for name, attr in attrs.items()})
+        for a, b in itertools.pairwise(cuts)
+    ]
+    plan = Opaque(
+        dashboard_name(load),
+        (load, items, attrs, schema, cuts),
+        schema,
+        Sizes(np.diff(cuts), np.diff(cuts) * length),
+        recipes,
+        Fusion.UNLESS_SHARED,
+    )
+    return RaggedCollection(plan)
+
+
+def _load_rows(
+    load: Callable[[Any], ArrayLike],
+    items: Sequence[Any],
+    schema: Schema,
+    row_attrs: Mapping[str, NDArray[Any]],
+) -> Chunk:
+    if not items:
+        return empty_chunk(schema)
+    rows = []
+    for item in items:
+        try:
+            row = checked_values(load(item))
+            found = replace(schema, dtype=row.dtype, dense_shape=row.shape[1:])
+            if len(row):
+                schema.require(found, here="the collection", there="this row")
+        except Exception as error:
+            error.add_note(f"While loading the item {item!r:.200}.")
+            raise
+        rows.append(row if len(row) else [])
+    if not any(map(len, rows)):
+        rows[0] = empty_chunk(schema).values
+    ragged = Ragged.from_rows(rows)
+    return assemble(ragged.values, ragged.ragged_shape.layers, row_attrs)

@@ -1,0 +1,77 @@
+"""Teaching Dask and dask-cuda to count, send and spill chunks.
+
+A worker that unpickles one of our tasks imports distrag, so no plugin is needed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+import numpy as np
+from dask.sizeof import sizeof
+from distributed.protocol import dask_deserialize, dask_serialize
+from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
+
+from distrag.arrays import Chunk, Dense, Ragged, assemble
+from distrag.device import Array, gpu_problem, namespace, to_device, to_host
+
+_Message = tuple[dict[str, Any], list[Any]]
+
+
+def register() -> None:
+    """Register both kinds of chunk."""
+    for kind in (Ragged, Dense):
+        sizeof.register(kind)(sys.getsizeof)
+        dask_serialize.register(kind)(_to_host_frames)
+        dask_deserialize.register(kind)(_from_frames)
+        cuda_serialize.register(kind)(_to_frames)
+        cuda_deserialize.register(kind)(_from_frames)
+    with contextlib.suppress(ImportError):
+        from dask_cuda.is_device_object import is_device_object
+
+        is_device_object.register(Chunk)(lambda chunk: chunk.device == "cuda")
+
+
+def _to_frames(chunk: Chunk) -> _Message:
+    """Flatten a chunk into byte arrays, each on the device where its data is."""
+    arrays = [chunk.values, *chunk.ragged_shape.layers, *chunk.row_attrs.values()]
+    header = {
+        "device": chunk.device,
+        "row_attrs": list(chunk.row_attrs),
+        "arrays": [(array.dtype.str, array.shape) for array in arrays],
+    }
+    return header, [_as_bytes(array) for array in arrays]
+
+
+def _to_host_frames(chunk: Chunk) -> _Message:
+    header, frames = _to_frames(chunk)
+    return header, [to_host(frame).data for frame in frames]
+
+
+def _from_frames(header: dict[str, Any], frames: list[Any]) -> Chunk:
+    """Rebuild a chunk on the kind of device that it came from, if this process has one."""
+    values, *arrays = (
+        _from_bytes(frame, dtype, shape)
+        for frame, (dtype, shape) in zip(frames, header["arrays"], strict=True)
+    )
+    names = header["row_attrs"]
+    layers, attrs = arrays[: len(arrays) - len(names)], arrays[len(arrays) - len(names) :]
+    device = "cuda" if header["device"] == "cuda" and gpu_problem() is None else "cpu"
+    return assemble(values, layers, dict(zip(names, attrs, strict=True))).to(device)
+
+
+def _as_bytes(array: Array) -> Array:
+    xp = namespace(array)
+    return (
+        xp.ascontiguousarray(array).reshape(-1).view(np.uint8) if array.size else np.empty(0, "B")
+    )
+
+
+def _from_bytes(frame: Any, dtype: str, shape: tuple[int, ...]) -> Array:
+    if hasattr(frame, "__cuda_array_interface__"):
+        data = to_device(frame, "cuda")
+    else:
+        data = np.frombuffer(frame, np.uint8)
+    return data.view(dtype).reshape(shape) if data.size else np.empty(shape, dtype)

@@ -1,0 +1,55 @@
+import threading
+
+import dask
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.device import cores, placement, resolve_device, to_device
+from distrag.kernels.segments import cuda
+from tests.samples import keyed
+
+
+def test_a_gpu_that_cannot_be_used_is_said_aloud(monkeypatch):
+    monkeypatch.setattr(placement, "_gpu_is_visible", lambda: True)
+    monkeypatch.setattr(placement, "gpu_problem", lambda: "it is on fire")
+    with pytest.warns(RuntimeWarning, match="has a GPU, but it is on fire"):
+        assert resolve_device("auto") == "cpu"
+    with pytest.raises(RuntimeError, match="'cuda' was asked for, but it is on fire"):
+        resolve_device("cuda")
+    assert resolve_device("cpu") == "cpu"
+
+
+def test_an_unknown_device_is_refused_on_the_client():
+    x = dr.from_ragged(keyed(0, 3))
+    with dask.config.set({"distrag.device": "gpu"}), pytest.raises(ValueError, match="got 'gpu'"):
+        x.__dask_graph__()
+
+
+def test_kernels_keep_to_one_core_inside_a_task():
+    threads = set()
+
+    def spread(part):
+        threads.add(threading.get_ident())
+        cores.on_all_cores(lambda job: threads.add(threading.get_ident()), range(8))
+        return part
+
+    dr.from_ragged(keyed(0, 3)).map_partitions(spread, meta=keyed(0, 3)).compute()
+    assert len(threads) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "value", "error", "message"),
+    [
+        ("frames", lambda good: good.astype("float64"), TypeError, "must be float32"),
+        ("frames", lambda good: good[::2], TypeError, "C-contiguous"),
+        ("frames", lambda good: good.get(), TypeError, "CuPy array"),
+        ("channels", lambda good: np.int64(2**31), OverflowError, "int32"),
+    ],
+)
+def test_the_launcher_holds_arguments_to_the_source(name, value, error, message):
+    frames, splits = to_device(np.ones(4, np.float32), "cuda"), to_device(np.array([0, 4]), "cuda")
+    arguments = {"frames": frames, "row_splits": splits, "rows": 1, "channels": 1, "out": frames}
+    with pytest.raises(error, match=message):
+        next(cuda.instances()).launch(1, 256, **{**arguments, name: value(arguments[name])})
