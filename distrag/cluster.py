@@ -1,0 +1,93 @@
+"""Starting a cluster on this machine."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import multiprocessing
+import sys
+from typing import Any
+
+from distributed import Client, LocalCluster, system
+
+from distrag.device import gpu_count, resolve_device
+from distrag.graph import settings
+
+_MAIN_GUARD = (
+    "Workers import the main script, which must therefore start the cluster under "
+    '`if __name__ == "__main__":`.'
+)
+
+
+class _OwningClient(Client):
+    """A client that takes its cluster down with it."""
+
+    def close(self, *args: Any, **kwargs: Any) -> Any:
+        cluster = self.cluster
+        try:
+            return super().close(*args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            if cluster is not None:
+                cluster.close()
+
+
+def local_cluster(**options: Any) -> Client:
+    """Start workers on this machine, on loopback, and return their client.
+
+    It is a ``LocalCUDACluster`` with a worker for each GPU if there is one, and else, or if the
+    setting ``distrag.device`` is ``"cpu"``, a ``LocalCluster``. A line on standard error says
+    which, and where the dashboard is. Closing the client, or leaving its ``with`` block, stops the
+    workers.
+
+    Parameters
+    ----------
+    **options
+        Passed to the cluster. If ``n_workers`` is above the number of GPUs, workers share them.
+    """
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise SystemExit(f"distrag: local_cluster() ran while a worker was starting. {_MAIN_GUARD}")
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", **options}
+    is_cuda = resolve_device(settings.device()) == "cuda"
+    try:
+        cluster = _cuda_cluster(options) if is_cuda else LocalCluster(**options)
+    except RuntimeError as error:
+        if "failed to start" not in str(error):
+            raise
+        raise RuntimeError(
+            f"The workers did not start; see their messages. {_MAIN_GUARD}"
+        ) from error
+    client = _OwningClient(cluster)  # type: ignore[no-untyped-call]
+    workers = f"{len(cluster.workers)} {'GPU' if is_cuda else 'CPU'} worker(s)"
+    has_dashboard = options["dashboard_address"] is not None
+    dashboard = f", dashboard at {client.dashboard_link}" if has_dashboard else ""
+    print(f"distrag: {type(cluster).__name__} with {workers}{dashboard}", file=sys.stderr)
+    return client
+
+
+def _cuda_cluster(options: dict[str, Any]) -> Any:
+    try:
+        from dask_cuda import LocalCUDACluster
+    except ImportError as error:
+        raise ImportError(
+            f"A cluster on this machine's GPUs needs dask-cuda, which does not import ({error}). "
+            "Install distrag's extra 'cuda12' or 'cuda13', or set distrag.device to 'cpu'."
+        ) from error
+
+    chosen = options.get("CUDA_VISIBLE_DEVICES")
+    gpus = len(chosen.split(",") if isinstance(chosen, str) else chosen) if chosen else gpu_count()
+    workers = options.get("n_workers") or gpus
+    if workers <= gpus:
+        return LocalCUDACluster(**options)
+
+    # dask-cuda starts one worker for each GPU, so the others are copies of their specifications.
+    shares = {
+        "memory_limit": system.MEMORY_LIMIT // workers,
+        "device_memory_limit": 0.8 / -(-workers // gpus),
+    }
+    cluster = LocalCUDACluster(**{**shares, **options, "n_workers": gpus})
+    originals = itertools.cycle(list(cluster.worker_spec.items()))
+    for number, (name, spec) in zip(range(gpus, workers), originals, strict=False):
+        cluster.worker_spec[f"{name}-{number}"] = copy.deepcopy(spec)
+    cluster.scale(workers)
+    cluster.wait_for_workers(workers)
+    return cluster

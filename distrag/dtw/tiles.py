@@ -1,0 +1,164 @@
+"""DTW on collections: one task for each tile, which loads both of its sides itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+from dask.base import tokenize
+
+from distrag.arrays import Chunk, Dense, Ragged, Schema, join
+from distrag.arrays.shape import lengths_to_splits
+from distrag.device import to_host
+from distrag.dtw import blocks
+from distrag.dtw.arguments import Options, work_dtype
+from distrag.dtw.neighbours import Neighbours
+from distrag.dtw.tiling import Side, cut_table, tile_count
+from distrag.graph import DenseCollection, RaggedCollection, regroup, settings
+from distrag.graph.calls import Call, Fusion
+from distrag.graph.plan import Opaque, Plan, Sizes
+from distrag.graph.selection import EVERYTHING, Selection
+
+_VALUES_ONLY = Selection(row_attrs=())
+_MERGE_FAN_IN = 16
+
+# A tile's result, beside its queries' attributes as a chunk with no columns.
+_Labelled = tuple[Neighbours, Dense]
+
+
+def pairs(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
+    """Plan the value of each row of `x` against the same row of `y`."""
+    left, right = regroup.align([x._plan, y._plan])
+    work = left.sizes.items * (right.sizes.items / np.maximum(np.diff(left.divisions), 1))
+    work = np.rint(work * np.prod(left.schema.dense_shape))
+    count = min(tile_count(work.sum()), len(x))
+    if count > 1:
+        scaled = lengths_to_splits(np.ceil(work * (2**40 / work.sum())))
+        cuts = regroup.choose_divisions(left.divisions, scaled, npartitions=count)
+        cuts = np.union1d(cuts, left.divisions)
+        left, right = (regroup.with_divisions(plan, cuts) for plan in (left, right))
+    recipes = [
+        (_pairs_tile, left.call(index), right.call(index, _VALUES_ONLY), options)
+        for index in range(left.npartitions)
+    ]
+    identity = (left.token, right.token, astuple(options))
+    return _result(left, "dtw", identity, work_dtype(x.dtype, y.dtype), (), recipes)
+
+
+def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
+    """Plan the value of every row of `x` against every row of `y`."""
+    dtype = work_dtype(x.dtype, y.dtype)
+    most_rows = max(settings.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
+    table = _Table(*cut_table(x._plan, y._plan, most_rows), _cdist_tile, options)
+    recipes = [
+        (_join_tiles, len(rows[0]), *(tile for row in rows for tile in row))
+        for rows in map(table.tiles, range(table.x.plan.npartitions))
+    ]
+    return _result(table.x.plan, "join", table.token, dtype, (len(y),), recipes)
+
+
+def knn(
+    queries: RaggedCollection, corpus: RaggedCollection, k: int, options: Options
+) -> tuple[DenseCollection, DenseCollection]:
+    """Plan each query's k nearest rows. A tile keeps k of its own, and a tree merges them."""
+    most_rows = max(settings.partition_bytes() // (16 * k), 1)
+    table = _Table(*cut_table(queries._plan, corpus._plan, most_rows), _knn_tile, options, k)
+    merged = [
+        [_merge_tree(row, k) for row in table.tiles(partition)]
+        for partition in range(table.x.plan.npartitions)
+    ]
+
+    def result(field: str, dtype: np.dtype[Any]) -> DenseCollection:
+        recipes = [(_join_field, field, *bands) for bands in merged]
+        return _result(table.x.plan, field, table.token, dtype, (k,), recipes)
+
+    dtype = work_dtype(queries.dtype, corpus.dtype)
+    return result("distances", dtype), result("indices", np.dtype(np.int64))
+
+
+class _Table:
+    """The calls of `function(x band, y band, options, *extra)` for every tile."""
+
+    def __init__(
+        self, x: Side, y: Side, function: Callable[..., Any], options: Options, *extra: Any
+    ) -> None:
+        self.x, self._y_bands = x, y.all_bands(_VALUES_ONLY)
+        self._function, self._arguments = function, (options, *extra)
+        sides = (x.plan.token, x.shares, y.plan.token, y.shares)
+        self.token = tokenize(sides, function.__name__, astuple(options), extra)
+        self._name = f"{y.plan.name}-dtw"
+
+    def tiles(self, partition: int) -> list[list[Call]]:
+        """Return a row of tiles for each band of one partition. The first carries attributes."""
+        first, others = self.x.bands(partition, EVERYTHING), self.x.bands(partition, _VALUES_ONLY)
+        return [
+            [
+                Call(
+                    (self._name, self.token, partition, band, column),
+                    self._function,
+                    (others[band] if column else first[band], y, *self._arguments),
+                    Fusion.NEVER,
+                )
+                for column, y in enumerate(self._y_bands)
+            ]
+            for band in range(len(first))
+        ]
+
+
+def _merge_tree(level: Sequence[Call], k: int) -> Call:
+    _, token, partition, band, _ = level[0].key
+    depth = 0
+    while len(level) > 1:
+        depth += 1
+        level = [
+            Call(
+                ("merge", token, partition, band, depth, start),
+                _merge,
+                (k, *level[start : start + _MERGE_FAN_IN]),
+                Fusion.NEVER,
+            )
+            for start in range(0, len(level), _MERGE_FAN_IN)
+        ]
+    return level[0]
+
+
+def _result(
+    x: Plan,
+    name: str,
+    identity: object,
+    dtype: np.dtype[Any],
+    columns: tuple[int, ...],
+    recipes: Sequence[tuple[Any, ...]],
+) -> DenseCollection:
+    rows = np.diff(x.divisions)
+    schema = Schema(dtype, 0, columns, x.schema.row_attrs)
+    sizes = Sizes(rows, rows, total_is_exact=True)
+    return DenseCollection(Opaque(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED))
+
+
+def _pairs_tile(x: Ragged, y: Ragged, options: Options) -> Dense:
+    return Dense(blocks.pairs(x, y, options), row_attrs=x.row_attrs)
+
+
+def _cdist_tile(x: Ragged, y: Ragged, options: Options) -> Dense:
+    return Dense(to_host(blocks.cdist(x, y, options)), row_attrs=x.row_attrs)
+
+
+def _join_tiles(columns: int, *tiles: Dense) -> Chunk:
+    rows = (tiles[start : start + columns] for start in range(0, len(tiles), columns))
+    return join([row[0]._with_values(np.hstack([tile.values for tile in row])) for row in rows])
+
+
+def _knn_tile(queries: Ragged, corpus: Ragged, options: Options, k: int) -> _Labelled:
+    labels = Dense(np.empty((len(queries), 0)), row_attrs=queries.row_attrs)
+    return blocks.knn(queries, corpus, k, options).to("cpu"), labels
+
+
+def _merge(k: int, *results: _Labelled) -> _Labelled:
+    return Neighbours.merge(k, *(neighbours for neighbours, _ in results)), results[0][1]
+
+
+def _join_field(field: str, *bands: _Labelled) -> Chunk:
+    return join([labels._with_values(getattr(neighbours, field)) for neighbours, labels in bands])

@@ -1,0 +1,68 @@
+"""Cutting a text file with one record a line into spans that workers can read on their own."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+# What a spreadsheet leaves of an empty row.
+_BLANK = b' \t\r\n,;"'
+
+
+class Line(NamedTuple):
+    """A line that is not blank."""
+
+    number: int
+    start: int
+    stop: int
+    content: bytes
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A UTF-8 file as it was when it was opened."""
+
+    path: Path
+    size: int
+    modified_ns: int
+    comment_marks: tuple[bytes, ...]
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str], comment_marks: tuple[bytes, ...] = ()) -> TextFile:
+        """Locate a file, by a path that means the same in a worker's working directory."""
+        located = Path(path).expanduser().absolute()
+        status = located.stat()
+        return cls(located, status.st_size, status.st_mtime_ns, comment_marks)
+
+    def lines(self, start: int = 0, stop: int | None = None, number: int = 1) -> Iterator[Line]:
+        """Yield the lines between two byte offsets, the first of which begins line `number`."""
+        if TextFile.at(self.path, self.comment_marks) != self:
+            raise OSError(f"{self.path} has changed since it was opened. Open it again.")
+        # Latin-1 has a character for each byte, which keeps offsets while any line end is accepted.
+        with self.path.open(encoding="latin-1", newline="") as file:
+            file.seek(start)
+            for line_number, text in enumerate(file, number):
+                if stop is not None and start >= stop:
+                    return
+                content = text.encode("latin-1").removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+                if content.strip(_BLANK) and not content.lstrip().startswith(self.comment_marks):
+                    yield Line(line_number, start, start + len(text), content)
+                start += len(text)
+
+    def text(self, line: Line) -> str:
+        """Decode a line."""
+        try:
+            text = line.content.decode("utf-8")
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            raise self.error(line, "expected UTF-8 text, got other bytes. Save the file as UTF-8.")
+        return text
+
+    def error(self, line: Line, problem: object) -> ValueError:
+        """Make an error that names the file and the line."""
+        return ValueError(f"{self.path}, line {line.number}: {problem}")

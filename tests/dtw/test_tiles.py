@@ -1,0 +1,113 @@
+"""DTW on collections, which must equal DTW in memory to the bit however the work is cut."""
+
+import dask
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.dtw import tiles, tiling
+from tests import oracles
+from tests.samples import assert_close, attrs_of, keyed, series
+
+
+@pytest.fixture(params=[1, 7, 60])
+def tile_count(request, monkeypatch):
+    monkeypatch.setattr(tiles, "_MERGE_FAN_IN", 3)
+    for module in (tiles, tiling):
+        monkeypatch.setattr(module, "tile_count", lambda work: request.param)
+
+
+SOURCES = {
+    "in memory": lambda r, path: r,
+    "empty partitions": lambda r, path: dr.from_ragged(
+        r, divisions=[0, 0, 4, 4, 5, len(r), len(r)]
+    ),
+    "stored": lambda r, path: dr.from_ragged(r, npartitions=3).to_zarr(path),
+    "reversed": lambda r, path: dr.from_ragged(r[::-1], npartitions=2).to_zarr(path)[::-1],
+    "unknown sizes": lambda r, path: dr.from_ragged(r, npartitions=4).map_partitions(lambda p: p),
+}
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ("in memory", "stored"),
+        ("stored", "in memory"),
+        ("empty partitions", "empty partitions"),
+        ("reversed", "unknown sizes"),
+        ("unknown sizes", "reversed"),
+    ],
+)
+def test_lazy_equals_in_memory(device, tile_count, left, right):
+    a, b = keyed(0, 21, (2,)), keyed(1, 21, (2,))
+    x, y = SOURCES[left](a, "x.zarr"), SOURCES[right](b, "y.zarr")
+    options = {"metric": "cityblock", "window": 2, "root": True}
+    matrix = dr.dtw.cdist(a, b, **options)
+    assert_close(matrix, oracles.cdist(list(a), list(b), **options))
+
+    lazy = dr.dtw.cdist(x, y, **options), dr.dtw.pairs(x, y, **options)
+    lazy += dr.dtw.knn(x, y, k=5, **options)
+    expected = matrix, matrix.diagonal(), *oracles.nearest(matrix, 5)
+    for result, computed, array in zip(lazy, dask.compute(*lazy), expected, strict=True):
+        np.testing.assert_array_equal(computed, array, strict=True)
+        assert (result.shape, result.dtype) == (array.shape, array.dtype)
+    assert attrs_of(lazy[0]) == attrs_of(lazy[3]) == attrs_of(a)
+
+
+def test_sides_with_no_rows(device):
+    x = dr.from_ragged(keyed(2, 4))
+    assert dr.dtw.cdist(x, x[:0]).compute().shape == (4, 0)
+    assert dr.dtw.cdist(x[:0], x).compute().shape == (0, 4)
+    assert dr.dtw.knn(x[:0], x, k=2)[1].compute().shape == (0, 2)
+    assert dr.dtw.pairs(x[:0], x[:0]).compute().shape == (0,)
+
+
+def test_a_distance_matrix_is_partitioned_by_its_own_size(device):
+    r = keyed(3, 50)
+    with dask.config.set({"distrag.partition-size": 2000}):
+        matrix = dr.dtw.cdist(dr.from_ragged(r, npartitions=1), r)
+    assert np.diff(matrix.divisions).max() * 50 * 4 <= 2000
+    np.testing.assert_array_equal(matrix.to_zarr("d.zarr").compute(), dr.dtw.cdist(r, r))
+
+
+def test_a_costly_side_is_made_once(tile_count):
+    rows, loaded = series(4, [9] * 12), []
+
+    def load(index):
+        loaded.append(index)
+        return rows[index]
+
+    x = dr.from_map(load, range(12), npartitions=3, meta=dr.Ragged.from_rows(rows))
+    results = dr.dtw.knn(x, x.standardize(), k=2)
+    assert loaded == []
+    dask.compute(*results)
+    assert sorted(loaded) == list(range(12))
+
+
+def cells_of_tiles(monkeypatch, x, y):
+    cells, knn = [], tiles.blocks.knn
+
+    def counted(queries, corpus, *options):
+        cells.append(len(queries.values) * len(corpus.values))
+        return knn(queries, corpus, *options)
+
+    monkeypatch.setattr(tiles.blocks, "knn", counted)
+    dask.compute(*dr.dtw.knn(x, y))
+    return cells
+
+
+def test_tiles_are_even_although_partitions_are_not(monkeypatch):
+    monkeypatch.setattr(tiling, "tile_count", lambda work: 16)
+    corpus = dr.Ragged.from_rows(series(5, [5] * 400 + [100] * 200))
+    stored = dr.from_ragged(corpus, divisions=[*range(0, 400, 10), 400, 600]).to_zarr("c.zarr")
+    queries = dr.Ragged.from_rows(series(6, [30] * 50))
+    cells = cells_of_tiles(monkeypatch, queries, stored)
+    assert sum(cells) == len(queries.values) * len(corpus.values)
+    assert 12 <= len(cells) <= 24
+    assert max(cells) < 1.5 * np.mean(cells)
+
+
+def test_one_small_partition_gives_every_thread_a_tile(monkeypatch):
+    monkeypatch.setattr(tiling, "CPU_COUNT", 8)
+    x = dr.from_ragged(dr.Ragged.from_rows(series(7, [100] * 60)), npartitions=1)
+    assert len(cells_of_tiles(monkeypatch, x, x)) >= 8

@@ -1,0 +1,195 @@
+"""The kernels, through the in-memory functions, against a plain dynamic program."""
+
+import dask
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.device import device_of, to_device, to_host
+from distrag.dtw import blocks
+from distrag.kernels.dtw import METRICS, cuda
+from tests import oracles
+from tests.samples import assert_close, series
+
+# Each side of every step, slot, track and strip size that a kernel may choose.
+BOUNDARIES = [0, 1, 2, *(2**power + offset for power in range(2, 11) for offset in (-1, 0, 1))]
+SHORT = [*range(19), 31, 32, 33, 64, 65, 130]
+
+
+def check(x, y, device, **options):
+    """Hold cdist to the oracle; and its transpose and pairs to the very same bits."""
+    a, b = (dr.Ragged.from_rows(rows).to(device) for rows in (x, y))
+    matrix = to_host(dr.dtw.cdist(a, b, **options))
+    atol = 1e-5 if options.get("metric") == "cosine" else 0
+    assert_close(matrix, oracles.cdist(x, y, **options), atol)
+    np.testing.assert_array_equal(to_host(dr.dtw.cdist(b, a, **options)), matrix.T)
+    rows = min(len(x), len(y))
+    pairs = to_host(dr.dtw.pairs(a[:rows], b[:rows], **options))
+    np.testing.assert_array_equal(pairs, matrix.diagonal())
+    return matrix
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "cityblock", "sqeuclidean"),
+    [
+        ([1, 1, 1, 1, 1], [1, 1, 2, 2, 1, 3, 3], 6, 10),
+        ([9, 0, 3, 1, 4], [1, 0, 2, 7, 4, 4], 13, 75),
+    ],
+)
+def test_known_values(device, a, b, cityblock, sqeuclidean):
+    assert dr.dtw.distance(a, b, metric="cityblock") == cityblock
+    assert dr.dtw.distance(a, b, metric="euclidean") == cityblock
+    assert dr.dtw.distance(a, b) == sqeuclidean
+    assert dr.dtw.distance(a, b, root=True) == pytest.approx(sqeuclidean**0.5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("window", [None, 2])
+@pytest.mark.parametrize("frame", [(), (3,)])
+@pytest.mark.parametrize("metric", METRICS)
+def test_every_kind_of_kernel(device, metric, frame, window, dtype):
+    x, y = series(0, SHORT, frame, dtype), series(1, SHORT[::-1], frame, dtype)
+    assert check(x, y, device, metric=metric, window=window).dtype == dtype
+
+
+@pytest.mark.parametrize("window", [None, 0.1])
+@pytest.mark.parametrize(("frame", "dtype"), [((), "float32"), ((), "float64"), ((2,), "float32")])
+def test_lengths_at_every_boundary(device, frame, dtype, window):
+    lengths = np.random.default_rng(0).permutation([*BOUNDARIES, 2049])
+    x, y = series(2, lengths, frame, dtype), series(3, BOUNDARIES, frame, dtype)
+    check(x, y, device, window=window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", cuda._TILES[4, True])
+def test_every_slot_size(monkeypatch, tile):
+    monkeypatch.setitem(cuda._TILES, (4, True), [tile])
+    with dask.config.set({"distrag.device": "cuda"}):
+        check(series(4, BOUNDARIES), series(5, BOUNDARIES[::-1]), "cuda")
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("channels", [1, 2, 5, 13, 16, 40, 81])
+def test_batches_that_fill_every_track(device, channels, window):
+    rng = np.random.default_rng(channels)
+    x, y = (series(n, rng.integers(33, 41, n), (channels,)) for n in (63, 31))
+    check(x, y, device, window=window)
+
+
+@pytest.mark.parametrize("channels", [1, 6])
+def test_many_rows(device, channels):
+    """Enough for runs of several strips, and for several pairs to share a warp."""
+    rng = np.random.default_rng(6)
+    x, y = (series(seed, rng.integers(0, 70, 20_000), (channels,)) for seed in (7, 8))
+    a, b = dr.Ragged.from_rows(x).to(device), dr.Ragged.from_rows(y).to(device)
+    pairs, matrix = to_host(dr.dtw.pairs(a, b)), to_host(dr.dtw.cdist(a, b[:20]))
+    rows = rng.choice(len(x), 200)
+    assert_close(pairs[rows], [oracles.dtw(x[i], y[i]) for i in rows])
+    assert_close(matrix[rows], oracles.cdist([x[i] for i in rows], y[:20]))
+    np.testing.assert_array_equal(matrix[-99:], to_host(dr.dtw.cdist(a[-99:], b[:20])))
+
+
+@pytest.mark.parametrize("window", [0, 1, 5, 10**12, 0.0, 0.07, 0.5, 1.0])
+def test_windows(device, window):
+    lengths = [1, 2, 7, 30, 99, 100, 100]
+    check(series(9, lengths), series(10, lengths), device, window=window, root=True)
+
+
+def test_a_fraction_is_rounded_up_as_written(device):
+    a, b = np.zeros((2, 100))
+    a[40] = b[48] = 1
+    assert dr.dtw.distance(a, b, window=0.07) == dr.dtw.distance(a, b, window=np.float32(0.07)) == 2
+    assert dr.dtw.distance(a, b, window=0.071) == 0
+
+
+@pytest.mark.parametrize("frame", [(), (3,)])
+@pytest.mark.parametrize("metric", METRICS)
+def test_nan_and_infinity_decide_only_their_own_pairs(device, metric, frame):
+    x, y = (series(seed, [40, 9, 0, 33, 1, 70, 12, 8], frame) for seed in (11, 12))
+    x[1].flat[-1] = y[3].flat[0] = x[4].flat[0] = np.nan
+    x[5].flat[20] = y[5].flat[20] = y[3].flat[1] = np.inf
+    y[6].flat[3] = -np.inf
+    matrix = check(x, y, device, metric=metric)
+    assert np.isfinite(matrix[np.ix_([0, 3, 6, 7], [0, 1, 4, 7])]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_values_near_the_limits(device, dtype):
+    top, tiny = np.finfo(dtype).max, np.finfo(dtype).smallest_subnormal
+    rows = [[top] * 3, [top], [-top, -top], [top / 2], [0], [tiny]]
+    rows = [np.array(row, dtype) for row in rows]
+    for metric in ("cityblock", "euclidean", "sqeuclidean"):
+        with np.errstate(over="ignore"):
+            # On one channel the Euclidean cost is the absolute difference, whose square may overflow.
+            oracle_metric = "cityblock" if metric == "euclidean" else metric
+            expected = oracles.cdist(rows, rows, metric=oracle_metric).astype(dtype)
+        np.testing.assert_array_equal(dr.dtw.cdist(rows, rows, metric=metric), expected)
+    frames = [np.array([[top, top], [tiny, 0]], dtype)], [np.array([[1, 1], [0, 1]], dtype)]
+    assert_close(dr.dtw.pairs(*frames, metric="cosine"), [1])
+
+
+def test_cosine_of_zero_equal_and_opposite_frames(device):
+    frames = [[[0.0, 0.0]], [[0.3, 0.7]], [[-0.6, -1.4]]]
+    matrix = dr.dtw.cdist(frames, frames, metric="cosine")
+    assert matrix[0].tolist() == [0, 1, 1]
+    assert matrix.diagonal().tolist() == [0, 0, 0]
+    assert 2 - 1e-12 < matrix[1, 2] <= 2
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "int64", "float16"])
+def test_other_types_work_in_float32(device, dtype):
+    x, y = ([np.abs(row * 30).astype(dtype) for row in series(seed, SHORT)] for seed in (13, 14))
+    assert check(x, y, device).dtype == np.float32
+
+
+def test_one_float64_side_makes_the_work_float64(device):
+    x, y = series(15, [5, 9]), series(16, [7, 3], dtype="float64")
+    assert check(x, y, device).dtype == np.float64
+
+
+def test_strided_and_read_only_inputs_are_left_alone(device):
+    base = np.asfortranarray(series(17, [60], (6,))[0])
+    before = base.copy()
+    base.flags.writeable = False
+    x = dr.Ragged(to_device(base, device)[::-2, ::2], [0, 11, 30])
+    rows = [before[::-2, ::2][:11], before[::-2, ::2][11:]]
+    result = dr.dtw.cdist(x, x[::-1], metric="cosine")
+    assert_close(result, oracles.cdist(rows, rows[::-1], metric="cosine"), atol=1e-5)
+    np.testing.assert_array_equal(to_host(x.values), np.concatenate(rows))
+
+
+def test_results_are_where_the_arguments_are(device):
+    x = dr.Ragged.from_rows(series(18, [4, 5]))
+    assert isinstance(dr.dtw.cdist(x, x), np.ndarray)
+    for result in (dr.dtw.cdist(x, x.to(device)), *dr.dtw.knn(x.to(device), x)):
+        assert device_of(result) == device
+
+
+def test_batches_with_no_rows_or_no_frames(device):
+    x = dr.Ragged.from_rows(series(19, [4, 0], (3,))).to(device)
+    assert dr.dtw.cdist(x, x[:0]).shape == (2, 0)
+    assert dr.dtw.cdist(x[:0], x).shape == dr.dtw.knn(x[:0], x, k=2)[1].shape == (0, 2)
+    assert dr.dtw.pairs(x[:0], x[:0]).shape == (0,)
+    assert dr.dtw.cdist(x, [[]]).tolist() == [[np.inf], [0]]
+    assert dr.dtw.distance([], []) == 0
+
+
+def test_arrays_are_batches_of_equal_length(device):
+    x = np.stack(series(20, [9] * 4, (2,)))
+    assert_close(dr.dtw.cdist(x, x[:2]), oracles.cdist(x, x[:2]))
+    assert_close(dr.dtw.cdist(x[..., 0], x[..., 1:]), oracles.cdist(x[..., 0], x[..., 1]))
+
+
+@pytest.mark.parametrize("k", [1, 3, 17, 40])
+@pytest.mark.parametrize("working_bytes", [800, 1 << 20])
+def test_knn_is_brute_force_in_blocks_of_any_size(device, monkeypatch, k, working_bytes):
+    monkeypatch.setattr(blocks, "working_bytes", lambda device: working_bytes)
+    rng = np.random.default_rng(21)
+    # Few distinct values give many exact ties.
+    x, y = ([rng.integers(0, 2, rng.integers(0, 5)) * 1.0 for _ in range(n)] for n in (23, 40))
+    x[4] = y[0] = y[7] = np.array([np.nan])
+    matrix = check(x, y, device)
+    distances, indices = dr.dtw.knn(x, y, k=k)
+    expected_distances, expected_indices = oracles.nearest(matrix, k)
+    np.testing.assert_array_equal(indices, expected_indices, strict=True)
+    np.testing.assert_array_equal(distances, expected_distances, strict=True)

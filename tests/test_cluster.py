@@ -1,0 +1,144 @@
+"""The whole job on two worker processes, which share the GPU if there is only one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+from distributed import futures_of, get_task_stream, wait
+
+import distrag as dr
+from tests import oracles
+from tests.samples import assert_close, assert_same, keyed, series
+
+pytestmark = pytest.mark.cluster
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="module")
+def two_workers(module_device):
+    with dask.config.set({"distrag.device": module_device}):
+        client = dr.local_cluster(n_workers=2, threads_per_worker=1)
+    with client:
+        yield client
+
+
+@pytest.fixture
+def client(two_workers, device):
+    return two_workers
+
+
+def test_the_cluster_fits_the_device_and_stays_on_loopback(client, device):
+    kinds = {"cpu": "LocalCluster", "cuda": "LocalCUDACluster"}
+    assert type(client.cluster).__name__ == kinds[device]
+    addresses = [client.scheduler.address, client.dashboard_link, *client.nthreads()]
+    assert len(addresses) == 4
+    assert all("//127.0.0.1:" in address for address in addresses)
+
+
+def zero_padded(part, length):
+    rows = [np.pad(row, (0, length - len(row))) for row in part.to("cpu")]
+    return dr.Ragged.from_rows(rows)
+
+
+def test_the_archives_results(client, real_data):
+    results = json.loads((real_data / "ucr" / "expected.json").read_text())["results"]
+    assert len(results) >= 34
+    for number, expected in enumerate(results):
+        sides = []
+        for split in ("TEST", "TRAIN"):
+            x = dr.read_ucr(real_data / "ucr" / expected["files"].replace("{TRAIN,TEST}", split))
+            if "zero-padded" in expected["preprocessing"]:
+                x = x.map_partitions(zero_padded, expected["max_len"], same_rows=True)
+            x = x.repartition(npartitions=3).to_zarr(f"{number}-{split}.zarr")
+            sides.append(x.standardize() if "z-normalised" in expected["preprocessing"] else x)
+        queries, corpus = sides
+        options = {"window": expected["window_cells"], "root": True}
+        distances, indices, matrix = dask.compute(
+            *dr.dtw.knn(queries, corpus, **options), dr.dtw.cdist(queries, corpus, **options)
+        )
+        wrong = np.sum(corpus.row_attrs["label"][indices[:, 0]] != queries.row_attrs["label"])
+        assert matrix.shape == (expected["test_count"], expected["train_count"])
+        assert abs(wrong - expected["wrong"]) <= expected["near_ties"], expected
+        assert [matrix[0, 0], distances.sum(dtype=float), matrix.sum(dtype=float)] == pytest.approx(
+            [expected["d00"], expected["sum_nn_distance"], expected["sum_all_distances"]], rel=1e-5
+        ), expected
+
+
+def test_uneven_partitions_keep_both_workers_busy_and_stay_where_they_are(client):
+    rows = series(0, [20] * 300 + [400] * 2500)
+    corpus = dr.from_ragged(dr.Ragged.from_rows(rows), divisions=[*range(0, 301, 20), len(rows)])
+    corpus = corpus.to_zarr("corpus.zarr")
+    queries = dr.Ragged.from_rows([row + np.float32(0.01) for row in rows[295:335]])
+    queries = dr.from_ragged(queries).to_zarr("queries.zarr")
+
+    before = client.run(lambda dask_worker: len(dask_worker.transfer_incoming_log))
+    with get_task_stream(client) as stream:
+        distances, indices = dask.compute(*dr.dtw.knn(queries, corpus))
+    logs = client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
+    moved = sum(entry["total"] for worker in logs for entry in logs[worker][before[worker] :])
+
+    assert indices[:, 0].tolist() == list(range(295, 335))
+    assert_close(distances[:1, 0], [oracles.dtw(queries[0].compute(), rows[295])])
+    tiles = [task["worker"] for task in stream.data if "-dtw-" in task["key"][0]]
+    assert len(tiles) >= 8
+    assert set(tiles) == set(client.nthreads())
+    assert moved < 0.01 * sum(row.nbytes for row in rows)
+
+
+def test_persisted_partitions_stay_on_the_device_and_move_between_workers(client, device):
+    r = keyed(1, 40, frame=(3,))
+    x = dr.from_ragged(r, npartitions=4).persist()
+    wait(x)
+    futures = futures_of(x)
+    assert len(futures) == 4
+    for worker in client.nthreads():
+        devices = client.map(lambda chunk: chunk.device, futures, workers=worker, pure=False)
+        assert client.gather(devices) == [device] * 4
+    assert_same(x[5:33].repartition(npartitions=1).compute(), r[5:33])
+    assert_same(client.compute(x).result(), r)
+    matrix = dr.dtw.cdist(x, x).persist().repartition(npartitions=1)
+    np.testing.assert_array_equal(matrix.compute(), dr.dtw.cdist(r, r))
+
+
+def test_the_clients_device_setting_travels_in_the_task(client, device):
+    def on_gpu(part):
+        return np.full(len(part), part.device == "cuda")
+
+    x = dr.from_ragged(keyed(2, 6), npartitions=2).map_partitions(on_gpu)
+    for setting in ("auto", "cpu"):
+        with dask.config.set({"distrag.device": setting}):
+            assert x.compute().all() == (dr.device.resolve_device(setting) == "cuda")
+
+
+def test_a_delayed_write_commits_on_a_worker(client):
+    r = keyed(3, 9)
+    stored = dr.from_ragged(r, npartitions=3).to_zarr("x.zarr", compute=False).compute()
+    assert_same(stored.compute(), r)
+
+
+def run_script(device, *arguments):
+    environment = {**os.environ, "DASK_DISTRAG__DEVICE": device}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_a_script_with_no_main_guard_is_told_so(device):
+    Path("job.py").write_text("import distrag as dr\ndr.local_cluster(n_workers=1)\n")
+    result = run_script(device, "job.py")
+    assert result.returncode == 1
+    assert 'under `if __name__ == "__main__":`' in result.stderr.splitlines()[-1]
+
+
+def test_the_demo_on_a_users_files(device):
+    Path("train.csv").write_text("up,1,2,3\ndown,3,2,1\n")
+    Path("test.tsv").write_text("up\t1\t1\t3\nup\t3\t1\tNaN\n")
+    result = run_script(device, ROOT / "examples" / "classify.py", "train.csv", "test.tsv")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1] == "1 of 2 labels wrong (50.00%)"
