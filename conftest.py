@@ -11,9 +11,12 @@ DATA = Path(__file__).parent.parent / "shared" / "data"
 
 
 def pytest_addoption(parser):
-    """Add the options that turn skipped tests into failures, and the one for older cards."""
+    """Add the options that turn skipped tests into failures, and those for GPU runs."""
     parser.addoption("--require-gpu", action="store_true", help="fail if there is no usable GPU")
     parser.addoption("--require-data", action="store_true", help=f"fail if {DATA} is missing")
+    parser.addoption(
+        "--no-pool", action="store_true", help="give each GPU array its own allocation"
+    )
     parser.addoption(
         "--cuda-arch", help="compile for an older GPU, such as 75, and let the driver translate"
     )
@@ -25,6 +28,10 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--require-gpu was given, but {gpu_problem()}")
     if config.option.require_data and not DATA.is_dir():
         raise pytest.UsageError(f"--require-data was given, but {DATA} is missing")
+    if config.option.no_pool:
+        import cupy
+
+        cupy.cuda.set_allocator(None)
     if config.option.cuda_arch:
         from cupy.cuda import compiler
 

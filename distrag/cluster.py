@@ -13,6 +13,7 @@ from distributed import Client, LocalCluster, system
 from distrag.device import gpu_count, resolve_device
 from distrag.graph import settings
 
+_START_SECONDS = 120
 _MAIN_GUARD = (
     "Workers import the main script, which must therefore start the cluster under "
     '`if __name__ == "__main__":`.'
@@ -48,20 +49,28 @@ def local_cluster(**options: Any) -> Client:
         raise SystemExit(f"distrag: local_cluster() ran while a worker was starting. {_MAIN_GUARD}")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", **options}
     is_cuda = resolve_device(settings.device()) == "cuda"
-    try:
-        cluster = _cuda_cluster(options) if is_cuda else LocalCluster(**options)
-    except RuntimeError as error:
-        if "failed to start" not in str(error):
-            raise
-        raise RuntimeError(
-            f"The workers did not start; see their messages. {_MAIN_GUARD}"
-        ) from error
+    cluster = _cuda_cluster(options) if is_cuda else _start(LocalCluster, options)
     client = _OwningClient(cluster)  # type: ignore[no-untyped-call]
     workers = f"{len(cluster.workers)} {'GPU' if is_cuda else 'CPU'} worker(s)"
     has_dashboard = options["dashboard_address"] is not None
     dashboard = f", dashboard at {client.dashboard_link}" if has_dashboard else ""
     print(f"distrag: {type(cluster).__name__} with {workers}{dashboard}", file=sys.stderr)
     return client
+
+
+def _start(kind: Any, options: dict[str, Any]) -> Any:
+    failure = RuntimeError(f"The workers did not start; see their messages. {_MAIN_GUARD}")
+    try:
+        cluster = kind(**options)
+    except RuntimeError as error:
+        if "failed to start" not in str(error):
+            raise
+        raise failure from error
+    # LocalCUDACluster returns even if its workers have died, and every job would wait for ever.
+    if len(cluster.scheduler.workers) < len(cluster.worker_spec):
+        cluster.close()
+        raise failure
+    return cluster
 
 
 def _cuda_cluster(options: dict[str, Any]) -> Any:
@@ -77,17 +86,17 @@ def _cuda_cluster(options: dict[str, Any]) -> Any:
     gpus = len(chosen.split(",") if isinstance(chosen, str) else chosen) if chosen else gpu_count()
     workers = options.get("n_workers") or gpus
     if workers <= gpus:
-        return LocalCUDACluster(**options)
+        return _start(LocalCUDACluster, options)
 
     # dask-cuda starts one worker for each GPU, so the others are copies of their specifications.
     shares = {
         "memory_limit": system.MEMORY_LIMIT // workers,
         "device_memory_limit": 0.8 / -(-workers // gpus),
     }
-    cluster = LocalCUDACluster(**{**shares, **options, "n_workers": gpus})
+    cluster = _start(LocalCUDACluster, {**shares, **options, "n_workers": gpus})
     originals = itertools.cycle(list(cluster.worker_spec.items()))
     for number, (name, spec) in zip(range(gpus, workers), originals, strict=False):
         cluster.worker_spec[f"{name}-{number}"] = copy.deepcopy(spec)
     cluster.scale(workers)
-    cluster.wait_for_workers(workers)
+    cluster.wait_for_workers(workers, timeout=_START_SECONDS)
     return cluster

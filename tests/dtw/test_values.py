@@ -120,7 +120,7 @@ def test_values_near_the_limits(device, dtype):
     rows = [np.array(row, dtype) for row in rows]
     for metric in ("cityblock", "euclidean", "sqeuclidean"):
         with np.errstate(over="ignore"):
-            # On one channel the Euclidean cost is the absolute difference, whose square may overflow.
+            # On one channel the Euclidean cost is |a - b|, whose square may overflow.
             oracle_metric = "cityblock" if metric == "euclidean" else metric
             expected = oracles.cdist(rows, rows, metric=oracle_metric).astype(dtype)
         np.testing.assert_array_equal(dr.dtw.cdist(rows, rows, metric=metric), expected)

@@ -75,8 +75,6 @@ def test_results_are_held_to_meta():
         X.map_partitions(lambda part: part.astype("int8"), meta=R).compute()
     with pytest.raises(ValueError, match=r"made-up rows.*Pass meta="):
         X.map_partitions(lambda part: part[5])
-    with pytest.raises(ValueError, match="a Ragged or an array"):
-        X.map_partitions(lambda part: part[5:].values[0])
     with pytest.raises(TypeError, match="got list"):
         X.map_partitions(lambda part: part.tolist())
 

@@ -1,0 +1,65 @@
+"""All pairs of two batches in memory."""
+
+from collections.abc import Iterator
+
+import distrag as dr
+from benchmarks import peers
+from benchmarks.measure import Row, cells, check_entries, gpu_limit, random_rows, timed
+from distrag.device import single_core
+
+# (rows on each side, shortest and longest length, channels), sized to take half a second or more.
+GPU_CASES = [
+    (7000, (100, 500), 1),
+    (16_000, (128, 128), 1),
+    (8000, (256, 256), 1),
+    (4000, (512, 512), 1),
+    (2000, (1024, 1024), 1),
+    (4000, (50, 300), 13),
+    (2500, (50, 300), 40),
+    (1800, (50, 300), 80),
+]
+CPU_CASES = [(400, (100, 500), 1), (128, (100, 500), 13)]
+
+
+def time_cdist(x: dr.Ragged, y: dr.Ragged) -> float:
+    """Return the seconds that a checked `cdist` takes."""
+
+    def run() -> object:
+        matrix = dr.dtw.cdist(x, y)
+        float(matrix[-1, -1])  # waits for the GPU
+        return matrix
+
+    seconds, matrix = timed(run)
+    check_entries(matrix, x, y)
+    return seconds
+
+
+def on_the_gpu() -> Iterator[Row]:
+    """Time batches that are on the GPU already."""
+    for rows, lengths, channels in GPU_CASES:
+        x, y = (random_rows(seed, rows, lengths, channels) for seed in (0, 1))
+        seconds = time_cdist(x.to("cuda"), y.to("cuda"))
+        if channels == 1:
+            few = 20_000 // lengths[1]
+            peer = "dtaidistance, all cores", peers.dtaidistance(x[:few], y[:few], parallel=True)
+        else:
+            peer = "torch.cdist, costs alone", peers.torch_costs(x, y)
+        work = f"GPU, {_describe(lengths, channels)}"
+        yield Row(work, seconds, cells(x, y) / seconds, *peer, gpu_limit(channels))
+
+
+def on_one_core() -> Iterator[Row]:
+    """Time one core beside two peers, which get a part of the same rows."""
+    for rows, lengths, channels in CPU_CASES:
+        x, y = (random_rows(seed, rows, lengths, channels) for seed in (0, 1))
+        with single_core():
+            seconds = time_cdist(x, y)
+        for peer in (peers.dtaidistance, peers.aeon):
+            work = f"One core, {_describe(lengths, channels)}"
+            rate = peer(x[: rows // 8], y[: rows // 8])
+            yield Row(work, seconds, cells(x, y) / seconds, peer.__name__, rate)
+
+
+def _describe(lengths: tuple[int, int], channels: int) -> str:
+    span = "-".join(map(str, sorted(set(lengths))))
+    return f"{channels} channel{'s' * (channels > 1)}, length {span}"
