@@ -33,6 +33,13 @@ def nested(seed, ragged_axes, rows):
     return [full, *make(ragged_axes + 1, rows - 1)]
 
 
+def smallest_positive(dtype, device):
+    """CuPy compiles every kernel to take a subnormal float32 for zero."""
+    limits = np.finfo(dtype)
+    is_flushed = device == "cuda" and limits.dtype == np.float32
+    return limits.smallest_normal if is_flushed else limits.smallest_subnormal
+
+
 def attrs_of(rows):
     return {name: attr.tolist() for name, attr in rows.row_attrs.items()}
 

@@ -6,7 +6,15 @@ import pytest
 import distrag as dr
 from distrag.device import device_of, to_device, to_host
 from tests import oracles
-from tests.samples import assert_close, assert_same, attrs_of, keyed, nested, series
+from tests.samples import (
+    assert_close,
+    assert_same,
+    attrs_of,
+    keyed,
+    nested,
+    series,
+    smallest_positive,
+)
 
 
 def test_structure_of_three_axes(device):
@@ -75,13 +83,11 @@ def test_standardize(device, frame, dtype):
     assert np.array_equal(to_host(r.values), np.concatenate(rows))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "scale"),
-    [("float32", 1e38), ("float32", 1e-42), ("float64", 5e307), ("float64", 1e-320)],
-)
-def test_standardize_near_the_limits(device, dtype, scale):
-    r = dr.Ragged.from_rows([np.array([-3, 3, -3, 3], dtype) * scale]).to(device)
-    assert_close(r.standardize().values, [-1, 1, -1, 1])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_standardize_near_the_limits(device, dtype):
+    signs = np.array([-1, 1, -1, 1], dtype)
+    rows = [signs * np.finfo(dtype).max, signs * smallest_positive(dtype, device)]
+    assert_close(dr.Ragged.from_rows(rows).to(device).standardize().values, [*signs, *signs])
 
 
 def test_standardize_spans_inner_axes_and_contains_nan(device):

@@ -9,7 +9,7 @@ from distrag.device import device_of, to_device, to_host
 from distrag.dtw import blocks
 from distrag.kernels.dtw import METRICS, cuda
 from tests import oracles
-from tests.samples import assert_close, series
+from tests.samples import assert_close, series, smallest_positive
 
 # Each side of every step, slot, track and strip size that a kernel may choose.
 BOUNDARIES = [0, 1, 2, *(2**power + offset for power in range(2, 11) for offset in (-1, 0, 1))]
@@ -115,7 +115,7 @@ def test_nan_and_infinity_decide_only_their_own_pairs(device, metric, frame):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_values_near_the_limits(device, dtype):
-    top, tiny = np.finfo(dtype).max, np.finfo(dtype).smallest_subnormal
+    top, tiny = np.finfo(dtype).max, smallest_positive(dtype, device)
     rows = [[top] * 3, [top], [-top, -top], [top / 2], [0], [tiny]]
     rows = [np.array(row, dtype) for row in rows]
     for metric in ("cityblock", "euclidean", "sqeuclidean"):

@@ -36,7 +36,7 @@ _TILES = {
     (8, False): [(4, 4)],
 }
 _STEP_OVERHEAD_CELLS = 5  # a step's shuffles and loads, in the time of one-channel cells
-_ITEMS_PER_BLOCK = 12  # enough for the last items to leave few multiprocessors idle
+_ITEMS_PER_BLOCK = 16  # enough for the last items to leave few multiprocessors idle
 _LONGEST_RUN_STEPS = 4096  # keeps the columns between strips within reach of the L2 cache
 _PACK_THREADS = 128
 

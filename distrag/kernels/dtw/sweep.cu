@@ -191,7 +191,8 @@ __global__ void __launch_bounds__(256, 2)
 #pragma unroll
       for (int r = 0; r < R; ++r) right.at[r] = infinity<T>();
 
-#pragma unroll 1
+      // Two steps at a time gain 4% with the widest slots, and lose with narrower ones.
+#pragma unroll(K == 32 && !WINDOWED ? 2 : 1)
       for (int iteration = 0; iteration < iterations; ++iteration) {
         Step left;
 #pragma unroll
