@@ -59,7 +59,10 @@ def local_cluster(**options: Any) -> Client:
 
 
 def _start(kind: Any, options: dict[str, Any]) -> Any:
-    failure = RuntimeError(f"The workers did not start; see their messages. {_MAIN_GUARD}")
+    failure = RuntimeError(
+        "The workers did not start; their messages above say why. The usual causes are an option "
+        f"that they do not know, and a missing guard. {_MAIN_GUARD}"
+    )
     try:
         cluster = kind(**options)
     except RuntimeError as error:

@@ -46,6 +46,8 @@ def classify(train: Path, test: Path, store: Path) -> None:
         if "label" in corpus.row_attrs and "label" in queries.row_attrs:
             wrong = (corpus.row_attrs["label"][indices[:, 0]] != queries.row_attrs["label"]).sum()
             print(f"{wrong:,} of {len(queries):,} labels wrong ({wrong / len(queries):.2%})")
+            if not np.isin(queries.row_attrs["label"], corpus.row_attrs["label"]).any():
+                print("the files share no label; labels are text, so 1 and 1.0 differ")
 
 
 if __name__ == "__main__":

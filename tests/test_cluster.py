@@ -9,7 +9,7 @@ from pathlib import Path
 import dask
 import numpy as np
 import pytest
-from distributed import futures_of, get_task_stream, wait
+from distributed import Client, futures_of, get_task_stream, wait
 
 import distrag as dr
 from tests import oracles
@@ -87,7 +87,7 @@ def test_uneven_partitions_keep_both_workers_busy_and_stay_where_they_are(client
     assert_close(distances[:1, 0], [oracles.dtw(queries[0].compute(), rows[295])])
     tiles = [task["worker"] for task in stream.data if "-dtw-" in task["key"][0]]
     assert len(tiles) >= 8
-    assert set(tiles) == set(client.nthreads())
+    assert min(map(tiles.count, client.nthreads())) >= len(tiles) // 8 + 1
     assert moved < 0.01 * sum(row.nbytes for row in rows)
 
 
@@ -127,6 +127,13 @@ def run_script(device, *arguments):
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
     command = [sys.executable, *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_a_collection_that_outlives_its_cluster_says_so():
+    with Client(processes=False, n_workers=1, dashboard_address=None):
+        x = dr.from_ragged(keyed(4, 5)).persist()
+    with pytest.raises(RuntimeError, match="client has closed"):
+        x.compute(scheduler="sync")
 
 
 def test_a_script_with_no_main_guard_is_told_so(device):

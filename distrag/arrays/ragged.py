@@ -17,8 +17,8 @@ from distrag.device import Array, device_of, namespace, using_device_of
 from distrag.kernels import segments
 
 CHANNELS_FIRST_HINT = (
-    " The first axes are equal, so the layout is probably (channel, time); distrag takes "
-    "(time, channel). Transpose each sequence."
+    " The layout is probably (channel, time), and distrag takes (time, channel). Transpose each "
+    "such sequence."
 )
 
 

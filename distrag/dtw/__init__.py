@@ -28,7 +28,7 @@ from numpy.typing import ArrayLike
 
 from distrag.arrays import Ragged
 from distrag.dtw import blocks, tiles
-from distrag.dtw.arguments import Batch, Options, batches, check_k, check_same_rows
+from distrag.dtw.arguments import Batch, Options, batches, check_k, check_same_rows, check_sequence
 
 __all__ = ["cdist", "distance", "knn", "pairs"]
 
@@ -48,6 +48,8 @@ def distance(
     >>> distance([9, 0, 3, 1, 4], [1, 0, 2, 7, 4, 4], metric="cityblock")
     13.0
     """
+    check_sequence(a)
+    check_sequence(b)
     return float(pairs([a], [b], metric=metric, window=window, root=root)[0])
 
 

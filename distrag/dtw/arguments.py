@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from dask.base import is_dask_collection
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import Ragged, Schema
@@ -45,7 +45,10 @@ def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
     shapes = [_frame_shape(side) for side in (x, y)]
     if shapes[0] != shapes[1] and not (_has_no_frames(x) or _has_no_frames(y)):
         x_channels, y_channels = (" x ".join(map(str, shape)) for shape in shapes)
-        is_transposed = _mean_length(x) == _mean_length(y) and x.ndim == y.ndim == 3
+        # One side's "length" is the other's channels, or both have the same "length".
+        lengths = _mean_length(x), _mean_length(y)
+        is_transposed = (lengths[0],) == shapes[1] or (lengths[1],) == shapes[0]
+        is_transposed |= lengths[0] == lengths[1] and x.ndim == y.ndim == 3
         raise ValueError(
             f"Expected equally many channels on both sides, got {x_channels} and {y_channels}."
             + (CHANNELS_FIRST_HINT if is_transposed else " A sequence is (time, channel).")
@@ -54,6 +57,15 @@ def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
         return x, y
     x, y = (from_ragged(side) if isinstance(side, Ragged) else side for side in (x, y))
     return x.resolve_sizes(), y.resolve_sizes()
+
+
+def check_sequence(sequence: object) -> None:
+    """Refuse a batch, or something lazy, where one sequence belongs."""
+    if isinstance(sequence, Ragged) or is_dask_collection(sequence):
+        raise TypeError(
+            f"Expected one sequence in memory, got a {type(sequence).__name__}. For batches, lazy "
+            "or not, use pairs or cdist."
+        )
 
 
 def check_same_rows(x: Ragged | RaggedCollection, y: Ragged | RaggedCollection) -> None:
@@ -67,7 +79,9 @@ def check_same_rows(x: Ragged | RaggedCollection, y: Ragged | RaggedCollection) 
 
 def check_k(k: int, corpus_rows: int) -> int:
     """Return `k` if the corpus has that many rows."""
-    if not 1 <= operator.index(k) <= corpus_rows:
+    if not isinstance(k, int | np.integer):
+        raise TypeError(f"Expected k to be an integer, got {k!r}.")
+    if not 1 <= k <= corpus_rows:
         raise ValueError(
             f"Expected k to be between 1 and the corpus's {corpus_rows} rows, got {k}. "
             "Ask for fewer neighbours, or pass a larger corpus."

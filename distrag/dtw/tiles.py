@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from typing import Any
@@ -10,7 +11,6 @@ import numpy as np
 from dask.base import tokenize
 
 from distrag.arrays import Chunk, Dense, Ragged, Schema, join
-from distrag.arrays.shape import lengths_to_splits
 from distrag.device import to_host
 from distrag.dtw import blocks
 from distrag.dtw.arguments import Options, work_dtype
@@ -31,12 +31,13 @@ _Labelled = tuple[Neighbours, Dense]
 def pairs(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
     """Plan the value of each row of `x` against the same row of `y`."""
     left, right = regroup.align([x._plan, y._plan])
-    work = left.sizes.items * (right.sizes.items / np.maximum(np.diff(left.divisions), 1))
-    work = np.rint(work * np.prod(left.schema.dense_shape))
-    count = min(tile_count(work.sum()), len(x))
+    channels = math.prod(left.schema.dense_shape)
+    rows, work = regroup.running_cost(
+        left, lambda index: (left.row_items(index) + 1.0) * (right.row_items(index) + 1) * channels
+    )
+    count = min(tile_count(work[-1]), len(x))
     if count > 1:
-        scaled = lengths_to_splits(np.ceil(work * (2**40 / work.sum())))
-        cuts = regroup.choose_divisions(left.divisions, scaled, npartitions=count)
+        cuts = regroup.choose_divisions(rows, work, npartitions=count)
         cuts = np.union1d(cuts, left.divisions)
         left, right = (regroup.with_divisions(plan, cuts) for plan in (left, right))
     recipes = [
@@ -63,7 +64,7 @@ def knn(
     queries: RaggedCollection, corpus: RaggedCollection, k: int, options: Options
 ) -> tuple[DenseCollection, DenseCollection]:
     """Plan each query's k nearest rows. A tile keeps k of its own, and a tree merges them."""
-    most_rows = max(settings.partition_bytes() // (16 * k), 1)
+    most_rows = max(settings.partition_bytes() // (16 * k * _MERGE_FAN_IN), 1)
     table = _Table(*cut_table(queries._plan, corpus._plan, most_rows), _knn_tile, options, k)
     merged = [
         [_merge_tree(row, k) for row in table.tiles(partition)]

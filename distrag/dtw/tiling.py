@@ -81,7 +81,8 @@ def _divisions(plan: Plan, most_items: float, most_rows: float) -> list[int]:
     cuts, held = [0], 0
     old = plan.divisions.tolist()
     for start, stop, items in zip(old, old[1:], plan.sizes.items.tolist(), strict=False):
-        if start > cuts[-1] and (held + items > most_items or stop - cuts[-1] > most_rows):
+        is_full = plan.sizes.is_guess or held + items > most_items or stop - cuts[-1] > most_rows
+        if start > cuts[-1] and is_full:
             cuts.append(start)
             held = 0
         held += items

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import itertools
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from distrag.formats.lines import Line, TextFile
 
 _MISSING = ("", "?", "NA", "N/A", "#N/A")
 _LINES_TO_DETECT_FROM = 20
-_LABEL_HEADINGS = ("", "label", "labels", "class", "target", "y")
+_LABEL_HEADINGS = ("label", "labels", "class", "target")
 _LEAST_NUMBERED_COLUMNS = 8
 
 _Series: TypeAlias = tuple[str, NDArray[np.float64]]
@@ -42,8 +43,8 @@ class Delimited:
         # Commas come last, since beside the others they are decimal or inside a label.
         common = (mark for mark in "\t;," if 2 * sum(mark in text for text in texts) > len(texts))
         dialect = cls(next(common, None))
-        if _is_numbered_header(dialect._fields(texts[0])):
-            raise file.error(lines[0], "expected a series, got column numbers. Remove the header.")
+        if _is_header(dialect._fields(texts[0]), texts[1:]):
+            raise file.error(lines[0], "expected a series, got headings. Remove the header.")
         return dialect, lines[0]
 
     def parse(self, text: str) -> _Series:
@@ -54,7 +55,9 @@ class Delimited:
                 f"expected a label and then values, got only {label[:40]!r}. Remove any title "
                 "row, and use one delimiter throughout; an empty series is a label and NaN."
             )
-        return label.strip(), _numbers(fields, "Remove any header or title row.")
+        return label.strip(), _numbers(
+            fields, "Remove any header or title row, and write a missing value as NaN."
+        )
 
     def _fields(self, text: str) -> list[str]:
         if '"' not in text:
@@ -140,10 +143,10 @@ Dialect: TypeAlias = Delimited | Ts
 
 def _numbers(fields: Sequence[str], remedy: str) -> NDArray[np.float64]:
     if "_" not in "".join(fields):  # Python reads 1_0 as 10
-        try:
-            return np.array(fields, np.float64)
-        except ValueError:
-            pass
+        with contextlib.suppress(ValueError):
+            numbers = np.array(fields, np.float64)
+            if not np.isinf(numbers).any():
+                return numbers
     return np.array([_number(field, place, remedy) for place, field in enumerate(fields, 1)])
 
 
@@ -151,21 +154,29 @@ def _number(field: str, place: int, remedy: str) -> float:
     if field.strip() in _MISSING:
         return np.nan
     try:
-        return float(field.replace("_", "?"))
+        number = float(field.replace("_", "?"))
     except ValueError:
         if "," in field:
             remedy = "Write numbers with a decimal point and no thousands separator."
-        elif any(character.isdigit() for character in field[:2]) and place > 1:
-            remedy = "Write a missing value as NaN."
+        elif place > 1 or field.strip()[:1] in "(\N{MINUS SIGN}":
+            remedy = "Write numbers as -1.5 or 2e-3, and a missing value as NaN."
         raise ValueError(
             f"expected a number as value {place}, got {field[:40]!r}. {remedy}"
         ) from None
+    if np.isinf(number) and "inf" not in field.lower():
+        raise ValueError(f"value {place}, {field[:40]}, is too large for float64.")
+    return number
 
 
-def _is_numbered_header(fields: Sequence[str]) -> bool:
-    """Tell whether these are headings such as pandas writes, which would parse as a series."""
+def _is_header(fields: Sequence[str], later_lines: Sequence[str]) -> bool:
+    """Tell whether these are column numbers or times, which would parse as a series."""
     label, *others = (field.strip() for field in fields)
+    if len(others) < 2:
+        return False
+    if label.lower() in _LABEL_HEADINGS and not any(text.startswith(label) for text in later_lines):
+        with contextlib.suppress(ValueError):
+            return bool(np.all(np.diff(np.array(others, np.float64)) > 0))
     numberings = [[str(first + i) for i in range(len(others))] for first in (0, 1)]
-    if label.lower() in _LABEL_HEADINGS:
-        return len(others) > 1 and others in numberings
+    if label.lower() in ("", "y"):
+        return others in numberings
     return label == "0" and len(others) >= _LEAST_NUMBERED_COLUMNS and others == numberings[1]

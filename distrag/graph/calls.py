@@ -140,6 +140,13 @@ def _task_keys(calls: Sequence[Call], outputs: Sequence[Call]) -> set[Key]:
 
 
 def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
+    # Dask would report a missing dependency.
+    client = getattr(external.graph[external.key], "client", None)
+    if getattr(client, "status", None) in ("closing", "closed"):
+        raise RuntimeError(
+            "This collection was persisted on a cluster whose client has closed. Compute or store "
+            "it inside the cluster's `with` block."
+        )
     pending: list[Any] = [external.key]
     while pending:
         key = pending.pop()

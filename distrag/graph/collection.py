@@ -114,12 +114,15 @@ class Collection(DaskMethodsMixin):
     ) -> Self:
         """Cut the rows anew: into a number of partitions, by size, or at the given rows.
 
-        Sizes are estimated from the present partitions' totals. Unknown sizes are resolved.
+        Sizes come from a store's row splits, and are else estimated. Unknown sizes are resolved.
         """
         plan = self._plan.resolved
+        offsets = plan.divisions, lengths_to_splits(plan.nbytes)
+        if divisions is None and npartitions != 1 and plan.schema.ragged_axes:
+            size = plan.schema.item_bytes
+            offsets = regroup.running_cost(plan, lambda index: plan.row_items(index) * size + 8)
         cuts = regroup.choose_divisions(
-            plan.divisions,
-            lengths_to_splits(plan.nbytes),
+            *offsets,
             npartitions=npartitions,
             partition_size=partition_size,
             divisions=divisions,
@@ -140,8 +143,8 @@ class Collection(DaskMethodsMixin):
         Parameters
         ----------
         function
-            Gets a `Ragged` or an array on the worker's device, and returns either. It must not
-            change its arguments.
+            Gets a `Ragged` or an array on the worker's device, and returns either. They are
+            copies, which it may change.
         *args, **kwargs
             Collections are aligned with this one and passed a partition at a time. Arrays of
             numbers are passed whole, on the worker's device.

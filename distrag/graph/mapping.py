@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from dask.base import tokenize
 from dask.sizeof import sizeof
 from dask.utils import funcname
 
-from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk
+from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join
 from distrag.arrays.schema import named_dtype
 from distrag.device import is_array, to_device
 from distrag.graph import regroup, settings
 from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.plan import Opaque, Plan, Sizes
+from distrag.graph.tokens import token_of
 
 _LARGE_OPERAND_BYTES = 1 << 16
 _SAMPLE_LENGTH = 16
@@ -39,7 +39,8 @@ def map_partitions(
     first = operands[0]
     user = _UserFunction(function, tuple(keywords), same_rows)
     schema = user.infer_schema(operands, meta)
-    tokens = [op.token if isinstance(op, Plan) else tokenize(op) for op in operands]
+    operands = [op.copy() if is_array(op) else op for op in operands]  # as they are now
+    tokens = [op.token if isinstance(op, Plan) else token_of(op) for op in operands]
     operands = [_once_if_large(op, token) for op, token in zip(operands, tokens, strict=True)]
     recipes = [
         (user.apply, schema, *(op.call(index) if isinstance(op, Plan) else op for op in operands))
@@ -53,7 +54,7 @@ def map_partitions(
         f"{first.name}-{dashboard_name(function)}",
         (function, tuple(keywords), same_rows, schema, tokens),
         schema,
-        Sizes(rows, items),
+        Sizes(rows, items, is_guess=first.sizes.is_guess),
         recipes,
         Fusion.UNLESS_SHARED,
     )
@@ -132,10 +133,12 @@ class _UserFunction:
 
 
 def _on_device(operand: Any) -> Any:
+    # Copies, since other steps and tasks share the originals and the function may work in place.
     if isinstance(operand, Chunk):
-        return public_form(operand.to(settings.device()))
+        return public_form(join([operand.to(settings.device())]))
     if is_array(operand) and operand.dtype.kind in "biufc":
-        return to_device(operand, settings.device())
+        moved = to_device(operand, settings.device())
+        return moved.copy() if moved is operand else moved
     return operand
 
 

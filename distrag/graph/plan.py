@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from distrag._version import __version__
 from distrag.arrays import Chunk, Schema, empty_chunk
 from distrag.arrays.shape import lengths_to_splits
+from distrag.device import to_host
 from distrag.graph import calls, settings
 from distrag.graph.calls import Call, Fusion
 from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Selection
+from distrag.graph.tokens import token_of
 
 _MOST_WORDS_IN_A_NAME = 5
 
@@ -31,6 +33,8 @@ class Sizes:
     items: NDArray[np.int64]
     """About how long each partition's values are. It guides how work is cut, never a result."""
     total_is_exact: bool = False
+    is_guess: bool = False
+    """Whether `items` rests on one row or none, and may be far too low."""
 
     @classmethod
     def exactly(cls, sizes: Sequence[Sequence[int]]) -> Sizes:
@@ -45,7 +49,7 @@ class Plan(abc.ABC):
     def __init__(self, name: str, identity: object, schema: Schema, sizes: Sizes) -> None:
         """`name` is what the dashboard shows; `identity` covers all that the result depends on."""
         self.name = "-".join(name.split("-")[-_MOST_WORDS_IN_A_NAME:])
-        self.token = tokenize(__version__, name, identity)
+        self.token = token_of(__version__, name, identity)
         self.schema = schema
         self.sizes = sizes
         self._calls: dict[tuple[int, Selection], Call] = {}
@@ -76,6 +80,14 @@ class Plan(abc.ABC):
             (_require_rows, self.call(index), rows) for index, (rows, *_) in enumerate(sizes)
         ]
         return Opaque(self.name, (self.token, sizes), self.schema, Sizes.exactly(sizes), checked)
+
+    def row_items(self, index: int) -> NDArray[Any]:
+        """Return about how long each row's values are; a store reads its row splits for this.
+
+        The plan must be `resolved`.
+        """
+        rows = int(self.divisions[index + 1] - self.divisions[index])
+        return np.full(rows, self.sizes.items[index] / max(rows, 1))
 
     def call(self, index: int, selection: Selection = EVERYTHING) -> Call:
         """Return the call that makes a selection of one partition, on either device."""
@@ -124,6 +136,20 @@ class Opaque(Plan):
         return Call((self.name, self.token, index), function, tuple(arguments), self._fusion)
 
 
+class InMemory(Opaque):
+    """Partitions that the client holds."""
+
+    def __init__(self, name: str, identity: object, chunks: Sequence[Chunk]) -> None:
+        sizes = Sizes.exactly([chunk.ragged_shape.sizes for chunk in chunks])
+        recipes = [(calls.identity, chunk) for chunk in chunks]
+        super().__init__(name, identity, chunks[0].schema, sizes, recipes, Fusion.UNLESS_SHARED)
+        self._chunks = chunks
+
+    def row_items(self, index: int) -> NDArray[Any]:
+        """Return how long each row's values are."""
+        return np.diff(to_host(self._chunks[index].ragged_shape._value_splits()))
+
+
 class ValueMap(Plan):
     """A cheap chunk method that changes each row's values and nothing else.
 
@@ -134,6 +160,10 @@ class ValueMap(Plan):
         schema = method(empty_chunk(source.schema), *options).schema
         super().__init__(f"{source.name}-{name}", (source.token, options), schema, source.sizes)
         self._source, self._method, self._options = source, method, options
+
+    def row_items(self, index: int) -> NDArray[Any]:
+        """Return the source's."""
+        return self._source.row_items(index)
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         chunk = self._source.call(index, selection)

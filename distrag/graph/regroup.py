@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from distrag.graph import settings
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan, Sizes
 from distrag.graph.selection import Selection
+
+_SAMPLES_PER_PARTITION = 1024
 
 
 class Piece(NamedTuple):
@@ -62,8 +64,18 @@ class Regroup(Plan):
             rows = np.array([sum(filter(None, group)) for group in counts], np.int64)
         items = np.array([sum(piece.items for piece in group) for group in groups], np.int64)
         identity = repr([[(p.plan.token, p.partition, p.rows) for p in group] for group in groups])
-        super().__init__(name, (identity, schema), schema, Sizes(rows, items, total_is_exact))
+        is_guess = any(piece.plan.sizes.is_guess for group in groups for piece in group)
+        sizes = Sizes(rows, items, total_is_exact, is_guess)
+        super().__init__(name, (identity, schema), schema, sizes)
         self._groups = groups
+
+    def row_items(self, index: int) -> NDArray[Any]:
+        """Return the pieces'."""
+        lengths = [
+            plan.row_items(partition)[... if rows is None else np.asarray(rows, np.int64)]
+            for plan, partition, rows in self._groups[index]
+        ]
+        return np.concatenate([[], *lengths])
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         pieces = self._groups[index]
@@ -124,6 +136,21 @@ def align(plans: Sequence[Plan]) -> list[Plan]:
         return plans
     cuts = np.unique(np.concatenate([plan.divisions for plan in plans]))
     return [with_divisions(plan, cuts if len(cuts) > 1 else [0, 0]) for plan in plans]
+
+
+def running_cost(
+    plan: Plan, cost_of_rows: Callable[[int], NDArray[Any]]
+) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    """Return some rows of every partition, and the cost of all rows before each of them."""
+    rows, costs = [np.zeros(1, np.int64)], [np.zeros(1)]
+    for index, first in enumerate(plan.divisions[:-1]):
+        running = np.cumsum(cost_of_rows(index), dtype=np.float64)
+        if len(running):
+            marks = np.linspace(0, running[-1], _SAMPLES_PER_PARTITION)
+            kept = np.union1d(np.searchsorted(running, marks), [len(running) - 1])
+            rows.append(first + kept + 1)
+            costs.append(costs[-1][-1] + running[kept])
+    return np.concatenate(rows), np.concatenate(costs)
 
 
 def choose_divisions(

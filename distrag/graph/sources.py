@@ -15,13 +15,15 @@ from numpy.typing import ArrayLike, NDArray
 from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk
 from distrag.arrays.chunk import checked_row_attrs, checked_values
 from distrag.device import to_host
-from distrag.graph.calls import Fusion, identity
+from distrag.graph.calls import Fusion
 from distrag.graph.collection import RaggedCollection, collection_of
 from distrag.graph.mapping import dashboard_name
-from distrag.graph.plan import Opaque, Sizes
+from distrag.graph.plan import InMemory, Opaque, Sizes
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
 from distrag.store import Folder, open_version
+
+_GUESSED_LENGTH = 1000
 
 
 def from_zarr(url: str | os.PathLike[str], *, version: int | None = None) -> Any:
@@ -59,16 +61,9 @@ def from_ragged(
     ).tolist()
     chunks = [ragged[start:stop] for start, stop in itertools.pairwise(cuts)]
     content = (ragged.values, ragged.ragged_shape.layers, dict(ragged.row_attrs))
-    plan = Opaque(
-        "from-ragged",
-        # Hashing device memory would mean downloading it.
-        (content if ragged.device == "cpu" else uuid.uuid4().hex, cuts),
-        ragged.schema,
-        Sizes.exactly([chunk.ragged_shape.sizes for chunk in chunks]),
-        [(identity, chunk) for chunk in chunks],
-        Fusion.UNLESS_SHARED,
-    )
-    return RaggedCollection(plan)
+    # Hashing device memory would mean downloading it.
+    identity = (content if ragged.device == "cpu" else uuid.uuid4().hex, cuts)
+    return RaggedCollection(InMemory("from-ragged", identity, chunks))
 
 
 def from_map(
@@ -103,10 +98,10 @@ def from_map(
         raise ValueError("Expected at least one item, or meta= to give the type of no rows.")
     if meta is not None and not (isinstance(meta, Ragged) and meta.schema.ragged_axes == 1):
         raise TypeError(f"Expected meta to be a Ragged with one ragged axis, got {meta!r}.")
-    length = 1
+    length = _GUESSED_LENGTH
     if meta is None or (items and npartitions is None):
         first = Ragged.from_rows([load(items[0])])
-        meta, length = first if meta is None else meta, max(len(first.values), 1)
+        meta, length = first if meta is None else meta, len(first.values) or length
     attr_types = Dense(np.empty((len(items), 0)), row_attrs=attrs).schema.row_attrs
     schema = replace(meta.schema, row_attrs=attr_types)
 
@@ -125,7 +120,7 @@ def from_map(
         dashboard_name(load),
         (load, items, attrs, schema, cuts),
         schema,
-        Sizes(np.diff(cuts), np.diff(cuts) * length),
+        Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True),
         recipes,
         Fusion.UNLESS_SHARED,
     )
@@ -143,8 +138,13 @@ def _load_rows(
     rows = []
     for item in items:
         try:
-            row = checked_values(load(item))
+            row = checked_values(load(item)).copy()  # a loader may reuse its buffer
             found = replace(schema, dtype=row.dtype, dense_shape=row.shape[1:])
+            if len(row) and row.ndim == 2 and row.shape[1:] != schema.dense_shape:
+                raise ValueError(
+                    f"Expected frames of shape {schema.dense_shape}, but this row has "
+                    f"{row.shape[1:]}. Rows are (time, channel); transpose a (channel, time) one."
+                )
             if len(row):
                 schema.require(found, here="the collection", there="this row")
         except Exception as error:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, empty_chunk
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan, Sizes
-from distrag.graph.selection import Selection
+from distrag.graph.selection import SHAPE_ONLY, Selection
 from distrag.store import Folder, Manifest, Part, Write, read_partition, read_row_splits
 
 
@@ -20,6 +24,13 @@ class Stored(Plan):
         identity = (str(folder), manifest.version, manifest.write)
         super().__init__("read", identity, manifest.schema, sizes)
         self._folder, self._parts = folder, manifest.parts
+
+    def row_items(self, index: int) -> NDArray[Any]:
+        """Return how long each row's values are."""
+        if not self._parts or not self.schema.ragged_axes:
+            return super().row_items(index)
+        shape = _read(self._folder, self._parts[index], SHAPE_ONLY).ragged_shape
+        return np.asarray(np.diff(shape._value_splits()))
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if not self._parts:

@@ -22,7 +22,7 @@ from distrag.store import documents
 from distrag.store.folder import Folder
 
 # The least that a ranged read fetches and verifies.
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 18
 
 _CHECKSUM_BYTES = 4
 _BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -48,6 +48,11 @@ class StoredArray:
     def shard_key(self) -> str:
         """The file that holds the chunks. An array with no elements has none."""
         return f"{self.path}/c{'.0' * len(self.shape)}"
+
+    @property
+    def label(self) -> bytes:
+        """The shard's first bytes. Checksums alone would pass another array's shard."""
+        return f"{self.path}\n".encode("ascii")
 
     def metadata(self) -> dict[str, Any]:
         """Return the array's ``zarr.json``."""
@@ -84,7 +89,7 @@ def write_array(folder: Folder, path: str, array: NDArray[Any]) -> StoredArray:
     chunk_rows = max(-(-len(array) // chunk_count), 1)
     stored = StoredArray(path, dtype_name(array.dtype), array.shape, chunk_rows)
     if array.size:
-        folder.write(stored.shard_key, _shard_pieces(array, chunk_rows))
+        folder.write(stored.shard_key, _shard_pieces(array, stored))
     folder.write(f"{path}/{documents.METADATA}", [documents.canonical(stored.metadata())])
     return stored
 
@@ -119,6 +124,9 @@ class _Shard:
         index_start = file.seek(0, os.SEEK_END) - index_bytes - _CHECKSUM_BYTES
         if index_start < 0:
             raise folder.damaged(self._key, "is cut short")
+        file.seek(0)
+        if file.read(len(stored.label)) != stored.label:
+            raise folder.damaged(self._key, "does not begin with its own path")
         index = self._read(index_start, np.empty(index_bytes, np.uint8), "its index")
         self._offsets, self._sizes = index.view("<u8").reshape(-1, 2).T.tolist()
         for chunk, (offset, size) in enumerate(zip(self._offsets, self._sizes, strict=True)):
@@ -142,8 +150,9 @@ class _Shard:
         return target
 
 
-def _shard_pieces(array: NDArray[Any], chunk_rows: int) -> Iterator[Any]:
-    sizes = []
+def _shard_pieces(array: NDArray[Any], stored: StoredArray) -> Iterator[Any]:
+    yield stored.label
+    sizes, chunk_rows = [], stored.chunk_rows
     for start in range(0, len(array), chunk_rows):
         rows = array[start : start + chunk_rows]
         if len(rows) < chunk_rows:
@@ -155,7 +164,8 @@ def _shard_pieces(array: NDArray[Any], chunk_rows: int) -> Iterator[Any]:
             chunk = _bytes_of(np.ascontiguousarray(rows, array.dtype.newbyteorder("<")))
         sizes.append(len(chunk) + _CHECKSUM_BYTES)
         yield from (chunk, _checksum(chunk))
-    index = _bytes_of(np.column_stack([np.cumsum(sizes) - sizes, sizes]).astype("<u8"))
+    offsets = np.cumsum([len(stored.label), *sizes[:-1]])
+    index = _bytes_of(np.column_stack([offsets, sizes]).astype("<u8"))
     yield from (index, _checksum(index))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+from numbers import Integral
 
 from distrag.store import documents
 from distrag.store.errors import CorruptStoreError
@@ -51,8 +51,8 @@ def open_version(folder: Folder, version: int | None = None) -> Manifest:
             f"The store {folder} has no version, since no write to it has finished. "
             "Run to_zarr again."
         )
-    if version is not None and not 1 <= operator.index(version) <= latest:
-        raise ValueError(f"Expected a version of {folder} from 1 to {latest}, got {version}.")
+    if version is not None and not (isinstance(version, Integral) and 1 <= version <= latest):
+        raise ValueError(f"Expected a version of {folder} from 1 to {latest}, got {version!r}.")
     return read_manifest(folder, latest if version is None else version)
 
 

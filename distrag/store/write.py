@@ -73,6 +73,11 @@ class Write:
 
     def commit(self, parts: Iterable[Part | None]) -> Manifest:
         """Publish the parts as the next version. Doing so again changes nothing."""
+        if not self.folder.exists(self._record) and not self._published():
+            raise FileNotFoundError(
+                f"The record of this write is gone from {self.folder}, so its parts may be too. "
+                "Nothing was published; run to_zarr again."
+            )
         added = tuple(part for part in parts if part is not None)
         version = self.base_version
         earlier = read_manifest(self.folder, version).parts if self._extends_base else ()

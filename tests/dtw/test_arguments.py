@@ -16,6 +16,8 @@ def refuse_to_run(graph, keys, **options):
     [
         (lambda x: dr.dtw.cdist(x, x, metric="l2"), ValueError, "cityblock, cosine, got 'l2'"),
         (lambda x: dr.dtw.knn(x, x, k=6), ValueError, "corpus's 5 rows, got 6"),
+        (lambda x: dr.dtw.knn(x, x, k=2.0), TypeError, "k to be an integer"),
+        (lambda x: dr.dtw.distance(x, x), TypeError, "use pairs or cdist"),
         (lambda x: dr.dtw.knn(x, x, k=0), ValueError, "between 1 and"),
         (lambda x: dr.dtw.cdist(x, x, window=-1), ValueError, "0 or more.*got -1"),
         (lambda x: dr.dtw.cdist(x, x, window=10.0), ValueError, "float from 0 to 1.*got 10.0"),
@@ -35,6 +37,8 @@ def test_bad_arguments_are_refused_before_any_work(wrap, call, error, message):
 def test_channels_first_is_suggested_only_when_likely():
     with pytest.raises(ValueError, match=r"got 50 and 60.*\(channel, time\)"):
         dr.dtw.distance(np.ones((3, 50)), np.ones((3, 60)))
+    with pytest.raises(ValueError, match=r"got 50 and 1.*\(channel, time\)"):
+        dr.dtw.knn(np.ones((4, 1, 50)), [np.ones(60), np.ones(70)])
     with pytest.raises(ValueError, match="got 2 and 3") as raised:
         dr.dtw.distance(np.ones((50, 2)), np.ones((60, 3)))
     assert "(channel, time)" not in str(raised.value)

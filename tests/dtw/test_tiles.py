@@ -111,3 +111,16 @@ def test_one_small_partition_gives_every_thread_a_tile(monkeypatch):
     monkeypatch.setattr(tiling, "CPU_COUNT", 8)
     x = dr.from_ragged(dr.Ragged.from_rows(series(7, [100] * 60)), npartitions=1)
     assert len(cells_of_tiles(monkeypatch, x, x)) >= 8
+
+
+def test_partitions_of_guessed_size_are_not_joined(monkeypatch):
+    x = dr.from_map(np.ones, [3] * 12, meta=dr.Ragged.from_rows([[1.0]]), npartitions=6)
+    assert len(cells_of_tiles(monkeypatch, [[1.0]], x)) >= 6
+
+
+def test_pairs_are_cut_by_their_cells(monkeypatch):
+    monkeypatch.setattr(tiles, "tile_count", lambda work: 8)
+    r = dr.Ragged.from_rows(series(8, [5] * 500 + [200] * 40))
+    x = dr.from_ragged(r).to_zarr("x.zarr")
+    cells = np.add.reduceat(r.lengths() ** 2, dr.dtw.pairs(x, x).divisions[:-1])
+    assert cells.max() < 1.5 * cells.mean()

@@ -142,6 +142,18 @@ def test_tokens_follow_content_steps_partitioning_version_and_device():
     assert on_cpu != x.name
 
 
+def test_an_array_and_its_transpose_have_different_tokens():
+    square = np.arange(4.0).reshape(2, 2)
+    both = dr.concatenate([dr.from_ragged(dr.Ragged(v, [0, 2])) for v in (square, square.T)])
+    assert both.compute().tolist() == [square.tolist(), square.T.tolist()]
+
+
+def test_repartition_goes_by_a_stores_row_lengths():
+    r = dr.Ragged.from_rows(series(3, [5] * 500 + [2000] * 20))
+    x = dr.from_ragged(r).to_zarr("x.zarr").repartition(partition_size="20 kB")
+    assert max(r[a:b].nbytes for a, b in zip(x.divisions, x.divisions[1:], strict=False)) < 30_000
+
+
 def test_another_process_gives_the_same_token_and_imports_no_cupy():
     dr.from_ragged(R, npartitions=3).to_zarr("x.zarr")
     job = "dr.dtw.knn(dr.from_zarr('x.zarr')[2:].standardize(), [[[1, 2]]])[0].name"

@@ -95,3 +95,23 @@ def test_from_map_names_the_item_that_fails():
     x = dr.from_map(np.ones, [(2, 3), (4, 3), (2, 5)])
     with pytest.raises(ValueError, match=r"(?s)but this row has \(5,\).*the item \(2, 5\)"):
         x.compute()
+
+
+def test_a_function_that_works_in_place_harms_nothing(device):
+    def double(part, factor):
+        part.values[...] *= factor
+        factor += 1
+        return part
+
+    source, factor = keyed(0, 20).to(device), np.full(1, 2, np.float32)
+    y = dr.from_ragged(source, npartitions=2).map_partitions(double, factor, meta=R)
+    factor[0] = 5
+    for _ in range(2):
+        assert y.compute().values.tolist() == (R.values * 2).tolist()
+    assert_same(source, R)
+
+
+def test_from_map_with_a_loader_that_reuses_its_buffer():
+    buffer = np.zeros(2)
+    x = dr.from_map(lambda item: np.add(0, item, out=buffer), [1, 2, 3])
+    assert x.compute().tolist() == [[1, 1], [2, 2], [3, 3]]

@@ -52,6 +52,13 @@ def test_cut_and_missing_files(files):
         path.write_bytes(content)
 
 
+def test_another_parts_shard_in_its_place():
+    dr.from_ragged(dr.Ragged.from_nested([[1], [2]]), npartitions=2).to_zarr("s.zarr")
+    first, second = Path("s.zarr/parts").glob("*/values/c.0")
+    first.write_bytes(second.read_bytes())
+    assert_named(first)
+
+
 def test_a_chunk_missing_from_an_intact_index(files):
     shard = next(path for path in files if path.match("values/c.0"))
     metadata = json.loads(shard.with_name("zarr.json").read_text())

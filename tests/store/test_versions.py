@@ -1,4 +1,5 @@
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -107,6 +108,16 @@ def test_other_races_have_a_loser(winner, loser):
     with pytest.raises(dr.ConflictError, match="version 1"):
         slow.compute()
     assert_same(latest(), OTHER)
+
+
+def test_a_write_to_a_store_that_was_removed_publishes_nothing():
+    under_way = Write.begin(Folder.at("s.zarr"), "a", NEW.schema, token="plan", partitions=1)
+    part = under_way.add(0, NEW)
+    shutil.rmtree("s.zarr")
+    write(OLD, "a")
+    with pytest.raises(FileNotFoundError, match="Nothing was published"):
+        under_way.commit([part])
+    assert_same(latest(), OLD)
 
 
 def test_a_retry_writes_elsewhere_and_the_first_receipt_stands():

@@ -1,0 +1,26 @@
+"""Tokens of users' values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from dask.base import tokenize
+
+
+def token_of(*values: Any) -> str:
+    """Tokenize as Dask does, but tell an array from its transpose.
+
+    Dask hashes an array's bytes in the order that they lie in memory, and not its strides.
+    """
+    return str(tokenize(values, _axis_orders(values)))
+
+
+def _axis_orders(value: Any) -> list[Any]:
+    if isinstance(value, np.ndarray):
+        return [] if value.flags.c_contiguous else [value.strides]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [(index, order) for index, item in enumerate(value) if (order := _axis_orders(item))]
+    return []
