@@ -1,7 +1,8 @@
 """Compiling CUDA kernels on first use, and launching them with checked arguments.
 
 CuPy passes whatever bytes it is given. The launcher therefore reads each kernel's parameter list
-from its source, takes arguments by name, and holds them to the declared types.
+from its source, takes arguments by name, and holds them to the declared types. A ``void*`` takes
+any array, and a struct takes an object of a class of its name that has ``as_struct``.
 """
 
 from __future__ import annotations
@@ -20,17 +21,21 @@ from distrag.device.placement import device_of
 # Contraction is off so that a value never depends on which instance of a template computed it.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
+_INTEGERS = {"int8": "signed char", "int16": "short", "int64": "long long"} | {
+    f"uint{bits}": f"unsigned {name}"
+    for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
+}
 _C_TYPES: dict[str, np.dtype[Any]] = {
-    "bool": np.dtype("bool"),
+    **{name: np.dtype(name) for name in ("bool", *_INTEGERS)},
     "int": np.dtype("int32"),
-    "int64": np.dtype("int64"),
     "float": np.dtype("float32"),
     "double": np.dtype("float64"),
+    "double2": np.dtype("complex128"),
 }
 _C_NAMES = {dtype: name for name, dtype in _C_TYPES.items()}
-_PRELUDE = "using int64 = long long;\n"
+_PRELUDE = "".join(f"using {alias} = {name};\n" for alias, name in _INTEGERS.items())
 _PARAMETER = re.compile(r"(?:const )?(\w+)(\*)?(?: __restrict__)? (\w+)")
-_BLOCKS_PER_MULTIPROCESSOR = 32
+_BLOCKS_PER_MULTIPROCESSOR = 1024
 
 _compile_lock = threading.Lock()
 
@@ -98,19 +103,27 @@ class Kernel:
 @dataclass(frozen=True)
 class _Parameter:
     name: str
-    dtype: np.dtype[Any]
+    c_type: str
     is_pointer: bool
 
     def check(self, value: Any, gpu: int) -> Any:
-        if not self.is_pointer:
+        dtype = _C_TYPES.get(self.c_type)
+        if self.is_pointer:
+            return np.uintp(0) if value is None else self._check_array(value, dtype, gpu)
+        if dtype is not None:
             # Going through a Python number makes NumPy refuse an integer that does not fit.
-            return self.dtype.type(value.item() if isinstance(value, np.generic) else value)
-        if value is None:
-            return np.uintp(0)
-        if device_of(value) != "cuda" or (value.size and value.device.id != gpu):
+            return dtype.type(value.item() if isinstance(value, np.generic) else value)
+        if type(value).__name__ != self.c_type:
+            raise TypeError(f"{self.name} must be a {self.c_type}, got {type(value).__name__}.")
+        return value.as_struct()
+
+    def _check_array(self, value: Any, dtype: np.dtype[Any] | None, gpu: int) -> Any:
+        if device_of(value) != "cuda" or (value.size and value.data.device_id != gpu):
             raise TypeError(f"{self.name} must be a CuPy array on GPU {gpu}.")
-        if value.dtype != self.dtype:
-            raise TypeError(f"{self.name} must be {self.dtype}, got {value.dtype}.")
+        if dtype is None:
+            return value
+        if value.dtype != dtype:
+            raise TypeError(f"{self.name} must be {dtype}, got {value.dtype}.")
         if not value.flags.c_contiguous:
             raise TypeError(f"{self.name} must be C-contiguous, got strides {value.strides}.")
         return value
@@ -141,7 +154,7 @@ def _parameters(kernel: Kernel) -> dict[str, _Parameter]:
     )
     aliases = dict(kernel.arguments)
     return {
-        name: _Parameter(name, _C_TYPES[aliases.get(c_type, c_type)], bool(star))
+        name: _Parameter(name, aliases.get(c_type, c_type), bool(star))
         for c_type, star, name in _PARAMETER.findall(" ".join(declared.split()))
     }
 

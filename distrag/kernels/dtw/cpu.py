@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from distrag.device import core_count, on_all_cores
 from distrag.kernels.dtw.cpu_sweep import compile_sweep
 from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.host import read_only
 from distrag.kernels.lanes import LANES
 
 _JOBS_PER_CORE = 8
@@ -100,7 +101,4 @@ def _run(
 
 def _arrays(side: Sequences) -> list[NDArray[Any]]:
     radii = np.zeros(len(side), np.int32) if side.radii is None else side.radii
-    views = [array.view() for array in (side.frames, np.ascontiguousarray(side.row_splits), radii)]
-    for view in views:
-        view.flags.writeable = False  # or Numba compiles once for each mix of flags
-    return views
+    return [read_only(array) for array in (side.frames, side.row_splits, radii)]

@@ -13,7 +13,8 @@ import numpy as np
 
 from distrag.device import Array, Kernel, KernelTemplate, namespace, working_bytes
 from distrag.kernels.dtw.sequences import METRICS, Sequences
-from distrag.kernels.dtw.tapes import WARP, Ranks, Tape, slots_for, steps_for
+from distrag.kernels.dtw.tapes import Ranks, Tape, slots_for, steps_for
+from distrag.kernels.spans import WARP
 
 _HERE = Path(__file__).parent
 _SWEEP = KernelTemplate(_HERE / "sweep.cu", "sweep")

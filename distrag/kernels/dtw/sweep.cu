@@ -17,8 +17,6 @@
 #include "costs.cuh"
 #include "tapes.cuh"
 
-constexpr unsigned ALL_LANES = 0xffffffff;
-
 // The least of three values that are NaN or not negative. NaN loses.
 template <class T>
 __device__ T least(T a, T b, T c) {

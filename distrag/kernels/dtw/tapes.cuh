@@ -1,12 +1,6 @@
 // What the kernels that write the tapes share with the one that reads them. See tapes.py.
 
-[[maybe_unused]] constexpr int WARP = 32;
-
-// N values that move in 16-byte loads and stores.
-template <class T, int N>
-struct alignas(16) Pack {
-  T at[N];
-};
+#include "../warp.cuh"
 
 // The K frames that one lane holds during one strip.
 struct alignas(16) Slot {

@@ -21,8 +21,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-WARP = 32
-
 # More tracks share more loads, until ranks of unlike rows cost this much in padding.
 _MOST_PADDING = 1.1
 

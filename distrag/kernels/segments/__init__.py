@@ -1,22 +1,148 @@
-"""Operations on the rows of a flat array, which `row_splits` delimit."""
+"""Operations on each row and channel of (frames, channels), whose rows `splits` delimit."""
 
 from __future__ import annotations
 
-import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from distrag.device import Array, namespace
+from distrag.device import Array, namespace, using_device_of
 from distrag.kernels import twin_for
 
+_FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 
-def standardize(values: Array, row_splits: Array) -> Array:
-    """Bring each row and channel to mean 0 and population deviation 1, or to zeros if constant."""
-    xp = namespace(values)
-    with twin_for(values, __name__) as twin:
-        frames = xp.ascontiguousarray(values, dtype=np.result_type(values.dtype, np.float32))
-        frames = frames.reshape(len(values), math.prod(values.shape[1:]))
-        out = xp.empty_like(frames)
+
+def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type in which sums are kept. Only uint64 does not fit in int64."""
+    if dtype.kind in "fc":
+        return np.result_type(dtype, np.float64)
+    return dtype if dtype == np.uint64 else _INT64
+
+
+def total(frames: Array, splits: Array, dtype: DTypeLike | None = None) -> Array:
+    """Return the sums, (rows, channels), in `dtype` or else in their accumulator."""
+    result = accumulator_for(frames.dtype) if dtype is None else np.dtype(dtype)
+    sums, _ = _reduce("Sum", _plain(frames), splits, accumulator_for(_part(result)), _part(result))
+    return _restored(sums, result)
+
+
+def cumsum(frames: Array, splits: Array) -> Array:
+    """Return the running sums, which are kept in their accumulator and then rounded."""
+    result = frames.dtype if frames.dtype.kind in "fc" else accumulator_for(frames.dtype)
+    frames, xp = _plain(frames), namespace(frames)
+    with twin_for(frames, __name__) as twin:
+        out = xp.empty(frames.shape, _part(result))
         if out.size:
-            twin.standardize(frames, xp.ascontiguousarray(row_splits), out)
-        return out.reshape(values.shape)
+            twin.cumsum(frames, xp.ascontiguousarray(splits), accumulator_for(out.dtype), out)
+    return _restored(out, result)
+
+
+def worst_value(dtype: np.dtype[Any], *, largest: bool) -> Any:
+    """Return the maximum, or the minimum, of no values."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
+    return not largest if dtype.kind == "b" else -np.inf if largest else np.inf
+
+
+def extreme(frames: Array, splits: Array, *, largest: bool) -> Array:
+    """Return the maxima or the minima. NaN beats everything."""
+    return _extreme("Max" if largest else "Min", frames, splits, with_extra=False)[0]
+
+
+def extreme_at(frames: Array, splits: Array, *, largest: bool) -> tuple[Array, Array]:
+    """Return the extremes, and where in its row each first occurs: -1 in an empty row."""
+    return _extreme("ArgMax" if largest else "ArgMin", frames, splits, with_extra=True)
+
+
+def moments(frames: Array, splits: Array) -> tuple[Array, Array]:
+    """Return the means and the sums of squared deviations, in float64. Both are 0 if empty."""
+    frames = _plain(frames)
+    means, spreads = _reduce("Moments", frames, splits, _FLOAT64, _FLOAT64, with_extra=True)
+    if frames.itemsize < 8:
+        return means, spreads
+    # The first frame may lie far from the mean, and float64 has no spare digits for that.
+    return _reduce("Moments", frames, splits, _FLOAT64, _FLOAT64, with_extra=True, origins=means)
+
+
+def log_sum_exp(frames: Array, splits: Array) -> Array:
+    """Return the logarithms of the sums of exponentials, in float64."""
+    with using_device_of(frames):
+        frames = _plain(frames if frames.dtype.kind == "f" else frames.astype(np.float64))
+        peaks = extreme(frames, splits, largest=True).astype(np.float64, copy=False)
+    return _reduce("LogSumExp", frames, splits, _FLOAT64, _FLOAT64, origins=peaks)[0]
+
+
+def order_keys(values: Array, *, descending: bool = False) -> Array:
+    """Return unsigned integers that order as real values do. Zeros are equal, and NaN is last."""
+    xp, unsigned = namespace(values), np.dtype(f"u{values.itemsize}")
+    sign = unsigned.type(1 << (8 * values.itemsize - 1))
+    with using_device_of(values):
+        keys = xp.ascontiguousarray(values).view(unsigned)
+        if values.dtype.kind != "f":
+            keys = keys ^ sign if values.dtype.kind == "i" else keys
+            return ~keys if descending else keys
+        magnitudes = keys & ~sign
+        is_falling = (keys < sign) if descending else (keys >= sign)
+        keys = xp.where(is_falling, sign - magnitudes, sign + magnitudes)
+        infinity = np.array(np.inf, values.dtype).view(unsigned)[()]
+        return xp.where(magnitudes > infinity, ~unsigned.type(0), keys)
+
+
+def argsort(frames: Array, splits: Array, *, descending: bool) -> Array:
+    """Return, for each channel, the frames that put each row in order. Ties keep their order."""
+    xp, (count, channels) = namespace(frames), frames.shape
+    with twin_for(frames, __name__) as twin:
+        if not frames.size:
+            return xp.empty(frames.shape, np.int64)
+        # Each channel's rows follow those of the channel before.
+        offsets = xp.arange(channels)[:, None] * count
+        splits = xp.concatenate([splits[:1], (splits[1:] + offsets).ravel()])
+        order = twin.argsort(order_keys(frames.T, descending=descending).ravel(), splits)
+        return xp.ascontiguousarray((order.reshape(channels, count) - offsets).T)
+
+
+def _extreme(operation: str, frames: Array, splits: Array, with_extra: bool) -> tuple[Array, Array]:
+    plain, worst = _plain(frames), worst_value(frames.dtype, largest=operation.endswith("Max"))
+    best, at = _reduce(operation, plain, splits, _INT64, plain.dtype, with_extra, worst=worst)
+    return _restored(best, frames.dtype), at
+
+
+def _reduce(
+    operation: str,
+    frames: Array,
+    splits: Array,
+    accumulator: np.dtype[Any],
+    dtype: np.dtype[Any],
+    with_extra: bool = False,
+    worst: Any = 0,
+    origins: Array | None = None,
+) -> tuple[Array, Array]:
+    xp, shape = namespace(frames), (len(splits) - 1, frames.shape[1])
+    with twin_for(frames, __name__) as twin:
+        out, extra = xp.empty(shape, dtype), xp.empty(shape, accumulator) if with_extra else None
+        if out.size:
+            splits = xp.ascontiguousarray(splits)
+            twin.reduce(operation, frames, splits, worst, origins, accumulator, out, extra)
+    return out, extra
+
+
+def _part(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type in which the kernels take such values, or each half of a complex one."""
+    if dtype.kind == "c":
+        return np.dtype(f"f{dtype.itemsize // 2}")
+    return np.dtype({"?": np.uint8, "e": np.float32}.get(dtype.char, dtype))
+
+
+def _plain(frames: Array) -> Array:
+    xp, part = namespace(frames), _part(frames.dtype)
+    with using_device_of(frames):
+        frames = xp.ascontiguousarray(frames, dtype=part if frames.dtype == np.float16 else None)
+        return frames if frames.dtype == part else frames.view(part)
+
+
+def _restored(array: Array, dtype: np.dtype[Any]) -> Array:
+    if array.dtype == dtype:
+        return array
+    with using_device_of(array):
+        return array.astype(dtype) if dtype == np.float16 else array.view(dtype)

@@ -1,56 +1,199 @@
-"""Row operations on the CPU."""
+"""Row operations on the CPU. reduce.cu explains the arithmetic."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from typing import Any
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import core_count, on_all_cores
+from distrag.kernels.host import read_only, share_rows
 
-_LEAST_VALUES_PER_JOB = 1 << 18
+_Splits = NDArray[np.int64]
 
+# Sums may be reordered, and so vectorised. NaN and infinity keep their meaning.
+_summing = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc"})
+_exact = numba.njit(nogil=True, cache=True, error_model="numpy")
 
-def standardize(frames: NDArray[Any], row_splits: NDArray[np.int64], out: NDArray[Any]) -> None:
-    """Standardise each row and channel of (frames, channels) into `out`."""
-    jobs = min(core_count(), frames.size // _LEAST_VALUES_PER_JOB + 1)
-    cuts = np.searchsorted(row_splits, np.linspace(0, len(frames), jobs + 1))
-    shares = [row_splits[first : last + 1] for first, last in itertools.pairwise(cuts)]
-    on_all_cores(lambda splits: _standardize_rows(frames, splits, out), shares)
+_LONGEST_INSERTION_SORT = 24
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
-def _standardize_rows(frames: NDArray[Any], splits: NDArray[np.int64], out: NDArray[Any]) -> None:
-    """See standardize.cu for the arithmetic."""
-    channels = frames.shape[1]
-    moments = np.empty((4, channels))
-    scale, origin, mean, spread = moments[0], moments[1], moments[2], moments[3]
+def reduce(
+    operation: str,
+    frames: NDArray[Any],
+    splits: _Splits,
+    worst: Any,
+    origins: NDArray[np.float64] | None,
+    accumulator: np.dtype[Any],
+    out: NDArray[Any],
+    extra: NDArray[Any] | None,
+) -> None:
+    """Run one of the operations in reduce.cu on each row and channel."""
+    frames, splits = read_only(frames), read_only(splits)
+
+    def run(first: int, end: int) -> None:
+        rows = frames, splits[first : end + 1]
+        results = [array[first:end] for array in (out, extra) if array is not None]
+        about = None if origins is None else origins[first:end]
+        if operation == "Sum":
+            _sum(*rows, np.empty(frames.shape[1], accumulator), *results)
+        elif operation == "Moments":
+            _moments(*rows, about, *results)
+        elif operation == "LogSumExp":
+            _log_sum_exp(*rows, about, *results)
+        else:
+            kernel = _extreme if extra is None else _extreme_at
+            kernel(*rows, operation.endswith("Max"), frames.dtype.type(worst), *results)
+
+    share_rows(run, splits, frames.shape[1])
+
+
+def cumsum(
+    frames: NDArray[Any], splits: _Splits, accumulator: np.dtype[Any], out: NDArray[Any]
+) -> None:
+    """Write the running sum of each row and channel."""
+    frames, splits, channels = read_only(frames), read_only(splits), frames.shape[1]
+
+    def run(first: int, end: int) -> None:
+        _cumsum(frames, splits[first : end + 1], np.empty(channels, accumulator), out)
+
+    share_rows(run, splits, channels)
+
+
+def argsort(keys: NDArray[Any], splits: _Splits) -> _Splits:
+    """Return the positions in `keys` that sort each row, stably."""
+    keys, splits = read_only(keys.astype(np.uint64, copy=False)), read_only(splits)
+    out = np.empty(len(keys), np.int64)
+    share_rows(lambda first, end: _argsort(keys, splits[first : end + 1], out), splits, 16)
+    return out
+
+
+@_summing
+def _sum(frames: NDArray[Any], splits: _Splits, sums: NDArray[Any], out: NDArray[Any]) -> None:
+    channels, flat = frames.shape[1], frames.reshape(-1)
+    for row in range(len(splits) - 1):
+        if channels == 1:
+            total = sums.dtype.type(0)
+            for i in range(np.uintp(splits[row]), np.uintp(splits[row + 1])):
+                total += sums.dtype.type(flat[i])
+            out[row, 0] = total
+            continue
+        sums[:] = 0
+        for i in range(splits[row], splits[row + 1]):
+            for c in range(channels):
+                sums[c] += sums.dtype.type(frames[i, c])
+        for c in range(channels):
+            out[row, c] = sums[c]
+
+
+@numba.njit(forceinline=True)
+def _beats(largest: bool, a: Any, b: Any) -> Any:
+    return (b == b) & ~(a <= b if largest else a >= b)
+
+
+@_exact
+def _extreme(
+    frames: NDArray[Any], splits: _Splits, largest: bool, worst: Any, out: NDArray[Any]
+) -> None:
+    channels, flat = frames.shape[1], frames.reshape(-1)
+    for row in range(len(splits) - 1):
+        if channels == 1:
+            best = worst
+            for i in range(np.uintp(splits[row]), np.uintp(splits[row + 1])):
+                best = flat[i] if _beats(largest, flat[i], best) else best
+            out[row, 0] = best
+            continue
+        out[row] = worst
+        for i in range(splits[row], splits[row + 1]):
+            for c in range(channels):
+                value, best = frames[i, c], out[row, c]
+                out[row, c] = value if _beats(largest, value, best) else best
+
+
+@_exact
+def _extreme_at(
+    frames: NDArray[Any],
+    splits: _Splits,
+    largest: bool,
+    worst: Any,
+    out: NDArray[Any],
+    positions: _Splits,
+) -> None:
     for row in range(len(splits) - 1):
         start, stop = splits[row], splits[row + 1]
-        if start == stop:
+        for c in range(frames.shape[1]):
+            out[row, c], positions[row, c] = worst, 0 if stop > start else -1
+        for i in range(start, stop):
+            for c in range(frames.shape[1]):
+                if _beats(largest, frames[i, c], out[row, c]):
+                    out[row, c], positions[row, c] = frames[i, c], i - start
+
+
+@_exact
+def _moments(
+    frames: NDArray[Any],
+    splits: _Splits,
+    origins: NDArray[np.float64] | None,
+    means: NDArray[np.float64],
+    spreads: NDArray[np.float64],
+) -> None:
+    channels = frames.shape[1]
+    origin, sums, squares = np.zeros(channels), np.empty(channels), np.empty(channels)
+    for row in range(len(splits) - 1):
+        start, stop = splits[row], splits[row + 1]
+        for c in range(channels):
+            if origins is None:
+                origin[c] = frames[start, c] if stop > start else 0
+            else:
+                origin[c] = origins[row, c]
+            sums[c] = squares[c] = 0
+        for i in range(start, stop):
+            for c in range(channels):
+                deviation = frames[i, c] - origin[c]
+                sums[c] += deviation
+                squares[c] += deviation * deviation
+        for c in range(channels):
+            shift = sums[c] / max(stop - start, 1)
+            spread = squares[c] - shift * sums[c]
+            means[row, c], spreads[row, c] = origin[c] + shift, 0 if spread < 0 else spread
+
+
+@_exact
+def _log_sum_exp(
+    frames: NDArray[Any], splits: _Splits, peaks: NDArray[np.float64], out: NDArray[np.float64]
+) -> None:
+    out[:] = 0
+    for row in range(len(splits) - 1):
+        for i in range(splits[row], splits[row + 1]):
+            for c in range(frames.shape[1]):
+                out[row, c] += np.exp(frames[i, c] - frames.dtype.type(peaks[row, c]))
+        for c in range(frames.shape[1]):
+            peak = peaks[row, c]
+            out[row, c] = peak + np.log(out[row, c]) if np.isfinite(peak) else peak
+
+
+@_exact
+def _cumsum(frames: NDArray[Any], splits: _Splits, sums: NDArray[Any], out: NDArray[Any]) -> None:
+    for row in range(len(splits) - 1):
+        sums[:] = 0
+        for i in range(splits[row], splits[row + 1]):
+            for c in range(frames.shape[1]):
+                sums[c] += sums.dtype.type(frames[i, c])
+                out[i, c] = sums[c]
+
+
+@_exact
+def _argsort(keys: NDArray[np.uint64], splits: _Splits, out: _Splits) -> None:
+    for row in range(len(splits) - 1):
+        start, stop = splits[row], splits[row + 1]
+        if stop - start > _LONGEST_INSERTION_SORT:
+            for at, position in enumerate(np.argsort(keys[start:stop], kind="mergesort")):
+                out[start + at] = start + position
             continue
-        moments[:] = 0
-        if frames.itemsize == 8:
-            for i in range(start, stop):
-                for c in range(channels):
-                    scale[c] = max(scale[c], abs(frames[i, c]))
-        for c in range(channels):
-            scale[c] = math.ldexp(1.0, min(-math.frexp(scale[c])[1], 1023))
-            origin[c] = frames[start, c] * scale[c]
-        for i in range(start, stop):
-            for c in range(channels):
-                mean[c] += frames[i, c] * scale[c] - origin[c]
-        for c in range(channels):
-            mean[c] /= stop - start
-        for i in range(start, stop):
-            for c in range(channels):
-                spread[c] += (frames[i, c] * scale[c] - origin[c] - mean[c]) ** 2
-        for c in range(channels):
-            spread[c] = 0.0 if spread[c] == 0 else math.sqrt((stop - start) / spread[c])
-        for i in range(start, stop):
-            for c in range(channels):
-                out[i, c] = (frames[i, c] * scale[c] - origin[c] - mean[c]) * spread[c]
+        for position in range(start, stop):
+            at = position
+            while at > start and keys[out[at - 1]] > keys[position]:
+                out[at] = out[at - 1]
+                at -= 1
+            out[at] = position

@@ -4,30 +4,120 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from distrag.device import Array, Kernel, KernelTemplate
+from distrag.device import Array, Kernel, KernelTemplate, namespace
+from distrag.kernels.gather import splits_to_ids
+from distrag.kernels.spans import WARP, launch_warps
 
-_STANDARDIZE = KernelTemplate(Path(__file__).with_name("standardize.cu"), "standardize")
-_THREADS = 256
+_SOURCE = Path(__file__).with_name("reduce.cu")
+_REDUCE = KernelTemplate(_SOURCE, "reduce")
+_SCAN = KernelTemplate(_SOURCE, "scan")
+
+_LEAST_VALUES_PER_TILE = 4096
+_LEAST_FRAMES_PER_TILE = 256
+_MOST_WARPS = 1 << 15  # a row that spans them all is finished by one
+_LARGEST_STATE_BYTES = 16
 
 
-def standardize(frames: Array, row_splits: Array, out: Array) -> None:
-    """Standardise each row and channel of (frames, channels) into `out`."""
-    rows = len(row_splits) - 1
-    _STANDARDIZE(T=frames.dtype, THREADS=_THREADS).launch(
-        rows,
-        _THREADS,
-        frames=frames,
-        row_splits=row_splits,
-        rows=rows,
-        channels=frames.shape[1],
-        out=out,
+def reduce(
+    operation: str,
+    frames: Array,
+    splits: Array,
+    worst: Any,
+    origins: Array | None,
+    accumulator: np.dtype[Any],
+    out: Array,
+    extra: Array | None,
+) -> None:
+    """Run one of the operations in reduce.cu on each row and channel."""
+    tiles = _Tiles(frames, splits)
+    for is_second in (False, True)[: tiles.count]:
+        kernel = _reducer(operation, frames.dtype, accumulator, out.dtype, is_second)
+        tiles.launch(
+            kernel, worst=worst, origins=origins, partials=tiles.partials, out=out, extra=extra
+        )
+
+
+def cumsum(frames: Array, splits: Array, accumulator: np.dtype[Any], out: Array) -> None:
+    """Write the running sum of each row and channel."""
+    tiles = _Tiles(frames, splits)
+    tiles.launch(
+        _reducer("Sum", frames.dtype, accumulator, out.dtype, is_second=False),
+        worst=0,
+        origins=None,
+        partials=tiles.partials,
+        out=namespace(out).empty((len(splits) - 1, frames.shape[1]), out.dtype),
+        extra=None,
     )
+    kernel = _SCAN(T=frames.dtype, Acc=accumulator, Out=out.dtype)
+    tiles.launch(kernel, tails=tiles.partials, out=out)
+
+
+def argsort(keys: Array, splits: Array) -> Array:
+    """Return the positions in `keys` that sort each row, stably. One radix sort does all rows."""
+    xp, rows = namespace(keys), splits_to_ids(splits, len(keys)).view(np.uint64)
+    if keys.itemsize <= 4 and len(splits) <= 2**32:
+        return xp.argsort(rows << np.uint64(32) | keys, kind="stable")
+    order = xp.argsort(keys, kind="stable")
+    return order[xp.argsort(rows[order], kind="stable")]
 
 
 def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
-    for dtype in ("float32", "float64"):
-        yield _STANDARDIZE(T=np.dtype(dtype), THREADS=_THREADS)
+    for operation, *names in [
+        ("Sum", "f4", "f8", "f4"),
+        ("Sum", "u1", "i8", "i8"),
+        ("Max", "i2", "i8", "i2"),
+        ("Min", "f8", "i8", "f8"),
+        ("ArgMax", "f4", "i8", "f4"),
+        ("ArgMin", "u8", "i8", "u8"),
+        ("Moments", "i4", "f8", "f8"),
+        ("LogSumExp", "f4", "f8", "f8"),
+    ]:
+        dtype, accumulator, out = map(np.dtype, names)
+        for is_second in (False, True):
+            yield _reducer(operation, dtype, accumulator, out, is_second)
+        if operation == "Sum":
+            yield _SCAN(T=dtype, Acc=accumulator, Out=out)
+
+
+def _reducer(
+    operation: str,
+    dtype: np.dtype[Any],
+    accumulator: np.dtype[Any],
+    out: np.dtype[Any],
+    is_second: bool,
+) -> Kernel:
+    return _REDUCE(Operation=operation, T=dtype, Acc=accumulator, Out=out, SECOND=is_second)
+
+
+class _Tiles:
+    """How frames and row ends are cut, as tiles.cuh describes, and room for what crosses a cut."""
+
+    def __init__(self, frames: Array, splits: Array) -> None:
+        xp, rows, channels = namespace(frames), len(splits) - 1, frames.shape[1]
+        width = min(1 << (channels - 1).bit_length(), WARP)
+        self._groups, positions = -(-channels // width), len(frames) + rows
+        size = max(
+            _LEAST_VALUES_PER_TILE // width,
+            _LEAST_FRAMES_PER_TILE,
+            min(positions * self._groups // _MOST_WARPS, 1 << 24),
+        )
+        self.count = -(-positions // size)
+        self.partials = xp.empty((2, self.count, channels, _LARGEST_STATE_BYTES), np.uint8)
+        self._arguments = {
+            "frames": frames,
+            "splits": splits,
+            "rows": rows,
+            "channels": channels,
+            "width": width,
+            "tile_size": size,
+            "tiles": self.count,
+            "first_rows": xp.empty(self.count, np.int64),
+        }
+
+    def launch(self, kernel: Kernel, **arguments: Any) -> None:
+        launch_warps(kernel, self.count * self._groups, **self._arguments, **arguments)

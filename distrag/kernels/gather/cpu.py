@@ -1,0 +1,85 @@
+"""Copying runs on the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.kernels.host import read_only, share_rows
+
+_Indices = NDArray[np.int64]
+
+
+def positions(starts: _Indices, splits: _Indices, step: int, out: _Indices) -> None:
+    """Write the position of each item of the runs."""
+    starts, splits = read_only(starts), read_only(splits)
+    share_rows(lambda first, end: _positions(starts, splits, step, out, first, end), splits, 1)
+
+
+def gather(
+    source: NDArray[Any], starts: _Indices, splits: _Indices | None, step: int, out: NDArray[Any]
+) -> None:
+    """Copy the runs' items to `out`."""
+    if splits is None:
+        np.take(source, starts, axis=0, out=out, mode="clip")  # the other modes buffer `out`
+        return
+    item_bytes = out.nbytes // len(out)
+    word = np.dtype(f"u{math.gcd(item_bytes, 8)}")
+    width = item_bytes // word.itemsize
+    arguments = read_only(source).reshape(-1).view(word), read_only(starts), read_only(splits)
+    target = out.reshape(-1).view(word)
+    share_rows(lambda *rows: _gather(*arguments, step, width, target, *rows), splits, width)
+
+
+def table(arrays: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+    """Return what `concatenate` and `join_splits` take."""
+    return arrays
+
+
+def concatenate(table: Sequence[NDArray[Any]], offsets: _Indices, out: NDArray[Any]) -> None:
+    """Join the arrays of a table."""
+    np.concatenate(table, out=out)
+
+
+def join_splits(
+    table: Sequence[_Indices], list_offsets: _Indices, item_offsets: _Indices, ends: _Indices
+) -> None:
+    """Write where each list of each array ends among the joined items."""
+    np.concatenate([splits[1:] for splits in table], out=ends)
+    ends += np.repeat(item_offsets[:-1], np.diff(list_offsets))
+
+
+@numba.njit(nogil=True, cache=True)
+def _positions(
+    starts: _Indices, splits: _Indices, step: int, out: _Indices, first: int, end: int
+) -> None:
+    for run in range(first, end):
+        for item in range(splits[run + 1] - splits[run]):
+            out[splits[run] + item] = starts[run] + item * step
+
+
+@numba.njit(nogil=True, cache=True)
+def _gather(
+    source: NDArray[Any],
+    starts: _Indices,
+    splits: _Indices,
+    step: int,
+    width: int,
+    out: NDArray[Any],
+    first: int,
+    end: int,
+) -> None:
+    for run in range(first, end):
+        count = splits[run + 1] - splits[run]
+        pieces, words = (1, count * width) if step == 1 else (count, width)
+        for piece in range(pieces):
+            # Unsigned indices spare the test for negative ones, and let the loop be vectorised.
+            origin = np.uintp((starts[run] + piece * step) * width)
+            target = np.uintp((splits[run] + piece) * width)
+            for word in range(np.uintp(words)):
+                out[target + np.uintp(word)] = source[origin + np.uintp(word)]

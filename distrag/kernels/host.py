@@ -1,0 +1,30 @@
+"""What the CPU twins share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.device import core_count, on_all_cores
+
+_LEAST_VALUES_PER_JOB = 1 << 18  # about what it costs to wake a thread
+_JOBS_PER_CORE = 4
+
+
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """Return a contiguous, read-only form; Numba would compile once for each mix of flags."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def share_rows(run: Callable[[int, int], object], splits: NDArray[np.int64], width: int) -> None:
+    """Call ``run(first row, end row)`` on all cores, for runs with about equally many items."""
+    rows, items, cores = len(splits) - 1, int(splits[-1]), core_count()
+    jobs = min(cores * _JOBS_PER_CORE, items * width // _LEAST_VALUES_PER_JOB) if cores > 1 else 1
+    cuts = np.searchsorted(splits, np.arange(1, jobs) * items // max(jobs, 1)).tolist()
+    on_all_cores(lambda share: run(*share), list(itertools.pairwise([0, *cuts, rows])))

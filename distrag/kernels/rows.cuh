@@ -1,0 +1,48 @@
+// Finding the row that an item is in. Work is dealt out by items, so that neither one huge row nor
+// a million empty ones leaves a warp with more than its share.
+
+#include "warp.cuh"
+
+__device__ int this_lane() { return threadIdx.x % WARP; }
+__device__ int64 first_warp() { return (int64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; }
+__device__ int64 all_warps() { return int64(gridDim.x) * blockDim.x / WARP; }
+
+// The last row that starts at or before `position`, if each row's end takes up `end_size`
+// positions. A whole warp calls it, and each lane makes one probe of a 32-way search.
+__device__ int64 find_row(const int64* splits, int64 rows, int64 position, int end_size = 0) {
+  int64 first = 0;
+  for (int64 count = rows; count > 1;) {
+    const int64 stride = (count + WARP - 1) / WARP, probe = first + this_lane() * stride;
+    const bool is_before = probe < first + count && splits[probe] + probe * end_size <= position;
+    const int64 skipped = (__popc(__ballot_sync(ALL_LANES, is_before)) - 1) * stride;
+    first += skipped;
+    count = min(stride, count - skipped);
+  }
+  return first;
+}
+
+// One lane's place among the rows. It only moves forward.
+struct Cursor {
+  const int64* splits;
+  int64 rows, row, start, stop;
+
+  // A whole warp makes its cursors together, at one item.
+  __device__ static Cursor at(const int64* splits, int64 rows, int64 item) {
+    const int64 row = find_row(splits, rows, item);
+    return {splits, rows, row, splits[row], splits[row + 1]};
+  }
+
+  // Gallops to the row of an item that exists, and tells whether that is another row.
+  __device__ bool seek(int64 item) {
+    if (item < stop) return false;
+    const auto can_skip = [&](int64 count) {
+      return row + count < rows && splits[row + count] <= item;
+    };
+    int64 leap = 1;
+    for (++row; can_skip(leap); leap *= 2) row += leap;
+    for (leap /= 2; leap; leap /= 2)
+      if (can_skip(leap)) row += leap;
+    start = splits[row], stop = splits[row + 1];
+    return true;
+  }
+};
