@@ -1,8 +1,10 @@
 """In-memory containers, on NumPy or CuPy."""
 
 from distrag.arrays.array_of_ragged import ArrayOfRagged, join
-from distrag.arrays.chunk import Chunk, Dense
-from distrag.arrays.ragged import Ragged, assemble, empty_chunk
+from distrag.arrays.chunk import Chunk, Dense, assemble, empty_chunk, public_form
+from distrag.arrays.keys import KeyReport
+from distrag.arrays.packed import Packed
+from distrag.arrays.ragged import Ragged
 from distrag.arrays.schema import Schema
 from distrag.arrays.shape import RaggedShape
 
@@ -10,10 +12,13 @@ __all__ = [
     "ArrayOfRagged",
     "Chunk",
     "Dense",
+    "KeyReport",
+    "Packed",
     "Ragged",
     "RaggedShape",
     "Schema",
     "assemble",
     "empty_chunk",
     "join",
+    "public_form",
 ]

@@ -2,51 +2,83 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from operator import attrgetter, itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.ragged import Ragged
-from distrag.arrays.shape import RaggedShape, check_axis, splits_to_ids
-from distrag.device import Array, namespace, using_device_of
+from distrag.arrays.chunk import Chunk, assemble
+from distrag.arrays.indices import axis_between
+from distrag.arrays.shape import ONLY_RAGGED_AXES, RaggedShape
+from distrag.device import Array, device_of, namespace, to_device, using_device_of
+from distrag.kernels.gather import Table, splits_to_ids
 
 AnyChunk = TypeVar("AnyChunk", bound=Chunk)
 
 
 class ArrayOfRagged:
-    """A view of ragged arrays with the same axes, type and device. Nothing is copied.
+    """A view of `Ragged` arrays with the same axes, type and device, or of `RaggedShape`s.
+
+    No values are copied. On a GPU it holds tables of the sources' addresses, from which `stack`
+    and `concatenate` run in a number of launches that does not depend on the sources.
 
     Examples
     --------
+    >>> from distrag import Ragged
     >>> a = ArrayOfRagged([Ragged.from_nested([[1, 2], []]), Ragged.from_nested([[3]])])
     >>> a.meta_row_splits(1).tolist(), a.meta_row_ids(1).tolist()
     ([0, 2, 3], [0, 0, 1])
     """
 
-    def __init__(self, sources: Iterable[Ragged]) -> None:
-        self._sources = tuple(sources)
-        for index, source in enumerate(self._sources):
-            if not isinstance(source, Ragged):
-                raise TypeError(
-                    f"Expected Ragged sources, but source {index} is {type(source).__name__}."
-                )
-        _require_alike(self._sources, attrs_too=False)
-        self._table = meta_row_splits([source.ragged_shape.sizes for source in self._sources])
+    def __init__(self, sources: Iterable[Chunk] | Iterable[RaggedShape]) -> None:
+        # There may be many thousands of sources, so no Python code runs for each.
+        self._sources: tuple[Any, ...] = tuple(sources)
+        self._has_values = _are_chunks(self._sources)
+        self._shapes: Sequence[RaggedShape] = self._sources
+        if self._has_values:
+            self._shapes = list(map(attrgetter("_shape"), self._sources))
+            values = list(map(attrgetter("_values"), self._sources))
+        layers = list(map(attrgetter("layers"), self._shapes))
+        homes = values if self._has_values else list(map(itemgetter(0), layers))
+        if not (len(set(map(len, layers))) == 1 and Table.fits(homes)):
+            _require_alike([_as_chunk(source) for source in self._sources])
+        self._home = homes[0]
+        self._table = meta_row_splits(list(map(attrgetter("sizes"), self._shapes)))
+        with using_device_of(self._home):
+            self._offsets = to_device(self._table, self.device)
+        self._values = Table(values) if self._has_values else None
+        self._layers = [Table(list(map(itemgetter(i), layers))) for i in range(len(layers[0]))]
 
     def __len__(self) -> int:
         return len(self._sources)
 
-    def __getitem__(self, index: int) -> Ragged:
+    def __getitem__(self, index: int) -> Any:
         return self._sources[index]
 
-    def __iter__(self) -> Iterator[Ragged]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self._sources)
 
     def __repr__(self) -> str:
         return f"<ArrayOfRagged of {len(self)} sources, sizes={tuple(self._table[:, -1].tolist())}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._sources,)  # a copy of the sources has other addresses
+
+    @property
+    def device(self) -> str:
+        """``"cpu"`` or ``"cuda"``."""
+        return device_of(self._home)
+
+    def row_splits(self, axis: int = 1) -> list[Array]:
+        """Return each source's own row splits."""
+        return [shape.row_splits(axis) for shape in self._shapes]
+
+    def row_ids(self, axis: int = 1) -> list[Array]:
+        """Return each source's own row ids."""
+        return [shape.row_ids(axis) for shape in self._shapes]
 
     def tot_size(self, axis: int) -> int:
         """Return the number of items on `axis`, over all sources."""
@@ -61,52 +93,79 @@ class ArrayOfRagged:
 
     def meta_row_ids(self, axis: int) -> Array:
         """Return, for each item on `axis`, the source that it is in."""
-        return splits_to_ids(self.meta_row_splits(axis), self.tot_size(axis))
+        return splits_to_ids(self._offsets[self._check(axis)], self.tot_size(axis))
 
     def offsets(self) -> Array:
         """Return the meta row splits of every axis, under a first row that counts the sources."""
         return self._beside_sources(np.vstack([np.arange(len(self) + 1), self._table]))
 
+    def _joined(self, row_attrs: dict[str, NDArray[Any]]) -> Chunk:
+        """Copy all rows into one chunk. Shapes get values with no channels."""
+        offsets, sizes = self._offsets, self._table[:, -1].tolist()
+        layers = [
+            table.join_splits(offsets[axis], offsets[axis + 1], sizes[axis])
+            for axis, table in enumerate(self._layers)
+        ]
+        if self._values is None:
+            return _as_chunk(RaggedShape._unchecked(layers, sizes[-1]))
+        return assemble(self._values.concatenate(offsets[-1], sizes[-1]), layers, row_attrs)
+
+    def _joined_attrs(self) -> dict[str, NDArray[Any]]:
+        attrs = list(map(attrgetter("_row_attrs"), self._sources)) if self._has_values else []
+        if not any(attrs):
+            return {}
+        schemas = [source.schema for source in self._sources]
+        for index, schema in enumerate(schemas):
+            schemas[0].require(schema, here="source 0", there=f"source {index}")
+        return {name: np.concatenate(list(map(itemgetter(name), attrs))) for name in attrs[0]}
+
     def _check(self, axis: int) -> int:
-        return check_axis(axis, 0, len(self._table) - 1)
+        return axis_between(axis, 0, len(self._table) - 1, ONLY_RAGGED_AXES)
 
     def _beside_sources(self, table: NDArray[np.int64]) -> Array:
-        with using_device_of(self._sources[0].values):
-            return namespace(self._sources[0].values).array(table)
+        with using_device_of(self._home):
+            return namespace(self._home).array(table)
 
 
 def meta_row_splits(sizes: Sequence[Sequence[int]]) -> NDArray[np.int64]:
     """Turn each source's size on each axis into offsets: axes by sources + 1."""
-    return np.pad(np.cumsum(np.array(sizes, np.int64).T, axis=1), ((0, 0), (1, 0)))
+    flat = np.fromiter(itertools.chain.from_iterable(sizes), np.int64)
+    table = np.zeros((len(sizes[0]), len(sizes) + 1), np.int64)
+    np.cumsum(flat.reshape(len(sizes), -1).T, axis=1, out=table[:, 1:])
+    return table
 
 
 def join(chunks: Sequence[AnyChunk]) -> AnyChunk:
     """Copy the rows of all chunks into one."""
-    _require_alike(chunks, attrs_too=True)
-    first, xp = chunks[0], namespace(chunks[0].values)
-    offsets = meta_row_splits([chunk.ragged_shape.sizes for chunk in chunks])
-    with using_device_of(first.values):
-        values = xp.concatenate([chunk.values for chunk in chunks])
-        layers = []
-        for axis in range(1, len(offsets)):
-            ends = [
-                chunk.ragged_shape.row_splits(axis)[1:] + offset
-                for chunk, offset in zip(chunks, offsets[axis, :-1].tolist(), strict=True)
-            ]
-            layers.append(xp.concatenate([xp.zeros(1, np.int64), *ends]))
-    attrs = {
-        name: np.concatenate([chunk.row_attrs[name] for chunk in chunks])
-        for name in first.row_attrs
-    }
-    return first._unchecked(values, RaggedShape._unchecked(layers, len(values)), attrs)
+    sources = ArrayOfRagged(chunks)
+    return sources._joined(sources._joined_attrs())  # type: ignore[return-value]
 
 
-def _require_alike(chunks: Sequence[Chunk], *, attrs_too: bool) -> None:
-    if not chunks:
+def _are_chunks(sources: Sequence[Any]) -> bool:
+    if not sources:
         raise ValueError("Expected at least one source, got none.")
-    schemas = [chunk.schema if attrs_too else chunk.schema.without_attrs() for chunk in chunks]
+    kind = RaggedShape if isinstance(sources[0], RaggedShape) else Chunk
+    if not all(issubclass(given, kind) for given in set(map(type, sources))):
+        index, odd = next((i, s) for i, s in enumerate(sources) if not isinstance(s, kind))
+        raise TypeError(
+            "Expected sources that are all Ragged or all RaggedShape, but source "
+            f"{index} is {type(odd).__name__}."
+        )
+    return kind is Chunk
+
+
+def _as_chunk(source: Chunk | RaggedShape) -> Chunk:
+    if isinstance(source, Chunk):
+        return source
+    with using_device_of(source.layers[0]):
+        values = namespace(source.layers[0]).empty((source.sizes[-1], 0), bool)
+    return assemble(values, source.layers, {})
+
+
+def _require_alike(chunks: Sequence[Chunk]) -> None:
+    first = chunks[0].schema.without_attrs()
     for index, chunk in enumerate(chunks):
-        schemas[0].require(schemas[index], here="source 0", there=f"source {index}")
+        first.require(chunk.schema.without_attrs(), here="source 0", there=f"source {index}")
         if chunk.device != chunks[0].device:
             raise ValueError(
                 f"Expected the device of source 0, {chunks[0].device}, but source {index} is on "

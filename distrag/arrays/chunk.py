@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.schema import Schema, dtype_name
+from distrag.arrays.schema import Schema, dtype_name, named_dtype
 from distrag.arrays.shape import RaggedShape
 from distrag.device import (
     Array,
@@ -20,6 +20,9 @@ from distrag.device import (
     to_host,
     using_device_of,
 )
+from distrag.kernels.gather import Runs
+
+_KINDS: dict[str, type[Chunk]] = {}
 
 
 class Chunk:
@@ -30,6 +33,10 @@ class Chunk:
     _values: Array
     _shape: RaggedShape
     _row_attrs: dict[str, NDArray[Any]]
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            _KINDS[kind] = cls
 
     @classmethod
     def _unchecked(
@@ -48,6 +55,11 @@ class Chunk:
     def ragged_shape(self) -> RaggedShape:
         """The row splits."""
         return self._shape
+
+    @property
+    def ragged_axes(self) -> int:
+        """The number of ragged axes."""
+        return len(self._shape.layers)
 
     @property
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
@@ -69,17 +81,17 @@ class Chunk:
     def schema(self) -> Schema:
         """The type, axes and attributes, without the sizes."""
         attrs = sorted((name, dtype_name(attr.dtype)) for name, attr in self._row_attrs.items())
-        return Schema(self.dtype, len(self._shape.layers), self._values.shape[1:], tuple(attrs))
+        return Schema(self.dtype, self.ragged_axes, self._values.shape[1:], tuple(attrs))
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The size of each axis, with None for a ragged one."""
-        return self.schema.shape(len(self))
+        return (len(self), *[None] * self.ragged_axes, *self._values.shape[1:])
 
     @property
     def ndim(self) -> int:
         """The number of axes, dense ones included."""
-        return len(self.shape)
+        return self.ragged_axes + int(self._values.ndim)
 
     @property
     def nbytes(self) -> int:
@@ -101,29 +113,53 @@ class Chunk:
         values = to_device(self._values, device)
         return self._unchecked(values, self._shape.to(device), self._row_attrs)
 
-    def astype(self, dtype: DTypeLike) -> Self:
-        """Return a copy with the values converted as NumPy converts them."""
-        with using_device_of(self._values):
-            return self._with_values(self._values.astype(checked_dtype(np.dtype(dtype))))
+    def _like(self, values: Array, layers: Sequence[Array] | None = None) -> Chunk:
+        """Return the same rows and attributes with other values, and perhaps other lists."""
+        return assemble(values, self._shape.layers if layers is None else layers, self._row_attrs)
 
-    def _with_values(self, values: Array) -> Self:
-        return self._unchecked(values, self._shape, self._row_attrs)
+    def _value_splits(self, axis: int = 0) -> Array:
+        """Return where each item on `axis` starts among the values."""
+        with using_device_of(self._values):
+            if axis == self.ragged_axes:
+                return namespace(self._values).arange(len(self._values) + 1)
+            splits = self._shape.layers[axis]
+            for layer in self._shape.layers[axis + 1 :]:
+                splits = layer.take(splits)
+            return splits
+
+    def _items(self, axis: int, runs: Runs) -> tuple[Array, list[Array]]:
+        """Return the values and the layers under some items on `axis`."""
+        layers, values = self._shape._below(axis, runs)
+        return values.gather(self._values), layers
+
+    def _attrs_of(self, rows: Array) -> dict[str, NDArray[Any]]:
+        """Return the attributes of some rows. Those of row -1 are zero, or empty text."""
+        if not self._row_attrs:
+            return {}
+        rows, attrs = to_host(rows), self._row_attrs
+        if (rows < 0).any():
+            attrs = {name: np.append(attr, np.zeros(1, attr.dtype)) for name, attr in attrs.items()}
+        return {name: attr[rows] for name, attr in attrs.items()}
+
+    def _take_rows(self, rows: Array) -> Self:
+        """Return a copy of rows that are known to exist."""
+        with using_device_of(self._values):
+            values, layers = self._items(0, Runs.single(to_device(rows, self.device)))
+        shape = RaggedShape._unchecked(layers, len(values))
+        return self._unchecked(values, shape, self._attrs_of(rows))
 
     def _rows(self, rows: range) -> Self:
         """Return rows that are known to exist. Consecutive ones share their values with self."""
+        if len(rows) > 1 and rows.step != 1:
+            return self._take_rows(np.arange(rows.start, rows.stop, rows.step))
+        picked = slice(rows[0], rows[-1] + 1) if rows else slice(0, 0)
         with using_device_of(self._values):
-            picked: Any
-            if rows.step == 1 or not rows:
-                picked = slice(rows.start, rows.stop) if rows else slice(0, 0)
-                shape, owned = self._shape._slice(picked.start, picked.stop)
-            else:
-                picked = np.arange(rows.start, rows.stop, rows.step)
-                shape, owned = self._shape._take(namespace(self._values).asarray(picked))
-            attrs = {name: attr[picked] for name, attr in self._row_attrs.items()}
-            return self._unchecked(self._values[owned], shape, attrs)
+            shape, owned = self._shape._slice(picked.start, picked.stop)
+        attrs = {name: attr[picked] for name, attr in self._row_attrs.items()}
+        return self._unchecked(self._values[owned], shape, attrs)
 
 
-class Dense(Chunk):
+class Dense(Chunk, kind="dense"):
     """A partition of a `DenseCollection`. Users see only its values, as a plain array."""
 
     __slots__ = ()
@@ -132,6 +168,28 @@ class Dense(Chunk):
         self._values = checked_values(values)
         self._shape = RaggedShape._unchecked((), len(self._values))
         self._row_attrs = checked_row_attrs(row_attrs, len(self._values))
+
+
+def assemble(
+    values: Array, layers: Sequence[Array], row_attrs: Mapping[str, NDArray[Any]]
+) -> Chunk:
+    """Make a chunk of parts that are known to fit together."""
+    shape = RaggedShape._unchecked(layers, len(values))
+    return _KINDS["ragged" if layers else "dense"]._unchecked(values, shape, row_attrs)
+
+
+def empty_chunk(schema: Schema) -> Chunk:
+    """Make a chunk with no rows, on the host."""
+    return assemble(
+        np.empty((0, *schema.dense_shape), schema.dtype),
+        [np.zeros(1, np.int64)] * schema.ragged_axes,
+        {name: np.empty(0, named_dtype(dtype)) for name, dtype in schema.row_attrs},
+    )
+
+
+def public_form(chunk: Chunk) -> Any:
+    """Return what users see of a chunk: a dense one is a plain array."""
+    return chunk.values if isinstance(chunk, Dense) else chunk
 
 
 def checked_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

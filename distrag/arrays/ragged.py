@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import itertools
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
-from distrag.arrays.chunk import Chunk, Dense, checked_row_attrs, checked_values
-from distrag.arrays.schema import Schema, named_dtype
-from distrag.arrays.shape import RaggedShape, lengths_to_splits
+from distrag.arrays import packed
+from distrag.arrays.chunk import (
+    Chunk,
+    Dense,
+    assemble,
+    checked_row_attrs,
+    checked_values,
+    public_form,
+)
+from distrag.arrays.indices import at_least, one_of
+from distrag.arrays.methods import RaggedMethods
+from distrag.arrays.schema import Schema
+from distrag.arrays.shape import RaggedShape
+from distrag.arrays.steps import Attr, Effect, Fold, State, Step, axes, padding
 from distrag.device import Array, device_of, namespace, using_device_of
-from distrag.kernels import segments
+from distrag.kernels.gather import lengths_to_splits
 
 CHANNELS_FIRST_HINT = (
     " The layout is probably (channel, time), and distrag takes (time, channel). Transpose each "
@@ -22,7 +32,7 @@ CHANNELS_FIRST_HINT = (
 )
 
 
-class Ragged(Chunk):
+class Ragged(Chunk, RaggedMethods, kind="ragged"):
     """Rows of unequal length, on NumPy or CuPy: flat values plus row splits.
 
     Parameters
@@ -109,9 +119,66 @@ class Ragged(Chunk):
             items = list(itertools.chain.from_iterable(items))
         return cls(np.array(items, dtype=dtype), layers, row_attrs=row_attrs)
 
+    @classmethod
+    def from_padded(
+        cls,
+        padded: ArrayLike,
+        lengths: ArrayLike,
+        *,
+        side: str = "right",
+        row_attrs: Mapping[str, ArrayLike] | None = None,
+    ) -> Ragged:
+        """Drop the padding, which is on `side`, from an array of the shape (rows, length, ...)."""
+        step = Step(
+            Effect.ROWWISE, padding.from_padded, {"side": one_of(padding.SIDES, side, "side")}
+        )
+        rows = step(Dense(padded), Dense(lengths))
+        return cls(rows.values, rows.ragged_shape, row_attrs=row_attrs)
+
+    @classmethod
+    def from_packed(
+        cls,
+        data: ArrayLike,
+        batch_sizes: ArrayLike,
+        sorted_indices: ArrayLike | None = None,
+        unsorted_indices: ArrayLike | None = None,
+        *,
+        row_attrs: Mapping[str, ArrayLike] | None = None,
+    ) -> Ragged:
+        """Unpack the four fields of a `Packed` or of PyTorch's ``PackedSequence``.
+
+        The last follows from the one before it. Without either, the rows come longest first.
+        """
+        if sorted_indices is None and unsorted_indices is not None:
+            raise ValueError("Expected sorted_indices beside unsorted_indices, got None.")
+        rows = packed.unpack(data, batch_sizes, sorted_indices)
+        return cls(rows.values, rows.ragged_shape, row_attrs=row_attrs)
+
+    def to_packed(self) -> packed.Packed:
+        """Return the rows in time-major order, as PyTorch packs them.
+
+        Examples
+        --------
+        >>> packed = Ragged.from_nested([[1], [2, 3]]).to_packed()
+        >>> packed.data.tolist(), packed.batch_sizes.tolist(), packed.sorted_indices.tolist()
+        ([2, 1, 3], [2, 1], [1, 0])
+        """
+        return packed.pack(self)
+
+    def tolist(self) -> list[Any]:
+        """Return the rows as nested Python lists."""
+        items: list[Any] = self._values.tolist()
+        for layer in reversed(self._shape.layers):
+            items = [items[start:stop] for start, stop in itertools.pairwise(layer.tolist())]
+        return items
+
     def tot_size(self, axis: int) -> int:
         """Return the number of items on `axis`, over all rows."""
         return self._shape.tot_size(axis)
+
+    def max_size(self, axis: int = 1) -> int:
+        """Return the length of the longest list along `axis`, or 0 if there is none."""
+        return self._shape.max_size(self._ragged_axis(axis))
 
     def row_splits(self, axis: int = 1) -> Array:
         """Return where each list along `axis` starts, and where the last one ends."""
@@ -121,76 +188,74 @@ class Ragged(Chunk):
         """Return, for each item on `axis`, the list that it is in."""
         return self._shape.row_ids(axis)
 
-    def lengths(self) -> Array:
-        """Return the length of each row."""
-        return self._shape.lengths()
-
-    def tolist(self) -> list[Any]:
-        """Return the rows as nested Python lists."""
-        items: list[Any] = self._values.tolist()
-        for layer in reversed(self._shape.layers):
-            items = [items[start:stop] for start, stop in itertools.pairwise(layer.tolist())]
-        return items
-
-    @overload
-    def __getitem__(self, index: slice) -> Ragged: ...
-    @overload
-    def __getitem__(self, index: int) -> Array: ...
-    def __getitem__(self, index: int | slice) -> Array:
-        """Return a slice of the rows, or one row: an array, or a `Ragged` with one axis fewer."""
-        if isinstance(index, slice):
-            return self._rows(range(len(self))[index])
-        position = row_position(index, len(self))
-        row = self._rows(range(position, position + 1))
-        inner = row._shape.layers[1:]
-        return assemble(row._values, inner, {}) if inner else row._values
-
-    def __iter__(self) -> Iterator[Array]:
-        return (self[index] for index in range(len(self)))
-
-    def standardize(self) -> Ragged:
-        """Bring each row and channel to mean 0 and population standard deviation 1.
-
-        A constant channel of a row becomes zeros, and one with a NaN or an infinity becomes NaN.
-        The result is float64 for float64 and for integers of 32 bits or more, and else float32.
-
-        Examples
-        --------
-        >>> Ragged.from_nested([[1.0, 3.0], [5.0, 5.0]]).standardize().tolist()
-        [[-1.0, 1.0], [0.0, 0.0]]
-        """
-        if self.dtype.kind == "c":
-            raise TypeError(f"Expected real values, got {self.dtype}. Take their magnitudes first.")
+    def equals(self, other: object) -> bool:
+        """Tell whether `other` has the same lists and values. Here NaN equals NaN."""
+        if not isinstance(other, Ragged) or (self.shape, self._shape) != (
+            other.shape,
+            other._shape,
+        ):
+            return False
         with using_device_of(self._values):
-            splits = self._shape._value_splits()
-        return self._with_values(segments.standardize(self._values, splits))
+            mine, theirs = self._values, other.to(self.device).values
+            return bool(((mine == theirs) | ((mine != mine) & (theirs != theirs))).all())
 
+    def with_row_attrs(self, /, **attrs: ArrayLike | None) -> Ragged:
+        """Return the same rows with attributes added, replaced or, by None, dropped."""
+        for name in (name for name, attr in attrs.items() if attr is None):
+            self._require_attr(name)
+        kept = {name: a for name, a in {**self._row_attrs, **attrs}.items() if a is not None}
+        return self._unchecked(self._values, self._shape, checked_row_attrs(kept, len(self)))
 
-def assemble(
-    values: Array, layers: Sequence[Array], row_attrs: Mapping[str, NDArray[Any]]
-) -> Chunk:
-    """Make a chunk of parts that are known to fit together."""
-    shape = RaggedShape._unchecked(layers, len(values))
-    return (Ragged if layers else Dense)._unchecked(values, shape, row_attrs)
+    def head(self, n: int = 5) -> Ragged:
+        """Return the first `n` rows."""
+        return self._slice(slice(at_least(0, n, "n")))
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._row, range(len(self)))
 
-def empty_chunk(schema: Schema) -> Chunk:
-    """Make a chunk with no rows, on the host."""
-    return assemble(
-        np.empty((0, *schema.dense_shape), schema.dtype),
-        [np.zeros(1, np.int64)] * schema.ragged_axes,
-        {name: np.empty(0, named_dtype(dtype)) for name, dtype in schema.row_attrs},
-    )
+    # The hooks, all of which run at once
 
+    _is_lazy = False
 
-def row_position(index: Any, rows: int) -> int:
-    """Return the row that an integer index, negative or not, stands for."""
-    if not hasattr(index, "__index__") or np.ndim(index):
-        raise TypeError(f"Expected an integer or a slice of rows, got {type(index).__name__}.")
-    position = operator.index(index)
-    if not -rows <= position < rows:
-        raise IndexError(f"Row {position} is out of range for {rows} rows.")
-    return position % rows
+    @property
+    def _schema(self) -> Schema:
+        return self.schema
+
+    def _count_rows(self) -> int:
+        return len(self)
+
+    def _run(self, step: Step, *operands: Any) -> Any:
+        return public_form(step(*self._with_attrs(operands)))
+
+    def _row(self, position: int) -> Any:
+        row = self._rows(range(position, position + 1))
+        return public_form(assemble(row._values, row._shape.layers[1:], {}))
+
+    def _slice(self, rows: slice) -> Ragged:
+        return self._rows(range(len(self))[rows])
+
+    def _as_one_row(self) -> Any:
+        return self._apply(Effect.ROWS, axes.as_one_row)
+
+    def _transposed(self, step: Step) -> Any:
+        return step(self)
+
+    def _gather(self, step: Step, index: Chunk, *beside_index: Chunk) -> Any:
+        return step(self, index, *beside_index)
+
+    def _across_rows(self, step: Step, *, digest: Step) -> Any:
+        return public_form(step(self))
+
+    def _fold(self, fold: Fold, *operands: Any) -> State:
+        with using_device_of(self._values):
+            return fold.start(self, *self._with_attrs(operands))
+
+    def _finish(self, state: State, finish: Callable[..., Any], *options: Any) -> Any:
+        with using_device_of(self._values):
+            return finish(state, *options)
+
+    def _with_attrs(self, operands: Sequence[Any]) -> list[Any]:
+        return [self._row_attrs[op.name] if isinstance(op, Attr) else op for op in operands]
 
 
 def _is_list(item: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,12 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 def named_dtype(name: str) -> np.dtype[Any]:
     """Invert `dtype_name`."""
     return np.dtype(str if name == TEXT else name)
+
+
+def describe_shape(shape: Sequence[object]) -> str:
+    """Write a shape in which None is an unknown number of rows, or a ragged axis."""
+    sizes = [("ragged" if axis else "?") if n is None else str(n) for axis, n in enumerate(shape)]
+    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,7 @@ class Schema:
 
     def describe(self, rows: int | None) -> str:
         """Summarise so many rows for a repr."""
-        axes = ["?" if rows is None else rows, *["ragged"] * self.ragged_axes, *self.dense_shape]
-        text = f"shape=({', '.join(map(str, axes))}{',' * (len(axes) == 1)}), dtype={self.dtype}"
+        text = f"shape={describe_shape(self.shape(rows))}, dtype={self.dtype}"
         return f"{text}, row_attrs={list(dict(self.row_attrs))}" if self.row_attrs else text
 
     def require(self, other: Schema, *, here: str, there: str) -> None:

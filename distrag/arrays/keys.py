@@ -1,0 +1,83 @@
+"""Matching rows by the values of an attribute."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MOST_KEYS_SHOWN = 5
+
+
+@dataclass(frozen=True, eq=False)
+class KeyReport:
+    """How two sets of keys differ. Each field is a sorted array."""
+
+    only_left: NDArray[Any]
+    only_right: NDArray[Any]
+    repeated_left: NDArray[Any]
+    repeated_right: NDArray[Any]
+
+    @classmethod
+    def of(cls, left: NDArray[Any], right: NDArray[Any]) -> KeyReport:
+        """Compare two arrays of keys."""
+        left, right = _comparable(left, right)
+        return cls(
+            np.setdiff1d(left, right), np.setdiff1d(right, left), *map(_repeated, (left, right))
+        )
+
+    @property
+    def matches(self) -> bool:
+        """Whether each key occurs once on each side."""
+        return not any(len(getattr(self, field.name)) for field in fields(self))
+
+    def __str__(self) -> str:
+        what = (
+            "only on the left",
+            "only on the right",
+            "repeated on the left",
+            "repeated on the right",
+        )
+        found = zip(what, (getattr(self, field.name) for field in fields(self)), strict=True)
+        return "; ".join(_listed(keys, how) for how, keys in found if len(keys)) or "all keys match"
+
+
+def find_keys(keys: NDArray[Any], wanted: NDArray[Any], name: str) -> NDArray[np.int64]:
+    """Return the row of each wanted key, which must occur exactly once."""
+    keys, wanted = _comparable(keys, wanted)
+    problems = {
+        "missing": np.setdiff1d(wanted, keys),
+        "repeated": np.intersect1d(wanted, _repeated(keys)),
+    }
+    if listed := [_listed(found, how) for how, found in problems.items() if len(found)]:
+        raise KeyError(f"Expected each key once in row_attrs[{name!r}], but: {'; '.join(listed)}.")
+    order = np.argsort(keys, kind="stable")
+    return order[np.searchsorted(keys, wanted, sorter=order)]
+
+
+def _comparable(left: NDArray[Any], right: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Refuse keys that NumPy would compare as text, or with rounding."""
+    if not len(left) or not len(right):
+        dtype = left.dtype if len(left) else right.dtype
+        return left.astype(dtype), right.astype(dtype)
+    kinds = left.dtype.kind + right.dtype.kind
+    if kinds in ("iu", "ui"):
+        signed = left if kinds == "iu" else right
+        common = np.int64 if signed.min() < 0 else np.uint64
+        if max(int(left.max()), int(right.max())) <= np.iinfo(common).max:
+            return left.astype(common), right.astype(common)
+    if kinds[0] != kinds[1]:
+        raise TypeError(f"Expected keys of one kind, got {left.dtype} and {right.dtype}.")
+    return left, right
+
+
+def _repeated(keys: NDArray[Any]) -> NDArray[Any]:
+    distinct, counts = np.unique(keys, return_counts=True)
+    return distinct[counts > 1]
+
+
+def _listed(keys: NDArray[Any], how: str) -> str:
+    shown = ", ".join(map(repr, keys[:_MOST_KEYS_SHOWN].tolist()))
+    return f"{len(keys)} {how} ({shown}{', ...' * (len(keys) > _MOST_KEYS_SHOWN)})"

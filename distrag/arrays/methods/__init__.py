@@ -1,0 +1,22 @@
+"""The methods that in-memory and lazy containers share. Each names a step to run."""
+
+from distrag.arrays.methods.arithmetic import Arithmetic
+from distrag.arrays.methods.hooks import Hooks
+from distrag.arrays.methods.indexing import Indexing
+from distrag.arrays.methods.reductions import GroupBy, Reductions
+from distrag.arrays.methods.structure import Structure
+from distrag.arrays.methods.values import Values
+
+__all__ = ["DenseMethods", "GroupBy", "Hooks", "RaggedMethods"]
+
+
+class DenseMethods(Arithmetic, Indexing, Reductions):
+    """What any rows can do."""
+
+    __slots__ = ()
+
+
+class RaggedMethods(DenseMethods, Structure, Values):
+    """What rows with ragged axes can do."""
+
+    __slots__ = ()

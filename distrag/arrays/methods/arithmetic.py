@@ -1,0 +1,108 @@
+"""Operators and NumPy's ufuncs."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from distrag.arrays.chunk import Dense, checked_dtype
+from distrag.arrays.methods.hooks import Hooks, run
+from distrag.arrays.schema import describe_shape
+from distrag.arrays.steps import Effect, Step, broadcasting
+from distrag.device import is_array
+
+
+class Arithmetic(Hooks, NDArrayOperatorsMixin):
+    """Element-wise operations, with broadcasting. All make a new array."""
+
+    __slots__ = ()
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Return a copy with the values converted as NumPy converts them."""
+        return self._apply(Effect.VALUES, broadcasting.astype, dtype=np.dtype(dtype))  # type: ignore[no-any-return]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if options or method != "__call__" or (ufunc.signature and ufunc is not np.matmul):
+            raise TypeError(
+                f"Expected a plain call of an element-wise ufunc, got {ufunc.__name__}.{method} "
+                f"with the options {list(options)}. Reductions are methods, such as sum."
+            )
+        is_lazy = any(isinstance(operand, Hooks) and operand._is_lazy for operand in inputs)
+        operands = [_operand(operand, is_lazy) for operand in inputs]
+        if ufunc is np.matmul:
+            return _matmul(*operands)
+        ndim = max(len(operand.shape) for operand in operands if isinstance(operand, Hooks))
+        _check_shapes(operands, ndim)
+        operands = [_by_row_if_it_has_rows(operand, ndim) for operand in operands]
+        first, *others = (op.shape for op in operands if isinstance(op, Hooks | Dense))
+        has_the_lists = all(first[1:].count(None) >= other[1:].count(None) for other in others)
+        effect = Effect.VALUES if has_the_lists else Effect.ROWWISE
+        results = tuple(
+            run(Step(effect, broadcasting.Elementwise(ufunc, output)), *operands)
+            for output in range(ufunc.nout)
+        )
+        return results if ufunc.nout > 1 else results[0]
+
+    def __bool__(self) -> NoReturn:
+        raise ValueError("An array of rows is neither true nor false. Use len(), any() or all().")
+
+    def _rebind(self, other: Any) -> Any:
+        """Make Python take ``x += y`` as ``x = x + y``."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _rebind
+    __imatmul__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _rebind
+
+
+def _operand(value: Any, is_lazy: bool) -> Any:
+    if isinstance(value, Hooks | int | float | complex):
+        return value
+    if is_lazy and hasattr(value, "__dask_graph__"):
+        if not hasattr(value, "chunks") or np.isnan(value.size):
+            raise TypeError(
+                "Expected a lazy operand to be a collection or a Dask array of known shape, got "
+                f"{value!r}. Compute it first."
+            )
+        return value
+    if np.ma.is_masked(value):
+        raise TypeError("Expected a plain array, got a masked one. Use its filled(np.nan).")
+    array = value if is_array(value) and not isinstance(value, np.ndarray) else np.asarray(value)
+    return array.astype(checked_dtype(array.dtype), copy=False)
+
+
+def _check_shapes(operands: list[Any], ndim: int) -> None:
+    broadcasting.broadcast_channels([op.shape for op in operands if hasattr(op, "shape")], ndim)
+    shapes = [operand.shape for operand in operands if isinstance(operand, Hooks)]
+    for shape in shapes:
+        if len(shape) < ndim and (len(shape) == 1 or shape[-1] is not None):
+            raise ValueError(
+                f"Operands of the shapes {' and '.join(map(describe_shape, shapes))} do not "
+                "broadcast, since their rows would not meet. Add the missing axes with None, or "
+                "keep them with keepdims=True."
+            )
+
+
+def _by_row_if_it_has_rows(operand: Any, ndim: int) -> Any:
+    shape: Any = getattr(operand, "shape", ())
+    if isinstance(operand, Hooks) or len(shape) < ndim or shape[0] == 1:
+        return operand
+    if not is_array(operand):
+        raise TypeError(
+            "Expected one value per row in memory or in a DenseCollection, got a Dask array of "
+            f"the shape {shape}. Compute it first."
+        )
+    return Dense(operand)
+
+
+def _matmul(left: Any, right: Any) -> Any:
+    shapes: list[Any] = [getattr(operand, "shape", ()) for operand in (left, right)]
+    is_valid = isinstance(left, Hooks) and not isinstance(right, Hooks) and len(shapes[1]) in (1, 2)
+    if not (is_valid and len(shapes[0]) > 1 and shapes[0][-1] == shapes[1][0]):
+        raise ValueError(
+            "Expected rows with channels on the left of @, and a plain matrix with a row for each "
+            f"channel on the right, got the shapes {' and '.join(map(describe_shape, shapes))}."
+        )
+    return left._apply(Effect.VALUES, broadcasting.matmul, right)

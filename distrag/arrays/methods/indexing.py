@@ -1,0 +1,193 @@
+"""Picking rows and what is in them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distrag.arrays.chunk import Chunk, Dense
+from distrag.arrays.indices import at_least, checked_scalar, integers, is_integer, row_position
+from distrag.arrays.keys import find_keys
+from distrag.arrays.methods.hooks import Hooks
+from distrag.arrays.schema import describe_shape
+from distrag.arrays.steps import Effect, Step, picking
+from distrag.device import is_array, namespace, to_host, using_device_of
+
+_ALL = slice(None)
+
+
+class Indexing(Hooks):
+    """Indices, masks and keys. Those that count rows resolve unknown sizes first."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        """Index as NumPy does, with an entry for each axis; or with one ragged mask or index.
+
+        A slice along a ragged axis applies to each list. A ragged mask keeps the marked items of
+        each list, and a ragged index picks by position within each list.
+
+        Examples
+        --------
+        >>> from distrag import Ragged
+        >>> r = Ragged.from_nested([[1, 2, 3], [], [4, 5]])
+        >>> r[[2, 0], :2].tolist(), r[r > 2].tolist()
+        ([[4, 5], [1, 2]], [[3], [], [4, 5]])
+        """
+        if index is None or index is ...:
+            index = (index,)
+        if isinstance(index, tuple):
+            return self._index_axes(index)
+        if isinstance(index, slice):
+            return self._slice(index)
+        if is_integer(index):
+            return self._row(row_position(index, self._count_rows()))
+        if isinstance(index, Hooks):
+            return self._index_by_rows(index)
+        if not hasattr(index, "__dask_graph__"):
+            index = _index_array(index)
+        if getattr(index, "dtype", None) == np.bool_ and is_array(index):
+            if index.shape != (rows := self._count_rows(),):
+                raise IndexError(f"Expected a mask of {rows} rows, got the shape {index.shape}.")
+            with using_device_of(index):
+                index = namespace(index).flatnonzero(index)
+        return self.take(index)
+
+    def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:
+        """Return the rows at `indices`, which may repeat and come in any order.
+
+        Parameters
+        ----------
+        indices
+            Integers in memory. If they are a `Ragged`, each is replaced by its row.
+        allow_fill
+            Whether -1 stands for an empty row, as in k2, and not for the last one. Its attributes
+            are zero or empty text.
+        fill_value
+            What fills such a row if it is dense.
+        """
+        if isinstance(indices, Chunk):
+            index = indices._like(integers(indices.values, "indices"))
+        else:
+            index = Dense(integers(indices, "indices"))
+        fill_value = checked_scalar(fill_value, self._schema.dtype, "fill_value")
+        options = {"allow_fill": allow_fill, "fill_value": fill_value}
+        return self._gather(Step(Effect.ROWS, picking.take, options), index)
+
+    def select(self, keys: ArrayLike, *, by: str = "key") -> Any:
+        """Return the row of each key, in the order given. Each must occur once in the attribute."""
+        wanted = to_host(keys)
+        if wanted.ndim != 1:
+            raise ValueError(f"Expected a list of keys, got {keys!r:.200}.")
+        wanted = np.array(wanted.tolist()) if wanted.dtype.kind in "OT" else wanted
+        return self.take(find_keys(self.row_attrs[self._require_attr(by)], wanted, by))
+
+    def sample(
+        self,
+        n: int | None = None,
+        *,
+        frac: float | None = None,
+        replace: bool = False,
+        seed: int | None = None,
+    ) -> Any:
+        """Return `n` random rows, or a fraction of all, in their own order.
+
+        One `seed` gives the same rows on any device and in any partitions.
+        """
+        if (n is None) == (frac is None):
+            raise ValueError("Expected exactly one of n and frac.")
+        rows = self._count_rows()
+        count = at_least(0, n if frac is None else round(frac * rows), "the size of the sample")
+        if count > rows and not (replace and rows):
+            raise ValueError(
+                f"Expected a sample of at most the {rows} rows there are, got {count}."
+            )
+        return self.take(np.sort(np.random.default_rng(seed).choice(rows, count, replace)))
+
+    def _index_by_rows(self, index: Hooks) -> Any:
+        mine, theirs = self._schema, index._schema
+        is_mask = theirs.dtype == np.bool_
+        if not theirs.ragged_axes:
+            if not is_mask or theirs.dense_shape:
+                raise TypeError(
+                    f"Expected a lazy index to be a mask with one value per row, got {index!r}. "
+                    "Compute row numbers first."
+                )
+            return self._apply(Effect.FILTER, picking.filter_rows, index)
+        if not is_mask and theirs.dtype.kind not in "iu":
+            raise TypeError(f"Expected booleans or integers in a ragged index, got {theirs.dtype}.")
+        by_channel = not is_mask and mine.shape(0) == theirs.shape(0)
+        if theirs.ragged_axes > mine.ragged_axes or (theirs.dense_shape and not by_channel):
+            raise IndexError(
+                f"A ragged index of the shape {describe_shape(index.shape)} does not fit rows of "
+                f"the shape {describe_shape(self.shape)}. Reduce it first, as any(axis=-1) does."
+            )
+        effect = Effect.ROWWISE if theirs.dense_shape else Effect.LISTS
+        return self._apply(effect, picking.filter_items if is_mask else picking.take_within, index)
+
+    def _index_axes(self, index: tuple[Any, ...]) -> Any:
+        rows, *inner = _one_entry_per_axis(index, len(self.shape))
+        if rows is None:
+            result = self[tuple(inner)]
+            return result._as_one_row() if isinstance(result, Hooks) else result[None]
+        axes = np.cumsum([0, *(entry is not None for entry in inner)])
+        depth = int(np.searchsorted(axes, self._schema.ragged_axes))
+        lists, channels = tuple(inner[:depth]), tuple(inner[depth:])
+        has_arrays = any(is_array(entry) for entry in channels)
+        if any(map(is_array, lists)) or (
+            has_arrays and not (isinstance(rows, slice) or is_integer(rows))
+        ):
+            raise IndexError(
+                "Expected an array in an index either for the rows or for dense axes, got "
+                f"{index!r:.200}. For positions within rows, use a ragged index or spans()."
+            )
+        if isinstance(rows, Hooks) and rows._schema.ragged_axes:
+            raise IndexError("Expected a ragged index to stand alone, as in x[mask][..., :2].")
+        result = self
+        if is_integer(rows):
+            result = self._slice(slice(at := row_position(rows, self._count_rows()), at + 1))
+        elif not _is_all(rows):
+            result = self[rows]
+        if not all(map(_is_all, channels)):
+            result = result._apply(Effect.VALUES, picking.index_channels, index=channels)
+        if not all(map(_is_all, lists)):
+            result = result._apply(Effect.LISTS, picking.index_lists, index=lists)
+        return result[0] if is_integer(rows) else result
+
+
+def _is_all(entry: Any) -> bool:
+    return isinstance(entry, slice) and entry == _ALL
+
+
+def _index_array(index: Any) -> Any:
+    array = index if is_array(index) else np.asarray(index)
+    if not array.ndim or (array.size and array.dtype.kind not in "biu"):
+        raise TypeError(
+            f"Expected an integer or a slice, or an array of integers or booleans, got "
+            f"{index!r:.200}. For keys, use select()."
+        )
+    return array if array.size or array.dtype.kind == "b" else array.astype(np.int64)
+
+
+def _one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
+    """Spell out ``...``, and make the entries after the first plain values on the host."""
+    gaps = [at for at, entry in enumerate(index) if entry is ...] or [len(index)]
+    named = sum(entry is not None and entry is not ... for entry in index)
+    if named > ndim or len(gaps) > 1:
+        raise IndexError(f"Expected an index for at most {ndim} axes, got {index!r:.200}.")
+    first, *others = index[: gaps[0]] + (_ALL,) * (ndim - named) + index[gaps[0] + 1 :]
+    if first is None:
+        return [first, *others]
+
+    def plain(entry: Any) -> Any:
+        if entry is None or isinstance(entry, slice):
+            return entry
+        if is_integer(entry):
+            return int(entry)
+        if hasattr(entry, "__dask_graph__") or np.ndim(array := _index_array(entry)) != 1:
+            raise IndexError(f"Expected a 1-D array in memory as an index, got {entry!r:.200}.")
+        return to_host(array).copy()
+
+    return [first, *map(plain, others)]

@@ -1,0 +1,43 @@
+"""Measuring, removing, adding and swapping axes."""
+
+from __future__ import annotations
+
+from distrag.arrays.chunk import Chunk, assemble
+from distrag.arrays.indices import first_true
+from distrag.device import namespace
+from distrag.kernels.gather import Runs
+
+
+def lengths(chunk: Chunk, *, axis: int) -> Chunk:
+    """Replace each list along `axis` by its length."""
+    return chunk._like(chunk.ragged_shape.lengths(axis), chunk.ragged_shape.layers[: axis - 1])
+
+
+def remove_axis(chunk: Chunk, *, axis: int) -> Chunk:
+    """Move the children of the items on `axis` up. New rows get their old row's attributes."""
+    layers = chunk.ragged_shape._layers_without(axis)
+    if axis or not chunk.row_attrs:
+        return chunk._like(chunk.values, layers)
+    return assemble(chunk.values, layers, chunk._attrs_of(chunk.ragged_shape.row_ids(1)))
+
+
+def as_one_row(chunk: Chunk) -> Chunk:
+    """Make all rows the lists of one row, which has no attributes."""
+    outer = namespace(chunk.values).asarray([0, len(chunk)])
+    return assemble(chunk.values, [outer, *chunk.ragged_shape.layers], {})
+
+
+def transpose(chunk: Chunk, *, pad: bool) -> Chunk:
+    """Swap axes 0 and 1. The new rows have no attributes."""
+    shape, xp = chunk.ragged_shape, namespace(chunk.values)
+    counts, width = shape.lengths(1), shape.max_size(1)
+    if not pad and (at := first_true(counts != width)) is not None:
+        remedy = "Pass pad=True to add empty lists." if chunk.ragged_axes > 1 else "See to_packed."
+        raise ValueError(
+            f"Expected rows of equal length to transpose, but row {at} has {int(counts[at])} items "
+            f"and row {int(counts.argmax())} has {width}. {remedy}"
+        )
+    places = xp.arange(width)[:, None]
+    items = xp.where(places < counts, shape.row_splits(1)[:-1] + places, -1)
+    values, below = chunk._items(1, Runs.single(items.ravel()))
+    return assemble(values, [xp.arange(width + 1) * len(chunk), *below], {})

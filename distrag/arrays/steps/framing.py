@@ -1,0 +1,57 @@
+"""Cutting rows along time: spans, and sliding windows."""
+
+from __future__ import annotations
+
+import math
+
+from distrag.arrays.chunk import Chunk, assemble
+from distrag.arrays.indices import first_true, row_positions
+from distrag.device import Array, namespace, to_device
+from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_to_ids
+
+
+def spans(source: Chunk, index: Chunk, given: Chunk) -> Chunk:
+    """Cut a span from each row in `index`. `given` holds each (row, start, stop) as it came."""
+    rows = to_device(row_positions(index.values, len(source)), source.device)
+    _, starts, stops = to_device(given.values, source.device).T
+    lengths = source.ragged_shape.lengths(1).take(rows)
+    if (at := first_true((starts < 0) | (stops < starts) | (stops > lengths))) is not None:
+        raise IndexError(
+            f"Expected 0 <= start <= stop <= {int(lengths[at])}, the row's length, in the span "
+            f"(row, start, stop) = {tuple(given.values[at].tolist())}."
+        )
+    return _cut(source, rows, starts, stops - starts)
+
+
+def windows(chunk: Chunk, *, size: int, step: int, partial: bool) -> Chunk:
+    """Make a row of each window."""
+    xp, lengths = namespace(chunk.values), chunk.ragged_shape.lengths(1)
+    counts = xp.maximum((lengths - size) // step + 1, 0)
+    if partial:
+        covered = xp.where(counts > 0, (counts - 1) * step + size, 0)
+        counts += lengths > xp.maximum(covered, counts * step)
+    splits = lengths_to_splits(counts)
+    total = int(splits[-1])
+    rows, starts = (
+        splits_to_ids(splits, total),
+        (xp.arange(total) - list_starts(splits, total)) * step,
+    )
+    return _cut(chunk, rows, starts, xp.minimum(lengths.take(rows) - starts, size))
+
+
+def splice(chunk: Chunk, *, left: int, right: int, step: int) -> Chunk:
+    """Put each frame's neighbours beside it on the channel axis, repeating a list's end frames."""
+    xp, (*outer, splits) = namespace(chunk.values), chunk.ragged_shape.layers
+    centres = Runs.of(splits[:-1], -((splits[:-1] - splits[1:]) // step), step)
+    lists = splits_to_ids(centres.splits, centres.size)[:, None]
+    frames = centres.positions()[:, None] + xp.arange(-left, right + 1)
+    frames = xp.minimum(xp.maximum(frames, splits.take(lists)), splits.take(lists + 1) - 1)
+    channels = (left + right + 1) * math.prod(chunk.values.shape[1:])
+    values = Runs.single(frames.ravel()).gather(chunk.values).reshape(centres.size, channels)
+    return chunk._like(values, [*outer, centres.splits])
+
+
+def _cut(chunk: Chunk, rows: Array, starts: Array, counts: Array) -> Chunk:
+    runs = Runs.of(chunk.ragged_shape.row_splits(1).take(rows) + starts, counts)
+    values, below = chunk._items(1, runs)
+    return assemble(values, [runs.splits, *below], chunk._attrs_of(rows))

@@ -1,0 +1,55 @@
+"""Holding the operands of a step to each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distrag.arrays.chunk import Chunk
+from distrag.arrays.indices import first_true
+from distrag.device import Array, device_of, to_device
+
+
+def beside(chunk: Chunk, array: Array) -> Array:
+    """Return a plain operand on the chunk's device. It is uploaded, but never downloaded."""
+    require_device(chunk, device_of(array) if device_of(array) == "cuda" else chunk.device)
+    return to_device(array, chunk.device)
+
+
+def require_device(chunk: Chunk, device: str) -> None:
+    """Refuse an operand that is on another device."""
+    if device != chunk.device:
+        raise ValueError(
+            f"Expected operands on one device, got one on {chunk.device} and one on {device}. "
+            "Move a Ragged with to()."
+        )
+
+
+def require_same_lists(first: Chunk, second: Chunk, last_axis: int) -> None:
+    """Refuse chunks whose rows, or whose lists along the axes up to `last_axis`, differ."""
+    require_device(first, second.device)
+    if len(first) != len(second):
+        raise ValueError(
+            f"Expected operands with equally many rows, got {len(first)} and {len(second)}."
+        )
+    shapes = first.ragged_shape, second.ragged_shape
+    for axis in range(1, last_axis + 1):
+        mine, theirs = (shape.row_splits(axis) for shape in shapes)
+        if mine is not theirs and (at := first_true(mine[1:] != theirs[1:])) is not None:
+            a, b = (int(shape.lengths(axis)[at]) for shape in shapes)
+            raise ValueError(
+                f"Expected operands with equal lengths along axis {axis}, but "
+                f"{list_name(axis, at)} has {a} items in one and {b} in the other."
+            )
+
+
+def require_real(chunk: Any, operation: str) -> None:
+    """Refuse complex values."""
+    if chunk.dtype.kind == "c":
+        raise TypeError(
+            f"Expected real values for {operation}, got {chunk.dtype}. Take their magnitudes first."
+        )
+
+
+def list_name(axis: int, number: int) -> str:
+    """Name one of the lists along `axis`."""
+    return f"{'row' if axis == 1 else 'list'} {number}"

@@ -1,0 +1,153 @@
+"""Picking rows, and items within rows, by index and by mask."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from distrag.arrays.chunk import Chunk, assemble
+from distrag.arrays.indices import first_true, row_positions
+from distrag.arrays.steps.operands import beside, list_name, require_same_lists
+from distrag.device import Array, namespace, to_device
+from distrag.kernels.gather import Runs, lengths_to_splits
+
+
+def take(source: Chunk, index: Chunk, *, allow_fill: bool, fill_value: Any = 0) -> Chunk:
+    """Replace each index by that row. A ragged index keeps its own lists and attributes."""
+    rows = row_positions(index.values, len(source), allow_fill=allow_fill)
+    rows, xp = to_device(rows, source.device), namespace(source.values)
+    if allow_fill and not source.ragged_axes:
+        values = xp.full((len(rows), *source.values.shape[1:]), fill_value, source.dtype)
+        values[rows >= 0] = Runs.single(rows[rows >= 0]).gather(source.values)
+        layers: list[Array] = []
+    else:
+        values, layers = source._items(0, Runs.single(rows))
+    if index.ragged_axes:
+        return index._like(values, [*index.ragged_shape.to(source.device).layers, *layers])
+    return assemble(values, layers, source._attrs_of(rows))
+
+
+def look_up(index: Chunk, table: tuple[Chunk], **options: Any) -> Chunk:
+    """Take from a table that all rows of `index` share."""
+    index = index._like(index.values.astype(np.int64, copy=False))
+    return take(table[0].to(index.device), index, **options)
+
+
+def filter_rows(chunk: Chunk, mask: Chunk) -> Chunk:
+    """Keep the rows that are marked."""
+    if len(mask) != len(chunk):
+        raise IndexError(f"Expected a mask of {len(chunk)} rows, got one of {len(mask)}.")
+    return chunk._take_rows(
+        namespace(chunk.values).flatnonzero(to_device(mask.values, chunk.device))
+    )
+
+
+def filter_items(chunk: Chunk, mask: Chunk) -> Chunk:
+    """Keep the marked items on the mask's innermost axis. Their parents stay, even if emptied."""
+    axis = mask.ragged_axes
+    require_same_lists(chunk, mask, axis)
+    splits = lengths_to_splits(mask.values).take(chunk.ragged_shape.row_splits(axis))
+    return with_items(
+        chunk, axis, Runs.single(namespace(splits).flatnonzero(mask.values)), [splits]
+    )
+
+
+def take_within(chunk: Chunk, index: Chunk) -> Chunk:
+    """Take, from each list along the index's innermost axis, the positions in its own list."""
+    axis, shape = index.ragged_axes, index.ragged_shape
+    require_same_lists(chunk, index, axis - 1)
+    lists = shape.row_ids(axis).reshape(-1, *[1] * (index.values.ndim - 1))
+    items = _items_at(chunk, axis, lists, index.values.astype(np.int64, copy=False))
+    if items.ndim == 1:
+        return with_items(chunk, axis, Runs.single(items), shape.layers[-1:])
+    if not items.size:
+        return chunk._like(items.astype(chunk.dtype), shape.layers)
+    return chunk._like(namespace(items).take_along_axis(chunk.values, items, 0), shape.layers)
+
+
+def index_channels(chunk: Chunk, *, index: tuple[Any, ...]) -> Chunk:
+    """Index the dense axes. An array among the entries picks along its own axis alone."""
+    values = chunk.values
+    axes = np.cumsum([entry is not None for entry in index]).tolist()
+    for axis, entry in zip(axes, index, strict=True):
+        if isinstance(entry, np.ndarray):
+            picked = np.arange(values.shape[axis])[entry]  # CuPy would wrap a bad index around
+            values = values.take(beside(chunk, picked), axis)
+    basic = (slice(None) if isinstance(entry, np.ndarray) else entry for entry in index)
+    return chunk._like(values[:, *basic])
+
+
+def index_lists(chunk: Chunk, *, index: tuple[Any, ...]) -> Chunk:
+    """Index the ragged axes, outermost first, with slices, integers and None."""
+    xp, axis = namespace(chunk.values), 1
+    for entry in index:
+        layers, lists = chunk.ragged_shape.layers, chunk.ragged_shape.sizes[axis - 1]
+        if entry is None:
+            ones = xp.arange(lists + 1)
+            chunk = chunk._like(chunk.values, [*layers[: axis - 1], ones, *layers[axis - 1 :]])
+        elif not isinstance(entry, slice):
+            items = _items_at(chunk, axis, xp.arange(lists), xp.full(lists, entry, np.int64))
+            chunk, axis = with_items(chunk, axis, Runs.single(items), []), axis - 1
+        elif entry != slice(None):
+            runs = _sliced(layers[axis - 1], entry, chunk.ragged_shape.sizes[axis])
+            chunk = with_items(chunk, axis, runs, [runs.splits])
+        axis += 1
+    return chunk
+
+
+def child(chunk: Chunk, *, axis: int, position: int) -> Chunk:
+    """Take one item of each list along `axis`. One without it gives an empty list, or nothing."""
+    shape, xp = chunk.ragged_shape, namespace(chunk.values)
+    splits = shape.row_splits(axis)
+    items = (splits[:-1] if position >= 0 else splits[1:]) + position
+    exists = (splits[:-1] <= items) & (items < splits[1:])
+    if axis < chunk.ragged_axes:
+        return with_items(chunk, axis, Runs.single(xp.where(exists, items, -1)), [])
+    values = Runs.single(items[exists]).gather(chunk.values)
+    if axis == 1:
+        return assemble(values, [], chunk._attrs_of(xp.flatnonzero(exists)))
+    *outer, parents, _ = shape.layers
+    return chunk._like(values, [*outer, lengths_to_splits(exists).take(parents)])
+
+
+def with_items(chunk: Chunk, axis: int, runs: Runs, layers: Any) -> Chunk:
+    """Keep some items on `axis`, with `layers` in the place of that axis's row splits."""
+    values, below = chunk._items(axis, runs)
+    return chunk._like(values, [*chunk.ragged_shape.layers[: axis - 1], *layers, *below])
+
+
+def _items_at(chunk: Chunk, axis: int, lists: Array, positions: Array) -> Array:
+    """Turn positions within lists, negative or not, into items on `axis`."""
+    splits, xp = chunk.ragged_shape.row_splits(axis), namespace(positions)
+    starts, stops = splits.take(lists), splits.take(lists + 1)
+    is_outside = (positions >= stops - starts) | (positions < starts - stops)
+    if (at := first_true(is_outside.ravel())) is not None:
+        owner = int(xp.broadcast_to(lists, positions.shape).ravel()[at])
+        raise IndexError(
+            f"Index {int(positions.ravel()[at])} is out of range for {list_name(axis, owner)}, "
+            f"which has {int(splits[owner + 1] - splits[owner])} items on axis {axis}."
+        )
+    return xp.where(positions < 0, stops, starts) + positions
+
+
+def _sliced(splits: Array, index: slice, items: int) -> Runs:
+    """Slice every list as Python would."""
+    index.indices(0)  # raises for what is no valid slice
+    xp, lengths = namespace(splits), splits[1:] - splits[:-1]
+    start, stop, step = (
+        None if part is None else max(min(operator.index(part), items + 1), -items - 1)
+        for part in (index.start, index.stop, index.step)
+    )
+    step = step or 1
+    lowest, highest = (0, lengths) if step > 0 else (-1, lengths - 1)
+
+    def place(bound: int | None, default: Array) -> Array:
+        if bound is None:
+            return default
+        return xp.maximum(lengths + bound, lowest) if bound < 0 else xp.minimum(highest, bound)
+
+    first = place(start, lowest if step > 0 else highest)
+    end = place(stop, highest if step > 0 else lowest)
+    return Runs.of(splits[:-1] + first, xp.maximum(-((first - end) // step), 0), step)

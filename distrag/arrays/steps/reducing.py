@@ -1,0 +1,124 @@
+"""Reducing axes: within each row, over all rows, and over the rows that share an attribute."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays.chunk import Chunk
+from distrag.arrays.indices import checked_axis
+from distrag.arrays.schema import Schema
+from distrag.arrays.steps import State
+from distrag.arrays.steps.lines import Lines
+from distrag.arrays.steps.statistics import Position, Statistic, statistic
+from distrag.device import Array, device_of, namespace, to_device
+from distrag.kernels import segments
+from distrag.kernels.gather import lengths_to_splits
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A statistic over some axes. It is a step's function, or a `Fold` if axis 0 is among them."""
+
+    statistic: Statistic
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+    """The dense axes of the result."""
+
+    @classmethod
+    def of(cls, statistic: Statistic, schema: Schema, axis: Any, keepdims: bool) -> Reduction:
+        """Check the axes."""
+        sizes, depth = schema.shape(None), schema.ragged_axes
+        given = range(len(sizes)) if axis is None else axis if np.iterable(axis) else [axis]
+        axes = tuple(sorted(checked_axis(axis, len(sizes)) for axis in given))
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"Expected each axis once, got {axis}.")
+        outermost = min([*axes, depth + 1])
+        if not set(axes) >= set(inner := range(outermost, depth + 1)):
+            raise ValueError(
+                f"Expected the ragged axes inside axis {outermost} to be reduced with it, as in "
+                f"axis={tuple(inner)}, got axis={axis}. To line rows up, use to_padded."
+            )
+        shape = [1 if a in axes else size or 0 for a, size in enumerate(sizes)]
+        kept = (a for a in range(outermost, len(sizes)) if keepdims or a not in axes)
+        return cls(statistic, axes, tuple(shape[a] for a in kept))
+
+    @property
+    def __name__(self) -> str:
+        return self.statistic.name
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        """Reduce within each row."""
+        lines = Lines(chunk, self.axes)
+        results = self.statistic.of(lines.frames, lines.splits)
+        return chunk._like(results.reshape(len(results), *self.shape), lines.layers_above)
+
+    def start(self, chunk: Chunk) -> State:
+        """Return the state of all rows."""
+        lines = Lines(chunk, self.axes)
+        return self.statistic.start(lines.frames, lines.splits)
+
+    def merge(self, *states: State) -> State:
+        """Merge states on the host."""
+        if isinstance(self.statistic, Position):
+            states = tuple(sorted(states, key=lambda state: not state[-1].any()))
+        return self.statistic.merge(_stacked(states), np.array([0, len(states)]))
+
+    def finish(self, state: State) -> Array:
+        """Return the result over all rows."""
+        return self.statistic.finish(state).reshape(self.shape)[()]
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The `Fold` of each channel's values in the rows that share a key.
+
+    Its state is the sorted keys, then each group's rows, sums, counts, means and spreads.
+    """
+
+    dtype: np.dtype[Any]
+    channels: tuple[int, ...]
+
+    @property
+    def __name__(self) -> str:
+        return "groupby"
+
+    def start(self, chunk: Chunk, keys: NDArray[Any]) -> State:
+        """Reduce each row, and merge the rows of each group."""
+        frames = chunk.values.reshape(len(chunk.values), math.prod(self.channels))
+        splits, rows = chunk._value_splits(), namespace(frames).ones((len(chunk), 1), np.int64)
+        moments = statistic("var", self.dtype).start(frames, splits)
+        return self._grouped(keys, rows, segments.total(frames, splits), *moments)
+
+    def merge(self, *states: State) -> State:
+        """Merge states on the host."""
+        return self._grouped(*_stacked(states))
+
+    def finish(self, state: State, name: str, ddof: float = 0) -> Array:
+        """Return the keys, or one statistic of each group."""
+        keys, rows, sums, counts, means, spreads = state
+        if name in ("keys", "size", "count"):
+            return {"keys": keys, "size": rows[:, 0], "count": counts[:, 0]}[name]
+        if name == "mean" and self.dtype.kind != "f":
+            sums = means * counts  # a sum of integers may have wrapped around
+        parts = {"sum": (sums,), "mean": (sums, counts)}.get(name, (counts, means, spreads))
+        results = statistic(name, self.dtype, ddof=ddof).finish(parts)
+        return results.reshape(len(keys), *self.channels)
+
+    def _grouped(self, keys: NDArray[Any], *members: Array) -> State:
+        distinct, sizes = np.unique(keys, return_counts=True)
+        order, splits = (
+            to_device(array, device_of(members[0]))
+            for array in (np.argsort(keys, kind="stable"), lengths_to_splits(sizes))
+        )
+        rows, sums, *moments = (member[order] for member in members)
+        merged = statistic("var", self.dtype).merge(tuple(moments), splits)
+        return distinct, segments.total(rows, splits), segments.total(sums, splits), *merged
+
+
+def _stacked(states: tuple[State, ...]) -> State:
+    return tuple(np.concatenate(parts) for parts in zip(*states, strict=True))

@@ -1,0 +1,61 @@
+"""Stacking and concatenating the sources of an `ArrayOfRagged`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distrag.arrays.array_of_ragged import ArrayOfRagged
+from distrag.arrays.chunk import Chunk, assemble
+from distrag.arrays.indices import first_true
+from distrag.arrays.steps.operands import require_same_lists
+from distrag.device import Array, namespace, using_device_of
+from distrag.kernels.gather import Runs, list_starts, splits_to_ids
+
+
+def combine(sources: ArrayOfRagged, *, axis: int, new_axis: bool) -> Chunk:
+    """Concatenate along axis 0 or 1, or stack along a new axis there."""
+    attrs = sources._joined_attrs() if axis == 0 and not new_axis else {}
+    return _arranged(sources, sources._joined(attrs), axis, new_axis)
+
+
+def merge_map(sources: ArrayOfRagged, *, axis: int) -> Array:
+    """Return ``position * len(sources) + source`` for each value that `combine` gives."""
+    offsets = sources._offsets[-1]
+    with using_device_of(offsets):
+        size = int(sources._table[-1, -1])
+        positions = namespace(offsets).arange(size) - list_starts(offsets, size)
+        codes = positions * len(sources) + splits_to_ids(offsets, size)
+    if axis == 0:
+        return codes
+    shapes = ArrayOfRagged(sources._shapes)
+    return _arranged(shapes, shapes._joined({})._like(codes), axis, new_axis=False).values
+
+
+def combine_rows(*chunks: Chunk, axis: int, new_axis: bool) -> Chunk:
+    """Combine the same rows of several chunks, along axis 1 or a dense axis."""
+    first = chunks[0]
+    if axis <= first.ragged_axes:
+        return combine(ArrayOfRagged(chunks), axis=axis, new_axis=new_axis)
+    for chunk in chunks[1:]:
+        require_same_lists(first, chunk, first.ragged_axes)
+    xp = namespace(first.values)
+    together = xp.stack if new_axis else xp.concatenate
+    return first._like(together([chunk.values for chunk in chunks], axis - first.ragged_axes))
+
+
+def _arranged(sources: ArrayOfRagged, joined: Chunk, axis: int, new_axis: bool) -> Chunk:
+    xp, layers = namespace(joined.values), joined.ragged_shape.layers
+    if axis == 0:
+        return joined._like(joined.values, [sources._offsets[0], *layers]) if new_axis else joined
+    counts, count = np.diff(sources._table[0]), len(sources)
+    if (at := first_true(counts != counts[0])) is not None:
+        raise ValueError(
+            f"Expected the {counts[0]} rows of source 0 in every source, to join them along axis "
+            f"1, but source {at} has {counts[at]}."
+        )
+    rows = int(counts[0])
+    with using_device_of(joined.values):
+        by_row = xp.arange(rows)[:, None] + xp.arange(count) * rows
+        values, (lists, *inner) = joined._items(0, Runs.single(by_row.ravel()))
+        outer = [xp.arange(rows + 1) * count, lists] if new_axis else [lists[::count].copy()]
+    return assemble(values, [*outer, *inner], sources[0].row_attrs if sources._has_values else {})

@@ -1,0 +1,213 @@
+"""What reductions compute. Each has a state for some values, and states can be merged.
+
+A state is a tuple of arrays with one entry for each line. `merge` takes the states of members, and
+the splits that group them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from distrag.arrays.indices import checked_scalar
+from distrag.arrays.steps import State
+from distrag.device import Array, namespace
+from distrag.kernels import segments
+from distrag.kernels.gather import lengths_to_splits, splits_to_ids
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """The options that any statistic may have. `dtype` is the result's."""
+
+    name: str
+    dtype: np.dtype[Any]
+    initial: Any = None
+    ddof: float = 0
+
+    takes_complex: ClassVar[bool] = False
+
+    def of(self, frames: Array, splits: Array) -> Array:
+        """Return the statistic of each line and channel."""
+        return self.finish(self.start(frames, splits))
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the state of each line."""
+        raise NotImplementedError
+
+    def merge(self, members: State, splits: Array) -> State:
+        """Return the state of each group of members."""
+        return self.start(members[0], splits)
+
+    def finish(self, state: State) -> Array:
+        """Turn states into results."""
+        raise NotImplementedError
+
+
+class Sum(Statistic):
+    """The sum, kept in 64 bits."""
+
+    takes_complex = True
+
+    def of(self, frames: Array, splits: Array) -> Array:
+        """Round in the kernel where that is all that `finish` would do."""
+        if self.initial is None and frames.dtype == self.dtype and self.dtype.char in "fF":
+            return segments.total(frames, splits, self.dtype)
+        return super().of(frames, splits)
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the sums."""
+        wide = segments.accumulator_for(self.dtype)
+        if frames.dtype.kind != wide.kind == "c":
+            frames = frames.astype(wide)
+        return (segments.total(frames, splits, wide),)
+
+    def finish(self, state: State) -> Array:
+        """Add the initial value, and round."""
+        sums = state[0] if self.initial is None else state[0] + self.initial
+        return sums.astype(self.dtype, copy=False)
+
+
+class Mean(Sum):
+    """The sum over the count."""
+
+    def of(self, frames: Array, splits: Array) -> Array:
+        """Return the means."""
+        return Statistic.of(self, frames, splits)
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the sums and the counts."""
+        return *super().start(frames, splits), counts_of(splits)
+
+    def merge(self, members: State, splits: Array) -> State:
+        """Add up both."""
+        return tuple(segments.total(member, splits) for member in members)
+
+    def finish(self, state: State) -> Array:
+        """Divide."""
+        with np.errstate(invalid="ignore"):
+            return (state[0] / state[1]).astype(self.dtype, copy=False)
+
+
+class Spread(Statistic):
+    """The variance or the standard deviation."""
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the counts, the means and the sums of squared deviations."""
+        return counts_of(splits), *segments.moments(frames, splits)
+
+    def merge(self, members: State, splits: Array) -> State:
+        """Merge about one member's mean, so that an offset costs no precision."""
+        counts, means, spreads = members
+        xp, groups = namespace(means), splits_to_ids(splits, len(means))
+        totals = segments.total(counts, splits)
+        origins = segments.extreme(xp.where(counts > 0, means, -np.inf), splits, largest=True)
+        origins = xp.where(totals > 0, origins, 0)
+        with np.errstate(invalid="ignore", over="ignore"):
+            offsets = xp.where(counts > 0, means - origins[groups], 0)
+            shifts = segments.total(counts * offsets, splits) / xp.maximum(totals, 1)
+            spreads = spreads + counts * (offsets - shifts[groups]) ** 2
+            return totals, origins + shifts, segments.total(spreads, splits)
+
+    def finish(self, state: State) -> Array:
+        """Divide by the degrees of freedom; with none, the result is NaN."""
+        counts, _, spreads = state
+        xp = namespace(spreads)
+        variances = spreads / xp.where(
+            (counts > self.ddof) & (counts > 0), counts - self.ddof, np.nan
+        )
+        return (xp.sqrt(variances) if self.name == "std" else variances).astype(self.dtype)
+
+
+class Extreme(Statistic):
+    """The maximum or the minimum. Those of truth values are `any` and `all`."""
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the extremes."""
+        frames = frames.astype(self.dtype, copy=False)
+        return (segments.extreme(frames, splits, largest=self.name in ("max", "any")),)
+
+    def finish(self, state: State) -> Array:
+        """Let the initial value take part."""
+        if self.initial is None:
+            return state[0]
+        xp = namespace(state[0])
+        return (xp.maximum if self.name in ("max", "any") else xp.minimum)(state[0], self.initial)
+
+
+class Position(Statistic):
+    """Where the maximum or the minimum first occurs. Members without values must come last."""
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the extremes, their positions, and the counts."""
+        largest = self.name == "argmax"
+        return *segments.extreme_at(frames, splits, largest=largest), counts_of(splits)
+
+    def merge(self, members: State, splits: Array) -> State:
+        """Offset each winner's position by the values before it. There is one group."""
+        bests, positions, counts = members
+        xp, starts = namespace(bests), lengths_to_splits(counts[:, 0])
+        best, winners, _ = self.start(bests, splits)
+        at = starts[winners] + xp.take_along_axis(positions, winners, axis=0)
+        return best, at, starts[-1:, None]
+
+    def finish(self, state: State) -> Array:
+        """Return -1 where the initial value is better than all."""
+        best, positions, _ = state
+        if self.initial is None:
+            return positions
+        is_beaten = best < self.initial if self.name == "argmax" else best > self.initial
+        return namespace(best).where(is_beaten, -1, positions)
+
+
+class LogSumExp(Statistic):
+    """The logarithm of the sum of exponentials."""
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return it in float64."""
+        return (segments.log_sum_exp(frames, splits),)
+
+    def finish(self, state: State) -> Array:
+        """Let the initial value take part, and round."""
+        (logs,) = state
+        if self.initial is not None:
+            with np.errstate(invalid="ignore"):
+                logs = namespace(logs).logaddexp(logs, self.initial)
+        return logs.astype(self.dtype, copy=False)
+
+
+def counts_of(splits: Array) -> Array:
+    """Return each line's length, as a column."""
+    return (splits[1:] - splits[:-1])[:, None]
+
+
+def statistic(
+    name: str, source: np.dtype[Any], *, dtype: Any = None, initial: Any = None, ddof: float = 0
+) -> Statistic:
+    """Return a statistic of values of the type `source`, with its options checked."""
+    inexact = source if source.kind in "fc" else np.dtype(np.float64)
+    total = source if source.kind in "fc" else segments.accumulator_for(source)
+    kind, result = {
+        "sum": (Sum, total),
+        "mean": (Mean, inexact),
+        "logsumexp": (LogSumExp, inexact),
+        **dict.fromkeys(("var", "std"), (Spread, inexact)),
+        **dict.fromkeys(("min", "max"), (Extreme, source)),
+        **dict.fromkeys(("any", "all"), (Extreme, np.dtype(bool))),
+        **dict.fromkeys(("argmin", "argmax"), (Position, np.dtype(np.int64))),
+    }[name]
+    if source.kind == "c" and not (kind.takes_complex or result.kind == "b"):
+        raise TypeError(
+            f"Expected real values for {name}, got {source}. Take their magnitudes first."
+        )
+    if dtype is not None:
+        if not np.can_cast(result, dtype, "same_kind"):
+            raise TypeError(
+                f"Expected a dtype that holds the {name}, such as {result}, got {dtype}."
+            )
+        result = np.dtype(dtype)
+    if initial is not None:
+        initial = checked_scalar(initial, source if kind is Position else result, "initial")
+    return kind(name, result, initial, ddof)
