@@ -2,11 +2,18 @@
 
 from distrag import dtw
 from distrag._version import __version__
-from distrag.arrays import ArrayOfRagged, Ragged, RaggedShape
+from distrag.arrays import ArrayOfRagged, KeyReport, Packed, Ragged, RaggedShape
 from distrag.cluster import local_cluster
 from distrag.formats import read_ucr
-from distrag.graph import DenseCollection, RaggedCollection, from_map, from_ragged, from_zarr
-from distrag.ops import concatenate
+from distrag.graph import (
+    DenseCollection,
+    RaggedCollection,
+    from_delayed,
+    from_map,
+    from_ragged,
+    from_zarr,
+)
+from distrag.ops import align, compare_keys, concatenate, merge, stack, take, unstack
 from distrag.store import ConflictError, CorruptStoreError
 
 __all__ = [
@@ -14,15 +21,24 @@ __all__ = [
     "ConflictError",
     "CorruptStoreError",
     "DenseCollection",
+    "KeyReport",
+    "Packed",
     "Ragged",
     "RaggedCollection",
     "RaggedShape",
     "__version__",
+    "align",
+    "compare_keys",
     "concatenate",
     "dtw",
+    "from_delayed",
     "from_map",
     "from_ragged",
     "from_zarr",
     "local_cluster",
+    "merge",
     "read_ucr",
+    "stack",
+    "take",
+    "unstack",
 ]

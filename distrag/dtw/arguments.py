@@ -11,7 +11,7 @@ import numpy as np
 from dask.base import is_dask_collection
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays import Ragged, Schema
+from distrag.arrays import Ragged
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.device import is_array
 from distrag.graph import RaggedCollection, from_ragged
@@ -114,7 +114,7 @@ def _as_batch(batch: Any) -> Ragged | RaggedCollection:
             "Expected a batch of sequences: a Ragged, a RaggedCollection, a list, or an array with "
             f"two or more axes, got {type(batch).__name__}. For two sequences, use distance."
         )
-    schema = _schema(batch)
+    schema = batch._schema
     if schema.ragged_axes != 1:
         raise ValueError(
             f"Expected one ragged axis, time, got {schema.ragged_axes}. Ragged.from_rows keeps "
@@ -129,12 +129,8 @@ def _as_batch(batch: Any) -> Ragged | RaggedCollection:
     return batch
 
 
-def _schema(batch: Ragged | RaggedCollection) -> Schema:
-    return batch.schema if isinstance(batch, Ragged) else batch._plan.schema
-
-
 def _frame_shape(batch: Ragged | RaggedCollection) -> tuple[int, ...]:
-    return _schema(batch).dense_shape or (1,)
+    return batch._schema.dense_shape or (1,)
 
 
 def _has_no_frames(batch: Ragged | RaggedCollection) -> bool:

@@ -17,12 +17,9 @@ from distrag.dtw.arguments import Options, work_dtype
 from distrag.dtw.neighbours import Neighbours
 from distrag.dtw.tiling import Side, cut_table, tile_count
 from distrag.graph import DenseCollection, RaggedCollection, regroup, settings
-from distrag.graph.calls import Call, Fusion
-from distrag.graph.plan import Opaque, Plan, Sizes
-from distrag.graph.selection import EVERYTHING, Selection
-
-_VALUES_ONLY = Selection(row_attrs=())
-_MERGE_FAN_IN = 16
+from distrag.graph.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
+from distrag.graph.plan import Opaque, Plan
+from distrag.graph.selection import EVERYTHING, VALUES_ONLY
 
 # A tile's result, beside its queries' attributes as a chunk with no columns.
 _Labelled = tuple[Neighbours, Dense]
@@ -41,7 +38,7 @@ def pairs(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCo
         cuts = np.union1d(cuts, left.divisions)
         left, right = (regroup.with_divisions(plan, cuts) for plan in (left, right))
     recipes = [
-        (_pairs_tile, left.call(index), right.call(index, _VALUES_ONLY), options)
+        (_pairs_tile, left.call(index), right.call(index, VALUES_ONLY), options)
         for index in range(left.npartitions)
     ]
     identity = (left.token, right.token, astuple(options))
@@ -64,10 +61,10 @@ def knn(
     queries: RaggedCollection, corpus: RaggedCollection, k: int, options: Options
 ) -> tuple[DenseCollection, DenseCollection]:
     """Plan each query's k nearest rows. A tile keeps k of its own, and a tree merges them."""
-    most_rows = max(settings.partition_bytes() // (16 * k * _MERGE_FAN_IN), 1)
+    most_rows = max(settings.partition_bytes() // (16 * k * MERGE_FAN_IN), 1)
     table = _Table(*cut_table(queries._plan, corpus._plan, most_rows), _knn_tile, options, k)
     merged = [
-        [_merge_tree(row, k) for row in table.tiles(partition)]
+        [merge_tree(row, ("merge", *row[0].key[1:-1]), _merge, k) for row in table.tiles(partition)]
         for partition in range(table.x.plan.npartitions)
     ]
 
@@ -85,7 +82,7 @@ class _Table:
     def __init__(
         self, x: Side, y: Side, function: Callable[..., Any], options: Options, *extra: Any
     ) -> None:
-        self.x, self._y_bands = x, y.all_bands(_VALUES_ONLY)
+        self.x, self._y_bands = x, y.all_bands(VALUES_ONLY)
         self._function, self._arguments = function, (options, *extra)
         sides = (x.plan.token, x.shares, y.plan.token, y.shares)
         self.token = tokenize(sides, function.__name__, astuple(options), extra)
@@ -93,7 +90,7 @@ class _Table:
 
     def tiles(self, partition: int) -> list[list[Call]]:
         """Return a row of tiles for each band of one partition. The first carries attributes."""
-        first, others = self.x.bands(partition, EVERYTHING), self.x.bands(partition, _VALUES_ONLY)
+        first, others = self.x.bands(partition, EVERYTHING), self.x.bands(partition, VALUES_ONLY)
         return [
             [
                 Call(
@@ -108,23 +105,6 @@ class _Table:
         ]
 
 
-def _merge_tree(level: Sequence[Call], k: int) -> Call:
-    _, token, partition, band, _ = level[0].key
-    depth = 0
-    while len(level) > 1:
-        depth += 1
-        level = [
-            Call(
-                ("merge", token, partition, band, depth, start),
-                _merge,
-                (k, *level[start : start + _MERGE_FAN_IN]),
-                Fusion.NEVER,
-            )
-            for start in range(0, len(level), _MERGE_FAN_IN)
-        ]
-    return level[0]
-
-
 def _result(
     x: Plan,
     name: str,
@@ -133,9 +113,8 @@ def _result(
     columns: tuple[int, ...],
     recipes: Sequence[tuple[Any, ...]],
 ) -> DenseCollection:
-    rows = np.diff(x.divisions)
     schema = Schema(dtype, 0, columns, x.schema.row_attrs)
-    sizes = Sizes(rows, rows, total_is_exact=True)
+    sizes = x.sizes.of_the_same_rows(schema)
     return DenseCollection(Opaque(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED))
 
 
@@ -149,7 +128,7 @@ def _cdist_tile(x: Ragged, y: Ragged, options: Options) -> Dense:
 
 def _join_tiles(columns: int, *tiles: Dense) -> Chunk:
     rows = (tiles[start : start + columns] for start in range(0, len(tiles), columns))
-    return join([row[0]._with_values(np.hstack([tile.values for tile in row])) for row in rows])
+    return join([row[0]._like(np.hstack([tile.values for tile in row])) for row in rows])
 
 
 def _knn_tile(queries: Ragged, corpus: Ragged, options: Options, k: int) -> _Labelled:
@@ -162,4 +141,4 @@ def _merge(k: int, *results: _Labelled) -> _Labelled:
 
 
 def _join_field(field: str, *bands: _Labelled) -> Chunk:
-    return join([labels._with_values(getattr(neighbours, field)) for neighbours, labels in bands])
+    return join([labels._like(getattr(neighbours, field)) for neighbours, labels in bands])

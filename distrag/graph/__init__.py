@@ -1,8 +1,9 @@
 """Lazy collections, their plans, and lowering plans to Dask tasks."""
 
 from distrag.graph import transport
-from distrag.graph.collection import Collection, DenseCollection, RaggedCollection
-from distrag.graph.sources import from_map, from_ragged, from_zarr
+from distrag.graph.collection import Collection
+from distrag.graph.kinds import DenseCollection, RaggedCollection
+from distrag.graph.sources import from_delayed, from_map, from_ragged, from_zarr
 
 transport.register()
 
@@ -10,6 +11,7 @@ __all__ = [
     "Collection",
     "DenseCollection",
     "RaggedCollection",
+    "from_delayed",
     "from_map",
     "from_ragged",
     "from_zarr",

@@ -20,6 +20,8 @@ from distrag.graph import settings
 
 Key: TypeAlias = tuple[Any, ...]
 
+MERGE_FAN_IN = 16
+
 
 class Fusion(enum.Enum):
     """Whether a call runs inside the tasks that need its result."""
@@ -29,6 +31,10 @@ class Fusion(enum.Enum):
     UNLESS_SHARED = enum.auto()
     """It is costly, as are parsing and users' functions, so it runs once."""
     NEVER = enum.auto()
+    ORIGIN = enum.auto()
+    """It brings a partition to the device. It is a task only where `lower` shares origins."""
+    BARRIER = enum.auto()
+    """It is a task that needs all partitions, and that each partition of a later pass needs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +51,13 @@ class Call:
     def inputs(self) -> list[Call]:
         """The calls among the arguments."""
         return [argument for argument in self.arguments if isinstance(argument, Call)]
+
+    def then(
+        self, purpose: str, function: Callable[..., Any], fusion: Fusion = Fusion.ALWAYS
+    ) -> Call:
+        """Return a call of `function` on this one's result. `purpose` tells functions apart."""
+        name, token, *position = self.key
+        return Call((name, f"{token}-{purpose}", *position), function, (self,), fusion)
 
     def as_task(self) -> Call:
         """Return the same call, kept out of the tasks that need it."""
@@ -70,11 +83,17 @@ def dask_keys(outputs: Sequence[Call]) -> list[Key]:
     return [_dask_key(call, device) for call in outputs]
 
 
-def lower(outputs: Sequence[Call]) -> HighLevelGraph:
-    """Make a task of each output and of each call that is not fused."""
+def lower(outputs: Sequence[Call], *, share_origins: bool = False) -> HighLevelGraph:
+    """Make a task of each output and of each call that is not fused.
+
+    ``dask.compute`` merges graphs that were lowered apart, and runs a task that they have in common
+    once. `share_origins` makes tasks of the reads, so that several reductions share them.
+    """
     device = settings.device()
-    calls = list(_inputs_first(outputs, stop_at=set()))
-    tasks = _task_keys(calls, outputs)
+    calls = list(_inputs_first(outputs))
+    # A shared partition would be held from one pass to the next.
+    share_origins &= not any(call.fusion is Fusion.BARRIER for call in calls)
+    tasks = _task_keys(calls, outputs, share_origins)
     graph: dict[Any, Any] = {}
     for call in calls:
         if call.key in tasks:
@@ -91,15 +110,42 @@ def run(outputs: Sequence[Call], scheduler: Any = None, **options: Any) -> list[
     return list(get(lower(outputs), dask_keys(outputs), **options))
 
 
-def to_delayed(output: Call) -> Delayed:
-    """Wrap a call for `dask.compute`."""
-    (key,) = dask_keys([output])
-    return Delayed(key, lower([output]), layer=key[0])
+def to_delayed(outputs: Sequence[Call]) -> list[Delayed]:
+    """Wrap calls for `dask.compute`."""
+    graph, keys = lower(outputs), dask_keys(outputs)
+    return [Delayed(key, graph, layer=keys[0][0]) for key in keys]
+
+
+def merge_tree(leaves: Sequence[Call], key: Key, merge: Callable[..., Any], *options: Any) -> Call:
+    """Merge neighbouring results, by ``merge(*options, *results)``, until one is left."""
+    level, depth = leaves, 0
+    while len(level) > 1:
+        depth += 1
+        level = [
+            Call((*key, depth, at), merge, (*options, *level[at : at + MERGE_FAN_IN]), Fusion.NEVER)
+            for at in range(0, len(level), MERGE_FAN_IN)
+        ]
+    return level[0]
+
+
+def past_barriers(outputs: Sequence[Call]) -> list[Call]:
+    """Compute the barriers now, so that the outputs can be run one at a time."""
+    calls = list(_inputs_first(outputs, lambda call: call.fusion is Fusion.BARRIER))
+    barriers = {i.key: i for call in calls for i in call.inputs if i.fusion is Fusion.BARRIER}
+    if not barriers:
+        return list(outputs)
+    results = zip(barriers, run(list(barriers.values())), strict=True)
+    made = {key: Call(key, identity, (result,)) for key, result in results}
+    for call in calls:
+        arguments = tuple(made[a.key] if isinstance(a, Call) else a for a in call.arguments)
+        made[call.key] = replace(call, arguments=arguments)
+    return [made[call.key] for call in outputs]
 
 
 def is_costly(output: Call) -> bool:
     """Tell whether tasks that share this call would wait for it, and not repeat it."""
-    return any(call.fusion is not Fusion.ALWAYS for call in _inputs_first([output], set()))
+    cheap = (Fusion.ALWAYS, Fusion.ORIGIN)
+    return any(call.fusion not in cheap for call in _inputs_first([output]))
 
 
 def _dask_key(call: Call, device: str) -> Key:
@@ -112,8 +158,10 @@ def _group_name(name: str, token: str, device: str) -> str:
     return f"{name}-{tokenize(token, device)}"
 
 
-def _inputs_first(outputs: Sequence[Call], stop_at: set[Key]) -> Iterator[Call]:
-    """Yield each call once, after its inputs. Inputs in `stop_at` are left out."""
+def _inputs_first(
+    outputs: Sequence[Call], leave_out: Callable[[Call], bool] = lambda call: False
+) -> Iterator[Call]:
+    """Yield each call once, after its inputs."""
     seen: set[Key] = set()
     stack = [(call, False) for call in reversed(outputs)]
     while stack:
@@ -123,15 +171,19 @@ def _inputs_first(outputs: Sequence[Call], stop_at: set[Key]) -> Iterator[Call]:
         elif call.key not in seen:
             seen.add(call.key)
             stack.append((call, True))
-            stack.extend((i, False) for i in reversed(call.inputs) if i.key not in stop_at)
+            stack.extend((i, False) for i in reversed(call.inputs) if not leave_out(i))
 
 
-def _task_keys(calls: Sequence[Call], outputs: Sequence[Call]) -> set[Key]:
+def _task_keys(calls: Sequence[Call], outputs: Sequence[Call], share_origins: bool) -> set[Key]:
     tasks = {call.key for call in outputs}
     needed_by: dict[Key, set[Key]] = {call.key: set() for call in calls}
     for call in reversed(calls):
         is_shared = len(needed_by[call.key]) > 1
-        if call.fusion is Fusion.NEVER or (call.fusion is Fusion.UNLESS_SHARED and is_shared):
+        if {
+            Fusion.ALWAYS: False,
+            Fusion.UNLESS_SHARED: is_shared or share_origins,
+            Fusion.ORIGIN: share_origins and not is_shared,
+        }.get(call.fusion, True):
             tasks.add(call.key)
         for source in call.inputs:
             if len(needed_by[source.key]) < 2:  # only "one" and "several" matter
@@ -189,7 +241,7 @@ class _Program:
 
 
 def _fuse(output: Call, tasks: set[Key], device: str) -> Task:
-    fused = list(_inputs_first([output], stop_at=tasks))
+    fused = list(_inputs_first([output], lambda call: call.key in tasks))
     results = {call.key: _Slot(step) for step, call in enumerate(fused)}
     dependencies: dict[Key, _Slot] = {}
 

@@ -6,30 +6,46 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import dask
+import dask.array as da
 import dask.threaded
 import numpy as np
 from dask.base import DaskMethodsMixin
+from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
 from distributed import system
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, Ragged, empty_chunk, join
-from distrag.arrays.ragged import row_position
-from distrag.arrays.shape import lengths_to_splits
-from distrag.graph import calls, mapping, regroup, settings
+from distrag.arrays import Chunk, Dense, Schema, empty_chunk, join, public_form
+from distrag.arrays.indices import at_least
+from distrag.arrays.methods import DenseMethods
+from distrag.arrays.steps import Fold, Step
+from distrag.device import to_host
+from distrag.graph import calls, mapping, regroup, settings, totals, turning, views
 from distrag.graph.calls import Call, External, Key
-from distrag.graph.plan import Opaque, Plan, Sizes, ValueMap
-from distrag.graph.selection import SHAPE_ONLY, Selection
+from distrag.graph.derived import Derived
+from distrag.graph.labelled import Labelled
+from distrag.graph.operands import Pending
+from distrag.graph.plan import Opaque, Plan
+from distrag.graph.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.stored import Stored, write_calls
+from distrag.graph.take import Take
+from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Folder, Part, Write
 
 
-class Collection(DaskMethodsMixin):
+class Collection(DaskMethodsMixin, DenseMethods):
     """Rows in partitions, none of which is computed until it is asked for."""
+
+    _kinds: ClassVar[dict[str, type[Collection]]] = {}
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            cls._kinds[kind] = cls
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -72,7 +88,7 @@ class Collection(DaskMethodsMixin):
     @functools.cached_property
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
         """Names, each with one value per row. Looking one up computes it, once, as an array."""
-        return _RowAttrs(self._plan)
+        return views.RowAttrs(self._plan)
 
     def __len__(self) -> int:
         if not self.known_divisions:
@@ -82,9 +98,6 @@ class Collection(DaskMethodsMixin):
             )
         return int(self._plan.divisions[-1])
 
-    def __iter__(self) -> NoReturn:
-        raise TypeError("A lazy collection has no rows to iterate over. Call compute() first.")
-
     def __repr__(self) -> str:
         summary = self._plan.schema.describe(self.divisions[-1])
         return (
@@ -93,17 +106,28 @@ class Collection(DaskMethodsMixin):
 
     # Lazy operations
 
-    def __getitem__(self, index: int | slice) -> Any:
-        """Return a slice of the rows, or one row as a ``Delayed``. Unknown sizes are resolved."""
-        if isinstance(index, slice):
-            return type(self)(regroup.slice_rows(self._plan, index))
-        position = row_position(index, len(self.resolve_sizes()))
-        (row,) = self[position : position + 1]._plan.each("row", _only_row)
-        return calls.to_delayed(row)
+    @property
+    def partitions(self) -> Partitions:
+        """The partitions, as collections: ``x.partitions[0]``, ``x.partitions[::2]``."""
+        return Partitions(self._plan)
 
-    def astype(self, dtype: DTypeLike) -> Self:
-        """Convert the values as NumPy converts them."""
-        return type(self)(ValueMap(self._plan, "astype", Chunk.astype, np.dtype(dtype)))
+    def with_row_attrs(self, /, **attrs: Any) -> Self:
+        """Return the same rows with attributes added, replaced or, by None, dropped.
+
+        Each is an array, or a `DenseCollection`, with one value per row.
+        """
+
+        def operand(name: str, attr: Any) -> Plan | Chunk | None:
+            if attr is None:
+                self._require_attr(name)
+                return None
+            if not isinstance(attr, Collection):
+                return Dense(np.empty((self._count_rows(), 0)), row_attrs={name: attr})
+            if attr.ndim != 1:
+                raise ValueError(f"Expected {name!r} to have one value per row, got {attr!r}.")
+            return attr._plan
+
+        return type(self)(Labelled(self._plan, {n: operand(n, attr) for n, attr in attrs.items()}))
 
     def repartition(
         self,
@@ -179,7 +203,53 @@ class Collection(DaskMethodsMixin):
                 f"{format_bytes(system.MEMORY_LIMIT)}. Write it with to_zarr, or compute a slice."
             )
         # Joined here: dask.compute would first gather the partitions on one worker.
-        return _joined(calls.run(self._outputs, **options))
+        selection = EVERYTHING if self._schema.ragged_axes else VALUES_ONLY
+        return _joined(calls.run(self._plan.each("host", _on_host, selection), **options))
+
+    def head(self, n: int = 5) -> Any:
+        """Compute the first `n` rows, from as few partitions as it takes."""
+        if self.known_divisions:
+            return self[: at_least(0, n, "n")].compute()
+        chunks, missing = [], at_least(0, n, "n")
+        for chunk in views.results_in_order(self._outputs, prefetch=0):
+            chunks.append(chunk._rows(range(len(chunk))[:missing]))
+            if not (missing := missing - len(chunks[-1])):
+                break
+        return _joined(chunks)
+
+    def iter_partitions(self, *, prefetch: int = 2) -> Iterator[Any]:
+        """Compute the partitions in order, and yield each in host memory.
+
+        Up to `prefetch` later ones are computed meanwhile, and no others are held.
+        """
+        outputs = self._plan.each("public", _public_on_host)
+        return views.results_in_order(outputs, at_least(0, prefetch, "prefetch"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row for partition in self.iter_partitions() for row in partition)
+
+    def to_delayed(self) -> list[Delayed]:
+        """Return a ``Delayed`` for each partition, which gives it in host memory."""
+        return calls.to_delayed(self._plan.each("public", _public_on_host))
+
+    def to_dask_array(self) -> da.Array:
+        """Return the values as a Dask array on the host, with a block for each partition.
+
+        Ragged rows lie end to end. Block sizes that are unknown are NaN.
+        """
+        sizes, schema = self._plan.sizes, self._schema
+        known = sizes.rows if not schema.ragged_axes else None
+        known = known if sizes.table is None else sizes.table[:, -1]
+        lengths = (np.nan,) * self.npartitions if known is None else tuple(known.tolist())
+        blocks = [
+            replace(call, key=(*call.key, *[0] * len(schema.dense_shape)))
+            for call in self._plan.each("values", _values_on_host, VALUES_ONLY)
+        ]
+        chunks, meta = (
+            (lengths, *((size,) for size in schema.dense_shape)),
+            empty_chunk(schema).values,
+        )
+        return da.Array(calls.lower(blocks), calls.dask_keys(blocks[:1])[0][0], chunks, meta=meta)
 
     def persist(self, **options: Any) -> Self:
         """Compute the partitions and keep them on the workers' devices."""
@@ -212,7 +282,47 @@ class Collection(DaskMethodsMixin):
         if compute:
             return _commit(write, *calls.run(parts))
         tasks = [part.as_task() for part in parts]
-        return calls.to_delayed(Call(("commit", write.id), _commit, (write, *tasks)))
+        return calls.to_delayed([Call(("commit", write.id), _commit, (write, *tasks))])[0]
+
+    # The hooks, all of which plan
+
+    _is_lazy = True
+
+    @property
+    def _schema(self) -> Schema:
+        return self._plan.schema
+
+    def _count_rows(self) -> int:
+        return int(self._plan.resolved.divisions[-1])
+
+    def _run(self, step: Step, *operands: Any) -> Any:
+        given = [
+            totals.as_operand(op) if isinstance(op, da.Array) else _plan_if_lazy(op)
+            for op in operands
+        ]
+        return collection_of(Derived(step, given))
+
+    def _row(self, position: int) -> Delayed:
+        plan = regroup.slice_rows(self._plan, slice(position, position + 1))
+        return calls.to_delayed(plan.each("row", _only_row, VALUES_ONLY))[0]
+
+    def _slice(self, rows: slice) -> Self:
+        return type(self)(regroup.slice_rows(self._plan, rows))
+
+    def _as_one_row(self) -> Any:
+        return collection_of(turning.as_one_row(self._plan))
+
+    def _gather(self, step: Step, index: Chunk, *beside_index: Chunk) -> Any:
+        return collection_of(Take(self._plan, step, index, *beside_index))
+
+    def _across_rows(self, step: Step, *, digest: Step) -> Any:
+        return collection_of(totals.AcrossRows(self._plan, step, digest))
+
+    def _fold(self, fold: Fold, *operands: Any) -> Pending:
+        return totals.fold(fold, [self._plan, *operands])
+
+    def _finish(self, state: Pending, finish: Callable[..., Any], *options: Any) -> da.Array:
+        return totals.finish(state, finish, *options)
 
     # Dask's collection protocol
 
@@ -225,7 +335,7 @@ class Collection(DaskMethodsMixin):
 
     @property
     def _meta(self) -> Any:
-        return mapping.public_form(empty_chunk(self._plan.schema))
+        return public_form(empty_chunk(self._plan.schema))
 
     @property
     def name(self) -> str:
@@ -233,7 +343,7 @@ class Collection(DaskMethodsMixin):
         return str(self.__dask_keys__()[0][0])
 
     def __dask_graph__(self) -> HighLevelGraph:
-        return calls.lower(self._outputs)
+        return calls.lower(self._outputs, share_origins=self._plan.is_summary)
 
     def __dask_keys__(self) -> list[Key]:
         return calls.dask_keys(self._outputs)
@@ -258,72 +368,23 @@ class Collection(DaskMethodsMixin):
         return _rebuild, (self._plan, self.__dask_keys__())
 
 
-class RaggedCollection(Collection):
-    """A lazy `Ragged`. Readers, `from_ragged`, `from_map` and `from_zarr` make one."""
+class Partitions:
+    """Whole partitions of a plan, by number. Their sizes may be unknown."""
 
-    def standardize(self) -> RaggedCollection:
-        """Bring each row and channel to mean 0 and deviation 1, as `Ragged.standardize` does."""
-        return RaggedCollection(ValueMap(self._plan, "standardize", Ragged.standardize))
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
 
-    def lengths(self) -> DenseCollection:
-        """Return the length of each row. From a store, this reads no values."""
-        source = self._plan
-        rows = source.sizes.rows
-        sizes = Sizes(None, source.sizes.items) if rows is None else Sizes(rows, rows, True)
-        schema = Dense(np.empty(0, np.int64)).schema
-        recipes = [(_lengths, source.call(i, SHAPE_ONLY)) for i in range(self.npartitions)]
-        return DenseCollection(
-            Opaque(f"{source.name}-lengths", source.token, schema, sizes, recipes)
-        )
+    def __len__(self) -> int:
+        return self._plan.npartitions
 
-
-class DenseCollection(Collection):
-    """A lazy array, partitioned by rows, such as one result for each row of another collection."""
-
-    def __getitem__(self, index: int | slice | tuple[Any, ...]) -> Any:
-        """Index with integers and slices, as in ``indices[:, 0]``."""
-        if not isinstance(index, tuple):
-            return super().__getitem__(index)
-        rows, *others = index
-        if not all(isinstance(other, int | np.integer | slice) for other in others):
-            raise TypeError(f"Expected integers and slices after the rows, got {index!r}.")
-        narrowed = DenseCollection(ValueMap(self._plan, "index", _index_columns, *others))
-        return narrowed if isinstance(rows, slice) and rows == slice(None) else narrowed[rows]
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self.compute(), dtype)
+    def __getitem__(self, index: Any) -> Any:
+        groups = np.arange(len(self))[index].reshape(-1, 1).tolist()
+        return collection_of(regroup.pick_partitions(self._plan, groups))
 
 
 def collection_of(plan: Plan) -> Any:
     """Wrap a plan in the collection of its kind."""
-    return (RaggedCollection if plan.schema.ragged_axes else DenseCollection)(plan)
-
-
-class _RowAttrs(Mapping[str, NDArray[Any]]):
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._types = plan, dict(plan.schema.row_attrs)
-        self._loaded: dict[str, NDArray[Any]] = {}
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        if name not in self._types:
-            raise KeyError(f"Expected one of the row_attrs {list(self._types)}, got {name!r}.")
-        if name not in self._loaded:
-            selection = Selection(values=False, row_attrs=(name,))
-            parts = calls.run(self._plan.each("attribute", _only_attr, selection))
-            self._loaded[name] = np.concatenate(parts)
-        return self._loaded[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._types
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._types)
-
-    def __len__(self) -> int:
-        return len(self._types)
-
-    def __repr__(self) -> str:
-        return f"<lazy row_attrs {self._types}>"
+    return Collection._kinds[plan.schema.kind](plan)
 
 
 def _plan_if_lazy(argument: Any) -> Any:
@@ -350,7 +411,7 @@ def _commit(write: Write, *parts: Part | None) -> Any:
 
 
 def _joined(chunks: Sequence[Chunk]) -> Any:
-    return mapping.public_form(join(chunks))
+    return public_form(join(chunks))
 
 
 def _on_host(chunk: Chunk) -> Chunk:
@@ -364,18 +425,13 @@ def _kept_on_device(chunk: Chunk) -> Chunk:
     return join([chunk]) if is_view else chunk
 
 
+def _public_on_host(chunk: Chunk) -> Any:
+    return public_form(_on_host(chunk))
+
+
 def _only_row(chunk: Chunk) -> Any:
-    return mapping.public_form(_on_host(chunk))[0]
+    return _public_on_host(chunk)[0]
 
 
-def _only_attr(chunk: Chunk) -> NDArray[Any]:
-    (attr,) = chunk.row_attrs.values()
-    return attr
-
-
-def _lengths(chunk: Ragged) -> Dense:
-    return Dense(chunk.lengths())
-
-
-def _index_columns(chunk: Dense, *index: Any) -> Dense:
-    return chunk._with_values(chunk.values[:, *index])
+def _values_on_host(chunk: Chunk) -> NDArray[Any]:
+    return to_host(chunk.values)

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from dask.sizeof import sizeof
 from dask.utils import funcname
 
-from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join
+from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join, public_form
 from distrag.arrays.schema import named_dtype
 from distrag.device import is_array, to_device
-from distrag.graph import regroup, settings
-from distrag.graph.calls import Call, Fusion, identity
-from distrag.graph.plan import Opaque, Plan, Sizes
-from distrag.graph.tokens import token_of
+from distrag.graph import settings
+from distrag.graph.calls import Fusion
+from distrag.graph.operands import Operands
+from distrag.graph.plan import Opaque, Plan, Sizes, dashboard_name
+from distrag.graph.selection import EVERYTHING
 
-_LARGE_OPERAND_BYTES = 1 << 16
 _SAMPLE_LENGTH = 16
 
 
@@ -33,41 +31,25 @@ def map_partitions(
     same_rows: bool,
 ) -> Plan:
     """Plan a call on each partition. Operands that are plans, as the first is, are aligned."""
-    operands = [*arguments, *keywords.values()]
-    aligned = iter(regroup.align([operand for operand in operands if isinstance(operand, Plan)]))
-    operands = [next(aligned) if isinstance(operand, Plan) else operand for operand in operands]
-    first = operands[0]
+    operands = Operands([*arguments, *keywords.values()], chunks_have_rows=False)
+    first = operands.first
     user = _UserFunction(function, tuple(keywords), same_rows)
-    schema = user.infer_schema(operands, meta)
-    operands = [op.copy() if is_array(op) else op for op in operands]  # as they are now
-    tokens = [op.token if isinstance(op, Plan) else token_of(op) for op in operands]
-    operands = [_once_if_large(op, token) for op, token in zip(operands, tokens, strict=True)]
+    schema = user.infer_schema(operands.samples(_sample), meta)
     recipes = [
-        (user.apply, schema, *(op.call(index) if isinstance(op, Plan) else op for op in operands))
+        (user.apply, schema, *operands.arguments(index, EVERYTHING))
         for index in range(first.npartitions)
     ]
-    rows = first.sizes.rows if same_rows else None
-    items = (
-        first.sizes.items if schema.ragged_axes or first.sizes.rows is None else first.sizes.rows
-    )
-    return Opaque(
+    sizes = first.sizes.of_the_same_rows(schema)
+    plan = Opaque(
         f"{first.name}-{dashboard_name(function)}",
-        (function, tuple(keywords), same_rows, schema, tokens),
+        (function, tuple(keywords), same_rows, schema, operands.tokens),
         schema,
-        Sizes(rows, items, is_guess=first.sizes.is_guess),
+        sizes if same_rows else Sizes(None, sizes.items, is_guess=first.sizes.is_guess),
         recipes,
         Fusion.UNLESS_SHARED,
     )
-
-
-def dashboard_name(function: Callable[..., Any]) -> str:
-    """Name a function in words that Dask keeps when it groups tasks."""
-    return "-".join(re.findall("[A-Za-z]+", funcname(function))) or "map"
-
-
-def public_form(chunk: Chunk) -> Any:
-    """Return what users see of a chunk: a dense one is a plain array."""
-    return chunk.values if isinstance(chunk, Dense) else chunk
+    plan.lineage = first.lineage if same_rows else plan.token
+    return plan
 
 
 @dataclass(frozen=True)
@@ -77,8 +59,7 @@ class _UserFunction:
     """The names of the last operands."""
     same_rows: bool
 
-    def infer_schema(self, operands: Sequence[Any], meta: Any) -> Schema:
-        samples = [_sample(op.schema) if isinstance(op, Plan) else op for op in operands]
+    def infer_schema(self, samples: Sequence[Any], meta: Any) -> Schema:
         if meta is None:
             try:
                 with np.errstate(all="ignore"), settings.task_device("cpu"):
@@ -122,14 +103,19 @@ class _UserFunction:
         return self.function(*values[:positional], **keywords)
 
     def _as_chunk(self, result: Any) -> Chunk:
-        if isinstance(result, Ragged):
-            return result
-        if is_array(result) and result.ndim:
-            return Dense(result)
-        raise TypeError(
-            f"Expected {funcname(self.function)} to return, and meta to be, a Ragged or an array "
-            f"with rows along its first axis, got {type(result).__name__}."
-        )
+        return as_chunk(result, funcname(self.function))
+
+
+def as_chunk(result: Any, maker: str) -> Chunk:
+    """Return what a user's function gave as a chunk."""
+    if isinstance(result, Ragged):
+        return result
+    if is_array(result) and result.ndim:
+        return Dense(result)
+    raise TypeError(
+        f"Expected {maker} to return, and meta to be, a Ragged or an array with rows along its "
+        f"first axis, got {type(result).__name__}."
+    )
 
 
 def _on_device(operand: Any) -> Any:
@@ -140,12 +126,6 @@ def _on_device(operand: Any) -> Any:
         moved = to_device(operand, settings.device())
         return moved.copy() if moved is operand else moved
     return operand
-
-
-def _once_if_large(operand: Any, token: str) -> Any:
-    if isinstance(operand, Plan) or sizeof(operand) < _LARGE_OPERAND_BYTES:
-        return operand
-    return Call(("operand", token), identity, (operand,), Fusion.NEVER)
 
 
 def _sample(schema: Schema) -> Chunk:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import abc
 import functools
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from dask.base import tokenize
+from dask.utils import funcname
 from numpy.typing import NDArray
 
 from distrag._version import __version__
-from distrag.arrays import Chunk, Schema, empty_chunk
-from distrag.arrays.shape import lengths_to_splits
+from distrag.arrays import Chunk, Schema
 from distrag.device import to_host
-from distrag.graph import calls, settings
+from distrag.graph import calls
 from distrag.graph.calls import Call, Fusion
 from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Selection
 from distrag.graph.tokens import token_of
+from distrag.kernels.gather import lengths_to_splits
 
 _MOST_WORDS_IN_A_NAME = 5
 
@@ -35,12 +37,20 @@ class Sizes:
     total_is_exact: bool = False
     is_guess: bool = False
     """Whether `items` rests on one row or none, and may be far too low."""
+    table: NDArray[np.int64] | None = None
+    """Each partition's number of items on every axis: exact, or None."""
 
     @classmethod
-    def exactly(cls, sizes: Sequence[Sequence[int]]) -> Sizes:
+    def exactly(cls, sizes: Sequence[Sequence[int]] | NDArray[np.int64]) -> Sizes:
         """Wrap each partition's number of items on every axis."""
         table = np.array(sizes, np.int64)
-        return cls(table[:, 0], table[:, -1], total_is_exact=True)
+        return cls(table[:, 0], table[:, -1], total_is_exact=True, table=table)
+
+    def of_the_same_rows(self, schema: Schema) -> Sizes:
+        """Return what follows for anything else with one row for each of these."""
+        if self.rows is not None and not schema.ragged_axes:
+            return Sizes.exactly(self.rows[:, None])
+        return Sizes(self.rows, self.items, is_guess=self.is_guess)
 
 
 class Plan(abc.ABC):
@@ -52,6 +62,10 @@ class Plan(abc.ABC):
         self.token = token_of(__version__, name, identity)
         self.schema = schema
         self.sizes = sizes
+        self.lineage = self.token
+        """Plans with equal lineages have the same rows in each partition, known or not."""
+        self.is_summary = False
+        """Whether it is made of reductions alone, and so is far smaller than what it reads."""
         self._calls: dict[tuple[int, Selection], Call] = {}
 
     @property
@@ -73,13 +87,14 @@ class Plan(abc.ABC):
     @functools.cached_property
     def resolved(self) -> Plan:
         """The same partitions with known rows. If they are unknown, this runs the plan once."""
-        if self.sizes.rows is not None:
-            return self
-        sizes = calls.run(self.each("measure", _sizes_of, SHAPE_ONLY))
-        checked = [
-            (_require_rows, self.call(index), rows) for index, (rows, *_) in enumerate(sizes)
-        ]
-        return Opaque(self.name, (self.token, sizes), self.schema, Sizes.exactly(sizes), checked)
+        return self if self.sizes.rows is not None else Resolved(self, self.size_table)
+
+    @functools.cached_property
+    def size_table(self) -> NDArray[np.int64]:
+        """Each partition's number of items on each axis. If it is unknown, this runs the plan."""
+        if self.sizes.table is not None:
+            return self.sizes.table
+        return np.array(calls.run(self.each("measure", _sizes_of, SHAPE_ONLY)), np.int64)
 
     def row_items(self, index: int) -> NDArray[Any]:
         """Return about how long each row's values are; a store reads its row splits for this.
@@ -91,6 +106,8 @@ class Plan(abc.ABC):
 
     def call(self, index: int, selection: Selection = EVERYTHING) -> Call:
         """Return the call that makes a selection of one partition, on either device."""
+        if selection.row_attrs == tuple(dict(self.schema.row_attrs)):
+            selection = replace(selection, row_attrs=None)  # one key for one result
         if (index, selection) not in self._calls:
             self._calls[index, selection] = self._make_call(index, selection)
         return self._calls[index, selection]
@@ -113,6 +130,11 @@ class Plan(abc.ABC):
     ) -> Call:
         return Call((self.name, self.token, index, *selection.position), function, arguments)
 
+    def _select_after(self, index: int, selection: Selection, made: Selection) -> Call:
+        """Make more than is asked for, and select from that."""
+        rest = selection if made.rows is None else replace(selection, rows=None)
+        return self._step(index, selection, rest.of, self.call(index, made))
+
 
 class Opaque(Plan):
     """Partitions that can only be made whole, each by one (function, *arguments)."""
@@ -131,7 +153,7 @@ class Opaque(Plan):
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if selection != EVERYTHING:
-            return self._step(index, selection, selection.of, self.call(index))
+            return self._select_after(index, selection, EVERYTHING)
         function, *arguments = self._recipes[index]
         return Call((self.name, self.token, index), function, tuple(arguments), self._fusion)
 
@@ -147,33 +169,28 @@ class InMemory(Opaque):
 
     def row_items(self, index: int) -> NDArray[Any]:
         """Return how long each row's values are."""
-        return np.diff(to_host(self._chunks[index].ragged_shape._value_splits()))
+        return np.diff(to_host(self._chunks[index]._value_splits()))
 
 
-class ValueMap(Plan):
-    """A cheap chunk method that changes each row's values and nothing else.
+class Resolved(Plan):
+    """A plan whose partitions have been measured."""
 
-    Any selection can therefore be made before it.
-    """
-
-    def __init__(self, source: Plan, name: str, method: Callable[..., Chunk], *options: Any):
-        schema = method(empty_chunk(source.schema), *options).schema
-        super().__init__(f"{source.name}-{name}", (source.token, options), schema, source.sizes)
-        self._source, self._method, self._options = source, method, options
-
-    def row_items(self, index: int) -> NDArray[Any]:
-        """Return the source's."""
-        return self._source.row_items(index)
+    def __init__(self, source: Plan, table: NDArray[np.int64]) -> None:
+        super().__init__(source.name, (source.token, table), source.schema, Sizes.exactly(table))
+        self._source, self.lineage, self.is_summary = source, source.lineage, source.is_summary
 
     def _make_call(self, index: int, selection: Selection) -> Call:
-        chunk = self._source.call(index, selection)
-        if not selection.values:
-            return chunk
-        return self._step(index, selection, _on_device, self._method, chunk, *self._options)
+        if selection != selection.fields:
+            return self._select_after(index, selection, selection.fields)
+        rows = int(self.divisions[index + 1] - self.divisions[index])
+        return self._step(
+            index, selection, _require_rows, self._source.call(index, selection), rows
+        )
 
 
-def _on_device(method: Callable[..., Chunk], chunk: Chunk, *options: Any) -> Chunk:
-    return method(chunk.to(settings.device()), *options)
+def dashboard_name(function: Callable[..., Any]) -> str:
+    """Name a function in words that Dask keeps when it groups tasks."""
+    return "-".join(re.findall("[A-Za-z]+", funcname(function))) or "map"
 
 
 def _sizes_of(chunk: Chunk) -> tuple[int, ...]:

@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from dask.base import tokenize
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, empty_chunk, join
 from distrag.graph import settings
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan, Sizes
-from distrag.graph.selection import Selection
+from distrag.graph.selection import Picks, Rows, Selection, numbers_of
 
 _SAMPLES_PER_PARTITION = 1024
 
@@ -26,7 +27,7 @@ class Piece(NamedTuple):
 
     plan: Plan
     partition: int
-    rows: range | None = None
+    rows: Rows | None = None
 
     @property
     def row_count(self) -> int | None:
@@ -42,13 +43,15 @@ class Piece(NamedTuple):
         items = int(self.plan.sizes.items[self.partition])
         return items if self.rows is None else items * len(self.rows) // (whole.row_count or 1)
 
-    def narrowed(self, rows: range) -> Piece:
+    def narrowed(self, rows: Rows) -> Piece:
         """Return some of this piece's rows."""
         if rows == range(self.row_count or 0):
             return self
-        if self.rows is not None:
+        if isinstance(self.rows, range) and isinstance(rows, range):
             first, step = self.rows[rows.start], self.rows.step * rows.step
             rows = range(first, first + step * len(rows), step)
+        elif self.rows is not None:
+            rows = Picks.of(numbers_of(self.rows)[numbers_of(rows)])
         return self._replace(rows=rows)
 
 
@@ -65,14 +68,17 @@ class Regroup(Plan):
         items = np.array([sum(piece.items for piece in group) for group in groups], np.int64)
         identity = repr([[(p.plan.token, p.partition, p.rows) for p in group] for group in groups])
         is_guess = any(piece.plan.sizes.is_guess for group in groups for piece in group)
-        sizes = Sizes(rows, items, total_is_exact, is_guess)
+        sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
         super().__init__(name, (identity, schema), schema, sizes)
         self._groups = groups
+        self.lineage = tokenize(
+            repr([[(p.plan.lineage, *p[1:]) for p in group] for group in groups])
+        )
 
     def row_items(self, index: int) -> NDArray[Any]:
         """Return the pieces'."""
         lengths = [
-            plan.row_items(partition)[... if rows is None else np.asarray(rows, np.int64)]
+            plan.row_items(partition)[... if rows is None else numbers_of(rows)]
             for plan, partition, rows in self._groups[index]
         ]
         return np.concatenate([[], *lengths])
@@ -122,9 +128,16 @@ def concatenate(plans: Sequence[Plan]) -> Plan:
     return Regroup("concatenate", plans[0].schema, groups, total_is_exact=is_exact)
 
 
+def pick_partitions(plan: Plan, groups: Sequence[Sequence[int]]) -> Plan:
+    """Make a partition of each group of whole partitions. Sizes may be unknown."""
+    pieces = [[Piece(plan, index) for index in group] for group in groups]
+    is_exact = plan.sizes.table is not None
+    return Regroup(plan.name, plan.schema, pieces or [[]], total_is_exact=is_exact)
+
+
 def align(plans: Sequence[Plan]) -> list[Plan]:
     """Cut plans with equally many rows at the same places: wherever any of them is cut."""
-    if all(plan.token == plans[0].token for plan in plans):
+    if all(plan.lineage == plans[0].lineage for plan in plans):
         return list(plans)
     plans = [plan.resolved for plan in plans]
     counts = [int(plan.divisions[-1]) for plan in plans]
@@ -192,8 +205,24 @@ def choose_divisions(
     return np.maximum.accumulate(slack) + steps
 
 
-def _overlaps(divisions: Sequence[int], rows: range) -> Iterator[tuple[int, range]]:
+def _size_table(schema: Schema, groups: Sequence[Sequence[Piece]]) -> NDArray[np.int64] | None:
+    table = np.zeros((len(groups), schema.ragged_axes + 1), np.int64)
+    for index, group in enumerate(groups):
+        for plan, partition, rows in group:
+            if rows is not None or plan.sizes.table is None:
+                return None
+            table[index] += plan.sizes.table[partition]
+    return table
+
+
+def _overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]]:
     """Yield the partitions that `rows` passes through, each with its rows in local numbers."""
+    if isinstance(rows, Picks):
+        owners = np.searchsorted(divisions, rows.numbers, side="right") - 1
+        cuts = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
+        for start, stop in itertools.pairwise(cuts):
+            yield int(owners[start]), Picks.of(rows.numbers[start:stop] - divisions[owners[start]])
+        return
     while rows:
         index = bisect.bisect_right(divisions, rows.start) - 1
         start = divisions[index]

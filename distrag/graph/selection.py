@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
+from dask.base import tokenize
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, assemble
+from distrag.arrays import Chunk, Schema, assemble
 from distrag.device import namespace, to_host
+from distrag.store import Depth
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,36 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Picks:
+    """Rows by number. They all rise or all fall."""
+
+    numbers: NDArray[np.int64] = field(compare=False, repr=False)
+    token: str
+
+    @classmethod
+    def of(cls, numbers: NDArray[np.int64]) -> Picks:
+        """Wrap row numbers, so that they can be part of a key."""
+        return cls(numbers, tokenize(np.ascontiguousarray(numbers)))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
+Rows: TypeAlias = range | Picks
+
+
+def numbers_of(rows: Rows) -> NDArray[np.int64]:
+    """Return rows as an array."""
+    return rows.numbers if isinstance(rows, Picks) else np.arange(rows.start, rows.stop, rows.step)
+
+
+@dataclass(frozen=True)
 class Selection:
     """Some rows, then a share of those, and the fields to load. The default is everything."""
 
-    rows: range | None = None
+    rows: Rows | None = None
     share: Share | None = None
-    values: bool = True
-    """If false, the values come with zero channels, which keeps their count and costs nothing."""
+    depth: Depth = Depth.VALUES
     row_attrs: tuple[str, ...] | None = None
 
     @property
@@ -46,22 +71,42 @@ class Selection:
         return () if self == EVERYTHING else (repr(self),)
 
     @property
+    def unshared(self) -> Selection:
+        """What it takes to find the share afterwards."""
+        if self.share is None:
+            return self
+        return replace(self, share=None, depth=max(self.depth, Depth.SHAPE))
+
+    @property
     def fields(self) -> Selection:
-        """The same fields of all rows."""
-        return replace(self, rows=None, share=None)
+        """What it takes, of all rows, to make this selection afterwards."""
+        return replace(self.unshared, rows=None)
+
+    def attrs_in(self, schema: Schema) -> tuple[str, ...]:
+        """Return the names of the attributes to load."""
+        return tuple(dict(schema.row_attrs)) if self.row_attrs is None else self.row_attrs
 
     def of(self, chunk: Chunk) -> Chunk:
         """Select from a chunk in memory."""
-        if self.rows is not None:
+        chunk = self.fields._fields_of(chunk)
+        if isinstance(self.rows, Picks):
+            chunk = chunk._take_rows(self.rows.numbers)
+        elif self.rows is not None:
             chunk = chunk._rows(self.rows)
         if self.share is not None:
             chunk = chunk._rows(self.share.of(to_host(chunk.ragged_shape.row_splits(1))))
-        values = chunk.values
-        if not self.values:
+        return self._fields_of(chunk)
+
+    def _fields_of(self, chunk: Chunk) -> Chunk:
+        values, layers = chunk.values, chunk.ragged_shape.layers
+        if self.depth is Depth.ATTRS:
+            values, layers = np.empty((len(chunk), 0), bool), ()
+        elif self.depth is Depth.SHAPE:
             values = namespace(values).empty((len(values), 0), bool)
         names = chunk.row_attrs if self.row_attrs is None else self.row_attrs
-        return assemble(values, chunk.ragged_shape.layers, {n: chunk.row_attrs[n] for n in names})
+        return assemble(values, layers, {name: chunk.row_attrs[name] for name in names})
 
 
 EVERYTHING = Selection()
-SHAPE_ONLY = Selection(values=False, row_attrs=())
+VALUES_ONLY = Selection(row_attrs=())
+SHAPE_ONLY = Selection(depth=Depth.SHAPE, row_attrs=())

@@ -1,4 +1,4 @@
-"""Making collections from memory, from a function and from a store."""
+"""Making collections from memory, from functions and from a store."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from dask.delayed import Delayed
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk
 from distrag.arrays.chunk import checked_row_attrs, checked_values
+from distrag.arrays.indices import integers
 from distrag.device import to_host
-from distrag.graph.calls import Fusion
-from distrag.graph.collection import RaggedCollection, collection_of
-from distrag.graph.mapping import dashboard_name
-from distrag.graph.plan import InMemory, Opaque, Sizes
+from distrag.graph.calls import External, Fusion
+from distrag.graph.collection import collection_of
+from distrag.graph.kinds import RaggedCollection
+from distrag.graph.mapping import as_chunk
+from distrag.graph.plan import InMemory, Opaque, Sizes, dashboard_name
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
 from distrag.store import Folder, open_version
@@ -54,7 +57,7 @@ def from_ragged(
     rows = np.arange(len(ragged) + 1)
     cuts = choose_divisions(
         rows,
-        to_host(ragged.ragged_shape._value_splits()) * ragged.schema.item_bytes + 8 * rows,
+        to_host(ragged._value_splits()) * ragged.schema.item_bytes + 8 * rows,
         npartitions=npartitions,
         partition_size=partition_size,
         divisions=divisions,
@@ -125,6 +128,54 @@ def from_map(
         Fusion.UNLESS_SHARED,
     )
     return RaggedCollection(plan)
+
+
+def from_delayed(
+    parts: Iterable[Delayed], *, meta: Any = None, divisions: Sequence[int] | None = None
+) -> Any:
+    """Make a partition of each ``Delayed``, which gives a `Ragged` or an array of rows.
+
+    Parameters
+    ----------
+    parts
+        One for each partition.
+    meta
+        A `Ragged` or an array with their type, dense axes and attributes. Without it, the first
+        part is computed here.
+    divisions
+        Each part's first row, then the number of rows. Without them, the sizes are unknown.
+    """
+    parts = list(parts)
+    if not parts or not all(isinstance(part, Delayed) for part in parts):
+        raise TypeError(f"Expected a list of one or more Delayed, got {parts!r:.200}.")
+    rows = None if divisions is None else np.diff(integers(divisions, "divisions"))
+    if divisions is not None and (
+        len(divisions) != len(parts) + 1 or divisions[0] or min(np.diff(divisions)) < 0
+    ):
+        raise ValueError(f"Expected {len(parts) + 1} divisions that rise from 0, got {divisions}.")
+    schema = as_chunk(parts[0].compute() if meta is None else meta, "each part").schema
+    counts = [None] * len(parts) if rows is None else rows.tolist()
+    recipes = [
+        (_checked_part, External(part.key, part.dask), index, schema, count)
+        for index, (part, count) in enumerate(zip(parts, counts, strict=True))
+    ]
+    sizes = Sizes(rows, np.full(len(parts), _GUESSED_LENGTH), is_guess=True)
+    identity = ([part.key for part in parts], schema, counts)
+    return collection_of(
+        Opaque("from-delayed", identity, schema, sizes.of_the_same_rows(schema), recipes)
+    )
+
+
+def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Chunk:
+    chunk = as_chunk(part, "each part")
+    if rows is not None and len(chunk) != rows:
+        raise ValueError(
+            f"Expected {rows} rows in part {index}, as divisions say, got {len(chunk)}."
+        )
+    if not len(chunk):
+        return empty_chunk(schema)
+    schema.require(chunk.schema, here="meta", there=f"part {index}")
+    return chunk
 
 
 def _load_rows(

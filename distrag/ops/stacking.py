@@ -1,29 +1,184 @@
-"""Putting ragged arrays together."""
+"""Putting ragged arrays together, and taking them apart."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-from distrag.arrays import ArrayOfRagged, Ragged, join
-from distrag.graph import Collection, from_ragged, regroup
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distrag.arrays import ArrayOfRagged, Chunk, Ragged, Schema
+from distrag.arrays.indices import axis_between, checked_axis, first_true, integers, one_of
+from distrag.arrays.methods.hooks import run
+from distrag.arrays.steps import Effect, Step, picking, stacking
+from distrag.device import to_host
+from distrag.graph import Collection, RaggedCollection, from_ragged, regroup
 from distrag.graph.collection import collection_of
 
 
-def concatenate(sources: Iterable[Ragged | Collection] | ArrayOfRagged, *, axis: int = 0) -> Any:
-    """Put the rows of all sources one after another. The result is lazy if any source is.
+def concatenate(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool = False) -> Any:
+    """Join sources along an axis that they have. The result is lazy if any source is.
 
-    The sources must agree in their axes, type and `row_attrs`, and in memory in their device.
+    Parameters
+    ----------
+    sources
+        `Ragged` arrays or collections, `RaggedShape`s, or an `ArrayOfRagged`. They must agree in
+        their axes and type, and in memory in their device.
+    axis
+        0 puts the rows one after another; all sources need the same `row_attrs`. 1 joins row i of
+        every source, and a dense axis joins channels; both keep the first source's attributes.
+    return_merge_map
+        Whether to return also, for each value, ``position in its source * sources + source``.
 
     Examples
     --------
-    >>> concatenate([Ragged.from_nested([[1, 2], []]), Ragged.from_nested([[3]])]).tolist()
-    [[1, 2], [], [3]]
+    >>> a, b = Ragged.from_nested([[1, 2], [3]]), Ragged.from_nested([[4], []])
+    >>> concatenate([a, b]).tolist(), concatenate([a, b], axis=1).tolist()
+    ([[1, 2], [3], [4], []], [[1, 2, 4], [3]])
     """
-    if axis != 0:
-        raise ValueError(f"Expected axis 0, along which rows are concatenated, got {axis}.")
-    given: list[Any] = list(sources)
-    if not any(isinstance(source, Collection) for source in given):
-        return join(list(ArrayOfRagged(given)))
+    return _combine(sources, axis, return_merge_map, new_axis=False)
+
+
+def stack(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool = False) -> Any:
+    """Join sources along a new axis. The arguments are those of `concatenate`.
+
+    On axis 0, each source becomes one row, with no attributes; a lazy one must fit a partition.
+    On axis 1, row i of the result lists row i of every source.
+
+    Examples
+    --------
+    >>> a, b = Ragged.from_nested([[1, 2], [3]]), Ragged.from_nested([[4], []])
+    >>> stack([a, b], axis=1).tolist()
+    [[[1, 2], [4]], [[3], []]]
+    """
+    return _combine(sources, axis, return_merge_map, new_axis=True)
+
+
+def merge(sources: Iterable[Any], merge_map: ArrayLike, *, return_merge_map: bool = False) -> Any:
+    """Interleave rows: with S sources, entry m of the map is row ``m // S`` of source ``m % S``.
+
+    The map has an entry for every row of every source. The option is that of `concatenate`.
+    """
+    given = _viewed(_listed(sources))
+    codes = to_host(integers(merge_map, "merge_map"))
+    if isinstance(given, ArrayOfRagged):
+        sizes = to_host(given.meta_row_splits(0))
+    else:
+        sizes = np.cumsum([0, *(source._count_rows() for source in given)])
+        given = [s.resolve_sizes() if isinstance(s, Collection) else s for s in given]
+    rows, owners = np.divmod(codes, len(given))
+    if len(codes) != sizes[-1]:
+        raise ValueError(
+            f"Expected a merge map of the sources' {sizes[-1]} rows, got {len(codes)}."
+        )
+    if (at := first_true((rows < 0) | (rows >= np.diff(sizes)[owners]))) is not None:
+        raise IndexError(
+            f"Entry {at} of the merge map names row {rows[at]} of source {owners[at]}, which has "
+            f"{np.diff(sizes)[owners[at]]} rows."
+        )
+    order = sizes[owners] + rows
+    if not isinstance(given, ArrayOfRagged):
+        return concatenate(given, return_merge_map=return_merge_map).take(order)
+    joined = stacking.combine(given, axis=0, new_axis=False)
+    merged = _as_given(joined._take_rows(order), given)
+    if not return_merge_map:
+        return merged
+    return merged, joined._like(stacking.merge_map(given, axis=0))._take_rows(order).values
+
+
+def unstack(source: Any, *, axis: int = 0, align: str = "left") -> list[Any]:
+    """Return item 0 of every list along `axis`, then item 1, and so on: the inverse of `stack`.
+
+    A list that is too short gives an empty list, or, on the innermost ragged axis, nothing. With
+    ``align="right"`` the lists' last items line up. A lazy source is measured first.
+
+    Examples
+    --------
+    >>> [part.tolist() for part in unstack(Ragged.from_nested([[[1], [2]], [[3]]]), axis=1)]
+    [[[1], [3]], [[2], []]]
+    """
+    if not isinstance(source, Ragged | RaggedCollection):
+        raise TypeError(f"Expected a Ragged or a RaggedCollection, got {type(source).__name__}.")
+    depth = source._schema.ragged_axes
+    axis = axis_between(checked_axis(axis, source.ndim), 0, depth, "Index a dense axis instead.")
+    from_right = one_of(("left", "right"), align, "align") == "right"
+    if axis == 0 and isinstance(source, Ragged):
+        return list(source)
+    if axis == 0:
+        bare = source.with_row_attrs(**dict.fromkeys(source.row_attrs))
+        return [bare[row : row + 1].remove_axis(0) for row in range(bare._count_rows())]
+    count, effect = int(source.max_size(axis)), Effect.ROWS if depth == 1 else Effect.LISTS
+    return [
+        source._apply(effect, picking.child, axis=axis, position=position - count * from_right)
+        for position in range(count)
+    ]
+
+
+def _listed(sources: Iterable[Any]) -> Any:
+    if isinstance(sources, Ragged | Collection):
+        raise TypeError(f"Expected a list of sources, got one {type(sources).__name__}.")
+    return sources if isinstance(sources, ArrayOfRagged) else list(sources)
+
+
+def _viewed(sources: Any) -> Any:
+    """Return an `ArrayOfRagged`, unless a source is lazy."""
+    if isinstance(sources, list) and not any(
+        issubclass(k, Collection) for k in set(map(type, sources))
+    ):
+        return ArrayOfRagged(sources)
+    return sources
+
+
+def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: bool) -> Any:
+    given = _listed(sources)
+    if isinstance(first := next(iter(given), None), Ragged | Collection):
+        axis = checked_axis(axis, first.ndim + new_axis)
+        if axis > first._schema.ragged_axes and not with_map:
+            _require_alike(list(given), but_axis=None if new_axis else axis)
+            step = Step(Effect.VALUES, stacking.combine_rows, {"axis": axis, "new_axis": new_axis})
+            return run(step, *given)
+    axis_between(
+        axis, 0, 1, "Sources are joined by rows, within rows, or, with no merge map, by channels."
+    )
+    given = _viewed(given)
+    if isinstance(given, ArrayOfRagged):
+        result = _as_given(stacking.combine(given, axis=axis, new_axis=new_axis), given)
+        return (result, stacking.merge_map(given, axis=axis)) if with_map else result
+    if with_map:
+        raise ValueError("Expected sources in memory for a merge map. See meta_row_splits().")
+    _require_alike(given, but_axis=None)
+    if axis == 1:
+        return run(
+            Step(Effect.ROWWISE, stacking.combine_rows, {"axis": 1, "new_axis": new_axis}), *given
+        )
     lazy = [source if isinstance(source, Collection) else from_ragged(source) for source in given]
-    return collection_of(regroup.concatenate([source._plan for source in lazy]))
+    plans = [(source._as_one_row() if new_axis else source)._plan for source in lazy]
+    return collection_of(regroup.concatenate(plans))
+
+
+def _as_given(result: Chunk, sources: ArrayOfRagged) -> Any:
+    return result if sources._has_values else result.ragged_shape
+
+
+def _require_alike(sources: list[Any], but_axis: int | None) -> None:
+    def schema_of(index: int, source: Any) -> Schema:
+        if not isinstance(source, Ragged | Collection):
+            raise TypeError(
+                f"Expected a Ragged or a collection, but source {index} is {type(source).__name__}."
+            )
+        schema: Schema = source._schema
+        return schema.without_attrs()
+
+    first = schema_of(0, sources[0])
+    for index, source in enumerate(sources):
+        schema = schema_of(index, source)
+        differing = {
+            a
+            for a, sizes in enumerate(zip(first.shape(0), schema.shape(0), strict=False))
+            if len(set(sizes)) > 1
+        }
+        if differing == {but_axis} and len(first.dense_shape) == len(schema.dense_shape):
+            schema = replace(schema, dense_shape=first.dense_shape)
+        first.require(schema, here="source 0", there=f"source {index}")

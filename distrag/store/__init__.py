@@ -3,13 +3,14 @@
 from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folder import Folder
 from distrag.store.manifest import Manifest, Part
-from distrag.store.partition import read_partition, read_row_splits
+from distrag.store.partition import Depth, read_partition, read_row_splits
 from distrag.store.versions import open_version
 from distrag.store.write import Write
 
 __all__ = [
     "ConflictError",
     "CorruptStoreError",
+    "Depth",
     "Folder",
     "Manifest",
     "Part",

@@ -1,19 +1,22 @@
-"""Writing one partition, and reading a run of its rows."""
+"""Writing one partition, and reading some of its rows."""
 
 from __future__ import annotations
 
+import enum
 import posixpath
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, assemble
 from distrag.device import to_host
+from distrag.kernels.gather import Runs
 from distrag.store import documents
 from distrag.store.folder import Folder
 from distrag.store.manifest import Part
-from distrag.store.shards import read_array, write_array
+from distrag.store.shards import StoredArray, read_array, read_runs, write_array
 
 
 def write_partition(folder: Folder, group: str, chunk: Chunk) -> Part:
@@ -50,17 +53,51 @@ def read_row_splits(
     return splits
 
 
+class Depth(enum.IntEnum):
+    """How much of each row is read. Values that are not read have no channels, and cost nothing."""
+
+    ATTRS = 0
+    SHAPE = 1
+    VALUES = 2
+
+
 def read_partition(
-    folder: Folder, part: Part, start: int, stop: int, *, values: bool, row_attrs: Iterable[str]
+    folder: Folder,
+    part: Part,
+    rows: range | NDArray[np.int64],
+    depth: Depth,
+    row_attrs: Iterable[str],
 ) -> Chunk:
-    """Read a run of rows to the host. Without `values`, they get zero channels and cost nothing."""
+    """Read some rows to the host, and only the chunks that hold them."""
     documents.require(folder, posixpath.dirname(part.values.path), documents.group())
-    attrs = {name: read_array(folder, part.row_attrs[name], start, stop) for name in row_attrs}
-    layers = []
-    for axis in range(1, len(part.sizes)):
-        splits = read_row_splits(folder, part, axis, start, stop)
-        start, stop = int(splits[0]), int(splits[-1])
-        layers.append(splits - start)
-    if not values:
-        return assemble(np.empty((stop - start, 0), bool), layers, attrs)
-    return assemble(read_array(folder, part.values, start, stop), layers, attrs)
+    is_one_run = isinstance(rows, range) and rows.step == 1
+    items: Any = rows if is_one_run else Runs.single(np.asarray(rows, np.int64))
+
+    def read(stored: StoredArray) -> NDArray[Any]:
+        if is_one_run:
+            return read_array(folder, stored, items.start, items.stop)
+        return read_runs(folder, stored, items)
+
+    attrs, layers = {name: read(part.row_attrs[name]) for name in row_attrs}, []
+    for axis in range(1, len(part.sizes) if depth > Depth.ATTRS else 0):
+        if is_one_run:
+            splits = read_row_splits(folder, part, axis, items.start, items.stop)
+            items = range(splits[0], splits[-1])
+            layers.append(splits - items.start)
+        else:
+            items = _read_lists(folder, part, axis, items.positions())
+            layers.append(items.splits)
+    if depth < Depth.VALUES:
+        return assemble(
+            np.empty((len(items) if is_one_run else items.size, 0), bool), layers, attrs
+        )
+    return assemble(read(part.values), layers, attrs)
+
+
+def _read_lists(folder: Folder, part: Part, axis: int, lists: NDArray[np.int64]) -> Runs:
+    stored, size = part.row_splits[axis - 1], part.sizes[axis]
+    bounds = read_runs(folder, stored, Runs.of(lists, np.full(len(lists), 2)))
+    starts, stops = bounds[::2], bounds[1::2]
+    if np.any((starts < 0) | (stops < starts) | (stops > size)):
+        raise folder.damaged(stored.shard_key, f"does not rise from 0 to {size}")
+    return Runs.of(starts, stops - starts)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import google_crc32c
@@ -18,6 +18,7 @@ from numcodecs import VLenUTF8
 from numpy.typing import NDArray
 
 from distrag.arrays.schema import TEXT, dtype_name, named_dtype
+from distrag.kernels.gather import Runs
 from distrag.store import documents
 from distrag.store.folder import Folder
 
@@ -96,23 +97,42 @@ def write_array(folder: Folder, path: str, array: NDArray[Any]) -> StoredArray:
 
 def read_array(folder: Folder, stored: StoredArray, start: int, stop: int) -> NDArray[Any]:
     """Read a range of the first axis, verifying every chunk that it touches."""
+    first, end = start // stored.chunk_rows, -(-stop // stored.chunk_rows)
+    skipped = first * stored.chunk_rows
+    rows = _read_chunks(folder, stored, range(first, end if stop > start else first))
+    return rows[start - skipped : stop - skipped]
+
+
+def read_runs(folder: Folder, stored: StoredArray, runs: Runs) -> NDArray[Any]:
+    """Read runs of consecutive items. Each chunk that they touch is read once, and no other."""
+    counts = np.ones(runs.size, np.int64) if runs.splits is None else np.diff(runs.splits)
+    starts, stops = runs.starts[counts > 0], (runs.starts + counts)[counts > 0]
+    begun, ended = (
+        np.bincount(chunks, minlength=stored.chunk_count + 1)
+        for chunks in (starts // stored.chunk_rows, -(-stops // stored.chunk_rows))
+    )
+    is_touched = np.cumsum(begun - ended) > 0
+    rows = _read_chunks(folder, stored, np.flatnonzero(is_touched).tolist())
+    skipped = np.cumsum(~is_touched)[runs.starts // stored.chunk_rows] * stored.chunk_rows
+    return np.asarray(replace(runs, starts=runs.starts - skipped).gather(rows))
+
+
+def _read_chunks(folder: Folder, stored: StoredArray, chunks: Sequence[int]) -> NDArray[Any]:
     documents.require(folder, stored.path, stored.metadata())
     dtype, trailing = named_dtype(stored.dtype), stored.shape[1:]
-    if start == stop or not math.prod(trailing):
-        return np.empty((stop - start, *trailing), dtype)
-    chunks = range(start // stored.chunk_rows, -(-stop // stored.chunk_rows))
+    shape = (len(chunks) * stored.chunk_rows, *trailing)
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
     with folder.open(stored.shard_key) as file:
         shard = _Shard(folder, stored, file)
         if stored.dtype == TEXT:
             texts = [VLenUTF8().decode(shard.read_chunk(chunk)) for chunk in chunks]
-            rows = np.concatenate(texts).astype(str)
-        else:
-            shard.require_chunk_bytes(stored.chunk_rows * math.prod(trailing) * dtype.itemsize)
-            rows = np.empty((len(chunks) * stored.chunk_rows, *trailing), dtype.newbyteorder("<"))
-            for chunk, target in zip(chunks, _bytes_of(rows).reshape(len(chunks), -1), strict=True):
-                shard.read_chunk(chunk, target)
-    skipped = chunks.start * stored.chunk_rows
-    return rows[start - skipped : stop - skipped]
+            return np.asarray(np.concatenate(texts).astype(str))
+        shard.require_chunk_bytes(stored.chunk_rows * math.prod(trailing) * dtype.itemsize)
+        rows = np.empty(shape, dtype.newbyteorder("<"))
+        for chunk, target in zip(chunks, _bytes_of(rows).reshape(len(chunks), -1), strict=True):
+            shard.read_chunk(chunk, target)
+    return rows
 
 
 class _Shard:

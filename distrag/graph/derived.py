@@ -1,0 +1,117 @@
+"""Lifting a step to partitions, reading no more than its result needs.
+
+Values and attributes travel apart. Every operand is asked for without attributes, so all steps on
+a partition share one read and one upload, whichever attributes each of them carries.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import Chunk
+from distrag.arrays.steps import Effect, Step
+from distrag.graph import settings
+from distrag.graph.calls import Call, Fusion
+from distrag.graph.operands import Operands
+from distrag.graph.plan import Plan, Sizes, dashboard_name
+from distrag.graph.selection import VALUES_ONLY, Selection
+from distrag.graph.tokens import token_of
+from distrag.store import Depth
+
+
+class Derived(Plan):
+    """A step on each partition of its operands."""
+
+    def __init__(self, step: Step, given: Sequence[Any]) -> None:
+        self._action, self._operands = step, Operands(given)
+        first, effect = self._operands.first, step.effect
+        with np.errstate(all="ignore"):
+            schema = step(*self._operands.samples()).schema
+        if not effect.keeps_rows:
+            sizes = Sizes(None, first.sizes.items, is_guess=first.sizes.is_guess)
+        else:
+            sizes = first.sizes if effect is Effect.VALUES else first.sizes.of_the_same_rows(schema)
+        name = f"{first.name}-{dashboard_name(step.function)}"
+        super().__init__(name, (step, self._operands.tokens), schema, sizes)
+        if effect.keeps_rows:
+            self.lineage = first.lineage
+        elif effect is Effect.FILTER:
+            self.lineage = token_of(first.lineage, self._operands.tokens[1:])
+        self.is_summary = effect is Effect.SUMMARY or all(
+            p.is_summary for p in self._operands.plans
+        )
+
+    def row_items(self, index: int) -> NDArray[Any]:
+        """Return the first operand's, if the step leaves them as they are."""
+        if self._action.effect is Effect.VALUES:
+            return self._operands.first.row_items(index)
+        return super().row_items(index)
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        effect, first = self._action.effect, self._operands.first
+        if not effect.keeps_rows and selection != selection.fields:
+            return self._select_after(index, selection, selection.fields)
+        if selection.share and not (effect is Effect.VALUES and len(self._operands.plans) == 1):
+            return self._select_after(index, selection, selection.unshared)
+        attrs_alone = replace(selection, depth=Depth.ATTRS)
+        if selection != attrs_alone and selection.attrs_in(self.schema):
+            lanes = (self.call(index, s) for s in (replace(selection, row_attrs=()), attrs_alone))
+            return self._step(index, selection, _with_attrs_of, *lanes)
+        if selection.depth is Depth.VALUES:
+            depth = Depth.SHAPE if effect is Effect.MEASURE else Depth.VALUES
+        elif effect is Effect.VALUES:
+            return first.call(index, selection)
+        elif selection == attrs_alone or not self.schema.ragged_axes:
+            if effect.keeps_rows:
+                return first.call(index, attrs_alone)
+            depth = Depth.ATTRS if effect is Effect.FILTER else Depth.SHAPE
+        elif effect in (Effect.SUMMARY, Effect.ROWWISE):
+            return self._select_after(index, selection, replace(selection, depth=Depth.VALUES))
+        else:
+            depth = Depth.SHAPE
+        arguments = self._operands.arguments(
+            index,
+            replace(VALUES_ONLY, rows=selection.rows, share=selection.share),
+            first=replace(selection, depth=depth),
+            wrap=on_device,
+        )
+        fields = Selection(depth=selection.depth)
+        return self._step(index, selection, InPartition(self._action, index, fields.of), *arguments)
+
+
+@dataclass(frozen=True)
+class InPartition:
+    """A function on one partition, whose errors say which, and what is done with its result."""
+
+    function: Callable[..., Any]
+    index: int
+    afterwards: Callable[[Any], Any]
+
+    def __call__(self, *operands: Any) -> Any:
+        """Call both."""
+        try:
+            result = self.function(*operands)
+        except (IndexError, ValueError) as error:
+            error.add_note(f"Rows and lists are counted within partition {self.index}.")
+            raise
+        return self.afterwards(result)
+
+
+def on_device(call: Call) -> Call:
+    """Return the call that brings a call's chunk to the worker's device."""
+    if isinstance(call.function, InPartition):
+        return call
+    return call.then("upload", _upload, Fusion.ORIGIN)
+
+
+def _upload(chunk: Chunk) -> Chunk:
+    return chunk.to(settings.device())
+
+
+def _with_attrs_of(chunk: Chunk, labels: Chunk) -> Chunk:
+    return labels._like(chunk.values, chunk.ragged_shape.layers)

@@ -1,0 +1,74 @@
+"""The two kinds of collection, and what only one of them has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from dask.delayed import Delayed
+from numpy.typing import DTypeLike, NDArray
+
+from distrag.arrays import Chunk, Dense, Packed, packed
+from distrag.arrays.array_of_ragged import meta_row_splits
+from distrag.arrays.indices import axis_between, one_of
+from distrag.arrays.methods import RaggedMethods
+from distrag.arrays.shape import ONLY_RAGGED_AXES
+from distrag.arrays.steps import Effect, Step, padding
+from distrag.device import to_host
+from distrag.graph import calls, turning
+from distrag.graph.collection import Collection, collection_of
+from distrag.graph.selection import VALUES_ONLY
+
+
+class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
+    """A lazy `Ragged`. Readers, `from_ragged`, `from_map` and `from_zarr` make one."""
+
+    @classmethod
+    def from_padded(cls, padded: DenseCollection, lengths: Any, *, side: str = "right") -> Any:
+        """Drop the padding, which is on `side`, from lazy rows of the shape (length, ...)."""
+        if not isinstance(padded, DenseCollection):
+            raise TypeError(
+                f"Expected a DenseCollection, got {padded!r:.200}. See Ragged.from_padded."
+            )
+        lengths = lengths if isinstance(lengths, Collection) else Dense(lengths)
+        side = one_of(padding.SIDES, side, "side")
+        return padded._apply(Effect.ROWWISE, padding.from_padded, lengths, side=side)
+
+    def meta_row_splits(self, axis: int | None = None) -> NDArray[np.int64]:
+        """Return where each partition starts on `axis`, and where the last one ends.
+
+        With no axis, return the whole table: axes by partitions + 1. Unknown sizes are measured.
+        """
+        if axis is not None:
+            axis_between(axis, 0, self._schema.ragged_axes, ONLY_RAGGED_AXES)
+        return meta_row_splits(self._plan.size_table.tolist())[... if axis is None else axis]
+
+    def tot_size(self, axis: int) -> int:
+        """Return the number of items on `axis`, over all rows. Unknown sizes are measured."""
+        return int(self.meta_row_splits(axis)[-1])
+
+    def max_size(self, axis: int = 1) -> Any:
+        """Return the length of the longest list along `axis`, as a Dask array."""
+        return self.lengths(axis).max(initial=0)
+
+    def to_packed(self) -> list[Delayed]:
+        """Return each partition as a batch of time-major sequences on the host."""
+        packed.pack(self._meta)
+        return calls.to_delayed(self._plan.each("packed", _packed, VALUES_ONLY))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        raise TypeError("Ragged rows make no NumPy array. Use to_padded, or compute().values.")
+
+    def _transposed(self, step: Step) -> Any:
+        return collection_of(turning.transpose(self._plan, step, int(self.max_size().compute())))
+
+
+class DenseCollection(Collection, kind="dense"):
+    """A lazy array, partitioned by rows, such as one result for each row of another collection."""
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.compute(), dtype)
+
+
+def _packed(chunk: Chunk) -> Packed:
+    return Packed(*map(to_host, packed.pack(chunk)))

@@ -1,0 +1,71 @@
+"""Giving a collection other attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import Chunk, Dense, assemble
+from distrag.device import to_host
+from distrag.graph.calls import Call
+from distrag.graph.operands import Operands
+from distrag.graph.plan import Plan
+from distrag.graph.selection import Selection
+from distrag.store import Depth
+
+
+class Labelled(Plan):
+    """A plan with other attributes. Each new one is a plan of one value per row."""
+
+    def __init__(self, source: Plan, attrs: Mapping[str, Plan | Chunk | None]) -> None:
+        new = {name: attr for name, attr in attrs.items() if attr is not None}
+        operands = Operands([source, *new.values()])
+        self._source, *plans = operands.plans
+        self._new = dict(zip(new, plans, strict=True))
+        kept, *samples = operands.samples()
+        types = {name: attr for name, attr in kept.row_attrs.items() if name not in attrs}
+        types |= {name: _as_attr(name, sample) for name, sample in zip(new, samples, strict=True)}
+        schema = assemble(kept.values, kept.ragged_shape.layers, types).schema
+        super().__init__(
+            source.name, (list(attrs), schema, operands.tokens), schema, self._source.sizes
+        )
+        self.lineage, self.is_summary = self._source.lineage, source.is_summary
+
+    def row_items(self, index: int) -> NDArray[Any]:
+        """Return the source's."""
+        return self._source.row_items(index)
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        wanted = selection.attrs_in(self.schema)
+        old, new = (
+            tuple(n for n in wanted if (n in self._new) == is_new) for is_new in (False, True)
+        )
+        if not new:
+            return self._source.call(index, replace(selection, row_attrs=old))
+        if selection.share:
+            return self._select_after(index, selection, selection.unshared)
+        # The values come on their own lane, which a new attribute may have been computed from.
+        values = self._source.call(index, replace(selection, row_attrs=()))
+        labels = self._source.call(index, replace(selection, depth=Depth.ATTRS, row_attrs=old))
+        attrs = [self._new[name].call(index, self._fields(name, selection)) for name in new]
+        return self._step(index, selection, _labelled, new, values, labels, *attrs)
+
+    def _fields(self, name: str, selection: Selection) -> Selection:
+        is_attr = self._new[name].schema.dense_shape == (0,)
+        return Selection(rows=selection.rows, row_attrs=None if is_attr else ())
+
+
+def _labelled(names: Sequence[str], chunk: Chunk, labels: Chunk, *new: Chunk) -> Chunk:
+    attrs = {name: _as_attr(name, attr) for name, attr in zip(names, new, strict=True)}
+    return assemble(chunk.values, chunk.ragged_shape.layers, {**labels.row_attrs, **attrs})
+
+
+def _as_attr(name: str, chunk: Chunk) -> NDArray[Any]:
+    """Return a chunk's values, or, if it has no channels, its attribute, which may be text."""
+    if chunk.shape[1:] == (0,) and name in chunk.row_attrs:
+        return chunk.row_attrs[name]
+    return Dense(np.empty(len(chunk)), row_attrs={name: to_host(chunk.values)}).row_attrs[name]

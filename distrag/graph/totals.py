@@ -1,0 +1,122 @@
+"""Lifting what needs all rows: each partition gives a small result, and these meet in few tasks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from distrag.arrays import Chunk, empty_chunk, join
+from distrag.arrays.steps import Fold, State, Step
+from distrag.device import to_host
+from distrag.graph import calls
+from distrag.graph.calls import Call, External, Fusion
+from distrag.graph.derived import Derived, InPartition, on_device
+from distrag.graph.operands import Operands, Pending
+from distrag.graph.plan import Plan
+from distrag.graph.selection import VALUES_ONLY, Selection
+from distrag.graph.tokens import token_of
+
+
+class Total(da.Array):
+    """A Dask array of one block, whose graph is not to be optimised again."""
+
+    _source: tuple[str, Call]
+
+    @classmethod
+    def of(cls, call: Call, shape: Sequence[float], dtype: np.dtype[Any]) -> Total:
+        """Wrap a call whose key ends in a 0 for each axis."""
+        ((name, *_),) = calls.dask_keys([call])
+        graph, meta = calls.lower([call], share_origins=True), np.empty((0,) * len(shape), dtype)
+        total: Total = cls(graph, name, [(size,) for size in shape], meta=meta)
+        total._source = name, call
+        return total
+
+    @property
+    def call(self) -> Call | None:
+        """The call that gives the array, unless it has been assigned to."""
+        name, call = self._source
+        return call if name == self.name else None
+
+    def compute(self, **options: Any) -> Any:
+        """Compute it alone, and so with one task for each partition."""
+        if self.call is None or options.keys() - {"scheduler"}:
+            return da.Array.compute(self, **options)
+        return calls.run([self.call], **options)[0]
+
+    def __dask_optimize__(self, graph: Any, keys: Any, **options: Any) -> Any:
+        # Dask's own would fuse a read into its reduction, where no other collection can share it.
+        return graph
+
+
+def fold(action: Fold, given: Sequence[Any]) -> Pending:
+    """Plan the state of all rows."""
+    operands = Operands(given)
+    name, token = f"{operands.first.name}-{action.__name__}", token_of(action, operands.tokens)
+    leaves = [
+        Call(
+            (name, token, index),
+            InPartition(action.start, index, _on_host),
+            tuple(operands.arguments(index, VALUES_ONLY, wrap=on_device)),
+            Fusion.NEVER,
+        )
+        for index in range(operands.first.npartitions)
+    ]
+    return Pending(
+        calls.merge_tree(leaves, ("merge", token), action.merge), action.start(*operands.samples())
+    )
+
+
+def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total:
+    """Plan the array ``function(state, *options)``."""
+    sample = function(state.sample, *options)
+    # The state of no rows has one entry, or else one for each of however many groups there are.
+    shape = sample.shape if len(state.sample[0]) else (np.nan, *sample.shape[1:])
+    key = ("total", token_of(state.call.key, function, options), *[0] * len(shape))
+    return Total.of(Call(key, function, (state.call, *options)), shape, sample.dtype)
+
+
+def as_operand(array: da.Array) -> Pending:
+    """Plan a Dask array as one block, which every partition gets."""
+    sample = np.broadcast_to(np.ones((), array.dtype), array.shape)
+    if isinstance(array, Total) and array.call is not None:
+        return Pending(array.call, sample)
+    whole = array.rechunk(-1)
+    block = External((whole.name, *[0] * whole.ndim), whole.dask)
+    return Pending(Call(("operand", whole.name), to_host, (block,)), sample)
+
+
+class AcrossRows(Plan):
+    """A step that compares all rows. It runs once, on their digests, and gives each a result."""
+
+    def __init__(self, source: Plan, step: Step, digest: Step) -> None:
+        digests = Derived(digest, [source])
+        schema = step(empty_chunk(digests.schema)).schema.without_attrs()
+        sizes = source.sizes.of_the_same_rows(schema)
+        super().__init__(digests.name, (digests.token, step), schema, sizes)
+        self.lineage = source.lineage
+        parts = [call.as_task() for call in digests.each("host", _chunk_on_host, VALUES_ONLY)]
+        self._results = Call(("compare", self.token), _compared, (step, *parts), Fusion.BARRIER)
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        return self._step(index, selection, _own_result, self._results, index, selection)
+
+
+def _on_host(state: State) -> State:
+    return tuple(map(to_host, state))
+
+
+def _chunk_on_host(chunk: Chunk) -> Chunk:
+    return chunk.to("cpu")
+
+
+def _compared(step: Step, *parts: Chunk) -> list[Chunk]:
+    results, cuts = step(join(parts)), itertools.accumulate(map(len, parts), initial=0)
+    return [results._rows(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
+
+
+def _own_result(results: Sequence[Chunk], index: int, selection: Selection) -> Chunk:
+    return selection.of(results[index])
