@@ -33,6 +33,20 @@ def nested(seed, ragged_axes, rows):
     return [full, *make(ragged_axes + 1, rows - 1)]
 
 
+def ragged(seed, ragged_axes=1, frame=(), dtype="float32", rows=9):
+    """Return keyed rows with empty lists at every depth, one huge list among tiny ones, and ties."""
+    rng, layers, size = np.random.default_rng(seed), [], rows
+    for axis in range(1, ragged_axes + 1):
+        lengths = rng.integers(-1, 5, size).clip(0)
+        lengths[rng.integers(size)] = 70 if axis == ragged_axes else 6
+        layers.append(np.cumsum([0, *lengths]))
+        size = layers[-1][-1]
+    values = rng.integers(-20, 20, (size, *frame))
+    values = values / 4 if np.dtype(dtype).kind in "fc" else values
+    attrs = {"key": [f"row {row}" for row in range(rows)], "speaker": rng.integers(0, 3, rows)}
+    return dr.Ragged(values.astype(dtype), layers, row_attrs=attrs)
+
+
 def smallest_positive(dtype, device):
     """CuPy compiles every kernel to take a subnormal float32 for zero."""
     limits = np.finfo(dtype)

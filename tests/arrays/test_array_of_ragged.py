@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -5,18 +7,40 @@ import distrag as dr
 from tests.samples import attrs_of, keyed, nested
 
 
-def test_offsets_of_three_sources(device):
+@pytest.mark.parametrize("shapes_alone", [False, True])
+def test_three_sources(device, shapes_alone):
     first = dr.Ragged.from_nested([[[1, 2], []], [], [[3]]]).to(device)
     last = dr.Ragged.from_nested([[[], [4, 5, 6]], [[7]]]).to(device)
-    sources = dr.ArrayOfRagged([first, first[:0], last])
+    sources = dr.ArrayOfRagged(
+        r.ragged_shape if shapes_alone else r for r in (first, first[:0], last)
+    )
+
+    def lists(arrays):
+        return [array.tolist() for array in arrays]
+
+    assert lists(sources.row_splits(1)) == [[0, 2, 2, 3], [0], [0, 2, 3]]
+    assert lists(sources.row_splits(2)) == [[0, 2, 2, 3], [0], [0, 0, 3, 4]]
+    assert lists(sources.row_ids(1)) == [[0, 0, 2], [], [0, 0, 1]]
+    assert lists(sources.row_ids(2)) == [[0, 0, 2], [], [1, 1, 1, 2]]
     table = [[0, 3, 3, 5], [0, 3, 3, 6], [0, 3, 3, 7]]
-    assert [sources.meta_row_splits(axis).tolist() for axis in range(3)] == table
-    assert sources.meta_row_splits().tolist() == table
-    assert sources.offsets().tolist() == [[0, 1, 2, 3], *table]
-    assert sources.offsets().dtype == np.int64
-    assert sources.meta_row_ids(1).tolist() == [0, 0, 0, 2, 2, 2]
+    assert (
+        lists(map(sources.meta_row_splits, range(3))) == sources.meta_row_splits().tolist() == table
+    )
+    assert (sources.offsets().tolist(), sources.offsets().dtype) == (
+        [[0, 1, 2, 3], *table],
+        np.int64,
+    )
+    assert lists(map(sources.meta_row_ids, range(3))) == [[0, 0, 0, *[2] * n] for n in (2, 3, 4)]
     assert [sources.tot_size(axis) for axis in range(3)] == [5, 6, 7]
-    assert dr.concatenate(sources).row_splits(2).tolist() == [0, 2, 2, 3, 3, 6, 7]
+
+    layers = [[0, 2, 2, 3, 5, 6], [0, 2, 2, 3, 3, 6, 7]]
+    joined, joined_map = dr.concatenate(sources, return_merge_map=True)
+    stacked, stacked_map = dr.stack(pickle.loads(pickle.dumps(sources)), return_merge_map=True)
+    assert lists(map(joined.row_splits, (1, 2))) == layers
+    assert lists(map(joined.row_ids, (1, 2))) == [[0, 0, 2, 3, 3, 4], [0, 0, 2, 4, 4, 4, 5]]
+    assert lists(map(stacked.row_splits, (1, 2, 3))) == [table[0], *layers]
+    assert joined_map.tolist() == stacked_map.tolist() == [0, 3, 6, 2, 5, 8, 11]
+    assert shapes_alone or joined.values.tolist() == stacked.values.tolist() == list(range(1, 8))
 
 
 @pytest.mark.parametrize("ragged_axes", [1, 2, 3])

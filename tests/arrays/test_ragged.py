@@ -5,15 +5,11 @@ import pytest
 
 import distrag as dr
 from distrag.device import device_of, to_device, to_host
-from tests import oracles
 from tests.samples import (
-    assert_close,
     assert_same,
     attrs_of,
     keyed,
     nested,
-    series,
-    smallest_positive,
 )
 
 
@@ -69,38 +65,25 @@ def test_big_endian_values_and_object_attributes_are_converted():
     assert (r.dtype, r.tolist(), r.row_attrs["key"].dtype) == (np.float32, [[1, 2]], "U1")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("frame", [(), (3,), (80,), (300,), (2, 5)])
-def test_standardize(device, frame, dtype):
-    rows = series(1, [0, 1, 2, 255, 256, 257, 0, 1000, 0], frame, dtype)
-    rows += [np.full((7, *frame), 0.1, dtype), series(2, [50], frame, dtype)[0] + 1000]
-    r = dr.Ragged.from_rows(rows).to(device)
-    result = r.standardize()
-    assert (result.dtype, result.device) == (dtype, device)
-    expected = np.concatenate([oracles.standardize(row) for row in rows])
-    assert_close(result.values, expected, atol=1e-10)
-    assert not result[9].any()
-    assert np.array_equal(to_host(r.values), np.concatenate(rows))
+def test_row_ids_and_lengths_make_shapes(device):
+    shape = dr.RaggedShape.from_row_ids(to_device(np.array([0, 0, 2]), device), rows=5)
+    assert (shape.row_splits().tolist(), shape.device) == ([0, 2, 2, 3, 3, 3], device)
+    assert shape == dr.RaggedShape.from_lengths([2, 0, 1, 0, 0])
+    assert shape != dr.RaggedShape.from_lengths([2, 1, 0, 0, 0])
+    assert (shape.row_ids().tolist(), shape.max_size()) == ([0, 0, 2], 2)
+    assert dr.RaggedShape.from_row_ids([]).sizes == (0, 0)
+    nested = shape.compose(dr.RaggedShape.from_lengths([4, 0, 1]))
+    assert [nested.remove_axis(axis).lengths().tolist() for axis in range(3)] == [
+        [4, 0, 1],
+        [4, 0, 1, 0, 0],
+        [2, 0, 1, 0, 0],
+    ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_standardize_near_the_limits(device, dtype):
-    signs = np.array([-1, 1, -1, 1], dtype)
-    rows = [signs * np.finfo(dtype).max, signs * smallest_positive(dtype, device)]
-    assert_close(dr.Ragged.from_rows(rows).to(device).standardize().values, [*signs, *signs])
-
-
-def test_standardize_spans_inner_axes_and_contains_nan(device):
-    r = dr.Ragged.from_nested([[[1.0], [], [3.0]], [[np.nan, 1.0]], [[np.inf], [2.0]], [[5.0]]])
-    assert_close(r.to(device).standardize().values, [-1, 1, *[np.nan] * 4, 0])
-
-
-@pytest.mark.parametrize(
-    ("dtype", "result"), [("int16", "float32"), ("int64", "float64"), ("float16", "float32")]
-)
-def test_standardize_promotes(device, dtype, result):
-    r = dr.Ragged.from_nested([[2, 4]], dtype=dtype).to(device).standardize()
-    assert (r.dtype, r.tolist()) == (result, [[-1, 1]])
+def test_equals_compares_lists_and_values(device):
+    r = dr.Ragged.from_nested([[1.0, np.nan], []]).to(device)
+    assert r.equals(r.to("cpu"))
+    assert not any(map(r.equals, [r + 1, r[::-1], r[..., None], r.tolist()]))
 
 
 @pytest.mark.parametrize(
@@ -128,6 +111,10 @@ def test_bad_splits(device, splits, error, message):
         (lambda: dr.Ragged([1], [0, 1], row_attrs={"k": [None]}), TypeError, "all strings"),
         (lambda: dr.Ragged.from_nested([[1, [2]]]), ValueError, "same depth"),
         (lambda: dr.Ragged.from_rows([np.ones((3, 5)), np.ones((3, 6))]), ValueError, "Transpose"),
+        (lambda: dr.RaggedShape.from_row_ids([0, 2, 1]), ValueError, "entry 2 is 1, below 2"),
+        (lambda: dr.RaggedShape.from_row_ids([-1]), ValueError, "rise from 0"),
+        (lambda: dr.RaggedShape.from_row_ids([3], rows=2), ValueError, "at least 4, got 2"),
+        (lambda: dr.RaggedShape.from_lengths([1, -1]), ValueError, "row 1 has -1"),
         (lambda: keyed(0, 3)[3], IndexError, "out of range for 3 rows"),
         (lambda: keyed(0, 3)["a"], TypeError, "integer or a slice"),
         (lambda: keyed(0, 3).row_splits(2), ValueError, "Expected axis 1, got 2"),

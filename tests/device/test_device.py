@@ -6,7 +6,7 @@ import pytest
 
 import distrag as dr
 from distrag.device import cores, placement, resolve_device, to_device
-from distrag.kernels.segments import cuda
+from distrag.kernels.gather import cuda
 from tests.samples import keyed
 
 
@@ -42,14 +42,15 @@ def test_kernels_keep_to_one_core_inside_a_task():
 @pytest.mark.parametrize(
     ("name", "value", "error", "message"),
     [
-        ("frames", lambda good: good.astype("float64"), TypeError, "must be float32"),
-        ("frames", lambda good: good[::2], TypeError, "C-contiguous"),
-        ("frames", lambda good: good.get(), TypeError, "CuPy array"),
-        ("channels", lambda good: np.int64(2**31), OverflowError, "int32"),
+        ("starts", lambda good: good.astype("int32"), TypeError, "must be int64"),
+        ("splits", lambda good: good[::-1], TypeError, "C-contiguous"),
+        ("starts", lambda good: good.get(), TypeError, "CuPy array"),
+        ("span", lambda good: np.int64(2**31), OverflowError, "int32"),
     ],
 )
 def test_the_launcher_holds_arguments_to_the_source(name, value, error, message):
-    frames, splits = to_device(np.ones(4, np.float32), "cuda"), to_device(np.array([0, 4]), "cuda")
-    arguments = {"frames": frames, "row_splits": splits, "rows": 1, "channels": 1, "out": frames}
+    starts, splits, out = (to_device(np.array(a), "cuda") for a in ([7], [0, 2], [0, 0]))
+    arguments = {"starts": starts, "splits": splits, "out": out}
+    arguments |= {"runs": 1, "step": 1, "items": 2, "span": 32}
     with pytest.raises(error, match=message):
-        next(cuda.instances()).launch(1, 256, **{**arguments, name: value(arguments[name])})
+        cuda._POSITIONS.launch(1, 32, **{**arguments, name: value(arguments[name])})

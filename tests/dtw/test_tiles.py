@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.dtw import tiles, tiling
+from distrag.dtw import tiling
+from distrag.graph import calls
 from tests import oracles
 from tests.samples import assert_close, attrs_of, keyed, series
 
 
 @pytest.fixture(params=[1, 7, 60])
 def tile_count(request, monkeypatch):
-    monkeypatch.setattr(tiles, "_MERGE_FAN_IN", 3)
+    monkeypatch.setattr(calls, "MERGE_FAN_IN", 3)
     for module in (tiles, tiling):
         monkeypatch.setattr(module, "tile_count", lambda work: request.param)
 
