@@ -25,7 +25,7 @@ lint: $(VENV)/lint$(CUDA).installed
 	$(BIN)/python .ci/compile_kernels.py
 
 # The peers cap Numba and NumPy, so they get an environment of their own.
-bench: $(VENV)-bench/installed  ## make bench [ARGS=cpu]
+bench: $(VENV)-bench/installed  ## make bench [ARGS=dtw-cpu]
 	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
 
 $(VENV)/%$(CUDA).installed: pyproject.toml constraints.txt | $(BIN)/python

@@ -4,22 +4,24 @@ import argparse
 
 import dask
 
-from benchmarks import cluster, dtw
+from benchmarks import cluster, dtw, pipeline, ragged
 from benchmarks.measure import HEADER, hardware
 from distrag.device import resolve_device
 
 SUITES = {
-    "gpu": ("cuda", dtw.on_the_gpu),
-    "cpu": ("cpu", dtw.on_one_core),
+    "dtw-gpu": ("cuda", dtw.on_the_gpu),
+    "dtw-cpu": ("cpu", dtw.on_one_core),
     "cluster": ("auto", cluster.knn_from_a_store),
     "workers": ("auto", cluster.two_workers),
+    "ragged": ("cuda", ragged.on_the_gpu),
+    "pipeline": ("cpu", pipeline.beside_awkward),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"among {', '.join(SUITES)}")
     has_gpu = resolve_device("auto") == "cuda"
-    names = parser.parse_args().suites or [name for name in SUITES if has_gpu or name != "gpu"]
+    names = parser.parse_args().suites or [n for n in SUITES if has_gpu or SUITES[n][0] != "cuda"]
     if unknown := set(names) - set(SUITES):
         parser.error(f"unknown suites: {', '.join(unknown)}")
     print(hardware(has_gpu), HEADER, sep="\n\n")

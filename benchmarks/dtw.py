@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import distrag as dr
-from benchmarks import peers
+from benchmarks import dtw_peers as peers
 from benchmarks.measure import Row, cells, check_entries, gpu_limit, random_rows, timed
 from distrag.device import single_core
 

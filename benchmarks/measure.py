@@ -1,5 +1,6 @@
 """Inputs, timing and the table."""
 
+import functools
 import os
 import platform
 import re
@@ -17,12 +18,22 @@ from distrag.device import to_host
 from tests import oracles
 
 RUNS = 5
-HEADER = "| Work | Seconds | Ours | Peer | Ratio | Limit |\n|---|---|---|---|---|---|"
+HEADER = "| Work | Time | Ours | Peer | Ratio | Limit |\n|---|---|---|---|---|---|"
+
+
+def cups(rate: float) -> str:
+    """Write a rate in cell updates a second."""
+    return f"{rate / 1e12:.3g} TCUPS" if rate >= 5e10 else f"{rate / 1e9:.3g} GCUPS"
+
+
+def gigabytes(rate: float) -> str:
+    """Write a rate in bytes a second."""
+    return f"{rate / 1e9:{',.0f' if rate >= 1e11 else '.3g'}} GB/s"
 
 
 @dataclass
 class Row:
-    """One line of the table. Rates are in cells a second."""
+    """One line of the table."""
 
     work: str
     seconds: float
@@ -30,21 +41,16 @@ class Row:
     peer: str
     peer_rate: float | None
     limit: float | None = None
+    unit: Callable[[float], str] = cups
 
     def __str__(self) -> str:
         peer, ratio = f"{self.peer}: not installed", ""
         if self.peer_rate:
-            peer = f"{self.peer}: {cups(self.peer_rate)}"
+            peer = f"{self.peer}: {self.unit(self.peer_rate)}"
             ratio = f"{self.rate / self.peer_rate:,.2f}x"
-        limit = cups(self.limit) if self.limit else ""
-        return (
-            f"| {self.work} | {self.seconds:.2f} | {cups(self.rate)} | {peer} | {ratio} | {limit} |"
-        )
-
-
-def cups(rate: float) -> str:
-    """Write a rate in cell updates a second."""
-    return f"{rate / 1e12:.3g} TCUPS" if rate >= 5e10 else f"{rate / 1e9:.3g} GCUPS"
+        limit = f"{self.rate / self.limit:.0%} of {self.unit(self.limit)}" if self.limit else ""
+        took = f"{self.seconds:.2f} s" if self.seconds >= 0.1 else f"{self.seconds * 1e3:.3g} ms"
+        return f"| {self.work} | {took} | {self.unit(self.rate)} | {peer} | {ratio} | {limit} |"
 
 
 def random_rows(seed: int, rows: int, lengths: tuple[int, int], channels: int = 1) -> dr.Ragged:
@@ -59,16 +65,54 @@ def cells(x: dr.Ragged, y: dr.Ragged) -> int:
     return len(x.values) * len(y.values)
 
 
-def timed(run: Callable[[], Any], before: Callable[[], Any] = lambda: None) -> tuple[float, Any]:
+def timed(
+    run: Callable[[], Any], before: Callable[[], Any] = lambda: None, runs: int = RUNS
+) -> tuple[float, Any]:
     """Return the median time of warm runs, and the last one's result."""
     run()
     seconds = []
-    for _ in range(RUNS):
+    for _ in range(runs):
+        result = None  # freed before the clock starts
         before()
         started = time.perf_counter()
         result = run()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds), result
+
+
+def timed_on_gpu(run: Callable[[], Any]) -> tuple[float, Any]:
+    """Time a short call from an idle GPU until the GPU is idle again."""
+    import cupy
+
+    wait = cupy.cuda.runtime.deviceSynchronize
+
+    def finished() -> Any:
+        result = run()
+        wait()
+        return result
+
+    return timed(finished, before=wait, runs=3 * RUNS)
+
+
+def copy_rate() -> float:
+    """Return the bytes read plus written each second by a copy within the GPU."""
+    import cupy
+
+    source = cupy.random.random(1 << 29, np.float32)
+    return 2 * source.nbytes / timed_on_gpu(source.copy)[0]
+
+
+def if_installed(rate: Callable[..., float]) -> Callable[..., float | None]:
+    """Make a peer's benchmark return None if the peer does not import."""
+
+    @functools.wraps(rate)
+    def optional(*arguments: object, **options: object) -> float | None:
+        try:
+            return rate(*arguments, **options)
+        except ImportError:
+            return None
+
+    return optional
 
 
 def check_entries(matrix: Any, x: dr.Ragged, y: dr.Ragged) -> None:

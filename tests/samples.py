@@ -34,7 +34,7 @@ def nested(seed, ragged_axes, rows):
 
 
 def ragged(seed, ragged_axes=1, frame=(), dtype="float32", rows=9):
-    """Return keyed rows with empty lists at every depth, one huge list among tiny ones, and ties."""
+    """Return keyed rows with empty lists at every depth, a huge list among tiny ones, and ties."""
     rng, layers, size = np.random.default_rng(seed), [], rows
     for axis in range(1, ragged_axes + 1):
         lengths = rng.integers(-1, 5, size).clip(0)

@@ -106,6 +106,24 @@ def test_persisted_partitions_stay_on_the_device_and_move_between_workers(client
     np.testing.assert_array_equal(matrix.compute(), dr.dtw.cdist(r, r))
 
 
+def test_the_toolkit_gives_what_it_gives_in_memory(client):
+    r = keyed(5, 60, frame=(3,)).with_row_attrs(speaker=np.arange(60) % 4)
+    x = dr.from_ragged(r, npartitions=5).to_zarr("x.zarr")
+
+    def job(rows):
+        kept = rows[rows.max(axis=(1, 2)) > 1].standardize(by="speaker")
+        return dr.concatenate([kept[[7, 0, 7]], (rows - rows.mean(axis=(0, 1))).unique()])
+
+    actual, expected = job(x), job(r)
+    assert_same(actual.compute()[:, :0], expected[:, :0])
+    assert_close(np.concatenate(list(actual)), expected.values, atol=1e-6)
+    totals = dask.compute(x.var(), x.argmax(), x.groupby("speaker").mean())
+    for total, known in zip(
+        totals, (r.var(), r.argmax(), r.groupby("speaker").mean()), strict=True
+    ):
+        assert_close(total, known)
+
+
 def test_the_clients_device_setting_travels_in_the_task(client, device):
     def on_gpu(part):
         return np.full(len(part), part.device == "cuda")

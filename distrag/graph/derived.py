@@ -46,11 +46,10 @@ class Derived(Plan):
             p.is_summary for p in self._operands.plans
         )
 
-    def row_items(self, index: int) -> NDArray[Any]:
-        """Return the first operand's, if the step leaves them as they are."""
+    def _row_items(self, index: int) -> NDArray[Any]:
         if self._action.effect is Effect.VALUES:
             return self._operands.first.row_items(index)
-        return super().row_items(index)
+        return super()._row_items(index)
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         effect, first = self._action.effect, self._operands.first

@@ -35,8 +35,7 @@ class Labelled(Plan):
         )
         self.lineage, self.is_summary = self._source.lineage, source.is_summary
 
-    def row_items(self, index: int) -> NDArray[Any]:
-        """Return the source's."""
+    def _row_items(self, index: int) -> NDArray[Any]:
         return self._source.row_items(index)
 
     def _make_call(self, index: int, selection: Selection) -> Call:

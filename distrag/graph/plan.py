@@ -5,9 +5,11 @@ from __future__ import annotations
 import abc
 import functools
 import re
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from dask.base import tokenize
@@ -23,7 +25,12 @@ from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Selection
 from distrag.graph.tokens import token_of
 from distrag.kernels.gather import lengths_to_splits
 
+Result = TypeVar("Result")
+
 _MOST_WORDS_IN_A_NAME = 5
+_MOST_PLANS_ON_A_STACK = 64
+
+_stack = threading.local()
 
 
 @dataclass(frozen=True)
@@ -101,15 +108,14 @@ class Plan(abc.ABC):
 
         The plan must be `resolved`.
         """
-        rows = int(self.divisions[index + 1] - self.divisions[index])
-        return np.full(rows, self.sizes.items[index] / max(rows, 1))
+        return _descend(self._row_items, index)
 
     def call(self, index: int, selection: Selection = EVERYTHING) -> Call:
         """Return the call that makes a selection of one partition, on either device."""
         if selection.row_attrs == tuple(dict(self.schema.row_attrs)):
             selection = replace(selection, row_attrs=None)  # one key for one result
         if (index, selection) not in self._calls:
-            self._calls[index, selection] = self._make_call(index, selection)
+            self._calls[index, selection] = _descend(self._make_call, index, selection)
         return self._calls[index, selection]
 
     def each(
@@ -124,6 +130,10 @@ class Plan(abc.ABC):
 
     @abc.abstractmethod
     def _make_call(self, index: int, selection: Selection) -> Call: ...
+
+    def _row_items(self, index: int) -> NDArray[Any]:
+        rows = int(self.divisions[index + 1] - self.divisions[index])
+        return np.full(rows, self.sizes.items[index] / max(rows, 1))
 
     def _step(
         self, index: int, selection: Selection, function: Callable[..., Any], *arguments: Any
@@ -167,8 +177,7 @@ class InMemory(Opaque):
         super().__init__(name, identity, chunks[0].schema, sizes, recipes, Fusion.UNLESS_SHARED)
         self._chunks = chunks
 
-    def row_items(self, index: int) -> NDArray[Any]:
-        """Return how long each row's values are."""
+    def _row_items(self, index: int) -> NDArray[Any]:
         return np.diff(to_host(self._chunks[index]._value_splits()))
 
 
@@ -191,6 +200,19 @@ class Resolved(Plan):
 def dashboard_name(function: Callable[..., Any]) -> str:
     """Name a function in words that Dask keeps when it groups tasks."""
     return "-".join(re.findall("[A-Za-z]+", funcname(function))) or "map"
+
+
+def _descend(method: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a method that calls its sources'. A long chain goes on in a thread, on a new stack."""
+    depth = getattr(_stack, "depth", 0)
+    if depth == _MOST_PLANS_ON_A_STACK:
+        with ThreadPoolExecutor(1, thread_name_prefix="distrag") as pool:
+            return pool.submit(method, *arguments).result()
+    _stack.depth = depth + 1
+    try:
+        return method(*arguments)
+    finally:
+        _stack.depth = depth
 
 
 def _sizes_of(chunk: Chunk) -> tuple[int, ...]:

@@ -75,8 +75,7 @@ class Regroup(Plan):
             repr([[(p.plan.lineage, *p[1:]) for p in group] for group in groups])
         )
 
-    def row_items(self, index: int) -> NDArray[Any]:
-        """Return the pieces'."""
+    def _row_items(self, index: int) -> NDArray[Any]:
         lengths = [
             plan.row_items(partition)[... if rows is None else numbers_of(rows)]
             for plan, partition, rows in self._groups[index]

@@ -25,10 +25,9 @@ class Stored(Plan):
         super().__init__("read", identity, manifest.schema, sizes)
         self._folder, self._parts = folder, manifest.parts
 
-    def row_items(self, index: int) -> NDArray[Any]:
-        """Return how long each row's values are."""
+    def _row_items(self, index: int) -> NDArray[Any]:
         if not self._parts or not self.schema.ragged_axes:
-            return super().row_items(index)
+            return super()._row_items(index)
         rows = _read(self._folder, self._parts[index], SHAPE_ONLY)
         return np.diff(np.asarray(rows._value_splits()))
 

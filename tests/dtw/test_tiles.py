@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.dtw import tiling
+from distrag.dtw import tiles, tiling
 from distrag.graph import calls
 from tests import oracles
 from tests.samples import assert_close, attrs_of, keyed, series

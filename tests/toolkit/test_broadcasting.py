@@ -87,7 +87,7 @@ def test_types_outputs_and_attributes(form):
     r = ragged(4, dtype="int16")
     x = form(r)
     assert [
-        y.dtype for y in (x + 1, x * 0.5, x + np.int32(1), x / x, np.sqrt(abs(x)), ~(x > 0))
+        y.dtype for y in (x + 1, x * 0.5, x + np.int32(1), x / 2, np.sqrt(abs(x)), ~(x > 0))
     ] == ["int16", "float64", "int32", "float64", "float32", "bool"]
     for result, expected in zip(divmod(x, 3), divmod(r.values, 3), strict=True):
         check(result, dr.Ragged(expected, r.ragged_shape).tolist())

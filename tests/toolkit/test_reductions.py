@@ -148,11 +148,11 @@ def test_variance_far_from_zero(form, dtype):
     x = form(dr.Ragged(values, [0, 10, 5000, 5000, 9000], row_attrs={"all": [0] * 4}))
     exact = values.astype(float) - 1e6
     rtol = 1e-7 if dtype == "float32" else 1e-10
-    results = [x.var(axis=1)[1], x.var(), x.groupby("all").var()[0]]
+    results = [x.var(axis=1)[1], x.var(), x.groupby("all").var()]
     for result, expected in zip(
         results, [exact[10:5000].var(), exact.var(), exact.var()], strict=True
     ):
-        np.testing.assert_allclose(float(computed(result)), expected, rtol=rtol)
+        np.testing.assert_allclose(computed(result).item(), expected, rtol=rtol)
 
 
 def test_float32_sums_do_not_drift_over_100_million_values(device):

@@ -1,26 +1,12 @@
-"""Other libraries' rates, in cells a second; None for one that is not installed."""
-
-import functools
-from collections.abc import Callable
+"""Other libraries' DTW rates, in cells a second; None for one that is not installed."""
 
 import numpy as np
 
 import distrag as dr
-from benchmarks.measure import cells, check_entries, timed
+from benchmarks.measure import cells, check_entries, if_installed, timed
 
 
-def _if_installed(rate: Callable[..., float]) -> Callable[..., float | None]:
-    @functools.wraps(rate)
-    def optional(*arguments: object, **options: object) -> float | None:
-        try:
-            return rate(*arguments, **options)
-        except ImportError:
-            return None
-
-    return optional
-
-
-@_if_installed
+@if_installed
 def dtaidistance(x: dr.Ragged, y: dr.Ragged, *, parallel: bool = False) -> float:
     """Time its C distance matrix, which takes only float64."""
     from dtaidistance import dtw, dtw_ndim
@@ -37,7 +23,7 @@ def dtaidistance(x: dr.Ragged, y: dr.Ragged, *, parallel: bool = False) -> float
     return cells(x, y) / seconds
 
 
-@_if_installed
+@if_installed
 def aeon(x: dr.Ragged, y: dr.Ragged) -> float:
     """Time its Numba distance matrix on one core."""
     from aeon.distances import dtw_pairwise_distance
@@ -48,7 +34,7 @@ def aeon(x: dr.Ragged, y: dr.Ragged) -> float:
     return cells(x, y) / seconds
 
 
-@_if_installed
+@if_installed
 def torch_costs(x: dr.Ragged, y: dr.Ragged) -> float:
     """Time ``torch.cdist`` between frames on the GPU: the local costs, with no recurrence."""
     import torch
