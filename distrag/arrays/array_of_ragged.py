@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,23 +33,23 @@ class ArrayOfRagged:
     """
 
     def __init__(self, sources: Iterable[Chunk] | Iterable[RaggedShape]) -> None:
-        # There may be many thousands of sources, so no Python code runs for each.
+        # There may be many thousands of sources, so no function is called for each.
         self._sources: tuple[Any, ...] = tuple(sources)
         self._has_values = _are_chunks(self._sources)
         self._shapes: Sequence[RaggedShape] = self._sources
         if self._has_values:
-            self._shapes = list(map(attrgetter("_shape"), self._sources))
-            values = list(map(attrgetter("_values"), self._sources))
-        layers = list(map(attrgetter("layers"), self._shapes))
-        homes = values if self._has_values else list(map(itemgetter(0), layers))
-        if not (len(set(map(len, layers))) == 1 and Table.fits(homes)):
-            _require_alike([_as_chunk(source) for source in self._sources])
-        self._home = homes[0]
-        self._table = meta_row_splits(list(map(attrgetter("sizes"), self._shapes)))
+            self._shapes = [source._shape for source in self._sources]
+            homes = [source._values for source in self._sources]
+        else:
+            homes = [shape.layers[0] for shape in self._shapes]
+        layers = [shape.layers for shape in self._shapes]
+        if len(set(map(len, layers))) > 1:
+            self._require_alike()
+        self._home, self._values = homes[0], Table(homes, self._require_alike)
+        self._layers = [Table([own[i] for own in layers]) for i in range(len(layers[0]))]
+        self._table = meta_row_splits([shape.sizes for shape in self._shapes])
         with using_device_of(self._home):
             self._offsets = to_device(self._table, self.device)
-        self._values = Table(values) if self._has_values else None
-        self._layers = [Table(list(map(itemgetter(i), layers))) for i in range(len(layers[0]))]
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -106,18 +105,29 @@ class ArrayOfRagged:
             table.join_splits(offsets[axis], offsets[axis + 1], sizes[axis])
             for axis, table in enumerate(self._layers)
         ]
-        if self._values is None:
+        if not self._has_values:
             return _as_chunk(RaggedShape._unchecked(layers, sizes[-1]))
         return assemble(self._values.concatenate(offsets[-1], sizes[-1]), layers, row_attrs)
 
     def _joined_attrs(self) -> dict[str, NDArray[Any]]:
-        attrs = list(map(attrgetter("_row_attrs"), self._sources)) if self._has_values else []
+        attrs = [source._row_attrs for source in self._sources] if self._has_values else []
         if not any(attrs):
             return {}
         schemas = [source.schema for source in self._sources]
         for index, schema in enumerate(schemas):
             schemas[0].require(schema, here="source 0", there=f"source {index}")
-        return {name: np.concatenate(list(map(itemgetter(name), attrs))) for name in attrs[0]}
+        return {name: np.concatenate([own[name] for own in attrs]) for name in attrs[0]}
+
+    def _require_alike(self) -> None:
+        chunks = [_as_chunk(source) for source in self._sources]
+        first = chunks[0].schema.without_attrs()
+        for index, chunk in enumerate(chunks):
+            first.require(chunk.schema.without_attrs(), here="source 0", there=f"source {index}")
+            if chunk.device != chunks[0].device:
+                raise ValueError(
+                    f"Expected the device of source 0, {chunks[0].device}, but source {index} is "
+                    f"on {chunk.device}. Move it with to('{chunks[0].device}')."
+                )
 
     def _check(self, axis: int) -> int:
         return axis_between(axis, 0, len(self._table) - 1, ONLY_RAGGED_AXES)
@@ -160,14 +170,3 @@ def _as_chunk(source: Chunk | RaggedShape) -> Chunk:
     with using_device_of(source.layers[0]):
         values = namespace(source.layers[0]).empty((source.sizes[-1], 0), bool)
     return assemble(values, source.layers, {})
-
-
-def _require_alike(chunks: Sequence[Chunk]) -> None:
-    first = chunks[0].schema.without_attrs()
-    for index, chunk in enumerate(chunks):
-        first.require(chunk.schema.without_attrs(), here="source 0", there=f"source {index}")
-        if chunk.device != chunks[0].device:
-            raise ValueError(
-                f"Expected the device of source 0, {chunks[0].device}, but source {index} is on "
-                f"{chunk.device}. Move it with to('{chunks[0].device}')."
-            )

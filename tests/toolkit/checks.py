@@ -22,6 +22,8 @@ def check(result, expected, attrs=None, dtype=None):
     whole = computed(result)
     assert_lists_close(whole.tolist(), expected)
     assert whole.dtype == result.dtype == (dtype or whole.dtype)
+    if isinstance(whole, dr.Ragged):  # tables of addresses rely on it
+        assert all(s.flags.c_contiguous and s.dtype == np.int64 for s in whole.ragged_shape.layers)
     if attrs is not None and hasattr(result, "row_attrs"):
         assert attrs_of(result) == attrs
         assert attrs_of(whole) == attrs if isinstance(whole, dr.Ragged) else True

@@ -5,9 +5,8 @@ An *item* is one entry of an array's first axis.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -95,17 +94,11 @@ class Runs:
 class Table:
     """Arrays of one type, item shape and device. On a GPU this is a table of their addresses."""
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
+    def __init__(self, arrays: Sequence[Array], check: Callable[[], None] | None = None) -> None:
+        """`check` is called if the arrays may differ. With none, they are alike and contiguous."""
         self._first = arrays[0]
         with twin_for(self._first, __name__) as twin:
-            self._table: Any = twin.table(arrays)
-
-    @staticmethod
-    def fits(arrays: Sequence[Array]) -> bool:
-        """Tell whether arrays are alike, with no Python code for each."""
-        channels = map(itemgetter(slice(1, None)), map(attrgetter("shape"), arrays))
-        kinds = map(type, arrays), map(attrgetter("dtype"), arrays), channels
-        return all(len(set(kind)) == 1 for kind in kinds)
+            self._table: Any = twin.table(arrays, check)
 
     def concatenate(self, offsets: Array, size: int) -> Array:
         """Join the arrays. `offsets` says where each begins in the result, and ends in `size`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -36,8 +36,12 @@ def gather(
     share_rows(lambda *rows: _gather(*arguments, step, width, target, *rows), splits, width)
 
 
-def table(arrays: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+def table(
+    arrays: Sequence[NDArray[Any]], check: Callable[[], None] | None
+) -> Sequence[NDArray[Any]]:
     """Return what `concatenate` and `join_splits` take."""
+    if check and len({(type(array), array.dtype, array.shape[1:]) for array in arrays}) > 1:
+        check()
     return arrays
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,7 @@ class Addresses:
     arrays: Sequence[Array]
     addresses: Array
     alignment: int
+    """A number that a power of two divides only if it divides every address."""
 
 
 def positions(starts: Array, splits: Array, step: int, out: Array) -> None:
@@ -48,19 +48,16 @@ def gather(source: Array, starts: Array, splits: Array | None, step: int, out: A
     _copy(out, source.data.ptr, source.strides[0], source=source, table=None, **runs)
 
 
-def table(arrays: Sequence[Array]) -> Addresses:
+def table(arrays: Sequence[Array], check: Callable[[], None] | None) -> Addresses:
     """Return what `concatenate` and `join_splits` take."""
-    xp, first = namespace(arrays[0]), arrays[0]
-    sizes = (*first.shape[1:], first.itemsize)
-    contiguous = tuple(math.prod(sizes[axis:]) for axis in range(first.ndim))
-    # There may be many thousands of arrays, so no Python code runs for each.
-    if set(map(attrgetter("strides"), arrays)) != {contiguous}:
-        arrays = [xp.ascontiguousarray(array) for array in arrays]
-    pointers = list(map(attrgetter("data"), arrays))
-    if len(gpus := set(map(attrgetter("device_id"), pointers))) > 1:
-        raise ValueError(f"Expected sources on one GPU, got some on each of {sorted(gpus)}.")
-    addresses = np.fromiter(map(attrgetter("ptr"), pointers), np.uint64, len(arrays))
-    return Addresses(arrays, xp.asarray(addresses), int(np.gcd.reduce(addresses)))
+    xp = namespace(arrays[0])
+    if check and len(found := _addresses_if_like_the_first(arrays)) < len(arrays):
+        check()
+        if len(gpus := {array.data.device_id for array in arrays}) > 1:
+            raise ValueError(f"Expected sources on one GPU, got some on each of {sorted(gpus)}.")
+        return table([xp.ascontiguousarray(array) for array in arrays], None)
+    addresses = np.array(found if check else [array.data.ptr for array in arrays], np.int64)
+    return Addresses(arrays, xp.asarray(addresses), int(np.bitwise_or.reduce(addresses)))
 
 
 def concatenate(table: Addresses, offsets: Array, out: Array) -> None:
@@ -102,3 +99,19 @@ def _copy(out: Array, alignment: int, stride_bytes: int, **arguments: Any) -> No
         width=item_bytes // word,
         out=out,
     )
+
+
+def _addresses_if_like_the_first(arrays: Sequence[Array]) -> list[int]:
+    """List those of the contiguous arrays. This loop is most of the time that a stack takes."""
+    first = arrays[0]
+    kind, dtype, channels, gpu = type(first), first.dtype, first.shape[1:], first.data.device_id
+    strides = tuple(math.prod(channels[axis:]) * dtype.itemsize for axis in range(first.ndim))
+    return [
+        data.ptr
+        for array in arrays
+        if type(array) is kind
+        and array.dtype is dtype
+        and array.strides == strides
+        and (not channels or array.shape[1:] == channels)
+        and (data := array.data).device_id == gpu
+    ]

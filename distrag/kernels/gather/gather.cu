@@ -39,7 +39,7 @@ constexpr int BATCH = sizeof(Word) == 16 ? 4 : 8;
 
 // An item is `width` words, and the source's items lie `stride` words apart.
 template <class Word>
-__global__ void gather(const void* source, const uint64* __restrict__ table, int64 stride,
+__global__ void gather(const void* source, const int64* __restrict__ table, int64 stride,
                        const int64* __restrict__ starts, const int64* __restrict__ splits,
                        int64 runs, int64 step, int64 items, int width, int span, void* out) {
   const Word* const words = static_cast<const Word*>(source);
@@ -66,8 +66,7 @@ __global__ void positions(const Index* __restrict__ starts, const int64* __restr
 
 // Joins the row splits in a table, less their leading zeros.
 template <class Index>
-__global__ void join_splits(const uint64* __restrict__ table,
-                            const int64* __restrict__ list_offsets,
+__global__ void join_splits(const int64* __restrict__ table, const int64* __restrict__ list_offsets,
                             const int64* __restrict__ item_offsets, int64 sources, int64 lists,
                             int span, Index* __restrict__ ends) {
   fill<4>(ends, lists, 1, span, list_offsets, sources,

@@ -130,6 +130,21 @@ def _extreme_at(
                     out[row, c], positions[row, c] = frames[i, c], i - start
 
 
+@_summing
+def _deviations(line: NDArray[Any], origin: float) -> tuple[float, float]:
+    total = squares = 0.0
+    for i in range(len(line)):
+        deviation = _minus(line[i], origin)
+        total += deviation
+        squares += deviation * deviation
+    return total, squares
+
+
+@numba.njit(fastmath=False)
+def _minus(value: Any, origin: float) -> Any:
+    return value - origin  # apart, so that it is not reordered with the sums
+
+
 @_exact
 def _moments(
     frames: NDArray[Any],
@@ -138,7 +153,7 @@ def _moments(
     means: NDArray[np.float64],
     spreads: NDArray[np.float64],
 ) -> None:
-    channels = frames.shape[1]
+    channels, flat = frames.shape[1], frames.reshape(-1)
     origin, sums, squares = np.zeros(channels), np.empty(channels), np.empty(channels)
     for row in range(len(splits) - 1):
         start, stop = splits[row], splits[row + 1]
@@ -148,11 +163,14 @@ def _moments(
             else:
                 origin[c] = origins[row, c]
             sums[c] = squares[c] = 0
-        for i in range(start, stop):
-            for c in range(channels):
-                deviation = frames[i, c] - origin[c]
-                sums[c] += deviation
-                squares[c] += deviation * deviation
+        if channels == 1:
+            sums[0], squares[0] = _deviations(flat[start:stop], origin[0])
+        else:
+            for i in range(start, stop):
+                for c in range(channels):
+                    deviation = frames[i, c] - origin[c]
+                    sums[c] += deviation
+                    squares[c] += deviation * deviation
         for c in range(channels):
             shift = sums[c] / max(stop - start, 1)
             spread = squares[c] - shift * sums[c]
