@@ -98,8 +98,10 @@ def copy_rate() -> float:
     """Return the bytes read plus written each second by a copy within the GPU."""
     import cupy
 
-    source = cupy.random.random(1 << 29, np.float32)
-    return 2 * source.nbytes / timed_on_gpu(source.copy)[0]
+    source = cupy.random.random(1 << 30, np.float32)
+    target = cupy.empty_like(source)
+    seconds, _ = timed_on_gpu(lambda: target.data.copy_from_device(source.data, source.nbytes))
+    return 2 * source.nbytes / seconds
 
 
 def if_installed(rate: Callable[..., float]) -> Callable[..., float | None]:

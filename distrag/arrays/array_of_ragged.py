@@ -42,12 +42,14 @@ class ArrayOfRagged:
             homes = [source._values for source in self._sources]
         else:
             homes = [shape.layers[0] for shape in self._shapes]
-        layers = [shape.layers for shape in self._shapes]
-        if len(set(map(len, layers))) > 1:
+        sizes = [shape.sizes for shape in self._shapes]
+        if len(set(map(len, sizes))) > 1:
             self._require_alike()
         self._home, self._values = homes[0], Table(homes, self._require_alike)
-        self._layers = [Table([own[i] for own in layers]) for i in range(len(layers[0]))]
-        self._table = meta_row_splits([shape.sizes for shape in self._shapes])
+        self._layers = [
+            Table([shape.layers[i] for shape in self._shapes]) for i in range(len(sizes[0]) - 1)
+        ]
+        self._table = meta_row_splits(sizes)
         with using_device_of(self._home):
             self._offsets = to_device(self._table, self.device)
 
@@ -101,13 +103,15 @@ class ArrayOfRagged:
     def _joined(self, row_attrs: dict[str, NDArray[Any]]) -> Chunk:
         """Copy all rows into one chunk. Shapes get values with no channels."""
         offsets, sizes = self._offsets, self._table[:, -1].tolist()
+        # The values come first, so that the GPU copies them while the host goes on.
+        values = self._values.concatenate(offsets[-1], sizes[-1]) if self._has_values else None
         layers = [
             table.join_splits(offsets[axis], offsets[axis + 1], sizes[axis])
             for axis, table in enumerate(self._layers)
         ]
-        if not self._has_values:
+        if values is None:
             return _as_chunk(RaggedShape._unchecked(layers, sizes[-1]))
-        return assemble(self._values.concatenate(offsets[-1], sizes[-1]), layers, row_attrs)
+        return assemble(values, layers, row_attrs)
 
     def _joined_attrs(self) -> dict[str, NDArray[Any]]:
         attrs = [source._row_attrs for source in self._sources] if self._has_values else []
@@ -139,7 +143,7 @@ class ArrayOfRagged:
 
 def meta_row_splits(sizes: Sequence[Sequence[int]]) -> NDArray[np.int64]:
     """Turn each source's size on each axis into offsets: axes by sources + 1."""
-    flat = np.fromiter(itertools.chain.from_iterable(sizes), np.int64)
+    flat = np.fromiter(itertools.chain.from_iterable(sizes), np.int64, len(sizes) * len(sizes[0]))
     table = np.zeros((len(sizes[0]), len(sizes) + 1), np.int64)
     np.cumsum(flat.reshape(len(sizes), -1).T, axis=1, out=table[:, 1:])
     return table

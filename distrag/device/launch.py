@@ -10,13 +10,12 @@ from __future__ import annotations
 import functools
 import re
 import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from distrag.device.placement import device_of
 
 # Contraction is off so that a value never depends on which instance of a template computed it.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
@@ -36,28 +35,30 @@ _C_NAMES = {dtype: name for name, dtype in _C_TYPES.items()}
 _PRELUDE = "".join(f"using {alias} = {name};\n" for alias, name in _INTEGERS.items())
 _PARAMETER = re.compile(r"(?:const )?(\w+)(\*)?(?: __restrict__)? (\w+)")
 _BLOCKS_PER_MULTIPROCESSOR = 1024
+_NULL = np.uintp(0)
 
 _compile_lock = threading.Lock()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KernelTemplate:
     """A ``__global__`` function template in a ``.cu`` file."""
 
     path: Path
     name: str
 
+    @functools.cache  # noqa: B019, since templates live as long as their modules
     def __call__(self, **arguments: np.dtype[Any] | str | int) -> Kernel:
         """Fill in the template's parameters, in the order that it declares them."""
-        return Kernel(self, tuple((name, _spell(value)) for name, value in arguments.items()))
+        return Kernel(self, {name: _spell(value) for name, value in arguments.items()})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """One instance of a template. It runs on the current GPU and stream."""
 
     template: KernelTemplate
-    arguments: tuple[tuple[str, str], ...]
+    arguments: Mapping[str, str]
 
     @property
     def source(self) -> str:
@@ -67,66 +68,57 @@ class Kernel:
     @property
     def expression(self) -> str:
         """The instance's name in C++."""
-        return f"{self.template.name}<{', '.join(value for _, value in self.arguments)}>"
+        return f"{self.template.name}<{', '.join(self.arguments.values())}>"
 
     def resident_blocks(self, threads: int) -> int:
         """Return how many blocks of this size the GPU runs at once."""
         import cupy
 
+        gpu = cupy.cuda.runtime.getDevice()
         per_multiprocessor = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-            self._function().kernel.ptr, threads, 0
+            _compile(self, gpu).kernel.ptr, threads, 0
         )
-        return int(per_multiprocessor) * _multiprocessors(cupy.cuda.runtime.getDevice())
+        return int(per_multiprocessor) * _multiprocessors(gpu)
 
     def launch(self, blocks: int, threads: int, /, **arguments: Any) -> None:
         """Launch the kernel. Its loops stride over the grid, so `blocks` is only a ceiling."""
         import cupy
 
-        gpu = cupy.cuda.runtime.getDevice()
-        parameters = _parameters(self)
-        if arguments.keys() != parameters.keys():
-            raise TypeError(f"{self.expression} takes {list(parameters)}, got {list(arguments)}.")
-        values = tuple(
-            parameter.check(arguments[name], gpu) for name, parameter in parameters.items()
-        )
-        blocks = min(blocks, _BLOCKS_PER_MULTIPROCESSOR * _multiprocessors(gpu))
-        if blocks:
-            self._function()((int(blocks),), (int(threads),), values)
-
-    def _function(self) -> Any:
-        import cupy
-
-        with _compile_lock:
-            return _compile(self, cupy.cuda.runtime.getDevice())
+        gpu, checks = cupy.cuda.runtime.getDevice(), _parameter_checks(self)
+        if arguments.keys() != checks.keys():
+            raise TypeError(f"{self.expression} takes {list(checks)}, got {list(arguments)}.")
+        values = tuple([check(arguments[name], gpu) for name, check in checks.items()])
+        if blocks := min(blocks, _BLOCKS_PER_MULTIPROCESSOR * _multiprocessors(gpu)):
+            _compile(self, gpu)((int(blocks),), (int(threads),), values)
 
 
-@dataclass(frozen=True)
-class _Parameter:
-    name: str
-    c_type: str
-    is_pointer: bool
+def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int], Any]:
+    """Return what turns a value, on a given GPU, into an argument."""
+    import cupy
 
-    def check(self, value: Any, gpu: int) -> Any:
-        dtype = _C_TYPES.get(self.c_type)
-        if self.is_pointer:
-            return np.uintp(0) if value is None else self._check_array(value, dtype, gpu)
-        if dtype is not None:
-            # Going through a Python number makes NumPy refuse an integer that does not fit.
-            return dtype.type(value.item() if isinstance(value, np.generic) else value)
-        if type(value).__name__ != self.c_type:
-            raise TypeError(f"{self.name} must be a {self.c_type}, got {type(value).__name__}.")
+    dtype = _C_TYPES.get(c_type)
+
+    def pointer(value: Any, gpu: int) -> Any:
+        if value is None:
+            return _NULL
+        if not isinstance(value, cupy.ndarray) or (value.data.device_id != gpu and value.size):
+            raise TypeError(f"{name} must be a CuPy array on GPU {gpu}.")
+        if dtype is not None and value.dtype != dtype:
+            raise TypeError(f"{name} must be {dtype}, got {value.dtype}.")
+        if dtype is not None and not value._c_contiguous:  # `flags` takes 7 times as long
+            raise TypeError(f"{name} must be C-contiguous, got strides {value.strides}.")
+        return value
+
+    def number(value: Any, gpu: int) -> Any:
+        # Going through a Python number makes NumPy refuse an integer that does not fit.
+        return _C_TYPES[c_type].type(value.item() if isinstance(value, np.generic) else value)
+
+    def struct(value: Any, gpu: int) -> Any:
+        if type(value).__name__ != c_type:
+            raise TypeError(f"{name} must be a {c_type}, got {type(value).__name__}.")
         return value.as_struct()
 
-    def _check_array(self, value: Any, dtype: np.dtype[Any] | None, gpu: int) -> Any:
-        if device_of(value) != "cuda" or (value.size and value.data.device_id != gpu):
-            raise TypeError(f"{self.name} must be a CuPy array on GPU {gpu}.")
-        if dtype is None:
-            return value
-        if value.dtype != dtype:
-            raise TypeError(f"{self.name} must be {dtype}, got {value.dtype}.")
-        if not value.flags.c_contiguous:
-            raise TypeError(f"{self.name} must be C-contiguous, got strides {value.strides}.")
-        return value
+    return pointer if is_pointer else struct if dtype is None else number
 
 
 def _spell(value: np.dtype[Any] | str | int) -> str:
@@ -147,14 +139,13 @@ def _read_with_includes(path: Path) -> str:
 
 
 @functools.cache
-def _parameters(kernel: Kernel) -> dict[str, _Parameter]:
+def _parameter_checks(kernel: Kernel) -> dict[str, Callable[[Any, int], Any]]:
     (declared,) = re.findall(
         rf"__global__[^{{]*?\b{kernel.template.name}\(([^)]*)\)",
         re.sub(r"//.*", "", kernel.source),
     )
-    aliases = dict(kernel.arguments)
     return {
-        name: _Parameter(name, aliases.get(c_type, c_type), bool(star))
+        name: _check_for(name, kernel.arguments.get(c_type, c_type), bool(star))
         for c_type, star, name in _PARAMETER.findall(" ".join(declared.split()))
     }
 
@@ -163,7 +154,7 @@ def _parameters(kernel: Kernel) -> dict[str, _Parameter]:
 def _compile(kernel: Kernel, gpu: int) -> Any:
     import cupy
 
-    with cupy.cuda.Device(gpu):
+    with _compile_lock, cupy.cuda.Device(gpu):
         module = cupy.RawModule(
             code=kernel.source, options=COMPILE_OPTIONS, name_expressions=[kernel.expression]
         )

@@ -20,6 +20,7 @@ Device: TypeAlias = Literal["cpu", "cuda"]
 
 _OLDEST_COMPUTE_CAPABILITY = (7, 5)
 _HOST_WORKING_BYTES = 32 << 20
+_NO_CHANGE = contextlib.nullcontext()
 
 
 def device_of(array: object) -> Device:
@@ -41,9 +42,10 @@ def namespace(array: object) -> Any:
 
 def using_device_of(array: Array) -> contextlib.AbstractContextManager[object]:
     """Make the array's GPU the current one, so that new arrays and launches go to it."""
-    if device_of(array) == "cpu":
-        return contextlib.nullcontext()
-    return namespace(array).cuda.Device(array.device.id)  # type: ignore[no-any-return]
+    xp = namespace(array)
+    if xp is np or array.data.device_id == xp.cuda.runtime.getDevice():
+        return _NO_CHANGE
+    return xp.cuda.Device(array.data.device_id)  # type: ignore[no-any-return]
 
 
 def to_host(array: Array) -> NDArray[Any]:
@@ -53,10 +55,10 @@ def to_host(array: Array) -> NDArray[Any]:
 
 def to_device(array: Array, device: str) -> Array:
     """Return `array` on `device`, copying only if it is elsewhere."""
+    if device in ("cuda", "auto") and device_of(array) == "cuda":
+        return array
     if resolve_device(device) == "cpu":
         return to_host(array)
-    if device_of(array) == "cuda":
-        return array
     import cupy
 
     return cupy.asarray(array, order="C")

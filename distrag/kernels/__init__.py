@@ -6,16 +6,24 @@ same signatures. The family's ``__init__`` prepares the arguments and calls one 
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 from distrag.device import Array, device_of, using_device_of
 
+_import = functools.cache(importlib.import_module)
 
-@contextlib.contextmanager
-def twin_for(array: Array, family: str) -> Iterator[Any]:
-    """Yield the twin of `family` that takes `array`, with the array's device made current."""
-    with using_device_of(array):
-        yield importlib.import_module(f"{family}.{device_of(array)}")
+
+class twin_for:  # noqa: N801, as contextlib names its classes
+    """Enter it to get the twin of `family` that takes `array`, on the array's device."""
+
+    def __init__(self, array: Array, family: str) -> None:
+        self._twin, self._device = _import(f"{family}.{device_of(array)}"), using_device_of(array)
+
+    def __enter__(self) -> Any:
+        self._device.__enter__()
+        return self._twin
+
+    def __exit__(self, *error: Any) -> None:
+        self._device.__exit__(*error)

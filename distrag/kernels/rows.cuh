@@ -7,6 +7,10 @@ __device__ int this_lane() { return threadIdx.x % WARP; }
 __device__ int64 first_warp() { return (int64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; }
 __device__ int64 all_warps() { return int64(gridDim.x) * blockDim.x / WARP; }
 
+__device__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
+}
+
 // The last row that starts at or before `position`, if each row's end takes up `end_size`
 // positions. A whole warp calls it, and each lane makes one probe of a 32-way search.
 __device__ int64 find_row(const int64* splits, int64 rows, int64 position, int end_size = 0) {
@@ -30,6 +34,14 @@ struct Cursor {
   __device__ static Cursor at(const int64* splits, int64 rows, int64 item) {
     const int64 row = find_row(splits, rows, item);
     return {splits, rows, row, splits[row], splits[row + 1]};
+  }
+
+  // Fetches the entries of the rows ahead, for which short rows would wait one after another. A
+  // whole warp calls it.
+  template <class T>
+  __device__ void look_ahead(const T* entries, int64 stride = 1) const {
+    const int64 ahead = __shfl_sync(ALL_LANES, row, 0) + this_lane() * 4;
+    if (ahead < rows) prefetch(entries + ahead * stride);
   }
 
   // Gallops to the row of an item that exists, and tells whether that is another row.

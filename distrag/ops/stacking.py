@@ -124,11 +124,12 @@ def _listed(sources: Iterable[Any]) -> Any:
 
 def _viewed(sources: Any) -> Any:
     """Return an `ArrayOfRagged`, unless a source is lazy."""
-    if isinstance(sources, list) and not any(
-        issubclass(k, Collection) for k in set(map(type, sources))
-    ):
-        return ArrayOfRagged(sources)
-    return sources
+    try:
+        return sources if isinstance(sources, ArrayOfRagged) else ArrayOfRagged(sources)
+    except TypeError:
+        if any(isinstance(source, Collection) for source in sources):
+            return sources
+        raise
 
 
 def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: bool) -> Any:

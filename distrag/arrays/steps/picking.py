@@ -16,12 +16,16 @@ from distrag.kernels.gather import Runs, lengths_to_splits
 
 def take(source: Chunk, index: Chunk, *, allow_fill: bool, fill_value: Any = 0) -> Chunk:
     """Replace each index by that row. A ragged index keeps its own lists and attributes."""
-    rows = row_positions(index.values, len(source), allow_fill=allow_fill)
-    rows, xp = to_device(rows, source.device), namespace(source.values)
-    if allow_fill and not source.ragged_axes:
-        values = xp.full((len(rows), *source.values.shape[1:]), fill_value, source.dtype)
+    rows, xp = to_device(index.values, source.device), namespace(source.values)
+    lists = Runs.of_lists(source.ragged_shape.layers[0], rows) if source.ragged_axes else None
+    if lists is None or lists.lacks_lists:
+        rows, lists = row_positions(rows, len(source), allow_fill=allow_fill), None
+    if lists is not None:
+        values, below = source._items(1, lists)
+        layers = [lists.splits, *below]
+    elif allow_fill and not source.ragged_axes:
+        values, layers = xp.full((len(rows), *source.shape[1:]), fill_value, source.dtype), []
         values[rows >= 0] = Runs.single(rows[rows >= 0]).gather(source.values)
-        layers: list[Array] = []
     else:
         values, layers = source._items(0, Runs.single(rows))
     if index.ragged_axes:
@@ -46,7 +50,7 @@ def filter_rows(chunk: Chunk, mask: Chunk) -> Chunk:
 
 def filter_items(chunk: Chunk, mask: Chunk) -> Chunk:
     """Keep the marked items on the mask's innermost axis. Their parents stay, even if emptied."""
-    axis = mask.ragged_axes
+    axis, mask = mask.ragged_axes, mask.to(chunk.device)
     require_same_lists(chunk, mask, axis)
     splits = lengths_to_splits(mask.values).take(chunk.ragged_shape.row_splits(axis))
     return with_items(
@@ -56,6 +60,7 @@ def filter_items(chunk: Chunk, mask: Chunk) -> Chunk:
 
 def take_within(chunk: Chunk, index: Chunk) -> Chunk:
     """Take, from each list along the index's innermost axis, the positions in its own list."""
+    index = index.to(chunk.device)
     axis, shape = index.ragged_axes, index.ragged_shape
     require_same_lists(chunk, index, axis - 1)
     lists = shape.row_ids(axis).reshape(-1, *[1] * (index.values.ndim - 1))
@@ -75,8 +80,7 @@ def index_channels(chunk: Chunk, *, index: tuple[Any, ...]) -> Chunk:
         if isinstance(entry, np.ndarray):
             picked = np.arange(values.shape[axis])[entry]  # CuPy would wrap a bad index around
             values = values.take(beside(chunk, picked), axis)
-    basic = (slice(None) if isinstance(entry, np.ndarray) else entry for entry in index)
-    return chunk._like(values[:, *basic])
+    return chunk._like(values[:, *(_basic(entry, max(values.shape)) for entry in index)])
 
 
 def index_lists(chunk: Chunk, *, index: tuple[Any, ...]) -> Chunk:
@@ -132,15 +136,20 @@ def _items_at(chunk: Chunk, axis: int, lists: Array, positions: Array) -> Array:
     return xp.where(positions < 0, stops, starts) + positions
 
 
+def _basic(entry: Any, longest: int) -> Any:
+    """Return an entry that CuPy takes: all for an array, and a slice with no huge numbers."""
+    if not isinstance(entry, slice):
+        return slice(None) if isinstance(entry, np.ndarray) else entry
+    entry.indices(0)  # raises for what is no valid slice
+    parts, most = (entry.start, entry.stop, entry.step), longest + 1
+    return slice(*(None if n is None else max(min(operator.index(n), most), -most) for n in parts))
+
+
 def _sliced(splits: Array, index: slice, items: int) -> Runs:
     """Slice every list as Python would."""
-    index.indices(0)  # raises for what is no valid slice
     xp, lengths = namespace(splits), splits[1:] - splits[:-1]
-    start, stop, step = (
-        None if part is None else max(min(operator.index(part), items + 1), -items - 1)
-        for part in (index.start, index.stop, index.step)
-    )
-    step = step or 1
+    index = _basic(index, items)
+    start, stop, step = index.start, index.stop, index.step or 1
     lowest, highest = (0, lengths) if step > 0 else (-1, lengths - 1)
 
     def place(bound: int | None, default: Array) -> Array:

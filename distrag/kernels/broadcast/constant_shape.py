@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,8 @@ from numpy.typing import NDArray
 
 RANK = 4
 
-_STRUCT = np.dtype(
-    [*((name, np.int64, RANK) for name in ("shape", "stride", "bstride")), ("offset", np.int64)]
-)
+_STRUCT = struct.Struct(f"{3 * RANK + 1}q")
+_BYTES = np.dtype((np.void, _STRUCT.size))
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ConstantShape:
     @property
     def bstride(self) -> tuple[int, ...]:
         """The strides, with 0 on each axis of size 1, along which the array is broadcast."""
-        return tuple(0 if n == 1 else s for n, s in zip(self.shape, self.stride, strict=True))
+        return tuple([0 if n == 1 else s for n, s in zip(self.shape, self.stride, strict=True)])
 
     def dims(self, position: int) -> tuple[int, ...]:
         """Return the coordinates of an element, given its number in C order."""
@@ -64,5 +64,6 @@ class ConstantShape:
 
     def as_struct(self) -> NDArray[Any]:
         """Return the bytes of the C++ struct."""
-        fields = (*self.shape, *self.stride, *self.bstride, self.offset)
-        return np.array(fields, np.int64).view(_STRUCT)
+        return np.frombuffer(
+            _STRUCT.pack(*self.shape, *self.stride, *self.bstride, self.offset), _BYTES
+        )

@@ -15,7 +15,10 @@ from distrag.kernels.broadcast.slabs import PerRow, slabs
 from distrag.kernels.spans import WIDEST_LOAD, launch_in_spans
 
 _COMBINE = KernelTemplate(Path(__file__).with_name("combine.cu"), "combine")
-_FUSED = (np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum)
+_FUSED: dict[np.ufunc, str] = {
+    ufunc: ufunc.__name__.capitalize()
+    for ufunc in (np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum)
+}
 _STEPS_PER_SPAN = 16
 
 
@@ -32,7 +35,7 @@ def apply(ufunc: np.ufunc, operands: Sequence[Any], outs: tuple[Array, ...]) -> 
                 return operand.astype(out.dtype, copy=False)
             return xp.full((1,) * out.ndim, operand, out.dtype)
 
-        _combine(ufunc.__name__.capitalize(), *map(converted, operands), out=out)
+        _combine(_FUSED[ufunc], *map(converted, operands), out=out)
         return
     slab_bytes = working_bytes("cuda") // 8 if splits else out.nbytes * 16
     for slab in slabs(operands, outs, slab_bytes):
@@ -49,39 +52,39 @@ def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
     single, double, pair = map(np.dtype, ("f4", "f8", "c16"))
     layouts = ("LIKE_RESULT", "BY_ITEM", "BY_ROW")
-    for number, ufunc in enumerate(_FUSED):
+    for number, name in enumerate(_FUSED.values()):
         dtype = (single, double)[number % 2]
-        a, b = layouts[number % 3], layouts[number // 2]
-        yield _kernel(ufunc.__name__.capitalize(), dtype, dtype, a, b)
-    yield _kernel("Rescale", single, pair, "LIKE_RESULT", "BY_ROW")
+        yield _kernel(
+            name, dtype, dtype, layouts[number % 3], layouts[number // 2], number % RANK + 1
+        )
+    yield _kernel("Rescale", single, pair, "LIKE_RESULT", "BY_ROW", 2)
 
 
-def _kernel(name: str, dtype: np.dtype[Any], b: np.dtype[Any], *layouts: str) -> Kernel:
-    return _COMBINE(
-        Op=name,
-        Out=dtype,
-        A=dtype,
-        B=b,
-        A_LAYOUT=layouts[0],
-        B_LAYOUT=layouts[1],
-        N=WIDEST_LOAD // dtype.itemsize,
-    )
+def _kernel(
+    name: str, dtype: np.dtype[Any], b: np.dtype[Any], a_layout: str, b_layout: str, axes: int
+) -> Kernel:
+    layouts, pack = {"A_LAYOUT": a_layout, "B_LAYOUT": b_layout}, WIDEST_LOAD // dtype.itemsize
+    return _COMBINE(Op=name, Out=dtype, A=dtype, B=b, **layouts, AXES=axes, N=pack)
 
 
 def _combine(name: str, *operands: Array | PerRow, out: Array) -> None:
-    a, b = (op.values if isinstance(op, PerRow) else op for op in operands)
+    a, b = [op.values if isinstance(op, PerRow) else op for op in operands]
     splits = next((op.splits for op in operands if isinstance(op, PerRow)), None)
+    axes = [axis for axis, size in enumerate(out.shape) if axis and size > 1]
+    layouts = _layout(operands[0], out), _layout(operands[1], out)
+    shape = _constant_shape(out, axes)
     launch_in_spans(
-        _kernel(name, out.dtype, b.dtype, *(_layout(operand, out) for operand in operands)),
+        _kernel(name, out.dtype, b.dtype, *layouts, 1 + len(axes)),
         math.ceil(out.nbytes / WIDEST_LOAD),
         _STEPS_PER_SPAN,
         a_data=a,
-        a_shape=_constant_shape(a, out),
+        a_shape=shape if layouts[0] == "LIKE_RESULT" else _constant_shape(a, axes),
         b_data=b,
-        b_shape=_constant_shape(b, out),
-        splits=splits if splits is None else namespace(out).ascontiguousarray(splits),
+        b_shape=shape if layouts[1] == "LIKE_RESULT" else _constant_shape(b, axes),
+        splits=splits,
         rows=0 if splits is None else len(splits) - 1,
-        shape=ConstantShape.of(_constant_shape(out, out).shape),
+        shape=shape,
+        size=out.size,
         out=out,
     )
 
@@ -89,16 +92,14 @@ def _combine(name: str, *operands: Array | PerRow, out: Array) -> None:
 def _layout(operand: Array | PerRow, out: Array) -> str:
     if isinstance(operand, PerRow):
         return "BY_ROW"
-    is_alike = operand.shape == out.shape and operand.flags.c_contiguous
+    is_alike = (operand.shape, operand.strides) == (out.shape, out.strides)
     return "LIKE_RESULT" if is_alike and operand.data.ptr % WIDEST_LOAD == 0 else "BY_ITEM"
 
 
-def _constant_shape(array: Array, out: Array) -> ConstantShape:
-    """Keep the items on axis 0, and move the result's axes of size 1 in front of its others."""
-    axes = [axis for axis in range(1, out.ndim) if out.shape[axis] > 1]
-    padding = RANK - 1 - len(axes)
-    strides = [stride // array.itemsize for stride in array.strides]
+def _constant_shape(array: Array, axes: Sequence[int]) -> ConstantShape:
+    """Keep the items on axis 0, and put the given axes last."""
+    shape, strides, itemsize, gap = array.shape, array.strides, array.itemsize, RANK - 1 - len(axes)
     return ConstantShape(
-        (len(array), *[1] * padding, *(array.shape[axis] for axis in axes)),
-        (strides[0], *[0] * padding, *(strides[axis] for axis in axes)),
+        (shape[0], *[1] * gap, *[shape[axis] for axis in axes]),
+        (strides[0] // itemsize, *[0] * gap, *[strides[axis] // itemsize for axis in axes]),
     )

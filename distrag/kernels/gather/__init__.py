@@ -48,6 +48,8 @@ class Runs:
     """Where each run begins in the result, and where the last one ends; None for single items."""
     size: int
     step: int = 1
+    lacks_lists: bool = False
+    """Whether `of_lists` was given a list that does not exist."""
 
     @classmethod
     def of(cls, starts: Array, counts: Array, step: int = 1) -> Runs:
@@ -57,10 +59,12 @@ class Runs:
 
     @classmethod
     def of_lists(cls, splits: Array, lists: Array) -> Runs:
-        """Make a run of the items in each of some lists. List -1 is empty."""
-        with using_device_of(splits):
-            starts = splits.take(namespace(splits).maximum(lists, 0))
-            return cls.of(starts, splits.take(lists + 1) - starts)
+        """Make a run of the items in each of some lists. One that does not exist is empty."""
+        xp = namespace(splits)
+        with twin_for(splits, __name__) as twin:
+            starts, out = xp.empty(len(lists), np.int64), xp.empty(len(lists) + 1, np.int64)
+            size, lacks = twin.find_lists(splits, xp.ascontiguousarray(lists), starts, out)
+        return cls(starts, out, size, lacks_lists=bool(lacks))
 
     @classmethod
     def single(cls, items: Array) -> Runs:

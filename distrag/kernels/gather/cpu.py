@@ -15,6 +15,13 @@ from distrag.kernels.host import read_only, share_rows
 _Indices = NDArray[np.int64]
 
 
+def find_lists(
+    splits: _Indices, lists: _Indices, starts: _Indices, out: _Indices
+) -> tuple[int, int]:
+    """Write where lists start, and their splits end to end. Return their size, and if any lack."""
+    return _find_lists(read_only(splits), read_only(lists), starts, out)  # type: ignore[no-any-return]
+
+
 def positions(starts: _Indices, splits: _Indices, step: int, out: _Indices) -> None:
     """Write the position of each item of the runs."""
     starts, splits = read_only(starts), read_only(splits)
@@ -56,6 +63,21 @@ def join_splits(
     """Write where each list of each array ends among the joined items."""
     np.concatenate([splits[1:] for splits in table], out=ends)
     ends += np.repeat(item_offsets[:-1], np.diff(list_offsets))
+
+
+@numba.njit(nogil=True, cache=True)
+def _find_lists(
+    splits: _Indices, lists: _Indices, starts: _Indices, out: _Indices
+) -> tuple[int, int]:
+    size = lacks = out[0] = 0
+    for run, number in enumerate(lists):
+        if 0 <= number < len(splits) - 1:
+            starts[run] = splits[number]
+            size += splits[number + 1] - splits[number]
+        else:
+            starts[run], lacks = 0, 1
+        out[run + 1] = size
+    return size, lacks
 
 
 @numba.njit(nogil=True, cache=True)

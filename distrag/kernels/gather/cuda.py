@@ -11,17 +11,22 @@ from typing import Any
 import numpy as np
 
 from distrag.device import Array, Kernel, KernelTemplate, namespace
-from distrag.kernels.spans import WIDEST_LOAD, launch_in_spans
+from distrag.kernels.spans import WARP, WIDEST_LOAD, launch_in_spans, launch_warps
 
 _SOURCE = Path(__file__).with_name("gather.cu")
 _GATHER = KernelTemplate(_SOURCE, "gather")
 _POSITIONS = KernelTemplate(_SOURCE, "positions")(Index=np.dtype(np.int64))
 _JOIN_SPLITS = KernelTemplate(_SOURCE, "join_splits")(Index=np.dtype(np.int64))
 
-_BY_WORD_SIZE = {
-    word.itemsize: _GATHER(Word=word) for word in map(np.dtype, ("u1", "u2", "u4", "u8", "c16"))
-}
-_STEPS_PER_SPAN = 32
+_MEASURE_LISTS, _PLACE_LISTS = (
+    KernelTemplate(_SOURCE.with_name("lists.cu"), name)(Index=np.dtype(np.int64))
+    for name in ("measure_lists", "place_lists")
+)
+
+_WORDS = {word.itemsize: word for word in map(np.dtype, ("u1", "u2", "u4", "u8", "c16"))}
+_MOST_WORDS_IN_A_PACK = 4
+_STEPS_PER_SPAN = 16
+_MOST_WARPS_ON_LISTS = 2048  # each adds up the tallies of all before it
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,26 @@ class Addresses:
     addresses: Array
     alignment: int
     """A number that a power of two divides only if it divides every address."""
+
+
+def find_lists(splits: Array, lists: Array, starts: Array, out: Array) -> tuple[int, int]:
+    """Write where lists start, and their splits end to end. Return their size, and if any lack."""
+    span = WARP * (len(lists) // (WARP * _MOST_WARPS_ON_LISTS) + 1)
+    warps = len(lists) // span + 1
+    tallies = namespace(out).empty((warps + 1, 2), np.int64)
+    shared = {"runs": len(lists), "span": span, "tallies": tallies, "out": out}
+    launch_warps(
+        _MEASURE_LISTS,
+        warps,
+        splits=splits,
+        count=len(splits) - 1,
+        lists=lists,
+        starts=starts,
+        **shared,
+    )
+    launch_warps(_PLACE_LISTS, warps, **shared)
+    size, lacks = tallies[warps].get().tolist()
+    return size, lacks
 
 
 def positions(starts: Array, splits: Array, step: int, out: Array) -> None:
@@ -83,16 +108,21 @@ def join_splits(table: Addresses, list_offsets: Array, item_offsets: Array, ends
 
 def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
-    yield from (*_BY_WORD_SIZE.values(), _POSITIONS, _JOIN_SPLITS)
+    yield from (_GATHER(Word=word, N=_pack_length(size)) for size, word in _WORDS.items())
+    yield from (_POSITIONS, _JOIN_SPLITS, _MEASURE_LISTS, _PLACE_LISTS)
+
+
+def _pack_length(word_bytes: int) -> int:
+    return min(WIDEST_LOAD // word_bytes, _MOST_WORDS_IN_A_PACK)
 
 
 def _copy(out: Array, alignment: int, stride_bytes: int, **arguments: Any) -> None:
     item_bytes = out.nbytes // len(out)
     word = math.gcd(WIDEST_LOAD, alignment, stride_bytes, item_bytes)
     launch_in_spans(
-        _BY_WORD_SIZE[word],
-        out.nbytes // word,
-        _STEPS_PER_SPAN * (1 if word == WIDEST_LOAD else 2),
+        _GATHER(Word=_WORDS[word], N=_pack_length(word)),
+        -(-out.nbytes // (word * _pack_length(word))),
+        _STEPS_PER_SPAN,
         **arguments,
         stride=stride_bytes // word,
         items=len(out),
@@ -104,14 +134,15 @@ def _copy(out: Array, alignment: int, stride_bytes: int, **arguments: Any) -> No
 def _addresses_if_like_the_first(arrays: Sequence[Array]) -> list[int]:
     """List those of the contiguous arrays. This loop is most of the time that a stack takes."""
     first = arrays[0]
-    kind, dtype, channels, gpu = type(first), first.dtype, first.shape[1:], first.data.device_id
-    strides = tuple(math.prod(channels[axis:]) * dtype.itemsize for axis in range(first.ndim))
-    return [
-        data.ptr
-        for array in arrays
-        if type(array) is kind
-        and array.dtype is dtype
-        and array.strides == strides
-        and (not channels or array.shape[1:] == channels)
-        and (data := array.data).device_id == gpu
-    ]
+    dtype, channels, gpu = first.dtype, first.shape[1:], first.data.device_id
+    try:
+        return [
+            data.ptr
+            for array in arrays
+            if array._c_contiguous
+            and array.dtype is dtype
+            and (array.shape[1:] == channels if channels else array.ndim == 1)
+            and (data := array.data).device_id == gpu
+        ]
+    except AttributeError:  # an array on the host
+        return []

@@ -3,65 +3,73 @@
 
 #include "../rows.cuh"
 
-// Lays a warp's lanes over words of the result. It calls `load(cursor, has_moved, item, word)` for
-// BATCH words of each lane, and only then stores them, which keeps BATCH loads in flight.
-template <int BATCH, class Word, class Load>
+constexpr int BATCH = 4;  // packs that a lane has in flight
+
+// Lays a warp's lanes over the result, in packs of N words; `span` counts packs. It calls
+// `load(cursor, has_moved, item, word)` for a batch of packs, and only then stores them.
+template <int N, class Word, class Load>
 __device__ void fill(Word* out, int64 items, uint32 width, int span, const int64* splits,
-                     int64 runs, Load load) {
+                     const int64* starts, int64 runs, Load load) {
+  constexpr int STEP = WARP * N, LEAP = STEP - N + 1;  // from a pack's last word to the next pack
   const int64 words = items * width;
-  const uint32 items_a_step = WARP / width, words_a_step = WARP % width;
-  for (int64 first = first_warp() * span; first < words; first += all_warps() * span) {
+  const uint32 items_a_leap = LEAP / width, words_a_leap = LEAP % width;
+  for (int64 first = first_warp() * span * N; first < words; first += all_warps() * span * N) {
     Cursor cursor = splits ? Cursor::at(splits, runs, first / width) : Cursor{};
-    const int count = min(int64(span), words - first);
-    int64 item = (first + this_lane()) / width;
-    uint32 word = (first + this_lane()) % width;
+    const int count = min(int64(span) * N, words - first), own = this_lane() * N;
+    int64 item = (first + own) / width;
+    uint32 word = (first + own) % width;
     bool has_moved = true;
-    for (int at = this_lane(); at < count; at += BATCH * WARP) {
-      Word batch[BATCH];
+    for (int at = own; at - own < count; at += BATCH * STEP) {
+      if (splits) cursor.look_ahead(splits), cursor.look_ahead(starts);
+      Pack<Word, N> batch[BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        if (at + i * WARP >= count) continue;
-        has_moved |= splits && cursor.seek(item);
-        batch[i] = load(cursor, has_moved, item, word);
-        has_moved = false;
-        item += items_a_step, word += words_a_step;
-        if (word >= width) ++item, word -= width;
+      for (int slot = 0; slot < BATCH; ++slot) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          if (at + slot * STEP + i >= count) continue;
+          has_moved |= splits && cursor.seek(item);
+          batch[slot].at[i] = load(cursor, has_moved, item, word);
+          has_moved = false;
+          if (i < N - 1)
+            ++word;
+          else
+            item += items_a_leap, word += words_a_leap;
+          if (word >= width) ++item, word -= width;
+        }
       }
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i)
-        if (at + i * WARP < count) out[first + at + i * WARP] = batch[i];
+      for (int slot = 0; slot < BATCH; ++slot)
+        store(out + first + at + slot * STEP, batch[slot], count - at - slot * STEP);
     }
   }
 }
 
-template <class Word>
-constexpr int BATCH = sizeof(Word) == 16 ? 4 : 8;
-
 // An item is `width` words, and the source's items lie `stride` words apart.
-template <class Word>
+template <class Word, int N>
 __global__ void gather(const void* source, const int64* __restrict__ table, int64 stride,
                        const int64* __restrict__ starts, const int64* __restrict__ splits,
                        int64 runs, int64 step, int64 items, int width, int span, void* out) {
   const Word* const words = static_cast<const Word*>(source);
   const Word* origin;  // of item 0 of the result, if the present run went back that far
-  fill<BATCH<Word>>(static_cast<Word*>(out), items, width, span, splits, runs,
-                    [&](const Cursor& run, bool has_moved, int64 item, uint32 word) {
-                      if (!splits) return __ldg(words + starts[item] * stride + word);
-                      if (has_moved) {
-                        origin = table ? reinterpret_cast<const Word*>(table[run.row])
-                                       : words + starts[run.row] * stride;
-                        origin -= run.start * step * stride;
-                      }
-                      return __ldg(origin + item * (step * stride) + word);
-                    });
+  fill<N>(static_cast<Word*>(out), items, width, span, splits, table ? table : starts, runs,
+          [&](const Cursor& run, bool has_moved, int64 item, uint32 word) {
+            if (!splits) return __ldg(words + starts[item] * stride + word);
+            if (has_moved) {
+              origin = table ? reinterpret_cast<const Word*>(table[run.row])
+                             : words + starts[run.row] * stride;
+              origin -= run.start * step * stride;
+            }
+            return __ldg(origin + item * (step * stride) + word);
+          });
 }
 
 template <class Index>
 __global__ void positions(const Index* __restrict__ starts, const int64* __restrict__ splits,
                           int64 runs, int64 step, int64 items, int span, Index* __restrict__ out) {
-  fill<4>(out, items, 1, span, splits, runs, [&](const Cursor& run, bool, int64 item, uint32) {
-    return starts[run.row] + (item - run.start) * step;
-  });
+  fill<1>(out, items, 1, span, splits, starts, runs,
+          [&](const Cursor& run, bool, int64 item, uint32) {
+            return starts[run.row] + (item - run.start) * step;
+          });
 }
 
 // Joins the row splits in a table, less their leading zeros.
@@ -69,7 +77,7 @@ template <class Index>
 __global__ void join_splits(const int64* __restrict__ table, const int64* __restrict__ list_offsets,
                             const int64* __restrict__ item_offsets, int64 sources, int64 lists,
                             int span, Index* __restrict__ ends) {
-  fill<4>(ends, lists, 1, span, list_offsets, sources,
+  fill<1>(ends, lists, 1, span, list_offsets, table, sources,
           [&](const Cursor& source, bool, int64 list, uint32) {
             const auto* splits = reinterpret_cast<const Index*>(table[source.row]);
             return item_offsets[source.row] + splits[list - source.start + 1];

@@ -18,7 +18,7 @@ _SCAN = KernelTemplate(_SOURCE, "scan")
 
 _LEAST_VALUES_PER_TILE = 4096
 _LEAST_FRAMES_PER_TILE = 256
-_MOST_WARPS = 1 << 15  # a row that spans them all is finished by one
+_MOST_WARPS = 1 << 14  # a row that spans them all is finished by one
 _LARGEST_STATE_BYTES = 16
 
 
@@ -35,7 +35,7 @@ def reduce(
     """Run one of the operations in reduce.cu on each row and channel."""
     tiles = _Tiles(frames, splits)
     for is_second in (False, True)[: tiles.count]:
-        kernel = _reducer(operation, frames.dtype, accumulator, out.dtype, is_second)
+        kernel = _reducer(operation, frames.dtype, accumulator, out.dtype, tiles.width, is_second)
         tiles.launch(
             kernel, worst=worst, origins=origins, partials=tiles.partials, out=out, extra=extra
         )
@@ -45,14 +45,14 @@ def cumsum(frames: Array, splits: Array, accumulator: np.dtype[Any], out: Array)
     """Write the running sum of each row and channel."""
     tiles = _Tiles(frames, splits)
     tiles.launch(
-        _reducer("Sum", frames.dtype, accumulator, out.dtype, is_second=False),
+        _reducer("Sum", frames.dtype, accumulator, out.dtype, tiles.width, is_second=False),
         worst=0,
         origins=None,
         partials=tiles.partials,
         out=namespace(out).empty((len(splits) - 1, frames.shape[1]), out.dtype),
         extra=None,
     )
-    kernel = _SCAN(T=frames.dtype, Acc=accumulator, Out=out.dtype)
+    kernel = _SCAN(T=frames.dtype, Acc=accumulator, Out=out.dtype, WIDTH=tiles.width)
     tiles.launch(kernel, tails=tiles.partials, out=out)
 
 
@@ -67,21 +67,21 @@ def argsort(keys: Array, splits: Array) -> Array:
 
 def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
-    for operation, *names in [
-        ("Sum", "f4", "f8", "f4"),
-        ("Sum", "u1", "i8", "i8"),
-        ("Max", "i2", "i8", "i2"),
-        ("Min", "f8", "i8", "f8"),
-        ("ArgMax", "f4", "i8", "f4"),
-        ("ArgMin", "u8", "i8", "u8"),
-        ("Moments", "i4", "f8", "f8"),
-        ("LogSumExp", "f4", "f8", "f8"),
+    for operation, width, *names in [
+        ("Sum", 1, "f4", "f8", "f4"),
+        ("Sum", 4, "u1", "i8", "i8"),
+        ("Max", 1, "i2", "i8", "i2"),
+        ("Min", 32, "f8", "i8", "f8"),
+        ("ArgMax", 1, "f4", "i8", "f4"),
+        ("ArgMin", 2, "u8", "i8", "u8"),
+        ("Moments", 32, "i4", "f8", "f8"),
+        ("LogSumExp", 16, "f4", "f8", "f8"),
     ]:
         dtype, accumulator, out = map(np.dtype, names)
         for is_second in (False, True):
-            yield _reducer(operation, dtype, accumulator, out, is_second)
+            yield _reducer(operation, dtype, accumulator, out, width, is_second)
         if operation == "Sum":
-            yield _SCAN(T=dtype, Acc=accumulator, Out=out)
+            yield _SCAN(T=dtype, Acc=accumulator, Out=out, WIDTH=width)
 
 
 def _reducer(
@@ -89,9 +89,12 @@ def _reducer(
     dtype: np.dtype[Any],
     accumulator: np.dtype[Any],
     out: np.dtype[Any],
+    width: int,
     is_second: bool,
 ) -> Kernel:
-    return _REDUCE(Operation=operation, T=dtype, Acc=accumulator, Out=out, SECOND=is_second)
+    return _REDUCE(
+        Operation=operation, T=dtype, Acc=accumulator, Out=out, WIDTH=width, SECOND=is_second
+    )
 
 
 class _Tiles:
@@ -99,7 +102,7 @@ class _Tiles:
 
     def __init__(self, frames: Array, splits: Array) -> None:
         xp, rows, channels = namespace(frames), len(splits) - 1, frames.shape[1]
-        width = min(1 << (channels - 1).bit_length(), WARP)
+        self.width = width = min(1 << (channels - 1).bit_length(), WARP)
         self._groups, positions = -(-channels // width), len(frames) + rows
         size = max(
             _LEAST_VALUES_PER_TILE // width,
@@ -113,7 +116,6 @@ class _Tiles:
             "splits": splits,
             "rows": rows,
             "channels": channels,
-            "width": width,
             "tile_size": size,
             "tiles": self.count,
             "first_rows": xp.empty(self.count, np.int64),

@@ -99,16 +99,18 @@ struct LogSumExp : Sum<T, double> {
   }
 };
 
-template <template <class, class> class Operation, class T, class Acc, class Out, bool SECOND>
+template <template <class, class> class Operation, class T, class Acc, class Out, int WIDTH,
+          bool SECOND>
 __global__ void reduce(const T* __restrict__ frames, const int64* __restrict__ splits, int64 rows,
-                       int channels, int width, int tile_size, int tiles, T worst,
+                       int channels, int tile_size, int tiles, T worst,
                        const double* __restrict__ origins, void* partials, int64* first_rows,
                        Out* __restrict__ out, Acc* __restrict__ extra) {
+  if (WIDTH == 1) channels = 1;  // for the compiler to know
   using Op = Operation<T, Acc>;
   using State = typename Op::State;
   const auto combine = [](State a, State b) { return Op::combine(a, b); };
 
-  for_each_tile(splits, rows, channels, width, tile_size, tiles, [&](const Tile& tile) {
+  for_each_tile<WIDTH>(splits, rows, channels, tile_size, tiles, [&](const Tile<WIDTH>& tile) {
     State* const tails = static_cast<State*>(partials) + tile.channel;
     State* const tail = tails + int64(tile.number) * channels;
     State* const head = tail + int64(tiles) * channels;
@@ -126,7 +128,7 @@ __global__ void reduce(const T* __restrict__ frames, const int64* __restrict__ s
     if constexpr (SECOND) {
       const Piece piece = tile.piece(first_rows[tile.number]);
       if (piece.begins_row || !piece.ends_row) return;
-      const Team team = tile.all_levels();
+      const auto team = tile.all_levels();
       const int first = tile.first_tile_of(piece);
       const State before = team.fold(
           tails + int64(first) * channels, tile.is_active ? tile.number - first : 0, channels,
@@ -136,7 +138,7 @@ __global__ void reduce(const T* __restrict__ frames, const int64* __restrict__ s
     } else {
       const int64 first_row = tile.first_row();
       if (tile.channel == 0 && this_lane() == 0) first_rows[tile.number] = first_row;
-      tile.walk(first_row, [&](const Piece& piece, const Team& team) {
+      tile.walk(first_row, [&](const Piece& piece, const auto& team) {
         const double origin = origin_of(piece);
         const State total = team.fold(
             frames + piece.first * channels + tile.channel, piece.count, channels,
@@ -153,12 +155,12 @@ __global__ void reduce(const T* __restrict__ frames, const int64* __restrict__ s
 }
 
 // Running sums. `tails` are those that the first launch of a sum left.
-template <class T, class Acc, class Out>
+template <class T, class Acc, class Out, int WIDTH>
 __global__ void scan(const T* __restrict__ frames, const int64* __restrict__ splits, int64 rows,
-                     int channels, int width, int tile_size, int tiles, const void* tails,
+                     int channels, int tile_size, int tiles, const void* tails,
                      const int64* __restrict__ first_rows, Out* __restrict__ out) {
-  for_each_tile(splits, rows, channels, width, tile_size, tiles, [&](const Tile& tile) {
-    tile.walk(first_rows[tile.number], [&](const Piece& piece, const Team& team) {
+  for_each_tile<WIDTH>(splits, rows, channels, tile_size, tiles, [&](const Tile<WIDTH>& tile) {
+    tile.walk(first_rows[tile.number], [&](const Piece& piece, const auto& team) {
       Acc carry = 0;
       if (!piece.begins_row) {
         const int first = tile.first_tile_of(piece);
@@ -179,12 +181,12 @@ __global__ void scan(const T* __restrict__ frames, const int64* __restrict__ spl
         for (int i = 0; i < BATCH; ++i) {
           Acc sum = batch[i];
           for (int distance = 1; distance < team.depth; distance *= 2) {
-            const Acc below = __shfl_up_sync(ALL_LANES, sum, distance * width);
+            const Acc below = __shfl_up_sync(ALL_LANES, sum, distance * WIDTH);
             if (team.level >= distance) sum += below;
           }
           sum += carry;
           if (at + i * team.depth < piece.count) out[cell(at + i * team.depth)] = sum;
-          carry = team.depth > 1 ? __shfl_sync(ALL_LANES, sum, this_lane() | (WARP - width)) : sum;
+          carry = team.depth > 1 ? __shfl_sync(ALL_LANES, sum, this_lane() | (WARP - WIDTH)) : sum;
         }
       }
     });

@@ -1,46 +1,83 @@
 // The load-balanced walk over rows that reductions and scans share.
 //
 // All frames and row ends are put in one line, and the line is cut into equal *tiles*. A warp takes
-// a tile for up to 32 channels. Its lanes form `depth` *levels* of `width` channels each. A short
-// row goes to one level, so that several are done side by side, and a long row goes to all levels.
+// a tile for up to 32 channels. Its lanes form *levels* of WIDTH channels each. A short row goes to
+// one level, so that several are done side by side, and a long row goes to all levels.
 
 #include "../rows.cuh"
 
 [[maybe_unused]] constexpr int LONGEST_SHORT_ROW = 32;
-constexpr int BATCH = 8;  // loads that a lane has in flight
+[[maybe_unused]] constexpr int BATCH = 8;  // loads that a lane has in flight
 
-// The lanes that work on one row together, and this lane's place among them.
+// The DEPTH levels that work on one row together, and this lane's among them.
+template <int WIDTH, int DEPTH>
 struct Team {
-  int width, depth, level;
-
-  template <class State, class Combine>
-  __device__ State reduce(State state, Combine combine) const {
-    for (int distance = width * depth / 2; distance >= width; distance /= 2) {
-      union {
-        State state;
-        int words[(sizeof(State) + 3) / 4];
-      } other = {state};
-      for (int& word : other.words) word = __shfl_xor_sync(ALL_LANES, word, distance);
-      state = combine(state, other.state);
-    }
-    return state;
-  }
+  static constexpr int depth = DEPTH;
+  int level;
 
   // Folds `count` values that lie `stride` apart. `lift` turns a value and its number into a state.
   template <class T, class State, class Lift, class Combine>
-  __device__ State fold(const T* values, int count, int64 stride, State total, Lift lift,
+  __device__ State fold(const T* values, int count, int stride, State total, Lift lift,
                         Combine combine) const {
-    values += level * stride, stride *= depth;
-    for (int at = level; at < count; at += BATCH * depth, values += BATCH * stride) {
+    if constexpr (DEPTH == WARP && sizeof(T) < 16)
+      total = fold_packs(values, count, total, lift, combine);
+    else
+      total = fold_values(values, count, WIDTH == 1 ? 1 : stride, total, lift, combine);
+#pragma unroll
+    for (int distance = WIDTH * DEPTH / 2; distance >= WIDTH; distance /= 2) {
+      int words[(sizeof(State) + 3) / 4] = {};
+      memcpy(words, &total, sizeof(State));
+#pragma unroll
+      for (int i = 0; i < sizeof(words) / 4; ++i)
+        words[i] = __shfl_xor_sync(ALL_LANES, words[i], distance);
+      State other;
+      memcpy(&other, words, sizeof(State));
+      total = combine(total, other);
+    }
+    return total;
+  }
+
+  template <class T, class State, class Lift, class Combine>
+  __device__ State fold_values(const T* values, int count, int64 stride, State total, Lift lift,
+                               Combine combine) const {
+    values += level * stride, stride *= DEPTH;
+#pragma unroll 1
+    for (int at = level; at < count; at += BATCH * DEPTH, values += BATCH * stride) {
       T batch[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (at + i * depth < count) batch[i] = values[i * stride];
+        if (at + i * DEPTH < count) batch[i] = values[i * stride];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (at + i * depth < count) total = combine(total, lift(batch[i], at + i * depth));
+        if (at + i * DEPTH < count) total = combine(total, lift(batch[i], at + i * DEPTH));
     }
-    return reduce(total, combine);
+    return total;
+  }
+
+  // One channel, in 16-byte loads. Each lane takes at most one of the odd values at the two ends.
+  template <class T, class State, class Lift, class Combine>
+  __device__ State fold_packs(const T* values, int count, State total, Lift lift,
+                              Combine combine) const {
+    constexpr int N = 16 / sizeof(T), PACKS = BATCH / 2;
+    const int head = min(count, int(-uint64(values) % 16 / sizeof(T)));
+    const int packs = (count - head) / N, odd = level < head ? level : packs * N + level;
+    const T odd_value = odd < count ? values[odd] : T();
+    const auto* body = reinterpret_cast<const Pack<T, N>*>(values + head);
+#pragma unroll 1
+    for (int at = level; at < packs; at += PACKS * WARP) {
+      Pack<T, N> batch[PACKS];
+#pragma unroll
+      for (int slot = 0; slot < PACKS; ++slot)
+        if (at + slot * WARP < packs) batch[slot] = body[at + slot * WARP];
+#pragma unroll
+      for (int slot = 0; slot < PACKS; ++slot) {
+        if (at + slot * WARP >= packs) continue;
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+          total = combine(total, lift(batch[slot].at[i], head + (at + slot * WARP) * N + i));
+      }
+    }
+    return odd < count ? combine(total, lift(odd_value, odd)) : total;
   }
 };
 
@@ -52,10 +89,11 @@ struct Piece {
   bool exists, begins_row, ends_row;
 };
 
+template <int WIDTH>
 struct Tile {
   const int64* splits;
   int64 rows;
-  int size, number, width, channel;
+  int size, number, channel;
   bool is_active;  // lanes past the last channel only take part in shuffles
 
   __device__ Piece piece(int64 row) const {
@@ -69,31 +107,32 @@ struct Tile {
   __device__ int first_tile_of(const Piece& piece) const {
     return (piece.start + piece.row) / size;
   }
-  __device__ Team all_levels() const { return {width, WARP / width, this_lane() / width}; }
+  __device__ Team<WIDTH, WARP / WIDTH> all_levels() const { return {this_lane() / WIDTH}; }
 
   // Calls `visit(piece, team)` for each row from `row` on that has a piece here.
   template <class Visit>
   __device__ void walk(int64 row, Visit visit) const {
-    const Team all = all_levels();
+    const auto all = all_levels();
     for (;; row += all.depth) {
       const Piece own = piece(row + all.level);
       const bool is_long = own.exists && all.depth > 1 && own.stop - own.start > LONGEST_SHORT_ROW;
-      if (own.exists && !is_long) visit(own, Team{width, 1, 0});
-      const bool leads_level = (this_lane() & (width - 1)) == 0;
-      for (unsigned lanes = __ballot_sync(ALL_LANES, is_long && leads_level); lanes;
-           lanes &= lanes - 1)
-        visit(piece(row + (__ffs(lanes) - 1) / width), all);
-      if (!__all_sync(ALL_LANES, own.ends_row)) return;
+      const bool is_last = !__all_sync(ALL_LANES, own.ends_row);
+      unsigned long_rows = __ballot_sync(ALL_LANES, is_long && this_lane() % WIDTH == 0);
+      if (own.exists && !is_long) visit(own, Team<WIDTH, 1>{0});
+      for (; long_rows; long_rows &= long_rows - 1)
+        visit(piece(row + (__ffs(long_rows) - 1) / WIDTH), all);
+      if (is_last) return;
     }
   }
 };
 
-template <class Visit>
-__device__ void for_each_tile(const int64* splits, int64 rows, int channels, int width,
-                              int tile_size, int tiles, Visit visit) {
-  const int groups = (channels - 1) / width + 1;
-  for (int64 job = first_warp(); job < int64(tiles) * groups; job += all_warps()) {
-    const int channel = job % groups * width + this_lane() % width;
-    visit(Tile{splits, rows, tile_size, int(job / groups), width, channel, channel < channels});
+template <int WIDTH, class Visit>
+__device__ void for_each_tile(const int64* splits, int64 rows, int channels, int tile_size,
+                              int tiles, Visit visit) {
+  const uint32 groups = WIDTH < WARP ? 1 : (channels - 1) / WIDTH + 1;
+  for (uint32 job = first_warp(); job < tiles * groups; job += all_warps()) {
+    const int channel = job % groups * WIDTH + this_lane() % WIDTH;
+    const bool is_active = WIDTH == 1 || channel < channels;
+    visit(Tile<WIDTH>{splits, rows, tile_size, int(job / groups), channel, is_active});
   }
 }
