@@ -86,7 +86,7 @@ class Chunk:
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The size of each axis, with None for a ragged one."""
-        return (len(self), *[None] * self.ragged_axes, *self._values.shape[1:])
+        return self._shape.sizes[:1] + (None,) * len(self._shape.layers) + self._values.shape[1:]  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
@@ -100,7 +100,7 @@ class Chunk:
         return sum(int(array.nbytes) for array in arrays)
 
     def __len__(self) -> int:
-        return len(self._shape)
+        return self._shape.sizes[0]
 
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + self.nbytes
@@ -115,10 +115,14 @@ class Chunk:
 
     def _like(self, values: Array, layers: Sequence[Array] | None = None) -> Chunk:
         """Return the same rows and attributes with other values, and perhaps other lists."""
-        return assemble(values, self._shape.layers if layers is None else layers, self._row_attrs)
+        if layers is None or layers is self._shape.layers:
+            return self._unchecked(values, self._shape, self._row_attrs)
+        return assemble(values, layers, self._row_attrs)
 
     def _value_splits(self, axis: int = 0) -> Array:
         """Return where each item on `axis` starts among the values."""
+        if axis == self.ragged_axes - 1:
+            return self._shape.layers[axis]
         with using_device_of(self._values):
             if axis == self.ragged_axes:
                 return namespace(self._values).arange(len(self._values) + 1)

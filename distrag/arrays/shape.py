@@ -94,7 +94,7 @@ class RaggedShape:
         """Wrap splits that are known to be valid. With none, this is a dense array's shape."""
         shape = cls.__new__(cls)
         shape.layers = tuple(layers)
-        shape.sizes = (*(len(layer) - 1 for layer in layers), int(innermost_size))
+        shape.sizes = (*[len(layer) - 1 for layer in layers], int(innermost_size))
         return shape
 
     def __len__(self) -> int:

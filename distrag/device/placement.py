@@ -37,7 +37,8 @@ def is_array(value: object) -> bool:
 
 def namespace(array: object) -> Any:
     """Return the module, ``numpy`` or ``cupy``, whose functions take `array`."""
-    return sys.modules["cupy"] if device_of(array) == "cuda" else np
+    cupy = sys.modules.get("cupy")
+    return cupy if isinstance(array, getattr(cupy, "ndarray", ())) else np
 
 
 def using_device_of(array: Array) -> contextlib.AbstractContextManager[object]:

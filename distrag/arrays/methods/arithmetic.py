@@ -34,8 +34,7 @@ class Arithmetic(Hooks, NDArrayOperatorsMixin):
         operands = [_operand(operand, is_lazy) for operand in inputs]
         if ufunc is np.matmul:
             return _matmul(*operands)
-        ndim = max(len(operand.shape) for operand in operands if isinstance(operand, Hooks))
-        _check_shapes(operands, ndim)
+        ndim = _checked_ndim(operands)
         operands = [_by_row_if_it_has_rows(operand, ndim) for operand in operands]
         first, *others = (op.shape for op in operands if isinstance(op, Hooks | Dense))
         has_the_lists = all(first[1:].count(None) >= other[1:].count(None) for other in others)
@@ -73,9 +72,11 @@ def _operand(value: Any, is_lazy: bool) -> Any:
     return array.astype(checked_dtype(array.dtype), copy=False)
 
 
-def _check_shapes(operands: list[Any], ndim: int) -> None:
-    broadcasting.broadcast_channels([op.shape for op in operands if hasattr(op, "shape")], ndim)
+def _checked_ndim(operands: list[Any]) -> int:
     shapes = [operand.shape for operand in operands if isinstance(operand, Hooks)]
+    ndim = max(map(len, shapes))
+    given = [getattr(operand, "shape", None) for operand in operands]
+    broadcasting.require_broadcast([shape for shape in given if shape is not None], ndim)
     for shape in shapes:
         if len(shape) < ndim and (len(shape) == 1 or shape[-1] is not None):
             raise ValueError(
@@ -83,11 +84,12 @@ def _check_shapes(operands: list[Any], ndim: int) -> None:
                 "broadcast, since their rows would not meet. Add the missing axes with None, or "
                 "keep them with keepdims=True."
             )
+    return ndim
 
 
 def _by_row_if_it_has_rows(operand: Any, ndim: int) -> Any:
-    shape: Any = getattr(operand, "shape", ())
-    if isinstance(operand, Hooks) or len(shape) < ndim or shape[0] == 1:
+    shape: Any = () if isinstance(operand, Hooks) else getattr(operand, "shape", ())
+    if len(shape) < ndim or shape[0] == 1:
         return operand
     if not is_array(operand):
         raise TypeError(

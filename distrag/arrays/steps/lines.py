@@ -25,7 +25,8 @@ class Lines:
         channels = math.prod(values.shape[axis] for axis in kept)
         self._order = (0, *moved, *kept)
         self._shape = tuple(values.shape[axis] for axis in self._order)
-        self.frames = values.transpose(self._order).reshape(len(values) * spread, channels)
+        values = values.transpose(self._order) if moved else values
+        self.frames = values.reshape(len(values) * spread, channels)
 
         outermost = min([*axes, depth + 1])
         splits = chunk._value_splits(outermost - 1) if outermost else xp.asarray([0, len(values)])

@@ -11,8 +11,10 @@ from distrag.device import Array, device_of, to_device
 
 def beside(chunk: Chunk, array: Array) -> Array:
     """Return a plain operand on the chunk's device. It is uploaded, but never downloaded."""
-    require_device(chunk, device_of(array) if device_of(array) == "cuda" else chunk.device)
-    return to_device(array, chunk.device)
+    if device_of(array) == "cpu":
+        return to_device(array, chunk.device)
+    require_device(chunk, "cuda")
+    return array
 
 
 def require_device(chunk: Chunk, device: str) -> None:
@@ -26,11 +28,12 @@ def require_device(chunk: Chunk, device: str) -> None:
 
 def require_same_lists(first: Chunk, second: Chunk, last_axis: int) -> None:
     """Refuse chunks whose rows, or whose lists along the axes up to `last_axis`, differ."""
-    require_device(first, second.device)
     if len(first) != len(second):
         raise ValueError(
             f"Expected operands with equally many rows, got {len(first)} and {len(second)}."
         )
+    if last_axis:
+        require_device(first, second.device)
     shapes = first.ragged_shape, second.ragged_shape
     for axis in range(1, last_axis + 1):
         mine, theirs = (shape.row_splits(axis) for shape in shapes)

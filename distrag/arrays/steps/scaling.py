@@ -72,6 +72,7 @@ def _near_one(frames: Array, splits: Array) -> Array:
     """Scale each line by a power of two, which is exact, so that its squares fit in float64."""
     xp = namespace(frames)
     _, exponents = xp.frexp(segments.extreme(xp.abs(frames), splits, largest=True))
-    return broadcast.apply(np.ldexp, [frames, broadcast.PerRow(-exponents, splits)], frames.shape)[
-        0
-    ]
+    (scaled,) = broadcast.apply(
+        np.ldexp, [frames, broadcast.PerRow(-exponents, splits)], len(frames)
+    )
+    return scaled

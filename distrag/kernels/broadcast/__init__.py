@@ -14,13 +14,17 @@ from distrag.kernels.broadcast.slabs import PerRow
 __all__ = ["PerRow", "apply", "rescale"]
 
 
-def apply(ufunc: np.ufunc, operands: Sequence[Any], shape: tuple[int, ...]) -> tuple[Array, ...]:
+def apply(ufunc: np.ufunc, operands: Sequence[Any], items: int) -> tuple[Array, ...]:
     """Return each result of a ufunc, in the type that NumPy gives it.
 
-    An operand is a scalar, an array or a `PerRow`. Arrays have as many axes as `shape`.
+    An operand is a scalar, an array or a `PerRow`. Arrays have equally many axes, and along the
+    first they have `items` entries or one.
     """
     plain = [operand.values if isinstance(operand, PerRow) else operand for operand in operands]
-    home = next(filter(is_array, plain))
+    home, *others = filter(is_array, plain)
+    shape = (items, *home.shape[1:])
+    if any(other.shape[1:] != shape[1:] for other in others):
+        shape = (items, *np.broadcast_shapes(shape[1:], *(other.shape[1:] for other in others)))
     samples = ufunc(*(np.empty(0, op.dtype) if is_array(op) else op for op in plain))
     with twin_for(home, __name__) as twin:
         outs = tuple(

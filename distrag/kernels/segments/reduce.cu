@@ -101,10 +101,10 @@ struct LogSumExp : Sum<T, double> {
 
 template <template <class, class> class Operation, class T, class Acc, class Out, int WIDTH,
           bool SECOND>
-__global__ void reduce(const T* __restrict__ frames, const int64* __restrict__ splits, int64 rows,
-                       int channels, int tile_size, int tiles, T worst,
-                       const double* __restrict__ origins, void* partials, int64* first_rows,
-                       Out* __restrict__ out, Acc* __restrict__ extra) {
+__global__ void __launch_bounds__(128, 6)
+    reduce(const T* __restrict__ frames, const int64* __restrict__ splits, int64 rows, int channels,
+           int tile_size, int tiles, T worst, const double* __restrict__ origins, void* partials,
+           int64* first_rows, Out* __restrict__ out, Acc* __restrict__ extra) {
   if (WIDTH == 1) channels = 1;  // for the compiler to know
   using Op = Operation<T, Acc>;
   using State = typename Op::State;
@@ -156,9 +156,10 @@ __global__ void reduce(const T* __restrict__ frames, const int64* __restrict__ s
 
 // Running sums. `tails` are those that the first launch of a sum left.
 template <class T, class Acc, class Out, int WIDTH>
-__global__ void scan(const T* __restrict__ frames, const int64* __restrict__ splits, int64 rows,
-                     int channels, int tile_size, int tiles, const void* tails,
-                     const int64* __restrict__ first_rows, Out* __restrict__ out) {
+__global__ void __launch_bounds__(128, 6)
+    scan(const T* __restrict__ frames, const int64* __restrict__ splits, int64 rows, int channels,
+         int tile_size, int tiles, const void* tails, const int64* __restrict__ first_rows,
+         Out* __restrict__ out) {
   for_each_tile<WIDTH>(splits, rows, channels, tile_size, tiles, [&](const Tile<WIDTH>& tile) {
     tile.walk(first_rows[tile.number], [&](const Piece& piece, const auto& team) {
       Acc carry = 0;
