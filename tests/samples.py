@@ -47,6 +47,13 @@ def ragged(seed, ragged_axes=1, frame=(), dtype="float32", rows=9):
     return dr.Ragged(values.astype(dtype), layers, row_attrs=attrs)
 
 
+def uneven_lengths(rng):
+    """Return tiny, medium and huge lengths, with runs of empty rows about as long as a warp."""
+    runs = [[1] * 140, [1500], [130] * 5, *([0] * n for n in (31, 32, 33, 64, 200))]
+    runs += np.split(rng.integers(0, 7, 300), 10)
+    return np.concatenate([[0] * 40, *(runs[i] for i in rng.permutation(len(runs))), [0] * 40])
+
+
 def smallest_positive(dtype, device):
     """CuPy compiles every kernel to take a subnormal float32 for zero."""
     limits = np.finfo(dtype)

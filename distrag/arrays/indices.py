@@ -12,9 +12,10 @@ from distrag.device import Array, is_array, namespace, using_device_of
 
 def is_integer(value: object) -> bool:
     """Tell whether `value` is one integer, which a boolean is not."""
-    if is_array(value) or isinstance(value, np.generic):
-        return not value.ndim and value.dtype.kind in "iu"  # type: ignore[attr-defined]
-    return isinstance(value, int) and not isinstance(value, bool)
+    if isinstance(value, int):
+        return not isinstance(value, bool)
+    is_numpy = is_array(value) or isinstance(value, np.generic)
+    return is_numpy and not value.ndim and value.dtype.kind in "iu"  # type: ignore[attr-defined]
 
 
 def at_least(least: int, value: Any, name: str) -> int:

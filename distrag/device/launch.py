@@ -97,6 +97,7 @@ def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int],
     import cupy
 
     dtype = _C_TYPES.get(c_type)
+    scalar: Any = getattr(dtype, "type", None)
 
     def pointer(value: Any, gpu: int) -> Any:
         if value is None:
@@ -111,7 +112,7 @@ def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int],
 
     def number(value: Any, gpu: int) -> Any:
         # Going through a Python number makes NumPy refuse an integer that does not fit.
-        return _C_TYPES[c_type].type(value.item() if isinstance(value, np.generic) else value)
+        return scalar(value.item() if isinstance(value, np.generic) else value)
 
     def struct(value: Any, gpu: int) -> Any:
         if type(value).__name__ != c_type:

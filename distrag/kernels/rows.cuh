@@ -7,10 +7,6 @@ __device__ int this_lane() { return threadIdx.x % WARP; }
 __device__ int64 first_warp() { return (int64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; }
 __device__ int64 all_warps() { return int64(gridDim.x) * blockDim.x / WARP; }
 
-__device__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
-}
-
 // The last row that starts at or before `position`, if each row's end takes up `end_size`
 // positions. A whole warp calls it, and each lane makes one probe of a 32-way search.
 __device__ int64 find_row(const int64* splits, int64 rows, int64 position, int end_size = 0) {
@@ -25,36 +21,64 @@ __device__ int64 find_row(const int64* splits, int64 rows, int64 position, int e
   return first;
 }
 
-// One lane's place among the rows. It only moves forward.
-struct Cursor {
+// A warp's view of 32 consecutive rows, each held by one lane, so that finding an item's row takes
+// shuffles and no loads. It only slides forward, and a whole warp calls its methods. Items are
+// counted from `base`, and `describe(row)` is the one number that is wanted of a row.
+template <class Describe>
+struct Window {
   const int64* splits;
-  int64 rows, row, start, stop;
+  int64 rows, base;
+  Describe describe;
+  int64 first_row, own;  // `own` describes this lane's row
+  int own_end;
+  int64 latest;  // describes the row of the latest item
+  int latest_end;
 
-  // A whole warp makes its cursors together, at one item.
-  __device__ static Cursor at(const int64* splits, int64 rows, int64 item) {
-    const int64 row = find_row(splits, rows, item);
-    return {splits, rows, row, splits[row], splits[row + 1]};
+  __device__ void move_to(int64 row) {
+    const int64 own_row = min(row + this_lane(), rows - 1);
+    first_row = row, own = describe(own_row);
+    own_end = min(splits[own_row + 1] - base, int64(0x7fffffff));
+  }
+  __device__ void begin() {
+    move_to(find_row(splits, rows, base));
+    latest = __shfl_sync(ALL_LANES, own, 0), latest_end = __shfl_sync(ALL_LANES, own_end, 0);
   }
 
-  // Fetches the entries of the rows ahead, for which short rows would wait one after another. A
-  // whole warp calls it.
-  template <class T>
-  __device__ void look_ahead(const T* entries, int64 stride = 1) const {
-    const int64 ahead = __shfl_sync(ALL_LANES, row, 0) + this_lane() * 4;
-    if (ahead < rows) prefetch(entries + ahead * stride);
-  }
-
-  // Gallops to the row of an item that exists, and tells whether that is another row.
-  __device__ bool seek(int64 item) {
-    if (item < stop) return false;
-    const auto can_skip = [&](int64 count) {
-      return row + count < rows && splits[row + count] <= item;
-    };
-    int64 leap = 1;
-    for (++row; can_skip(leap); leap *= 2) row += leap;
-    for (leap /= 2; leap; leap /= 2)
-      if (can_skip(leap)) row += leap;
-    start = splits[row], stop = splits[row + 1];
-    return true;
+  // Describes the row of each item. The items exist, and never fall from one lane to the next.
+  template <int N>
+  __device__ Pack<int64, N> locate(const Pack<int, N>& items) {
+    Pack<int64, N> found;
+#pragma unroll
+    for (int i = 0; i < N; ++i) found.at[i] = latest;
+    if (__all_sync(ALL_LANES, items.at[N - 1] < latest_end)) return found;
+    for (int start = 0;;) {
+      int holder;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        holder = 0;
+#pragma unroll
+        for (int half = WARP / 2; half; half /= 2)
+          if (__shfl_sync(ALL_LANES, own_end, holder + half - 1) <= items.at[i]) holder += half;
+        const int64 description = __shfl_sync(ALL_LANES, own, holder);
+        if (items.at[i] >= start) found.at[i] = description;
+      }
+      const int end = __shfl_sync(ALL_LANES, own_end, WARP - 1);
+      if (__all_sync(ALL_LANES, items.at[N - 1] < end)) {
+        latest = __shfl_sync(ALL_LANES, found.at[N - 1], WARP - 1);
+        latest_end = __shfl_sync(ALL_LANES, own_end, __shfl_sync(ALL_LANES, holder, WARP - 1));
+        return found;
+      }
+      // After a window of empty rows, there may be a million more.
+      move_to(end > start ? first_row + WARP : find_row(splits, rows, base + end));
+      start = end;
+    }
   }
 };
+
+template <class Describe>
+__device__ Window<Describe> window_at(const int64* splits, int64 rows, int64 base,
+                                      Describe describe) {
+  Window<Describe> window = {splits, rows, base, describe};
+  if (splits) window.begin();
+  return window;
+}

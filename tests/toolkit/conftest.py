@@ -4,6 +4,13 @@ import numpy as np
 import pytest
 
 import distrag as dr
+from distrag.kernels import spans
+
+
+@pytest.fixture
+def long_spans(monkeypatch):
+    """Make each warp take many steps, as it does in a large job."""
+    monkeypatch.setattr(spans, "_ENOUGH_WARPS", 1)
 
 
 @pytest.fixture(params=["memory", "store", "filtered"])

@@ -1,5 +1,7 @@
+import gc
 import operator
 import tracemalloc
+import weakref
 
 import awkward as ak
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import distrag as dr
 from distrag.device import single_core, to_device, to_host
 from distrag.kernels.broadcast.constant_shape import ConstantShape
-from tests.samples import attrs_of, ragged
+from tests.samples import attrs_of, ragged, uneven_lengths
 from tests.toolkit.checks import LAYOUTS, at_depth, check, computed
 
 
@@ -45,9 +47,9 @@ def test_every_kind_of_operand_on_either_side(form, depth, frame, function):
 
 @pytest.mark.parametrize("frame", [(), (1,), (3,), (80,), (4, 1, 2), (2, 2, 2, 2)])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
-def test_many_rows_and_strided_operands(device, frame, dtype):
+def test_many_rows_and_strided_operands(device, long_spans, frame, dtype):
     rng = np.random.default_rng(2)
-    lengths = rng.permutation([*rng.integers(0, 7, 300), *[0] * 100, 1500])
+    lengths = uneven_lengths(rng)
     values = rng.integers(1, 99, (lengths.sum() + 1, *frame)).astype(dtype)
     per_row = rng.integers(1, 99, (len(lengths), 1, *frame)).astype(dtype)
     shape, there = dr.RaggedShape.from_lengths(lengths), to_device(values, device)
@@ -103,6 +105,16 @@ def test_matmul(form):
     for right in (matrix, matrix[:, 0]):
         expected = at_depth(3, lambda frame, right=right: (frame @ right).tolist(), r.tolist())
         check(form(r) @ right, expected, attrs_of(r), "float32")
+
+
+def test_a_result_is_freed_without_the_garbage_collector(device):
+    r = ragged(0, 1, (2,)).to(device)
+    gc.disable()
+    try:
+        values = weakref.ref((r - r.mean(axis=1, keepdims=True)).values)
+        assert values() is None
+    finally:
+        gc.enable()
 
 
 def test_the_smaller_operand_is_not_expanded(device):

@@ -4,7 +4,7 @@ import pytest
 
 import distrag as dr
 from distrag.device import to_device, to_host
-from tests.samples import attrs_of, ragged
+from tests.samples import attrs_of, ragged, uneven_lengths
 from tests.toolkit.checks import LAYOUTS, at_depth, attrs_at, check, computed
 
 
@@ -38,11 +38,12 @@ def test_take_and_row_masks(form, device, depth, frame):
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex128"])
 @pytest.mark.parametrize("frame", [(), (3,), (4,), (80,)])
-def test_gathering_many_rows_of_every_width(device, dtype, frame):
+def test_gathering_many_rows_of_every_width(device, long_spans, dtype, frame):
     rng = np.random.default_rng(0)
-    lengths = rng.permutation([*rng.integers(0, 6, 200), *[0] * 70, 1100])
+    lengths = uneven_lengths(rng)
     values = rng.integers(0, 99, (lengths.sum(), *frame)).astype(dtype)
-    rows, numbers = np.split(values, np.cumsum(lengths)[:-1]), rng.integers(0, len(lengths), 600)
+    rows = np.split(values, np.cumsum(lengths)[:-1])
+    numbers = np.concatenate([rng.integers(0, len(rows), 300), np.arange(len(rows))])
     r = dr.Ragged(values, dr.RaggedShape.from_lengths(lengths)).to(device)
     for index in (np.s_[:,], np.s_[::-2,], *([np.s_[1:, 1:], np.s_[:, ::2]] if frame else [])):
         expected = np.concatenate([rows[i][index] for i in numbers])

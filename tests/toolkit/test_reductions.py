@@ -77,7 +77,7 @@ def test_agrees_with_awkward(device, depth):
 @pytest.mark.parametrize("channels", [1, 2, 3, 13, 32, 80])
 def test_rows_on_every_side_of_a_tile_boundary(device, channels):
     rng = np.random.default_rng(channels)
-    edges = [n + d for n in (32, 256, 1024, 4096) for d in (-1, 0, 1)]
+    edges = [n + d for n in (32, 256, 512, 1024, 2048) for d in (-1, 0, 1)]
     lengths = np.concatenate(
         [rng.permutation([*edges, 20_000, *rng.integers(0, 9, 600)]), [0] * 4200, [3]]
     )
@@ -190,7 +190,7 @@ def test_numpy_functions_and_result_devices(form, device):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: x.sum(axis=0), ValueError, r"as in axis=\(0, 1, 2\), got axis=0"),
+        (lambda x: x.sum(axis=0), ValueError, r"as in axis=\(0, 1, 2\), got axis=\(0,"),
         (lambda x: x.sum(axis=1), ValueError, r"as in axis=\(1, 2\)"),
         (lambda x: x.sum(axis=3), ValueError, "axis 3 is out of bounds"),
         (lambda x: x.sum(axis=(2, -1)), ValueError, "each axis once"),

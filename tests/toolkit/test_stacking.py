@@ -75,7 +75,7 @@ def test_merge_maps_lead_back_to_each_value_and_shapes_stack_alike(device, depth
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
-def test_many_unaligned_and_strided_sources(device, dtype):
+def test_many_unaligned_and_strided_sources(device, long_spans, dtype):
     r = ragged(2, 1, (4,), dtype, rows=900).to(device)
     for view in (r, r[..., 1:], r[..., 2]):
         parts = [view[start : start + 3] for start in range(0, 900, 3)]

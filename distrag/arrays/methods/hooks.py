@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.chunk import Chunk
@@ -24,6 +26,11 @@ class Hooks:
     @abstractmethod
     def shape(self) -> tuple[int | None, ...]:
         """The size of each axis, with None for a ragged or an unknown one."""
+
+    @property
+    @abstractmethod
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the values."""
 
     @property
     @abstractmethod
@@ -82,4 +89,4 @@ class Hooks:
 def run(step: Step, *operands: Any) -> Any:
     """Run a step, lazily if any operand is lazy."""
     containers = [operand for operand in operands if isinstance(operand, Hooks)]
-    return max(containers, key=lambda container: container._is_lazy)._run(step, *operands)
+    return max(containers, key=attrgetter("_is_lazy"))._run(step, *operands)

@@ -72,7 +72,7 @@ class Indexing(Hooks):
             index = indices._like(integers(indices.values, "indices"))
         else:
             index = Dense(integers(indices, "indices"))
-        fill_value = checked_scalar(fill_value, self._schema.dtype, "fill_value")
+        fill_value = checked_scalar(fill_value, self.dtype, "fill_value")
         options = {"allow_fill": allow_fill, "fill_value": fill_value}
         return self._gather(Step(Effect.ROWS, picking.take, options), index)
 

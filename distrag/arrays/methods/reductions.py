@@ -133,8 +133,7 @@ class Reductions(Hooks):
     def _reduce(self, name: str, axis: Axes, keepdims: bool, out: None, **options: Any) -> Any:
         if out is not None:
             raise TypeError(f"Expected out=None, since {name} makes a new array.")
-        schema = self._schema
-        reduction = Reduction.of(statistic(name, schema.dtype, **options), schema, axis, keepdims)
+        reduction = Reduction.of(statistic(name, self.dtype, **options), self.shape, axis, keepdims)
         if 0 in reduction.axes:
             return self._finish(self._fold(reduction), reduction.finish)
         return self._apply(Effect.SUMMARY, reduction)

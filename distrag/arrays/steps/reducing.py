@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.chunk import Chunk
-from distrag.arrays.indices import checked_axis
-from distrag.arrays.schema import Schema
+from distrag.arrays.indices import checked_axis, is_integer
 from distrag.arrays.steps import State
 from distrag.arrays.steps.lines import Lines
 from distrag.arrays.steps.statistics import Position, Statistic, statistic
@@ -30,22 +30,19 @@ class Reduction:
     """The dense axes of the result."""
 
     @classmethod
-    def of(cls, statistic: Statistic, schema: Schema, axis: Any, keepdims: bool) -> Reduction:
-        """Check the axes."""
-        sizes, depth = schema.shape(None), schema.ragged_axes
-        given = range(len(sizes)) if axis is None else axis if np.iterable(axis) else [axis]
-        axes = tuple(sorted(checked_axis(axis, len(sizes)) for axis in given))
-        if len(set(axes)) < len(axes):
-            raise ValueError(f"Expected each axis once, got {axis}.")
-        outermost = min([*axes, depth + 1])
-        if not set(axes) >= set(inner := range(outermost, depth + 1)):
-            raise ValueError(
-                f"Expected the ragged axes inside axis {outermost} to be reduced with it, as in "
-                f"axis={tuple(inner)}, got axis={axis}. To line rows up, use to_padded."
-            )
-        shape = [1 if a in axes else size or 0 for a, size in enumerate(sizes)]
-        kept = (a for a in range(outermost, len(sizes)) if keepdims or a not in axes)
-        return cls(statistic, axes, tuple(shape[a] for a in kept))
+    def of(
+        cls, statistic: Statistic, shape: tuple[int | None, ...], axis: Any, keepdims: bool
+    ) -> Reduction:
+        """Check the axes, given a shape with None for each ragged one."""
+        given = (
+            range(len(shape))
+            if axis is None
+            else [axis]
+            if is_integer(axis) or not np.iterable(axis)
+            else axis
+        )
+        axes = tuple(sorted([checked_axis(axis, len(shape)) for axis in given]))
+        return cls(statistic, axes, _dense_axes_left(shape[1:], axes, bool(keepdims)))
 
     @property
     def __name__(self) -> str:
@@ -118,6 +115,23 @@ class Groups:
         rows, sums, *moments = (member[order] for member in members)
         merged = statistic("var", self.dtype).merge(tuple(moments), splits)
         return distinct, segments.total(rows, splits), segments.total(sums, splits), *merged
+
+
+@functools.lru_cache
+def _dense_axes_left(
+    row_shape: tuple[int | None, ...], axes: tuple[int, ...], keepdims: bool
+) -> tuple[int, ...]:
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"Expected each axis once, got {axes}.")
+    depth = row_shape.count(None)
+    outermost = min([*axes, depth + 1])
+    if not set(axes) >= set(inner := range(outermost, depth + 1)):
+        raise ValueError(
+            f"Expected the ragged axes inside axis {outermost} to be reduced with it, as in "
+            f"axis={tuple(inner)}, got axis={axes}. To line rows up, use to_padded."
+        )
+    sizes = [1 if axis in axes else size or 0 for axis, size in enumerate((None, *row_shape))]
+    return tuple(sizes[a] for a in range(outermost, len(sizes)) if keepdims or a not in axes)
 
 
 def _stacked(states: tuple[State, ...]) -> State:

@@ -6,6 +6,7 @@ the splits that group them.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -187,6 +188,20 @@ def statistic(
     name: str, source: np.dtype[Any], *, dtype: Any = None, initial: Any = None, ddof: float = 0
 ) -> Statistic:
     """Return a statistic of values of the type `source`, with its options checked."""
+    kind, result = _kind_and_type(name, source)
+    if dtype is not None:
+        if not np.can_cast(result, dtype, "same_kind"):
+            raise TypeError(
+                f"Expected a dtype that holds the {name}, such as {result}, got {dtype}."
+            )
+        result = np.dtype(dtype)
+    if initial is not None:
+        initial = checked_scalar(initial, source if kind is Position else result, "initial")
+    return kind(name, result, initial, ddof)
+
+
+@functools.cache
+def _kind_and_type(name: str, source: np.dtype[Any]) -> tuple[type[Statistic], np.dtype[Any]]:
     inexact = source if source.kind in "fc" else np.dtype(np.float64)
     total = source if source.kind in "fc" else segments.accumulator_for(source)
     kind, result = {
@@ -202,12 +217,4 @@ def statistic(
         raise TypeError(
             f"Expected real values for {name}, got {source}. Take their magnitudes first."
         )
-    if dtype is not None:
-        if not np.can_cast(result, dtype, "same_kind"):
-            raise TypeError(
-                f"Expected a dtype that holds the {name}, such as {result}, got {dtype}."
-            )
-        result = np.dtype(dtype)
-    if initial is not None:
-        initial = checked_scalar(initial, source if kind is Position else result, "initial")
-    return kind(name, result, initial, ddof)
+    return kind, result

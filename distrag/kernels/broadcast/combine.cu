@@ -34,9 +34,6 @@ struct Operand {
   const ConstantShape& shape;
   Pack<T, N> batch[BATCH];
 
-  __device__ void look_ahead(const Cursor& cursor) const {
-    if (LAYOUT == BY_ROW) cursor.look_ahead(data + shape.offset, shape.bstride[0]);
-  }
   // Starts to load a pack, of which `room` elements may exist.
   __device__ void load_early(int slot, int64 position, int room) {
     if (LAYOUT == LIKE_RESULT) load(batch[slot], data + position, room);
@@ -62,46 +59,48 @@ __global__ void combine(const void* a_data, ConstantShape a_shape, const void* b
   constexpr bool HAS_ROWS = A_LAYOUT == BY_ROW || B_LAYOUT == BY_ROW;
   constexpr int STEP = WARP * N;
   for (int64 first = first_warp() * span * N; first < size; first += all_warps() * span * N) {
-    Cursor cursor = HAS_ROWS ? Cursor::at(splits, rows, shape.dims<AXES>(first).at[0]) : Cursor{};
+    const int64 base = shape.dims<AXES>(first).at[0];
+    auto window = window_at(HAS_ROWS ? splits : nullptr, rows, base, [](int64 row) { return row; });
     const int count = min(int64(span) * N, size - first), own = this_lane() * N;
-    for (int at = own; at - own < count; at += BATCH * STEP) {
+    for (int at = 0; at < count; at += BATCH * STEP) {
       Operand<A, A_LAYOUT, AXES, N> a = {static_cast<const A*>(a_data), a_shape};
       Operand<B, B_LAYOUT, AXES, N> b = {static_cast<const B*>(b_data), b_shape};
 #pragma unroll
       for (int slot = 0; slot < BATCH; ++slot) {
-        a.load_early(slot, first + at + slot * STEP, count - at - slot * STEP);
-        b.load_early(slot, first + at + slot * STEP, count - at - slot * STEP);
+        a.load_early(slot, first + at + own + slot * STEP, count - at - own - slot * STEP);
+        b.load_early(slot, first + at + own + slot * STEP, count - at - own - slot * STEP);
       }
-      if (HAS_ROWS && AXES == 1)
-        cursor.look_ahead(splits), a.look_ahead(cursor), b.look_ahead(cursor);
 #pragma unroll
       for (int slot = 0; slot < BATCH; ++slot) {
-        const int room = count - at - slot * STEP;
-        if (room <= 0) continue;
-        const int64 position = first + at + slot * STEP;
-        Dims dims = shape.dims<AXES>(position);
-        const auto load_line = [&](int first, int end) {
-          a.load_line(slot, first, end, dims, cursor.row);
-          b.load_line(slot, first, end, dims, cursor.row);
-        };
-        if (HAS_ROWS) cursor.seek(dims.at[0]);
-        if (AXES > 1 ? dims.at[RANK - 1] + N <= shape.shape[RANK - 1]
-                     : dims.at[0] + N <= (HAS_ROWS ? cursor.stop : size)) {
-          load_line(0, N);
+        if (at + slot * STEP >= count) continue;
+        const int64 position = first + at + own + slot * STEP;
+        Dims dims[N] = {shape.dims<AXES>(position)};
+        const int64 item = dims[0].at[0], last_item = AXES > 1 ? item : item + N - 1;
+        const bool is_line = (AXES == 1 || dims[0].at[RANK - 1] + N <= shape.shape[RANK - 1]) &&
+                             last_item < (HAS_ROWS ? base + window.latest_end : shape.shape[0]);
+        if (__all_sync(ALL_LANES, is_line)) {
+          a.load_line(slot, 0, N, dims[0], window.latest);
+          b.load_line(slot, 0, N, dims[0], window.latest);
         } else {
+          Pack<int, N> items;
 #pragma unroll
           for (int i = 0; i < N; ++i) {
-            if (i >= room) continue;
-            if (i) shape.advance<AXES>(dims);
-            if (i && HAS_ROWS) cursor.seek(dims.at[0]);
-            load_line(i, i + 1);
+            if (i) shape.advance<AXES>(dims[i] = dims[i - 1]);
+            dims[i].at[0] = min(dims[i].at[0], shape.shape[0] - 1);  // past the end, load anything
+            items.at[i] = dims[i].at[0] - base;
+          }
+          const Pack<int64, N> found = HAS_ROWS ? window.locate(items) : Pack<int64, N>{};
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            a.load_line(slot, i, i + 1, dims[i], found.at[i]);
+            b.load_line(slot, i, i + 1, dims[i], found.at[i]);
           }
         }
         Pack<Out, N> result;
 #pragma unroll
         for (int i = 0; i < N; ++i)
           result.at[i] = Op::apply(a.batch[slot].at[i], b.batch[slot].at[i]);
-        store(out + position, result, room);
+        store(out + position, result, count - at - own - slot * STEP);
       }
     }
   }

@@ -24,18 +24,10 @@ _STEPS_PER_SPAN = 16
 
 def apply(ufunc: np.ufunc, operands: Sequence[Any], outs: tuple[Array, ...]) -> None:
     """Call a ufunc: float arithmetic in one kernel, and anything else through CuPy."""
-    out, xp = outs[0], namespace(outs[0])
+    out = outs[0]
     splits = {id(op.splits) for op in operands if isinstance(op, PerRow)}
     if ufunc in _FUSED and out.dtype.char in "fd" and out.ndim <= RANK and len(splits) <= 1:
-
-        def converted(operand: Any) -> Array | PerRow:
-            if isinstance(operand, PerRow):
-                return PerRow(converted(operand.values), operand.splits)
-            if is_array(operand):
-                return operand.astype(out.dtype, copy=False)
-            return xp.full((1,) * out.ndim, operand, out.dtype)
-
-        _combine(_FUSED[ufunc], *map(converted, operands), out=out)
+        _combine(_FUSED[ufunc], *[_converted(operand, out) for operand in operands], out=out)
         return
     slab_bytes = working_bytes("cuda") // 8 if splits else out.nbytes * 16
     for slab in slabs(operands, outs, slab_bytes):
@@ -58,6 +50,14 @@ def instances() -> Iterator[Kernel]:
             name, dtype, dtype, layouts[number % 3], layouts[number // 2], number % RANK + 1
         )
     yield _kernel("Rescale", single, pair, "LIKE_RESULT", "BY_ROW", 2)
+
+
+def _converted(operand: Any, out: Array) -> Array | PerRow:
+    if isinstance(operand, PerRow):
+        return PerRow(_converted(operand.values, out), operand.splits)
+    if is_array(operand):
+        return operand if operand.dtype == out.dtype else operand.astype(out.dtype)
+    return namespace(out).full((1,) * out.ndim, operand, out.dtype)
 
 
 def _kernel(

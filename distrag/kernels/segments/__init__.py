@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from distrag.kernels import twin_for
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 
 
+@functools.cache
 def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the type in which sums are kept. Only uint64 does not fit in int64."""
     if dtype.kind in "fc":
@@ -127,6 +129,7 @@ def _reduce(
     return out, extra
 
 
+@functools.cache
 def _part(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the type in which the kernels take such values, or each half of a complex one."""
     if dtype.kind == "c":

@@ -16,9 +16,9 @@ _SOURCE = Path(__file__).with_name("reduce.cu")
 _REDUCE = KernelTemplate(_SOURCE, "reduce")
 _SCAN = KernelTemplate(_SOURCE, "scan")
 
-_LEAST_VALUES_PER_TILE = 4096
+_LEAST_VALUES_PER_TILE = 2048
 _LEAST_FRAMES_PER_TILE = 256
-_MOST_WARPS = 1 << 14  # a row that spans them all is finished by one
+_MOST_WARPS = 1 << 15  # a row that spans them all is finished by one
 _LARGEST_STATE_BYTES = 16
 
 
