@@ -2,7 +2,15 @@
 
 from distrag import dtw
 from distrag._version import __version__
-from distrag.arrays import ArrayOfRagged, KeyReport, Packed, Ragged, RaggedShape
+from distrag.arrays import (
+    ArrayOfRagged,
+    FixedRange,
+    KaldiCodec,
+    KeyReport,
+    Packed,
+    Ragged,
+    RaggedShape,
+)
 from distrag.cluster import local_cluster
 from distrag.formats import read_ucr
 from distrag.graph import (
@@ -13,14 +21,17 @@ from distrag.graph import (
     from_ragged,
     from_zarr,
 )
-from distrag.ops import align, compare_keys, concatenate, merge, stack, take, unstack
-from distrag.store import ConflictError, CorruptStoreError
+from distrag.ops import align, compare_keys, concatenate, merge, stack, take, unstack, where
+from distrag.store import ClampingWarning, ConflictError, CorruptStoreError
 
 __all__ = [
     "ArrayOfRagged",
+    "ClampingWarning",
     "ConflictError",
     "CorruptStoreError",
     "DenseCollection",
+    "FixedRange",
+    "KaldiCodec",
     "KeyReport",
     "Packed",
     "Ragged",
@@ -41,4 +52,5 @@ __all__ = [
     "stack",
     "take",
     "unstack",
+    "where",
 ]

@@ -2,6 +2,7 @@
 
 from distrag.arrays.array_of_ragged import ArrayOfRagged, join
 from distrag.arrays.chunk import Chunk, Dense, assemble, empty_chunk, public_form
+from distrag.arrays.codecs import FixedRange, KaldiCodec, LossyCodec
 from distrag.arrays.keys import KeyReport
 from distrag.arrays.packed import Packed
 from distrag.arrays.ragged import Ragged
@@ -12,7 +13,10 @@ __all__ = [
     "ArrayOfRagged",
     "Chunk",
     "Dense",
+    "FixedRange",
+    "KaldiCodec",
     "KeyReport",
+    "LossyCodec",
     "Packed",
     "Ragged",
     "RaggedShape",

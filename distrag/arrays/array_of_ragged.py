@@ -73,6 +73,11 @@ class ArrayOfRagged:
         """``"cpu"`` or ``"cuda"``."""
         return device_of(self._home)
 
+    @property
+    def values(self) -> list[Array]:
+        """Each source's own values."""
+        return [source.values for source in self._sources]
+
     def row_splits(self, axis: int = 1) -> list[Array]:
         """Return each source's own row splits."""
         return [shape.row_splits(axis) for shape in self._shapes]
@@ -110,7 +115,7 @@ class ArrayOfRagged:
             for axis, table in enumerate(self._layers)
         ]
         if values is None:
-            return _as_chunk(RaggedShape._unchecked(layers, sizes[-1]))
+            return as_chunk(RaggedShape._unchecked(layers, sizes[-1]))
         return assemble(values, layers, row_attrs)
 
     def _joined_attrs(self) -> dict[str, NDArray[Any]]:
@@ -123,7 +128,7 @@ class ArrayOfRagged:
         return {name: np.concatenate([own[name] for own in attrs]) for name in attrs[0]}
 
     def _require_alike(self) -> None:
-        chunks = [_as_chunk(source) for source in self._sources]
+        chunks = [as_chunk(source) for source in self._sources]
         first = chunks[0].schema.without_attrs()
         for index, chunk in enumerate(chunks):
             first.require(chunk.schema.without_attrs(), here="source 0", there=f"source {index}")
@@ -168,7 +173,8 @@ def _are_chunks(sources: Sequence[Any]) -> bool:
     return kind is Chunk
 
 
-def _as_chunk(source: Chunk | RaggedShape) -> Chunk:
+def as_chunk(source: Chunk | RaggedShape) -> Chunk:
+    """Give a shape values with no channels."""
     if isinstance(source, Chunk):
         return source
     with using_device_of(source.layers[0]):

@@ -21,6 +21,7 @@ from distrag.device import (
     using_device_of,
 )
 from distrag.kernels.gather import Runs
+from distrag.kernels.host import read_only
 
 _KINDS: dict[str, type[Chunk]] = {}
 
@@ -63,8 +64,8 @@ class Chunk:
 
     @property
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """Names, each with one value per row. They are always on the host."""
-        return MappingProxyType(self._row_attrs)
+        """Names, each with one value per row. They are on the host, and read-only."""
+        return MappingProxyType({name: read_only(attr) for name, attr in self._row_attrs.items()})
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -73,6 +73,11 @@ def integers(given: Any, name: str) -> Array:
         raise ValueError(f"Expected {name} to be 1-D, got shape {array.shape}.")
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"Expected integers in {name}, got {array.dtype}.")
+    return as_int64(array, name)
+
+
+def as_int64(array: Array, name: str) -> Array:
+    """Convert integers, none of which may wrap around."""
     with using_device_of(array):
         if array.dtype == np.uint64 and array.size and int(array.max()) >= 2**63:
             raise IndexError(f"Expected {name} to be below 2**63, got {int(array.max())}.")

@@ -190,10 +190,11 @@ class Ragged(Chunk, RaggedMethods, kind="ragged"):
 
     def equals(self, other: object) -> bool:
         """Tell whether `other` has the same lists and values. Here NaN equals NaN."""
-        if not isinstance(other, Ragged) or (self.shape, self._shape) != (
-            other.shape,
-            other._shape,
-        ):
+        if getattr(other, "_is_lazy", False):
+            raise TypeError("Expected rows in memory to compare with. Compute them first.")
+        if not (isinstance(other, Ragged) and self.shape == other.shape):
+            return False
+        if self._shape != other._shape:
             return False
         with using_device_of(self._values):
             mine, theirs = self._values, other.to(self.device).values

@@ -26,8 +26,11 @@ def single_core() -> Iterator[None]:
 
 def core_count() -> int:
     """Return how many cores a kernel called from this thread may use."""
-    if _single_core.get():
-        return 1
+    return 1 if _single_core.get() else machine_cores()
+
+
+def machine_cores() -> int:
+    """Return how many cores this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

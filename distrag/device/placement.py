@@ -13,6 +13,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.device import staging
+
 Array: TypeAlias = Any
 """A NumPy or a CuPy array."""
 
@@ -20,6 +22,7 @@ Device: TypeAlias = Literal["cpu", "cuda"]
 
 _OLDEST_COMPUTE_CAPABILITY = (7, 5)
 _HOST_WORKING_BYTES = 32 << 20
+_PAGE_BYTES = 4096
 _NO_CHANGE = contextlib.nullcontext()
 
 
@@ -51,7 +54,15 @@ def using_device_of(array: Array) -> contextlib.AbstractContextManager[object]:
 
 def to_host(array: Array) -> NDArray[Any]:
     """Return `array` as a NumPy array, copying only from a GPU."""
-    return np.asarray(array.get() if device_of(array) == "cuda" else array)
+    if device_of(array) == "cpu":
+        return np.asarray(array)
+    if not _is_worth_staging(array):
+        return np.asarray(array.get())
+    host = np.empty(array.shape, array.dtype)
+    (source, rest), (target, target_rest) = _in_pages(array), _in_pages(host)
+    staging.drain(source, lambda first, pages: np.copyto(target[first : first + len(pages)], pages))
+    target_rest[:] = rest.get()
+    return host
 
 
 def to_device(array: Array, device: str) -> Array:
@@ -62,7 +73,33 @@ def to_device(array: Array, device: str) -> Array:
         return to_host(array)
     import cupy
 
-    return cupy.asarray(array, order="C")
+    if not _is_worth_staging(array):
+        return cupy.asarray(array, order="C")
+    there = cupy.empty(array.shape, array.dtype)
+    (source, rest), (target, target_rest) = _in_pages(array), _in_pages(there)
+    staging.fill(target, lambda first, pages: np.copyto(pages, source[first : first + len(pages)]))
+    target_rest[:] = cupy.asarray(rest)
+    return there
+
+
+def _is_worth_staging(array: Any) -> bool:
+    is_large = is_array(array) and array.nbytes > 2 * staging.PIECE_BYTES
+    return is_large and array.flags.c_contiguous and array.dtype.isnative
+
+
+def _in_pages(array: Array) -> tuple[Array, Array]:
+    """Return an array's bytes as a matrix, and those that are left over."""
+    flat, end = array.reshape(-1).view(np.uint8), array.nbytes - array.nbytes % _PAGE_BYTES
+    return flat[:end].reshape(-1, _PAGE_BYTES), flat[end:]
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Array:
+    """Return a new array on `device`."""
+    if device == "cpu":
+        return np.empty(shape, dtype)
+    import cupy
+
+    return cupy.empty(shape, dtype)
 
 
 def working_bytes(device: Device) -> int:
@@ -107,8 +144,6 @@ def _gpu_is_visible() -> bool:
 
 @functools.cache
 def _has_gpu_driver() -> bool:
-    if sys.platform == "win32":
-        return Path(os.environ["SYSTEMROOT"], "System32", "nvcuda.dll").exists()
     return Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -89,25 +90,13 @@ def lower(outputs: Sequence[Call], *, share_origins: bool = False) -> HighLevelG
     ``dask.compute`` merges graphs that were lowered apart, and runs a task that they have in common
     once. `share_origins` makes tasks of the reads, so that several reductions share them.
     """
-    device = settings.device()
-    calls = list(_inputs_first(outputs))
-    # A shared partition would be held from one pass to the next.
-    share_origins &= not any(call.fusion is Fusion.BARRIER for call in calls)
-    tasks = _task_keys(calls, outputs, share_origins)
-    graph: dict[Any, Any] = {}
-    for call in calls:
-        if call.key in tasks:
-            graph[_dask_key(call, device)] = _fuse(call, tasks, device)
-        for argument in call.arguments:
-            if isinstance(argument, External):
-                _copy_subgraph(argument, graph)
-    return HighLevelGraph.from_collections(_dask_key(outputs[0], device)[0], graph)
+    return _lower(outputs, share_origins, plain_keys=True)[0]
 
 
 def run(outputs: Sequence[Call], scheduler: Any = None, **options: Any) -> list[Any]:
     """Compute calls on the active client, or else on Dask's threads."""
     get = get_scheduler(scheduler=scheduler) or dask.threaded.get
-    return list(get(lower(outputs), dask_keys(outputs), **options))
+    return list(get(*_lower(outputs, share_origins=False, plain_keys=False), **options))
 
 
 def to_delayed(outputs: Sequence[Call]) -> list[Delayed]:
@@ -148,6 +137,30 @@ def is_costly(output: Call) -> bool:
     return any(call.fusion not in cheap for call in _inputs_first([output]))
 
 
+def _lower(
+    outputs: Sequence[Call], share_origins: bool, plain_keys: bool
+) -> tuple[HighLevelGraph, list[Key]]:
+    device, calls = settings.device(), list(_inputs_first(outputs))
+    # A shared partition would be held from one pass to the next.
+    share_origins &= not any(call.fusion is Fusion.BARRIER for call in calls)
+    tasks = _task_keys(calls, outputs, share_origins)
+    plain = {call.key for call in outputs if plain_keys}
+    graph: dict[Any, Any] = {}
+    keys: dict[Key, Key] = {}
+    for call in calls:
+        if call.key in tasks:
+            program, dependencies = _fuse(call, keys, device)
+            # Another graph may fuse the same call differently, and Dask allows one recipe to a key.
+            recipe = () if call.key in plain else (zlib.crc32(repr(dependencies).encode()),)
+            key = keys[call.key] = (*_dask_key(call, device), *recipe)
+            graph[key] = Task(key, program, *map(TaskRef, dependencies))
+        for argument in call.arguments:
+            if isinstance(argument, External):
+                _copy_subgraph(argument, graph)
+    results = [keys[call.key] for call in outputs]
+    return HighLevelGraph.from_collections(results[0][0], graph), results
+
+
 def _dask_key(call: Call, device: str) -> Key:
     name, token, *position = call.key
     return (_group_name(name, token, device), *position)
@@ -179,11 +192,11 @@ def _task_keys(calls: Sequence[Call], outputs: Sequence[Call], share_origins: bo
     needed_by: dict[Key, set[Key]] = {call.key: set() for call in calls}
     for call in reversed(calls):
         is_shared = len(needed_by[call.key]) > 1
-        if {
-            Fusion.ALWAYS: False,
-            Fusion.UNLESS_SHARED: is_shared or share_origins,
-            Fusion.ORIGIN: share_origins and not is_shared,
-        }.get(call.fusion, True):
+        if (
+            call.fusion in (Fusion.NEVER, Fusion.BARRIER)
+            or (call.fusion is Fusion.UNLESS_SHARED and (is_shared or share_origins))
+            or (call.fusion is Fusion.ORIGIN and share_origins and not is_shared)
+        ):
             tasks.add(call.key)
         for source in call.inputs:
             if len(needed_by[source.key]) < 2:  # only "one" and "several" matter
@@ -240,7 +253,7 @@ class _Program:
         return slots[len(self.steps) - 1]
 
 
-def _fuse(output: Call, tasks: set[Key], device: str) -> Task:
+def _fuse(output: Call, tasks: Mapping[Key, Key], device: str) -> tuple[_Program, list[Key]]:
     fused = list(_inputs_first([output], lambda call: call.key in tasks))
     results = {call.key: _Slot(step) for step, call in enumerate(fused)}
     dependencies: dict[Key, _Slot] = {}
@@ -250,8 +263,8 @@ def _fuse(output: Call, tasks: set[Key], device: str) -> Task:
             return argument
         if argument.key in results:
             return results[argument.key]
-        key = argument.key if isinstance(argument, External) else _dask_key(argument, device)
+        key = argument.key if isinstance(argument, External) else tasks[argument.key]
         return dependencies.setdefault(key, _Slot(~len(dependencies)))
 
     steps = tuple((call.function, tuple(map(placeholder, call.arguments))) for call in fused)
-    return Task(_dask_key(output, device), _Program(steps, device), *map(TaskRef, dependencies))
+    return _Program(steps, device), list(dependencies)

@@ -20,22 +20,22 @@ from dask.utils import format_bytes
 from distributed import system
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, Schema, empty_chunk, join, public_form
+from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, join, public_form
 from distrag.arrays.indices import at_least
 from distrag.arrays.methods import DenseMethods
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
-from distrag.graph import calls, mapping, regroup, settings, totals, turning, views
-from distrag.graph.calls import Call, External, Key
+from distrag.graph import calls, mapping, regroup, resident, totals, turning, views
+from distrag.graph.calls import Call, Key
 from distrag.graph.derived import Derived
 from distrag.graph.labelled import Labelled
 from distrag.graph.operands import Pending
-from distrag.graph.plan import Opaque, Plan
+from distrag.graph.plan import Plan
 from distrag.graph.selection import EVERYTHING, VALUES_ONLY
-from distrag.graph.stored import Stored, write_calls
+from distrag.graph.stored import Stored, warn_of_clamping, write_calls
 from distrag.graph.take import Take
 from distrag.kernels.gather import lengths_to_splits
-from distrag.store import Folder, Part, Write
+from distrag.store import Codec, Part, Write, folder_at
 
 
 class Collection(DaskMethodsMixin, DenseMethods):
@@ -49,7 +49,7 @@ class Collection(DaskMethodsMixin, DenseMethods):
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._stays_on_device = False
+        self._to_persist: tuple[list[Call], resident.Residence] | None = None
 
     # What is known without computing
 
@@ -251,33 +251,47 @@ class Collection(DaskMethodsMixin, DenseMethods):
         )
         return da.Array(calls.lower(blocks), calls.dask_keys(blocks[:1])[0][0], chunks, meta=meta)
 
-    def persist(self, **options: Any) -> Self:
-        """Compute the partitions and keep them on the workers' devices."""
-        resident = copy.copy(self)
-        resident._stays_on_device = True
-        (persisted,) = dask.persist(resident, traverse=False, **options)
+    def persist(self, *, codec: LossyCodec | None = None, **options: Any) -> Self:
+        """Compute the partitions and keep them on the workers' devices.
+
+        With a `codec`, or straight from a store that has one, they are kept as codes, and each task
+        decodes what it needs. `options` go to the scheduler.
+        """
+        kept = copy.copy(self)
+        kept._to_persist = resident.on_devices(self._plan, codec)
+        (persisted,) = dask.persist(kept, traverse=False, **options)
         return persisted  # type: ignore[no-any-return]
 
     def to_zarr(
-        self, url: str | os.PathLike[str], *, mode: str = "w-", compute: bool = True
+        self,
+        url: str | os.PathLike[str],
+        *,
+        mode: str = "w-",
+        codec: Codec = None,
+        storage_options: Mapping[str, Any] | None = None,
+        compute: bool = True,
     ) -> Any:
         """Write the rows as a new version of a store, and return the stored collection.
 
         Parameters
         ----------
         url
-            A path that the client and all workers can reach. It must be new, an empty folder or a
-            distrag store.
+            A path or an fsspec URL that the client and all workers can reach. It must be new, an
+            empty folder or a distrag store.
         mode
             ``"w-"`` creates the store, ``"w"`` replaces its rows and ``"a"`` appends to them. The
             last two create it if need be, and leave earlier versions as they are.
+        codec
+            ``"zstd"``, which is lossless; or a `KaldiCodec` or a `FixedRange`, whose values come
+            back as float32. It applies to the rows of this write.
+        storage_options
+            Passed to fsspec.
         compute
             If false, return a ``Delayed`` that writes when it is computed.
         """
         plan = self._plan
-        write = Write.begin(
-            Folder.at(url), mode, plan.schema, token=plan.token, partitions=plan.npartitions
-        )
+        folder, options = folder_at(url, storage_options), {"partitions": plan.npartitions}
+        write = Write.begin(folder, mode, plan.schema, token=plan.token, codec=codec, **options)
         parts = write_calls(plan, write)
         if compute:
             return _commit(write, *calls.run(parts))
@@ -329,9 +343,7 @@ class Collection(DaskMethodsMixin, DenseMethods):
     @property
     def _outputs(self) -> list[Call]:
         # Dask gathers a collection's keys on one worker, whose GPU could not hold them all.
-        if self._stays_on_device:
-            return self._plan.each("device", _kept_on_device)
-        return self._plan.each("host", _on_host)
+        return self._to_persist[0] if self._to_persist else self._plan.each("host", _on_host)
 
     @property
     def _meta(self) -> Any:
@@ -365,7 +377,10 @@ class Collection(DaskMethodsMixin, DenseMethods):
         return _joined, ()
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _rebuild, (self._plan, self.__dask_keys__())
+        residence = (
+            self._to_persist[1] if self._to_persist else resident.Residence.of_values(self._plan)
+        )
+        return _rebuild, (residence, self.__dask_keys__())
 
 
 class Partitions:
@@ -399,15 +414,19 @@ def _plan_if_lazy(argument: Any) -> Any:
 
 
 def _rebuild(
-    graph: Mapping[Any, Any], plan: Plan, keys: list[Key], rename: Mapping[str, str] | None = None
+    graph: Mapping[Any, Any],
+    residence: resident.Residence,
+    keys: list[Key],
+    rename: Mapping[str, str] | None = None,
 ) -> Any:
     keys = [((rename or {}).get(name, name), *position) for name, *position in keys]
-    recipes = [(calls.identity, External(key, graph)) for key in keys]
-    return collection_of(Opaque("persisted", keys[0], plan.schema, plan.sizes, recipes))
+    return collection_of(residence.plan(graph, keys))
 
 
 def _commit(write: Write, *parts: Part | None) -> Any:
-    return collection_of(Stored(write.folder, write.commit(parts)))
+    manifest = write.commit(parts)
+    warn_of_clamping(sum(part.clamped for part in parts if part), write.codec, write.folder)
+    return collection_of(Stored(write.folder, manifest))
 
 
 def _joined(chunks: Sequence[Chunk]) -> Any:
@@ -416,13 +435,6 @@ def _joined(chunks: Sequence[Chunk]) -> Any:
 
 def _on_host(chunk: Chunk) -> Chunk:
     return chunk.to("cpu")
-
-
-def _kept_on_device(chunk: Chunk) -> Chunk:
-    chunk = chunk.to(settings.device())
-    # A view would hold on to more memory than Dask counts for it.
-    is_view = getattr(chunk.values.base, "nbytes", 0) > 2 * chunk.values.nbytes
-    return join([chunk]) if is_view else chunk
 
 
 def _public_on_host(chunk: Chunk) -> Any:

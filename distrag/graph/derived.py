@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk
+from distrag.arrays import Chunk, naming
 from distrag.arrays.steps import Effect, Step
 from distrag.graph import settings
-from distrag.graph.calls import Call, Fusion
+from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.operands import Operands
 from distrag.graph.plan import Plan, Sizes, dashboard_name
-from distrag.graph.selection import VALUES_ONLY, Selection
+from distrag.graph.selection import EVERYTHING, VALUES_ONLY, Picks, Selection
 from distrag.graph.tokens import token_of
 from distrag.store import Depth
 
@@ -61,44 +61,57 @@ class Derived(Plan):
         if selection != attrs_alone and selection.attrs_in(self.schema):
             lanes = (self.call(index, s) for s in (replace(selection, row_attrs=()), attrs_alone))
             return self._step(index, selection, _with_attrs_of, *lanes)
+
+        wants_lists = selection.depth is Depth.SHAPE and self.schema.ragged_axes
         if selection.depth is Depth.VALUES:
             depth = Depth.SHAPE if effect is Effect.MEASURE else Depth.VALUES
-        elif effect is Effect.VALUES:
+        elif effect is Effect.VALUES:  # the first operand has the same lists and attributes
             return first.call(index, selection)
-        elif selection == attrs_alone or not self.schema.ragged_axes:
-            if effect.keeps_rows:
-                return first.call(index, attrs_alone)
-            depth = Depth.ATTRS if effect is Effect.FILTER else Depth.SHAPE
-        elif effect in (Effect.SUMMARY, Effect.ROWWISE):
+        elif effect.keeps_rows and not wants_lists:  # it has the same attributes
+            return first.call(index, attrs_alone)
+        elif effect in (Effect.SUMMARY, Effect.ROWWISE):  # the lists may depend on the values
             return self._select_after(index, selection, replace(selection, depth=Depth.VALUES))
-        else:
-            depth = Depth.SHAPE
+        else:  # the step runs on values with no channels
+            depth = Depth.ATTRS if effect is Effect.FILTER and not wants_lists else Depth.SHAPE
+        others = replace(VALUES_ONLY, rows=selection.rows, share=selection.share)
         arguments = self._operands.arguments(
             index,
-            replace(VALUES_ONLY, rows=selection.rows, share=selection.share),
+            replace(others, depth=depth) if effect is Effect.JOIN else others,
             first=replace(selection, depth=depth),
             wrap=on_device,
         )
+        function = InPartition.of(first, index, self._action, selection)
         fields = Selection(depth=selection.depth)
-        return self._step(index, selection, InPartition(self._action, index, fields.of), *arguments)
+        return self._step(index, selection, replace(function, afterwards=fields.of), *arguments)
 
 
 @dataclass(frozen=True)
 class InPartition:
-    """A function on one partition, whose errors say which, and what is done with its result."""
+    """A function on one partition, whose errors name rows by their numbers in the collection."""
 
     function: Callable[..., Any]
     index: int
-    afterwards: Callable[[Any], Any]
+    rows: range | NDArray[np.int64] | None
+    afterwards: Callable[[Any], Any] = identity
+
+    @classmethod
+    def of(
+        cls, plan: Plan, index: int, function: Callable[..., Any], selection: Selection = EVERYTHING
+    ) -> InPartition:
+        """Wrap a function that gets a selection of a plan's partition."""
+        if plan.sizes.rows is None or selection.share:
+            return cls(function, index, None)
+        start, stop = plan.divisions[index : index + 2].tolist()
+        rows = range(start, stop) if selection.rows is None else selection.rows
+        if isinstance(rows, Picks):
+            return cls(function, index, start + rows.numbers)
+        shift = 0 if selection.rows is None else start
+        return cls(function, index, range(rows.start + shift, rows.stop + shift, rows.step))
 
     def __call__(self, *operands: Any) -> Any:
-        """Call both."""
-        try:
-            result = self.function(*operands)
-        except (IndexError, ValueError) as error:
-            error.add_note(f"Rows and lists are counted within partition {self.index}.")
-            raise
-        return self.afterwards(result)
+        """Call the function, and `afterwards` on its result."""
+        with naming.in_partition(self.index, self.rows):
+            return self.afterwards(self.function(*operands))
 
 
 def on_device(call: Call) -> Call:

@@ -56,9 +56,6 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
         packed.pack(self._meta)
         return calls.to_delayed(self._plan.each("packed", _packed, VALUES_ONLY))
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        raise TypeError("Ragged rows make no NumPy array. Use to_padded, or compute().values.")
-
     def _transposed(self, step: Step) -> Any:
         return collection_of(turning.transpose(self._plan, step, int(self.max_size().compute())))
 

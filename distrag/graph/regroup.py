@@ -84,6 +84,8 @@ class Regroup(Plan):
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         pieces = self._groups[index]
+        if selection.rows is not None and self.sizes.rows is None:
+            return self._select_after(index, selection, selection.fields)
         if selection.rows is not None:
             divisions = [0, *itertools.accumulate(piece.row_count or 0 for piece in pieces)]
             pieces = [pieces[i].narrowed(rows) for i, rows in _overlaps(divisions, selection.rows)]

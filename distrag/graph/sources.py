@@ -24,17 +24,23 @@ from distrag.graph.mapping import as_chunk
 from distrag.graph.plan import InMemory, Opaque, Sizes, dashboard_name
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
-from distrag.store import Folder, open_version
+from distrag.store import folder_at, open_version
 
 _GUESSED_LENGTH = 1000
 
 
-def from_zarr(url: str | os.PathLike[str], *, version: int | None = None) -> Any:
+def from_zarr(
+    url: str | os.PathLike[str],
+    *,
+    version: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
     """Open a store as a collection of its kind. Only the manifest is read.
 
-    The collection stays on the version that it opened, by default the latest.
+    `url` is a path, or an fsspec URL with its `storage_options`. The collection stays on the
+    version that it opened, by default the latest.
     """
-    folder = Folder.at(url)
+    folder = folder_at(url, storage_options)
     return collection_of(Stored(folder, open_version(folder, version)))
 
 

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import distributed
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, empty_chunk
-from distrag.graph.calls import Call
+from distrag.arrays import Chunk, LossyCodec, empty_chunk
+from distrag.device import resolve_device
+from distrag.graph import settings
+from distrag.graph.calls import Call, identity
+from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Plan, Sizes
-from distrag.graph.selection import SHAPE_ONLY, Picks, Selection, numbers_of
-from distrag.store import Folder, Manifest, Part, Write, read_partition, read_row_splits
+from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
+from distrag.store import (
+    ClampingWarning,
+    Codec,
+    Depth,
+    Folder,
+    Manifest,
+    Part,
+    Write,
+    read_partition,
+    read_row_splits,
+)
 
 
 class Stored(Plan):
@@ -24,6 +40,9 @@ class Stored(Plan):
         identity = (str(folder), manifest.version, manifest.write)
         super().__init__("read", identity, manifest.schema, sizes)
         self._folder, self._parts = folder, manifest.parts
+        self.lossy_codecs = [
+            p.codec if isinstance(p.codec, LossyCodec) else None for p in self._parts
+        ]
 
     def _row_items(self, index: int) -> NDArray[Any]:
         if not self._parts or not self.schema.ragged_axes:
@@ -34,24 +53,52 @@ class Stored(Plan):
     def _make_call(self, index: int, selection: Selection) -> Call:
         if not self._parts:
             return self._step(index, selection, selection.of, empty_chunk(self.schema))
-        return self._step(index, selection, _read, self._folder, self._parts[index], selection)
+        part, codec = self._parts[index], self.lossy_codecs[index]
+        decode: Callable[[Chunk], Chunk] = identity
+        if codec is not None and selection.depth is Depth.VALUES:
+            decode = functools.partial(codec._decode, frame_shape=self.schema.dense_shape)
+        return self._step(index, selection, _read, self._folder, part, selection, decode)
+
+    def undecoded(self, index: int) -> Call:
+        """Return the call that reads a whole partition as it is stored."""
+        arguments = self._folder, self._parts[index], EVERYTHING
+        return Call((self.name, self.token, index, "undecoded"), _read, arguments)
 
 
 def write_calls(plan: Plan, write: Write) -> list[Call]:
     """Return a call for each partition that writes it and returns its manifest entry."""
+    wrap = on_device if isinstance(write.codec, LossyCodec) else identity
     return [
-        Call((f"{plan.name}-write", write.id, index), write.add, (index, plan.call(index)))
+        Call(
+            (f"{plan.name}-write", write.id, index),
+            InPartition.of(plan, index, write.add),
+            (index, wrap(plan.call(index))),
+        )
         for index in range(plan.npartitions)
     ]
 
 
-def _read(folder: Folder, part: Part, selection: Selection) -> Chunk:
+def warn_of_clamping(count: int, codec: Codec, where: object) -> None:
+    """Warn, from a worker too, if any values were clamped."""
+    if count:
+        distributed.warn(
+            f"{count:,} value(s) in {where} lay outside the range of {codec}, and were clamped.",
+            ClampingWarning,
+            stacklevel=4,
+        )
+
+
+def _read(
+    folder: Folder, part: Part, selection: Selection, decode: Callable[[Chunk], Chunk] = identity
+) -> Chunk:
     rows = range(part.sizes[0]) if selection.rows is None else selection.rows or range(0)
     names = part.row_attrs if selection.row_attrs is None else selection.row_attrs
+    device = resolve_device(settings.device()) if selection.depth is Depth.VALUES else "cpu"
     if isinstance(rows, Picks) or rows.step != 1:
-        chunk = read_partition(folder, part, numbers_of(rows), selection.unshared.depth, names)
+        depth = selection.unshared.depth
+        chunk = decode(read_partition(folder, part, numbers_of(rows), depth, names, device))
         return replace(selection, rows=None).of(chunk)
     if selection.share is not None:
-        share = selection.share.of(read_row_splits(folder, part, 1, rows.start, rows.stop))
+        share = selection.share.of(read_row_splits(folder, part, rows))
         rows = rows[share.start : share.stop]
-    return read_partition(folder, part, rows, selection.depth, names)
+    return decode(read_partition(folder, part, rows, selection.depth, names, device))

@@ -59,7 +59,7 @@ def fold(action: Fold, given: Sequence[Any]) -> Pending:
     leaves = [
         Call(
             (name, token, index),
-            InPartition(action.start, index, _on_host),
+            InPartition(action.start, index, None, _on_host),
             tuple(operands.arguments(index, VALUES_ONLY, wrap=on_device)),
             Fusion.NEVER,
         )

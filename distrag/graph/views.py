@@ -17,6 +17,7 @@ from distrag.graph.calls import Call
 from distrag.graph.operands import only_attr
 from distrag.graph.plan import Plan
 from distrag.graph.selection import Selection
+from distrag.kernels.host import read_only
 from distrag.store import Depth
 
 
@@ -33,7 +34,7 @@ class RowAttrs(Mapping[str, NDArray[Any]]):
         if name not in self._loaded:
             selection = Selection(depth=Depth.ATTRS, row_attrs=(name,))
             parts = calls.run(self._plan.each("attribute", only_attr, selection))
-            self._loaded[name] = np.concatenate(parts)
+            self._loaded[name] = read_only(np.concatenate(parts))
         return self._loaded[name]
 
     def __contains__(self, name: object) -> bool:

@@ -28,3 +28,9 @@ def share_rows(run: Callable[[int, int], object], splits: NDArray[np.int64], wid
     jobs = min(cores * _JOBS_PER_CORE, items * width // _LEAST_VALUES_PER_JOB) if cores > 1 else 1
     cuts = np.searchsorted(splits, np.arange(1, jobs) * items // max(jobs, 1)).tolist()
     on_all_cores(lambda share: run(*share), list(itertools.pairwise([0, *cuts, rows])))
+
+
+def share_values(run: Callable[[slice], object], size: int) -> None:
+    """Call `run` on all cores, with slices that between them cover `size` values."""
+    step = max(-(-size // (core_count() * _JOBS_PER_CORE)), _LEAST_VALUES_PER_JOB)
+    on_all_cores(run, [slice(start, start + step) for start in range(0, size, step)])

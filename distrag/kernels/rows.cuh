@@ -3,10 +3,6 @@
 
 #include "warp.cuh"
 
-__device__ int this_lane() { return threadIdx.x % WARP; }
-__device__ int64 first_warp() { return (int64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; }
-__device__ int64 all_warps() { return int64(gridDim.x) * blockDim.x / WARP; }
-
 // The last row that starts at or before `position`, if each row's end takes up `end_size`
 // positions. A whole warp calls it, and each lane makes one probe of a 32-way search.
 __device__ int64 find_row(const int64* splits, int64 rows, int64 position, int end_size = 0) {

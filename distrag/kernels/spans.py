@@ -8,14 +8,14 @@ from distrag.device import Kernel
 
 WARP = 32
 WIDEST_LOAD = 16
+WARPS_PER_BLOCK = 4
 
-_WARPS_PER_BLOCK = 4
 _ENOUGH_WARPS = 1 << 13  # about what the largest GPUs run at once
 
 
 def launch_warps(kernel: Kernel, warps: int, /, **arguments: Any) -> None:
     """Launch a kernel with work for so many warps."""
-    kernel.launch(-(-warps // _WARPS_PER_BLOCK), WARP * _WARPS_PER_BLOCK, **arguments)
+    kernel.launch(-(-warps // WARPS_PER_BLOCK), WARP * WARPS_PER_BLOCK, **arguments)
 
 
 def launch_in_spans(kernel: Kernel, units: int, most_steps: int, /, **arguments: Any) -> None:

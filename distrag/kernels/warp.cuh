@@ -1,7 +1,24 @@
 // What all kernel families share.
 
-[[maybe_unused]] constexpr int WARP = 32;
+constexpr int WARP = 32;
 [[maybe_unused]] constexpr unsigned ALL_LANES = 0xffffffff;
+
+__device__ int this_lane() { return threadIdx.x % WARP; }
+__device__ int64 first_warp() { return (int64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; }
+__device__ int64 all_warps() { return int64(gridDim.x) * blockDim.x / WARP; }
+
+__device__ int power_of_two_from(int least) { return 1 << (32 - __clz(least - 1)); }
+
+// The sum over this lane and those below it.
+template <class T>
+__device__ T inclusive_sum(T sum) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const T below = __shfl_up_sync(ALL_LANES, sum, distance);
+    if (this_lane() >= distance) sum += below;
+  }
+  return sum;
+}
 
 // N values that move in loads and stores of up to 16 bytes.
 template <class T, int N>

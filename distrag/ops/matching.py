@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import Chunk, Dense, KeyReport
+from distrag.arrays import join as join_chunks
 from distrag.arrays.indices import checked_scalar, one_of
 from distrag.arrays.methods import Hooks
 from distrag.arrays.steps import Effect, picking
@@ -48,7 +49,8 @@ def align(left: Any, right: Any, *, by: str = "key", join: str = "exact") -> tup
 def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:
     """Replace each index by that row of `source`, which may be a plain array such as embeddings.
 
-    Either may be lazy, but not both. The options are those of `Ragged.take`.
+    Either may be lazy, but not both. Ragged or lazy indices give the result their own `row_attrs`.
+    The options are those of `Ragged.take`.
 
     Examples
     --------
@@ -65,7 +67,7 @@ def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any
     if schema.dtype.kind not in "iu" or schema.dense_shape:
         raise TypeError(f"Expected integer indices with no dense axes, got {indices!r}.")
     table = source if isinstance(source, Chunk) else Dense(source)
-    table = table.to("cpu") if indices._is_lazy else table
+    table = join_chunks([table.to("cpu")]) if indices._is_lazy else table  # a copy, as it is now
     options["fill_value"] = checked_scalar(fill_value, table.dtype, "fill_value")
     effect = Effect.ROWWISE if table.ragged_axes else Effect.VALUES
     return indices._apply(effect, picking.look_up, (table,), **options)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distrag.arrays import ArrayOfRagged, Chunk, Ragged, Schema
+from distrag.arrays import ArrayOfRagged, Chunk, Ragged, RaggedShape, Schema
+from distrag.arrays.array_of_ragged import as_chunk
 from distrag.arrays.indices import axis_between, checked_axis, first_true, integers, one_of
 from distrag.arrays.methods.hooks import run
 from distrag.arrays.steps import Effect, Step, picking, stacking
@@ -79,6 +80,12 @@ def merge(sources: Iterable[Any], merge_map: ArrayLike, *, return_merge_map: boo
             f"{np.diff(sizes)[owners[at]]} rows."
         )
     order = sizes[owners] + rows
+    if (at := first_true(np.bincount(order, minlength=len(order)) == 0)) is not None:
+        owner = np.searchsorted(sizes, at, side="right") - 1
+        raise ValueError(
+            f"Expected each row once in the merge map, but it lacks row {at - sizes[owner]} of "
+            f"source {owner}. To repeat or drop rows, use concatenate and take."
+        )
     if not isinstance(given, ArrayOfRagged):
         return concatenate(given, return_merge_map=return_merge_map).take(order)
     joined = stacking.combine(given, axis=0, new_axis=False)
@@ -89,7 +96,7 @@ def merge(sources: Iterable[Any], merge_map: ArrayLike, *, return_merge_map: boo
 
 
 def unstack(source: Any, *, axis: int = 0, align: str = "left") -> list[Any]:
-    """Return item 0 of every list along `axis`, then item 1, and so on: the inverse of `stack`.
+    """Return item 0 of every list along `axis`, then item 1, and so on. It undoes `stack`.
 
     A list that is too short gives an empty list, or, on the innermost ragged axis, nothing. With
     ``align="right"`` the lists' last items line up. A lazy source is measured first.
@@ -99,8 +106,14 @@ def unstack(source: Any, *, axis: int = 0, align: str = "left") -> list[Any]:
     >>> [part.tolist() for part in unstack(Ragged.from_nested([[[1], [2]], [[3]]]), axis=1)]
     [[[1], [3]], [[2], []]]
     """
+    if isinstance(source, RaggedShape) and len(source.layers) > 1:
+        parts = unstack(as_chunk(source), axis=checked_axis(axis, len(source.sizes)), align=align)
+        return [part.ragged_shape for part in parts]
     if not isinstance(source, Ragged | RaggedCollection):
-        raise TypeError(f"Expected a Ragged or a RaggedCollection, got {type(source).__name__}.")
+        raise TypeError(
+            "Expected a Ragged, a RaggedCollection or a shape with two ragged axes, "
+            f"got {source!r:.200}."
+        )
     depth = source._schema.ragged_axes
     axis = axis_between(checked_axis(axis, source.ndim), 0, depth, "Index a dense axis instead.")
     from_right = one_of(("left", "right"), align, "align") == "right"
@@ -152,7 +165,7 @@ def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: boo
     _require_alike(given, but_axis=None)
     if axis == 1:
         return run(
-            Step(Effect.ROWWISE, stacking.combine_rows, {"axis": 1, "new_axis": new_axis}), *given
+            Step(Effect.JOIN, stacking.combine_rows, {"axis": 1, "new_axis": new_axis}), *given
         )
     lazy = [source if isinstance(source, Collection) else from_ragged(source) for source in given]
     plans = [(source._as_one_row() if new_axis else source)._plan for source in lazy]

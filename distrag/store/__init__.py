@@ -1,13 +1,17 @@
 """The Zarr store: its layout, its versions, and reading and writing one partition."""
 
-from distrag.store.errors import ConflictError, CorruptStoreError
+from distrag.store.codecs import Codec
+from distrag.store.errors import ClampingWarning, ConflictError, CorruptStoreError
 from distrag.store.folder import Folder
+from distrag.store.locations import folder_at
 from distrag.store.manifest import Manifest, Part
 from distrag.store.partition import Depth, read_partition, read_row_splits
 from distrag.store.versions import open_version
 from distrag.store.write import Write
 
 __all__ = [
+    "ClampingWarning",
+    "Codec",
     "ConflictError",
     "CorruptStoreError",
     "Depth",
@@ -15,6 +19,7 @@ __all__ = [
     "Manifest",
     "Part",
     "Write",
+    "folder_at",
     "open_version",
     "read_partition",
     "read_row_splits",

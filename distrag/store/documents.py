@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import posixpath
 from typing import Any
 
 import google_crc32c
@@ -29,12 +30,11 @@ def sealed(content: Any) -> dict[str, Any]:
 
 def read(folder: Folder, node: str) -> Any:
     """Read the metadata of a group or an array."""
-    key = f"{node}/{METADATA}"
-    with folder.open(key) as file:
-        try:
-            return json.load(file)
-        except (ValueError, RecursionError):
-            raise folder.damaged(key, "is not valid JSON") from None
+    content = folder.read(key := posixpath.join(node, METADATA))
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError):
+        raise folder.damaged(key, "is not valid JSON") from None
 
 
 def read_sealed(folder: Folder, node: str) -> Any:

@@ -7,3 +7,11 @@ class CorruptStoreError(OSError):
 
 class ConflictError(RuntimeError):
     """Another writer published a version first. The store holds that version, whole."""
+
+
+class NewerFormatError(ValueError):
+    """A manifest uses something that this release does not know."""
+
+
+class ClampingWarning(UserWarning):
+    """Values lay outside a codec's range, and got the nearest code. The message counts them."""

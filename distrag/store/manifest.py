@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from distrag.arrays import Schema
+from distrag.arrays import FixedRange, KaldiCodec, Schema
 from distrag.arrays.chunk import checked_dtype
 from distrag.arrays.schema import named_dtype
+from distrag.store import codecs
+from distrag.store.codecs import Codec
+from distrag.store.errors import NewerFormatError
 from distrag.store.shards import StoredArray
 
 FORMAT_VERSION = 1
 
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/\w+", re.ASCII)
 _MOST_RAGGED_AXES = 64
-
-
-class NewerFormatError(ValueError):
-    """A manifest uses something that this release does not know."""
 
 
 @dataclass(frozen=True)
@@ -31,31 +30,41 @@ class Part:
     sizes: tuple[int, ...]
     """The number of items on axis 0 and on each ragged axis."""
     values: StoredArray
+    """Under a lossy codec, the codes."""
     row_splits: tuple[StoredArray, ...]
     row_attrs: Mapping[str, StoredArray]
+    codec: Codec = None
+    code_splits: StoredArray | None = None
+    """Where the codes of each innermost list start, if there is not one code for each value."""
+    clamped: int = 0
 
     def to_json(self) -> dict[str, Any]:
         """Return the part's entry in a manifest or a receipt."""
         splits = {f"row_splits_{axis}": layer for axis, layer in enumerate(self.row_splits, 1)}
-        arrays = {"values": self.values, **splits}
+        arrays = {"values": self.values, **splits, "code_splits": self.code_splits}
         return {
             "sizes": self.sizes,
-            "codec": None,
-            "arrays": {role: asdict(array) for role, array in arrays.items()},
+            "codec": codecs.to_json(self.codec),
+            "clamped": self.clamped,
+            "arrays": {role: asdict(array) for role, array in arrays.items() if array},
             "row_attrs": {name: asdict(array) for name, array in self.row_attrs.items()},
         }
 
     @classmethod
     def from_json(cls, entry: Any, schema: Schema) -> Part:
         """Parse an entry, holding each of its arrays to the schema and the sizes."""
-        if entry["codec"] is not None:
-            raise NewerFormatError(f"the codec {entry['codec']['name']!r}")
-        sizes, arrays = tuple(map(_count, entry["sizes"])), entry["arrays"]
-        if len(sizes) != schema.ragged_axes + 1:
-            raise ValueError(f"sizes {sizes} for {schema.ragged_axes} ragged axes")
+        codec, arrays = codecs.from_json(entry["codec"]), entry["arrays"]
+        sizes = tuple(map(_count, entry["sizes"]))
+        if len(sizes) != schema.ragged_axes + 1 or codecs.stored_schema(codec, schema) != schema:
+            raise ValueError(f"sizes {sizes} and the codec {codec} for {schema}")
+        dtype = codec.dtype if isinstance(codec, FixedRange) else schema.dtype
+        shape, code_splits = (sizes[-1], *schema.dense_shape), None
+        if isinstance(codec, KaldiCodec):
+            dtype, shape = np.dtype(np.uint8), (_count(arrays["values"]["shape"][0]),)
+            code_splits = _array(arrays["code_splits"], "int64", (sizes[-2] + 1,))
         return cls(
             sizes,
-            _array(arrays["values"], schema.dtype.name, (sizes[-1], *schema.dense_shape)),
+            _array(arrays["values"], dtype.name, shape),
             tuple(
                 _array(arrays[f"row_splits_{axis}"], "int64", (size + 1,))
                 for axis, size in enumerate(sizes[:-1], 1)
@@ -64,6 +73,9 @@ class Part:
                 name: _array(entry["row_attrs"][name], dtype, sizes[:1])
                 for name, dtype in schema.row_attrs
             },
+            codec,
+            code_splits,
+            _count(entry.get("clamped", 0)),
         )
 
 

@@ -10,47 +10,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, assemble
-from distrag.device import to_host
+from distrag.arrays import Chunk, KaldiCodec, LossyCodec, assemble
+from distrag.device import Array, Device, to_device, to_host
 from distrag.kernels.gather import Runs
 from distrag.store import documents
+from distrag.store.codecs import ZSTD, Codec
 from distrag.store.folder import Folder
 from distrag.store.manifest import Part
 from distrag.store.shards import StoredArray, read_array, read_runs, write_array
 
 
-def write_partition(folder: Folder, group: str, chunk: Chunk) -> Part:
-    """Write a chunk to a new group."""
-    folder.write(f"{group}/{documents.METADATA}", [documents.canonical(documents.group())])
+def write_partition(folder: Folder, group: str, chunk: Chunk, codec: Codec) -> Part:
+    """Encode a chunk where it is, and write it to a new group."""
+    codes, clamped = chunk, 0
+    if isinstance(codec, LossyCodec):
+        codes, clamped = codec._encode_checked(chunk)
+
+    def write(name: str, array: Array) -> StoredArray:
+        return write_array(folder, f"{group}/{name}", array, zstd=codec == ZSTD)
+
+    folder.write(f"{group}/{documents.METADATA}", documents.canonical(documents.group()))
+    layers, has_code_splits = chunk.ragged_shape.layers, isinstance(codec, KaldiCodec)
     return Part(
         chunk.ragged_shape.sizes,
-        write_array(folder, f"{group}/values", to_host(chunk.values)),
-        tuple(
-            write_array(folder, f"{group}/row_splits_{axis}", to_host(layer))
-            for axis, layer in enumerate(chunk.ragged_shape.layers, 1)
-        ),
+        write("values", codes.values),
+        tuple(write(f"row_splits_{axis}", to_host(layer)) for axis, layer in enumerate(layers, 1)),
         # Attributes are numbered, since their names are the user's text and no safe file names.
         {
             name: write_array(folder, f"{group}/row_attr_{number}", attr)
             for number, (name, attr) in enumerate(sorted(chunk.row_attrs.items()))
         },
+        codec,
+        write("code_splits", to_host(codes.ragged_shape.layers[-1])) if has_code_splits else None,
+        clamped,
     )
-
-
-def read_row_splits(
-    folder: Folder, part: Part, axis: int, start: int, stop: int
-) -> NDArray[np.int64]:
-    """Read the splits of a range of lists. Kernels trust splits, so they are checked here."""
-    stored, size = part.row_splits[axis - 1], part.sizes[axis]
-    splits = read_array(folder, stored, start, stop + 1)
-    bounded = np.concatenate([[0], splits, [size]])
-    if (
-        np.any(bounded[1:] < bounded[:-1])
-        or (start == 0 and splits[0] != 0)
-        or (stop == part.sizes[axis - 1] and splits[-1] != size)
-    ):
-        raise folder.damaged(stored.shard_key, f"does not rise from 0 to {size}")
-    return splits
 
 
 class Depth(enum.IntEnum):
@@ -67,37 +60,54 @@ def read_partition(
     rows: range | NDArray[np.int64],
     depth: Depth,
     row_attrs: Iterable[str],
+    device: Device = "cpu",
 ) -> Chunk:
-    """Read some rows to the host, and only the chunks that hold them."""
+    """Read only the chunks that hold some rows. Values go to `device`, and stay in their codes."""
     documents.require(folder, posixpath.dirname(part.values.path), documents.group())
     is_one_run = isinstance(rows, range) and rows.step == 1
     items: Any = rows if is_one_run else Runs.single(np.asarray(rows, np.int64))
 
-    def read(stored: StoredArray) -> NDArray[Any]:
+    def read(stored: StoredArray, device: Device = "cpu") -> Array:
         if is_one_run:
-            return read_array(folder, stored, items.start, items.stop)
-        return read_runs(folder, stored, items)
+            return read_array(folder, stored, items.start, items.stop, device)
+        return read_runs(folder, stored, items, device)
 
-    attrs, layers = {name: read(part.row_attrs[name]) for name in row_attrs}, []
-    for axis in range(1, len(part.sizes) if depth > Depth.ATTRS else 0):
-        if is_one_run:
-            splits = read_row_splits(folder, part, axis, items.start, items.stop)
-            items = range(splits[0], splits[-1])
-            layers.append(splits - items.start)
-        else:
-            items = _read_lists(folder, part, axis, items.positions())
-            layers.append(items.splits)
+    attrs, layers, lists = {name: read(part.row_attrs[name]) for name in row_attrs}, [], items
+    for stored, size in zip(part.row_splits * (depth > Depth.ATTRS), part.sizes[1:], strict=False):
+        lists = items
+        splits, items = _read_lists(folder, stored, size, lists)
+        layers.append(splits)
     if depth < Depth.VALUES:
-        return assemble(
-            np.empty((len(items) if is_one_run else items.size, 0), bool), layers, attrs
-        )
-    return assemble(read(part.values), layers, attrs)
+        count = len(items) if is_one_run else items.size
+        return assemble(np.empty((count, 0), bool), layers, attrs)
+    if part.code_splits is not None:
+        layers[-1], items = _read_lists(folder, part.code_splits, part.values.shape[0], lists)
+    return assemble(read(part.values, device), [to_device(s, device) for s in layers], attrs)
 
 
-def _read_lists(folder: Folder, part: Part, axis: int, lists: NDArray[np.int64]) -> Runs:
-    stored, size = part.row_splits[axis - 1], part.sizes[axis]
-    bounds = read_runs(folder, stored, Runs.of(lists, np.full(len(lists), 2)))
-    starts, stops = bounds[::2], bounds[1::2]
-    if np.any((starts < 0) | (stops < starts) | (stops > size)):
+def read_row_splits(folder: Folder, part: Part, rows: range) -> NDArray[np.int64]:
+    """Read the outermost splits of some consecutive rows."""
+    return _read_lists(folder, part.row_splits[0], part.sizes[1], rows)[0]
+
+
+def _read_lists(
+    folder: Folder, stored: StoredArray, size: int, lists: range | Runs
+) -> tuple[NDArray[np.int64], range | Runs]:
+    """Return some lists' splits and their items. Kernels trust splits, so they are checked here."""
+    if isinstance(lists, range):
+        splits = read_array(folder, stored, lists.start, lists.stop + 1)
+        numbers, starts, stops = np.arange(lists.start, lists.stop), splits[:-1], splits[1:]
+    else:
+        numbers = lists.positions()
+        bounds = read_runs(folder, stored, Runs.of(numbers, np.full(len(numbers), 2)))
+        starts, stops = bounds[::2], bounds[1::2]
+    if (
+        np.any((starts < 0) | (stops < starts) | (stops > size))
+        or np.any(starts[numbers == 0] != 0)
+        or np.any(stops[numbers == stored.shape[0] - 2] != size)
+    ):
         raise folder.damaged(stored.shard_key, f"does not rise from 0 to {size}")
-    return Runs.of(starts, stops - starts)
+    if isinstance(lists, range):
+        return splits - splits[0], range(splits[0], splits[-1])
+    runs = Runs.of(starts, stops - starts)
+    return runs.splits, runs

@@ -1,4 +1,4 @@
-"""One array as one Zarr v3 shard: checksummed chunks along the first axis, then their index.
+"""One array as one Zarr v3 shard, whose chunks are cut along the first axis.
 
 Shards are read directly, not through zarr-python, which returns zeros for a missing chunk and takes
 several times as long.
@@ -6,26 +6,27 @@ several times as long.
 
 from __future__ import annotations
 
+import functools
 import math
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, BinaryIO
+from dataclasses import dataclass
+from typing import Any
 
-import google_crc32c
 import numpy as np
-from numcodecs import VLenUTF8
+from numcodecs import VLenUTF8, Zstd
 from numpy.typing import NDArray
 
 from distrag.arrays.schema import TEXT, dtype_name, named_dtype
+from distrag.device import Array, Device, empty, namespace, staging, to_device, using_device_of
 from distrag.kernels.gather import Runs
 from distrag.store import documents
 from distrag.store.folder import Folder
+from distrag.store.shard_file import Shard, write_shard
 
 # The least that a ranged read fetches and verifies.
 CHUNK_BYTES = 1 << 18
 
-_CHECKSUM_BYTES = 4
+_ZSTD = Zstd(level=3)
+_ZSTD_CODEC = {"name": "zstd", "configuration": {"level": _ZSTD.level, "checksum": False}}
 _BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
 _TEXT_CODEC = {"name": "vlen-utf8", "configuration": {}}
 _CHECKSUM_CODEC = {"name": "crc32c"}
@@ -39,6 +40,7 @@ class StoredArray:
     dtype: str
     shape: tuple[int, ...]
     chunk_rows: int
+    zstd: bool = False
 
     @property
     def chunk_count(self) -> int:
@@ -64,9 +66,10 @@ class StoredArray:
             configuration = {"unit": unit, "scale_factor": scale}
             data_type = {"name": f"numpy.{dtype.type.__name__}", "configuration": configuration}
         trailing = [max(size, 1) for size in self.shape[1:]]
+        serializer = _TEXT_CODEC if self.dtype == TEXT else _BYTES_CODEC
         sharding = {
             "chunk_shape": [self.chunk_rows, *trailing],
-            "codecs": [_TEXT_CODEC if self.dtype == TEXT else _BYTES_CODEC, _CHECKSUM_CODEC],
+            "codecs": [serializer, *[_ZSTD_CODEC] * self.zstd, _CHECKSUM_CODEC],
             "index_codecs": [_BYTES_CODEC, _CHECKSUM_CODEC],
             "index_location": "end",
         }
@@ -83,27 +86,30 @@ class StoredArray:
         }
 
 
-def write_array(folder: Folder, path: str, array: NDArray[Any]) -> StoredArray:
-    """Write a host array to a new path."""
+def write_array(folder: Folder, path: str, array: Array, *, zstd: bool = False) -> StoredArray:
+    """Write an array, from either device, to a new path."""
     # Zarr pads the last chunk, so the chunks are made as equal as they can be.
     chunk_count = max(-(-array.nbytes // CHUNK_BYTES), 1)
     chunk_rows = max(-(-len(array) // chunk_count), 1)
-    stored = StoredArray(path, dtype_name(array.dtype), array.shape, chunk_rows)
+    stored = StoredArray(path, dtype_name(array.dtype), array.shape, chunk_rows, zstd)
     if array.size:
-        folder.write(stored.shard_key, _shard_pieces(array, stored))
-    folder.write(f"{path}/{documents.METADATA}", [documents.canonical(stored.metadata())])
+        with using_device_of(array):
+            write_shard(folder, stored.shard_key, stored.label, _encoded(array, stored))
+    folder.write(f"{path}/{documents.METADATA}", documents.canonical(stored.metadata()))
     return stored
 
 
-def read_array(folder: Folder, stored: StoredArray, start: int, stop: int) -> NDArray[Any]:
+def read_array(
+    folder: Folder, stored: StoredArray, start: int, stop: int, device: Device = "cpu"
+) -> Array:
     """Read a range of the first axis, verifying every chunk that it touches."""
     first, end = start // stored.chunk_rows, -(-stop // stored.chunk_rows)
     skipped = first * stored.chunk_rows
-    rows = _read_chunks(folder, stored, range(first, end if stop > start else first))
+    rows = _read_chunks(folder, stored, np.arange(first, end if stop > start else first), device)
     return rows[start - skipped : stop - skipped]
 
 
-def read_runs(folder: Folder, stored: StoredArray, runs: Runs) -> NDArray[Any]:
+def read_runs(folder: Folder, stored: StoredArray, runs: Runs, device: Device = "cpu") -> Array:
     """Read runs of consecutive items. Each chunk that they touch is read once, and no other."""
     counts = np.ones(runs.size, np.int64) if runs.splits is None else np.diff(runs.splits)
     starts, stops = runs.starts[counts > 0], (runs.starts + counts)[counts > 0]
@@ -112,86 +118,68 @@ def read_runs(folder: Folder, stored: StoredArray, runs: Runs) -> NDArray[Any]:
         for chunks in (starts // stored.chunk_rows, -(-stops // stored.chunk_rows))
     )
     is_touched = np.cumsum(begun - ended) > 0
-    rows = _read_chunks(folder, stored, np.flatnonzero(is_touched).tolist())
+    rows = _read_chunks(folder, stored, np.flatnonzero(is_touched), device)
     skipped = np.cumsum(~is_touched)[runs.starts // stored.chunk_rows] * stored.chunk_rows
-    return np.asarray(replace(runs, starts=runs.starts - skipped).gather(rows))
+    splits = None if runs.splits is None else to_device(runs.splits, device)
+    return Runs(to_device(runs.starts - skipped, device), splits, runs.size).gather(rows)
 
 
-def _read_chunks(folder: Folder, stored: StoredArray, chunks: Sequence[int]) -> NDArray[Any]:
+def _encoded(array: Array, stored: StoredArray) -> list[Array]:
+    """Return matrices of bytes whose rows are the chunks."""
+    xp, whole = namespace(array), len(array) - len(array) % stored.chunk_rows
+    blocks = [xp.ascontiguousarray(array[:whole])]
+    if whole < len(array):
+        blocks.append(xp.zeros((stored.chunk_rows, *array.shape[1:]), array.dtype))
+        blocks[1][: len(array) - whole] = array[whole:]
+    if stored.dtype == TEXT:
+        texts = np.concatenate(blocks).astype(object).reshape(-1, stored.chunk_rows)
+        return [_as_row(VLenUTF8().encode(chunk)) for chunk in texts]
+    blocks = [_chunks_of(block, stored) for block in blocks]
+    return [chunk for block in blocks for chunk in _compressed(block)] if stored.zstd else blocks
+
+
+def _compressed(block: Array) -> list[NDArray[np.uint8]]:
+    chunks: list[Any] = [None] * len(block)
+
+    def compress(first: int, piece: NDArray[np.uint8]) -> None:
+        chunks[first : first + len(piece)] = [_as_row(_ZSTD.encode(row)) for row in piece]
+
+    staging.drain(block, compress)
+    return chunks
+
+
+def _read_chunks(
+    folder: Folder, stored: StoredArray, chunks: NDArray[np.int64], device: Device
+) -> Array:
     documents.require(folder, stored.path, stored.metadata())
-    dtype, trailing = named_dtype(stored.dtype), stored.shape[1:]
-    shape = (len(chunks) * stored.chunk_rows, *trailing)
+    dtype, shape = named_dtype(stored.dtype), (len(chunks) * stored.chunk_rows, *stored.shape[1:])
     if not math.prod(shape):
-        return np.empty(shape, dtype)
+        return empty(shape, dtype, device)
     with folder.open(stored.shard_key) as file:
-        shard = _Shard(folder, stored, file)
+        shard = Shard(folder, stored.shard_key, file, stored.label, stored.chunk_count)
         if stored.dtype == TEXT:
-            texts = [VLenUTF8().decode(shard.read_chunk(chunk)) for chunk in chunks]
-            return np.asarray(np.concatenate(texts).astype(str))
-        shard.require_chunk_bytes(stored.chunk_rows * math.prod(trailing) * dtype.itemsize)
-        rows = np.empty(shape, dtype.newbyteorder("<"))
-        for chunk, target in zip(chunks, _bytes_of(rows).reshape(len(chunks), -1), strict=True):
-            shard.read_chunk(chunk, target)
+            return np.concatenate(list(map(VLenUTF8().decode, shard.read(chunks)))).astype(str)
+        rows = empty(shape, dtype, device)
+        if stored.zstd:
+            staging.fill(_chunks_of(rows, stored), functools.partial(_decompress, shard, chunks))
+        else:
+            shard.read_into(chunks, _chunks_of(rows, stored))
     return rows
 
 
-class _Shard:
-    """An open shard whose index has been verified."""
-
-    def __init__(self, folder: Folder, stored: StoredArray, file: BinaryIO) -> None:
-        self._folder, self._key, self._file = folder, stored.shard_key, file
-        index_bytes = 16 * stored.chunk_count
-        index_start = file.seek(0, os.SEEK_END) - index_bytes - _CHECKSUM_BYTES
-        if index_start < 0:
-            raise folder.damaged(self._key, "is cut short")
-        file.seek(0)
-        if file.read(len(stored.label)) != stored.label:
-            raise folder.damaged(self._key, "does not begin with its own path")
-        index = self._read(index_start, np.empty(index_bytes, np.uint8), "its index")
-        self._offsets, self._sizes = index.view("<u8").reshape(-1, 2).T.tolist()
-        for chunk, (offset, size) in enumerate(zip(self._offsets, self._sizes, strict=True)):
-            if size < _CHECKSUM_BYTES or offset + size > index_start:
-                raise folder.damaged(self._key, f"lacks chunk {chunk}")
-
-    def require_chunk_bytes(self, size: int) -> None:
-        if set(self._sizes) != {size + _CHECKSUM_BYTES}:
-            raise self._folder.damaged(self._key, "does not have the size in the manifest")
-
-    def read_chunk(self, chunk: int, target: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
-        if target is None:
-            target = np.empty(self._sizes[chunk] - _CHECKSUM_BYTES, np.uint8)
-        return self._read(self._offsets[chunk], target, f"chunk {chunk}")
-
-    def _read(self, offset: int, target: NDArray[np.uint8], what: str) -> NDArray[np.uint8]:
-        self._file.seek(offset)
-        self._file.readinto(target)  # type: ignore[attr-defined]
-        if self._file.read(_CHECKSUM_BYTES) != _checksum(target):
-            raise self._folder.damaged(self._key, f"fails the checksum of {what}")
-        return target
+def _decompress(
+    shard: Shard, chunks: NDArray[np.int64], first: int, piece: NDArray[np.uint8]
+) -> None:
+    for target, content in zip(piece, shard.read(chunks[first : first + len(piece)]), strict=True):
+        try:
+            target.data[:] = _ZSTD.decode(content)
+        except (RuntimeError, ValueError):
+            raise shard.damaged("does not decompress to the size in the manifest") from None
 
 
-def _shard_pieces(array: NDArray[Any], stored: StoredArray) -> Iterator[Any]:
-    yield stored.label
-    sizes, chunk_rows = [], stored.chunk_rows
-    for start in range(0, len(array), chunk_rows):
-        rows = array[start : start + chunk_rows]
-        if len(rows) < chunk_rows:
-            padding = np.zeros((chunk_rows - len(rows), *array.shape[1:]), array.dtype)
-            rows = np.concatenate([rows, padding])
-        if array.dtype.kind == "U":
-            chunk = np.frombuffer(VLenUTF8().encode(rows.astype(object)), np.uint8)
-        else:
-            chunk = _bytes_of(np.ascontiguousarray(rows, array.dtype.newbyteorder("<")))
-        sizes.append(len(chunk) + _CHECKSUM_BYTES)
-        yield from (chunk, _checksum(chunk))
-    offsets = np.cumsum([len(stored.label), *sizes[:-1]])
-    index = _bytes_of(np.column_stack([offsets, sizes]).astype("<u8"))
-    yield from (index, _checksum(index))
+def _chunks_of(rows: Array, stored: StoredArray) -> Array:
+    return rows.reshape(len(rows) // stored.chunk_rows, -1).view(np.uint8)
 
 
-def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _checksum(data: NDArray[np.uint8]) -> bytes:
-    return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
+def _as_row(content: Any) -> NDArray[np.uint8]:
+    return np.frombuffer(content, np.uint8)[None]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from numbers import Integral
 
 from distrag.store import documents
-from distrag.store.errors import CorruptStoreError
+from distrag.store.errors import CorruptStoreError, NewerFormatError
 from distrag.store.folder import Folder
-from distrag.store.manifest import FORMAT_VERSION, Manifest, NewerFormatError
+from distrag.store.manifest import FORMAT_VERSION, Manifest
 
 ROOT = documents.group(distrag="store")
 
@@ -20,7 +20,7 @@ def version_node(version: int) -> str:
 def is_store(folder: Folder) -> bool:
     """Tell whether distrag made this folder, even if no write to it has finished."""
     try:
-        root = documents.read(folder, ".")
+        root = documents.read(folder, "")
     except CorruptStoreError:
         root = None
     match root:
@@ -42,8 +42,8 @@ def open_version(folder: Folder, version: int | None = None) -> Manifest:
         raise FileNotFoundError(f"Expected a distrag store at {folder}, but nothing is there.")
     if not is_store(folder):
         raise ValueError(
-            f"Expected a distrag store at {folder}, but it is some other "
-            f"{'folder' if folder.root.is_dir() else 'file'}. Stores are made by to_zarr."
+            f"Expected a distrag store at {folder}, but it is some other file or folder. Stores "
+            "are made by to_zarr."
         )
     latest = latest_version(folder)
     if not latest:
@@ -66,7 +66,7 @@ def read_manifest(folder: Folder, version: int) -> Manifest:
         manifest = Manifest.from_json(content)
     except NewerFormatError as error:
         raise ValueError(
-            f"{folder.root / key} uses {error}, which this distrag (format version "
+            f"{folder}/{key} uses {error}, which this distrag (format version "
             f"{FORMAT_VERSION}) cannot read. Upgrade distrag."
         ) from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from distrag.arrays import Chunk, Schema
-from distrag.store import documents
+from distrag.store import codecs, documents
+from distrag.store.codecs import Codec
 from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folder import TEMPORARY_PREFIX, Folder, random_id
 from distrag.store.manifest import FORMAT_VERSION, Manifest, Part, schema_to_json
@@ -26,20 +27,30 @@ class Write:
     id: str
     mode: str
     schema: Schema
+    """What the rows will be read as."""
+    codec: Codec
     base_version: int
     """The latest version when the write began; 0 for none."""
 
     @classmethod
     def begin(
-        cls, folder: Folder, mode: str, schema: Schema, *, token: str, partitions: int
+        cls,
+        folder: Folder,
+        mode: str,
+        schema: Schema,
+        *,
+        token: str,
+        partitions: int,
+        codec: Codec = None,
     ) -> Write:
         """Check that the write can succeed, and record it. `token` identifies what is written."""
         if mode not in (CREATE, REPLACE, APPEND):
             raise ValueError(
                 f"Expected the mode 'w-' (create), 'w' (replace) or 'a' (append), got {mode!r}."
             )
+        schema = codecs.stored_schema(codec, schema)
         _claim(folder)
-        write = cls(folder, random_id(), mode, schema, latest_version(folder))
+        write = cls(folder, random_id(), mode, schema, codec, latest_version(folder))
         write._check_base()
         record = {
             "format": FORMAT_VERSION,
@@ -47,6 +58,7 @@ class Write:
             "mode": mode,
             "base_version": write.base_version,
             "schema": schema_to_json(schema),
+            "codec": codecs.to_json(codec),
             "partitions": partitions,
             "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         }
@@ -62,12 +74,13 @@ class Write:
                 return None  # a task run again, after the commit
             raise FileNotFoundError(
                 f"This worker cannot see the write under way in {self.folder}. Every worker "
-                "needs the store at the same path, on a shared file system."
+                "needs the store at the same path, on a shared file system, or at a URL."
             )
-        self.schema.require(chunk.schema, here="the collection", there=f"partition {index}")
+        schema = codecs.stored_schema(self.codec, chunk.schema)
+        self.schema.require(schema, here="the collection", there=f"partition {index}")
         # A new group for each attempt: a retry never touches a file of the attempt before it.
         group = f"parts/{self.id}-{random_id()[:16]}"
-        part = write_partition(self.folder, group, chunk) if len(chunk) else None
+        part = write_partition(self.folder, group, chunk, self.codec) if len(chunk) else None
         self._publish(f"{self._record}/{index}", {"part": part and part.to_json()})
         return part
 
@@ -136,10 +149,7 @@ class Write:
 def _claim(folder: Folder) -> None:
     """Make `folder` a store, unless it holds something else."""
     # Listed before the check: a writer racing with us makes the root's metadata first.
-    occupied = folder.root.is_file() or any(
-        not name.startswith(TEMPORARY_PREFIX) for name in folder.names()
-    )
-    if not occupied:
+    if all(name.startswith(TEMPORARY_PREFIX) for name in folder.names()):
         folder.replace(documents.METADATA, documents.canonical(ROOT))
     elif not is_store(folder):
         raise FileExistsError(

@@ -1,11 +1,13 @@
 import threading
 
 import dask
+import google_crc32c
 import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.device import cores, placement, resolve_device, to_device
+from distrag.device import cores, placement, resolve_device, staging, to_device, to_host
+from distrag.kernels.checksum import crc32c
 from distrag.kernels.gather import cuda
 from tests.samples import keyed
 
@@ -54,3 +56,23 @@ def test_the_launcher_holds_arguments_to_the_source(name, value, error, message)
     arguments |= {"runs": 1, "step": 1, "items": 2, "span": 32}
     with pytest.raises(error, match=message):
         cuda._POSITIONS.launch(1, 32, **{**arguments, name: value(arguments[name])})
+
+
+def test_checksums_of_every_length_and_alignment(device):
+    content = np.random.default_rng(0).integers(0, 256, 30_000, np.uint8)
+    there = to_device(content, device)
+    for size in (*range(1, 10), 1020, 1023, 1024, 1025, 1028, 2051, 9001):
+        for start in range(4):
+            rows = np.s_[start : start + 3 * size]
+            expected = [google_crc32c.value(bytes(row)) for row in content[rows].reshape(3, size)]
+            assert crc32c(there[rows].reshape(3, size)).tolist() == expected
+
+
+@pytest.mark.gpu
+def test_large_arrays_move_through_a_few_pinned_buffers(monkeypatch):
+    monkeypatch.setattr(staging, "PIECE_BYTES", 10_000)
+    values = np.random.default_rng(0).random((100_001, 3))
+    there = to_device(values, "cuda")
+    assert np.array_equal(there.get(), values)
+    assert np.array_equal(to_host(there * 2), values * 2)
+    assert 0 < len(staging._idle_buffers[there.device.id]) <= 2 * staging.MOST_THREADS

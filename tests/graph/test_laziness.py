@@ -26,19 +26,18 @@ def x(device, monkeypatch):
 @pytest.fixture
 def read(monkeypatch):
     """Count the bytes read from each kind of array."""
-    sizes, original = [], shards._Shard.read_chunk
+    sizes, original = [], shards.Shard._fetch
 
-    def counted(shard, *arguments):
-        chunk = original(shard, *arguments)
-        sizes.append((shard._key.split("/")[2].rstrip("_0123456789"), chunk.nbytes))
-        return chunk
+    def counted(shard, chunks, targets, checksums):
+        original(shard, chunks, targets, checksums)
+        sizes.append((shard._key.split("/")[2].rstrip("_0123456789"), sum(map(len, targets))))
 
     def bytes_read(work):
         sizes.clear()
         work()
         return sum((collections.Counter({kind: n}) for kind, n in sizes), collections.Counter())
 
-    monkeypatch.setattr(shards._Shard, "read_chunk", counted)
+    monkeypatch.setattr(shards.Shard, "_fetch", counted)
     return bytes_read
 
 
@@ -98,6 +97,8 @@ def test_lengths_and_attributes_read_no_values(x, read):
     assert set(read(lambda: y.row_attrs["key"])) == {"row_splits", "row_attr"}
     assert set(read(lambda: x.standardize().sum(axis=1).row_attrs["key"])) == {"row_attr"}
     assert not read(x.meta_row_splits)
+    for joined in x.splice(1, 1), dr.concatenate([x, x], axis=1), dr.stack([x, x * 2], axis=1):
+        assert set(read(joined.lengths().compute)) == {"row_splits"}
 
 
 def test_a_take_reads_only_the_chunks_of_its_rows(x, read):
@@ -168,6 +169,43 @@ def test_operands_are_taken_as_they_are_when_the_graph_is_built(device):
     y = (x * vector * per_row)[index]
     vector[:] = per_row[:] = index[:] = 0
     assert y.compute().equals(r)
+
+
+def test_a_table_is_taken_as_it_is_and_the_indices_keep_their_attributes(device):
+    table = dr.Ragged.from_nested([[10], [11, 11], [12]], row_attrs={"other": list("XYZ")})
+    x = dr.from_ragged(dr.Ragged.from_nested([[0, 0], [0]], row_attrs={"key": ["a", "b"]}))
+    taken = dr.take(table, x.lengths())
+    table.values[:] = 0
+    expected = dr.Ragged.from_nested([[12], [11, 11]], row_attrs={"key": ["a", "b"]})
+    assert_same(taken.to_zarr("y.zarr").compute(), expected)
+    with pytest.raises(IndexError, match=r"below 2\*\*63"):
+        dr.take(table, dr.Ragged(np.array([2**64 - 1], "uint64"), [0, 1]))
+
+
+def test_attributes_cannot_be_shuffled_in_place(x):
+    for rows in (x, R):
+        with pytest.raises(ValueError, match="read-only"):
+            rows.row_attrs["key"].sort()
+
+
+def test_errors_name_a_row_by_its_number_in_the_collection(device):
+    x = dr.from_ragged(dr.Ragged.from_nested([[1]] * 93 + [[]] + [[1]] * 6), npartitions=10)
+    for y in (x[:, 0], x[:, 0][91::2], x[:, 0][[2, 92, 93]]):
+        with pytest.raises(IndexError, match="for row 93,"):
+            y.compute()
+    with pytest.raises(IndexError, match=r"for row \d of partition 9,"):
+        x[x.lengths() < 2][:, 0].compute()
+
+
+def test_a_measured_operand_beside_an_unmeasured_one(x):
+    y, expected = dr.concatenate([x[x.lengths() > 9]] * 2), R[R.lengths() > 9][1:2] * 2
+    assert_same((y.resolve_sizes() + y)[1:2].compute(), expected)
+
+
+def test_a_key_stands_for_one_recipe(device):
+    rows, counts = dr.from_ragged(R, npartitions=2).unique(return_counts=True)
+    first, second = (dict(y.__dask_graph__()) for y in (rows, counts))
+    assert all(first[key].dependencies == second[key].dependencies for key in first.keys() & second)
 
 
 def test_a_long_chain_of_steps(device):

@@ -8,32 +8,41 @@ import numpy as np
 import pytest
 
 import distrag as dr
+from distrag.kernels.checksum import crc32c
 from distrag.store import documents, shards
 from tests.samples import assert_same, keyed
 
 MANIFEST = Path("s.zarr/versions/0000000002/zarr.json")
+WITH_EACH_CODEC = pytest.mark.parametrize("codec", [None, "zstd", dr.KaldiCodec()], ids=repr)
 
 
 @pytest.fixture
-def files(monkeypatch):
+def codec():
+    return None
+
+
+@pytest.fixture
+def files(monkeypatch, device, codec):
     """Write two versions, and return the files that the second one depends on."""
     monkeypatch.setattr(shards, "CHUNK_BYTES", 64)
     for seed in (0, 1):
-        dr.from_ragged(keyed(seed, 9)).to_zarr("s.zarr", mode="a")
+        dr.from_ragged(keyed(seed, 9)).to_zarr("s.zarr", mode="a", codec=codec)
     parts = [path for path in Path("s.zarr/parts").glob("*/**/*") if path.is_file()]
     return [Path("s.zarr/zarr.json"), MANIFEST, *parts]
 
 
 def assert_named(path):
-    with pytest.raises(dr.CorruptStoreError, match=re.escape(str(path))):
-        dr.from_zarr("s.zarr").compute()
+    for rows in (np.s_[:], np.s_[::-1]):  # as one range, and as picks
+        with pytest.raises(dr.CorruptStoreError, match=re.escape(str(path))):
+            dr.from_zarr("s.zarr")[rows].compute(scheduler="sync")
 
 
+@WITH_EACH_CODEC
 def test_flipped_bits(files):
     rng = np.random.default_rng(0)
     for path in files[1:]:
         content = path.read_bytes()
-        for bit in rng.choice(8 * len(content), 8):
+        for bit in rng.choice(8 * len(content), 4):
             damaged = bytearray(content)
             damaged[bit // 8] ^= 1 << bit % 8
             path.write_bytes(damaged)
@@ -41,6 +50,7 @@ def test_flipped_bits(files):
         path.write_bytes(content)
 
 
+@WITH_EACH_CODEC
 def test_cut_and_missing_files(files):
     for path in files:
         content = path.read_bytes()
@@ -67,7 +77,7 @@ def test_a_chunk_missing_from_an_intact_index(files):
     content = np.fromfile(shard, np.uint8)
     index = content[-4 - index_bytes : -4]
     index[:16] = 0xFF  # how Zarr marks a chunk that it would fill with zeros
-    shard.write_bytes(content[:-4].tobytes() + shards._checksum(index))
+    shard.write_bytes(content[:-4].tobytes() + crc32c(index[None]).tobytes())
     assert_named(shard)
 
 

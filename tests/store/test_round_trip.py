@@ -90,13 +90,13 @@ def test_no_rows():
 def test_only_what_is_needed_is_read(monkeypatch):
     r = dr.Ragged(np.arange(1000.0), np.arange(0, 1001, 10), row_attrs={"n": np.arange(100)})
     stored = dr.from_ragged(r).to_zarr("s.zarr")
-    read, read_chunk = [], shards._Shard.read_chunk
+    read, fetch = [], shards.Shard._fetch
 
-    def counted(shard, *arguments):
-        read.append(shard._key.split("/")[-2])
-        return read_chunk(shard, *arguments)
+    def counted(shard, chunks, *arguments):
+        read.extend([shard._key.split("/")[-2]] * len(chunks))
+        fetch(shard, chunks, *arguments)
 
-    monkeypatch.setattr(shards._Shard, "read_chunk", counted)
+    monkeypatch.setattr(shards.Shard, "_fetch", counted)
     assert stored.standardize().lengths().compute().tolist() == [10] * 100
     assert stored.astype("int8").row_attrs["n"].tolist() == list(range(100))
     assert read.count("values") == 0

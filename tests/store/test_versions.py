@@ -7,7 +7,7 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.store import Folder, Write
+from distrag.store import Write, folder_at
 from tests.samples import assert_same, keyed
 
 OLD, NEW, OTHER = keyed(0, 6), keyed(1, 5), keyed(2, 4)
@@ -111,7 +111,7 @@ def test_other_races_have_a_loser(winner, loser):
 
 
 def test_a_write_to_a_store_that_was_removed_publishes_nothing():
-    under_way = Write.begin(Folder.at("s.zarr"), "a", NEW.schema, token="plan", partitions=1)
+    under_way = Write.begin(folder_at("s.zarr"), "a", NEW.schema, token="plan", partitions=1)
     part = under_way.add(0, NEW)
     shutil.rmtree("s.zarr")
     write(OLD, "a")
@@ -121,7 +121,7 @@ def test_a_write_to_a_store_that_was_removed_publishes_nothing():
 
 
 def test_a_retry_writes_elsewhere_and_the_first_receipt_stands():
-    under_way = Write.begin(Folder.at("s.zarr"), "w", OLD.schema, token="plan", partitions=1)
+    under_way = Write.begin(folder_at("s.zarr"), "w", OLD.schema, token="plan", partitions=1)
     first, second = under_way.add(0, OLD), under_way.add(0, OLD)
     assert first.values.path != second.values.path
     record = zarr.open_group("s.zarr", mode="r")[f"writes/{under_way.id}"]
@@ -157,6 +157,8 @@ def test_bad_paths_and_modes():
         latest()
     with pytest.raises(ValueError, match="got 'r'"):
         write(OLD, "r")
-    with pytest.raises(ValueError, match="got the URL"):
-        dr.from_ragged(OLD).to_zarr("s3://bucket/s.zarr")
+    with pytest.raises(ValueError, match="with storage_options, got the path"):
+        write(OLD, "w", storage_options={"anon": True})
+    with pytest.raises(ValueError, match=r"None, 'zstd', KaldiCodec.* got 'gzip'"):
+        write(OLD, "w", codec="gzip")
     assert not list(Path().iterdir())

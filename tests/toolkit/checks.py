@@ -36,7 +36,11 @@ def check(result, expected, attrs=None, dtype=None):
 def assert_lists_close(actual, expected):
     (lengths, values), (expected_lengths, expected_values) = map(_flattened, (actual, expected))
     assert lengths == expected_lengths
-    np.testing.assert_allclose(values, expected_values, rtol=2e-6, atol=1e-6)
+    if all(isinstance(value, int) for value in (*values, *expected_values)):
+        assert values == expected_values
+    else:
+        arrays = (np.array(given, complex) for given in (values, expected_values))
+        np.testing.assert_allclose(*arrays, rtol=2e-6, atol=1e-6)
 
 
 def at_depth(depth, function, *lists):
@@ -60,9 +64,7 @@ def _flattened(lists):
     while level and isinstance(level[0], list):
         lengths.append([len(item) for item in level])
         level = [child for item in level for child in item]
-    return lengths, np.array(
-        level, complex if any(isinstance(v, complex) for v in level) else float
-    )
+    return lengths, level
 
 
 def _check_parts(result, whole):

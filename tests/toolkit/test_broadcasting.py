@@ -100,6 +100,27 @@ def test_types_outputs_and_attributes(form):
     check(y - x, at_depth(2, lambda _: 1, r.tolist()))
 
 
+def test_the_first_operand_with_rows_gives_the_attributes(form):
+    r = ragged(4)
+    x, weights = form(r), np.arange(9.0)[:, None]
+    expected = [[i - value for value in row] for i, row in enumerate(r.tolist())]
+    check(weights - x, expected, attrs_of(r))
+    assert attrs_of(x.max(axis=1, keepdims=True) - x) == attrs_of(r)
+
+
+def test_where_and_clip(form):
+    r = ragged(4, 1, (2,))
+    x, per_row = form(r), np.arange(9, dtype="float32")[:, None, None]
+    for result, expected in [
+        (dr.where(x > 0, x, 0), np.where(r.values > 0, r.values, 0)),
+        (dr.where([True, False], per_row, x), np.where([1, 0], per_row[r.row_ids(), 0], r.values)),
+        (np.clip(x, -1, 2), r.values.clip(-1, 2)),
+    ]:
+        check(result, dr.Ragged(expected, r.ragged_shape).tolist(), attrs_of(r), "float32")
+    with pytest.raises(TypeError, match="distrag's where"):
+        np.where(x > 0, x, 0)
+
+
 def test_matmul(form):
     r, matrix = ragged(5, 2, (3,)), np.arange(6, dtype="float32").reshape(3, 2)
     for right in (matrix, matrix[:, 0]):
@@ -160,7 +181,7 @@ def test_constant_shape():
         (lambda x: x + np.ones((1, 1, 1, 3)), ValueError, "do not broadcast"),
         (lambda x: x + np.ones((8, 1, 3)), ValueError, "equally many rows, got 9 and 8"),
         (lambda x: x + x[1:], ValueError, "equally many rows, got 9 and 8"),
-        (lambda x: x + x[:, 1:], ValueError, r"row \d has \d+ items in one and \d+ in the other"),
+        (lambda x: x + x[:, 1:], ValueError, r"row \d.* has \d+ items in one and \d+ in the other"),
         (lambda x: x @ np.ones((4, 2)), ValueError, r"ragged, 3\) and \(4, 2\)"),
         (lambda x: x + "a", TypeError, "booleans or numbers"),
         (lambda x: np.add(x, 1, out=x), TypeError, "plain call"),

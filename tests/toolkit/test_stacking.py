@@ -51,6 +51,13 @@ def test_unstack_uneven_lists(form, align):
         check(part, [v for row in rows for items in row for v in child(items, k)])
 
 
+def test_shapes_unstack(device):
+    sources = [ragged(seed, 2).to(device) for seed in range(3)]
+    shapes = [source.ragged_shape for source in sources]
+    assert dr.unstack(dr.stack(shapes, axis=1), axis=1) == shapes
+    assert dr.ArrayOfRagged(sources).values[1] is sources[1].values
+
+
 def test_merge(form):
     given = [ragged(seed, 2, rows=rows) for seed, rows in enumerate([3, 1, 5])]
     codes = [row * 3 + source for source, r in enumerate(given) for row in range(len(r))]
@@ -108,6 +115,7 @@ def test_a_lazy_row_must_fit_a_partition():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda x: dr.merge([x[:2], x[:1]], [0, 0, 1]), ValueError, "lacks row 1 of source 0"),
         (lambda x: dr.stack([x, x[1:]], axis=1), ValueError, "9 rows of source 0.*8|9 and 8"),
         (lambda x: dr.stack([x, x > 0]), ValueError, "float32, but source 1 has bool"),
         (lambda x: dr.stack([x, x[..., :1]], axis=-1), ValueError, r"\(2,\), but source 1 has"),

@@ -139,7 +139,7 @@ def test_packing_agrees_with_pytorch(device):
         (lambda x: x.spans([1], [0], []), ValueError, "equally many rows, starts and stops"),
         (lambda x: x.to_padded(5), ValueError, "has 70. Pass truncate=True"),
         (lambda x: x.astype("uint8").to_padded(70, fill_value=-1), ValueError, "uint8 holds"),
-        (lambda x: type(x).from_padded(x.to_padded(70), [71] * 9), ValueError, "row 0 has 71"),
+        (lambda x: type(x).from_padded(x.to_padded(70), [71] * 9), ValueError, r"row \d.* has 71"),
         (lambda x: x.remove_axis(1), ValueError, "Expected axis 0, got 1"),
         (lambda x: x.windows(0), ValueError, "size to be at least 1"),
         (lambda x: dr.Ragged.from_packed([1, 2, 3], [1, 2]), ValueError, "never rise"),

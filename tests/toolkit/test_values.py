@@ -56,6 +56,14 @@ def test_sorting_agrees_with_awkward(device, dtype):
         check(x.argsort(descending=descending), order.tolist())
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_normalize_at_the_extremes(form, dtype):
+    tiny = 1e-310 if dtype == "float64" else 1e-37
+    x = form(dr.Ragged.from_nested([[-1e30, -1e30], [1, -1], [0, 0], [tiny, tiny]], dtype=dtype))
+    check(x.normalize(), [[0.5, 0.5], [np.inf, -np.inf], [0, 0], [0.5, 0.5]])
+    check(x[:1].normalize(log=True), [[np.log(0.5)] * 2])
+
+
 def test_nan_sorts_last_and_zeros_stay_zeros(form):
     x = form(dr.Ragged.from_nested([[np.nan, 0.0, -np.inf, -0.0, -np.nan, 2.0], [0.0, 0.0]]))
     check(x.argsort(), [[2, 1, 3, 5, 0, 4], [0, 1]])

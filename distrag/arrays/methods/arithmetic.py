@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -24,26 +25,22 @@ class Arithmetic(Hooks, NDArrayOperatorsMixin):
         """Return a copy with the values converted as NumPy converts them."""
         return self._apply(Effect.VALUES, broadcasting.astype, dtype=np.dtype(dtype))  # type: ignore[no-any-return]
 
+    def clip(self, min: Any = None, max: Any = None, *, out: None = None) -> Any:  # noqa: A002
+        """Hold the values between two operands, either of which may be None."""
+        if out is not None:
+            raise TypeError("Expected out=None, since clip makes a new array.")
+        raised = self if min is None else elementwise(np.maximum, (self, min))
+        return raised if max is None else elementwise(np.minimum, (raised, max))
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if options or method != "__call__" or (ufunc.signature and ufunc is not np.matmul):
             raise TypeError(
                 f"Expected a plain call of an element-wise ufunc, got {ufunc.__name__}.{method} "
                 f"with the options {list(options)}. Reductions are methods, such as sum."
             )
-        is_lazy = any(isinstance(operand, Hooks) and operand._is_lazy for operand in inputs)
-        operands = [_operand(operand, is_lazy) for operand in inputs]
         if ufunc is np.matmul:
-            return _matmul(*operands)
-        ndim = _checked_ndim(operands)
-        operands = [_by_row_if_it_has_rows(operand, ndim) for operand in operands]
-        first, *others = (op.shape for op in operands if isinstance(op, Hooks | Dense))
-        has_the_lists = all(first[1:].count(None) >= other[1:].count(None) for other in others)
-        effect = Effect.VALUES if has_the_lists else Effect.ROWWISE
-        results = tuple(
-            run(Step(effect, broadcasting.Elementwise(ufunc, output)), *operands)
-            for output in range(ufunc.nout)
-        )
-        return results if ufunc.nout > 1 else results[0]
+            return _matmul(*_operands(inputs))
+        return elementwise(ufunc, inputs)
 
     def __bool__(self) -> NoReturn:
         raise ValueError("An array of rows is neither true nor false. Use len(), any() or all().")
@@ -54,6 +51,27 @@ class Arithmetic(Hooks, NDArrayOperatorsMixin):
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _rebind
     __imatmul__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _rebind
+
+
+def elementwise(ufunc: Any, inputs: Sequence[Any]) -> Any:
+    """Call a ufunc, or what acts as one. The result has the attributes of the first `Hooks`."""
+    operands = _operands(inputs)
+    ndim = _checked_ndim(operands)
+    lead = next(at for at, operand in enumerate(operands) if isinstance(operand, Hooks))
+    operands.insert(0, operands.pop(lead))
+    operands = [_by_row_if_it_has_rows(operand, ndim) for operand in operands]
+    first, *others = (op.shape[1:].count(None) for op in operands if isinstance(op, Hooks))
+    effect = Effect.VALUES if all(first >= other for other in others) else Effect.ROWWISE
+    results = [
+        run(Step(effect, broadcasting.Elementwise(ufunc, output, lead)), *operands)
+        for output in range(ufunc.nout)
+    ]
+    return tuple(results) if ufunc.nout > 1 else results[0]
+
+
+def _operands(inputs: Sequence[Any]) -> list[Any]:
+    is_lazy = any(isinstance(operand, Hooks) and operand._is_lazy for operand in inputs)
+    return [_operand(operand, is_lazy) for operand in inputs]
 
 
 def _operand(value: Any, is_lazy: bool) -> Any:

@@ -81,7 +81,7 @@ class Hooks:
         return run(Step(effect, function, options), self, *others)
 
     def _require_attr(self, name: str) -> str:
-        if name not in self.row_attrs:
+        if not isinstance(name, str) or name not in self.row_attrs:
             raise KeyError(f"Expected one of the row_attrs {list(self.row_attrs)}, got {name!r}.")
         return name
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Indexing(Hooks):
 
     def select(self, keys: ArrayLike, *, by: str = "key") -> Any:
         """Return the row of each key, in the order given. Each must occur once in the attribute."""
-        wanted = to_host(keys)
+        wanted = to_host(list(keys) if isinstance(keys, Set | Iterator) else keys)
         if wanted.ndim != 1:
             raise ValueError(f"Expected a list of keys, got {keys!r:.200}.")
         wanted = np.array(wanted.tolist()) if wanted.dtype.kind in "OT" else wanted

@@ -164,21 +164,21 @@ class GroupBy:
         """Return the number of values in each channel: for speech, frames."""
         return self._result("count")
 
-    def sum(self) -> Any:
+    def sum(self, *, dtype: DTypeLike | None = None) -> Any:
         """Return the sums."""
-        return self._result("sum")
+        return self._result("sum", dtype)
 
-    def mean(self) -> Any:
+    def mean(self, *, dtype: DTypeLike | None = None) -> Any:
         """Return the means."""
-        return self._result("mean")
+        return self._result("mean", dtype)
 
-    def var(self, *, ddof: float = 0) -> Any:
+    def var(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
         """Return the variances."""
-        return self._result("var", ddof)
+        return self._result("var", dtype, ddof)
 
-    def std(self, *, ddof: float = 0) -> Any:
+    def std(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
         """Return the standard deviations."""
-        return self._result("std", ddof)
+        return self._result("std", dtype, ddof)
 
     def _result(self, *options: Any) -> Any:
         return self._source._finish(self._state, self._groups.finish, *options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,6 +30,13 @@ class Structure(Indexing):
 
     @abstractmethod
     def _transposed(self, step: Step) -> Any: ...
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError(
+            "Ragged rows make no NumPy array, and of NumPy's functions they take only ufuncs, "
+            "reductions and clip. See their methods, distrag's where, take and concatenate, "
+            "to_padded, and the flat values."
+        )
 
     def lengths(self, axis: int = 1) -> Any:
         """Return the length of each row, or, in their parents' shape, of each list along `axis`."""
@@ -113,9 +120,7 @@ class Structure(Indexing):
         [[[1, 1, 2], [1, 2, 3], [2, 3, 3]]]
         """
         context = {"left": at_least(0, left, "left"), "right": at_least(0, right, "right")}
-        return self._apply(
-            Effect.ROWWISE, framing.splice, **context, step=at_least(1, step, "step")
-        )
+        return self._apply(Effect.LISTS, framing.splice, **context, step=at_least(1, step, "step"))
 
     def to_padded(
         self,

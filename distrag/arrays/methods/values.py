@@ -86,9 +86,9 @@ class Values(Indexing):
     ) -> Any:
         """Mark the items on `axis` that score within `beam` of their best sibling.
 
-        An item's score is the largest value under it; one with no values, or with a NaN, is never
-        marked. Of those marked, only the best `max_items` stay, and the earlier of a tie. On axis
-        0, all rows are siblings.
+        An item's score is the largest value under it, as float64; one with no values, or with a
+        NaN, is never marked. Of those marked, only the best `max_items` stay, and the earlier of a
+        tie. On axis 0, all rows are siblings.
         """
         require_real(self._schema, "pruning")
         if not beam >= 0:

@@ -24,6 +24,8 @@ class Effect(enum.Enum):
     """It changes only the values."""
     LISTS = enum.auto()
     """It moves values within each row, without looking at them."""
+    JOIN = enum.auto()
+    """It does the same with the values of all its chunks."""
     MEASURE = enum.auto()
     """It describes each row from its row splits alone."""
     SUMMARY = enum.auto()

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from distrag.arrays.chunk import Chunk, checked_dtype
 from distrag.arrays.schema import describe_shape
 from distrag.arrays.steps.operands import beside, require_same_lists
-from distrag.device import Array, is_array
+from distrag.device import Array, is_array, namespace
 from distrag.kernels import broadcast
 
 
@@ -21,6 +21,8 @@ class Elementwise:
 
     ufunc: np.ufunc
     output: int = 0
+    lead: int = 0
+    """Where the first operand belongs among the ufunc's arguments."""
 
     @property
     def __name__(self) -> str:
@@ -47,8 +49,21 @@ class Elementwise:
                 values if axes == depth else broadcast.PerRow(values, deepest._value_splits(axes))
             )
 
-        results = broadcast.apply(self.ufunc, list(map(prepared, operands)), len(deepest.values))
+        arguments = list(map(prepared, operands[1:]))
+        arguments.insert(self.lead, prepared(operands[0]))
+        results = broadcast.apply(self.ufunc, arguments, len(deepest.values))
         return chunks[0]._like(results[self.output], deepest.ragged_shape.layers)
+
+
+def where(condition: Any, chosen: Any, other: Any, out: tuple[Array] | None = None) -> Array:
+    """Act as a ufunc that `numpy.where` would be."""
+    if out is None:
+        return np.where(condition, chosen, other)
+    out[0][...] = namespace(out[0]).where(namespace(out[0]).asarray(condition), chosen, other)
+    return out[0]
+
+
+where.nout = 1  # type: ignore[attr-defined]
 
 
 def require_broadcast(shapes: list[tuple[Any, ...]], ndim: int) -> None:

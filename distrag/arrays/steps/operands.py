@@ -6,6 +6,7 @@ from typing import Any
 
 from distrag.arrays.chunk import Chunk
 from distrag.arrays.indices import first_true
+from distrag.arrays.naming import list_name
 from distrag.device import Array, device_of, to_device
 
 
@@ -51,8 +52,3 @@ def require_real(chunk: Any, operation: str) -> None:
         raise TypeError(
             f"Expected real values for {operation}, got {chunk.dtype}. Take their magnitudes first."
         )
-
-
-def list_name(axis: int, number: int) -> str:
-    """Name one of the lists along `axis`."""
-    return f"{'row' if axis == 1 else 'list'} {number}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from distrag.arrays.chunk import Chunk
 from distrag.arrays.indices import first_true
-from distrag.arrays.steps.operands import list_name
+from distrag.arrays.naming import list_name, row_name
 from distrag.device import namespace, to_device
 from distrag.kernels.gather import Runs
 
@@ -53,7 +53,8 @@ def from_padded(padded: Chunk, lengths: Chunk, *, side: str) -> Chunk:
     counts = to_device(lengths.values, padded.device).astype(np.int64, copy=False)
     if (at := first_true((counts < 0) | (counts > length))) is not None:
         raise ValueError(
-            f"Expected lengths from 0 to the padded {length}, but row {at} has {int(counts[at])}."
+            f"Expected lengths from 0 to the padded {length}, but {row_name(at)} has "
+            f"{int(counts[at])}."
         )
     starts = namespace(counts).arange(rows) * length + (length - counts) * (side == "left")
     runs = Runs.of(starts, counts)

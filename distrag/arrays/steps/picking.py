@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays.chunk import Chunk, assemble
-from distrag.arrays.indices import first_true, row_positions
-from distrag.arrays.steps.operands import beside, list_name, require_same_lists
+from distrag.arrays.indices import as_int64, first_true, row_positions
+from distrag.arrays.naming import list_name
+from distrag.arrays.steps.operands import beside, require_same_lists
 from distrag.device import Array, namespace, to_device
 from distrag.kernels.gather import Runs, lengths_to_splits
 
@@ -35,8 +36,9 @@ def take(source: Chunk, index: Chunk, *, allow_fill: bool, fill_value: Any = 0) 
 
 def look_up(index: Chunk, table: tuple[Chunk], **options: Any) -> Chunk:
     """Take from a table that all rows of `index` share."""
-    index = index._like(index.values.astype(np.int64, copy=False))
-    return take(table[0].to(index.device), index, **options)
+    index = index._like(as_int64(index.values, "indices"))
+    rows = take(table[0].to(index.device), index, **options)
+    return index._like(rows.values, rows.ragged_shape.layers)
 
 
 def filter_rows(chunk: Chunk, mask: Chunk) -> Chunk:
@@ -64,7 +66,7 @@ def take_within(chunk: Chunk, index: Chunk) -> Chunk:
     axis, shape = index.ragged_axes, index.ragged_shape
     require_same_lists(chunk, index, axis - 1)
     lists = shape.row_ids(axis).reshape(-1, *[1] * (index.values.ndim - 1))
-    items = _items_at(chunk, axis, lists, index.values.astype(np.int64, copy=False))
+    items = _items_at(chunk, axis, lists, as_int64(index.values, "indices"))
     if items.ndim == 1:
         return with_items(chunk, axis, Runs.single(items), shape.layers[-1:])
     if not items.size:
@@ -77,6 +79,11 @@ def index_channels(chunk: Chunk, *, index: tuple[Any, ...]) -> Chunk:
     values = chunk.values
     axes = np.cumsum([entry is not None for entry in index]).tolist()
     for axis, entry in zip(axes, index, strict=True):
+        if isinstance(entry, int) and not -values.shape[axis] <= entry < values.shape[axis]:
+            raise IndexError(
+                f"Index {entry} is out of range for axis {chunk.ragged_axes + axis}, whose size is "
+                f"{values.shape[axis]}."
+            )
         if isinstance(entry, np.ndarray):
             picked = np.arange(values.shape[axis])[entry]  # CuPy would wrap a bad index around
             values = values.take(beside(chunk, picked), axis)

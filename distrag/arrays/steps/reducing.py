@@ -95,7 +95,7 @@ class Groups:
         """Merge states on the host."""
         return self._grouped(*_stacked(states))
 
-    def finish(self, state: State, name: str, ddof: float = 0) -> Array:
+    def finish(self, state: State, name: str, dtype: Any = None, ddof: float = 0) -> Array:
         """Return the keys, or one statistic of each group."""
         keys, rows, sums, counts, means, spreads = state
         if name in ("keys", "size", "count"):
@@ -103,7 +103,7 @@ class Groups:
         if name == "mean" and self.dtype.kind != "f":
             sums = means * counts  # a sum of integers may have wrapped around
         parts = {"sum": (sums,), "mean": (sums, counts)}.get(name, (counts, means, spreads))
-        results = statistic(name, self.dtype, ddof=ddof).finish(parts)
+        results = statistic(name, self.dtype, dtype=dtype, ddof=ddof).finish(parts)
         return results.reshape(len(keys), *self.channels)
 
     def _grouped(self, keys: NDArray[Any], *members: Array) -> State:

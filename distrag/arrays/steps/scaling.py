@@ -43,14 +43,23 @@ def standardize_groups(chunk: Chunk, keys: NDArray[Any], groups: State, *, scale
 def normalize(chunk: Chunk, *, axis: int, log: bool) -> Chunk:
     """Make each line, or its exponentials, sum to 1."""
     lines, xp = _float_lines(chunk, [axis], "normalize"), namespace(chunk.values)
+    frames, splits = lines.frames, lines.splits
     if log:
-        centres = segments.log_sum_exp(lines.frames, lines.splits)
-        factors = xp.ones_like(centres)
-    else:
-        sums = segments.total(lines.frames, lines.splits)
-        tiny = np.finfo(np.float64).smallest_normal
-        centres, factors = xp.zeros_like(sums), 1 / xp.where(sums == 0, tiny, sums)
-    results = broadcast.rescale(lines.frames, lines.splits, centres, factors)
+        # The maximum goes first: beside -1e30, the logarithm of a count would be rounded away.
+        peaks = segments.extreme(frames, splits, largest=True).astype(np.float64)
+        frames = broadcast.rescale(frames, splits, peaks, ones := xp.ones_like(peaks))
+        results = broadcast.rescale(frames, splits, segments.log_sum_exp(frames, splits), ones)
+        return chunk._like(lines.restored(results))
+    sums = segments.total(frames, splits)
+    if (sums == 0).any():
+        sums = xp.where(segments.extreme(frames != 0, splits, largest=True), sums, 1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if frames.itemsize == 8:  # one over a sum may not fit
+            (results,) = broadcast.apply(
+                np.divide, [frames, broadcast.PerRow(sums, splits)], len(frames)
+            )
+        else:
+            results = broadcast.rescale(frames, splits, xp.zeros_like(sums), 1 / sums)
     return chunk._like(lines.restored(results))
 
 

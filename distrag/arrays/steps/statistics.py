@@ -190,7 +190,7 @@ def statistic(
     """Return a statistic of values of the type `source`, with its options checked."""
     kind, result = _kind_and_type(name, source)
     if dtype is not None:
-        if not np.can_cast(result, dtype, "same_kind"):
+        if not np.can_cast(source if name == "sum" else result, dtype, "same_kind"):
             raise TypeError(
                 f"Expected a dtype that holds the {name}, such as {result}, got {dtype}."
             )

@@ -25,11 +25,7 @@ __global__ void measure_lists(const Index* __restrict__ splits, int64 count,
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      Index sum = ends[i] - begins[i];
-      for (int distance = 1; distance < WARP; distance *= 2) {
-        const Index below = __shfl_up_sync(ALL_LANES, sum, distance);
-        if (this_lane() >= distance) sum += below;
-      }
+      const Index sum = inclusive_sum(ends[i] - begins[i]);
       if (run + i * WARP < end)
         starts[run + i * WARP] = begins[i], out[run + i * WARP + 1] = size + sum;
       size += __shfl_sync(ALL_LANES, sum, WARP - 1);

@@ -1,0 +1,7 @@
+"""Lossy codes for real values. All decode to float32."""
+
+from distrag.arrays.codecs.base import LossyCodec
+from distrag.arrays.codecs.fixed_range import FixedRange
+from distrag.arrays.codecs.kaldi import KaldiCodec
+
+__all__ = ["FixedRange", "KaldiCodec", "LossyCodec"]

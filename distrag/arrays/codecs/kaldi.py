@@ -1,0 +1,157 @@
+"""Kaldi's ``CompressedMatrix``, byte for byte."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays.chunk import Chunk, assemble, checked_values
+from distrag.arrays.codecs.base import LossyCodec, as_float32, refuse_first, require_finite
+from distrag.arrays.indices import at_least, first_true, is_integer
+from distrag.arrays.methods import Hooks
+from distrag.arrays.schema import Schema, describe_shape
+from distrag.arrays.steps import Effect
+from distrag.device import Array, namespace, to_host, using_device_of
+from distrag.kernels import kaldi
+from distrag.kernels.kaldi.layout import HEADER, Form, Layout
+
+_AUTOMATIC = 1
+_MOST_FRAMES_FOR_CM2 = 8
+# Each method's form, and its lowest and highest value if they are fixed.
+_METHODS = {
+    _AUTOMATIC: (Form.CM, None),
+    2: (Form.CM, None),
+    3: (Form.CM2, None),
+    4: (Form.CM2, (-32768, 32767)),
+    5: (Form.CM3, None),
+    6: (Form.CM3, (0, 255)),
+    7: (Form.CM3, (0, 1)),
+}
+
+
+@dataclass(frozen=True)
+class KaldiCodec(LossyCodec):
+    """Compresses each (frames, channels) matrix on its own, as Kaldi does.
+
+    Parameters
+    ----------
+    method
+        Kaldi's number. 1 is 2 for more than eight frames, and else 3. 2 takes a byte for each
+        value, spaced by each channel's quartiles. 3 and 5 take two bytes and one, spaced evenly
+        over the matrix's range. 4 is for int16, 6 for uint8, and 7 for values from 0 to 1.
+
+    Examples
+    --------
+    >>> codec = KaldiCodec(method=6)
+    >>> codes = codec.encode(np.array([[1.0, 2.0], [3.0, 300.0]]))
+    >>> codes[:4].tobytes(), codec.decode(codes).tolist()
+    (b'CM3 ', [[1.0, 2.0], [3.0, 255.0]])
+    """
+
+    method: int = _AUTOMATIC
+
+    def __post_init__(self) -> None:
+        if not is_integer(self.method) or int(self.method) not in _METHODS:
+            raise ValueError(f"Expected one of Kaldi's methods, 1 to 7, got {self.method!r}.")
+        vars(self).update(method=int(self.method))
+
+    def encode(self, data: Any) -> Any:
+        """Return the bytes that Kaldi writes, from the token on, as uint8.
+
+        A 2-D array is one matrix. In a `Ragged` or a collection, each list along the innermost
+        ragged axis is one, and is replaced by the list of its bytes. NaN and infinity are refused.
+        """
+        if isinstance(data, Hooks):
+            self._decoded_schema(data._schema)
+            return data._apply(Effect.ROWWISE, self._encode)
+        matrix = _as_one_row(data, 2, "a matrix")
+        if not matrix.values.size:
+            matrix = _as_one_row(matrix.values.reshape(0, 1), 2, "a matrix")
+        return self.encode(matrix).values
+
+    def decode(self, codes: Any, *, frame_shape: tuple[int, ...] | None = None) -> Any:
+        """Invert `encode`, whatever the method was.
+
+        The values' dense axes are ``(channels,)``, unless `frame_shape` says otherwise. A
+        collection needs it, since its bytes have not been read yet.
+        """
+        if not isinstance(codes, Hooks):
+            given = np.frombuffer(codes, np.uint8) if isinstance(codes, bytes) else codes
+            return self.decode(_as_one_row(given, 1, "bytes"), frame_shape=frame_shape).values
+        if codes.dtype != np.uint8 or len(codes.shape) == 1 or codes.shape[-1] is not None:
+            raise TypeError(f"Expected lists of bytes, as uint8, got {codes!r}.")
+        if frame_shape is not None:
+            frame_shape = tuple(at_least(1, size, "each of frame_shape") for size in frame_shape)
+        elif codes._is_lazy:
+            raise ValueError("Expected frame_shape, such as (80,), to decode a collection.")
+        return codes._apply(Effect.ROWWISE, self._decode, frame_shape=frame_shape)
+
+    def _decoded_schema(self, schema: Schema) -> Schema:
+        if not schema.ragged_axes or 0 in schema.dense_shape:
+            raise ValueError(
+                "Expected ragged rows with channels, each of which KaldiCodec takes as a matrix, "
+                f"got the shape {describe_shape(schema.shape(None))}. Use FixedRange."
+            )
+        return super()._decoded_schema(schema)
+
+    def _encode(self, chunk: Chunk) -> Chunk:
+        chunk, (*outer, splits) = chunk._like(as_float32(chunk.values)), chunk.ragged_shape.layers
+        frames = chunk.values.reshape(len(chunk.values), math.prod(chunk.values.shape[1:]))
+        lengths = np.diff(to_host(splits))
+        if (longest := max(lengths.max(initial=0), frames.shape[1])) >= 2**31:
+            raise ValueError(f"Expected fewer than 2**31 frames and channels, got {longest}.")
+        lows, highs = (np.where(lengths > 0, bound, 0) for bound in kaldi.bounds(frames, splits))
+        if not np.isfinite([lows, highs]).all():
+            require_finite(chunk)
+
+        form, fixed = _METHODS[self.method]
+        headers = _headers(fixed or (lows, highs), lengths, frames.shape[1])
+        if (at := first_true(np.isinf(headers["range"]))) is not None:
+            is_bad = abs(chunk.values) == max(-lows[at], highs[at])
+            refuse_first(chunk, is_bad, "a range that float32 holds", "Scale it down.")
+        is_short = (lengths <= _MOST_FRAMES_FOR_CM2) & (self.method == _AUTOMATIC)
+        forms = np.select([lengths == 0, is_short], [Form.EMPTY, Form.CM2], form)
+        layout = Layout.of(forms, headers, chunk.device)
+        return chunk._like(kaldi.encode(frames, layout), [*outer, layout.code_splits])
+
+    def _decode(self, codes: Chunk, frame_shape: tuple[int, ...] | None) -> Chunk:
+        *outer, code_splits = codes.ragged_shape.layers
+        with using_device_of(codes.values):
+            layout, columns = Layout.read(codes.values, code_splits)
+        if frame_shape is None:
+            frame_shape = (int(columns[0]) if len(columns) else 0,)
+        if (at := first_true(columns != math.prod(frame_shape))) is not None:
+            raise ValueError(
+                f"Expected {math.prod(frame_shape)} channels in every matrix, got {columns[at]}."
+            )
+        frames = kaldi.decode(codes.values, layout, math.prod(frame_shape))
+        return codes._like(frames.reshape(len(frames), *frame_shape), [*outer, layout.splits])
+
+    def _count_clamped(self, chunk: Chunk, low: np.float32, high: np.float32) -> int:
+        least, most = _METHODS[self.method][1] or (low, high)
+        if least <= low and high <= most:
+            return 0
+        return int(((chunk.values < least) | (chunk.values > most)).sum())
+
+
+def _headers(bounds: tuple[Any, Any], lengths: NDArray[np.int64], columns: int) -> NDArray[Any]:
+    lows, highs = bounds
+    headers, wide = np.zeros(len(lengths), HEADER), np.asarray(lows, np.float64)
+    with np.errstate(over="ignore"):
+        highs = np.where(highs == lows, wide + (1 + abs(wide)), highs).astype(np.float32)
+        headers["min"], headers["range"] = lows, highs - np.asarray(lows, np.float32)
+    headers["rows"], headers["columns"] = lengths, columns
+    headers[lengths == 0] = 0
+    return headers
+
+
+def _as_one_row(data: Any, ndim: int, what: str) -> Any:
+    array: Array = checked_values(data)
+    if array.ndim != ndim:
+        raise ValueError(f"Expected {what}, a Ragged or a collection, got the shape {array.shape}.")
+    with using_device_of(array):
+        return assemble(array, [namespace(array).asarray([0, len(array)])], {})

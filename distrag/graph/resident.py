@@ -1,0 +1,80 @@
+"""Partitions that stay on the workers' devices, as values or as codes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distrag.arrays import Chunk, LossyCodec, Schema, join
+from distrag.graph import calls, settings
+from distrag.graph.calls import Call, External, Key
+from distrag.graph.derived import InPartition, on_device
+from distrag.graph.plan import Opaque, Plan, Sizes
+from distrag.graph.stored import Stored, warn_of_clamping
+from distrag.graph.tokens import token_of
+
+
+@dataclass(frozen=True)
+class Residence:
+    """What it takes to find the rows again in partitions that Dask holds."""
+
+    schema: Schema
+    sizes: Sizes
+    codecs: Sequence[LossyCodec | None]
+
+    @classmethod
+    def of_values(cls, plan: Plan) -> Residence:
+        """Describe partitions that are held as they are."""
+        return cls(plan.schema, plan.sizes, [None] * plan.npartitions)
+
+    def plan(self, graph: Mapping[Any, Any], keys: Sequence[Key]) -> Plan:
+        """Plan the rows. Each task that needs a partition of codes decodes it for itself."""
+        recipes = [
+            (calls.identity, held) if codec is None else (_decoded, held, codec, self.schema)
+            for held, codec in zip((External(key, graph) for key in keys), self.codecs, strict=True)
+        ]
+        return Opaque("persisted", keys[0], self.schema, self.sizes, recipes)
+
+
+def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], Residence]:
+    """Return the calls whose results are to be held. With no codec, a store keeps its own."""
+    residence, indices = Residence.of_values(plan), range(plan.npartitions)
+    recipes: list[tuple[Any, ...]]
+    if codec is not None:
+        if not isinstance(codec, LossyCodec):
+            raise ValueError(f"Expected KaldiCodec() or FixedRange(...) to persist, got {codec!r}.")
+        residence = Residence(
+            codec._decoded_schema(plan.schema), plan.sizes, [codec] * len(indices)
+        )
+        recipes = [
+            (InPartition.of(plan, index, _encoded), codec, on_device(plan.call(index)))
+            for index in indices
+        ]
+    elif isinstance(plan, Stored) and any(plan.lossy_codecs):
+        residence = Residence(plan.schema, plan.sizes, plan.lossy_codecs)
+        recipes = [(_compact, plan.undecoded(index)) for index in indices]
+    else:
+        recipes = [(_compact, plan.call(index)) for index in indices]
+    token = token_of(plan.token, "device", repr(codec))
+    return [
+        Call((plan.name, token, index), function, tuple(arguments))
+        for index, (function, *arguments) in enumerate(recipes)
+    ], residence
+
+
+def _compact(chunk: Chunk) -> Chunk:
+    chunk = chunk.to(settings.device())
+    # A view would hold on to more memory than Dask counts for it.
+    is_view = getattr(chunk.values.base, "nbytes", 0) > 2 * chunk.values.nbytes
+    return join([chunk]) if is_view else chunk
+
+
+def _encoded(codec: LossyCodec, chunk: Chunk) -> Chunk:
+    codes, clamped = codec._encode_checked(chunk)
+    warn_of_clamping(clamped, codec, "a persisted partition")
+    return codes
+
+
+def _decoded(codes: Chunk, codec: LossyCodec, schema: Schema) -> Chunk:
+    return codec._decode(codes, schema.dense_shape)

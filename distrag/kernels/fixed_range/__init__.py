@@ -1,0 +1,37 @@
+"""Between float32 and integer codes that are evenly spaced from zero."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from distrag.device import Array, namespace
+from distrag.kernels import twin_for
+
+
+def encode(values: Array, dtype: np.dtype[Any], inverse: np.float32, *, clamp: bool) -> Array:
+    """Round ``values * inverse`` to int32, NaN to 0; then clamp it, or keep its low bits."""
+    limits = np.iinfo(dtype if clamp else np.int32)
+    return _convert("encode", values, np.float32, dtype, inverse, limits.min, limits.max)
+
+
+def signs(values: Array) -> Array:
+    """Return ``values > 0`` as uint8."""
+    return _convert("signs", values, np.float32, np.uint8)
+
+
+def decode(codes: Array, scale: np.float32) -> Array:
+    """Return ``codes * scale``."""
+    return _convert("decode", codes, codes.dtype, np.float32, scale)
+
+
+def _convert(name: str, source: Array, source_type: Any, result_type: Any, *options: Any) -> Array:
+    xp = namespace(source)
+    with twin_for(source, __name__) as twin:
+        out = xp.empty(source.shape, result_type)
+        if out.size:
+            with np.errstate(over="ignore"):
+                source = xp.ascontiguousarray(source, source_type)
+            getattr(twin, name)(source, out, *options)
+        return out

@@ -1,0 +1,56 @@
+"""Between float32 matrices and the bytes of Kaldi's ``CompressedMatrix``, many at a time.
+
+Matrices lie end to end in (frames, columns). layout.py describes their bytes.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.device import Array, namespace, to_host
+from distrag.kernels import segments, twin_for
+from distrag.kernels.kaldi.layout import Form, Layout
+
+__all__ = ["Form", "Layout", "bounds", "decode", "encode"]
+
+_SIGN = np.uint32(1 << 31)
+
+
+def bounds(frames: Array, splits: Array) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Return each matrix's minimum and maximum, on the host. Of two zeros, the first is the least.
+
+    They are found by their bits, since a GPU's comparisons take a subnormal for zero.
+    """
+    xp, bits = namespace(frames), frames.reshape(frames.size, 1).view(np.uint32)
+    splits = splits * frames.shape[1]
+    found = (
+        segments.extreme(bits.view(np.int32), splits, largest=False),
+        segments.extreme(bits.view(np.int32), splits, largest=True),
+        segments.extreme(bits, splits, largest=True),
+    )
+    least, most, most_negative = (to_host(column).view(np.uint32)[:, 0] for column in found)
+    lows = np.where(most_negative >= _SIGN, most_negative, least)
+    if (is_zero := lows == _SIGN).any():
+        _, first_zeros = segments.extreme_at(bits << 1, splits, largest=False)
+        lows[is_zero] = to_host(bits[(splits[:-1] + first_zeros[:, 0])[xp.asarray(is_zero)], 0])
+    return lows.view(np.float32), np.where(most < _SIGN, most, least).view(np.float32)
+
+
+def encode(frames: Array, layout: Layout) -> Array:
+    """Return the bytes of contiguous, finite frames."""
+    with twin_for(frames, __name__) as twin:
+        codes = namespace(frames).empty(layout.size, np.uint8)
+        if codes.size:
+            twin.encode(frames, layout, codes)
+        return codes
+
+
+def decode(codes: Array, layout: Layout, columns: int) -> Array:
+    """Return the frames."""
+    xp = namespace(codes)
+    with twin_for(codes, __name__) as twin:
+        frames = xp.empty((layout.frames, columns), np.float32)
+        if frames.size:
+            twin.decode(xp.ascontiguousarray(codes), layout, frames)
+        return frames

@@ -1,0 +1,128 @@
+"""A store on a local or shared file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from distrag.store.folder import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, random_id
+
+_MOST_BUFFERS_IN_A_CALL = 1024
+
+
+@dataclass(frozen=True)
+class LocalFolder(Folder):
+    """A folder by its absolute path, which means the same in a worker's working directory."""
+
+    root: Path
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def exists(self, key: str = "") -> bool:
+        return (self.root / key).exists()
+
+    def names(self, key: str = "") -> list[str]:
+        try:
+            return [path.name for path in (self.root / key).iterdir()]
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError:
+            return [(self.root / key).name]
+
+    def read(self, key: str) -> bytes:
+        with self._opened(key) as file:
+            return file.read()
+
+    @contextlib.contextmanager
+    def open(self, key: str) -> Iterator[OpenFile]:
+        def read_into(offset: int, buffers: Sequence[Any]) -> None:
+            try:
+                _transfer(os.preadv, file.fileno(), offset, buffers)
+            except EOFError:
+                raise self.damaged(key, "is cut short") from None
+
+        with self._opened(key) as file:
+            yield OpenFile(os.fstat(file.fileno()).st_size, read_into)
+
+    @contextlib.contextmanager
+    def create(self, key: str, size: int) -> Iterator[Transfer]:
+        path = self.root / key
+        _make_folder(path.parent)
+        with path.open("wb", buffering=0) as file:
+            yield functools.partial(_transfer, os.pwritev, file.fileno())
+            os.fsync(file.fileno())
+        _sync_folder(path.parent)
+
+    def write(self, key: str, content: bytes) -> None:
+        with self.create(key, len(content)) as write_at:
+            write_at(0, [content])
+
+    def replace(self, key: str, content: bytes) -> None:
+        path = self.root / key
+        temporary = path.with_name(TEMPORARY_PREFIX + random_id())
+        self.write(str(temporary), content)
+        temporary.replace(path)
+        _sync_folder(path.parent)
+
+    def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
+        # Renaming a folder is atomic, and fails if the target holds anything.
+        path = self.root / key
+        staged = self.root / staging / (TEMPORARY_PREFIX + random_id())
+        self.write(str(staged / path.name), content)
+        try:
+            staged.rename(path.parent)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            shutil.rmtree(staged)
+            return False
+        _sync_folder(path.parent.parent)
+        return True
+
+    def remove(self, key: str) -> None:
+        shutil.rmtree(self.root / key, ignore_errors=True)
+
+    def _opened(self, key: str) -> BinaryIO:
+        try:
+            return (self.root / key).open("rb", buffering=0)
+        except (FileNotFoundError, NotADirectoryError):
+            raise self.damaged(key, "is missing") from None
+
+
+def _transfer(
+    call: Callable[..., int], descriptor: int, offset: int, buffers: Sequence[Any]
+) -> None:
+    """Repeat ``preadv`` or ``pwritev``, either of which may stop early, until all has moved."""
+    for first in range(0, len(buffers), _MOST_BUFFERS_IN_A_CALL):
+        batch = list(buffers[first : first + _MOST_BUFFERS_IN_A_CALL])
+        left = sum(map(len, batch))
+        while left:
+            if not (moved := call(descriptor, batch, offset)):
+                raise EOFError
+            offset, left = offset + moved, left - moved
+            while left and moved >= len(batch[0]):
+                moved -= len(batch.pop(0))
+            batch[0] = batch[0][moved:]
+
+
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,29 @@
+"""Turning what users call a store into its folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from distrag.store.folder import Folder
+from distrag.store.local import LocalFolder
+
+
+def folder_at(
+    url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> Folder:
+    """Locate a store by a path, or by an fsspec URL and its options."""
+    path = re.sub("^(file|local)://", "", os.fspath(url))
+    if "://" in path:
+        from distrag.store.remote import RemoteFolder  # Zarr is slow to import
+
+        return RemoteFolder(path, storage_options or {})
+    if storage_options:
+        raise ValueError(
+            f"Expected a URL such as 's3://bucket/x.zarr' with storage_options, got the path "
+            f"{path!r}."
+        )
+    return LocalFolder(Path(path).expanduser().resolve())

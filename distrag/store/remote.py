@@ -1,0 +1,130 @@
+"""A store at an fsspec URL, through Zarr's store interface."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import posixpath
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import fsspec.asyn
+import numpy as np
+from zarr.abc.store import RangeByteRequest
+from zarr.buffer import default_buffer_prototype
+from zarr.buffer.cpu import Buffer
+from zarr.storage import FsspecStore
+
+from distrag.store import documents
+from distrag.store.folder import Folder, OpenFile, Transfer
+
+
+class RemoteFolder(Folder):
+    """A URL and its options. Each process makes its own connection."""
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
+        self._url, self._options = url.rstrip("/"), pickle.dumps(dict(storage_options))
+
+    def __str__(self) -> str:
+        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", self._url)  # less any password
+
+    def exists(self, key: str = "") -> bool:
+        return bool(_wait_for(self._store.exists, key))
+
+    def names(self, key: str = "") -> list[str]:
+        async def listed() -> list[str]:
+            return [name async for name in self._store.list_dir(key)]
+
+        # Some tools make a folder as an empty object, which is listed with no name.
+        names = [posixpath.basename(name.rstrip("/")) for name in _wait_for(listed)]
+        if not any(names) and _wait_for(
+            self._store.fs._isfile, path := self._path(key).rstrip("/")
+        ):
+            return [posixpath.basename(path)]
+        return list(filter(None, names))
+
+    def read(self, key: str) -> bytes:
+        return self._get(key).tobytes()  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def open(self, key: str) -> Iterator[OpenFile]:
+        def read_into(offset: int, buffers: Sequence[Any]) -> None:
+            size = sum(map(len, buffers))
+            content = self._get(key, RangeByteRequest(offset, offset + size))
+            if len(content) != size:
+                raise self.damaged(key, "is cut short")
+            for buffer in buffers:
+                buffer[:], content = content[: len(buffer)], content[len(buffer) :]
+
+        try:
+            size = _wait_for(self._store.getsize, key)
+        except FileNotFoundError:
+            raise self.damaged(key, "is missing") from None
+        yield OpenFile(size, read_into)
+
+    @contextlib.contextmanager
+    def create(self, key: str, size: int) -> Iterator[Transfer]:
+        def write_at(offset: int, buffers: Sequence[Any]) -> None:
+            for buffer in buffers:
+                content[offset : (offset := offset + len(buffer))] = np.frombuffer(buffer, np.uint8)
+
+        content = np.empty(size, np.uint8)
+        yield write_at
+        self.write(key, content.data)
+
+    def write(self, key: str, content: bytes | memoryview) -> None:
+        self._make_folder_for(key)
+        _wait_for(self._store.set, key, Buffer.from_bytes(content))
+
+    def replace(self, key: str, content: bytes) -> None:
+        self.write(key, content)
+
+    def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
+        # Zarr's set_if_not_exists looks and then writes. This is one conditional request.
+        self._make_folder_for(key)
+        try:
+            _wait_for(self._store.fs._pipe_file, self._path(key), content, mode="create")
+        except FileExistsError:
+            return False
+        # An object store has no empty folders.
+        witness = f"{posixpath.dirname(key)}/published/{documents.METADATA}"
+        self.write(witness, documents.canonical(documents.group()))
+        return True
+
+    def remove(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            _wait_for(self._store.delete_dir, key)
+
+    @property
+    def _store(self) -> FsspecStore:
+        return _connect(self._url, self._options)
+
+    def _path(self, key: str) -> str:
+        return posixpath.join(self._store.path, key)
+
+    def _get(self, key: str, part: RangeByteRequest | None = None) -> Any:
+        if (content := _wait_for(self._store.get, key, default_buffer_prototype(), part)) is None:
+            raise self.damaged(key, "is missing")
+        return content.as_numpy_array().view(np.uint8)
+
+    def _make_folder_for(self, key: str) -> None:
+        # Blocking file systems, such as SFTP, have real folders. On S3, this would make a bucket.
+        if blocking := getattr(self._store.fs, "sync_fs", None):
+            blocking.makedirs(posixpath.dirname(self._path(key)), exist_ok=True)
+
+
+@functools.lru_cache
+def _connect(url: str, options: bytes) -> FsspecStore:
+    # A remembered listing would hide other writers, and Zarr's own instance has another event loop.
+    fresh = {"use_listings_cache": False, "skip_instance_cache": True}
+    return FsspecStore.from_url(url, storage_options=pickle.loads(options) | fresh)
+
+
+def _wait_for(request: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> Any:
+    return fsspec.asyn.sync(fsspec.asyn.get_loop(), request, *arguments, **options)
+
+
+os.register_at_fork(after_in_child=_connect.cache_clear)

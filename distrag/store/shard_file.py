@@ -1,0 +1,109 @@
+"""A shard's bytes: a label, chunks that each end in a checksum, and their index."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.device import Array, staging
+from distrag.kernels.checksum import crc32c
+from distrag.store.errors import CorruptStoreError
+from distrag.store.folder import Folder, OpenFile
+
+_CHECKSUM_BYTES = 4
+_INDEX_ENTRY_BYTES = 16
+
+_Bytes = NDArray[np.uint8]
+
+
+def write_shard(folder: Folder, key: str, label: bytes, blocks: Sequence[Array]) -> None:
+    """Write each row of some matrices of bytes, on either device, as a chunk."""
+    counts = [len(block) for block in blocks]
+    sizes = np.repeat([block.shape[1] + _CHECKSUM_BYTES for block in blocks], counts)
+    offsets = len(label) + np.cumsum(sizes) - sizes
+    index = np.column_stack([offsets, sizes]).astype("<u8").view(np.uint8).reshape(1, -1)
+    blocks, offsets = [*blocks, index], np.append(offsets, len(label) + sizes.sum())
+    with folder.create(key, int(offsets[-1]) + index.size + _CHECKSUM_BYTES) as write_at:
+
+        def write_block(block: Array, first_chunk: int) -> None:
+            checksums = _as_bytes(crc32c(block))
+
+            def write_piece(first: int, rows: _Bytes) -> None:
+                write_at(int(offsets[first_chunk + first]), _interleaved(rows, checksums[first:]))
+
+            staging.drain(block, write_piece)
+
+        write_at(0, [label])
+        for block, first_chunk in zip(blocks, itertools.accumulate(counts, initial=0), strict=True):
+            write_block(block, first_chunk)
+
+
+class Shard:
+    """An open shard whose index has been verified. So is every chunk that it returns."""
+
+    def __init__(self, folder: Folder, key: str, file: OpenFile, label: bytes, chunks: int) -> None:
+        self._folder, self._key, self._read_into = folder, key, file.read_into
+        index_start = file.size - _INDEX_ENTRY_BYTES * chunks - _CHECKSUM_BYTES
+        if index_start < len(label):
+            raise self.damaged("is cut short")
+        found, checksum = np.empty(len(label), np.uint8), np.empty(1, "<u4")
+        index = np.empty((1, _INDEX_ENTRY_BYTES * chunks), np.uint8)
+        self._read_into(0, [found])
+        if found.tobytes() != label:
+            raise self.damaged("does not begin with its own path")
+        self._read_into(index_start, _interleaved(index, _as_bytes(checksum)))
+        if crc32c(index) != checksum:
+            raise self.damaged("fails the checksum of its index")
+        self._offsets, sizes = index.view("<i8").reshape(-1, 2).T
+        ends = np.append(self._offsets[1:], index_start)
+        is_bad = (sizes < _CHECKSUM_BYTES) | (self._offsets + sizes != ends)
+        is_bad[0] |= self._offsets[0] != len(label)
+        if is_bad.any():
+            raise self.damaged(f"lacks chunk {is_bad.argmax()}, or the one after it")
+        self._sizes = sizes - _CHECKSUM_BYTES
+
+    def damaged(self, problem: str) -> CorruptStoreError:
+        """Make the error that names this file."""
+        return self._folder.damaged(self._key, problem)
+
+    def read_into(self, chunks: NDArray[np.int64], rows: Array) -> None:
+        """Fill the rows of a matrix of bytes, on either device, and verify them there."""
+        if (self._sizes != rows.shape[1]).any():
+            raise self.damaged("does not have the size in the manifest")
+        stored = np.empty(len(chunks), "<u4")
+
+        def read_piece(first: int, piece: _Bytes) -> None:
+            self._fetch(chunks[first : first + len(piece)], piece, stored[first:])
+
+        staging.fill(rows, read_piece)
+        self._verify(chunks, crc32c(rows), stored)
+
+    def read(self, chunks: NDArray[np.int64]) -> list[_Bytes]:
+        """Return chunks of any size, on the host."""
+        contents = [np.empty(size, np.uint8) for size in self._sizes[chunks]]
+        self._fetch(chunks, contents, stored := np.empty(len(chunks), "<u4"))
+        self._verify(chunks, np.concatenate([crc32c(c[None]) for c in contents]), stored)
+        return contents
+
+    def _fetch(self, chunks: NDArray[np.int64], targets: Any, checksums: NDArray[Any]) -> None:
+        """Make one read of each run of consecutive chunks."""
+        cuts = np.flatnonzero(chunks[1:] != chunks[:-1] + 1) + 1
+        for start, stop in itertools.pairwise([0, *cuts.tolist(), len(chunks)]):
+            buffers = _interleaved(targets[start:stop], _as_bytes(checksums[start:stop]))
+            self._read_into(int(self._offsets[chunks[start]]), buffers)
+
+    def _verify(self, chunks: NDArray[np.int64], found: NDArray[Any], stored: NDArray[Any]) -> None:
+        if (differs := found != stored).any():
+            raise self.damaged(f"fails the checksum of chunk {chunks[differs.argmax()]}")
+
+
+def _as_bytes(checksums: NDArray[Any]) -> _Bytes:
+    return checksums.view(np.uint8).reshape(-1, _CHECKSUM_BYTES)
+
+
+def _interleaved(chunks: Any, checksums: _Bytes) -> list[_Bytes]:
+    return list(itertools.chain.from_iterable(zip(chunks, checksums, strict=False)))

@@ -1,0 +1,32 @@
+import threading
+import uuid
+
+import fsspec
+import pytest
+
+
+@pytest.fixture(scope="session")
+def s3_options():
+    """Run an S3 server on loopback, and return the options that reach it."""
+    pytest.importorskip("s3fs")
+    moto = pytest.importorskip("moto.moto_server.werkzeug_app")
+    from werkzeug.serving import make_server
+
+    # One request at a time, which makes a conditional write atomic, as it is on S3.
+    server = make_server("127.0.0.1", 0, moto.create_backend_app("s3"), threaded=False)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.port}"
+    # With keys and a region given, the client looks for neither elsewhere.
+    region = {"region_name": "us-east-1"}
+    yield {"endpoint_url": endpoint, "key": "test", "secret": "test", "client_kwargs": region}
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def bucket(s3_options, monkeypatch):
+    """Return the URL of a store in a new bucket, and its options."""
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    name = uuid.uuid4().hex
+    fsspec.filesystem("s3", **s3_options).call_s3("create_bucket", Bucket=name)
+    return f"s3://{name}/s.zarr", s3_options

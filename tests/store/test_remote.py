@@ -1,0 +1,108 @@
+"""Stores at URLs: on an S3 server of our own, and on a file system that is not asynchronous."""
+
+import asyncio
+import re
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pytest
+import zarr
+
+import distrag as dr
+from distrag.device import staging
+from distrag.store import shards
+from tests.samples import assert_same, keyed
+
+OLD, NEW = keyed(0, 20, (3,)), keyed(1, 5, (3,))
+
+
+@pytest.fixture(params=["s3", "memory"])
+def place(request, monkeypatch):
+    """Return a new store's URL and options."""
+    monkeypatch.setattr(shards, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(staging, "PIECE_BYTES", 500)
+    if request.param == "s3":
+        return request.getfixturevalue("bucket")
+    return f"memory://{uuid.uuid4().hex}/s.zarr", {}
+
+
+def write(r, place, **options):
+    return dr.from_ragged(r).to_zarr(place[0], storage_options=place[1], **options)
+
+
+def latest(place):
+    return dr.from_zarr(place[0], storage_options=place[1])
+
+
+def test_create_append_read_and_replace(device, place):
+    with pytest.raises(FileNotFoundError, match="nothing is there"):
+        latest(place)
+    reader = write(OLD, place, codec="zstd")
+    with pytest.raises(FileExistsError, match="exists already"):
+        write(NEW, place)
+    write(NEW, place, mode="a")
+    both = dr.concatenate([OLD, NEW])
+    assert_same(latest(place).compute(), both)
+    assert_same(latest(place)[[22, 1, 19]].compute(), both[[22, 1, 19]])
+    codec = dr.KaldiCodec()
+    assert_same(write(NEW, place, mode="w", codec=codec).compute(), codec.decode(codec.encode(NEW)))
+    assert_same(reader.compute(), OLD)
+
+
+def test_zarr_alone_reads_it_and_finds_nothing_foreign():
+    write(OLD, (url := f"memory://{uuid.uuid4().hex}/s.zarr", {}))
+    members = zarr.open_group(zarr.storage.FsspecStore.from_url(url), mode="r").members(None)
+    arrays = {name.split("/")[-1]: node for name, node in members}
+    assert arrays["values"][:].tolist() == OLD.values.tolist()
+
+
+def test_two_writers_race_to_commit(bucket, monkeypatch):
+    import s3fs
+
+    both_ready, pipe_file = asyncio.Barrier(2), s3fs.S3FileSystem._pipe_file
+
+    async def at_the_same_moment(fs, path, *arguments, **options):
+        if re.search(r"versions/0+[12]/zarr.json", path):
+            await asyncio.wait_for(both_ready.wait(), 60)
+        return await pipe_file(fs, path, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_pipe_file", at_the_same_moment)
+
+    def commit(delayed):
+        try:
+            return len(delayed.compute())
+        except dr.ConflictError:
+            return 0
+
+    with ThreadPoolExecutor(2) as pool:
+        racing = [write(r, bucket, mode="w", compute=False) for r in (OLD, NEW)]
+        rows = list(pool.map(commit, racing))
+        assert rows in ([20, 0], [0, 5])
+        assert_same(latest(bucket).compute(), winner := OLD if rows[0] else NEW)
+        list(pool.map(commit, [write(r, bucket, mode="a", compute=False) for r in (OLD, NEW)]))
+    keys = [key for r in (winner, OLD, NEW) for key in r.row_attrs["key"]]
+    assert sorted(latest(bucket).row_attrs["key"]) == sorted(keys)
+
+
+def test_damage_is_named(place):
+    write(NEW, place), write(NEW, place, mode="a")
+    fs, root = fsspec.url_to_fs(place[0], use_listings_cache=False, **place[1])
+    shard = fs.glob(f"{root}/parts/*/values/c.*")[0]
+    for path in (shard, f"{root}/versions/0000000002/zarr.json"):
+        content = fs.cat_file(path)
+        flipped = content[:99] + bytes([content[99] ^ 1]) + content[100:]
+        for damaged in (flipped, content[:-1], content[:5], None):
+            fs.rm_file(path) if damaged is None else fs.pipe_file(path, damaged)
+            with pytest.raises(dr.CorruptStoreError, match=re.escape(path.lstrip("/"))):
+                latest(place).compute()
+        fs.pipe_file(path, content)
+
+
+@pytest.mark.parametrize("key", ["", "/thesis.tex"])
+def test_nothing_but_a_store_is_touched(place, key):
+    fs, root = fsspec.url_to_fs(place[0], use_listings_cache=False, **place[1])
+    fs.pipe_file(root + key, b"precious")
+    with pytest.raises(FileExistsError, match="not a distrag store"):
+        write(OLD, place, mode="w")
+    assert fs.find(root) == [root + key]
