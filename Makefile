@@ -10,7 +10,7 @@ WITH_CUDA := $(if $(CUDA),$(comma)$(CUDA))
 
 .PHONY: demo test lint bench
 
-demo: $(VENV)/test$(CUDA).installed  ## make demo [TRAIN=a.tsv TEST=b.tsv]
+demo: $(VENV)/plain$(CUDA).installed  ## make demo [TRAIN=a.tsv TEST=b.tsv]
 	@$(BIN)/python examples/classify.py $${TRAIN:+"$$TRAIN"} $${TEST:+"$$TEST"}
 
 test: $(VENV)/test$(CUDA).installed  ## make test [ARGS="-k store"]
@@ -27,6 +27,10 @@ lint: $(VENV)/lint$(CUDA).installed
 # The peers cap Numba and NumPy, so they get an environment of their own.
 bench: $(VENV)-bench/installed  ## make bench [ARGS=dtw-cpu]
 	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
+
+$(VENV)/plain$(CUDA).installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
 
 $(VENV)/%$(CUDA).installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*$(WITH_CUDA)]"
