@@ -4,7 +4,7 @@ import argparse
 
 import dask
 
-from benchmarks import cluster, dtw, pipeline, ragged
+from benchmarks import cluster, codecs, dtw, pipeline, ragged, store
 from benchmarks.measure import HEADER, hardware
 from distrag.device import resolve_device
 
@@ -15,6 +15,10 @@ SUITES = {
     "workers": ("auto", cluster.two_workers),
     "ragged": ("cuda", ragged.on_the_gpu),
     "pipeline": ("cpu", pipeline.beside_awkward),
+    "codecs": ("cuda", codecs.on_the_gpu),
+    "scan": ("cuda", store.scan_on_the_gpu),
+    "write": ("cuda", store.write_from_the_gpu),
+    "read-cpu": ("cpu", store.read_on_the_cpu),
 }
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import collections
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from distributed import Client, get_task_stream
 
 import distrag as dr
 from benchmarks.dtw import time_cdist
-from benchmarks.measure import Row, cells, gpu_limit, random_rows, timed
+from benchmarks.measure import Row, cells, forget, gpu_limit, random_rows, timed
 from distrag.device import to_host
 from tests import oracles
 
@@ -31,7 +30,7 @@ def knn_from_a_store() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, dr.local_cluster(**options) as client:
         x = dr.from_ragged(queries).to_zarr(Path(folder, "queries"))
         y = dr.from_ragged(corpus, npartitions=16).to_zarr(Path(folder, "corpus"))
-        seconds, result = timed(lambda: _knn(x, y), before=lambda: _forget(client))
+        seconds, result = timed(lambda: _knn(x, y), before=lambda: forget(client))
     _check(*result, queries, corpus)
     work, limit = "k-NN from a store, 16 partitions", gpu_limit(1) if device == "cuda" else None
     yield Row(work, seconds, cells(queries, corpus) / seconds, "cdist in memory", in_memory, limit)
@@ -49,8 +48,8 @@ def two_workers() -> Iterator[Row]:
         x = dr.from_ragged(queries).to_zarr(Path(folder, "queries"))
         divisions = [*range(0, 16 * (len(corpus) // 160), len(corpus) // 160), len(corpus)]
         y = dr.from_ragged(corpus, divisions=divisions).to_zarr(Path(folder, "corpus"))
-        seconds, result = timed(lambda: _knn(x, y), before=lambda: _forget(client))
-        _forget(client)
+        seconds, result = timed(lambda: _knn(x, y), before=lambda: forget(client))
+        forget(client)
         moved = -_bytes_received(client)
         with get_task_stream(client) as stream:
             _knn(x, y)
@@ -73,12 +72,6 @@ def _inputs(device: str, shrink: int) -> tuple[dr.Ragged, dr.Ragged, float]:
 
 def _knn(x: dr.RaggedCollection, y: dr.RaggedCollection) -> tuple[Any, ...]:
     return dask.compute(*dr.dtw.knn(x, y, k=K))
-
-
-def _forget(client: Client) -> None:
-    """Wait until the scheduler holds no result that the next run could reuse."""
-    while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
-        time.sleep(0.05)
 
 
 def _check(distances: Any, indices: Any, queries: dr.Ragged, corpus: dr.Ragged) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from distributed import Client
 
 import distrag as dr
 from distrag.device import to_host
@@ -60,6 +61,15 @@ def random_rows(seed: int, rows: int, lengths: tuple[int, int], channels: int = 
     return dr.Ragged(rng.standard_normal((splits[-1], channels), np.float32), splits)
 
 
+def speech_on_gpu(rows: int) -> dr.Ragged:
+    """Return normal float32 rows of 100 to 1,500 frames by 80 channels."""
+    import cupy
+
+    lengths = np.random.default_rng(0).integers(100, 1501, rows)
+    values = cupy.random.default_rng(0).standard_normal((int(lengths.sum()), 80), np.float32)
+    return dr.Ragged(values, dr.RaggedShape.from_lengths(lengths))
+
+
 def cells(x: dr.Ragged, y: dr.Ragged) -> int:
     """Count the real cells of all pairs."""
     return len(x.values) * len(y.values)
@@ -78,6 +88,12 @@ def timed(
         result = run()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds), result
+
+
+def forget(client: Client) -> None:
+    """Wait until the scheduler holds no result that the next run could reuse."""
+    while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
+        time.sleep(0.05)
 
 
 def timed_on_gpu(run: Callable[[], Any]) -> tuple[float, Any]:
