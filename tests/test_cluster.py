@@ -140,6 +140,20 @@ def test_a_delayed_write_commits_on_a_worker(client):
     assert_same(stored.compute(), r)
 
 
+def test_workers_encode_and_report_what_they_clamp(client):
+    codec = dr.FixedRange("int8", range=1.0)
+    r = dr.Ragged.from_rows([[0.0, 1.0, 5.0], [-1.0], [7.0, 0.0]])
+    with pytest.warns(dr.ClampingWarning, match="^2 value"):
+        stored = dr.from_ragged(r, npartitions=3).to_zarr("x.zarr", codec=codec)
+    assert stored.persist().compute().tolist() == [[0, 1, 1], [-1], [1, 0]]
+
+
+def test_workers_write_and_read_at_a_url(client, bucket):
+    (url, options), r = bucket, keyed(6, 9)
+    dr.from_ragged(r, npartitions=3).to_zarr(url, codec="zstd", storage_options=options)
+    assert_same(dr.from_zarr(url, storage_options=options).compute(), r)
+
+
 def run_script(device, *arguments):
     environment = {**os.environ, "DASK_DISTRAG__DEVICE": device}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])

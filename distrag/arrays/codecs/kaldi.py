@@ -120,8 +120,7 @@ class KaldiCodec(LossyCodec):
 
     def _decode(self, codes: Chunk, frame_shape: tuple[int, ...] | None) -> Chunk:
         *outer, code_splits = codes.ragged_shape.layers
-        with using_device_of(codes.values):
-            layout, columns = Layout.read(codes.values, code_splits)
+        layout, columns = kaldi.read_layout(codes.values, code_splits)
         if frame_shape is None:
             frame_shape = (int(columns[0]) if len(columns) else 0,)
         if (at := first_true(columns != math.prod(frame_shape))) is not None:

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, namespace, to_host
 from distrag.kernels import segments, twin_for
+from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.kaldi.layout import Form, Layout
 
-__all__ = ["Form", "Layout", "bounds", "decode", "encode"]
+__all__ = ["Form", "Layout", "bounds", "decode", "encode", "read_layout"]
 
 _SIGN = np.uint32(1 << 31)
 
@@ -44,6 +45,27 @@ def encode(frames: Array, layout: Layout) -> Array:
         if codes.size:
             twin.encode(frames, layout, codes)
         return codes
+
+
+def read_layout(codes: Array, code_splits: Array) -> tuple[Layout, NDArray[np.int32]]:
+    """Parse and check the headers. Return also the columns of each matrix that has any."""
+    xp, count = namespace(codes), len(code_splits) - 1
+    with twin_for(codes, __name__) as twin:
+        codes, code_splits = xp.ascontiguousarray(codes), xp.ascontiguousarray(code_splits)
+        forms, headers = xp.empty(count, np.uint8), xp.empty((count, 4), np.int32)
+        twin.read_headers(codes, code_splits, forms, headers)
+        splits = lengths_to_splits(headers[:, 2])
+        is_invalid, (*_, rows, columns) = to_host(forms) == Form.INVALID, to_host(headers).T
+        if is_invalid.any():
+            at = int(is_invalid.argmax())
+            own = codes[int(code_splits[at]) : int(code_splits[at + 1])]
+            raise ValueError(
+                "Expected the bytes of a compressed matrix, from CM, CM2 or CM3 to the size in its "
+                f"header, but matrix {at} has {len(own)} bytes and begins with "
+                f"{to_host(own[:20]).tobytes()!r}."
+            )
+    layout = Layout(forms, headers, splits, code_splits, int(rows.sum()), len(codes))
+    return layout, columns[rows > 0]
 
 
 def decode(codes: Array, layout: Layout, columns: int) -> Array:

@@ -28,6 +28,13 @@ def encode(frames: _Floats, layout: Layout, codes: _Bytes) -> None:
     _on_each(_encode, read_only(frames), layout, codes)
 
 
+def read_headers(
+    codes: _Bytes, code_splits: NDArray[np.int64], forms: _Bytes, headers: NDArray[np.int32]
+) -> None:
+    """Write the form and the header of every matrix."""
+    _read_headers(read_only(codes), read_only(code_splits), forms, headers)
+
+
 def decode(codes: _Bytes, layout: Layout, frames: _Floats) -> None:
     """Write the values of every matrix."""
     _on_each(_decode, frames, layout, read_only(codes))
@@ -139,6 +146,33 @@ def _encode(
         else:
             for i in range(len(values)):
                 body[i] = _quantize(values[i], header, 255)
+
+
+@_compiled
+def _form_of(matrix: _Bytes, header: NDArray[np.int32]) -> Form:
+    header[:] = 0
+    for form in (Form.CM, Form.CM2, Form.CM3):
+        start = 3 if form == Form.CM else 4
+        body = len(matrix) - start - 16
+        if body < 0 or not np.array_equal(matrix[:start], _TOKENS[form.value, :start]):
+            continue
+        header.view(np.uint8)[:] = matrix[start : start + 16]
+        rows, columns = np.int64(header[2]), np.int64(header[3])
+        # Kaldi writes four bytes more for an empty matrix than it reads.
+        if form == Form.CM and rows == columns == 0 and body in (0, 4):
+            return Form.EMPTY
+        column_bytes = rows + 8 if form == Form.CM else 2 * rows if form == Form.CM2 else rows
+        if rows > 0 and columns > 0 and body == column_bytes * columns:
+            return form
+    return Form.INVALID
+
+
+@_compiled
+def _read_headers(
+    codes: _Bytes, code_splits: NDArray[np.int64], forms: _Bytes, headers: NDArray[np.int32]
+) -> None:
+    for at in range(len(forms)):
+        forms[at] = _form_of(codes[code_splits[at] : code_splits[at + 1]], headers[at]).value
 
 
 @_compiled

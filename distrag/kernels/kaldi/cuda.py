@@ -14,6 +14,7 @@ _FRAMES_PER_TILE = 128
 _COLUMNS_PER_BLOCK = 8
 
 _HERE = Path(__file__).parent
+_READ_HEADERS = KernelTemplate(_HERE / "headers.cu", "read_headers")(THREADS=WARP)
 _FIND_ANCHORS = KernelTemplate(_HERE / "anchors.cu", "find_anchors")(COLUMNS=_COLUMNS_PER_BLOCK)
 _DECODE, _ENCODE = (
     KernelTemplate(_HERE / "convert.cu", "convert")(
@@ -30,6 +31,12 @@ def encode(frames: Array, layout: Layout, codes: Array) -> None:
     _convert(_ENCODE, frames, layout, codes)
 
 
+def read_headers(codes: Array, code_splits: Array, forms: Array, headers: Array) -> None:
+    """Write the form and the header of every matrix."""
+    inputs = {"codes": codes, "code_splits": code_splits, "matrices": len(forms)}
+    _READ_HEADERS.launch(-(-len(forms) // WARP), WARP, **inputs, forms=forms, headers=headers)
+
+
 def decode(codes: Array, layout: Layout, frames: Array) -> None:
     """Write the values of every matrix."""
     _convert(_DECODE, frames, layout, codes)
@@ -37,7 +44,7 @@ def decode(codes: Array, layout: Layout, frames: Array) -> None:
 
 def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
-    yield from (_FIND_ANCHORS, _ENCODE, _DECODE)
+    yield from (_FIND_ANCHORS, _ENCODE, _READ_HEADERS, _DECODE)
 
 
 def _convert(kernel: Kernel, frames: Array, layout: Layout, codes: Array) -> None:

@@ -2,7 +2,7 @@
 
 #include "exact.cuh"
 
-enum Form { EMPTY, CM, CM2, CM3 };
+enum Form { EMPTY, CM, CM2, CM3, INVALID };
 
 struct Header {
   float min, range;
