@@ -1,8 +1,18 @@
+import collections
 import threading
 import uuid
 
 import fsspec
 import pytest
+
+from distrag.device import staging
+
+
+@pytest.fixture
+def set_piece_bytes(monkeypatch):
+    """Return a function that shrinks the pieces of transfers, whose buffers no other test gets."""
+    monkeypatch.setattr(staging, "_idle_buffers", collections.defaultdict(list))
+    return lambda size: monkeypatch.setattr(staging, "PIECE_BYTES", size)
 
 
 @pytest.fixture(scope="session")

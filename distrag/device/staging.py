@@ -49,10 +49,15 @@ def _in_pieces(rows: Any, visit: Visitor, *, is_filling: bool) -> None:
     if 0 < len(rows) <= step:
         move(0, rows)
         return
-    pieces = [_threads().submit(move, at, rows[at : at + step]) for at in range(0, len(rows), step)]
-    wait(pieces)  # even if one fails, since the caller will close their file
-    for piece in pieces:
-        piece.result()
+    pieces = []
+    try:
+        for first in range(0, len(rows), step):
+            pieces.append(_threads().submit(move, first, rows[first : first + step]))
+        for piece in pieces:
+            piece.result()
+    finally:
+        # After an error or an interrupt, no piece may outlive the file that the caller will close.
+        wait([piece for piece in pieces if not piece.cancel()])
 
 
 def _through_pinned_buffer(
@@ -81,6 +86,7 @@ def _pinned_buffer(gpu: int, size: int) -> Iterator[tuple[Any, NDArray[np.uint8]
         memory = cupy.cuda.alloc_pinned_memory(PIECE_BYTES)
         stream, buffer = cupy.cuda.Stream(non_blocking=True), np.frombuffer(memory, np.uint8)
     try:
+        # Only a single row can be larger than a piece.
         yield stream, buffer[:size] if size <= len(buffer) else np.empty(size, np.uint8)
     finally:
         idle.append((stream, buffer))

@@ -424,9 +424,9 @@ def _rebuild(
 
 
 def _commit(write: Write, *parts: Part | None) -> Any:
-    manifest = write.commit(parts)
+    # The warning comes first, so that nothing is published where it is made an error.
     warn_of_clamping(sum(part.clamped for part in parts if part), write.codec, write.folder)
-    return collection_of(Stored(write.folder, manifest))
+    return collection_of(Stored(write.folder, write.commit(parts)))
 
 
 def _joined(chunks: Sequence[Chunk]) -> Any:

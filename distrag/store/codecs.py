@@ -31,7 +31,7 @@ def to_json(codec: Codec) -> dict[str, Any] | None:
             return {"name": "fixed-range", **options}
         case KaldiCodec():
             return {"name": "kaldi", "method": codec.method}
-    return None if codec is None else {"name": ZSTD}
+    return None if codec is None else {"name": codec}
 
 
 def from_json(entry: Any) -> Codec:

@@ -69,7 +69,8 @@ class Folder(abc.ABC):
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
         """Publish a file in a new folder, unless another writer has.
 
-        The folder outlasts the file, and so shows if it is lost. `staging` is for temporary files.
+        The folder outlasts the file, and so shows if it is lost, unless it is under `staging`, the
+        folder for temporary files.
         """
 
     @abc.abstractmethod

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +56,7 @@ class LocalFolder(Folder):
         path = self.root / key
         _make_folder(path.parent)
         with path.open("wb", buffering=0) as file:
-            yield functools.partial(_transfer, os.pwritev, file.fileno())
+            yield lambda offset, buffers: _transfer(os.pwritev, file.fileno(), offset, buffers)
             os.fsync(file.fileno())
         _sync_folder(path.parent)
 

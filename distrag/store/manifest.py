@@ -15,7 +15,7 @@ from distrag.arrays.schema import named_dtype
 from distrag.store import codecs
 from distrag.store.codecs import Codec
 from distrag.store.errors import NewerFormatError
-from distrag.store.shards import StoredArray
+from distrag.store.stored_array import StoredArray
 
 FORMAT_VERSION = 1
 

@@ -17,7 +17,7 @@ from distrag.store import documents
 from distrag.store.codecs import ZSTD, Codec
 from distrag.store.folder import Folder
 from distrag.store.manifest import Part
-from distrag.store.shards import StoredArray, read_array, read_runs, write_array
+from distrag.store.stored_array import StoredArray, read_array, read_runs, write_array
 
 
 def write_partition(folder: Folder, group: str, chunk: Chunk, codec: Codec) -> Part:

@@ -7,7 +7,9 @@ import functools
 import os
 import pickle
 import posixpath
+import random
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +22,8 @@ from zarr.storage import FsspecStore
 
 from distrag.store import documents
 from distrag.store.folder import Folder, OpenFile, Transfer
+
+_MOST_SECONDS_BEFORE_A_RETRY = 0.5
 
 
 class RemoteFolder(Folder):
@@ -83,20 +87,34 @@ class RemoteFolder(Folder):
         self.write(key, content)
 
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
-        # Zarr's set_if_not_exists looks and then writes. This is one conditional request.
         self._make_folder_for(key)
+        is_ours = self._create(key, content)
+        # An object store has no empty folders. The file is published, so nothing may fail now.
+        if not key.startswith(staging):
+            with contextlib.suppress(Exception):
+                witness = f"{posixpath.dirname(key)}/published/{documents.METADATA}"
+                self.write(witness, documents.canonical(documents.group()))
+        return is_ours
+
+    def remove(self, key: str) -> None:
+        with contextlib.suppress(Exception):  # each file system's client has errors of its own
+            _wait_for(self._store.delete_dir, key)
+
+    def _create(self, key: str, content: bytes, retries: int = 5) -> bool:
+        # Zarr's set_if_not_exists looks and then writes. This is one conditional request.
         try:
             _wait_for(self._store.fs._pipe_file, self._path(key), content, mode="create")
         except FileExistsError:
             return False
-        # An object store has no empty folders.
-        witness = f"{posixpath.dirname(key)}/published/{documents.METADATA}"
-        self.write(witness, documents.canonical(documents.group()))
+        except OSError as error:
+            # S3 may fail requests that overlap, and not all servers say that the file exists.
+            if self.exists(key):
+                return False
+            if not retries or isinstance(error, PermissionError):
+                raise
+            time.sleep(random.uniform(0, _MOST_SECONDS_BEFORE_A_RETRY))
+            return self._create(key, content, retries - 1)
         return True
-
-    def remove(self, key: str) -> None:
-        with contextlib.suppress(OSError):
-            _wait_for(self._store.delete_dir, key)
 
     @property
     def _store(self) -> FsspecStore:

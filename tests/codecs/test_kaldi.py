@@ -100,7 +100,10 @@ def rows_of(*contents):
     [
         (dr.Ragged.from_nested([[1.0], [], [2, np.nan]]), "finite in float32, but row 2 has nan"),
         (dr.Ragged.from_nested([[1e39]], row_attrs={"key": ["a"]}), r"row 0 \(key='a'\) has inf"),
-        (dr.Ragged.from_nested([[1.0], [-3e38, 3e38]]), "range that float32 holds, but row 1"),
+        (
+            dr.Ragged.from_nested([[3e38, 2.9e38], [-3e38, 3e38]]),
+            "range that float32 holds, but row 1",
+        ),
         (dr.Ragged(np.empty((2, 0)), [0, 2]), "rows with channels"),
         (rows_of(GOOD, GOOD[:-1]), "matrix 1 has 52 bytes"),
         (rows_of(GOOD + b"\0"), "matrix 0 has 54 bytes"),

@@ -1,4 +1,6 @@
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import google_crc32c
@@ -69,10 +71,37 @@ def test_checksums_of_every_length_and_alignment(device):
 
 
 @pytest.mark.gpu
-def test_large_arrays_move_through_a_few_pinned_buffers(monkeypatch):
-    monkeypatch.setattr(staging, "PIECE_BYTES", 10_000)
-    values = np.random.default_rng(0).random((100_001, 3))
-    there = to_device(values, "cuda")
-    assert np.array_equal(there.get(), values)
-    assert np.array_equal(to_host(there * 2), values * 2)
-    assert 0 < len(staging._idle_buffers[there.device.id]) <= 2 * staging.MOST_THREADS
+def test_large_arrays_move_through_a_few_pinned_buffers_after_their_kernels():
+    import cupy
+
+    slowly = cupy.ElementwiseKernel(
+        "T x", "T y", "for (auto t = clock64(); !i && clock64() - t < 1e8;); y = 2 * x"
+    )
+
+    def round_trip(seed):
+        values = np.random.default_rng(seed).random((1_000_001, 5))
+        return np.array_equal(to_host(slowly(to_device(values, "cuda"))), 2 * values)
+
+    staging._idle_buffers.clear()
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(round_trip, range(6)))
+    (buffers,) = staging._idle_buffers.values()
+    assert 0 < len(buffers) <= staging.MOST_THREADS
+
+
+def test_no_piece_outlives_a_transfer_that_is_interrupted(set_piece_bytes):
+    set_piece_bytes(1)
+    begun, ended = [], []
+
+    def visit(first, piece):
+        if first == 0:
+            raise KeyboardInterrupt
+        begun.append(first)
+        time.sleep(0.05)
+        ended.append(first)
+
+    with pytest.raises(KeyboardInterrupt):
+        staging.drain(np.zeros((200, 1), np.uint8), visit)
+    ended_in_time = sorted(ended)
+    time.sleep(0.1)
+    assert sorted(begun) == ended_in_time

@@ -11,7 +11,7 @@ import pytest
 
 import distrag as dr
 from distrag.device import namespace, to_device
-from distrag.store import shards
+from distrag.store import stored_array
 from tests.samples import assert_same, keyed, ragged
 
 R = keyed(0, 400, frame=(4,), longest=200).with_row_attrs(speaker=np.arange(400) % 7)
@@ -19,14 +19,14 @@ R = keyed(0, 400, frame=(4,), longest=200).with_row_attrs(speaker=np.arange(400)
 
 @pytest.fixture
 def x(device, monkeypatch):
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 1024)
+    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 1024)
     return dr.from_ragged(R, npartitions=4).to_zarr("x.zarr")
 
 
 @pytest.fixture
 def read(monkeypatch):
     """Count the bytes read from each kind of array."""
-    sizes, original = [], shards.Shard._fetch
+    sizes, original = [], stored_array.Shard._fetch
 
     def counted(shard, chunks, targets, checksums):
         original(shard, chunks, targets, checksums)
@@ -37,7 +37,7 @@ def read(monkeypatch):
         work()
         return sum((collections.Counter({kind: n}) for kind, n in sizes), collections.Counter())
 
-    monkeypatch.setattr(shards.Shard, "_fetch", counted)
+    monkeypatch.setattr(stored_array.Shard, "_fetch", counted)
     return bytes_read
 
 

@@ -9,8 +9,7 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.device import staging
-from distrag.store import shards
+from distrag.store import stored_array
 from tests.samples import assert_same, keyed, ragged
 from tests.toolkit.checks import check
 
@@ -19,9 +18,9 @@ FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1-codecs.zarr"
 
 
 @pytest.fixture(autouse=True)
-def _several_chunks_and_pieces(monkeypatch):
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 101)
-    monkeypatch.setattr(staging, "PIECE_BYTES", 300)
+def _several_chunks_and_pieces(monkeypatch, set_piece_bytes):
+    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 101)
+    set_piece_bytes(300)
 
 
 def through(codec, r):
@@ -75,7 +74,7 @@ def test_dense_rows(device):
 
 
 def test_zstd_shrinks_tokens_and_zarr_alone_reads_them(device, monkeypatch):
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 4096)
     tokens = dr.Ragged(np.random.default_rng(0).integers(0, 200, 5000), [0, 10, 5000])
     assert_same(dr.from_ragged(tokens.to(device)).to_zarr("s.zarr", codec="zstd").compute(), tokens)
     assert size_of("s.zarr") < tokens.nbytes / 3
@@ -105,6 +104,26 @@ def test_clamped_values_are_counted(device, codec):
     assert stored.compute().tolist() == [[0, 0, 255], [255, 255, 7]]
 
 
+def test_a_clamping_warning_that_is_made_an_error_publishes_nothing(device):
+    x = dr.from_ragged(dr.Ragged.from_nested([[1, 500]]))
+    x.to_zarr("s.zarr")
+    with pytest.raises(dr.ClampingWarning):
+        x.to_zarr("s.zarr", mode="w", codec=dr.FixedRange("int8", 1))
+    assert dr.from_zarr("s.zarr").compute().tolist() == [[1, 500]]
+
+
+@pytest.mark.parametrize("method", [1, 2, 3, 5])
+def test_finite_values_never_come_back_infinite(device, method):
+    def stored(size):
+        rows = np.float32([[1] * 12, [size] * 12, [-size] * 6 + [size] * 6])
+        x = dr.from_ragged(dr.Ragged.from_rows(rows))
+        return x.to_zarr("s.zarr", mode="w", codec=dr.KaldiCodec(method)).compute()
+
+    assert np.isfinite(stored(1e36).values).all()
+    with pytest.raises(ValueError, match=r"up to 1e\+36 in size, but row 1 has 2e\+36"):
+        stored(2e36)
+
+
 def test_values_that_would_wrap_are_refused(device):
     x = dr.from_ragged(dr.Ragged.from_nested([[1.0, -1.007], [0, 1.01]]), npartitions=2)
     codec = dr.FixedRange("int8", 1, truncate=False)
@@ -115,7 +134,7 @@ def test_values_that_would_wrap_are_refused(device):
 
 @pytest.mark.parametrize("codec", [dr.KaldiCodec(), dr.FixedRange("int8", 6)], ids=repr)
 def test_persisted_codes_take_a_quarter_of_the_memory(device, codec, monkeypatch):
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 4096)
     r = keyed(0, 6, (8,), longest=2000)
     x, expected = dr.from_ragged(r, npartitions=2), through(codec, r)
     for kept in x.persist(codec=codec), x.to_zarr("s.zarr", codec=codec).persist():
@@ -127,9 +146,11 @@ def test_persisted_codes_take_a_quarter_of_the_memory(device, codec, monkeypatch
 
 
 @pytest.mark.parametrize("codec", [None, dr.KaldiCodec()], ids=repr)
-def test_a_scan_of_ten_times_the_store_needs_no_more_memory(device, codec, monkeypatch):
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 1 << 18)
-    monkeypatch.setattr(staging, "PIECE_BYTES", 1 << 19)
+def test_a_scan_of_ten_times_the_store_needs_no_more_memory(
+    device, codec, monkeypatch, set_piece_bytes
+):
+    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 1 << 18)
+    set_piece_bytes(1 << 19)
     block = dr.from_ragged(dr.Ragged(np.ones((1 << 14, 32), "float32"), [0, 1 << 14]))
 
     def peak(partitions):

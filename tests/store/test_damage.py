@@ -9,11 +9,13 @@ import pytest
 
 import distrag as dr
 from distrag.kernels.checksum import crc32c
-from distrag.store import documents, shards
+from distrag.store import documents, stored_array
 from tests.samples import assert_same, keyed
 
 MANIFEST = Path("s.zarr/versions/0000000002/zarr.json")
-WITH_EACH_CODEC = pytest.mark.parametrize("codec", [None, "zstd", dr.KaldiCodec()], ids=repr)
+WITH_EACH_CODEC = pytest.mark.parametrize(
+    "codec", [None, "zstd", dr.KaldiCodec(), dr.FixedRange("int8", 9)], ids=repr
+)
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def codec():
 @pytest.fixture
 def files(monkeypatch, device, codec):
     """Write two versions, and return the files that the second one depends on."""
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 64)
     for seed in (0, 1):
         dr.from_ragged(keyed(seed, 9)).to_zarr("s.zarr", mode="a", codec=codec)
     parts = [path for path in Path("s.zarr/parts").glob("*/**/*") if path.is_file()]
@@ -60,6 +62,25 @@ def test_cut_and_missing_files(files):
         path.unlink()
         assert_named(path)
         path.write_bytes(content)
+
+
+@WITH_EACH_CODEC
+@pytest.mark.parametrize(
+    ("array", "read"),
+    [
+        ("values", lambda x: x.persist()),
+        ("values", lambda x: x.sum().compute()),
+        ("row_splits_1", lambda x: x.lengths().compute()),
+        ("row_attr_0", lambda x: x.row_attrs["key"]),
+    ],
+)
+def test_each_way_of_reading(files, array, read):
+    shard = next(path for path in files if path.match(f"{array}/c.0"))
+    content = bytearray(shard.read_bytes())
+    content[content.index(b"\n") + 1] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(dr.CorruptStoreError, match=re.escape(str(shard))):
+        read(dr.from_zarr("s.zarr"))
 
 
 def test_another_parts_shard_in_its_place():

@@ -10,18 +10,17 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.device import staging
-from distrag.store import shards
+from distrag.store import stored_array
 from tests.samples import assert_same, keyed
 
 OLD, NEW = keyed(0, 20, (3,)), keyed(1, 5, (3,))
 
 
 @pytest.fixture(params=["s3", "memory"])
-def place(request, monkeypatch):
+def place(request, monkeypatch, set_piece_bytes):
     """Return a new store's URL and options."""
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(staging, "PIECE_BYTES", 500)
+    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 200)
+    set_piece_bytes(500)
     if request.param == "s3":
         return request.getfixturevalue("bucket")
     return f"memory://{uuid.uuid4().hex}/s.zarr", {}
@@ -83,6 +82,29 @@ def test_two_writers_race_to_commit(bucket, monkeypatch):
         list(pool.map(commit, [write(r, bucket, mode="a", compute=False) for r in (OLD, NEW)]))
     keys = [key for r in (winner, OLD, NEW) for key in r.row_attrs["key"]]
     assert sorted(latest(bucket).row_attrs["key"]) == sorted(keys)
+
+
+@pytest.mark.parametrize(
+    ("key", "lands"),
+    [("2/zarr.json", False), ("2/zarr.json", True), ("published/zarr.json", False)],
+)
+def test_an_append_lands_once_though_a_request_fails(bucket, monkeypatch, key, lands):
+    import s3fs
+
+    write(OLD, bucket)
+    errors, pipe_file = [OSError(5, "ConditionalRequestConflict")], s3fs.S3FileSystem._pipe_file
+
+    async def failing_once(fs, path, *arguments, **options):
+        fails = errors and "/versions/" in path and path.endswith(key)
+        if lands or not fails:
+            await pipe_file(fs, path, *arguments, **options)
+        if fails:
+            raise errors.pop()
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_pipe_file", failing_once)
+    write(NEW, bucket, mode="a")
+    assert not errors
+    assert_same(latest(bucket).compute(), dr.concatenate([OLD, NEW]))
 
 
 def test_damage_is_named(place):

@@ -6,7 +6,7 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.store import shards
+from distrag.store import stored_array
 from tests.samples import assert_same, attrs_of, keyed, nested
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -21,7 +21,7 @@ ATTRS = {
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 40)
+    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 40)
 
 
 def read_with_zarr(path):
@@ -90,13 +90,13 @@ def test_no_rows():
 def test_only_what_is_needed_is_read(monkeypatch):
     r = dr.Ragged(np.arange(1000.0), np.arange(0, 1001, 10), row_attrs={"n": np.arange(100)})
     stored = dr.from_ragged(r).to_zarr("s.zarr")
-    read, fetch = [], shards.Shard._fetch
+    read, fetch = [], stored_array.Shard._fetch
 
     def counted(shard, chunks, *arguments):
         read.extend([shard._key.split("/")[-2]] * len(chunks))
         fetch(shard, chunks, *arguments)
 
-    monkeypatch.setattr(shards.Shard, "_fetch", counted)
+    monkeypatch.setattr(stored_array.Shard, "_fetch", counted)
     assert stored.standardize().lengths().compute().tolist() == [10] * 100
     assert stored.astype("int8").row_attrs["n"].tolist() == list(range(100))
     assert read.count("values") == 0

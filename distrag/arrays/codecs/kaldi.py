@@ -21,6 +21,7 @@ from distrag.kernels.kaldi.layout import HEADER, Form, Layout
 
 _AUTOMATIC = 1
 _MOST_FRAMES_FOR_CM2 = 8
+_GREATEST_SAFE_VALUE = 1e36  # decoding multiplies a span by up to 128 in float32
 # Each method's form, and its lowest and highest value if they are fixed.
 _METHODS = {
     _AUTOMATIC: (Form.CM, None),
@@ -112,6 +113,7 @@ class KaldiCodec(LossyCodec):
         headers = _headers(fixed or (lows, highs), lengths, frames.shape[1])
         if (at := first_true(np.isinf(headers["range"]))) is not None:
             is_bad = abs(chunk.values) == max(-lows[at], highs[at])
+            is_bad[: int(splits[at])] = False
             refuse_first(chunk, is_bad, "a range that float32 holds", "Scale it down.")
         is_short = (lengths <= _MOST_FRAMES_FOR_CM2) & (self.method == _AUTOMATIC)
         forms = np.select([lengths == 0, is_short], [Form.EMPTY, Form.CM2], form)
@@ -131,7 +133,12 @@ class KaldiCodec(LossyCodec):
         return codes._like(frames.reshape(len(frames), *frame_shape), [*outer, layout.splits])
 
     def _count_clamped(self, chunk: Chunk, low: np.float32, high: np.float32) -> int:
-        least, most = _METHODS[self.method][1] or (low, high)
+        fixed = _METHODS[self.method][1]
+        if not fixed and max(-low, high) > _GREATEST_SAFE_VALUE:
+            expected = f"values up to {_GREATEST_SAFE_VALUE:g} in size"
+            remedy = "Kaldi's arithmetic may make infinities of its whole matrix. Clip it."
+            refuse_first(chunk, abs(chunk.values) > _GREATEST_SAFE_VALUE, expected, remedy)
+        least, most = fixed or (low, high)
         if least <= low and high <= most:
             return 0
         return int(((chunk.values < least) | (chunk.values > most)).sum())

@@ -20,7 +20,7 @@ from distrag.device import Array, Device, empty, namespace, staging, to_device, 
 from distrag.kernels.gather import Runs
 from distrag.store import documents
 from distrag.store.folder import Folder
-from distrag.store.shard_file import Shard, write_shard
+from distrag.store.shard import Shard, write_shard
 
 # The least that a ranged read fetches and verifies.
 CHUNK_BYTES = 1 << 18
