@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import multiprocessing
@@ -10,7 +11,7 @@ from typing import Any
 
 from distributed import Client, LocalCluster, system
 
-from distrag.device import gpu_count, resolve_device
+from distrag.device import gpu_count, gpu_memory, resolve_device
 from distrag.graph import settings
 
 _START_SECONDS = 120
@@ -21,15 +22,13 @@ _MAIN_GUARD = (
 
 
 class _OwningClient(Client):
-    """A client that takes its cluster down with it."""
+    """A client that takes its cluster, and the settings made for it, down with it."""
+
+    owned: contextlib.ExitStack[Any] | None = None
 
     def close(self, *args: Any, **kwargs: Any) -> Any:
-        cluster = self.cluster
-        try:
+        with self.owned or contextlib.nullcontext():
             return super().close(*args, **kwargs)  # type: ignore[no-untyped-call]
-        finally:
-            if cluster is not None:
-                cluster.close()
 
 
 def local_cluster(**options: Any) -> Client:
@@ -51,6 +50,10 @@ def local_cluster(**options: Any) -> Client:
     is_cuda = resolve_device(settings.device()) == "cuda"
     cluster = _cuda_cluster(options) if is_cuda else _start(LocalCluster, options)
     client = _OwningClient(cluster)  # type: ignore[no-untyped-call]
+    client.owned = contextlib.ExitStack()
+    client.owned.callback(cluster.close)
+    if is_cuda:
+        client.owned.enter_context(settings.partitions_for_gpu(gpu_memory(0)))
     workers = f"{len(cluster.workers)} {'GPU' if is_cuda else 'CPU'} worker(s)"
     has_dashboard = options["dashboard_address"] is not None
     dashboard = f", dashboard at {client.dashboard_link}" if has_dashboard else ""

@@ -12,6 +12,7 @@ import pytest
 from distributed import Client, futures_of, get_task_stream, wait
 
 import distrag as dr
+from distrag.graph import settings
 from tests import oracles
 from tests.samples import assert_close, assert_same, keyed, series
 
@@ -39,6 +40,15 @@ def test_the_cluster_fits_the_device_and_stays_on_loopback(client, device):
     addresses = [client.scheduler.address, client.dashboard_link, *client.nthreads()]
     assert len(addresses) == 4
     assert all("//127.0.0.1:" in address for address in addresses)
+
+
+def test_partitions_are_larger_for_a_gpu_unless_their_size_is_set():
+    with settings.partitions_for_gpu(80 << 30):
+        assert settings.partition_bytes() == 512 << 20
+    with settings.partitions_for_gpu(8 << 30):
+        assert settings.partition_bytes() == 128 << 20
+    with dask.config.set({"distrag.partition-size": 99}), settings.partitions_for_gpu(80 << 30):
+        assert settings.partition_bytes() == 99
 
 
 def zero_padded(part, length):

@@ -108,14 +108,15 @@ def working_bytes(device: Device) -> int:
         return _HOST_WORKING_BYTES
     import cupy
 
-    return _gpu_memory(cupy.cuda.runtime.getDevice()) // 64
+    return gpu_memory(cupy.cuda.runtime.getDevice()) // 64
 
 
 @functools.cache
-def _gpu_memory(gpu: int) -> int:
+def gpu_memory(gpu: int) -> int:
+    """Return a GPU's size in bytes. Makes no CUDA context."""
     import cupy
 
-    return int(cupy.cuda.Device(gpu).mem_info[1])
+    return int(cupy.cuda.runtime.getDeviceProperties(gpu)["totalGlobalMem"])
 
 
 def resolve_device(device: str) -> Device:

@@ -420,7 +420,7 @@ def _rebuild(
     rename: Mapping[str, str] | None = None,
 ) -> Any:
     keys = [((rename or {}).get(name, name), *position) for name, *position in keys]
-    return collection_of(residence.plan(graph, keys))
+    return collection_of(resident.Persisted(residence, graph, keys))
 
 
 def _commit(write: Write, *parts: Part | None) -> Any:

@@ -28,17 +28,25 @@ class Residence:
         """Describe partitions that are held as they are."""
         return cls(plan.schema, plan.sizes, [None] * plan.npartitions)
 
-    def plan(self, graph: Mapping[Any, Any], keys: Sequence[Key]) -> Plan:
-        """Plan the rows. Each task that needs a partition of codes decodes it for itself."""
+
+class Persisted(Opaque):
+    """Partitions that Dask holds. Each task that needs one of codes decodes it for itself."""
+
+    def __init__(self, residence: Residence, graph: Mapping[Any, Any], keys: Sequence[Key]) -> None:
+        self._held, self.lossy_codecs = [External(key, graph) for key in keys], residence.codecs
         recipes = [
-            (calls.identity, held) if codec is None else (_decoded, held, codec, self.schema)
-            for held, codec in zip((External(key, graph) for key in keys), self.codecs, strict=True)
+            (calls.identity, held) if codec is None else (_decoded, held, codec, residence.schema)
+            for held, codec in zip(self._held, self.lossy_codecs, strict=True)
         ]
-        return Opaque("persisted", keys[0], self.schema, self.sizes, recipes)
+        super().__init__("persisted", keys[0], residence.schema, residence.sizes, recipes)
+
+    def undecoded(self, index: int) -> External:
+        """Return a partition as it is held."""
+        return self._held[index]
 
 
 def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], Residence]:
-    """Return the calls whose results are to be held. With no codec, a store keeps its own."""
+    """Return the calls whose results are to be held. With no codec, codes stay as they are."""
     residence, indices = Residence.of_values(plan), range(plan.npartitions)
     recipes: list[tuple[Any, ...]]
     if codec is not None:
@@ -51,7 +59,7 @@ def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], Reside
             (InPartition.of(plan, index, _encoded), codec, on_device(plan.call(index)))
             for index in indices
         ]
-    elif isinstance(plan, Stored) and any(plan.lossy_codecs):
+    elif isinstance(plan, Stored | Persisted) and any(plan.lossy_codecs):
         residence = Residence(plan.schema, plan.sizes, plan.lossy_codecs)
         recipes = [(_compact, plan.undecoded(index)) for index in indices]
     else:

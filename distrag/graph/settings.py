@@ -9,7 +9,10 @@ from contextvars import ContextVar
 import dask.config
 from dask.utils import parse_bytes
 
-dask.config.update_defaults({"distrag": {"device": "auto", "partition-size": "128 MiB"}})
+dask.config.update_defaults({"distrag": {"device": "auto", "partition-size": "auto"}})
+
+_USUAL_PARTITION_BYTES, _LARGEST_PARTITION_BYTES = 128 << 20, 512 << 20
+_PARTITIONS_IN_A_GPU = 128
 
 _device_of_task: ContextVar[str | None] = ContextVar("device_of_task", default=None)
 
@@ -35,7 +38,17 @@ def task_device(setting: str) -> Iterator[None]:
 def partition_bytes(partition_size: int | str | None = None) -> int:
     """Return a size such as ``"64 MB"`` in bytes; by default, ``distrag.partition-size``."""
     given = dask.config.get("distrag.partition-size") if partition_size is None else partition_size
-    size = int(parse_bytes(given))
+    size = _USUAL_PARTITION_BYTES if given == "auto" else int(parse_bytes(given))
     if size < 1:
         raise ValueError(f"Expected a partition size of at least 1 byte, got {given!r}.")
     return size
+
+
+def partitions_for_gpu(memory: int) -> contextlib.AbstractContextManager[object]:
+    """Let ``"auto"`` suit such a GPU, which reads a small partition faster than Dask plans it."""
+    if dask.config.get("distrag.partition-size") != "auto":
+        return contextlib.nullcontext()
+    size = min(
+        max(memory // _PARTITIONS_IN_A_GPU, _USUAL_PARTITION_BYTES), _LARGEST_PARTITION_BYTES
+    )
+    return dask.config.set({"distrag.partition-size": size})

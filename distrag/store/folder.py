@@ -6,6 +6,7 @@ import abc
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from distrag.store.errors import CorruptStoreError
@@ -21,6 +22,7 @@ class OpenFile(NamedTuple):
 
     size: int
     read_into: Transfer
+    local_path: Path | None = None
 
 
 def random_id() -> str:

@@ -49,7 +49,7 @@ class LocalFolder(Folder):
                 raise self.damaged(key, "is cut short") from None
 
         with self._opened(key) as file:
-            yield OpenFile(os.fstat(file.fileno()).st_size, read_into)
+            yield OpenFile(os.fstat(file.fileno()).st_size, read_into, self.root / key)
 
     @contextlib.contextmanager
     def create(self, key: str, size: int) -> Iterator[Transfer]:

@@ -24,6 +24,7 @@ from distrag.store import documents
 from distrag.store.folder import Folder, OpenFile, Transfer
 
 _MOST_SECONDS_BEFORE_A_RETRY = 0.5
+_MOST_BYTES_TO_FETCH_WHOLE = 1 << 19  # in one request, where the label, index and data take three
 
 
 class RemoteFolder(Folder):
@@ -56,10 +57,15 @@ class RemoteFolder(Folder):
     @contextlib.contextmanager
     def open(self, key: str) -> Iterator[OpenFile]:
         def read_into(offset: int, buffers: Sequence[Any]) -> None:
-            size = sum(map(len, buffers))
-            content = self._get(key, RangeByteRequest(offset, offset + size))
-            if len(content) != size:
+            end = offset + sum(map(len, buffers))
+            is_held = whole is not None
+            content = (
+                whole[offset:end] if is_held else self._get(key, RangeByteRequest(offset, end))
+            )
+            if len(content) < end - offset:
                 raise self.damaged(key, "is cut short")
+            if len(content) > end - offset:
+                raise OSError(f"The server of {self} does not honour requests for byte ranges.")
             for buffer in buffers:
                 buffer[:], content = content[: len(buffer)], content[len(buffer) :]
 
@@ -67,6 +73,7 @@ class RemoteFolder(Folder):
             size = _wait_for(self._store.getsize, key)
         except FileNotFoundError:
             raise self.damaged(key, "is missing") from None
+        whole: Any = self._get(key) if size <= _MOST_BYTES_TO_FETCH_WHOLE else None
         yield OpenFile(size, read_into)
 
     @contextlib.contextmanager
@@ -138,7 +145,11 @@ class RemoteFolder(Folder):
 def _connect(url: str, options: bytes) -> FsspecStore:
     # A remembered listing would hide other writers, and Zarr's own instance has another event loop.
     fresh = {"use_listings_cache": False, "skip_instance_cache": True}
-    return FsspecStore.from_url(url, storage_options=pickle.loads(options) | fresh)
+    given = pickle.loads(options)
+    for link in url.split("::")[1:]:  # such as S3 behind a cache
+        protocol = link.partition("://")[0]
+        given[protocol] = given.get(protocol, {}) | fresh
+    return FsspecStore.from_url(url, storage_options=given | fresh)
 
 
 def _wait_for(request: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> Any:

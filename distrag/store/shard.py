@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, staging
+from distrag.device import Array, Device, bulk, empty, namespace, staging
 from distrag.kernels.checksum import crc32c
+from distrag.kernels.gather import Runs
 from distrag.store.errors import CorruptStoreError
 from distrag.store.folder import Folder, OpenFile
 
 _CHECKSUM_BYTES = 4
 _INDEX_ENTRY_BYTES = 16
+_RESIDUE = 0x48674BC7  # the CRC32C of any bytes followed by their own CRC32C
 
 _Bytes = NDArray[np.uint8]
 
@@ -46,7 +48,8 @@ class Shard:
     """An open shard whose index has been verified. So is every chunk that it returns."""
 
     def __init__(self, folder: Folder, key: str, file: OpenFile, label: bytes, chunks: int) -> None:
-        self._folder, self._key, self._read_into = folder, key, file.read_into
+        self._folder, self._key = folder, key
+        self._read_into, self._local_path = file.read_into, file.local_path
         index_start = file.size - _INDEX_ENTRY_BYTES * chunks - _CHECKSUM_BYTES
         if index_start < len(label):
             raise self.damaged("is cut short")
@@ -70,10 +73,18 @@ class Shard:
         """Make the error that names this file."""
         return self._folder.damaged(self._key, problem)
 
-    def read_into(self, chunks: NDArray[np.int64], rows: Array) -> None:
-        """Fill the rows of a matrix of bytes, on either device, and verify them there."""
-        if (self._sizes != rows.shape[1]).any():
+    def read_matrix(self, chunks: NDArray[np.int64], size: int, device: Device) -> Array:
+        """Return chunks of one size as a matrix of bytes on `device`, and verify them there."""
+        if (self._sizes != size).any():
             raise self.damaged("does not have the size in the manifest")
+        span, is_one_run = len(chunks) * (size + _CHECKSUM_BYTES), (np.diff(chunks) == 1).all()
+        if device == "cuda" and self._local_path and is_one_run and bulk.is_worthwhile(span):
+            sealed = bulk.read(self._local_path, int(self._offsets[chunks[0]]), span)
+            sealed = sealed.reshape(len(chunks), -1)
+            self._verify(chunks, crc32c(sealed), _RESIDUE)
+            return Runs.single(namespace(sealed).arange(len(chunks))).gather(sealed[:, :size])
+
+        rows = empty((len(chunks), size), np.dtype(np.uint8), device)
         stored = np.empty(len(chunks), "<u4")
 
         def read_piece(first: int, piece: _Bytes) -> None:
@@ -81,6 +92,7 @@ class Shard:
 
         staging.fill(rows, read_piece)
         self._verify(chunks, crc32c(rows), stored)
+        return rows
 
     def read(self, chunks: NDArray[np.int64]) -> list[_Bytes]:
         """Return chunks of any size, on the host."""
@@ -96,7 +108,7 @@ class Shard:
             buffers = _interleaved(targets[start:stop], _as_bytes(checksums[start:stop]))
             self._read_into(int(self._offsets[chunks[start]]), buffers)
 
-    def _verify(self, chunks: NDArray[np.int64], found: NDArray[Any], stored: NDArray[Any]) -> None:
+    def _verify(self, chunks: NDArray[np.int64], found: NDArray[Any], stored: Any) -> None:
         if (differs := found != stored).any():
             raise self.damaged(f"fails the checksum of chunk {chunks[differs.argmax()]}")
 

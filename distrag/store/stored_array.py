@@ -134,7 +134,7 @@ def _encoded(array: Array, stored: StoredArray) -> list[Array]:
     if stored.dtype == TEXT:
         texts = np.concatenate(blocks).astype(object).reshape(-1, stored.chunk_rows)
         return [_as_row(VLenUTF8().encode(chunk)) for chunk in texts]
-    blocks = [_chunks_of(block, stored) for block in blocks]
+    blocks = [block.reshape(len(block) // stored.chunk_rows, -1).view(np.uint8) for block in blocks]
     return [chunk for block in blocks for chunk in _compressed(block)] if stored.zstd else blocks
 
 
@@ -159,12 +159,13 @@ def _read_chunks(
         shard = Shard(folder, stored.shard_key, file, stored.label, stored.chunk_count)
         if stored.dtype == TEXT:
             return np.concatenate(list(map(VLenUTF8().decode, shard.read(chunks)))).astype(str)
-        rows = empty(shape, dtype, device)
+        size = math.prod(shape) // len(chunks) * dtype.itemsize
         if stored.zstd:
-            staging.fill(_chunks_of(rows, stored), functools.partial(_decompress, shard, chunks))
+            content = empty((len(chunks), size), np.dtype(np.uint8), device)
+            staging.fill(content, functools.partial(_decompress, shard, chunks))
         else:
-            shard.read_into(chunks, _chunks_of(rows, stored))
-    return rows
+            content = shard.read_matrix(chunks, size, device)
+    return content.view(dtype).reshape(shape)
 
 
 def _decompress(
@@ -175,10 +176,6 @@ def _decompress(
             target.data[:] = _ZSTD.decode(content)
         except (RuntimeError, ValueError):
             raise shard.damaged("does not decompress to the size in the manifest") from None
-
-
-def _chunks_of(rows: Array, stored: StoredArray) -> Array:
-    return rows.reshape(len(rows) // stored.chunk_rows, -1).view(np.uint8)
 
 
 def _as_row(content: Any) -> NDArray[np.uint8]:

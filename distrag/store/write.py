@@ -7,7 +7,7 @@ import datetime
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from distrag.arrays import Chunk, Schema
+from distrag.arrays import Chunk, LossyCodec, Schema
 from distrag.store import codecs, documents
 from distrag.store.codecs import Codec
 from distrag.store.errors import ConflictError, CorruptStoreError
@@ -74,7 +74,7 @@ class Write:
                 return None  # a task run again, after the commit
             raise FileNotFoundError(
                 f"This worker cannot see the write under way in {self.folder}. Every worker "
-                "needs the store at the same path, on a shared file system, or at a URL."
+                "needs the store at the same path, on a shared file system, or on a server."
             )
         schema = codecs.stored_schema(self.codec, chunk.schema)
         self.schema.require(schema, here="the collection", there=f"partition {index}")
@@ -123,6 +123,11 @@ class Write:
     def _check_base(self) -> None:
         if self._extends_base:
             schema = read_manifest(self.folder, self.base_version).schema
+            if isinstance(self.codec, LossyCodec) and schema.dtype != self.schema.dtype:
+                raise ValueError(
+                    f"Expected no lossy codec in an append to {self.folder}, which holds "
+                    f"{schema.dtype}, since such codecs give {self.schema.dtype}."
+                )
             schema.require(self.schema, here=f"the store {self.folder}", there="the appended data")
         elif self.base_version and self.mode == CREATE:
             raise FileExistsError(

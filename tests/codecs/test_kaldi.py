@@ -17,7 +17,9 @@ def by_kaldi(matrix, method):
     with kaldi_native_io.CompressedMatrixWriter("ark:k.ark") as writer:
         writer.write("k", np.ascontiguousarray(matrix), kaldi_native_io.CompressionMethod(method))
     with kaldi_native_io.RandomAccessFloatMatrixReader("ark:k.ark") as reader:
-        return Path("k.ark").read_bytes().removeprefix(b"k \0B"), np.array(reader["k"])
+        written, read = Path("k.ark").read_bytes().removeprefix(b"k \0B"), np.array(reader["k"])
+    # After the token of an empty matrix, Kaldi writes four bytes that it never initialised.
+    return written if matrix.size else written[:3] + bytes(4) + written[7:], read
 
 
 def hard_matrices(rng, columns):
@@ -123,6 +125,11 @@ def test_bad_data(device, data, message):
     codec = dr.KaldiCodec()
     with pytest.raises(ValueError, match=message):
         (codec.decode if data.dtype == np.uint8 else codec.encode)(data.to(device))
+
+
+def test_an_empty_matrix_may_begin_with_any_bytes(device):
+    codes = rows_of(b"CM \x90$z\x95" + bytes(16), GOOD).to(device)
+    assert dr.KaldiCodec().decode(codes, frame_shape=2).tolist() == [[], [[1, 1]] * 9]
 
 
 def test_bad_arguments():

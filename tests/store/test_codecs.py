@@ -63,6 +63,13 @@ def test_the_fixture_with_every_codec_opens(device):
     assert x.compute().tolist() == rows * 3
 
 
+def test_lossy_rows_cannot_join_a_store_of_another_type():
+    x = dr.from_ragged(dr.Ragged.from_nested([[1.0]]))
+    x.to_zarr("s.zarr")
+    with pytest.raises(ValueError, match="holds float64, since such codecs give float32"):
+        x.to_zarr("s.zarr", mode="a", codec=dr.KaldiCodec())
+
+
 def test_dense_rows(device):
     matrix = np.random.default_rng(0).random((50, 7), "float32")
     x, codec = dr.from_delayed([dask.delayed(matrix)]), dr.FixedRange("uint8", 1)
@@ -137,7 +144,8 @@ def test_persisted_codes_take_a_quarter_of_the_memory(device, codec, monkeypatch
     monkeypatch.setattr(stored_array, "CHUNK_BYTES", 4096)
     r = keyed(0, 6, (8,), longest=2000)
     x, expected = dr.from_ragged(r, npartitions=2), through(codec, r)
-    for kept in x.persist(codec=codec), x.to_zarr("s.zarr", codec=codec).persist():
+    stored = x.to_zarr("s.zarr", codec=codec)
+    for kept in x.persist(codec=codec), stored.persist(), stored.persist().persist():
         held = [part for part in kept.__dask_graph__().values() if isinstance(part, dr.Ragged)]
         assert [part.device for part in held] == [device] * 2
         assert sum(part.nbytes for part in held) < r.nbytes / 3.8

@@ -24,9 +24,10 @@ def codec():
 
 
 @pytest.fixture
-def files(monkeypatch, device, codec):
+def files(monkeypatch, set_piece_bytes, device, codec):
     """Write two versions, and return the files that the second one depends on."""
     monkeypatch.setattr(stored_array, "CHUNK_BYTES", 64)
+    set_piece_bytes(70)  # so that whole arrays are read as large ones are
     for seed in (0, 1):
         dr.from_ragged(keyed(seed, 9)).to_zarr("s.zarr", mode="a", codec=codec)
     parts = [path for path in Path("s.zarr/parts").glob("*/**/*") if path.is_file()]

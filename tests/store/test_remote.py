@@ -10,7 +10,7 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.store import stored_array
+from distrag.store import remote, stored_array
 from tests.samples import assert_same, keyed
 
 OLD, NEW = keyed(0, 20, (3,)), keyed(1, 5, (3,))
@@ -20,6 +20,7 @@ OLD, NEW = keyed(0, 20, (3,)), keyed(1, 5, (3,))
 def place(request, monkeypatch, set_piece_bytes):
     """Return a new store's URL and options."""
     monkeypatch.setattr(stored_array, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(remote, "_MOST_BYTES_TO_FETCH_WHOLE", 300)
     set_piece_bytes(500)
     if request.param == "s3":
         return request.getfixturevalue("bucket")
@@ -54,6 +55,15 @@ def test_zarr_alone_reads_it_and_finds_nothing_foreign():
     members = zarr.open_group(zarr.storage.FsspecStore.from_url(url), mode="r").members(None)
     arrays = {name.split("/")[-1]: node for name, node in members}
     assert arrays["values"][:].tolist() == OLD.values.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:fs .* was not created with")
+def test_a_cache_hides_no_later_version(bucket):
+    cached = f"simplecache::{bucket[0]}", {"s3": bucket[1], "cache_storage": "cache"}
+    write(OLD, bucket)
+    assert_same(latest(cached).compute(), OLD)
+    write(NEW, bucket, mode="a")
+    assert_same(latest(cached).compute(), dr.concatenate([OLD, NEW]))
 
 
 def test_two_writers_race_to_commit(bucket, monkeypatch):

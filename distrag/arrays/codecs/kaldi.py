@@ -86,7 +86,8 @@ class KaldiCodec(LossyCodec):
         if codes.dtype != np.uint8 or len(codes.shape) == 1 or codes.shape[-1] is not None:
             raise TypeError(f"Expected lists of bytes, as uint8, got {codes!r}.")
         if frame_shape is not None:
-            frame_shape = tuple(at_least(1, size, "each of frame_shape") for size in frame_shape)
+            sizes: Any = [frame_shape] if is_integer(frame_shape) else frame_shape
+            frame_shape = tuple(at_least(1, size, "each of frame_shape") for size in sizes)
         elif codes._is_lazy:
             raise ValueError("Expected frame_shape, such as (80,), to decode a collection.")
         return codes._apply(Effect.ROWWISE, self._decode, frame_shape=frame_shape)
