@@ -1,7 +1,7 @@
 """Reading and writing a local store whose files are in the page cache. Rates count float32."""
 
 import os
-import resource
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,16 +15,21 @@ from distributed import Client
 
 import distrag as dr
 from benchmarks.measure import Row, forget, gigabytes, random_rows, speech_on_gpu, timed
+from distrag.device import gpu_memory
+from distrag.graph import settings
 
 ROWS = 16_000  # 4.1 GB
 COPIES_AS_CODES = 4  # so that the codes take as much
 CODECS = {"`FixedRange` int8": dr.FixedRange("int8", 6.0), "`KaldiCodec`": dr.KaldiCodec()}
 
+_bytes_in_use = [0]  # on a worker, after each allocation
+
 
 def scan_on_the_gpu() -> Iterator[Row]:
     """Time ``from_zarr(url).sum().compute()`` through a cluster of one worker."""
     x = speech_on_gpu(ROWS)
-    with tempfile.TemporaryDirectory() as folder:
+    # The stores are cut as they would be in the cluster, without sending it the rows.
+    with tempfile.TemporaryDirectory() as folder, settings.partitions_for_gpu(gpu_memory(0)):
         plain = Path(folder, "plain")
         dr.from_ragged(x).to_zarr(plain)
         stores = {"float32": (plain, float(x.values.sum(dtype=float)), x.values.nbytes)}
@@ -112,15 +117,32 @@ def _values_in(store: Path) -> list[Path]:
 def _memory_of_scans(client: Client, x: dr.RaggedCollection) -> str:
     """Say what a new worker has held at most, after scans of a tenth and then of the whole."""
 
-    def peaks() -> Any:
-        import cupy
-
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return np.array([host, cupy.get_default_memory_pool().total_bytes()]) / 1e9
-
     def peaks_after(rows: dr.RaggedCollection) -> str:
+        client.run(_watch_memory)
         timed(rows.sum().compute, lambda: forget(client))
-        return "{:.2f} + {:.2f} GB".format(*next(iter(client.run(peaks).values())))
+        ((host, gpu),) = client.run(_peak_memory).values()
+        return f"{host / 1e9:.2f} + {gpu / 1e9:.2f} GB"
 
     tenth = peaks_after(x.partitions[: x.npartitions // 10])
-    return f"host + GPU memory is {peaks_after(x)}, and {tenth} for a tenth of the store"
+    return f"host + GPU memory peaks at {peaks_after(x)}, and at {tenth} for a tenth of the store"
+
+
+def _watch_memory() -> None:
+    import cupy
+
+    def allocate(size: int) -> Any:
+        memory = pool.malloc(size)
+        _bytes_in_use.append(pool.used_bytes())
+        return memory
+
+    pool = cupy.get_default_memory_pool()
+    cupy.cuda.set_allocator(allocate)
+
+
+def _peak_memory() -> tuple[int, int]:
+    import cupy
+
+    cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+    # The peak in getrusage would include that of the process that started this one.
+    kibibytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    return int(kibibytes) * 1024, max(_bytes_in_use)

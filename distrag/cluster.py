@@ -15,6 +15,7 @@ from distrag.device import gpu_count, gpu_memory, resolve_device
 from distrag.graph import settings
 
 _START_SECONDS = 120
+_THREADS_PER_GPU_WORKER = 2  # one reads while the other computes; more only contend for the GIL
 _MAIN_GUARD = (
     "Workers import the main script, which must therefore start the cluster under "
     '`if __name__ == "__main__":`.'
@@ -38,6 +39,9 @@ def local_cluster(**options: Any) -> Client:
     setting ``distrag.device`` is ``"cpu"``, a ``LocalCluster``. A line on standard error says
     which, and where the dashboard is. Closing the client, or leaving its ``with`` block, stops the
     workers.
+
+    GPU workers have two threads. While they run, ``distrag.partition-size``, unless it is set, is
+    1/128 of a GPU's memory, from 128 to 512 MiB.
 
     Parameters
     ----------
@@ -88,6 +92,7 @@ def _cuda_cluster(options: dict[str, Any]) -> Any:
             "Install distrag's extra 'cuda12' or 'cuda13', or set distrag.device to 'cpu'."
         ) from error
 
+    options = {"threads_per_worker": _THREADS_PER_GPU_WORKER, **options}
     chosen = options.get("CUDA_VISIBLE_DEVICES")
     gpus = len(chosen.split(",") if isinstance(chosen, str) else chosen) if chosen else gpu_count()
     workers = options.get("n_workers") or gpus

@@ -130,6 +130,7 @@ def test_matmul(form):
 
 def test_a_result_is_freed_without_the_garbage_collector(device):
     r = ragged(0, 1, (2,)).to(device)
+    r - r.mean(axis=1, keepdims=True)  # a compiler may leave cycles of its own
     gc.disable()
     try:
         values = weakref.ref((r - r.mean(axis=1, keepdims=True)).values)
