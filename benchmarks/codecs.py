@@ -68,5 +68,5 @@ def _kaldi(x: dr.Ragged, limit: float) -> Iterator[Row]:
 
     size, sample_size = x.nbytes + codes.nbytes, sum(row.nbytes for row in rows + sample)
     for name, seconds, peer in ("encode", encoding, writing), ("decode", decoding, reading):
-        rates = size / seconds, "kaldi_native_io, one core", sample_size / peer
+        rates = size / seconds, "kaldi_native_io, one core, through a file", sample_size / peer
         yield Row(f"`KaldiCodec` {name}", seconds, *rates, limit, gigabytes)

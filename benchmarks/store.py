@@ -120,8 +120,8 @@ def _memory_of_scans(client: Client, x: dr.RaggedCollection) -> str:
     def peaks_after(rows: dr.RaggedCollection) -> str:
         client.run(_watch_memory)
         timed(rows.sum().compute, lambda: forget(client))
-        ((host, gpu),) = client.run(_peak_memory).values()
-        return f"{host / 1e9:.2f} + {gpu / 1e9:.2f} GB"
+        ((host, gpu, pool),) = client.run(_peak_memory).values()
+        return f"{host / 1e9:.2f} + {gpu / 1e9:.2f} GB (of a pool of {pool / 1e9:.2f})"
 
     tenth = peaks_after(x.partitions[: x.npartitions // 10])
     return f"host + GPU memory peaks at {peaks_after(x)}, and at {tenth} for a tenth of the store"
@@ -139,10 +139,10 @@ def _watch_memory() -> None:
     cupy.cuda.set_allocator(allocate)
 
 
-def _peak_memory() -> tuple[int, int]:
+def _peak_memory() -> tuple[int, int, int]:
     import cupy
 
-    cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+    cupy.cuda.set_allocator((pool := cupy.get_default_memory_pool()).malloc)
     # The peak in getrusage would include that of the process that started this one.
     kibibytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return int(kibibytes) * 1024, max(_bytes_in_use)
+    return int(kibibytes) * 1024, max(_bytes_in_use), pool.total_bytes()

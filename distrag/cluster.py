@@ -31,6 +31,10 @@ class _OwningClient(Client):
         with self.owned or contextlib.nullcontext():
             return super().close(*args, **kwargs)  # type: ignore[no-untyped-call]
 
+    def shutdown(self) -> Any:
+        with self.owned or contextlib.nullcontext():
+            return super().shutdown()  # type: ignore[no-untyped-call]
+
 
 def local_cluster(**options: Any) -> Client:
     """Start workers on this machine, on loopback, and return their client.

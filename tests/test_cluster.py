@@ -44,9 +44,9 @@ def test_the_cluster_fits_the_device_and_stays_on_loopback(client, device):
 
 def test_partitions_are_larger_for_a_gpu_unless_their_size_is_set():
     with settings.partitions_for_gpu(80 << 30):
+        with settings.partitions_for_gpu(8 << 30):
+            assert settings.partition_bytes() == 128 << 20
         assert settings.partition_bytes() == 512 << 20
-    with settings.partitions_for_gpu(8 << 30):
-        assert settings.partition_bytes() == 128 << 20
     with dask.config.set({"distrag.partition-size": 99}), settings.partitions_for_gpu(80 << 30):
         assert settings.partition_bytes() == 99
 

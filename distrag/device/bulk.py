@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 import threading
 from pathlib import Path
@@ -17,9 +16,6 @@ from distrag.device.cores import machine_cores
 _MOST_THREADS = 14
 
 _setup_lock = threading.Lock()  # its pool must not be resized while another thread reads
-
-# After a failed read, KvikIO's other threads may still write to its target.
-_never_freed: list[Any] = []
 
 
 def is_worthwhile(size: int) -> bool:
@@ -35,21 +31,21 @@ def read(path: Path, offset: int, size: int) -> Any:
     cupy.cuda.get_current_stream().synchronize()  # kernels may still use this memory
     try:
         with _kvikio().CuFile(path) as file:
-            file.read(target, file_offset=offset)
-    except BaseException as error:
-        _never_freed.append(target)
-        if isinstance(error, RuntimeError):
-            raise OSError(f"{path} could not be read: {error}") from None
-        raise
+            count = file.read(target, file_offset=offset)
+    except RuntimeError as error:
+        raise OSError(f"{path} could not be read: {error}") from None
+    if count != size:
+        raise OSError(f"{path} gave {count} of {size} bytes.")
     return target
 
 
 @functools.cache
 def _kvikio() -> Any:
-    if importlib.util.find_spec("kvikio") is None:
-        return None
     with _setup_lock:
-        import kvikio.defaults
+        try:
+            import kvikio.defaults
+        except (ImportError, OSError, RuntimeError):
+            return None  # pinned buffers will do, at about two thirds of the speed
 
         # Left alone, it would use one thread, and pass by the page cache where it can.
         if "KVIKIO_NTHREADS" not in os.environ and kvikio.defaults.get("num_threads") == 1:

@@ -14,6 +14,7 @@ dask.config.update_defaults({"distrag": {"device": "auto", "partition-size": "au
 _USUAL_PARTITION_BYTES, _LARGEST_PARTITION_BYTES = 128 << 20, 512 << 20
 _PARTITIONS_IN_A_GPU = 128
 
+_automatic_sizes = [_USUAL_PARTITION_BYTES]  # and then one for each open GPU cluster
 _device_of_task: ContextVar[str | None] = ContextVar("device_of_task", default=None)
 
 
@@ -38,17 +39,20 @@ def task_device(setting: str) -> Iterator[None]:
 def partition_bytes(partition_size: int | str | None = None) -> int:
     """Return a size such as ``"64 MB"`` in bytes; by default, ``distrag.partition-size``."""
     given = dask.config.get("distrag.partition-size") if partition_size is None else partition_size
-    size = _USUAL_PARTITION_BYTES if given == "auto" else int(parse_bytes(given))
+    size = _automatic_sizes[-1] if given == "auto" else int(parse_bytes(given))
     if size < 1:
         raise ValueError(f"Expected a partition size of at least 1 byte, got {given!r}.")
     return size
 
 
-def partitions_for_gpu(memory: int) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def partitions_for_gpu(memory: int) -> Iterator[None]:
     """Let ``"auto"`` suit such a GPU, which reads a small partition faster than Dask plans it."""
-    if dask.config.get("distrag.partition-size") != "auto":
-        return contextlib.nullcontext()
-    size = min(
-        max(memory // _PARTITIONS_IN_A_GPU, _USUAL_PARTITION_BYTES), _LARGEST_PARTITION_BYTES
+    share = memory // _PARTITIONS_IN_A_GPU
+    _automatic_sizes.append(
+        size := min(max(share, _USUAL_PARTITION_BYTES), _LARGEST_PARTITION_BYTES)
     )
-    return dask.config.set({"distrag.partition-size": size})
+    try:
+        yield
+    finally:
+        _automatic_sizes.pop(_automatic_sizes.index(size, 1))

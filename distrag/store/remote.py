@@ -87,6 +87,8 @@ class RemoteFolder(Folder):
         self.write(key, content.data)
 
     def write(self, key: str, content: bytes | memoryview) -> None:
+        if "cache::" in self._url:  # which might hold a manifest of an earlier store at this URL
+            raise ValueError(f"Expected a URL with no cache in it to write to, got {self}.")
         self._make_folder_for(key)
         _wait_for(self._store.set, key, Buffer.from_bytes(content))
 
@@ -113,10 +115,12 @@ class RemoteFolder(Folder):
             _wait_for(self._store.fs._pipe_file, self._path(key), content, mode="create")
         except FileExistsError:
             return False
-        except OSError as error:
-            # S3 may fail requests that overlap, and not all servers say that the file exists.
-            if self.exists(key):
-                return False
+        except Exception as error:
+            # S3 may fail requests that overlap, a reply may be lost, and not all servers say that
+            # the file exists.
+            with contextlib.suppress(Exception):
+                if self.exists(key):
+                    return False
             if not retries or isinstance(error, PermissionError):
                 raise
             time.sleep(random.uniform(0, _MOST_SECONDS_BEFORE_A_RETRY))

@@ -63,6 +63,8 @@ def test_a_cache_hides_no_later_version(bucket):
     write(OLD, bucket)
     assert_same(latest(cached).compute(), OLD)
     write(NEW, bucket, mode="a")
+    with pytest.raises(ValueError, match="no cache in it to write to"):
+        write(NEW, cached, mode="a")
     assert_same(latest(cached).compute(), dr.concatenate([OLD, NEW]))
 
 
