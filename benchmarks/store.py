@@ -20,7 +20,7 @@ from distrag.graph import settings
 
 ROWS = 16_000  # 4.1 GB
 COPIES_AS_CODES = 4  # so that the codes take as much
-CODECS = {"`FixedRange` int8": dr.FixedRange("int8", 6.0), "`KaldiCodec`": dr.KaldiCodec()}
+CODECS = {"`FixedRange` int8": dr.FixedRange("int8", 7.0), "`KaldiCodec`": dr.KaldiCodec()}
 
 _bytes_in_use = [0]  # on a worker, after each allocation
 
@@ -44,9 +44,9 @@ def scan_on_the_gpu() -> Iterator[Row]:
             memory = _memory_of_scans(client, dr.from_zarr(stores["`KaldiCodec`"][0]))
             timings = {name: _scan(client, *store) for name, store in stores.items()}
             peer = x.values.nbytes / _scan_with_zarr(client, *stores["float32"][:2])
-    for name, (seconds, rate) in timings.items():
-        work = f"Store to GPU, {name}" + f"; {memory}" * (name == "`KaldiCodec`")
-        yield Row(work, seconds, rate, "zarr-python, float32", peer, unit=gigabytes)
+        for name, (seconds, rate) in timings.items():
+            work = f"Store to GPU, {name}" + f"; {memory}" * (name == "`KaldiCodec`")
+            yield Row(work, seconds, rate, "zarr-python, float32", peer, unit=gigabytes)
 
 
 def write_from_the_gpu() -> Iterator[Row]:

@@ -128,7 +128,9 @@ def test_matmul(form):
         check(form(r) @ right, expected, attrs_of(r), "float32")
 
 
-def test_a_result_is_freed_without_the_garbage_collector(device):
+def test_a_result_is_freed_without_the_garbage_collector(device, pytestconfig):
+    if pytestconfig.option.no_pool:
+        pytest.skip("under the sanitizer, arrays outlive their last reference")
     r = ragged(0, 1, (2,)).to(device)
     r - r.mean(axis=1, keepdims=True)  # a compiler may leave cycles of its own
     gc.disable()
