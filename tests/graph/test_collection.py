@@ -157,7 +157,9 @@ def test_repartition_goes_by_a_stores_row_lengths():
 def test_another_process_gives_the_same_token_and_imports_no_cupy():
     dr.from_ragged(R, npartitions=3).to_zarr("x.zarr")
     job = "dr.dtw.knn(dr.from_zarr('x.zarr')[2:].standardize(), [[[1, 2]]])[0].name"
-    script = f"import sys, distrag as dr; print({job}, 'cupy' in sys.modules)"
+    # dask.array imports CuPy by itself, where that is installed.
+    script = "import dask.array; sys.modules.pop('cupy', None); import distrag as dr; "
+    script += f"print({job}, 'cupy' in sys.modules)"
     root = f"import sys; sys.path.insert(0, {str(Path(dr.__file__).parents[1])!r}); "
     output = subprocess.check_output([sys.executable, "-c", root + script], text=True)
     assert output.split() == [eval(job), "False"]

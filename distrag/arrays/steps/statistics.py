@@ -6,6 +6,7 @@ the splits that group them.
 
 from __future__ import annotations
 
+import abc
 import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -20,7 +21,7 @@ from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 
 
 @dataclass(frozen=True)
-class Statistic:
+class Statistic(abc.ABC):
     """The options that any statistic may have. `dtype` is the result's."""
 
     name: str
@@ -34,17 +35,17 @@ class Statistic:
         """Return the statistic of each line and channel."""
         return self.finish(self.start(frames, splits))
 
+    @abc.abstractmethod
     def start(self, frames: Array, splits: Array) -> State:
         """Return the state of each line."""
-        raise NotImplementedError
 
     def merge(self, members: State, splits: Array) -> State:
         """Return the state of each group of members."""
         return self.start(members[0], splits)
 
+    @abc.abstractmethod
     def finish(self, state: State) -> Array:
         """Turn states into results."""
-        raise NotImplementedError
 
 
 class Sum(Statistic):
