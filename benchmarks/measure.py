@@ -61,13 +61,17 @@ def random_rows(seed: int, rows: int, lengths: tuple[int, int], channels: int = 
     return dr.Ragged(rng.standard_normal((splits[-1], channels), np.float32), splits)
 
 
-def speech_on_gpu(rows: int) -> dr.Ragged:
-    """Return normal float32 rows of 100 to 1,500 frames by 80 channels."""
+def rows_on_gpu(lengths: np.ndarray, frame: tuple[int, ...]) -> dr.Ragged:
+    """Return normal float32 rows of given lengths."""
     import cupy
 
-    lengths = np.random.default_rng(0).integers(100, 1501, rows)
-    values = cupy.random.default_rng(0).standard_normal((int(lengths.sum()), 80), np.float32)
+    values = cupy.random.default_rng(0).standard_normal((int(lengths.sum()), *frame), np.float32)
     return dr.Ragged(values, dr.RaggedShape.from_lengths(lengths))
+
+
+def speech_on_gpu(rows: int) -> dr.Ragged:
+    """Return rows of 100 to 1,500 frames by 80 channels."""
+    return rows_on_gpu(np.random.default_rng(0).integers(100, 1501, rows), (80,))
 
 
 def cells(x: dr.Ragged, y: dr.Ragged) -> int:

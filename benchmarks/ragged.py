@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import distrag as dr
-from benchmarks.measure import Row, copy_rate, gigabytes, if_installed, timed_on_gpu
+from benchmarks.measure import Row, copy_rate, gigabytes, if_installed, rows_on_gpu, timed_on_gpu
 from distrag.device import to_host
 
 SHAPES = {
@@ -21,7 +21,7 @@ SHAPES = {
     ),
     "4,000 rows of 100-1,500 by 80": lambda rng: (rng.integers(100, 1501, 4000), (80,)),
 }
-TINY, MEDIUM, SKEWED, SPEECH = SHAPES
+*_, SPEECH = SHAPES
 
 
 def on_the_gpu() -> Iterator[Row]:
@@ -40,11 +40,7 @@ def on_the_gpu() -> Iterator[Row]:
 
 def random_rows(shape: str) -> dr.Ragged:
     """Return normal float32 rows of one of the `SHAPES`."""
-    import cupy
-
-    lengths, frame = SHAPES[shape](np.random.default_rng(0))
-    values = cupy.random.default_rng(0).standard_normal((int(lengths.sum()), *frame), np.float32)
-    return dr.Ragged(values, dr.RaggedShape.from_lengths(lengths))
+    return rows_on_gpu(*SHAPES[shape](np.random.default_rng(0)))
 
 
 # Each case returns its name, its bytes, our seconds and PyTorch's.

@@ -49,9 +49,8 @@ def partition_bytes(partition_size: int | str | None = None) -> int:
 def partitions_for_gpu(memory: int) -> Iterator[None]:
     """Let ``"auto"`` suit such a GPU, which reads a small partition faster than Dask plans it."""
     share = memory // _PARTITIONS_IN_A_GPU
-    _automatic_sizes.append(
-        size := min(max(share, _USUAL_PARTITION_BYTES), _LARGEST_PARTITION_BYTES)
-    )
+    size = min(max(share, _USUAL_PARTITION_BYTES), _LARGEST_PARTITION_BYTES)
+    _automatic_sizes.append(size)
     try:
         yield
     finally:

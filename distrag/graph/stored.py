@@ -37,8 +37,8 @@ class Stored(Plan):
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         nothing = empty_chunk(manifest.schema).ragged_shape.sizes
         sizes = Sizes.exactly([part.sizes for part in manifest.parts] or [nothing])
-        identity = (str(folder), manifest.version, manifest.write)
-        super().__init__("read", identity, manifest.schema, sizes)
+        version = (str(folder), manifest.version, manifest.write)
+        super().__init__("read", version, manifest.schema, sizes)
         self._folder, self._parts = folder, manifest.parts
         self.lossy_codecs = [
             p.codec if isinstance(p.codec, LossyCodec) else None for p in self._parts

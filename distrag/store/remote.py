@@ -58,10 +58,10 @@ class RemoteFolder(Folder):
     def open(self, key: str) -> Iterator[OpenFile]:
         def read_into(offset: int, buffers: Sequence[Any]) -> None:
             end = offset + sum(map(len, buffers))
-            is_held = whole is not None
-            content = (
-                whole[offset:end] if is_held else self._get(key, RangeByteRequest(offset, end))
-            )
+            if whole is None:
+                content = self._get(key, RangeByteRequest(offset, end))
+            else:
+                content = whole[offset:end]
             if len(content) < end - offset:
                 raise self.damaged(key, "is cut short")
             if len(content) > end - offset:
