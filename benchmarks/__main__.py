@@ -4,7 +4,7 @@ import argparse
 
 import dask
 
-from benchmarks import cluster, codecs, dtw, pipeline, ragged, store
+from benchmarks import cluster, codecs, dtw, pipeline, ragged, sparse, store
 from benchmarks.measure import HEADER, hardware
 from distrag.device import resolve_device
 
@@ -16,6 +16,8 @@ SUITES = {
     "ragged": ("cuda", ragged.on_the_gpu),
     "pipeline": ("cpu", pipeline.beside_awkward),
     "codecs": ("cuda", codecs.on_the_gpu),
+    "csr-gpu": ("cuda", sparse.on_the_gpu),
+    "csr-cpu": ("cpu", sparse.beside_scipy),
     "scan": ("cuda", store.scan_on_the_gpu),
     "write": ("cuda", store.write_from_the_gpu),
     "read-cpu": ("cpu", store.read_on_the_cpu),

@@ -27,18 +27,24 @@ def _fixed_range(values: np.ndarray, dtype: str, limit: float) -> Iterator[Row]:
     codec, bounds = dr.FixedRange(dtype, RANGE), np.iinfo(dtype)
     scale = np.float32(RANGE) / np.float32(bounds.max)
     inverse, codes = np.float32(1 / float(scale)), codec.encode(values)
+    encode = cupy.ElementwiseKernel(
+        "float32 x, float32 inverse, float32 low, float32 high",
+        f"{dtype} code",
+        "code = fminf(fmaxf(rintf(x * inverse), low), high)",
+    )
+    decode = cupy.ElementwiseKernel(f"{dtype} code, float32 scale", "float32 x", "x = code * scale")
     cases = {
         "encode": (
             lambda: codec.encode(values),
-            lambda: cupy.rint(values * inverse).clip(bounds.min, bounds.max).astype(dtype),
+            lambda: encode(values, inverse, *np.float32([bounds.min, bounds.max])),
         ),
-        "decode": (lambda: codec.decode(codes), lambda: codes.astype(np.float32) * scale),
+        "decode": (lambda: codec.decode(codes), lambda: decode(codes, scale)),
     }
     size = values.nbytes + codes.nbytes
     for name, (ours, theirs) in cases.items():
         (seconds, result), (peer_seconds, expected) = timed_on_gpu(ours), timed_on_gpu(theirs)
         assert cupy.array_equal(result, expected)
-        rates = size / seconds, "CuPy expression", size / peer_seconds
+        rates = size / seconds, "`cupy.ElementwiseKernel`", size / peer_seconds
         yield Row(f"`FixedRange` {name}, {dtype}", seconds, *rates, limit, gigabytes)
 
 

@@ -6,6 +6,7 @@ import fsspec
 import pytest
 
 from distrag.device import staging
+from distrag.store import stored_array
 
 
 @pytest.fixture
@@ -40,3 +41,21 @@ def bucket(s3_options, monkeypatch):
     name = uuid.uuid4().hex
     fsspec.filesystem("s3", **s3_options).call_s3("create_bucket", Bucket=name)
     return f"s3://{name}/s.zarr", s3_options
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """Count the bytes read from each kind of array."""
+    sizes, original = [], stored_array.Shard._fetch
+
+    def counted(shard, chunks, targets, checksums):
+        original(shard, chunks, targets, checksums)
+        sizes.append((shard._key.split("/")[2].rstrip("_0123456789"), sum(map(len, targets))))
+
+    def bytes_read(work):
+        sizes.clear()
+        work()
+        return sum((collections.Counter({kind: n}) for kind, n in sizes), collections.Counter())
+
+    monkeypatch.setattr(stored_array.Shard, "_fetch", counted)
+    return bytes_read

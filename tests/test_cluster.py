@@ -1,7 +1,9 @@
 """The whole job on two worker processes, which share the GPU if there is only one."""
 
+import gc
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ import distrag as dr
 from distrag.graph import settings
 from tests import oracles
 from tests.samples import assert_close, assert_same, keyed, series
+from tests.sparse import matrices
 
 pytestmark = pytest.mark.cluster
 
@@ -191,3 +194,31 @@ def test_the_demo_on_a_users_files(device):
     result = run_script(device, ROOT / "examples" / "classify.py", "train.csv", "test.tsv")
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines()[-1] == "1 of 2 labels wrong (50.00%)"
+
+
+def test_sparse_matrices_pass_through_workers(client, tmp_path):
+    s, scratch = matrices.matrix("uneven"), tmp_path / "scratch"
+    x, labels = matrices.dense((1600, 20)), [range(size) for size in s.shape]
+    m = dr.from_csr(matrices.labelled(s), npartitions=5).to_zarr("m.zarr").persist()
+    matrices.check_dense(m.T @ (m @ x), s.T @ (s @ x))
+    matrices.check_dense(m.groupby("kind").sum().sum(axis=0), s.sum(axis=0))
+    matrices.check_labels(dask.compute(m.repartition(npartitions=2))[0], *labels)
+    matrices.check_labels(client.scatter(matrices.labelled(s)).result(), *labels)
+    with dask.config.set({"distrag.scratch": scratch, "distrag.partition-size": 20_000}):
+        turned = m.T
+        for _ in range(3):  # Dask may still hold the last job's results
+            matrices.check_sparse(turned, s.T)
+            assert not list(scratch.iterdir())
+        kept = m.T.persist()
+    gc.collect()
+    matrices.check_sparse(kept, s.T)
+
+
+def test_the_single_cell_example(device):
+    command = [sys.executable, ROOT / "examples" / "single_cell.py"]
+    environment = os.environ | {"DASK_DISTRAG__DEVICE": device}
+    output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    shares = [float(share) for share in re.findall(r"([\d.]+)%", output.stdout)]
+    assert len(shares) == 5
+    assert shares == sorted(shares, reverse=True)
+    assert "500 of 3000 genes" in output.stdout

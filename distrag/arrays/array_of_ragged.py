@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from distrag.arrays.chunk import Chunk, assemble
 from distrag.arrays.indices import axis_between
 from distrag.arrays.shape import ONLY_RAGGED_AXES, RaggedShape
+from distrag.arrays.sparse import SparseChunk, assemble_sparse
 from distrag.device import Array, device_of, namespace, to_device, using_device_of
+from distrag.kernels.csr import Matrix
 from distrag.kernels.gather import Table, splits_to_ids
 
 AnyChunk = TypeVar("AnyChunk", bound=Chunk)
@@ -35,7 +37,8 @@ class ArrayOfRagged:
     def __init__(self, sources: Iterable[Chunk] | Iterable[RaggedShape]) -> None:
         # There may be many thousands of sources, so no function is called for each.
         self._sources: tuple[Any, ...] = tuple(sources)
-        self._has_values = _are_chunks(self._sources)
+        types = set(map(type, self._sources))
+        self._has_values = _are_chunks(self._sources, types)
         self._shapes: Sequence[RaggedShape] = self._sources
         if self._has_values:
             self._shapes = [source._shape for source in self._sources]
@@ -43,7 +46,7 @@ class ArrayOfRagged:
         else:
             homes = [shape.layers[0] for shape in self._shapes]
         sizes = [shape.sizes for shape in self._shapes]
-        if len(set(map(len, sizes))) > 1:
+        if len(set(map(len, sizes))) > 1 or any(issubclass(t, SparseChunk) for t in types):
             self._require_alike()
         self._home, self._values = homes[0], Table(homes, self._require_alike)
         self._layers = [
@@ -116,7 +119,13 @@ class ArrayOfRagged:
         ]
         if values is None:
             return as_chunk(RaggedShape._unchecked(layers, sizes[-1]))
-        return assemble(values, layers, row_attrs)
+        if not isinstance(first := self._sources[0], SparseChunk):
+            return assemble(values, layers, row_attrs)
+        indices = Table([source._indices for source in self._sources])
+        matrix = Matrix(
+            values, indices.concatenate(offsets[1], sizes[1]), layers[0], first._columns
+        )
+        return assemble_sparse(matrix, row_attrs, first._col_attrs)  # type: ignore[no-any-return]
 
     def _joined_attrs(self) -> dict[str, NDArray[Any]]:
         attrs = [source._row_attrs for source in self._sources] if self._has_values else []
@@ -160,11 +169,11 @@ def join(chunks: Sequence[AnyChunk]) -> AnyChunk:
     return sources._joined(sources._joined_attrs())  # type: ignore[return-value]
 
 
-def _are_chunks(sources: Sequence[Any]) -> bool:
+def _are_chunks(sources: Sequence[Any], types: set[type]) -> bool:
     if not sources:
         raise ValueError("Expected at least one source, got none.")
     kind = RaggedShape if isinstance(sources[0], RaggedShape) else Chunk
-    if not all(issubclass(given, kind) for given in set(map(type, sources))):
+    if not all(issubclass(given, kind) for given in types):
         index, odd = next((i, s) for i, s in enumerate(sources) if not isinstance(s, kind))
         raise TypeError(
             "Expected sources that are all Ragged or all RaggedShape, but source "

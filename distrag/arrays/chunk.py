@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.schema import Schema, dtype_name, named_dtype
+from distrag.arrays.schema import Schema, dtype_name
 from distrag.arrays.shape import RaggedShape
 from distrag.device import (
     Array,
@@ -23,7 +23,7 @@ from distrag.device import (
 from distrag.kernels.gather import Runs
 from distrag.kernels.host import read_only
 
-_KINDS: dict[str, type[Chunk]] = {}
+KINDS: dict[str, type[Chunk]] = {}
 
 
 class Chunk:
@@ -37,7 +37,7 @@ class Chunk:
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
-            _KINDS[kind] = cls
+            KINDS[kind] = cls
 
     @classmethod
     def _unchecked(
@@ -111,8 +111,21 @@ class Chunk:
 
     def to(self, device: str) -> Self:
         """Return the rows on ``"cpu"`` or ``"cuda"``, copying only if they are elsewhere."""
-        values = to_device(self._values, device)
-        return self._unchecked(values, self._shape.to(device), self._row_attrs)
+        shape = self._shape.to(device)
+        return self._remade(lambda array: to_device(array, device), shape, self._row_attrs)
+
+    def _remade(
+        self,
+        pick: Callable[[Array], Array],
+        shape: RaggedShape,
+        row_attrs: Mapping[str, NDArray[Any]],
+    ) -> Self:
+        """Return a chunk of this kind with ``pick(array)`` for each array of innermost items."""
+        return self._unchecked(pick(self._values), shape, row_attrs)
+
+    def _labelled(self, row_attrs: Mapping[str, NDArray[Any]]) -> Self:
+        """Return the same rows with other attributes."""
+        return self._remade(lambda array: array, self._shape, row_attrs)
 
     def _like(self, values: Array, layers: Sequence[Array] | None = None) -> Chunk:
         """Return the same rows and attributes with other values, and perhaps other lists."""
@@ -149,9 +162,14 @@ class Chunk:
     def _take_rows(self, rows: Array) -> Self:
         """Return a copy of rows that are known to exist."""
         with using_device_of(self._values):
-            values, layers = self._items(0, Runs.single(to_device(rows, self.device)))
-        shape = RaggedShape._unchecked(layers, len(values))
-        return self._unchecked(values, shape, self._attrs_of(rows))
+            layers, items = self._shape._below(0, Runs.single(to_device(rows, self.device)))
+            return self._gathered(items, layers, self._attrs_of(rows))
+
+    def _gathered(
+        self, items: Runs, layers: Sequence[Array], row_attrs: Mapping[str, NDArray[Any]]
+    ) -> Self:
+        """Return a copy of some innermost items, in new lists."""
+        return self._remade(items.gather, RaggedShape._unchecked(layers, items.size), row_attrs)
 
     def _rows(self, rows: range) -> Self:
         """Return rows that are known to exist. Consecutive ones share their values with self."""
@@ -161,7 +179,7 @@ class Chunk:
         with using_device_of(self._values):
             shape, owned = self._shape._slice(picked.start, picked.stop)
         attrs = {name: attr[picked] for name, attr in self._row_attrs.items()}
-        return self._unchecked(self._values[owned], shape, attrs)
+        return self._remade(lambda array: array[owned], shape, attrs)
 
 
 class Dense(Chunk, kind="dense"):
@@ -172,7 +190,7 @@ class Dense(Chunk, kind="dense"):
     def __init__(self, values: Array, *, row_attrs: Mapping[str, ArrayLike] | None = None) -> None:
         self._values = checked_values(values)
         self._shape = RaggedShape._unchecked((), len(self._values))
-        self._row_attrs = checked_row_attrs(row_attrs, len(self._values))
+        self._row_attrs = checked_attrs(row_attrs, len(self._values))
 
 
 def assemble(
@@ -180,16 +198,7 @@ def assemble(
 ) -> Chunk:
     """Make a chunk of parts that are known to fit together."""
     shape = RaggedShape._unchecked(layers, len(values))
-    return _KINDS["ragged" if layers else "dense"]._unchecked(values, shape, row_attrs)
-
-
-def empty_chunk(schema: Schema) -> Chunk:
-    """Make a chunk with no rows, on the host."""
-    return assemble(
-        np.empty((0, *schema.dense_shape), schema.dtype),
-        [np.zeros(1, np.int64)] * schema.ragged_axes,
-        {name: np.empty(0, named_dtype(dtype)) for name, dtype in schema.row_attrs},
-    )
+    return KINDS["ragged" if layers else "dense"]._unchecked(values, shape, row_attrs)
 
 
 def public_form(chunk: Chunk) -> Any:
@@ -218,25 +227,25 @@ def checked_values(values: Any) -> Array:
     return values.astype(checked_dtype(values.dtype), copy=False)
 
 
-def checked_row_attrs(
-    row_attrs: Mapping[str, ArrayLike] | None, rows: int
+def checked_attrs(
+    attrs: Mapping[str, ArrayLike] | None, count: int, of: str = "row"
 ) -> dict[str, NDArray[Any]]:
-    """Return the attributes as 1-D NumPy arrays with one value for each of `rows`."""
-    checked = {}
-    for name, given in (row_attrs or {}).items():
+    """Return attributes as 1-D NumPy arrays with one value for each of `count` rows or columns."""
+    checked, label = {}, f"{of[:3]}_attrs"
+    for name, given in (attrs or {}).items():
         if not isinstance(name, str):
-            raise TypeError(f"Expected row_attrs to have strings as names, got {name!r}.")
+            raise TypeError(f"Expected {label} to have strings as names, got {name!r}.")
         attr = to_host(given)
-        if attr.shape != (rows,):
+        if attr.shape != (count,):
             raise ValueError(
-                f"Expected row_attrs[{name!r}] to have one value per row, shape ({rows},), "
+                f"Expected {label}[{name!r}] to have one value per {of}, shape ({count},), "
                 f"got shape {attr.shape}."
             )
         if attr.dtype.kind in "OT" and all(isinstance(value, str) for value in attr):
             attr = np.array(attr.tolist(), dtype=str)
         if attr.dtype.kind not in "biufUMm" or attr.dtype.type is np.longdouble:
             raise TypeError(
-                f"Expected row_attrs[{name!r}] to be all strings, numbers, booleans or times, got "
+                f"Expected {label}[{name!r}] to be all strings, numbers, booleans or times, got "
                 f"dtype {attr.dtype}. Decode bytes, and replace None, first."
             )
         checked[name] = attr.astype(attr.dtype.newbyteorder("="), copy=False)

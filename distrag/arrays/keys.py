@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from distrag.device import to_host
 
 _MOST_KEYS_SHOWN = 5
 
@@ -44,15 +47,19 @@ class KeyReport:
         return "; ".join(_listed(keys, how) for how, keys in found if len(keys)) or "all keys match"
 
 
-def find_keys(keys: NDArray[Any], wanted: NDArray[Any], name: str) -> NDArray[np.int64]:
-    """Return the row of each wanted key, which must occur exactly once."""
+def find_keys(keys: NDArray[Any], given: Any, name: str) -> NDArray[np.int64]:
+    """Return the position of each given key, which must occur exactly once."""
+    wanted = to_host(list(given) if isinstance(given, Set | Iterator) else given)
+    if wanted.ndim != 1:
+        raise ValueError(f"Expected a list of keys, got {given!r:.200}.")
+    wanted = np.array(wanted.tolist()) if wanted.dtype.kind in "OT" else wanted
     keys, wanted = _comparable(keys, wanted)
     problems = {
         "missing": np.setdiff1d(wanted, keys),
         "repeated": np.intersect1d(wanted, _repeated(keys)),
     }
     if listed := [_listed(found, how) for how, found in problems.items() if len(found)]:
-        raise KeyError(f"Expected each key once in row_attrs[{name!r}], but: {'; '.join(listed)}.")
+        raise KeyError(f"Expected each key once in {name}, but: {'; '.join(listed)}.")
     order = np.argsort(keys, kind="stable")
     return order[np.searchsorted(keys, wanted, sorter=order)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,15 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from distrag.arrays import packed
 from distrag.arrays.chunk import (
-    Chunk,
     Dense,
-    assemble,
-    checked_row_attrs,
+    checked_attrs,
     checked_values,
-    public_form,
 )
-from distrag.arrays.indices import at_least, one_of
+from distrag.arrays.eager import Eager
+from distrag.arrays.indices import one_of
 from distrag.arrays.methods import RaggedMethods
-from distrag.arrays.schema import Schema
 from distrag.arrays.shape import RaggedShape
-from distrag.arrays.steps import Attr, Effect, Fold, State, Step, axes, padding
+from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import Array, device_of, namespace, using_device_of
 from distrag.kernels.gather import lengths_to_splits
 
@@ -32,7 +29,7 @@ CHANNELS_FIRST_HINT = (
 )
 
 
-class Ragged(Chunk, RaggedMethods, kind="ragged"):
+class Ragged(Eager, RaggedMethods, kind="ragged"):
     """Rows of unequal length, on NumPy or CuPy: flat values plus row splits.
 
     Parameters
@@ -73,7 +70,7 @@ class Ragged(Chunk, RaggedMethods, kind="ragged"):
             )
         with using_device_of(self._values):
             self._shape = shape.to(self.device)
-        self._row_attrs = checked_row_attrs(row_attrs, len(shape))
+        self._row_attrs = checked_attrs(row_attrs, len(shape))
 
     @classmethod
     def from_rows(
@@ -200,63 +197,8 @@ class Ragged(Chunk, RaggedMethods, kind="ragged"):
             mine, theirs = self._values, other.to(self.device).values
             return bool(((mine == theirs) | ((mine != mine) & (theirs != theirs))).all())
 
-    def with_row_attrs(self, /, **attrs: ArrayLike | None) -> Ragged:
-        """Return the same rows with attributes added, replaced or, by None, dropped."""
-        for name in (name for name, attr in attrs.items() if attr is None):
-            self._require_attr(name)
-        kept = {name: a for name, a in {**self._row_attrs, **attrs}.items() if a is not None}
-        return self._unchecked(self._values, self._shape, checked_row_attrs(kept, len(self)))
-
-    def head(self, n: int = 5) -> Ragged:
-        """Return the first `n` rows."""
-        return self._slice(slice(at_least(0, n, "n")))
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self._row, range(len(self)))
-
-    # The hooks, all of which run at once
-
-    _is_lazy = False
-
-    @property
-    def _schema(self) -> Schema:
-        return self.schema
-
-    def _count_rows(self) -> int:
-        return len(self)
-
-    def _run(self, step: Step, *operands: Any) -> Any:
-        return public_form(step(*self._with_attrs(operands)))
-
-    def _row(self, position: int) -> Any:
-        row = self._rows(range(position, position + 1))
-        return public_form(assemble(row._values, row._shape.layers[1:], {}))
-
-    def _slice(self, rows: slice) -> Ragged:
-        return self._rows(range(len(self))[rows])
-
-    def _as_one_row(self) -> Any:
-        return self._apply(Effect.ROWS, axes.as_one_row)
-
     def _transposed(self, step: Step) -> Any:
         return step(self)
-
-    def _gather(self, step: Step, index: Chunk, *beside_index: Chunk) -> Any:
-        return step(self, index, *beside_index)
-
-    def _across_rows(self, step: Step, *, digest: Step) -> Any:
-        return public_form(step(self))
-
-    def _fold(self, fold: Fold, *operands: Any) -> State:
-        with using_device_of(self._values):
-            return fold.start(self, *self._with_attrs(operands))
-
-    def _finish(self, state: State, finish: Callable[..., Any], *options: Any) -> Any:
-        with using_device_of(self._values):
-            return finish(state, *options)
-
-    def _with_attrs(self, operands: Sequence[Any]) -> list[Any]:
-        return [self._row_attrs[op.name] if isinstance(op, Attr) else op for op in operands]
 
 
 def _is_list(item: object) -> bool:

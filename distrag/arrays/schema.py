@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+
+from distrag.arrays.col_attrs import NO_COL_ATTRS, ColAttrs
+from distrag.kernels.csr import index_type
 
 TEXT = "string"
 
@@ -30,41 +33,53 @@ def describe_shape(shape: Sequence[object]) -> str:
 
 @dataclass(frozen=True)
 class Schema:
-    """The type, axes and row attributes of a chunk, without its sizes."""
+    """The type, axes and attributes of a chunk, without its sizes."""
 
     dtype: np.dtype[Any]
     ragged_axes: int
     dense_shape: tuple[int, ...]
     row_attrs: tuple[tuple[str, str], ...] = ()
     """(name, type name), sorted by name."""
+    columns: int | None = None
+    """The width, if the rows are those of a sparse matrix."""
+    col_attrs: ColAttrs = field(default_factory=ColAttrs, compare=False, repr=False)
 
     @property
     def kind(self) -> str:
-        """``"ragged"`` or ``"dense"``."""
-        return "ragged" if self.ragged_axes else "dense"
+        """``"ragged"``, ``"dense"`` or ``"csr"``."""
+        return "csr" if self.columns is not None else "ragged" if self.ragged_axes else "dense"
 
     @property
     def item_bytes(self) -> int:
         """The size of one item of the innermost ragged axis, or of one dense row."""
-        return self.dtype.itemsize * math.prod(self.dense_shape)
+        index = 0 if self.columns is None else index_type(self.columns).itemsize
+        return self.dtype.itemsize * math.prod(self.dense_shape) + index
+
+    @property
+    def for_tasks(self) -> Schema:
+        """The same without the `col_attrs`, which would travel with every task."""
+        return replace(self, col_attrs=NO_COL_ATTRS)
 
     def shape(self, rows: int | None) -> tuple[int | None, ...]:
         """Return the shape of so many rows, with None for each ragged axis."""
-        return (rows, *[None] * self.ragged_axes, *self.dense_shape)
+        return (rows, *[self.columns] * self.ragged_axes, *self.dense_shape)
 
     def without_attrs(self) -> Schema:
         """Return the schema of the values alone."""
-        return Schema(self.dtype, self.ragged_axes, self.dense_shape)
+        return Schema(self.dtype, self.ragged_axes, self.dense_shape, columns=self.columns)
 
     def describe(self, rows: int | None) -> str:
         """Summarise so many rows for a repr."""
         text = f"shape={describe_shape(self.shape(rows))}, dtype={self.dtype}"
-        return f"{text}, row_attrs={list(dict(self.row_attrs))}" if self.row_attrs else text
+        attrs = {"row_attrs": dict(self.row_attrs), "col_attrs": self.col_attrs}
+        return text + "".join(f", {name}={list(own)}" for name, own in attrs.items() if own)
 
     def require(self, other: Schema, *, here: str, there: str) -> None:
         """Raise an error that names the first way in which `other` differs from this schema."""
         for what, mine, theirs, remedy in (
             ("ragged axes", self.ragged_axes, other.ragged_axes, ""),
+            ("kind", self.kind, other.kind, ""),
+            ("number of columns", self.columns, other.columns, ""),
             ("dense axes", self.dense_shape, other.dense_shape, ""),
             ("dtype", self.dtype, other.dtype, f" Convert it with astype('{self.dtype}')."),
             (

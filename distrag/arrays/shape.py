@@ -21,6 +21,7 @@ from distrag.device import (
 from distrag.kernels.gather import Runs, lengths_to_splits, splits_to_ids
 
 ONLY_RAGGED_AXES = "Only ragged axes have row splits."
+_LENGTHS_HINT = "If these are lengths, pass RaggedShape.from_lengths(lengths)."
 
 
 class RaggedShape:
@@ -45,7 +46,7 @@ class RaggedShape:
     def __init__(self, row_splits: Array | Sequence[Any]) -> None:
         is_nested = isinstance(row_splits, list | tuple) and any(map(np.ndim, row_splits[:1]))
         layers = [
-            _checked_splits(splits, axis)
+            checked_splits(splits, f"row_splits({axis})", _LENGTHS_HINT)
             for axis, splits in enumerate(row_splits if is_nested else [row_splits], start=1)
         ]
         self.layers = tuple(to_device(layer, device_of(layers[0])) for layer in layers)
@@ -183,8 +184,8 @@ class RaggedShape:
         return layers, runs
 
 
-def _checked_splits(splits: Any, axis: int) -> Array:
-    name = f"row_splits({axis})"
+def checked_splits(splits: Any, name: str, hint: str) -> Array:
+    """Return a user's splits as contiguous int64."""
     if not is_array(splits):
         splits = np.asarray(splits)
     if splits.ndim != 1 or not len(splits):
@@ -197,7 +198,6 @@ def _checked_splits(splits: Any, axis: int) -> Array:
     with using_device_of(splits):
         splits = namespace(splits).ascontiguousarray(splits, dtype=np.int64)
         at = first_true(splits[1:] < splits[:-1])
-    hint = "If these are lengths, pass RaggedShape.from_lengths(lengths)."
     if int(splits[0]) != 0:
         raise ValueError(f"Expected {name} to start at 0, got {int(splits[0])}. {hint}")
     if at is not None:

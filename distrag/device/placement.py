@@ -102,13 +102,18 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Array
     return cupy.empty(shape, dtype)
 
 
-def working_bytes(device: Device) -> int:
-    """Return how large one temporary may be on the CPU or on the current GPU."""
+def memory_bytes(device: Device) -> int:
+    """Return the size of the host's memory, or of the current GPU's."""
     if device == "cpu":
-        return _HOST_WORKING_BYTES
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     import cupy
 
-    return gpu_memory(cupy.cuda.runtime.getDevice()) // 64
+    return gpu_memory(cupy.cuda.runtime.getDevice())
+
+
+def working_bytes(device: Device) -> int:
+    """Return how large one temporary may be on the CPU or on the current GPU."""
+    return _HOST_WORKING_BYTES if device == "cpu" else memory_bytes(device) // 64
 
 
 @functools.cache

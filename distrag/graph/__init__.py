@@ -3,16 +3,27 @@
 from distrag.graph import transport
 from distrag.graph.collection import Collection
 from distrag.graph.kinds import DenseCollection, RaggedCollection
-from distrag.graph.sources import from_delayed, from_map, from_ragged, from_zarr
+from distrag.graph.sources import (
+    from_csr,
+    from_delayed,
+    from_map,
+    from_ragged,
+    from_scipy,
+    from_zarr,
+)
+from distrag.graph.sparse import CSRCollection
 
 transport.register()
 
 __all__ = [
+    "CSRCollection",
     "Collection",
     "DenseCollection",
     "RaggedCollection",
+    "from_csr",
     "from_delayed",
     "from_map",
     "from_ragged",
+    "from_scipy",
     "from_zarr",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import zlib
@@ -18,6 +19,7 @@ from dask.task_spec import Task, TaskRef
 
 from distrag.device import single_core
 from distrag.graph import settings
+from distrag.graph.scratch import Scratch
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -96,7 +98,8 @@ def lower(outputs: Sequence[Call], *, share_origins: bool = False) -> HighLevelG
 def run(outputs: Sequence[Call], scheduler: Any = None, **options: Any) -> list[Any]:
     """Compute calls on the active client, or else on Dask's threads."""
     get = get_scheduler(scheduler=scheduler) or dask.threaded.get
-    return list(get(*_lower(outputs, share_origins=False, plain_keys=False), **options))
+    with own_scratch(outputs) as job:
+        return list(get(*_lower(job, share_origins=False, plain_keys=False), **options))
 
 
 def to_delayed(outputs: Sequence[Call]) -> list[Delayed]:
@@ -119,22 +122,55 @@ def merge_tree(leaves: Sequence[Call], key: Key, merge: Callable[..., Any], *opt
 
 def past_barriers(outputs: Sequence[Call]) -> list[Call]:
     """Compute the barriers now, so that the outputs can be run one at a time."""
-    calls = list(_inputs_first(outputs, lambda call: call.fusion is Fusion.BARRIER))
+    calls = _inputs_first(outputs, lambda call: call.fusion is Fusion.BARRIER)
     barriers = {i.key: i for call in calls for i in call.inputs if i.fusion is Fusion.BARRIER}
     if not barriers:
         return list(outputs)
     results = zip(barriers, run(list(barriers.values())), strict=True)
-    made = {key: Call(key, identity, (result,)) for key, result in results}
-    for call in calls:
-        arguments = tuple(made[a.key] if isinstance(a, Call) else a for a in call.arguments)
-        made[call.key] = replace(call, arguments=arguments)
-    return [made[call.key] for call in outputs]
+    return _replaced(outputs, {key: Call(key, identity, (result,)) for key, result in results})
+
+
+def lasting_scratch(outputs: Sequence[Call]) -> dict[Call, Scratch]:
+    """Find the calls that write to a scratch folder which belongs to no one job."""
+    return {
+        call: first
+        for call in _inputs_first(outputs)
+        for first in call.arguments[:1]
+        if isinstance(first, Scratch) and not first.has_sign
+    }
+
+
+@contextlib.contextmanager
+def own_scratch(outputs: Sequence[Call]) -> Iterator[Sequence[Call]]:
+    """Give a job's calls a scratch folder that goes when the job ends, however it ends."""
+    if not (writers := lasting_scratch(outputs)):
+        yield outputs
+        return
+    with Scratch.in_use() as scratch:
+        # Under new keys, since Dask may still hold results that point to an earlier job's files.
+        changes = {
+            call.key: replace(
+                call, key=(*call.key, scratch.name), arguments=(scratch, *call.arguments[1:])
+            )
+            for call in writers
+        }
+        yield _replaced(outputs, changes)
 
 
 def is_costly(output: Call) -> bool:
     """Tell whether tasks that share this call would wait for it, and not repeat it."""
     cheap = (Fusion.ALWAYS, Fusion.ORIGIN)
     return any(call.fusion not in cheap for call in _inputs_first([output]))
+
+
+def _replaced(outputs: Sequence[Call], changes: Mapping[Key, Call]) -> list[Call]:
+    """Return the outputs with other calls in the place of those that have certain keys."""
+    made: dict[Key, Call] = {}
+    for old in _inputs_first(outputs):
+        call = changes.get(old.key, old)
+        arguments = tuple(made[a.key] if isinstance(a, Call) else a for a in call.arguments)
+        made[old.key] = replace(call, arguments=arguments)
+    return [made[call.key] for call in outputs]
 
 
 def _lower(

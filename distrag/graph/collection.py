@@ -22,7 +22,8 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, join, public_form
 from distrag.arrays.indices import at_least
-from distrag.arrays.methods import DenseMethods
+from distrag.arrays.methods.indexing import Indexing
+from distrag.arrays.sparse import SparseChunk
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
 from distrag.graph import calls, mapping, regroup, resident, totals, turning, views
@@ -38,7 +39,7 @@ from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Codec, Part, Write, folder_at
 
 
-class Collection(DaskMethodsMixin, DenseMethods):
+class Collection(DaskMethodsMixin, Indexing):
     """Rows in partitions, none of which is computed until it is asked for."""
 
     _kinds: ClassVar[dict[str, type[Collection]]] = {}
@@ -127,7 +128,9 @@ class Collection(DaskMethodsMixin, DenseMethods):
                 raise ValueError(f"Expected {name!r} to have one value per row, got {attr!r}.")
             return attr._plan
 
-        return type(self)(Labelled(self._plan, {n: operand(n, attr) for n, attr in attrs.items()}))
+        return self._of_its_kind(
+            Labelled(self._plan, {n: operand(n, attr) for n, attr in attrs.items()})
+        )
 
     def repartition(
         self,
@@ -151,7 +154,7 @@ class Collection(DaskMethodsMixin, DenseMethods):
             partition_size=partition_size,
             divisions=divisions,
         )
-        return type(self)(regroup.with_divisions(plan, cuts))
+        return self._of_its_kind(regroup.with_divisions(plan, cuts))
 
     def map_partitions(
         self,
@@ -167,13 +170,13 @@ class Collection(DaskMethodsMixin, DenseMethods):
         Parameters
         ----------
         function
-            Gets a `Ragged` or an array on the worker's device, and returns either. They are
-            copies, which it may change.
+            Gets a `Ragged`, a `CSR` or an array on the worker's device, and returns any of these.
+            It gets copies, which it may change.
         *args, **kwargs
             Collections are aligned with this one and passed a partition at a time. Arrays of
             numbers are passed whole, on the worker's device.
         meta
-            A `Ragged` or an array with the result's type, dense axes and attributes. Without it,
+            A result with the right type, dense axes and attributes. Without it,
             `function` is called once here, on two made-up rows.
         same_rows
             A promise, which is checked, that each row in gives one row out. The result then has
@@ -192,7 +195,7 @@ class Collection(DaskMethodsMixin, DenseMethods):
 
     def resolve_sizes(self) -> Self:
         """Return the collection with known sizes. If they are unknown, compute it once for them."""
-        return type(self)(self._plan.resolved)
+        return self._of_its_kind(self._plan.resolved)
 
     def compute(self, **options: Any) -> Any:
         """Compute all partitions and join them in host memory. `options` go to the scheduler."""
@@ -204,7 +207,9 @@ class Collection(DaskMethodsMixin, DenseMethods):
             )
         # Joined here: dask.compute would first gather the partitions on one worker.
         selection = EVERYTHING if self._schema.ragged_axes else VALUES_ONLY
-        return _joined(calls.run(self._plan.each("host", _on_host, selection), **options))
+        return _joined(
+            calls.run(self._plan.each("host", _on_host, selection), **options), self._schema
+        )
 
     def head(self, n: int = 5) -> Any:
         """Compute the first `n` rows, from as few partitions as it takes."""
@@ -215,22 +220,21 @@ class Collection(DaskMethodsMixin, DenseMethods):
             chunks.append(chunk._rows(range(len(chunk))[:missing]))
             if not (missing := missing - len(chunks[-1])):
                 break
-        return _joined(chunks)
+        return _joined(chunks, self._schema)
 
     def iter_partitions(self, *, prefetch: int = 2) -> Iterator[Any]:
         """Compute the partitions in order, and yield each in host memory.
 
         Up to `prefetch` later ones are computed meanwhile, and no others are held.
         """
-        outputs = self._plan.each("public", _public_on_host)
-        return views.results_in_order(outputs, at_least(0, prefetch, "prefetch"))
+        return views.results_in_order(self._public_outputs, at_least(0, prefetch, "prefetch"))
 
     def __iter__(self) -> Iterator[Any]:
         return (row for partition in self.iter_partitions() for row in partition)
 
     def to_delayed(self) -> list[Delayed]:
         """Return a ``Delayed`` for each partition, which gives it in host memory."""
-        return calls.to_delayed(self._plan.each("public", _public_on_host))
+        return calls.to_delayed(self._public_outputs)
 
     def to_dask_array(self) -> da.Array:
         """Return the values as a Dask array on the host, with a block for each partition.
@@ -240,16 +244,8 @@ class Collection(DaskMethodsMixin, DenseMethods):
         sizes, schema = self._plan.sizes, self._schema
         known = sizes.rows if not schema.ragged_axes else None
         known = known if sizes.table is None else sizes.table[:, -1]
-        lengths = (np.nan,) * self.npartitions if known is None else tuple(known.tolist())
-        blocks = [
-            replace(call, key=(*call.key, *[0] * len(schema.dense_shape)))
-            for call in self._plan.each("values", _values_on_host, VALUES_ONLY)
-        ]
-        chunks, meta = (
-            (lengths, *((size,) for size in schema.dense_shape)),
-            empty_chunk(schema).values,
-        )
-        return da.Array(calls.lower(blocks), calls.dask_keys(blocks[:1])[0][0], chunks, meta=meta)
+        blocks = self._plan.each("values", _values_on_host, VALUES_ONLY)
+        return views.as_dask_array(blocks, known, schema.dense_shape, empty_chunk(schema).values)
 
     def persist(self, *, codec: LossyCodec | None = None, **options: Any) -> Self:
         """Compute the partitions and keep them on the workers' devices.
@@ -306,6 +302,9 @@ class Collection(DaskMethodsMixin, DenseMethods):
     def _schema(self) -> Schema:
         return self._plan.schema
 
+    def _of_its_kind(self, plan: Plan) -> Self:
+        return collection_of(plan)  # type: ignore[no-any-return]
+
     def _count_rows(self) -> int:
         return int(self._plan.resolved.divisions[-1])
 
@@ -321,7 +320,7 @@ class Collection(DaskMethodsMixin, DenseMethods):
         return calls.to_delayed(plan.each("row", _only_row, VALUES_ONLY))[0]
 
     def _slice(self, rows: slice) -> Self:
-        return type(self)(regroup.slice_rows(self._plan, rows))
+        return self._of_its_kind(regroup.slice_rows(self._plan, rows))
 
     def _as_one_row(self) -> Any:
         return collection_of(turning.as_one_row(self._plan))
@@ -333,7 +332,7 @@ class Collection(DaskMethodsMixin, DenseMethods):
         return collection_of(totals.AcrossRows(self._plan, step, digest))
 
     def _fold(self, fold: Fold, *operands: Any) -> Pending:
-        return totals.fold(fold, [self._plan, *operands])
+        return totals.fold(fold, [self._plan, *map(_plan_if_lazy, operands)])
 
     def _finish(self, state: Pending, finish: Callable[..., Any], *options: Any) -> da.Array:
         return totals.finish(state, finish, *options)
@@ -344,6 +343,10 @@ class Collection(DaskMethodsMixin, DenseMethods):
     def _outputs(self) -> list[Call]:
         # Dask gathers a collection's keys on one worker, whose GPU could not hold them all.
         return self._to_persist[0] if self._to_persist else self._plan.each("host", _on_host)
+
+    @property
+    def _public_outputs(self) -> list[Call]:
+        return self._plan.each("public", functools.partial(_public_on_host, schema=self._schema))
 
     @property
     def _meta(self) -> Any:
@@ -373,14 +376,15 @@ class Collection(DaskMethodsMixin, DenseMethods):
 
     __dask_scheduler__ = staticmethod(dask.threaded.get)
 
-    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[()]]:
-        return _joined, ()
+    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Schema]]:
+        return _joined, (self._schema,)
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         residence = (
             self._to_persist[1] if self._to_persist else resident.Residence.of_values(self._plan)
         )
-        return _rebuild, (residence, self.__dask_keys__())
+        scratch = frozenset(calls.lasting_scratch(self._outputs).values())
+        return _rebuild, (replace(residence, scratch=scratch), self.__dask_keys__())
 
 
 class Partitions:
@@ -429,20 +433,22 @@ def _commit(write: Write, *parts: Part | None) -> Any:
     return collection_of(Stored(write.folder, write.commit(parts)))
 
 
-def _joined(chunks: Sequence[Chunk]) -> Any:
-    return public_form(join(chunks))
+def _joined(chunks: Sequence[Chunk], schema: Schema) -> Any:
+    return _public_on_host(join(chunks), schema)
 
 
 def _on_host(chunk: Chunk) -> Chunk:
     return chunk.to("cpu")
 
 
-def _public_on_host(chunk: Chunk) -> Any:
+def _public_on_host(chunk: Chunk, schema: Schema) -> Any:
+    if isinstance(chunk, SparseChunk):
+        chunk = chunk._with_col_attrs(schema.col_attrs.loaded())
     return public_form(_on_host(chunk))
 
 
 def _only_row(chunk: Chunk) -> Any:
-    return _public_on_host(chunk)[0]
+    return public_form(_on_host(chunk))[0]
 
 
 def _values_on_host(chunk: Chunk) -> NDArray[Any]:

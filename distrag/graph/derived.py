@@ -126,4 +126,4 @@ def _upload(chunk: Chunk) -> Chunk:
 
 
 def _with_attrs_of(chunk: Chunk, labels: Chunk) -> Chunk:
-    return labels._like(chunk.values, chunk.ragged_shape.layers)
+    return chunk._labelled(labels.row_attrs)

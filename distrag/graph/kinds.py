@@ -1,4 +1,4 @@
-"""The two kinds of collection, and what only one of them has."""
+"""The ragged and the dense collection, and what only one of them has."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from distrag.arrays import Chunk, Dense, Packed, packed
 from distrag.arrays.array_of_ragged import meta_row_splits
 from distrag.arrays.indices import axis_between, one_of
-from distrag.arrays.methods import RaggedMethods
+from distrag.arrays.methods import DenseMethods, RaggedMethods
 from distrag.arrays.shape import ONLY_RAGGED_AXES
 from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import to_host
@@ -60,7 +60,7 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
         return collection_of(turning.transpose(self._plan, step, int(self.max_size().compute())))
 
 
-class DenseCollection(Collection, kind="dense"):
+class DenseCollection(Collection, DenseMethods, kind="dense"):
     """A lazy array, partitioned by rows, such as one result for each row of another collection."""
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:

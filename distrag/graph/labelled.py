@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, assemble
+from distrag.arrays import Chunk, Dense
+from distrag.arrays.col_attrs import ColAttrs
 from distrag.device import to_host
 from distrag.graph.calls import Call
 from distrag.graph.operands import Operands
@@ -19,9 +20,14 @@ from distrag.store import Depth
 
 
 class Labelled(Plan):
-    """A plan with other attributes. Each new one is a plan of one value per row."""
+    """A plan with other attributes. Each new one of the rows is a plan of one value per row."""
 
-    def __init__(self, source: Plan, attrs: Mapping[str, Plan | Chunk | None]) -> None:
+    def __init__(
+        self,
+        source: Plan,
+        attrs: Mapping[str, Plan | Chunk | None],
+        col_attrs: ColAttrs | None = None,
+    ) -> None:
         new = {name: attr for name, attr in attrs.items() if attr is not None}
         operands = Operands([source, *new.values()])
         self._source, *plans = operands.plans
@@ -29,7 +35,8 @@ class Labelled(Plan):
         kept, *samples = operands.samples()
         types = {name: attr for name, attr in kept.row_attrs.items() if name not in attrs}
         types |= {name: _as_attr(name, sample) for name, sample in zip(new, samples, strict=True)}
-        schema = assemble(kept.values, kept.ragged_shape.layers, types).schema
+        schema = kept._labelled(types).schema
+        schema = schema if col_attrs is None else replace(schema, col_attrs=col_attrs)
         super().__init__(
             source.name, (list(attrs), schema, operands.tokens), schema, self._source.sizes
         )
@@ -60,7 +67,7 @@ class Labelled(Plan):
 
 def _labelled(names: Sequence[str], chunk: Chunk, labels: Chunk, *new: Chunk) -> Chunk:
     attrs = {name: _as_attr(name, attr) for name, attr in zip(names, new, strict=True)}
-    return assemble(chunk.values, chunk.ragged_shape.layers, {**labels.row_attrs, **attrs})
+    return chunk._labelled({**labels.row_attrs, **attrs})
 
 
 def _as_attr(name: str, chunk: Chunk) -> NDArray[Any]:

@@ -10,7 +10,18 @@ from typing import Any
 import numpy as np
 from dask.utils import funcname
 
-from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join, public_form
+from distrag.arrays import (
+    CSR,
+    Chunk,
+    Dense,
+    Ragged,
+    Schema,
+    assemble,
+    empty_chunk,
+    join,
+    public_form,
+)
+from distrag.arrays.col_attrs import ColAttrs
 from distrag.arrays.schema import named_dtype
 from distrag.device import is_array, to_device
 from distrag.graph import settings
@@ -33,8 +44,12 @@ def map_partitions(
     """Plan a call on each partition. Operands that are plans, as the first is, are aligned."""
     operands = Operands([*arguments, *keywords.values()], chunks_have_rows=False)
     first = operands.first
-    user = _UserFunction(function, tuple(keywords), same_rows)
-    schema = user.infer_schema(operands.samples(_sample), meta)
+    samples = operands.samples(_sample)
+    labels = {
+        at: s._col_attrs for at, s in enumerate(samples) if isinstance(s, CSR) and s.col_attrs
+    }
+    user = _UserFunction(function, tuple(keywords), same_rows, labels)
+    schema = user.infer_schema(samples, meta)
     recipes = [
         (user.apply, schema, *operands.arguments(index, EVERYTHING))
         for index in range(first.npartitions)
@@ -58,6 +73,8 @@ class _UserFunction:
     keywords: tuple[str, ...]
     """The names of the last operands."""
     same_rows: bool
+    col_attrs: Mapping[int, ColAttrs]
+    """Those of some operands, whose partitions come without them."""
 
     def infer_schema(self, samples: Sequence[Any], meta: Any) -> Schema:
         if meta is None:
@@ -89,8 +106,10 @@ class _UserFunction:
         if not len(result):
             return empty_chunk(schema)
         if self._inherits_attrs(result.schema):
-            result = assemble(result.values, result.ragged_shape.layers, first.row_attrs)
-        schema.require(result.schema, here="meta", there=f"the result of {name}")
+            result = result._labelled(first.row_attrs)
+        names = {"here": "meta", "there": f"the result of {name}"}
+        schema.require(result.schema, **names)
+        schema.col_attrs.require(result.schema.col_attrs, **names)
         return result
 
     def _inherits_attrs(self, result: Schema) -> bool:
@@ -98,6 +117,8 @@ class _UserFunction:
 
     def _call(self, operands: Sequence[Any]) -> Any:
         values = [_on_device(operand) for operand in operands]
+        for at, col_attrs in self.col_attrs.items():
+            values[at] = values[at]._with_col_attrs(col_attrs)
         positional = len(values) - len(self.keywords)
         keywords = dict(zip(self.keywords, values[positional:], strict=True))
         return self.function(*values[:positional], **keywords)
@@ -108,13 +129,13 @@ class _UserFunction:
 
 def as_chunk(result: Any, maker: str) -> Chunk:
     """Return what a user's function gave as a chunk."""
-    if isinstance(result, Ragged):
-        return result
+    if isinstance(result, Ragged | CSR):
+        return result.tocsr() if isinstance(result, CSR) else result
     if is_array(result) and result.ndim:
         return Dense(result)
     raise TypeError(
-        f"Expected {maker} to return, and meta to be, a Ragged or an array with rows along its "
-        f"first axis, got {type(result).__name__}."
+        f"Expected {maker} to return, and meta to be, a Ragged, a CSR or an array with rows along "
+        f"its first axis, got {type(result).__name__}."
     )
 
 
@@ -133,4 +154,9 @@ def _sample(schema: Schema) -> Chunk:
     sizes = [2] + [2 * _SAMPLE_LENGTH] * schema.ragged_axes
     layers = [np.arange(0, inner + 1, inner // outer) for outer, inner in itertools.pairwise(sizes)]
     attrs = {name: np.ones(2, np.int64).astype(named_dtype(t)) for name, t in schema.row_attrs}
+    if schema.columns is not None:
+        width = min(schema.columns, _SAMPLE_LENGTH)
+        arrays = np.ones(2 * width, schema.dtype), np.tile(range(width), 2), np.arange(3) * width
+        matrix = CSR(*arrays, shape=(2, schema.columns), row_attrs=attrs)
+        return matrix._with_col_attrs(schema.col_attrs)  # type: ignore[no-any-return]
     return assemble(np.ones((sizes[-1], *schema.dense_shape), schema.dtype), layers, attrs)

@@ -16,7 +16,7 @@ from distrag.graph import regroup
 from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.plan import InMemory, Plan
 from distrag.graph.selection import Selection
-from distrag.graph.tokens import token_of
+from distrag.graph.tokens import content_of, token_of
 from distrag.store import Depth
 
 _LARGE_OPERAND_BYTES = 1 << 16
@@ -92,9 +92,8 @@ def cut_like(plan: Plan, chunk: Chunk) -> Plan:
             f"Expected operands with equally many rows, got {cuts[-1]} and {len(chunk)}."
         )
     chunk = join([chunk.to("cpu")])
-    content = (chunk.values, chunk.ragged_shape.layers, dict(chunk.row_attrs))
     pieces = [chunk._rows(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
-    cut = InMemory("operand", (content, cuts), pieces)
+    cut = InMemory("operand", (content_of(chunk), cuts), pieces)
     cut.lineage = plan.lineage
     return cut
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from distrag._version import __version__
 from distrag.arrays import Chunk, Schema
+from distrag.arrays.col_attrs import NO_COL_ATTRS
 from distrag.device import to_host
 from distrag.graph import calls
 from distrag.graph.calls import Call, Fusion
@@ -171,10 +172,13 @@ class Opaque(Plan):
 class InMemory(Opaque):
     """Partitions that the client holds."""
 
-    def __init__(self, name: str, identity: object, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, name: str, identity: object, chunks: Sequence[Any]) -> None:
         sizes = Sizes.exactly([chunk.ragged_shape.sizes for chunk in chunks])
+        schema = chunks[0].schema
+        if schema.col_attrs:  # they stay with the plan
+            chunks = [chunk._with_col_attrs(NO_COL_ATTRS) for chunk in chunks]
         recipes = [(calls.identity, chunk) for chunk in chunks]
-        super().__init__(name, identity, chunks[0].schema, sizes, recipes, Fusion.UNLESS_SHARED)
+        super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
         self._chunks = chunks
 
     def _row_items(self, index: int) -> NDArray[Any]:

@@ -94,7 +94,7 @@ class Regroup(Plan):
             return plan.call(partition, replace(selection, rows=rows))
         chunks = [p.plan.call(p.partition, replace(selection.fields, rows=p.rows)) for p in pieces]
         rest = replace(selection, rows=None)
-        return self._step(index, selection, _join, self.schema, rest, *chunks)
+        return self._step(index, selection, _join, self.schema.for_tasks, rest, *chunks)
 
 
 def slice_rows(plan: Plan, index: slice) -> Plan:

@@ -98,13 +98,14 @@ class Selection:
         return self._fields_of(chunk)
 
     def _fields_of(self, chunk: Chunk) -> Chunk:
-        values, layers = chunk.values, chunk.ragged_shape.layers
-        if self.depth is Depth.ATTRS:
-            values, layers = np.empty((len(chunk), 0), bool), ()
-        elif self.depth is Depth.SHAPE:
-            values = namespace(values).empty((len(values), 0), bool)
         names = chunk.row_attrs if self.row_attrs is None else self.row_attrs
-        return assemble(values, layers, {name: chunk.row_attrs[name] for name in names})
+        attrs = {name: chunk.row_attrs[name] for name in names}
+        if self.depth is Depth.VALUES:
+            return chunk._labelled(attrs)
+        if self.depth is Depth.ATTRS:
+            return assemble(np.empty((len(chunk), 0), bool), (), attrs)
+        values = namespace(chunk.values).empty((len(chunk.values), 0), bool)
+        return assemble(values, chunk.ragged_shape.layers, attrs)
 
 
 EVERYTHING = Selection()

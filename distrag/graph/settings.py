@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import tempfile
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 import dask.config
 from dask.utils import parse_bytes
 
-dask.config.update_defaults({"distrag": {"device": "auto", "partition-size": "auto"}})
+dask.config.update_defaults(
+    {"distrag": {"device": "auto", "partition-size": "auto", "scratch": None}}
+)
 
 _USUAL_PARTITION_BYTES, _LARGEST_PARTITION_BYTES = 128 << 20, 512 << 20
 _PARTITIONS_IN_A_GPU = 128
@@ -34,6 +38,12 @@ def task_device(setting: str) -> Iterator[None]:
         yield
     finally:
         _device_of_task.reset(token)
+
+
+def scratch() -> str:
+    """Return ``distrag.scratch``; by default, Dask's temporary folder, or the system's."""
+    given = dask.config.get("distrag.scratch") or dask.config.get("temporary-directory", None)
+    return str(os.fspath(given or tempfile.gettempdir()))
 
 
 def partition_bytes(partition_size: int | str | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Making collections from memory, from functions and from a store."""
+"""Making collections from memory, from functions, from Dask and from a store."""
 
 from __future__ import annotations
 
@@ -9,21 +9,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays import Chunk, Dense, Ragged, Schema, assemble, empty_chunk
-from distrag.arrays.chunk import checked_row_attrs, checked_values
+from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_chunk
+from distrag.arrays.chunk import checked_attrs, checked_values
 from distrag.arrays.indices import integers
 from distrag.device import to_host
 from distrag.graph.calls import External, Fusion
 from distrag.graph.collection import collection_of
 from distrag.graph.kinds import RaggedCollection
 from distrag.graph.mapping import as_chunk
-from distrag.graph.plan import InMemory, Opaque, Sizes, dashboard_name
+from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, dashboard_name
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
+from distrag.graph.tokens import content_of
 from distrag.store import folder_at, open_version
 
 _GUESSED_LENGTH = 1000
@@ -60,19 +62,55 @@ def from_ragged(
         raise TypeError(
             f"Expected a Ragged, got {type(ragged).__name__}. Make one with Ragged.from_rows."
         )
-    rows = np.arange(len(ragged) + 1)
-    cuts = choose_divisions(
-        rows,
-        to_host(ragged._value_splits()) * ragged.schema.item_bytes + 8 * rows,
-        npartitions=npartitions,
-        partition_size=partition_size,
-        divisions=divisions,
-    ).tolist()
-    chunks = [ragged[start:stop] for start, stop in itertools.pairwise(cuts)]
-    content = (ragged.values, ragged.ragged_shape.layers, dict(ragged.row_attrs))
-    # Hashing device memory would mean downloading it.
-    identity = (content if ragged.device == "cpu" else uuid.uuid4().hex, cuts)
-    return RaggedCollection(InMemory("from-ragged", identity, chunks))
+    cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
+    return RaggedCollection(_in_memory(ragged, **cutting))
+
+
+def from_csr(
+    matrix: CSR,
+    *,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
+) -> Any:
+    """Cut a `CSR` into a `CSRCollection`, as `from_ragged` does for a `Ragged`."""
+    if not isinstance(matrix, CSR):
+        raise TypeError(f"Expected a CSR, got {type(matrix).__name__}. See from_scipy.")
+    cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
+    return collection_of(_in_memory(matrix.tocsr(), **cutting))
+
+
+def from_scipy(
+    matrix: Any,
+    *,
+    row_attrs: Mapping[str, ArrayLike] | None = None,
+    col_attrs: Mapping[str, ArrayLike] | None = None,
+    **cutting: Any,
+) -> Any:
+    """Make a `CSRCollection` of a matrix of SciPy or CuPy. `from_csr` has the other options."""
+    return from_csr(CSR.from_scipy(matrix, row_attrs=row_attrs, col_attrs=col_attrs), **cutting)
+
+
+def from_dask_blocks(array: da.Array, like: Plan) -> Any:
+    """Make a `DenseCollection` of a Dask array that has the rows of a resolved plan."""
+    rows = np.diff(like.divisions)
+    if len(array) != rows.sum():
+        raise ValueError(
+            f"Expected operands with equally many rows, got {rows.sum()} and {len(array)}."
+        )
+    schema = Schema(array.dtype, 0, array.shape[1:])
+    recipes: list[tuple[Any, ...]] = [(empty_chunk, schema)] * len(rows)
+    if array.size:
+        array = array.rechunk((tuple(rows[rows > 0].tolist()), *array.shape[1:]))
+    for block, index in enumerate(np.flatnonzero(rows)):
+        key, shape = (array.name, block, *[0] * (array.ndim - 1)), (rows[index], *array.shape[1:])
+        recipes[index] = (
+            Dense,
+            External(key, array.dask) if array.size else np.empty(shape, schema.dtype),
+        )
+    plan = Opaque("operand", (array.name, rows), schema, Sizes.exactly(rows[:, None]), recipes)
+    plan.lineage = like.lineage
+    return collection_of(plan)
 
 
 def from_map(
@@ -102,7 +140,7 @@ def from_map(
         loaded here, and taken as typical.
     """
     items = list(items)
-    attrs = checked_row_attrs(row_attrs, len(items))
+    attrs = checked_attrs(row_attrs, len(items))
     if meta is None and not items:
         raise ValueError("Expected at least one item, or meta= to give the type of no rows.")
     if meta is not None and not (isinstance(meta, Ragged) and meta.schema.ragged_axes == 1):
@@ -139,15 +177,15 @@ def from_map(
 def from_delayed(
     parts: Iterable[Delayed], *, meta: Any = None, divisions: Sequence[int] | None = None
 ) -> Any:
-    """Make a partition of each ``Delayed``, which gives a `Ragged` or an array of rows.
+    """Make a partition of each ``Delayed``, which gives a `Ragged`, a `CSR` or an array.
 
     Parameters
     ----------
     parts
         One for each partition.
     meta
-        A `Ragged` or an array with their type, dense axes and attributes. Without it, the first
-        part is computed here.
+        A part with their type, dense axes and attributes. Without it, the first part is
+        computed here.
     divisions
         Each part's first row, then the number of rows. Without them, the sizes are unknown.
     """
@@ -172,6 +210,16 @@ def from_delayed(
     )
 
 
+def _in_memory(chunk: Chunk, **cutting: Any) -> Plan:
+    rows = np.arange(len(chunk) + 1)
+    offsets = to_host(chunk._value_splits()) * chunk.schema.item_bytes + 8 * rows
+    cuts = choose_divisions(rows, offsets, **cutting).tolist()
+    chunks = [chunk._rows(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
+    # Hashing device memory would mean downloading it.
+    content = content_of(chunk) if chunk.device == "cpu" else uuid.uuid4().hex
+    return InMemory(f"from-{chunk.schema.kind}", (content, cuts), chunks)
+
+
 def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Chunk:
     chunk = as_chunk(part, "each part")
     if rows is not None and len(chunk) != rows:
@@ -181,6 +229,7 @@ def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Ch
     if not len(chunk):
         return empty_chunk(schema)
     schema.require(chunk.schema, here="meta", there=f"part {index}")
+    schema.col_attrs.require(chunk.schema.col_attrs, here="meta", there=f"part {index}")
     return chunk
 
 

@@ -26,6 +26,7 @@ from distrag.store import (
     Manifest,
     Part,
     Write,
+    col_attrs_in,
     read_partition,
     read_row_splits,
 )
@@ -38,7 +39,8 @@ class Stored(Plan):
         nothing = empty_chunk(manifest.schema).ragged_shape.sizes
         sizes = Sizes.exactly([part.sizes for part in manifest.parts] or [nothing])
         version = (str(folder), manifest.version, manifest.write)
-        super().__init__("read", version, manifest.schema, sizes)
+        schema = replace(manifest.schema, col_attrs=col_attrs_in(folder, manifest.col_attrs))
+        super().__init__("read", version, schema, sizes)
         self._folder, self._parts = folder, manifest.parts
         self.lossy_codecs = [
             p.codec if isinstance(p.codec, LossyCodec) else None for p in self._parts

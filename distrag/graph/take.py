@@ -15,6 +15,7 @@ from distrag.graph import regroup
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan, Sizes, dashboard_name
 from distrag.graph.selection import Picks, Selection
+from distrag.graph.tokens import content_of
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Depth
 
@@ -38,7 +39,7 @@ class Take(Plan):
         if len(rows) and not index.ragged_axes and np.all(rows[1:] >= rows[:-1]):
             cuts = np.union1d(cuts, np.searchsorted(rows, source.divisions))
         sizes = Sizes(np.diff(cuts), np.diff(items[cuts]), is_guess=source.sizes.is_guess)
-        content = [(c.values, c.ragged_shape.layers, dict(c.row_attrs)) for c in (index, *bounds)]
+        content = [content_of(chunk) for chunk in (index, *bounds)]
         name = f"{source.name}-{dashboard_name(step.function)}"
         super().__init__(
             name, (source.token, step, content, cuts), schema, sizes.of_the_same_rows(schema)

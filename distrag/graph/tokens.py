@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 
+from distrag.arrays import Chunk
+from distrag.arrays.sparse import SparseChunk
+
 
 def token_of(*values: Any) -> str:
     """Tokenize as Dask does, but tell an array from its transpose.
@@ -14,6 +17,12 @@ def token_of(*values: Any) -> str:
     Dask hashes an array's bytes in the order that they lie in memory, and not its strides.
     """
     return str(tokenize(values, _axis_orders(values)))
+
+
+def content_of(chunk: Chunk) -> tuple[Any, ...]:
+    """Return all that tells a chunk on the host from others, for `token_of`."""
+    columns = (chunk._indices, chunk.schema) if isinstance(chunk, SparseChunk) else ()
+    return chunk.values, chunk.ragged_shape.layers, dict(chunk.row_attrs), *columns
 
 
 def _axis_orders(value: Any) -> list[Any]:

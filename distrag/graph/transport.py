@@ -14,15 +14,18 @@ from dask.sizeof import sizeof
 from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
-from distrag.arrays import Chunk, Dense, Ragged, assemble
+from distrag.arrays import CSR, Chunk, Dense, Ragged, assemble
+from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.sparse import assemble_sparse
 from distrag.device import Array, gpu_problem, namespace, to_device, to_host
+from distrag.kernels.csr import Matrix
 
 _Message = tuple[dict[str, Any], list[Any]]
 
 
 def register() -> None:
-    """Register both kinds of chunk."""
-    for kind in (Ragged, Dense):
+    """Register each kind of chunk."""
+    for kind in (Ragged, Dense, CSR):
         sizeof.register(kind)(sys.getsizeof)
         dask_serialize.register(kind)(_to_host_frames)
         dask_deserialize.register(kind)(_from_frames)
@@ -36,10 +39,13 @@ def register() -> None:
 
 def _to_frames(chunk: Chunk) -> _Message:
     """Flatten a chunk into byte arrays, each on the device where its data is."""
-    arrays = [chunk.values, *chunk.ragged_shape.layers, *chunk.row_attrs.values()]
+    schema, indices = chunk.schema, [chunk._indices] if isinstance(chunk, CSR) else []
+    attrs = [*chunk.row_attrs.values(), *schema.col_attrs.values()]
+    arrays = [*attrs, chunk.values, *indices, *chunk.ragged_shape.layers]
     header = {
         "device": chunk.device,
-        "row_attrs": list(chunk.row_attrs),
+        "columns": schema.columns,
+        "attrs": [list(chunk.row_attrs), list(schema.col_attrs)],
         "arrays": [(array.dtype.str, array.shape) for array in arrays],
     }
     return header, [_as_bytes(array) for array in arrays]
@@ -52,14 +58,16 @@ def _to_host_frames(chunk: Chunk) -> _Message:
 
 def _from_frames(header: dict[str, Any], frames: list[Any]) -> Chunk:
     """Rebuild a chunk on the kind of device that it came from, if this process has one."""
-    values, *arrays = (
+    arrays = (
         _from_bytes(frame, dtype, shape)
         for frame, (dtype, shape) in zip(frames, header["arrays"], strict=True)
     )
-    names = header["row_attrs"]
-    layers, attrs = arrays[: len(arrays) - len(names)], arrays[len(arrays) - len(names) :]
+    row_attrs, col_attrs = ({name: next(arrays) for name in names} for names in header["attrs"])
     device = "cuda" if header["device"] == "cuda" and gpu_problem() is None else "cpu"
-    return assemble(values, layers, dict(zip(names, attrs, strict=True))).to(device)
+    if header["columns"] is None:
+        return assemble(next(arrays), list(arrays), row_attrs).to(device)
+    matrix = Matrix._make([*arrays, header["columns"]])
+    return assemble_sparse(matrix, row_attrs, ColAttrs(col_attrs)).to(device)  # type: ignore[no-any-return]
 
 
 def _as_bytes(array: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Looking into a plan: its attributes, and its partitions one after another."""
+"""Looking into a plan: its attributes, and its partitions in turn or as a Dask array."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import collections
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from dask.base import get_scheduler
 from numpy.typing import NDArray
@@ -58,11 +60,24 @@ def results_in_order(outputs: Sequence[Call], prefetch: int) -> Iterator[Any]:
         with settings.task_device(device):
             return calls.run([output], scheduler)[0]
 
-    waiting, ahead = iter(calls.past_barriers(outputs)), collections.deque[Future[Any]]()
-    with ThreadPoolExecutor(prefetch + 1, thread_name_prefix="distrag") as pool:
+    with (
+        calls.own_scratch(outputs) as job,
+        ThreadPoolExecutor(prefetch + 1, thread_name_prefix="distrag") as pool,
+    ):
+        waiting, ahead = iter(calls.past_barriers(job)), collections.deque[Future[Any]]()
         while True:
             for output in itertools.islice(waiting, prefetch + 1 - len(ahead)):
                 ahead.append(pool.submit(compute, output))
             if not ahead:
                 return
             yield ahead.popleft().result()
+
+
+def as_dask_array(
+    blocks: Sequence[Call], lengths: NDArray[np.int64] | None, row_shape: Sequence[int], meta: Any
+) -> da.Array:
+    """Wrap calls that each give a block of rows. Lengths that are unknown become NaN."""
+    blocks = [replace(call, key=(*call.key, *[0] * len(row_shape))) for call in blocks]
+    rows = (np.nan,) * len(blocks) if lengths is None else tuple(lengths.tolist())
+    name, chunks = calls.dask_keys(blocks[:1])[0][0], (rows, *((size,) for size in row_shape))
+    return da.Array(calls.lower(blocks), name, chunks, meta=meta)

@@ -22,12 +22,18 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
-def share_rows(run: Callable[[int, int], object], splits: NDArray[np.int64], width: int) -> None:
-    """Call ``run(first row, end row)`` on all cores, for runs with about equally many items."""
-    rows, items, cores = len(splits) - 1, int(splits[-1]), core_count()
-    jobs = min(cores * _JOBS_PER_CORE, items * width // _LEAST_VALUES_PER_JOB) if cores > 1 else 1
+def row_shares(splits: NDArray[np.int64], width: int, most: int) -> list[tuple[int, int]]:
+    """Return the first and end rows of up to `most` runs with about equally many items."""
+    rows, items = len(splits) - 1, int(splits[-1])
+    jobs = min(most, items * width // _LEAST_VALUES_PER_JOB)
     cuts = np.searchsorted(splits, np.arange(1, jobs) * items // max(jobs, 1)).tolist()
-    on_all_cores(lambda share: run(*share), list(itertools.pairwise([0, *cuts, rows])))
+    return list(itertools.pairwise([0, *cuts, rows]))
+
+
+def share_rows(run: Callable[[int, int], object], splits: NDArray[np.int64], width: int) -> None:
+    """Call ``run(first row, end row)`` on all cores."""
+    most = cores * _JOBS_PER_CORE if (cores := core_count()) > 1 else 1
+    on_all_cores(lambda share: run(*share), row_shares(splits, width, most))
 
 
 def share_values(run: Callable[[slice], object], size: int) -> None:

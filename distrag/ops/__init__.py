@@ -1,7 +1,21 @@
 """Functions that take in-memory or lazy arguments."""
 
 from distrag.ops.choosing import where
+from distrag.ops.decomposition import PCA, pca
 from distrag.ops.matching import align, compare_keys, take
 from distrag.ops.stacking import concatenate, merge, stack, unstack
+from distrag.ops.traces import trace
 
-__all__ = ["align", "compare_keys", "concatenate", "merge", "stack", "take", "unstack", "where"]
+__all__ = [
+    "PCA",
+    "align",
+    "compare_keys",
+    "concatenate",
+    "merge",
+    "pca",
+    "stack",
+    "take",
+    "trace",
+    "unstack",
+    "where",
+]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distrag.arrays import Chunk, Dense, KeyReport
+from distrag.arrays import CSR, Chunk, Dense, KeyReport
 from distrag.arrays import join as join_chunks
 from distrag.arrays.indices import checked_scalar, one_of
 from distrag.arrays.methods import Hooks
@@ -64,6 +64,8 @@ def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any
             raise TypeError("Expected ragged or lazy indices into a plain array. Use its own take.")
         return source.take(indices, **options)  # type: ignore[attr-defined]
     schema = indices._schema
+    if indices._is_sparse or isinstance(source, CSR):
+        raise TypeError("Expected no sparse matrix beside ragged or lazy indices. Use m[rows].")
     if schema.dtype.kind not in "iu" or schema.dense_shape:
         raise TypeError(f"Expected integer indices with no dense axes, got {indices!r}.")
     table = source if isinstance(source, Chunk) else Dense(source)

@@ -9,13 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distrag.arrays import ArrayOfRagged, Chunk, Ragged, RaggedShape, Schema
+from distrag.arrays import CSR, ArrayOfRagged, Chunk, Ragged, RaggedShape, Schema, join
 from distrag.arrays.array_of_ragged import as_chunk
 from distrag.arrays.indices import axis_between, checked_axis, first_true, integers, one_of
 from distrag.arrays.methods.hooks import run
 from distrag.arrays.steps import Effect, Step, picking, stacking
 from distrag.device import to_host
-from distrag.graph import Collection, RaggedCollection, from_ragged, regroup
+from distrag.graph import (
+    Collection,
+    CSRCollection,
+    RaggedCollection,
+    from_csr,
+    from_ragged,
+    regroup,
+)
 from distrag.graph.collection import collection_of
 
 
@@ -26,7 +33,8 @@ def concatenate(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool
     ----------
     sources
         `Ragged` arrays or collections, `RaggedShape`s, or an `ArrayOfRagged`. They must agree in
-        their axes and type, and in memory in their device.
+        their axes and type, and in memory in their device. Sparse matrices are joined by rows, and
+        need the same columns.
     axis
         0 puts the rows one after another; all sources need the same `row_attrs`. 1 joins row i of
         every source, and a dense axis joins channels; both keep the first source's attributes.
@@ -63,6 +71,8 @@ def merge(sources: Iterable[Any], merge_map: ArrayLike, *, return_merge_map: boo
     The map has an entry for every row of every source. The option is that of `concatenate`.
     """
     given = _viewed(_listed(sources))
+    if any(getattr(source, "_is_sparse", False) for source in given):
+        raise TypeError("Expected ragged sources. For sparse matrices, use concatenate and take.")
     codes = to_host(integers(merge_map, "merge_map"))
     if isinstance(given, ArrayOfRagged):
         sizes = to_host(given.meta_row_splits(0))
@@ -130,7 +140,7 @@ def unstack(source: Any, *, axis: int = 0, align: str = "left") -> list[Any]:
 
 
 def _listed(sources: Iterable[Any]) -> Any:
-    if isinstance(sources, Ragged | Collection):
+    if isinstance(sources, Chunk | Collection):
         raise TypeError(f"Expected a list of sources, got one {type(sources).__name__}.")
     return sources if isinstance(sources, ArrayOfRagged) else list(sources)
 
@@ -147,7 +157,9 @@ def _viewed(sources: Any) -> Any:
 
 def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: bool) -> Any:
     given = _listed(sources)
-    if isinstance(first := next(iter(given), None), Ragged | Collection):
+    if isinstance(first := next(iter(given), None), CSR | CSRCollection):
+        return _stack_matrices(list(given), axis, with_map or new_axis)
+    if isinstance(first, Ragged | Collection):
         axis = checked_axis(axis, first.ndim + new_axis)
         if axis > first._schema.ragged_axes and not with_map:
             _require_alike(list(given), but_axis=None if new_axis else axis)
@@ -170,6 +182,26 @@ def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: boo
     lazy = [source if isinstance(source, Collection) else from_ragged(source) for source in given]
     plans = [(source._as_one_row() if new_axis else source)._plan for source in lazy]
     return collection_of(regroup.concatenate(plans))
+
+
+def _stack_matrices(sources: list[Any], axis: int, has_other_options: bool) -> Any:
+    if checked_axis(axis, 2) or has_other_options:
+        raise ValueError(
+            "Expected sparse matrices to be joined by rows, with concatenate and no options. To "
+            "join them by columns, use concatenate([a.T, b.T]).T."
+        )
+    for index, source in enumerate(sources):
+        if not isinstance(source, CSR | CSRCollection):
+            raise TypeError(
+                f"Expected only sparse matrices, but source {index} is {type(source).__name__}."
+            )
+        names = {"here": "source 0", "there": f"source {index}"}
+        sources[0]._schema.require(source._schema, **names)
+        sources[0]._schema.col_attrs.require(source._schema.col_attrs, **names)
+    if not any(source._is_lazy for source in sources):
+        return join(sources)
+    lazy = [source if source._is_lazy else from_csr(source) for source in sources]
+    return collection_of(regroup.concatenate([source._plan for source in lazy]))
 
 
 def _as_given(result: Chunk, sources: ArrayOfRagged) -> Any:

@@ -5,7 +5,13 @@ from distrag.store.errors import ClampingWarning, ConflictError, CorruptStoreErr
 from distrag.store.folder import Folder
 from distrag.store.locations import folder_at
 from distrag.store.manifest import Manifest, Part
-from distrag.store.partition import Depth, read_partition, read_row_splits
+from distrag.store.partition import (
+    Depth,
+    col_attrs_in,
+    read_partition,
+    read_row_splits,
+    write_partition,
+)
 from distrag.store.versions import open_version
 from distrag.store.write import Write
 
@@ -19,8 +25,10 @@ __all__ = [
     "Manifest",
     "Part",
     "Write",
+    "col_attrs_in",
     "folder_at",
     "open_version",
     "read_partition",
     "read_row_splits",
+    "write_partition",
 ]

@@ -12,6 +12,7 @@ import numpy as np
 from distrag.arrays import FixedRange, KaldiCodec, Schema
 from distrag.arrays.chunk import checked_dtype
 from distrag.arrays.schema import named_dtype
+from distrag.kernels.csr import index_type
 from distrag.store import codecs
 from distrag.store.codecs import Codec
 from distrag.store.errors import NewerFormatError
@@ -37,11 +38,15 @@ class Part:
     code_splits: StoredArray | None = None
     """Where the codes of each innermost list start, if there is not one code for each value."""
     clamped: int = 0
+    indices: StoredArray | None = None
+    columns: int | None = None
+    """The schema's, for a sparse matrix."""
 
     def to_json(self) -> dict[str, Any]:
         """Return the part's entry in a manifest or a receipt."""
         splits = {f"row_splits_{axis}": layer for axis, layer in enumerate(self.row_splits, 1)}
-        arrays = {"values": self.values, **splits, "code_splits": self.code_splits}
+        arrays = {"values": self.values, "indices": self.indices, **splits}
+        arrays["code_splits"] = self.code_splits
         return {
             "sizes": self.sizes,
             "codec": codecs.to_json(self.codec),
@@ -62,6 +67,9 @@ class Part:
         if isinstance(codec, KaldiCodec):
             dtype, shape = np.dtype(np.uint8), (_count(arrays["values"]["shape"][0]),)
             code_splits = _array(arrays["code_splits"], "int64", (sizes[-2] + 1,))
+        indices = None
+        if schema.columns is not None:
+            indices = _array(arrays["indices"], index_type(schema.columns).name, sizes[1:])
         return cls(
             sizes,
             _array(arrays["values"], dtype.name, shape),
@@ -76,6 +84,8 @@ class Part:
             codec,
             code_splits,
             _count(entry.get("clamped", 0)),
+            indices,
+            schema.columns,
         )
 
 
@@ -89,6 +99,7 @@ class Manifest:
     mode: str
     schema: Schema
     parts: tuple[Part, ...]
+    col_attrs: Mapping[str, StoredArray]
 
     def to_json(self) -> dict[str, Any]:
         """Return the manifest's content."""
@@ -98,7 +109,7 @@ class Manifest:
             "write": self.write,
             "mode": self.mode,
             "schema": schema_to_json(self.schema),
-            "col_attrs": {},
+            "col_attrs": {name: asdict(array) for name, array in self.col_attrs.items()},
             "parts": [part.to_json() for part in self.parts],
         }
 
@@ -107,11 +118,15 @@ class Manifest:
         """Parse a manifest's content. Malformed content raises what indexing it raises."""
         if content["format"] != FORMAT_VERSION:
             raise NewerFormatError(f"format version {content['format']}")
-        if content["col_attrs"]:
-            raise NewerFormatError("column attributes")
         schema = _schema_from_json(content["schema"])
+        if content["col_attrs"] and schema.columns is None:
+            raise NewerFormatError(f"column attributes for the kind {schema.kind!r}")
         parts = tuple(Part.from_json(entry, schema) for entry in content["parts"])
-        return cls(content["version"], content["write"], content["mode"], schema, parts)
+        col_attrs = {
+            name: _array(entry, _attr_type(entry["dtype"]), (schema.columns or 0,))
+            for name, entry in content["col_attrs"].items()
+        }
+        return cls(content["version"], content["write"], content["mode"], schema, parts, col_attrs)
 
 
 def schema_to_json(schema: Schema) -> dict[str, Any]:
@@ -122,7 +137,7 @@ def schema_to_json(schema: Schema) -> dict[str, Any]:
         "ragged_axes": schema.ragged_axes,
         "dense_shape": schema.dense_shape,
         "row_attrs": dict(schema.row_attrs),
-    }
+    } | ({} if schema.columns is None else {"columns": schema.columns})
 
 
 def _schema_from_json(content: Any) -> Schema:
@@ -130,14 +145,24 @@ def _schema_from_json(content: Any) -> Schema:
         checked_dtype(np.dtype(content["dtype"])),
         _count(content["ragged_axes"], most=_MOST_RAGGED_AXES),
         tuple(map(_count, content["dense_shape"])),
-        tuple(sorted(content["row_attrs"].items())),
+        tuple(sorted((name, _attr_type(dtype)) for name, dtype in content["row_attrs"].items())),
+        _count(content["columns"]) if content["kind"] == "csr" else None,
     )
     if content["kind"] != schema.kind:
         raise NewerFormatError(f"the kind {content['kind']!r}")
-    for _, dtype in schema.row_attrs:
-        if named_dtype(dtype).kind not in "biufUMm":
-            raise ValueError(f"an attribute of type {dtype}")
+    is_matrix = (schema.ragged_axes, schema.dense_shape) == (
+        1,
+        (),
+    ) and schema.dtype.char not in "eFD"
+    if schema.columns is not None and not is_matrix:
+        raise ValueError(f"a sparse matrix with {schema}")
     return schema
+
+
+def _attr_type(name: str) -> str:
+    if named_dtype(name).kind not in "biufUMm":
+        raise ValueError(f"an attribute of type {name}")
+    return name
 
 
 def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import enum
+import functools
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec, assemble
+from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.sparse import SparseChunk, assemble_sparse
 from distrag.device import Array, Device, to_device, to_host
+from distrag.kernels.csr import Matrix
 from distrag.kernels.gather import Runs
 from distrag.store import documents
 from distrag.store.codecs import ZSTD, Codec
@@ -35,14 +39,29 @@ def write_partition(folder: Folder, group: str, chunk: Chunk, codec: Codec) -> P
         chunk.ragged_shape.sizes,
         write("values", codes.values),
         tuple(write(f"row_splits_{axis}", to_host(layer)) for axis, layer in enumerate(layers, 1)),
-        # Attributes are numbered, since their names are the user's text and no safe file names.
-        {
-            name: write_array(folder, f"{group}/row_attr_{number}", attr)
-            for number, (name, attr) in enumerate(sorted(chunk.row_attrs.items()))
-        },
+        _write_attrs(folder, f"{group}/row_attr", chunk.row_attrs),
         codec,
         write("code_splits", to_host(codes.ragged_shape.layers[-1])) if has_code_splits else None,
         clamped,
+        write("indices", chunk._indices) if isinstance(chunk, SparseChunk) else None,
+        chunk.schema.columns,
+    )
+
+
+def write_col_attrs(folder: Folder, group: str, attrs: ColAttrs) -> dict[str, StoredArray]:
+    """Write the attributes, if there are any, to a new group."""
+    if attrs:
+        folder.write(f"{group}/{documents.METADATA}", documents.canonical(documents.group()))
+    return _write_attrs(folder, f"{group}/col_attr", attrs)
+
+
+def col_attrs_in(folder: Folder, arrays: Mapping[str, StoredArray]) -> ColAttrs:
+    """Return attributes that are read when they are looked up."""
+    return ColAttrs(
+        {
+            name: functools.partial(read_array, folder, a, 0, a.shape[0])
+            for name, a in arrays.items()
+        }
     )
 
 
@@ -82,12 +101,28 @@ def read_partition(
         return assemble(np.empty((count, 0), bool), layers, attrs)
     if part.code_splits is not None:
         layers[-1], items = _read_lists(folder, part.code_splits, part.values.shape[0], lists)
-    return assemble(read(part.values, device), [to_device(s, device) for s in layers], attrs)
+    values, layers = read(part.values, device), [to_device(splits, device) for splits in layers]
+    if part.indices is None or part.columns is None:
+        return assemble(values, layers, attrs)
+    indices = read(part.indices, device)  # kernels trust these too
+    if len(indices) and int(indices.view(f"u{indices.itemsize}").max()) >= part.columns:
+        raise folder.damaged(part.indices.shard_key, f"has a column beyond the {part.columns}")
+    return assemble_sparse(Matrix(values, indices, layers[0], part.columns), attrs)  # type: ignore[no-any-return]
 
 
 def read_row_splits(folder: Folder, part: Part, rows: range) -> NDArray[np.int64]:
     """Read the outermost splits of some consecutive rows."""
     return _read_lists(folder, part.row_splits[0], part.sizes[1], rows)[0]
+
+
+def _write_attrs(
+    folder: Folder, prefix: str, attrs: Mapping[str, NDArray[Any]]
+) -> dict[str, StoredArray]:
+    # They are numbered, since their names are the user's text and no safe file names.
+    return {
+        name: write_array(folder, f"{prefix}_{number}", attrs[name])
+        for number, name in enumerate(sorted(attrs))
+    }
 
 
 def _read_lists(

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from distrag.arrays import Chunk, LossyCodec, Schema
+from distrag.arrays.col_attrs import ColAttrs
 from distrag.store import codecs, documents
 from distrag.store.codecs import Codec
 from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folder import TEMPORARY_PREFIX, Folder, random_id
 from distrag.store.manifest import FORMAT_VERSION, Manifest, Part, schema_to_json
-from distrag.store.partition import write_partition
+from distrag.store.partition import col_attrs_in, write_col_attrs, write_partition
+from distrag.store.stored_array import StoredArray
 from distrag.store.versions import ROOT, is_store, latest_version, read_manifest, version_node
 
 CREATE, REPLACE, APPEND = "w-", "w", "a"
@@ -31,6 +33,7 @@ class Write:
     codec: Codec
     base_version: int
     """The latest version when the write began; 0 for none."""
+    col_attrs: Mapping[str, StoredArray] = field(default_factory=dict)
 
     @classmethod
     def begin(
@@ -50,8 +53,8 @@ class Write:
             )
         schema = codecs.stored_schema(codec, schema)
         _claim(folder)
-        write = cls(folder, random_id(), mode, schema, codec, latest_version(folder))
-        write._check_base()
+        write = cls(folder, random_id(), mode, schema.for_tasks, codec, latest_version(folder))
+        write._check_base(schema.col_attrs)
         record = {
             "format": FORMAT_VERSION,
             "token": token,
@@ -65,7 +68,10 @@ class Write:
         folder.replace(
             f"{write._record}/{documents.METADATA}", documents.canonical(documents.sealed(record))
         )
-        return write
+        if write._extends_base:
+            return replace(write, col_attrs=read_manifest(folder, write.base_version).col_attrs)
+        group = f"parts/{write.id}-columns"
+        return replace(write, col_attrs=write_col_attrs(folder, group, schema.col_attrs))
 
     def add(self, index: int, chunk: Chunk) -> Part | None:
         """Write partition `index` and leave its receipt. An empty one is left out."""
@@ -96,13 +102,15 @@ class Write:
         earlier = read_manifest(self.folder, version).parts if self._extends_base else ()
         while True:
             version += 1
-            manifest = Manifest(version, self.id, self.mode, self.schema, earlier + added)
+            manifest = Manifest(
+                version, self.id, self.mode, self.schema, earlier + added, self.col_attrs
+            )
             if self._publish(version_node(version), manifest.to_json()):
                 break
             manifest = read_manifest(self.folder, version)
             if manifest.write == self.id:
                 break
-            if not (self.mode == manifest.mode == APPEND and self.schema == manifest.schema):
+            if not self._can_follow(manifest):
                 raise ConflictError(
                     f"Another writer published version {version} of {self.folder} while this "
                     "write ran, so nothing of this one was published. Look at that version, and "
@@ -120,15 +128,30 @@ class Write:
     def _extends_base(self) -> bool:
         return self.mode == APPEND and self.base_version > 0
 
-    def _check_base(self) -> None:
+    def _can_follow(self, other: Manifest) -> bool:
+        if not (self.mode == other.mode == APPEND and self.schema == other.schema):
+            return False
+        mine, theirs = (col_attrs_in(self.folder, write.col_attrs) for write in (self, other))
+        try:
+            mine.require(theirs, here="this write", there="the other")
+        except ValueError:
+            return False
+        return True
+
+    def _check_base(self, col_attrs: ColAttrs) -> None:
         if self._extends_base:
-            schema = read_manifest(self.folder, self.base_version).schema
+            base = read_manifest(self.folder, self.base_version)
+            schema, names = (
+                base.schema,
+                {"here": f"the store {self.folder}", "there": "the appended data"},
+            )
             if isinstance(self.codec, LossyCodec) and schema.dtype != self.schema.dtype:
                 raise ValueError(
                     f"Expected no lossy codec in an append to {self.folder}, which holds "
                     f"{schema.dtype}, since such codecs give {self.schema.dtype}."
                 )
-            schema.require(self.schema, here=f"the store {self.folder}", there="the appended data")
+            schema.require(self.schema, **names)
+            col_attrs_in(self.folder, base.col_attrs).require(col_attrs, **names)
         elif self.base_version and self.mode == CREATE:
             raise FileExistsError(
                 f"The store {self.folder} exists already. Pass mode='w' to replace its rows with "

@@ -1,6 +1,5 @@
 """What lazy operations read, compute and hold."""
 
-import collections
 import functools
 import operator
 
@@ -21,24 +20,6 @@ R = keyed(0, 400, frame=(4,), longest=200).with_row_attrs(speaker=np.arange(400)
 def x(device, monkeypatch):
     monkeypatch.setattr(stored_array, "CHUNK_BYTES", 1024)
     return dr.from_ragged(R, npartitions=4).to_zarr("x.zarr")
-
-
-@pytest.fixture
-def read(monkeypatch):
-    """Count the bytes read from each kind of array."""
-    sizes, original = [], stored_array.Shard._fetch
-
-    def counted(shard, chunks, targets, checksums):
-        original(shard, chunks, targets, checksums)
-        sizes.append((shard._key.split("/")[2].rstrip("_0123456789"), sum(map(len, targets))))
-
-    def bytes_read(work):
-        sizes.clear()
-        work()
-        return sum((collections.Counter({kind: n}) for kind, n in sizes), collections.Counter())
-
-    monkeypatch.setattr(stored_array.Shard, "_fetch", counted)
-    return bytes_read
 
 
 def test_building_a_graph_computes_nothing(x, read):

@@ -93,7 +93,7 @@ class KaldiCodec(LossyCodec):
         return codes._apply(Effect.ROWWISE, self._decode, frame_shape=frame_shape)
 
     def _decoded_schema(self, schema: Schema) -> Schema:
-        if not schema.ragged_axes or 0 in schema.dense_shape:
+        if schema.kind != "ragged" or 0 in schema.dense_shape:
             raise ValueError(
                 "Expected ragged rows with channels, each of which KaldiCodec takes as a matrix, "
                 f"got the shape {describe_shape(schema.shape(None))}. Use FixedRange."

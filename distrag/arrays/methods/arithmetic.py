@@ -29,8 +29,8 @@ class Arithmetic(Hooks, NDArrayOperatorsMixin):
         """Hold the values between two operands, either of which may be None."""
         if out is not None:
             raise TypeError("Expected out=None, since clip makes a new array.")
-        raised = self if min is None else elementwise(np.maximum, (self, min))
-        return raised if max is None else elementwise(np.minimum, (raised, max))
+        raised = self if min is None else self._call(np.maximum, (self, min))
+        return raised if max is None else raised._call(np.minimum, (raised, max))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if options or method != "__call__" or (ufunc.signature and ufunc is not np.matmul):
@@ -38,9 +38,13 @@ class Arithmetic(Hooks, NDArrayOperatorsMixin):
                 f"Expected a plain call of an element-wise ufunc, got {ufunc.__name__}.{method} "
                 f"with the options {list(options)}. Reductions are methods, such as sum."
             )
-        if ufunc is np.matmul:
-            return _matmul(*_operands(inputs))
-        return elementwise(ufunc, inputs)
+        return self._call(ufunc, inputs)
+
+    def _call(self, ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
+        for operand in inputs:
+            if isinstance(operand, Arithmetic) and operand._is_sparse:
+                return operand._call(ufunc, inputs)
+        return _matmul(*_operands(inputs)) if ufunc is np.matmul else elementwise(ufunc, inputs)
 
     def __bool__(self) -> NoReturn:
         raise ValueError("An array of rows is neither true nor false. Use len(), any() or all().")
@@ -71,10 +75,13 @@ def elementwise(ufunc: Any, inputs: Sequence[Any]) -> Any:
 
 def _operands(inputs: Sequence[Any]) -> list[Any]:
     is_lazy = any(isinstance(operand, Hooks) and operand._is_lazy for operand in inputs)
-    return [_operand(operand, is_lazy) for operand in inputs]
+    return [as_operand(operand, is_lazy) for operand in inputs]
 
 
-def _operand(value: Any, is_lazy: bool) -> Any:
+def as_operand(value: Any, is_lazy: bool) -> Any:
+    """Return rows, a scalar or an array. A Dask array stays one if the operation is lazy."""
+    if isinstance(value, Hooks) and value._is_sparse:
+        raise TypeError(f"Expected ragged or dense operands, got {value!r}. Use its toarray().")
     if isinstance(value, Hooks | int | float | complex):
         return value
     if is_lazy and hasattr(value, "__dask_graph__"):

@@ -16,11 +16,12 @@ from distrag.arrays.steps import Effect, Fold, Step
 
 
 class Hooks:
-    """What `Ragged` does at once, and a collection plans."""
+    """What `Ragged` and `CSR` do at once, and a collection plans."""
 
     __slots__ = ()
 
     _is_lazy: ClassVar[bool]
+    _is_sparse: ClassVar[bool] = False
 
     @property
     @abstractmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,7 @@ class Indexing(Hooks):
         if isinstance(index, Hooks):
             return self._index_by_rows(index)
         if not hasattr(index, "__dask_graph__"):
-            index = _index_array(index)
+            index = index_array(index)
         if getattr(index, "dtype", None) == np.bool_ and is_array(index):
             if index.shape != (rows := self._count_rows(),):
                 raise IndexError(f"Expected a mask of {rows} rows, got the shape {index.shape}.")
@@ -69,7 +68,7 @@ class Indexing(Hooks):
         fill_value
             What fills such a row if it is dense.
         """
-        if isinstance(indices, Chunk):
+        if isinstance(indices, Chunk) and indices.schema.columns is None:
             index = indices._like(integers(indices.values, "indices"))
         else:
             index = Dense(integers(indices, "indices"))
@@ -79,11 +78,8 @@ class Indexing(Hooks):
 
     def select(self, keys: ArrayLike, *, by: str = "key") -> Any:
         """Return the row of each key, in the order given. Each must occur once in the attribute."""
-        wanted = to_host(list(keys) if isinstance(keys, Set | Iterator) else keys)
-        if wanted.ndim != 1:
-            raise ValueError(f"Expected a list of keys, got {keys!r:.200}.")
-        wanted = np.array(wanted.tolist()) if wanted.dtype.kind in "OT" else wanted
-        return self.take(find_keys(self.row_attrs[self._require_attr(by)], wanted, by))
+        attr = self.row_attrs[self._require_attr(by)]
+        return self.take(find_keys(attr, keys, f"row_attrs[{by!r}]"))
 
     def sample(
         self,
@@ -109,6 +105,8 @@ class Indexing(Hooks):
 
     def _index_by_rows(self, index: Hooks) -> Any:
         mine, theirs = self._schema, index._schema
+        if index._is_sparse:
+            raise IndexError(f"Expected a mask or an index that is not sparse, got {index!r}.")
         is_mask = theirs.dtype == np.bool_
         if not theirs.ragged_axes:
             if not is_mask or theirs.dense_shape:
@@ -129,7 +127,7 @@ class Indexing(Hooks):
         return self._apply(effect, picking.filter_items if is_mask else picking.take_within, index)
 
     def _index_axes(self, index: tuple[Any, ...]) -> Any:
-        rows, *inner = _one_entry_per_axis(index, len(self.shape))
+        rows, *inner = one_entry_per_axis(index, len(self.shape))
         if rows is None:
             result = self[tuple(inner)]
             return result._as_one_row() if isinstance(result, Hooks) else result[None]
@@ -149,20 +147,22 @@ class Indexing(Hooks):
         result = self
         if is_integer(rows):
             result = self._slice(slice(at := row_position(rows, self._count_rows()), at + 1))
-        elif not _is_all(rows):
+        elif not is_all(rows):
             result = self[rows]
-        if not all(map(_is_all, channels)):
+        if not all(map(is_all, channels)):
             result = result._apply(Effect.VALUES, picking.index_channels, index=channels)
-        if not all(map(_is_all, lists)):
+        if not all(map(is_all, lists)):
             result = result._apply(Effect.LISTS, picking.index_lists, index=lists)
         return result[0] if is_integer(rows) else result
 
 
-def _is_all(entry: Any) -> bool:
+def is_all(entry: Any) -> bool:
+    """Tell whether an entry of an index is ``:``."""
     return isinstance(entry, slice) and entry == _ALL
 
 
-def _index_array(index: Any) -> Any:
+def index_array(index: Any) -> Any:
+    """Return an array of integers or booleans."""
     array = index if is_array(index) else np.asarray(index)
     if not array.ndim or (array.size and array.dtype.kind not in "biu"):
         raise TypeError(
@@ -172,7 +172,7 @@ def _index_array(index: Any) -> Any:
     return array if array.size or array.dtype.kind == "b" else array.astype(np.int64)
 
 
-def _one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
+def one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
     """Spell out ``...``, and make the entries after the first plain values on the host."""
     gaps = [at for at, entry in enumerate(index) if entry is ...] or [len(index)]
     named = sum(entry is not None and entry is not ... for entry in index)
@@ -187,7 +187,7 @@ def _one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
             return entry
         if is_integer(entry):
             return int(entry)
-        if hasattr(entry, "__dask_graph__") or np.ndim(array := _index_array(entry)) != 1:
+        if hasattr(entry, "__dask_graph__") or np.ndim(array := index_array(entry)) != 1:
             raise IndexError(f"Expected a 1-D array in memory as an index, got {entry!r:.200}.")
         return to_host(array).copy()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import Any, TypeAlias
 
 from numpy.typing import DTypeLike
@@ -15,8 +16,8 @@ from distrag.arrays.steps.statistics import statistic
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 
-class Reductions(Hooks):
-    """NumPy's reductions. A ragged axis is reduced together with the ragged axes inside it.
+class Statistics(Hooks):
+    """NumPy's reductions, which all kinds of rows have.
 
     `initial` takes part in every result. `out` must be None; ``np.sum(x)`` passes it.
     """
@@ -89,6 +90,35 @@ class Reductions(Hooks):
         """Return the maximum. That of nothing is minus infinity, or the type's lowest value."""
         return self._reduce("max", axis, keepdims, out, initial=initial)
 
+    def any(
+        self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
+    ) -> Any:
+        """Tell whether any value is not zero."""
+        return self._reduce("any", axis, keepdims, out, initial=initial)
+
+    def all(
+        self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
+    ) -> Any:
+        """Tell whether no value is zero."""
+        return self._reduce("all", axis, keepdims, out, initial=initial)
+
+    @abstractmethod
+    def _reduction(self, name: str, axis: Axes, keepdims: bool, **options: Any) -> Reduction: ...
+
+    def _reduce(self, name: str, axis: Axes, keepdims: bool, out: None, **options: Any) -> Any:
+        if out is not None:
+            raise TypeError(f"Expected out=None, since {name} makes a new array.")
+        reduction = self._reduction(name, axis, keepdims, **options)
+        if 0 in reduction.axes:
+            return self._finish(self._fold(reduction), reduction.finish)
+        return self._apply(Effect.SUMMARY, reduction)
+
+
+class Reductions(Statistics):
+    """Those of ragged and dense rows. A ragged axis is reduced with the ragged axes inside it."""
+
+    __slots__ = ()
+
     def argmin(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
@@ -105,18 +135,6 @@ class Reductions(Hooks):
         """Return the logarithm of the sum of exponentials. That of nothing is minus infinity."""
         return self._reduce("logsumexp", axis, keepdims, None, initial=initial)
 
-    def any(
-        self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
-    ) -> Any:
-        """Tell whether any value is not zero."""
-        return self._reduce("any", axis, keepdims, out, initial=initial)
-
-    def all(
-        self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
-    ) -> Any:
-        """Tell whether no value is zero."""
-        return self._reduce("all", axis, keepdims, out, initial=initial)
-
     def groupby(self, name: str) -> GroupBy:
         """Return the statistics of the rows that share a value of ``row_attrs[name]``.
 
@@ -130,13 +148,8 @@ class Reductions(Hooks):
         """
         return GroupBy(self, name)
 
-    def _reduce(self, name: str, axis: Axes, keepdims: bool, out: None, **options: Any) -> Any:
-        if out is not None:
-            raise TypeError(f"Expected out=None, since {name} makes a new array.")
-        reduction = Reduction.of(statistic(name, self.dtype, **options), self.shape, axis, keepdims)
-        if 0 in reduction.axes:
-            return self._finish(self._fold(reduction), reduction.finish)
-        return self._apply(Effect.SUMMARY, reduction)
+    def _reduction(self, name: str, axis: Axes, keepdims: bool, **options: Any) -> Reduction:
+        return Reduction.of(statistic(name, self.dtype, **options), self.shape, axis, keepdims)
 
 
 class GroupBy:

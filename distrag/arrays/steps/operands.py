@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import numpy as np
 
 from distrag.arrays.chunk import Chunk
 from distrag.arrays.indices import first_true
 from distrag.arrays.naming import list_name
-from distrag.device import Array, device_of, to_device
+from distrag.device import Array, Device, device_of, memory_bytes, to_device
 
 
 def beside(chunk: Chunk, array: Array) -> Array:
@@ -51,4 +54,16 @@ def require_real(chunk: Any, operation: str) -> None:
     if chunk.dtype.kind == "c":
         raise TypeError(
             f"Expected real values for {operation}, got {chunk.dtype}. Take their magnitudes first."
+        )
+
+
+def require_room(
+    shape: tuple[int, ...], dtype: np.dtype[Any], device: Device, what: str = "A dense result"
+) -> None:
+    """Refuse an array that is larger than all the memory of the host, or of the current GPU."""
+    size, memory = math.prod(shape) * dtype.itemsize, memory_bytes(device)
+    if size > memory:
+        raise MemoryError(
+            f"{what} of the shape {shape} and the type {dtype} would take {size / 2**30:,.1f} GiB, "
+            f"and the {'GPU' if device == 'cuda' else 'host'} has {memory / 2**30:,.1f} GiB."
         )

@@ -21,17 +21,18 @@ def take(source: Chunk, index: Chunk, *, allow_fill: bool, fill_value: Any = 0) 
     lists = Runs.of_lists(source.ragged_shape.layers[0], rows) if source.ragged_axes else None
     if lists is None or lists.lacks_lists:
         rows, lists = row_positions(rows, len(source), allow_fill=allow_fill), None
-    if lists is not None:
-        values, below = source._items(1, lists)
-        layers = [lists.splits, *below]
-    elif allow_fill and not source.ragged_axes:
-        values, layers = xp.full((len(rows), *source.shape[1:]), fill_value, source.dtype), []
+    shape, attrs = source.ragged_shape, {} if index.ragged_axes else source._attrs_of(rows)
+    if allow_fill and not source.ragged_axes:
+        values = xp.full((len(rows), *source.shape[1:]), fill_value, source.dtype)
         values[rows >= 0] = Runs.single(rows[rows >= 0]).gather(source.values)
+        taken = assemble(values, [], attrs)
     else:
-        values, layers = source._items(0, Runs.single(rows))
-    if index.ragged_axes:
-        return index._like(values, [*index.ragged_shape.to(source.device).layers, *layers])
-    return assemble(values, layers, source._attrs_of(rows))
+        below, items = shape._below(1, lists) if lists else shape._below(0, Runs.single(rows))
+        taken = source._gathered(items, [lists.splits, *below] if lists else below, attrs)
+    if not index.ragged_axes:
+        return taken
+    outer = index.ragged_shape.to(source.device).layers
+    return index._like(taken.values, [*outer, *taken.ragged_shape.layers])
 
 
 def look_up(index: Chunk, table: tuple[Chunk], **options: Any) -> Chunk:

@@ -63,7 +63,7 @@ class Reduction:
         """Merge states on the host."""
         if isinstance(self.statistic, Position):
             states = tuple(sorted(states, key=lambda state: not state[-1].any()))
-        return self.statistic.merge(_stacked(states), np.array([0, len(states)]))
+        return self.statistic.merge(stacked(states), np.array([0, len(states)]))
 
     def finish(self, state: State) -> Array:
         """Return the result over all rows."""
@@ -93,7 +93,7 @@ class Groups:
 
     def merge(self, *states: State) -> State:
         """Merge states on the host."""
-        return self._grouped(*_stacked(states))
+        return self._grouped(*stacked(states))
 
     def finish(self, state: State, name: str, dtype: Any = None, ddof: float = 0) -> Array:
         """Return the keys, or one statistic of each group."""
@@ -107,12 +107,7 @@ class Groups:
         return results.reshape(len(keys), *self.channels)
 
     def _grouped(self, keys: NDArray[Any], *members: Array) -> State:
-        distinct, sizes = np.unique(keys, return_counts=True)
-        order, splits = (
-            to_device(array, device_of(members[0]))
-            for array in (np.argsort(keys, kind="stable"), lengths_to_splits(sizes))
-        )
-        rows, sums, *moments = (member[order] for member in members)
+        distinct, (rows, sums, *moments), splits = grouped(keys, *members)
         merged = statistic("var", self.dtype).merge(tuple(moments), splits)
         return distinct, segments.total(rows, splits), segments.total(sums, splits), *merged
 
@@ -134,5 +129,16 @@ def _dense_axes_left(
     return tuple(sizes[a] for a in range(outermost, len(sizes)) if keepdims or a not in axes)
 
 
-def _stacked(states: tuple[State, ...]) -> State:
+def stacked(states: tuple[State, ...]) -> State:
+    """Put states on the host one after another."""
     return tuple(np.concatenate(parts) for parts in zip(*states, strict=True))
+
+
+def grouped(keys: NDArray[Any], *members: Array) -> tuple[NDArray[Any], State, Array]:
+    """Return the distinct keys, the members in their order, and the splits between them."""
+    distinct, sizes = np.unique(keys, return_counts=True)
+    order, splits = (
+        to_device(array, device_of(members[0]))
+        for array in (np.argsort(keys, kind="stable"), lengths_to_splits(sizes))
+    )
+    return distinct, tuple(member[order] for member in members), splits

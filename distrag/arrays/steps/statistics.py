@@ -126,17 +126,22 @@ class Spread(Statistic):
 class Extreme(Statistic):
     """The maximum or the minimum. Those of truth values are `any` and `all`."""
 
+    @property
+    def seeks_largest(self) -> bool:
+        """Whether it is a maximum."""
+        return self.name in ("max", "any")
+
     def start(self, frames: Array, splits: Array) -> State:
         """Return the extremes."""
         frames = frames.astype(self.dtype, copy=False)
-        return (segments.extreme(frames, splits, largest=self.name in ("max", "any")),)
+        return (segments.extreme(frames, splits, largest=self.seeks_largest),)
 
     def finish(self, state: State) -> Array:
         """Let the initial value take part."""
         if self.initial is None:
             return state[0]
         xp = namespace(state[0])
-        return (xp.maximum if self.name in ("max", "any") else xp.minimum)(state[0], self.initial)
+        return (xp.maximum if self.seeks_largest else xp.minimum)(state[0], self.initial)
 
 
 class Position(Statistic):

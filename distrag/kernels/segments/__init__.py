@@ -29,6 +29,11 @@ def total(frames: Array, splits: Array, dtype: DTypeLike | None = None) -> Array
     return _restored(sums, result)
 
 
+def total_of_squares(frames: Array, splits: Array) -> Array:
+    """Return the sums of the squares of real values, in float64."""
+    return _reduce("Squares", _plain(frames), splits, _FLOAT64, _FLOAT64)[0]
+
+
 def cumsum(frames: Array, splits: Array) -> Array:
     """Return the running sums, which are kept in their accumulator and then rounded."""
     result = frames.dtype if frames.dtype.kind in "fc" else accumulator_for(frames.dtype)

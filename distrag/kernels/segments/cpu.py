@@ -38,6 +38,8 @@ def reduce(
         about = None if origins is None else origins[first:end]
         if operation == "Sum":
             _sum(*rows, np.empty(frames.shape[1], accumulator), *results)
+        elif operation == "Squares":
+            _squares(*rows, *results)
         elif operation == "Moments":
             _moments(*rows, about, *results)
         elif operation == "LogSumExp":
@@ -85,6 +87,22 @@ def _sum(frames: NDArray[Any], splits: _Splits, sums: NDArray[Any], out: NDArray
                 sums[c] += sums.dtype.type(frames[i, c])
         for c in range(channels):
             out[row, c] = sums[c]
+
+
+@_summing
+def _squares(frames: NDArray[Any], splits: _Splits, out: NDArray[np.float64]) -> None:
+    channels, flat = frames.shape[1], frames.reshape(-1)
+    for row in range(len(splits) - 1):
+        if channels == 1:
+            total = 0.0
+            for i in range(np.uintp(splits[row]), np.uintp(splits[row + 1])):
+                total += np.float64(flat[i]) ** 2
+            out[row, 0] = total
+            continue
+        out[row] = 0
+        for i in range(splits[row], splits[row + 1]):
+            for c in range(channels):
+                out[row, c] += np.float64(frames[i, c]) ** 2
 
 
 @numba.njit(forceinline=True)

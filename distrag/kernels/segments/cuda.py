@@ -33,27 +33,27 @@ def reduce(
     extra: Array | None,
 ) -> None:
     """Run one of the operations in reduce.cu on each row and channel."""
-    tiles = _Tiles(frames, splits)
+    tiles = Tiles(splits, *frames.shape)
+    arguments = {"frames": frames, "worst": worst, "origins": origins, **tiles.scratch()}
     for is_second in (False, True)[: tiles.count]:
         kernel = _reducer(operation, frames.dtype, accumulator, out.dtype, tiles.width, is_second)
-        tiles.launch(
-            kernel, worst=worst, origins=origins, partials=tiles.partials, out=out, extra=extra
-        )
+        tiles.launch(kernel, **arguments, out=out, extra=extra)
 
 
 def cumsum(frames: Array, splits: Array, accumulator: np.dtype[Any], out: Array) -> None:
     """Write the running sum of each row and channel."""
-    tiles = _Tiles(frames, splits)
+    tiles = Tiles(splits, *frames.shape)
+    arguments = {"frames": frames, **tiles.scratch()}
     tiles.launch(
         _reducer("Sum", frames.dtype, accumulator, out.dtype, tiles.width, is_second=False),
+        **arguments,
         worst=0,
         origins=None,
-        partials=tiles.partials,
         out=namespace(out).empty((len(splits) - 1, frames.shape[1]), out.dtype),
         extra=None,
     )
     kernel = _SCAN(T=frames.dtype, Acc=accumulator, Out=out.dtype, WIDTH=tiles.width)
-    tiles.launch(kernel, tails=tiles.partials, out=out)
+    tiles.launch(kernel, **arguments, out=out)
 
 
 def argsort(keys: Array, splits: Array) -> Array:
@@ -70,6 +70,7 @@ def instances() -> Iterator[Kernel]:
     for operation, width, *names in [
         ("Sum", 1, "f4", "f8", "f4"),
         ("Sum", 4, "u1", "i8", "i8"),
+        ("Squares", 1, "f4", "f8", "f8"),
         ("Max", 1, "i2", "i8", "i2"),
         ("Min", 32, "f8", "i8", "f8"),
         ("ArgMax", 1, "f4", "i8", "f4"),
@@ -97,29 +98,34 @@ def _reducer(
     )
 
 
-class _Tiles:
-    """How frames and row ends are cut, as tiles.cuh describes, and room for what crosses a cut."""
+class Tiles:
+    """How frames and row ends are cut, as tiles.cuh describes."""
 
-    def __init__(self, frames: Array, splits: Array) -> None:
-        xp, rows, channels = namespace(frames), len(splits) - 1, frames.shape[1]
+    def __init__(self, splits: Array, frames: int, channels: int) -> None:
         self.width = width = min(1 << (channels - 1).bit_length(), WARP)
-        self._groups, positions = -(-channels // width), len(frames) + rows
+        self._groups, positions = -(-channels // width), frames + len(splits) - 1
         size = max(
             _LEAST_VALUES_PER_TILE // width,
             _LEAST_FRAMES_PER_TILE,
             min(positions * self._groups // _MOST_WARPS, 1 << 24),
         )
         self.count = -(-positions // size)
-        self.partials = xp.empty((2, self.count, channels, _LARGEST_STATE_BYTES), np.uint8)
         self._arguments = {
-            "frames": frames,
             "splits": splits,
-            "rows": rows,
+            "rows": len(splits) - 1,
             "channels": channels,
             "tile_size": size,
             "tiles": self.count,
+        }
+
+    def scratch(self) -> dict[str, Array]:
+        """Return the arguments that carry a reduction from its first launch to its second."""
+        xp, channels = namespace(self._arguments["splits"]), self._arguments["channels"]
+        return {
+            "partials": xp.empty((2, self.count, channels, _LARGEST_STATE_BYTES), np.uint8),
             "first_rows": xp.empty(self.count, np.int64),
         }
 
     def launch(self, kernel: Kernel, **arguments: Any) -> None:
+        """Launch a warp for each tile and group of channels."""
         launch_warps(kernel, self.count * self._groups, **self._arguments, **arguments)

@@ -1,6 +1,4 @@
-// Reduces each row and channel of (frames, channels), in two launches. The first finishes the rows
-// that lie within one tile. Of any other row it leaves a *tail* in each tile but the last, and a
-// *head* in that one. The second launch folds each head with the tails before it.
+// Reduces each row and channel of (frames, channels), in the two launches of `reduce_rows`.
 //
 // An operation has a `State`, which `lift` makes of a value and `combine` merges in any order. It
 // may work about an `origin`: one that is given for each row and channel, or the row's first value.
@@ -20,11 +18,10 @@ struct Sum {
   }
 };
 
-// NaN beats everything, as in NumPy.
-template <bool LARGEST, class T>
-__device__ bool beats(T a, T b) {
-  return b == b && !(LARGEST ? a <= b : a >= b);
-}
+template <class T, class Acc>
+struct Squares : Sum<T, Acc> {
+  static __device__ Acc lift(T value, int64, double) { return Acc(value) * Acc(value); }
+};
 
 template <bool LARGEST, class T, class Acc>
 struct Extreme {
@@ -111,54 +108,32 @@ __global__ void __launch_bounds__(128, 6)
   const auto combine = [](State a, State b) { return Op::combine(a, b); };
 
   for_each_tile<WIDTH>(splits, rows, channels, tile_size, tiles, [&](const Tile<WIDTH>& tile) {
-    State* const tails = static_cast<State*>(partials) + tile.channel;
-    State* const tail = tails + int64(tile.number) * channels;
-    State* const head = tail + int64(tiles) * channels;
-
     const auto origin_of = [&](const Piece& piece) -> double {
       if (!Op::has_origin || !tile.is_active) return 0;
       if (origins) return origins[piece.row * channels + tile.channel];
       return piece.start == piece.stop ? 0 : frames[piece.start * channels + tile.channel];
     };
-    const auto finish = [&](State total, const Piece& piece, double origin) {
-      const int64 cell = piece.row * channels + tile.channel;
-      Op::finish(total, piece, origin, out[cell], extra + cell);
+    const auto fold = [&](const Piece& piece, const auto& team) {
+      const double origin = origin_of(piece);
+      return team.fold(
+          frames + piece.first * channels + tile.channel, piece.count, channels,
+          Op::identity(worst),
+          [&](T value, int at) { return Op::lift(value, piece.first + at, origin); }, combine);
     };
-
-    if constexpr (SECOND) {
-      const Piece piece = tile.piece(first_rows[tile.number]);
-      if (piece.begins_row || !piece.ends_row) return;
-      const auto team = tile.all_levels();
-      const int first = tile.first_tile_of(piece);
-      const State before = team.fold(
-          tails + int64(first) * channels, tile.is_active ? tile.number - first : 0, channels,
-          Op::identity(worst), [](State state, int) { return state; }, combine);
-      if (team.level == 0 && tile.is_active)
-        finish(combine(before, *head), piece, origin_of(piece));
-    } else {
-      const int64 first_row = tile.first_row();
-      if (tile.channel == 0 && this_lane() == 0) first_rows[tile.number] = first_row;
-      tile.walk(first_row, [&](const Piece& piece, const auto& team) {
-        const double origin = origin_of(piece);
-        const State total = team.fold(
-            frames + piece.first * channels + tile.channel, piece.count, channels,
-            Op::identity(worst),
-            [&](T value, int at) { return Op::lift(value, piece.first + at, origin); }, combine);
-        if (team.level != 0 || !tile.is_active) return;
-        if (piece.begins_row && piece.ends_row)
-          finish(total, piece, origin);
-        else
-          *(piece.ends_row ? head : tail) = total;
-      });
-    }
+    const auto finish = [&](State total, const Piece& piece) {
+      const int64 cell = piece.row * channels + tile.channel;
+      Op::finish(total, piece, origin_of(piece), out[cell], extra + cell);
+    };
+    reduce_rows<SECOND>(tile, channels, tiles, partials, first_rows, Op::identity(worst), fold,
+                        combine, finish);
   });
 }
 
-// Running sums. `tails` are those that the first launch of a sum left.
+// Running sums. `partials` hold the tails that the first launch of a sum left.
 template <class T, class Acc, class Out, int WIDTH>
 __global__ void __launch_bounds__(128, 6)
     scan(const T* __restrict__ frames, const int64* __restrict__ splits, int64 rows, int channels,
-         int tile_size, int tiles, const void* tails, const int64* __restrict__ first_rows,
+         int tile_size, int tiles, const void* partials, const int64* __restrict__ first_rows,
          Out* __restrict__ out) {
   for_each_tile<WIDTH>(splits, rows, channels, tile_size, tiles, [&](const Tile<WIDTH>& tile) {
     tile.walk(first_rows[tile.number], [&](const Piece& piece, const auto& team) {
@@ -166,7 +141,7 @@ __global__ void __launch_bounds__(128, 6)
       if (!piece.begins_row) {
         const int first = tile.first_tile_of(piece);
         carry = team.fold(
-            static_cast<const Acc*>(tails) + int64(first) * channels + tile.channel,
+            static_cast<const Acc*>(partials) + int64(first) * channels + tile.channel,
             tile.is_active ? tile.number - first : 0, channels, carry,
             [](Acc sum, int) { return sum; }, [](Acc a, Acc b) { return a + b; });
       }

@@ -9,6 +9,12 @@
 [[maybe_unused]] constexpr int LONGEST_SHORT_ROW = 32;
 [[maybe_unused]] constexpr int BATCH = 8;  // loads that a lane has in flight
 
+// NaN beats everything, as in NumPy.
+template <bool LARGEST, class T>
+__device__ bool beats(T a, T b) {
+  return b == b && !(LARGEST ? a <= b : a >= b);
+}
+
 // The DEPTH levels that work on one row together, and this lane's among them.
 template <int WIDTH, int DEPTH>
 struct Team {
@@ -23,6 +29,12 @@ struct Team {
       total = fold_packs(values, count, total, lift, combine);
     else
       total = fold_values(values, count, WIDTH == 1 ? 1 : stride, total, lift, combine);
+    return merge(total, combine);
+  }
+
+  // Gives every level the merged states of all.
+  template <class State, class Combine>
+  __device__ State merge(State total, Combine combine) const {
 #pragma unroll
     for (int distance = WIDTH * DEPTH / 2; distance >= WIDTH; distance /= 2) {
       int words[(sizeof(State) + 3) / 4] = {};
@@ -134,5 +146,41 @@ __device__ void for_each_tile(const int64* splits, int64 rows, int channels, int
     const int channel = job % groups * WIDTH + this_lane() % WIDTH;
     const bool is_active = WIDTH == 1 || channel < channels;
     visit(Tile<WIDTH>{splits, rows, tile_size, int(job / groups), channel, is_active});
+  }
+}
+
+// A tile's share in a reduction of each row, which takes two launches. The first finishes the rows
+// that lie within one tile. Of any other row it leaves a *tail* in each tile but the last, and a
+// *head* in that one. The second launch combines each head with the tails before it.
+//
+// `fold(piece, team)` gives a piece's state, and `finish(state, piece)` takes a row's.
+template <bool SECOND, int WIDTH, class State, class Fold, class Combine, class Finish>
+__device__ void reduce_rows(const Tile<WIDTH>& tile, int channels, int tiles, void* partials,
+                            int64* first_rows, State identity, Fold fold, Combine combine,
+                            Finish finish) {
+  State* const tails = static_cast<State*>(partials) + tile.channel;
+  State* const tail = tails + int64(tile.number) * channels;
+  State* const head = tail + int64(tiles) * channels;
+
+  if constexpr (SECOND) {
+    const Piece piece = tile.piece(first_rows[tile.number]);
+    if (piece.begins_row || !piece.ends_row) return;
+    const auto team = tile.all_levels();
+    const int first = tile.first_tile_of(piece);
+    const State before = team.fold(
+        tails + int64(first) * channels, tile.is_active ? tile.number - first : 0, channels,
+        identity, [](State state, int) { return state; }, combine);
+    if (team.level == 0 && tile.is_active) finish(combine(before, *head), piece);
+  } else {
+    const int64 first_row = tile.first_row();
+    if (tile.channel == 0 && this_lane() == 0) first_rows[tile.number] = first_row;
+    tile.walk(first_row, [&](const Piece& piece, const auto& team) {
+      const State total = fold(piece, team);
+      if (team.level != 0 || !tile.is_active) return;
+      if (piece.begins_row && piece.ends_row)
+        finish(total, piece);
+      else
+        *(piece.ends_row ? head : tail) = total;
+    });
   }
 }

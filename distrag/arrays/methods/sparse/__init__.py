@@ -1,0 +1,14 @@
+"""The methods that in-memory and lazy sparse matrices share."""
+
+from distrag.arrays.methods.sparse.algebra import SparseAlgebra
+from distrag.arrays.methods.sparse.indexing import SparseIndexing
+from distrag.arrays.methods.sparse.reductions import SparseReductions
+from distrag.arrays.methods.sparse.transposed import Transposed
+
+__all__ = ["SparseMethods", "Transposed"]
+
+
+class SparseMethods(SparseAlgebra, SparseIndexing, SparseReductions):
+    """What a sparse matrix can do."""
+
+    __slots__ = ()

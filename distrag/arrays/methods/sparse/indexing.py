@@ -1,0 +1,79 @@
+"""Picking a sparse matrix's rows and columns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from distrag.arrays.indices import checked_axis, integers, is_integer, row_position
+from distrag.arrays.keys import find_keys
+from distrag.arrays.methods.hooks import Hooks
+from distrag.arrays.methods.indexing import Indexing, index_array, is_all, one_entry_per_axis
+from distrag.arrays.methods.sparse.hooks import SparseHooks
+from distrag.arrays.steps import Effect
+from distrag.arrays.steps.operands import require_room
+from distrag.arrays.steps.sparse import entries
+from distrag.device import to_host
+
+
+class SparseIndexing(SparseHooks, Indexing):
+    """``m[rows]``, ``m[:, columns]`` and both. An integer on either axis gives a dense result."""
+
+    __slots__ = ()
+
+    def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:
+        """Return the rows at `indices`. With `allow_fill`, -1 is a row of zeros."""
+        if isinstance(indices, Hooks) and not indices._is_lazy:
+            raise TypeError(f"Expected a 1-D array of row numbers, got {indices!r}.")
+        if fill_value != 0:
+            raise ValueError(f"Expected a sparse row to be filled with 0, got {fill_value!r}.")
+        return super().take(indices, allow_fill=allow_fill)
+
+    def select(self, keys: ArrayLike, *, by: str = "key", axis: int = 0) -> Any:
+        """Return the row, or the column, of each key. Each must occur once in the attribute."""
+        if not checked_axis(axis, 2):
+            return super().select(keys, by=by)
+        return self[:, find_keys(self.col_attrs[by], keys, f"col_attrs[{by!r}]")]
+
+    def _index_by_rows(self, index: Hooks) -> Any:
+        if index._schema.ragged_axes:
+            raise IndexError(f"Expected a mask with one value per row, got {index!r}.")
+        return super()._index_by_rows(index)
+
+    def _index_axes(self, index: tuple[Any, ...]) -> Any:
+        if any(entry is None for entry in index):
+            raise IndexError("Expected no None in the index, since a sparse matrix has two axes.")
+        rows, columns = one_entry_per_axis(index, 2)
+        if isinstance(columns, np.ndarray) and not (isinstance(rows, slice) or is_integer(rows)):
+            raise IndexError(
+                "Expected an array in an index either for the rows or for the columns. For those "
+                "rows of those columns, use m[rows][:, columns]."
+            )
+        result = self
+        if is_integer(rows):
+            result = self._slice(slice(at := row_position(rows, self._count_rows()), at + 1))
+        elif not is_all(rows):
+            result = self[rows]
+        if not is_all(columns):
+            wanted = _column_numbers(columns, self._width)
+            result = result._apply(Effect.ROWWISE, entries.pick_columns, wanted)
+        result = result.toarray()[:, 0] if is_integer(columns) else result
+        return result[0] if is_integer(rows) else result
+
+
+def _column_numbers(index: Any, columns: int) -> NDArray[np.int64]:
+    if isinstance(index, slice):
+        span = range(columns)[index]
+        require_room((len(span),), np.dtype(np.int64), "cpu", "The list of columns")
+        return np.arange(span.start, span.stop, span.step)
+    array = to_host(index_array([index] if is_integer(index) else index))
+    if array.dtype == np.bool_:
+        if len(array) != columns:
+            raise IndexError(f"Expected a mask of {columns} columns, got one of {len(array)}.")
+        return np.flatnonzero(array)
+    array = integers(array, "the columns")
+    if len(outside := array[(array < -columns) | (array >= columns)]):
+        raise IndexError(f"Column {outside[0]} is out of range for {columns} columns.")
+    return np.asarray(np.where(array < 0, array + columns, array))

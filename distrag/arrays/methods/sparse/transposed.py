@@ -1,0 +1,71 @@
+"""What a transpose can do through its original, without being built."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays.methods.reductions import Axes
+from distrag.arrays.steps import Step
+
+
+class Transposed:
+    """It comes before the matrix's own class, which does all else."""
+
+    __slots__ = ()
+
+    _original: Any
+
+    @property
+    def T(self) -> Any:  # noqa: N802
+        """The original."""
+        return self._original
+
+    @property
+    def shape(self) -> Any:
+        """The numbers of rows and columns."""
+        return self._original.shape[::-1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the values."""
+        return self._original.dtype  # type: ignore[no-any-return]
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored values."""
+        return int(self._original.nnz)
+
+    @property
+    def row_attrs(self) -> Mapping[str, NDArray[Any]]:
+        """The original's `col_attrs`."""
+        return self._original.col_attrs  # type: ignore[no-any-return]
+
+    @property
+    def col_attrs(self) -> Mapping[str, NDArray[Any]]:
+        """The original's `row_attrs`."""
+        return self._original.row_attrs  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return int(self._original.shape[1])
+
+    def _on_entries(self, step: Step, *scalars: Any) -> Any:
+        return self._original._on_entries(step, *scalars).T
+
+    def _times(self, dense: Any, turn: bool) -> Any:
+        return self._original._transposed_times(dense, turn)
+
+    def _transposed_times(self, dense: Any, turn: bool) -> Any:
+        return self._original._times(dense, turn)
+
+    def _inner(self, dense: Any, turn: bool) -> Any:
+        return self._original._inner(dense, not turn)
+
+    def _reduce(self, name: str, axis: Axes, keepdims: bool, out: None, **options: Any) -> Any:
+        original = self._original
+        axes = tuple(1 - axis for axis in original._reduction(name, axis, False).axes)
+        result = original._reduce(name, axes, keepdims, out, **options)
+        return original._as_whole(result).T if keepdims else result

@@ -1,0 +1,102 @@
+"""A chunk whose rows are those of a sparse matrix: ragged lists of (column, value)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays.chunk import KINDS, Chunk
+from distrag.arrays.col_attrs import NO_COL_ATTRS, ColAttrs
+from distrag.arrays.schema import Schema
+from distrag.arrays.shape import RaggedShape
+from distrag.device import Array
+from distrag.kernels.csr import Matrix
+
+
+class SparseChunk(Chunk):
+    """The data of a `CSR`. Each row's indices rise, and all arrays are contiguous."""
+
+    __slots__ = ("_col_attrs", "_columns", "_indices")
+
+    _indices: Array
+    _columns: int
+    _col_attrs: ColAttrs
+
+    @property
+    def col_attrs(self) -> Mapping[str, NDArray[Any]]:
+        """Names, each with one value per column. They are on the host, and read-only."""
+        return self._col_attrs
+
+    @property
+    def schema(self) -> Schema:
+        """The type, width and attributes, without the sizes."""
+        return replace(super().schema, columns=self._columns, col_attrs=self._col_attrs)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of rows and columns."""
+        return len(self), self._columns
+
+    @property
+    def ndim(self) -> int:
+        """2."""
+        return 2
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values, indices, row splits and row attributes."""
+        return super().nbytes + int(self._indices.nbytes)
+
+    @property
+    def _matrix(self) -> Matrix:
+        return Matrix(self._values, self._indices, self._shape.layers[0], self._columns)
+
+    def _with_entries(self, matrix: Matrix) -> Any:
+        """Return the same rows and columns with other entries."""
+        return assemble_sparse(matrix, self._row_attrs, self._col_attrs)
+
+    def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
+        return assemble_sparse(self._matrix, self._row_attrs, col_attrs)
+
+    def _like(self, values: Array, layers: Sequence[Array] | None = None) -> Any:
+        if layers is None or layers is self._shape.layers:
+            return self._with_entries(self._matrix._replace(values=values))
+        return super()._like(values, layers)
+
+    def _remade(
+        self,
+        pick: Callable[[Array], Array],
+        shape: RaggedShape,
+        row_attrs: Mapping[str, NDArray[Any]],
+    ) -> Self:
+        matrix = Matrix(pick(self._values), pick(self._indices), shape.layers[0], self._columns)
+        return assemble_sparse(matrix, row_attrs, self._col_attrs)  # type: ignore[no-any-return]
+
+
+def assemble_sparse(
+    matrix: Matrix, row_attrs: Mapping[str, NDArray[Any]], col_attrs: ColAttrs = NO_COL_ATTRS
+) -> Any:
+    """Make a `CSR` of parts that are known to be valid."""
+    shape = RaggedShape._unchecked([matrix.splits], len(matrix.values))
+    chunk: Any = KINDS["csr"]._unchecked(matrix.values, shape, row_attrs)
+    chunk._indices, chunk._columns, chunk._col_attrs = matrix.indices, matrix.columns, col_attrs
+    return chunk
+
+
+def checked_sparse_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return `dtype` if a sparse matrix can hold it."""
+    if dtype.kind == "c":
+        raise TypeError(
+            f"Expected real values in a sparse matrix, got complex ones ({dtype}). Keep the real "
+            "and imaginary parts in two matrices, or take the magnitudes."
+        )
+    if dtype == np.float16:
+        raise TypeError(
+            "Expected float32 or float64 in a sparse matrix, got float16. To store two bytes for "
+            "each value, use FixedRange."
+        )
+    return dtype

@@ -1,0 +1,83 @@
+"""Changing, dropping and moving a sparse chunk's entries, within their rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from distrag.arrays.chunk import Chunk
+from distrag.arrays.sparse import SparseChunk, assemble_sparse
+from distrag.arrays.steps.operands import beside, require_device, require_same_lists
+from distrag.device import Array, namespace, to_host
+from distrag.kernels import broadcast, csr, segments
+from distrag.kernels.gather import lengths_to_splits
+
+NORMS = ("l1", "l2", "max")
+
+_MOST_COLUMNS_IN_A_TABLE = 1 << 24
+
+
+def scale(chunk: SparseChunk, dense: Chunk | Array, *, ufunc: np.ufunc) -> Any:
+    """Combine each entry with its cell of an operand that broadcasts to the matrix."""
+    values, indices, splits, _ = chunk._matrix
+    if not isinstance(dense, Chunk):
+        cells = beside(chunk, dense).reshape(-1)
+        cells = cells if len(cells) == 1 else cells.take(indices)
+    else:
+        require_same_lists(chunk, dense, 0)
+        cells = beside(chunk, dense.values)
+        if cells.shape[1] == 1:
+            cells = broadcast.PerRow(cells[:, 0], splits)
+        else:
+            cells = cells[chunk.ragged_shape.row_ids(), indices]
+    return chunk._like(*broadcast.apply(ufunc, [values, cells], len(values)))
+
+
+def normalize(chunk: SparseChunk, *, norm: str, total: float) -> Any:
+    """Scale each row to a norm, in float64."""
+    frames = chunk.values.astype(np.result_type(chunk.dtype, np.float32), copy=False)[:, None]
+    xp, splits = namespace(frames), chunk.ragged_shape.row_splits()
+    if norm == "l1":
+        norms = segments.total(abs(frames), splits)
+    elif norm == "l2":
+        norms = xp.sqrt(segments.total_of_squares(frames, splits))
+    else:
+        norms = segments.extreme(abs(frames), splits, largest=True).astype(np.float64)
+    factors = total / xp.where(norms == 0, 1, norms)
+    return chunk._like(broadcast.rescale(frames, splits, xp.zeros_like(factors), factors)[:, 0])
+
+
+def eliminate_zeros(chunk: SparseChunk) -> Any:
+    """Drop the entries that are zero."""
+    values, indices, splits, columns = chunk._matrix
+    if (kept := values != 0).all():
+        return chunk._like(values)
+    splits = lengths_to_splits(segments.total(kept[:, None], splits)[:, 0])
+    return chunk._with_entries(csr.Matrix(values[kept], indices[kept], splits, columns))
+
+
+def add(chunk: SparseChunk, other: SparseChunk) -> Any:
+    """Add two matrices of one shape and type, and drop the zeros."""
+    require_same_lists(chunk, other, 0)
+    require_device(chunk, other.device)
+    chunk._col_attrs.require_agreement(other._col_attrs, here="one matrix", there="the other")
+    return eliminate_zeros(chunk._with_entries(csr.add(chunk._matrix, other._matrix)))
+
+
+def pick_columns(chunk: SparseChunk, wanted: Array) -> Any:
+    """Make a matrix of columns that exist. They may repeat, and come in any order."""
+    matrix, wanted = chunk._matrix, to_host(wanted)
+    xp, targets = namespace(matrix.values), np.argsort(wanted, kind="stable")
+    if matrix.columns <= _MOST_COLUMNS_IN_A_TABLE:
+        counts = np.bincount(wanted, minlength=matrix.columns)
+    else:  # the wanted columns are numbered first, and all others get the next number
+        distinct, counts = np.unique(np.append(wanted, matrix.columns), return_counts=True)
+        distinct, counts[-1] = beside(chunk, distinct), 0
+        numbers = xp.searchsorted(distinct, matrix.indices)
+        numbers[distinct.take(numbers) != matrix.indices] = len(distinct) - 1
+        matrix = matrix._replace(indices=numbers)
+    tables = beside(chunk, lengths_to_splits(counts)), beside(chunk, targets)
+    matrix = csr.spread(matrix, *tables, len(wanted))
+    matrix = csr.canonical(matrix) if np.any(wanted[1:] < wanted[:-1]) else matrix
+    return assemble_sparse(matrix, chunk.row_attrs, chunk._col_attrs.picked(wanted))

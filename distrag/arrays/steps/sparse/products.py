@@ -1,0 +1,77 @@
+"""What a sparse chunk gives that is dense: itself, sums with arrays, and products."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distrag.arrays.chunk import Chunk
+from distrag.arrays.sparse import SparseChunk
+from distrag.arrays.steps import State
+from distrag.arrays.steps.operands import beside, require_room, require_same_lists
+from distrag.device import Array, namespace
+from distrag.kernels import csr
+
+
+def toarray(chunk: SparseChunk, *, dtype: np.dtype[Any]) -> Any:
+    """Return the rows with their zeros."""
+    require_room(chunk.shape, dtype, chunk.device)
+    out = namespace(chunk.values).zeros(chunk.shape, dtype)
+    csr.add_to(out, chunk._matrix)
+    return chunk._like(out, [])
+
+
+def add(chunk: SparseChunk, dense: Chunk | Array, *, negate: int | None) -> Any:
+    """Add an operand that broadcasts to the matrix. `negate` is 0 for the matrix, and 1 for it."""
+    if isinstance(dense, Chunk):
+        require_same_lists(chunk, dense, 0)
+        dense = dense.values
+    xp, dtype, matrix = namespace(chunk.values), np.result_type(chunk.dtype, dense), chunk._matrix
+    require_room(chunk.shape, dtype, chunk.device)
+    out = xp.empty(chunk.shape, dtype)
+    out[...] = beside(chunk, dense)
+    if negate == 0:
+        matrix = matrix._replace(values=-matrix.values.astype(dtype))
+    csr.add_to(xp.negative(out, out=out) if negate == 1 else out, matrix)
+    return chunk._like(out, [])
+
+
+def matmul(chunk: SparseChunk, dense: Array) -> Any:
+    """Multiply by a vector or a matrix."""
+    shape = (len(chunk), *dense.shape[1:])
+    require_room(shape, np.result_type(chunk.dtype, dense.dtype), chunk.device)
+    out = csr.product(chunk._matrix, _as_matrix(beside(chunk, dense)))
+    return chunk._like(out.reshape(shape), [])
+
+
+@dataclass(frozen=True)
+class TransposedProduct:
+    """The `Fold` that multiplies the transpose by a vector or a matrix with the same rows."""
+
+    @property
+    def __name__(self) -> str:
+        return "rmatmul"
+
+    def start(self, chunk: SparseChunk, dense: Chunk) -> State:
+        """Return these rows' term."""
+        require_same_lists(chunk, dense, 0)
+        shape = (chunk.shape[1], *dense.values.shape[1:])
+        require_room(shape, np.result_type(chunk.dtype, dense.dtype), chunk.device)
+        out = csr.transposed_product(chunk._matrix, _as_matrix(beside(chunk, dense.values)))
+        return (out.reshape(1, *shape),)
+
+    def merge(self, *states: State) -> State:
+        """Add up terms."""
+        return (functools.reduce(np.add, (term for (term,) in states)),)
+
+    def finish(self, state: State, turn: bool) -> Array:
+        """Return the product, or its transpose."""
+        return state[0][0].T if turn else state[0][0]
+
+
+def _as_matrix(dense: Array) -> Array:
+    return dense.reshape(len(dense), math.prod(dense.shape[1:]))

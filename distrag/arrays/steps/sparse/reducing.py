@@ -1,0 +1,153 @@
+"""Reducing a sparse matrix. The states are those of statistics.py, with the zeros counted in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays.chunk import Chunk
+from distrag.arrays.sparse import SparseChunk
+from distrag.arrays.steps import State
+from distrag.arrays.steps.operands import beside, require_room
+from distrag.arrays.steps.reducing import Reduction, grouped, stacked
+from distrag.arrays.steps.statistics import Extreme, Mean, Spread, Statistic, Sum, counts_of
+from distrag.device import Array, namespace
+from distrag.kernels import csr, segments
+
+
+class Norm(Statistic):
+    """The root of the sum of squares."""
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the sums of squares."""
+        return (segments.total_of_squares(frames, splits),)
+
+    def merge(self, members: State, splits: Array) -> State:
+        """Add them up."""
+        return (segments.total(members[0], splits),)
+
+    def finish(self, state: State) -> Array:
+        """Take the root."""
+        return namespace(state[0]).sqrt(state[0]).astype(self.dtype, copy=False)
+
+
+class Count(Norm):
+    """The number of entries: ``"getnnz"`` counts all, and ``"count_nonzero"`` skips zeros."""
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the counts."""
+        return (
+            counts_of(splits) if self.name == "getnnz" else segments.total(frames != 0, splits),
+        )
+
+    def finish(self, state: State) -> Array:
+        """Return them."""
+        return state[0]
+
+
+class SparseReduction(Reduction):
+    """A statistic of each row, of each column or of all."""
+
+    def __call__(self, chunk: Any) -> Any:
+        """Reduce each row."""
+        if type(self.statistic) is Sum:
+            results = self.statistic.of(chunk.values[:, None], chunk.ragged_shape.row_splits())
+        else:
+            results = self.statistic.finish(_of_rows(self.statistic, chunk))
+        return chunk._like(results.reshape(len(chunk), *self.shape), [])
+
+    def start(self, chunk: Any) -> State:
+        """Return the state of all rows."""
+        xp = namespace(chunk.values)
+        if 1 in self.axes:
+            rows = _of_rows(self.statistic, chunk)
+            return self.statistic.merge(rows, xp.asarray([0, len(chunk)]))
+        return _of_columns(self.statistic, chunk, None, xp.full((1, 1), len(chunk), np.float64))
+
+
+@dataclass(frozen=True)
+class SparseGroups:
+    """The `Fold` of each column in the rows that share a key. Its state begins with the keys."""
+
+    statistic: Statistic
+
+    @property
+    def __name__(self) -> str:
+        return "groupby"
+
+    def start(self, chunk: SparseChunk, keys: NDArray[Any]) -> State:
+        """Return the state of the groups that occur here."""
+        distinct, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        rows = beside(chunk, groups), beside(chunk, sizes[:, None].astype(np.float64))
+        return distinct, *_of_columns(self.statistic, chunk, *rows)
+
+    def merge(self, *states: State) -> State:
+        """Merge states on the host."""
+        distinct, members, splits = grouped(*stacked(states))
+        return distinct, *self.statistic.merge(members, splits)
+
+    def finish(self, state: State) -> Array:
+        """Return one row for each group."""
+        return self.statistic.finish(state[1:])
+
+
+def without_entries(chunk: Chunk) -> Chunk:
+    """Return empty ragged rows with the same attributes."""
+    xp = namespace(chunk.values)
+    return chunk._like(xp.empty(0), [xp.zeros(len(chunk) + 1, np.int64)])
+
+
+def _of_rows(statistic: Statistic, chunk: SparseChunk) -> State:
+    values, _, splits, columns = chunk._matrix
+    state, xp = statistic.start(values[:, None], splits), namespace(values)
+    if not isinstance(statistic, Mean | Spread | Extreme):
+        return state
+    # Floats, since the number of cells may be beyond int64.
+    counts, sizes = counts_of(splits), xp.full((len(chunk), 1), columns, np.float64)
+    if isinstance(statistic, Mean):
+        return state[0], sizes
+    if isinstance(statistic, Extreme):
+        return (_beside_zeros(statistic, state[0], counts < sizes),)
+    _, means, spreads = state
+    with np.errstate(invalid="ignore", over="ignore"):
+        shares = counts / max(columns, 1)
+        return sizes, means * shares, spreads + means**2 * shares * (sizes - counts)
+
+
+def _of_columns(
+    statistic: Statistic, chunk: SparseChunk, groups: Array | None, sizes: Array
+) -> State:
+    """`sizes` is the number of rows in each group, as a column."""
+    matrix, xp = chunk._matrix, namespace(sizes)
+    require_room((len(sizes), matrix.columns), sizes.dtype, chunk.device)
+
+    def reduce(operation: str, values: Array = matrix.values, origins: Array = None) -> Array:
+        return csr.by_column(operation, matrix._replace(values=values), groups, len(sizes), origins)
+
+    if isinstance(statistic, Count):
+        is_plain = statistic.name == "getnnz"
+        return (reduce("Count") if is_plain else reduce("Sum", matrix.values != 0),)
+    if isinstance(statistic, Norm):
+        return (reduce("Deviations", origins=xp.zeros((len(sizes), matrix.columns))),)
+    if isinstance(statistic, Extreme):
+        values = matrix.values.astype(statistic.dtype, copy=False)
+        bests = reduce("Max" if statistic.seeks_largest else "Min", values).astype(values.dtype)
+        return (_beside_zeros(statistic, bests, reduce("Count") < sizes),)
+    wide = segments.accumulator_for(statistic.dtype)
+    may_wrap = matrix.values.itemsize == wide.itemsize
+    sums = reduce("Sum", matrix.values.astype(wide, copy=False) if may_wrap else matrix.values)
+    if not isinstance(statistic, Spread):
+        return (sums.astype(wide, copy=False), sizes)[: 1 + isinstance(statistic, Mean)]
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = sums / xp.maximum(sizes, 1)
+        zeros = sizes - reduce("Count")
+        return sizes, means, reduce("Deviations", origins=means) + zeros * means**2
+
+
+def _beside_zeros(statistic: Extreme, bests: Array, has_zeros: Array) -> Array:
+    xp = namespace(bests)
+    better = xp.maximum if statistic.seeks_largest else xp.minimum
+    return xp.where(has_zeros, better(bests, bests.dtype.type(0)), bests)

@@ -1,0 +1,173 @@
+"""Operations on a CSR matrix's three arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distrag.device import Array, namespace, using_device_of
+from distrag.kernels import segments, twin_for
+from distrag.kernels.gather import Runs, lengths_to_splits
+
+_FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
+
+
+class Matrix(NamedTuple):
+    """Contiguous arrays on one device. The kernels trust that every index is a column."""
+
+    values: Array
+    indices: Array
+    """Of the type that `index_type` gives."""
+    splits: Array
+    columns: int
+
+    @property
+    def rows(self) -> int:
+        """The number of rows."""
+        return len(self.splits) - 1
+
+
+def index_type(columns: int) -> np.dtype[Any]:
+    """Return the type of the indices in a matrix of this width."""
+    return np.dtype(np.int32) if columns < 2**31 else _INT64
+
+
+def product(matrix: Matrix, dense: Array) -> Array:
+    """Return ``matrix @ dense`` for a 2-D array, in the type that NumPy gives it."""
+    result, work = _product_types(matrix.values.dtype, dense.dtype)
+    xp, shape = namespace(dense), (matrix.rows, dense.shape[1])
+    with twin_for(dense, __name__) as twin:
+        if not (len(matrix.values) and dense.size):
+            return xp.zeros(shape, result)
+        out = xp.empty(shape, work)
+        twin.multiply(_converted(matrix, work), xp.ascontiguousarray(dense, work), out)
+        return out.astype(result, copy=False)
+
+
+def transposed_product(matrix: Matrix, dense: Array) -> Array:
+    """Return ``matrix.T @ dense`` likewise. Each entry adds its row of `dense` to its column's."""
+    result, work = _product_types(matrix.values.dtype, dense.dtype)
+    xp, shape = namespace(dense), (matrix.columns, dense.shape[1])
+    with twin_for(dense, __name__) as twin:
+        if not (len(matrix.values) and dense.size):
+            return xp.zeros(shape, result)
+        # For a vector, wider sums take no longer.
+        accumulator = segments.accumulator_for(work) if shape[1] == 1 else work
+        operands = _converted(matrix, work), xp.ascontiguousarray(dense, work)
+        return _merged("Sum", twin.multiply_transposed(*operands, accumulator), result)
+
+
+def by_column(
+    operation: str, matrix: Matrix, groups: Array | None, count: int, origins: Array | None = None
+) -> Array:
+    """Reduce the entries in each column of each of `count` groups of rows, in 64 bits.
+
+    `groups` has each row's group, or is None for one. The operation is ``"Sum"``, ``"Count"``,
+    ``"Max"``, ``"Min"``, or ``"Deviations"``, which sums the squares about `origins`.
+    """
+    dtype, shape = matrix.values.dtype, (count, matrix.columns)
+    wide = {"Count": _INT64, "Deviations": _FLOAT64}.get(operation, segments.accumulator_for(dtype))
+    is_extreme = operation in ("Max", "Min")
+    start = wide.type(segments.worst_value(dtype, largest=operation == "Max") if is_extreme else 0)
+    with twin_for(matrix.values, __name__) as twin:
+        if not len(matrix.values):
+            return namespace(matrix.values).full(shape, start, wide)
+        if dtype.kind == "b":
+            matrix = matrix._replace(values=matrix.values.view(np.uint8))
+        return _merged(operation, twin.by_column(operation, matrix, groups, origins, shape, start))
+
+
+def transpose(matrix: Matrix) -> Matrix:
+    """Return the transpose, with the indices of each row in order."""
+    xp, dtype = namespace(matrix.values), index_type(matrix.rows)
+    with twin_for(matrix.values, __name__) as twin:
+        if not len(matrix.values):
+            splits = xp.zeros(matrix.columns + 1, _INT64)
+            return Matrix(matrix.values, xp.empty(0, dtype), splits, matrix.rows)
+        return _typed(twin.transpose(matrix), matrix.rows)
+
+
+def canonical(matrix: Matrix) -> Matrix:
+    """Return the matrix with each row's indices rising: as it is, or sorted and summed anew."""
+    indices = matrix.indices
+    with twin_for(indices, __name__) as twin:
+        rises = namespace(indices).ones(len(indices) + 1, bool)
+        namespace(indices).greater(indices[1:], indices[:-1], out=rises[1:-1])
+        rises[matrix.splits] = True
+        return matrix if rises.all() else _typed(twin.sum_duplicates(matrix), matrix.columns)
+
+
+def spread(matrix: Matrix, firsts: Array, targets: Array, columns: int) -> Matrix:
+    """Copy each entry of column c to the new columns ``targets[firsts[c] : firsts[c + 1]]``."""
+    with twin_for(matrix.values, __name__) as twin:
+        if not len(matrix.values):
+            return _typed(matrix[:3], columns)
+        return _typed(twin.spread(matrix, firsts, targets.astype(index_type(columns))), columns)
+
+
+def add(a: Matrix, b: Matrix) -> Matrix:
+    """Return the sum of canonical matrices of one shape and type. It may store zeros."""
+    if not (len(a.values) and len(b.values)):
+        return a if len(a.values) else b
+    with twin_for(a.values, __name__) as twin:
+        return _typed(twin.add(a, b), a.columns)
+
+
+def interleave(matrices: Sequence[Matrix]) -> Matrix:
+    """Give each row the entries that it has in each of some matrices of one shape, in turn."""
+    xp = namespace(matrices[0].values)
+    values, indices, splits, (columns, *_) = zip(*matrices, strict=True)
+    with using_device_of(values[0]):
+        offsets = xp.asarray(lengths_to_splits([len(own) for own in values])[:-1])
+        bounds = xp.stack(splits, axis=1) + offsets
+        runs = Runs.of(bounds[:-1].ravel(), (bounds[1:] - bounds[:-1]).ravel())
+        entries = [runs.gather(xp.concatenate(arrays)) for arrays in (values, indices)]
+        return Matrix(entries[0], entries[1], runs.splits[:: len(matrices)].copy(), columns)
+
+
+def add_to(out: Array, matrix: Matrix) -> None:
+    """Add a canonical matrix to a contiguous array of its shape."""
+    with twin_for(out, __name__) as twin:
+        if len(matrix.values):
+            twin.add_to(out, _converted(matrix, out.dtype))
+
+
+def in_library(matrix: Matrix) -> Any:
+    """Return SciPy's or CuPy's ``csr_array``, which shares the values and, if it can, indices."""
+    with twin_for(matrix.values, __name__) as twin:
+        return twin.in_library(matrix)
+
+
+def library_arrays(matrix: Matrix) -> tuple[Array, Array, Array]:
+    """Return the arrays as both libraries take them: with indices and splits of one type."""
+    dtype = index_type(max(matrix.rows, matrix.columns, len(matrix.values)))
+    return matrix.values, matrix.indices.astype(dtype, copy=False), matrix.splits.astype(dtype)
+
+
+@functools.cache
+def _product_types(a: np.dtype[Any], b: np.dtype[Any]) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """Return the result's type and the kernels'. Integers wrap around as they would in theirs."""
+    result = np.result_type(a, b)
+    return result, np.result_type(result, np.float32) if result.kind == "f" else _INT64
+
+
+def _converted(matrix: Matrix, dtype: np.dtype[Any]) -> Matrix:
+    values = matrix.values
+    return matrix if values.dtype == dtype else matrix._replace(values=values.astype(dtype))
+
+
+def _typed(arrays: tuple[Array, Array, Array], columns: int) -> Matrix:
+    values, indices, splits = arrays
+    indices = indices.astype(index_type(columns), copy=False)
+    return Matrix(values, indices, splits.astype(_INT64, copy=False), columns)
+
+
+def _merged(operation: str, copies: Array, dtype: np.dtype[Any] | None = None) -> Array:
+    """Merge the copies of a result, which threads fill so as not to wait for each other."""
+    if len(copies) > 1:
+        merge = {"Max": copies.max, "Min": copies.min}.get(operation, copies.sum)
+        copies = merge(axis=0, keepdims=True)
+    return copies[0] if dtype is None else copies[0].astype(dtype, copy=False)

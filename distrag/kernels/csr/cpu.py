@@ -1,0 +1,244 @@
+"""CSR operations on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.device import core_count, on_all_cores
+from distrag.kernels.csr import Matrix, library_arrays
+from distrag.kernels.host import read_only, row_shares, share_rows
+
+_Array = NDArray[Any]
+_Arrays = tuple[_Array, _Array, _Array]
+
+# Sums may be reordered, and so vectorised. Indices are made unsigned, which spares the test for
+# negative ones.
+_summing = numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+_exact = numba.njit(nogil=True, cache=True)
+
+_OPERATIONS = ("Sum", "Count", "Deviations", "Max", "Min")
+_SUM, _COUNT, _DEVIATIONS, _MAX, _MIN = range(len(_OPERATIONS))
+_LEAST_ENTRIES_PER_CELL = 8  # for a further copy of the result to pay
+
+
+def multiply(matrix: Matrix, dense: _Array, out: _Array) -> None:
+    """Write ``matrix @ dense``."""
+    arrays = *_arrays(matrix), read_only(dense)
+    share_rows(lambda *rows: _multiply(*arrays, out, *rows), matrix.splits, dense.shape[1])
+
+
+def multiply_transposed(matrix: Matrix, dense: _Array, accumulator: np.dtype[Any]) -> _Array:
+    """Return arrays that add up to ``matrix.T @ dense``."""
+    arrays, shape = (*_arrays(matrix), read_only(dense)), (matrix.columns, dense.shape[1])
+    return _in_copies(_multiply_transposed, arrays, shape, accumulator.type(0), dense.shape[1])
+
+
+def by_column(
+    operation: str,
+    matrix: Matrix,
+    groups: _Array | None,
+    origins: _Array | None,
+    shape: tuple[int, int],
+    start: np.generic,
+) -> _Array:
+    """Return arrays that between them hold each group's and column's result."""
+    groups = read_only(np.empty(0, np.int64) if groups is None else groups)
+    origins = read_only(np.empty((shape[0], 0)) if origins is None else origins)
+    arguments = *_arrays(matrix), _OPERATIONS.index(operation), groups, origins
+    return _in_copies(_by_column, arguments, shape, start, 1)
+
+
+def transpose(matrix: Matrix) -> _Arrays:
+    """Return the arrays of the transpose."""
+    turned = in_library(matrix).tocsc()
+    return turned.data, turned.indices, turned.indptr
+
+
+def sum_duplicates(matrix: Matrix) -> _Arrays:
+    """Return new arrays in which each row is sorted, and has each column once."""
+    copy = in_library(matrix).copy()
+    copy.sum_duplicates()
+    return copy.data, copy.indices, copy.indptr
+
+
+def spread(matrix: Matrix, firsts: _Array, targets: _Array) -> _Arrays:
+    """Return the arrays of a matrix that has each entry once for each of its column's targets."""
+    arrays, splits = (*_arrays(matrix), read_only(firsts)), np.zeros(matrix.rows + 1, np.int64)
+    share_rows(lambda *rows: _count_spread(*arrays[1:], splits[1:], *rows), matrix.splits, 1)
+    np.cumsum(splits, out=splits)
+    out = np.empty(splits[-1], matrix.values.dtype), np.empty(splits[-1], targets.dtype), splits
+    share_rows(lambda *rows: _spread(*arrays, targets, *out, *rows), matrix.splits, 1)
+    return out
+
+
+def add(a: Matrix, b: Matrix) -> _Arrays:
+    """Return the arrays of the sum."""
+    total = in_library(a) + in_library(b)
+    return total.data, total.indices, total.indptr
+
+
+def add_to(out: _Array, matrix: Matrix) -> None:
+    """Add the entries to their cells."""
+    arrays = _arrays(matrix)
+    share_rows(lambda *rows: _add_to(*arrays, out, *rows), matrix.splits, 16)
+
+
+def in_library(matrix: Matrix) -> Any:
+    """Return SciPy's ``csr_array``."""
+    import scipy.sparse
+
+    return scipy.sparse.csr_array(library_arrays(matrix), shape=(matrix.rows, matrix.columns))
+
+
+def _arrays(matrix: Matrix) -> _Arrays:
+    return read_only(matrix.values), read_only(matrix.indices), read_only(matrix.splits)
+
+
+def _in_copies(
+    kernel: Callable[..., None],
+    arguments: tuple[Any, ...],
+    shape: tuple[int, int],
+    start: np.generic,
+    width: int,
+) -> _Array:
+    """Give each core some rows, and a result of its own."""
+    splits = arguments[2]
+    worthwhile = int(splits[-1]) * width // (_LEAST_ENTRIES_PER_CELL * shape[0] * shape[1])
+    shares = row_shares(splits, width, min(core_count(), worthwhile))
+    copies = np.zeros((len(shares), *shape), start.dtype)
+    if start:
+        copies.fill(start)
+    on_all_cores(lambda job: kernel(*arguments, copies[job], *shares[job]), range(len(shares)))
+    return copies
+
+
+@numba.njit(forceinline=True)
+def _entries(splits: _Array, row: int) -> Any:
+    return range(np.uintp(splits[row]), np.uintp(splits[row + 1]))
+
+
+@_summing
+def _multiply(
+    values: _Array,
+    indices: _Array,
+    splits: _Array,
+    dense: _Array,
+    out: _Array,
+    first: int,
+    end: int,
+) -> None:
+    width, flat = dense.shape[1], dense.reshape(-1)
+    for row in range(first, end):
+        if width == 1:
+            total = out.dtype.type(0)
+            for at in _entries(splits, row):
+                total += values[at] * flat[np.uintp(indices[at])]
+            out[row, 0] = total
+            continue
+        out[row] = 0
+        for at in _entries(splits, row):
+            value, column = values[at], np.uintp(indices[at])
+            for channel in range(width):
+                out[row, channel] += value * dense[column, channel]
+
+
+@_summing
+def _multiply_transposed(
+    values: _Array,
+    indices: _Array,
+    splits: _Array,
+    dense: _Array,
+    out: _Array,
+    first: int,
+    end: int,
+) -> None:
+    width, flat = dense.shape[1], out.reshape(-1)
+    for row in range(first, end):
+        if width == 1:
+            factor = dense[row, 0]
+            for at in _entries(splits, row):
+                flat[np.uintp(indices[at])] += values[at] * factor
+            continue
+        for at in _entries(splits, row):
+            value, column = values[at], np.uintp(indices[at])
+            for channel in range(width):
+                out[column, channel] += value * dense[row, channel]
+
+
+@_exact
+def _by_column(
+    values: _Array,
+    indices: _Array,
+    splits: _Array,
+    operation: int,
+    groups: _Array,
+    origins: _Array,
+    out: _Array,
+    first: int,
+    end: int,
+) -> None:
+    for row in range(first, end):
+        group = np.uintp(groups[row] if len(groups) else 0)
+        if operation == _SUM:
+            for at in _entries(splits, row):
+                out[group, np.uintp(indices[at])] += out.dtype.type(values[at])
+        elif operation == _COUNT:
+            for at in _entries(splits, row):
+                out[group, np.uintp(indices[at])] += out.dtype.type(1)
+        elif operation == _DEVIATIONS:
+            for at in _entries(splits, row):
+                column = np.uintp(indices[at])
+                out[group, column] += (values[at] - origins[group, column]) ** 2
+        else:
+            for at in _entries(splits, row):
+                value, best = out.dtype.type(values[at]), out[group, np.uintp(indices[at])]
+                if best == best and not (value <= best if operation == _MAX else value >= best):
+                    out[group, np.uintp(indices[at])] = value
+
+
+@_exact
+def _count_spread(
+    indices: _Array, splits: _Array, firsts: _Array, counts: _Array, first: int, end: int
+) -> None:
+    for row in range(first, end):
+        count = 0
+        for at in _entries(splits, row):
+            count += firsts[np.uintp(indices[at] + 1)] - firsts[np.uintp(indices[at])]
+        counts[row] = count
+
+
+@_exact
+def _spread(
+    values: _Array,
+    indices: _Array,
+    splits: _Array,
+    firsts: _Array,
+    targets: _Array,
+    new_values: _Array,
+    new_indices: _Array,
+    new_splits: _Array,
+    first: int,
+    end: int,
+) -> None:
+    for row in range(first, end):
+        place = new_splits[row]
+        for at in _entries(splits, row):
+            column = np.uintp(indices[at])
+            for target in range(firsts[column], firsts[column + np.uintp(1)]):
+                new_values[np.uintp(place)] = values[at]
+                new_indices[np.uintp(place)] = targets[np.uintp(target)]
+                place += 1
+
+
+@_exact
+def _add_to(
+    values: _Array, indices: _Array, splits: _Array, out: _Array, first: int, end: int
+) -> None:
+    for row in range(first, end):
+        for at in _entries(splits, row):
+            out[row, np.uintp(indices[at])] += values[at]

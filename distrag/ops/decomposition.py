@@ -1,0 +1,150 @@
+"""Principal components of a sparse matrix, which is centred without being made dense."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays.indices import at_least
+from distrag.arrays.methods.sparse import SparseMethods
+from distrag.arrays.steps.operands import require_room
+from distrag.device import namespace, to_host
+from distrag.ops.eigen import basis_width, leading_eigenpairs
+
+
+@dataclass(frozen=True, eq=False)
+class PCA:
+    """What `pca` found. The arrays are on the host, and are scikit-learn's of the same names."""
+
+    components: NDArray[Any]
+    """(components, columns). The largest entry of each is positive."""
+    explained_variance: NDArray[Any]
+    explained_variance_ratio: NDArray[Any]
+    singular_values: NDArray[Any]
+    mean: NDArray[Any]
+    passes: int
+    """How often the matrix was read, after once for its mean and variance."""
+    _matrix: Any = field(repr=False)
+
+    @property
+    def scores(self) -> Any:
+        """The rows of the matrix in the components' coordinates; lazy, if the matrix is."""
+        return self.transform(self._matrix)
+
+    def transform(self, matrix: Any) -> Any:
+        """Return the scores of any sparse matrix with the same columns."""
+        _require_sparse(matrix)
+        if matrix.shape[1] == len(self.mean):
+            mine, theirs = self._matrix._schema.col_attrs, matrix._schema.col_attrs
+            mine.require_agreement(theirs, here="the fitted matrix", there="this one")
+        axes = self.components.T.astype(np.float64)
+        return _centred_product(matrix, self.mean, axes).astype(self.components.dtype)
+
+
+def pca(
+    matrix: Any,
+    n_components: int,
+    *,
+    tol: float = 1e-6,
+    max_passes: int = 100,
+    seed: int | None = 0,
+) -> PCA:
+    """Find the leading principal components of a `CSR` or a `CSRCollection`, now.
+
+    Each pass reads the matrix once, so store or persist one that is costly to make. The work is in
+    float64. The results are float32 for a float32 matrix, and else float64.
+
+    Parameters
+    ----------
+    matrix
+        Has a row for each sample.
+    n_components
+        At most the number of rows, and of columns.
+    tol
+        A component v with the variance s is done when the covariance takes it to within
+        ``tol * s`` of ``s * v``.
+    max_passes
+        After so many, the components are returned as they are, with a warning.
+    seed
+        For the starting vectors.
+
+    Examples
+    --------
+    >>> from distrag import CSR
+    >>> found = pca(CSR.from_dense([[0, 0], [3, 4], [6, 8]]), 1)
+    >>> found.components.round(6).tolist(), found.explained_variance.round(6).tolist()
+    ([[0.6, 0.8]], [25.0])
+    """
+    _require_sparse(matrix)
+    count, most = at_least(1, n_components, "n_components"), at_least(1, max_passes, "max_passes")
+    if not tol >= 0:
+        raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
+    matrix = matrix.tocsr()
+    columns, wide = matrix.shape[1], np.dtype(np.float64)
+    require_room((2, columns, basis_width(columns, count)), wide, "cpu", "A basis")
+    rows, mean, variance = _moments(matrix)
+    if rows < 2 or count > min(rows, columns):
+        raise ValueError(
+            f"Expected two or more rows, and n_components of at most the rows and the columns, got "
+            f"{count} for the shape {rows, columns}."
+        )
+    if not np.isfinite(variance).all():
+        raise ValueError(
+            f"Expected finite values, but column {np.isfinite(variance).argmin()} has NaN, an "
+            "infinity or values whose squares overflow."
+        )
+
+    def covariance_times(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
+        # The scores sum to zero, so the left factor needs no centring.
+        product = matrix.T @ _centred_product(matrix, mean, vectors)
+        return to_host((product.compute() if matrix._is_lazy else product) / (rows - 1))
+
+    rng = np.random.default_rng(seed)
+    options: dict[str, Any] = {"tolerance": tol, "most_products": most, "rng": rng}
+    values, vectors, passes, is_done = leading_eigenpairs(
+        covariance_times, columns, count, **options
+    )
+    if not is_done:
+        message = f"PCA had not reached tol={tol} after {passes} passes. Raise tol or max_passes."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    values, components = values.clip(0), vectors.T
+    components = components * np.sign(components[range(count), abs(components).argmax(1), None])
+    dtype = np.float32 if matrix.dtype == np.float32 else wide
+    return PCA(
+        components=np.ascontiguousarray(components, dtype),
+        explained_variance=values.astype(dtype),
+        explained_variance_ratio=(values / (variance.sum() or 1)).astype(dtype),
+        singular_values=np.sqrt(values * (rows - 1)).astype(dtype),
+        mean=mean,
+        passes=passes,
+        _matrix=matrix,
+    )
+
+
+def _require_sparse(matrix: Any) -> None:
+    if not isinstance(matrix, SparseMethods):
+        raise TypeError(
+            f"Expected a CSR or a CSRCollection, got {type(matrix).__name__}. See CSR.from_scipy."
+        )
+
+
+def _moments(matrix: Any) -> tuple[int, NDArray[np.float64], NDArray[np.float64]]:
+    """Return the number of rows, and each column's mean and variance, from one pass."""
+    table = matrix._finish(matrix._fold(matrix._reduction("var", 0, False)), _as_table)
+    sizes, mean, spreads = to_host(table.compute() if matrix._is_lazy else table)
+    rows = int(sizes[0]) if len(sizes) else matrix._count_rows()
+    return rows, mean, spreads / max(rows - 1, 1)
+
+
+def _as_table(state: Any) -> Any:
+    xp = namespace(state[0])
+    return xp.concatenate(xp.broadcast_arrays(*state))
+
+
+def _centred_product(matrix: Any, mean: NDArray[Any], vectors: NDArray[np.float64]) -> Any:
+    scores, shift = matrix @ vectors, mean @ vectors
+    return scores - namespace(scores).asarray(shift)

@@ -1,0 +1,34 @@
+"""The trace of a product, without the product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distrag.arrays.methods.sparse import SparseMethods
+from distrag.arrays.methods.sparse.algebra import may_be_equal
+from distrag.arrays.schema import describe_shape
+
+
+def trace(a: Any, b: Any) -> Any:
+    """Return the trace of ``a @ b``, of which one is sparse and one dense, in time linear in nnz.
+
+    Examples
+    --------
+    >>> from distrag import CSR
+    >>> m, dense = CSR.from_dense([[1, 2], [0, 3]]), [[1, 10], [100, 1000]]
+    >>> int(trace(dense, m)), int(trace(dense, m.T))
+    (3201, 3021)
+    """
+    if isinstance(a, SparseMethods) == isinstance(b, SparseMethods):
+        raise TypeError(
+            f"Expected one sparse and one dense matrix, got {type(a).__name__} and "
+            f"{type(b).__name__}."
+        )
+    matrix, dense = (a, b) if isinstance(a, SparseMethods) else (b, a)
+    shape = getattr(dense := matrix._operand(dense), "shape", ())
+    if len(shape) != 2 or not all(map(may_be_equal, shape, matrix.shape[::-1])):
+        raise ValueError(
+            f"Expected a dense matrix of the shape {describe_shape(matrix.shape[::-1])}, for a "
+            f"square product, got {describe_shape(shape)}."
+        )
+    return matrix._inner(dense, turn=True)

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+from sklearn.decomposition import PCA
+
+import distrag as dr
+from distrag.device import to_host
+from tests.sparse.matrices import computed, dense, labelled
+
+
+def counts(rows, columns, seed=0):
+    """Return sparse counts with a few strong directions above the noise."""
+    rng = np.random.default_rng(seed)
+    rates = rng.gamma(0.5, 1, (rows, 4)) @ rng.gamma(0.2, 0.5, (4, columns))
+    return sp.csr_array(rng.poisson(rates))
+
+
+def check_agreement(found, source, tolerance):
+    full = source.toarray().astype(np.float64)
+    theirs = PCA(len(found.components), svd_solver="full").fit(full)
+    for name in ("explained_variance", "explained_variance_ratio", "singular_values", "mean"):
+        np.testing.assert_allclose(getattr(found, name), getattr(theirs, f"{name}_"), rtol=1e-6)
+    np.testing.assert_allclose(found.components, theirs.components_, atol=tolerance)
+    scores = theirs.transform(full)
+    np.testing.assert_allclose(
+        to_host(computed(found.scores)), scores, atol=tolerance * scores.max()
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("shape", [(300, 200), (40, 300), (50, 12)])
+def test_pca_agrees_with_scikit_learn(form, dtype, shape):
+    s = counts(*shape).astype(dtype)
+    found = dr.pca(form(s), 7)
+    check_agreement(found, s, 1e-4)
+    assert found.components.dtype == found.scores.dtype == np.result_type(dtype, np.float32)
+    assert isinstance(found.scores, dr.DenseCollection) == form.is_lazy
+
+
+def test_pca_restarts_its_way_through_a_flat_spectrum(device):
+    m = dr.CSR.random((600, 500), 0.05, dtype="float64", seed=0)
+    found = dr.pca(m.to(device), 3, tol=1e-9)
+    assert found.passes > 8
+    check_agreement(found, m.to_scipy(), 1e-6)
+
+
+def test_pca_of_real_counts(real_data, device):
+    cells = scipy.io.mmread(
+        real_data / "10x/filtered_feature_bc_matrix/matrix.mtx.gz", spmatrix=False
+    ).T
+    m = dr.from_scipy(cells, npartitions=3).normalize(total=100).log1p().to_zarr("cells")
+    check_agreement(dr.pca(m, 10), m.compute().to_scipy(), 1e-4)
+
+
+def test_a_large_mean_costs_pca_no_accuracy(device):
+    s = sp.csr_array(counts(200, 150).toarray() + 1e4)
+    check_agreement(dr.pca(labelled(s).to(device), 3), s, 1e-4)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_components_beyond_the_rank_are_orthonormal_and_explain_nothing(rank):
+    found = dr.pca(dr.CSR.from_dense(dense((30, rank), "float64") @ dense((rank, 200))), 4)
+    np.testing.assert_allclose(found.components @ found.components.T, np.eye(4), atol=1e-9)
+    np.testing.assert_allclose(found.explained_variance[rank:], 0, atol=1e-7)
+    assert found.explained_variance_ratio.sum() == pytest.approx(min(rank, 1))
+
+
+def test_pca_says_what_is_wrong(form):
+    m = form(s := counts(30, 200).astype(float))
+    with pytest.warns(RuntimeWarning, match="after 1 passes"):
+        found = dr.pca(m, 2, max_passes=1)
+    with pytest.raises(ValueError, match=r"31 for the shape \(30, 200\)"):
+        dr.pca(m, 31)
+    with pytest.raises(ValueError, match="'gène 199' in this one"):
+        found.transform(m[:, ::-1])
+    with pytest.raises(TypeError, match="from_scipy"):
+        dr.pca(s, 2)
+    s.data[0] = np.nan
+    with pytest.raises(ValueError, match=f"column {s.indices[0]} has NaN"):
+        dr.pca(form(s), 2)
