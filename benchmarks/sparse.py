@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from operator import methodcaller
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import scipy.sparse
 from scipy.sparse.linalg import norm
 
 import distrag as dr
-from benchmarks.measure import Row, if_installed, timed, timed_on_gpu
+from benchmarks.measure import RUNS, Row, if_installed, timed_on_gpu
 from distrag.device import single_core, to_host
 
 COLUMNS, ENTRIES_PER_ROW, WIDTH = 30_000, 100, 64
@@ -95,8 +96,11 @@ def beside_scipy() -> Iterator[Row]:
     }
     for work, runs in cases.items():
         with single_core():
-            (seconds, result), (peer, expected) = map(timed, runs)
-        _check(result, expected)
+            _check(*(run() for run in runs))
+            # In turns, so that a busy spell of the machine slows both.
+            seconds, peer = np.median(
+                [[timeit(run, number=1) for run in runs] for _ in range(RUNS)], 0
+            )
         yield _row(work, (small if "2,000" in work else m).nnz, seconds, "SciPy", peer)
 
 

@@ -16,10 +16,7 @@ from distrag.kernels.host import read_only, row_shares, share_rows
 _Array = NDArray[Any]
 _Arrays = tuple[_Array, _Array, _Array]
 
-# Sums may be reordered, and so vectorised. Indices are made unsigned, which spares the test for
-# negative ones.
-_summing = numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
-_exact = numba.njit(nogil=True, cache=True)
+_kernel = numba.njit(nogil=True, cache=True, fastmath={"contract"})
 
 _OPERATIONS = ("Sum", "Count", "Deviations", "Max", "Min")
 _SUM, _COUNT, _DEVIATIONS, _MAX, _MIN = range(len(_OPERATIONS))
@@ -68,11 +65,13 @@ def sum_duplicates(matrix: Matrix) -> _Arrays:
 
 def spread(matrix: Matrix, firsts: _Array, targets: _Array) -> _Arrays:
     """Return the arrays of a matrix that has each entry once for each of its column's targets."""
-    arrays, splits = (*_arrays(matrix), read_only(firsts)), np.zeros(matrix.rows + 1, np.int64)
+    # The narrowest type is the likeliest to stay in the first cache.
+    copies = np.diff(firsts).astype(np.min_scalar_type(np.diff(firsts).max()))
+    arrays, splits = (*_arrays(matrix), copies), np.zeros(matrix.rows + 1, np.int64)
     share_rows(lambda *rows: _count_spread(*arrays[1:], splits[1:], *rows), matrix.splits, 1)
     np.cumsum(splits, out=splits)
     out = np.empty(splits[-1], matrix.values.dtype), np.empty(splits[-1], targets.dtype), splits
-    share_rows(lambda *rows: _spread(*arrays, targets, *out, *rows), matrix.splits, 1)
+    share_rows(lambda *rows: _spread(*arrays, firsts, targets, *out, *rows), matrix.splits, 1)
     return out
 
 
@@ -119,10 +118,11 @@ def _in_copies(
 
 @numba.njit(forceinline=True)
 def _entries(splits: _Array, row: int) -> Any:
+    """Unsigned indices, here and below, spare the test for negative ones."""
     return range(np.uintp(splits[row]), np.uintp(splits[row + 1]))
 
 
-@_summing
+@_kernel
 def _multiply(
     values: _Array,
     indices: _Array,
@@ -147,7 +147,7 @@ def _multiply(
                 out[row, channel] += value * dense[column, channel]
 
 
-@_summing
+@_kernel
 def _multiply_transposed(
     values: _Array,
     indices: _Array,
@@ -170,7 +170,7 @@ def _multiply_transposed(
                 out[column, channel] += value * dense[row, channel]
 
 
-@_exact
+@_kernel
 def _by_column(
     values: _Array,
     indices: _Array,
@@ -201,22 +201,23 @@ def _by_column(
                     out[group, np.uintp(indices[at])] = value
 
 
-@_exact
+@_kernel
 def _count_spread(
-    indices: _Array, splits: _Array, firsts: _Array, counts: _Array, first: int, end: int
+    indices: _Array, splits: _Array, copies: _Array, counts: _Array, first: int, end: int
 ) -> None:
     for row in range(first, end):
-        count = 0
+        count = np.int64(0)
         for at in _entries(splits, row):
-            count += firsts[np.uintp(indices[at] + 1)] - firsts[np.uintp(indices[at])]
+            count += np.int64(copies[np.uintp(indices[at])])
         counts[row] = count
 
 
-@_exact
+@_kernel
 def _spread(
     values: _Array,
     indices: _Array,
     splits: _Array,
+    copies: _Array,
     firsts: _Array,
     targets: _Array,
     new_values: _Array,
@@ -225,17 +226,19 @@ def _spread(
     first: int,
     end: int,
 ) -> None:
-    for row in range(first, end):
-        place = new_splits[row]
-        for at in _entries(splits, row):
-            column = np.uintp(indices[at])
-            for target in range(firsts[column], firsts[column + np.uintp(1)]):
-                new_values[np.uintp(place)] = values[at]
-                new_indices[np.uintp(place)] = targets[np.uintp(target)]
-                place += 1
+    place = np.uintp(new_splits[first])
+    for at in range(np.uintp(splits[first]), np.uintp(splits[end])):
+        column = np.uintp(indices[at])
+        if copies[column]:
+            target = np.uintp(firsts[column])
+            new_values[place], new_indices[place] = values[at], targets[target]
+            for copy in range(np.uintp(1), np.uintp(copies[column])):
+                new_values[place + copy] = values[at]
+                new_indices[place + copy] = targets[target + copy]
+            place += np.uintp(copies[column])
 
 
-@_exact
+@_kernel
 def _add_to(
     values: _Array, indices: _Array, splits: _Array, out: _Array, first: int, end: int
 ) -> None:

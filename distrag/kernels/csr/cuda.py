@@ -22,7 +22,7 @@ _MULTIPLY_TRANSPOSED, _BY_COLUMN = (
     for name in ("multiply_transposed", "by_column")
 )
 
-_ENOUGH_CELLS = 1 << 15  # for atomic operations seldom to meet
+_ENOUGH_CELLS = 1 << 18  # for atomic operations seldom to meet
 _MOST_COPIES = 256
 
 _Arrays = tuple[Array, Array, Array]

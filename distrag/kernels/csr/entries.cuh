@@ -3,8 +3,7 @@
 
 #include "../segments/tiles.cuh"
 
-// The entries that a lane has in flight. They are read once, and so are kept from pushing the dense
-// operand out of the caches.
+// The entries that a lane has in flight.
 template <class T, class Index>
 struct Entries {
   static constexpr int SIZE = 4;
@@ -25,8 +24,7 @@ __device__ void for_entries(const T* values, const Index* indices, const Piece& 
     for (int i = 0; i < entries.SIZE; ++i) {
       const int at = first + i * team.depth;
       entries.exists[i] = at < piece.count;
-      if (entries.exists[i])
-        entries.columns[i] = __ldcs(indices + at), entries.values[i] = __ldcs(values + at);
+      if (entries.exists[i]) entries.columns[i] = indices[at], entries.values[i] = values[at];
     }
     visit(entries);
   }

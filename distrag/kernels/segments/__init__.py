@@ -30,8 +30,8 @@ def total(frames: Array, splits: Array, dtype: DTypeLike | None = None) -> Array
 
 
 def total_of_squares(frames: Array, splits: Array) -> Array:
-    """Return the sums of the squares of real values, in float64."""
-    return _reduce("Squares", _plain(frames), splits, _FLOAT64, _FLOAT64)[0]
+    """Return the sums of the squares of one channel of real values, in float64."""
+    return _reduce("Squares", _plain(frames).reshape(len(frames), 1), splits, _FLOAT64, _FLOAT64)[0]
 
 
 def cumsum(frames: Array, splits: Array) -> Array:

@@ -17,6 +17,7 @@ _summing = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"re
 _exact = numba.njit(nogil=True, cache=True, error_model="numpy")
 
 _LONGEST_INSERTION_SORT = 24
+_SHORTEST_VECTORISED_ROW = 16
 
 
 def reduce(
@@ -91,23 +92,40 @@ def _sum(frames: NDArray[Any], splits: _Splits, sums: NDArray[Any], out: NDArray
 
 @_summing
 def _squares(frames: NDArray[Any], splits: _Splits, out: NDArray[np.float64]) -> None:
-    channels, flat = frames.shape[1], frames.reshape(-1)
+    values = frames.reshape(-1)
     for row in range(len(splits) - 1):
-        if channels == 1:
-            total = 0.0
-            for i in range(np.uintp(splits[row]), np.uintp(splits[row + 1])):
-                total += np.float64(flat[i]) ** 2
-            out[row, 0] = total
-            continue
-        out[row] = 0
-        for i in range(splits[row], splits[row + 1]):
-            for c in range(channels):
-                out[row, c] += np.float64(frames[i, c]) ** 2
+        start, stop = splits[row], splits[row + 1]
+        half = (stop - start) // 2  # two streams keep more loads in flight
+        total = np.float64(values[stop - 1]) ** 2 if (stop - start) % 2 else 0.0
+        for i in range(np.uintp(start), np.uintp(start + half)):
+            total += np.float64(values[i]) ** 2 + np.float64(values[i + np.uintp(half)]) ** 2
+        out[row, 0] = total
 
 
 @numba.njit(forceinline=True)
 def _beats(largest: bool, a: Any, b: Any) -> Any:
     return (b == b) & ~(a <= b if largest else a >= b)
+
+
+@_exact
+def _has_nan(values: NDArray[Any], start: int, stop: int) -> bool:
+    found = False
+    for i in range(np.uintp(start), np.uintp(stop)):
+        found |= values[i] != values[i]
+    return found
+
+
+# Only without NaN can it be vectorised.
+@numba.njit(nogil=True, cache=True, fastmath={"nnan", "nsz"})
+def _extreme_of_numbers(values: NDArray[Any], start: int, stop: int, largest: bool) -> Any:
+    best = values[start]
+    if largest:
+        for i in range(np.uintp(start), np.uintp(stop)):
+            best = values[i] if values[i] > best else best
+    else:
+        for i in range(np.uintp(start), np.uintp(stop)):
+            best = values[i] if values[i] < best else best
+    return best
 
 
 @_exact
@@ -117,6 +135,10 @@ def _extreme(
     channels, flat = frames.shape[1], frames.reshape(-1)
     for row in range(len(splits) - 1):
         if channels == 1:
+            is_long = splits[row + 1] - splits[row] >= _SHORTEST_VECTORISED_ROW
+            if is_long and not _has_nan(flat, splits[row], splits[row + 1]):
+                out[row, 0] = _extreme_of_numbers(flat, splits[row], splits[row + 1], largest)
+                continue
             best = worst
             for i in range(np.uintp(splits[row]), np.uintp(splits[row + 1])):
                 best = flat[i] if _beats(largest, flat[i], best) else best

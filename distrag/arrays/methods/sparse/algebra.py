@@ -18,6 +18,7 @@ from distrag.arrays.schema import describe_shape
 from distrag.arrays.sparse import checked_sparse_dtype
 from distrag.arrays.steps import Effect, Step, broadcasting
 from distrag.arrays.steps.sparse import entries, products
+from distrag.device import is_array, to_host
 
 
 class SparseAlgebra(SparseHooks, Arithmetic):
@@ -131,6 +132,7 @@ class SparseAlgebra(SparseHooks, Arithmetic):
         return operand
 
     def _with_scalar(self, ufunc: np.ufunc, operands: list[Any], lead: int, scales: bool) -> Any:
+        operands = [to_host(op)[()] if is_array(op) else op for op in operands]
         with np.errstate(all="ignore"):
             zero = ufunc(*(np.zeros(1, self.dtype) if op is self else op for op in operands))
         if ufunc.nout > 1 or (zero[0] != 0 and not scales):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,12 @@ from distrag.arrays.sparse import SparseChunk
 from distrag.arrays.steps import State
 from distrag.arrays.steps.operands import beside, require_room
 from distrag.arrays.steps.reducing import Reduction, grouped, stacked
-from distrag.arrays.steps.statistics import Extreme, Mean, Spread, Statistic, Sum, counts_of
+from distrag.arrays.steps.statistics import Extreme, Mean, Spread, Statistic, counts_of
 from distrag.device import Array, namespace
 from distrag.kernels import csr, segments
+
+_COUNTS_ZEROS = (Mean, Spread, Extreme)
+_BLOCKS = 64  # of all entries, for the CPU's cores to share
 
 
 class Norm(Statistic):
@@ -53,19 +57,25 @@ class SparseReduction(Reduction):
 
     def __call__(self, chunk: Any) -> Any:
         """Reduce each row."""
-        if type(self.statistic) is Sum:
-            results = self.statistic.of(chunk.values[:, None], chunk.ragged_shape.row_splits())
+        statistic, frames, splits = self.statistic, chunk.values[:, None], chunk._matrix.splits
+        if isinstance(statistic, _COUNTS_ZEROS):
+            state = statistic.start(frames, splits)
+            results = statistic.finish(_with_zeros(statistic, state, splits, chunk.shape[1]))
         else:
-            results = self.statistic.finish(_of_rows(self.statistic, chunk))
+            results = statistic.of(frames, splits)
         return chunk._like(results.reshape(len(chunk), *self.shape), [])
 
     def start(self, chunk: Any) -> State:
         """Return the state of all rows."""
-        xp = namespace(chunk.values)
-        if 1 in self.axes:
-            rows = _of_rows(self.statistic, chunk)
-            return self.statistic.merge(rows, xp.asarray([0, len(chunk)]))
-        return _of_columns(self.statistic, chunk, None, xp.full((1, 1), len(chunk), np.float64))
+        statistic, xp, nnz = self.statistic, namespace(chunk.values), len(chunk.values)
+        if 1 not in self.axes:
+            return _of_columns(statistic, chunk, None, xp.full((1, 1), len(chunk), np.float64))
+        blocks = xp.arange(_BLOCKS + 1) * nnz // _BLOCKS
+        state = statistic.start(chunk.values[:, None], blocks)
+        state = statistic.merge(state, xp.asarray([0, _BLOCKS]))
+        if not isinstance(statistic, _COUNTS_ZEROS):
+            return state
+        return _with_zeros(statistic, state, xp.asarray([0, nnz]), math.prod(chunk.shape))
 
 
 @dataclass(frozen=True)
@@ -100,20 +110,18 @@ def without_entries(chunk: Chunk) -> Chunk:
     return chunk._like(xp.empty(0), [xp.zeros(len(chunk) + 1, np.int64)])
 
 
-def _of_rows(statistic: Statistic, chunk: SparseChunk) -> State:
-    values, _, splits, columns = chunk._matrix
-    state, xp = statistic.start(values[:, None], splits), namespace(values)
-    if not isinstance(statistic, Mean | Spread | Extreme):
-        return state
+def _with_zeros(statistic: Statistic, state: State, splits: Array, size: int) -> State:
+    """Turn the state of lists of entries into that of lines of `size` cells."""
     # Floats, since the number of cells may be beyond int64.
-    counts, sizes = counts_of(splits), xp.full((len(chunk), 1), columns, np.float64)
+    counts = counts_of(splits)
+    sizes = namespace(counts).full(counts.shape, float(size))
     if isinstance(statistic, Mean):
         return state[0], sizes
     if isinstance(statistic, Extreme):
         return (_beside_zeros(statistic, state[0], counts < sizes),)
     _, means, spreads = state
     with np.errstate(invalid="ignore", over="ignore"):
-        shares = counts / max(columns, 1)
+        shares = counts / float(max(size, 1))
         return sizes, means * shares, spreads + means**2 * shares * (sizes - counts)
 
 
