@@ -45,7 +45,7 @@ def analyse(matrix: scipy.sparse.sparray, folder: Path, least_genes: int) -> Non
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mtx", nargs="?", help="a Matrix Market file of genes by cells, as 10x has")
-    parser.add_argument("--least-genes", type=int, default=100, help="that a cell must express")
+    parser.add_argument("--least-genes", type=int, default=15, help="that a cell must express")
     options = parser.parse_args()
     matrix = scipy.io.mmread(options.mtx, spmatrix=False).T if options.mtx else made_up_counts()
     with tempfile.TemporaryDirectory() as folder, dr.local_cluster():

@@ -209,9 +209,9 @@ def test_sparse_matrices_pass_through_workers(client, tmp_path):
         for _ in range(3):  # Dask may still hold the last job's results
             matrices.check_sparse(turned, s.T)
             assert not list(scratch.iterdir())
-        kept = m.T.persist()
-    gc.collect()
-    matrices.check_sparse(kept, s.T)
+        future = client.compute(m.T.tocsr())
+    gc.collect()  # the collection is gone, and its job may not be done
+    matrices.check_sparse(future.result(), s.T)
 
 
 def test_the_single_cell_example(device):

@@ -232,7 +232,7 @@ def checked_attrs(
 ) -> dict[str, NDArray[Any]]:
     """Return attributes as 1-D NumPy arrays with one value for each of `count` rows or columns."""
     checked, label = {}, f"{of[:3]}_attrs"
-    for name, given in (attrs or {}).items():
+    for name, given in ({} if attrs is None else attrs).items():
         if not isinstance(name, str):
             raise TypeError(f"Expected {label} to have strings as names, got {name!r}.")
         attr = to_host(given)

@@ -130,30 +130,25 @@ def past_barriers(outputs: Sequence[Call]) -> list[Call]:
     return _replaced(outputs, {key: Call(key, identity, (result,)) for key, result in results})
 
 
-def lasting_scratch(outputs: Sequence[Call]) -> dict[Call, Scratch]:
-    """Find the calls that write to a scratch folder which belongs to no one job."""
-    return {
-        call: first
+@contextlib.contextmanager
+def own_scratch(outputs: Sequence[Call]) -> Iterator[Sequence[Call]]:
+    """Give a job's calls scratch folders that go when the job ends, however it ends."""
+    writers = [
+        call
         for call in _inputs_first(outputs)
         for first in call.arguments[:1]
         if isinstance(first, Scratch) and not first.has_sign
-    }
-
-
-@contextlib.contextmanager
-def own_scratch(outputs: Sequence[Call]) -> Iterator[Sequence[Call]]:
-    """Give a job's calls a scratch folder that goes when the job ends, however it ends."""
-    if not (writers := lasting_scratch(outputs)):
+    ]
+    if not writers:
         yield outputs
         return
-    with Scratch.in_use() as scratch:
-        # Under new keys, since Dask may still hold results that point to an earlier job's files.
-        changes = {
-            call.key: replace(
-                call, key=(*call.key, scratch.name), arguments=(scratch, *call.arguments[1:])
-            )
-            for call in writers
-        }
+    with contextlib.ExitStack() as stack:
+        lasting = {call.arguments[0] for call in writers}
+        folders, changes = {old: stack.enter_context(Scratch.in_use()) for old in lasting}, {}
+        for call in writers:
+            new, (_, *others) = folders[call.arguments[0]], call.arguments
+            # Under a new key, since Dask may still hold a result that is in an earlier job's files.
+            changes[call.key] = replace(call, key=(*call.key, new.name), arguments=(new, *others))
         yield _replaced(outputs, changes)
 
 

@@ -6,7 +6,6 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import dask
@@ -383,8 +382,7 @@ class Collection(DaskMethodsMixin, Indexing):
         residence = (
             self._to_persist[1] if self._to_persist else resident.Residence.of_values(self._plan)
         )
-        scratch = frozenset(calls.lasting_scratch(self._outputs).values())
-        return _rebuild, (replace(residence, scratch=scratch), self.__dask_keys__())
+        return _rebuild, (residence, self.__dask_keys__())
 
 
 class Partitions:

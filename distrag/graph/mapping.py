@@ -27,7 +27,7 @@ from distrag.device import is_array, to_device
 from distrag.graph import settings
 from distrag.graph.calls import Fusion
 from distrag.graph.operands import Operands
-from distrag.graph.plan import Opaque, Plan, Sizes, dashboard_name
+from distrag.graph.plan import Opaque, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.selection import EVERYTHING
 
 _SAMPLE_LENGTH = 16
@@ -95,7 +95,7 @@ class _UserFunction:
     def apply(self, schema: Schema, *operands: Any) -> Chunk:
         first = operands[0]
         if not len(first):
-            return empty_chunk(schema)
+            return empty_chunk(schema.for_tasks)
         result = self._as_chunk(self._call(operands))
         name = funcname(self.function)
         if self.same_rows and len(result) != len(first):
@@ -104,13 +104,13 @@ class _UserFunction:
                 f"returned {len(result)}."
             )
         if not len(result):
-            return empty_chunk(schema)
+            return empty_chunk(schema.for_tasks)
         if self._inherits_attrs(result.schema):
             result = result._labelled(first.row_attrs)
         names = {"here": "meta", "there": f"the result of {name}"}
         schema.require(result.schema, **names)
         schema.col_attrs.require(result.schema.col_attrs, **names)
-        return result
+        return as_partition(result)
 
     def _inherits_attrs(self, result: Schema) -> bool:
         return self.same_rows and not result.row_attrs

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from distrag._version import __version__
 from distrag.arrays import Chunk, Schema
 from distrag.arrays.col_attrs import NO_COL_ATTRS
+from distrag.arrays.sparse import SparseChunk
 from distrag.device import to_host
 from distrag.graph import calls
 from distrag.graph.calls import Call, Fusion
@@ -172,11 +173,9 @@ class Opaque(Plan):
 class InMemory(Opaque):
     """Partitions that the client holds."""
 
-    def __init__(self, name: str, identity: object, chunks: Sequence[Any]) -> None:
+    def __init__(self, name: str, identity: object, chunks: Sequence[Chunk]) -> None:
         sizes = Sizes.exactly([chunk.ragged_shape.sizes for chunk in chunks])
-        schema = chunks[0].schema
-        if schema.col_attrs:  # they stay with the plan
-            chunks = [chunk._with_col_attrs(NO_COL_ATTRS) for chunk in chunks]
+        schema, chunks = chunks[0].schema, list(map(as_partition, chunks))
         recipes = [(calls.identity, chunk) for chunk in chunks]
         super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
         self._chunks = chunks
@@ -199,6 +198,11 @@ class Resolved(Plan):
         return self._step(
             index, selection, _require_rows, self._source.call(index, selection), rows
         )
+
+
+def as_partition(chunk: Chunk) -> Chunk:
+    """Return a chunk without its `col_attrs`, which only the plan's schema keeps up to date."""
+    return chunk._with_col_attrs(NO_COL_ATTRS) if isinstance(chunk, SparseChunk) else chunk
 
 
 def dashboard_name(function: Callable[..., Any]) -> str:

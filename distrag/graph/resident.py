@@ -11,7 +11,6 @@ from distrag.graph import calls, settings
 from distrag.graph.calls import Call, External, Key
 from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Opaque, Plan, Sizes
-from distrag.graph.scratch import Scratch
 from distrag.graph.stored import Stored, warn_of_clamping
 from distrag.graph.tokens import token_of
 
@@ -23,8 +22,6 @@ class Residence:
     schema: Schema
     sizes: Sizes
     codecs: Sequence[LossyCodec | None]
-    scratch: frozenset[Scratch] = frozenset()
-    """Folders that must last while Dask makes the partitions, or makes them again."""
 
     @classmethod
     def of_values(cls, plan: Plan) -> Residence:
@@ -37,7 +34,7 @@ class Persisted(Opaque):
 
     def __init__(self, residence: Residence, graph: Mapping[Any, Any], keys: Sequence[Key]) -> None:
         self._held, self.lossy_codecs = [External(key, graph) for key in keys], residence.codecs
-        self._scratch, frame = residence.scratch, residence.schema.dense_shape
+        frame = residence.schema.dense_shape
         recipes = [
             (calls.identity, held) if codec is None else (codec._decode, held, frame)
             for held, codec in zip(self._held, self.lossy_codecs, strict=True)

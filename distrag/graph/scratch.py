@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from distributed.client import default_client
+
+from distrag.arrays import Chunk
+from distrag.device import Device
 from distrag.graph import settings
-from distrag.store import Folder, folder_at
+from distrag.store import Depth, Folder, Part, documents, folder_at, read_partition, write_partition
 from distrag.store.folder import random_id
 
 _SIGN = "in-use"
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A chunk in a scratch folder."""
+
+    folder: Folder
+    part: Part
+
+    def read(self, rows: range, device: Device = "cpu") -> Chunk:
+        """Read some of its rows."""
+        return read_partition(self.folder, self.part, rows, Depth.VALUES, (), device)
 
 
 @dataclass(frozen=True)
@@ -20,54 +37,64 @@ class Scratch:
 
     A job that distrag runs itself replaces it by one that is `in_use` for just that job. Where Dask
     runs the graph, there is no telling when the job ends, so the folder lasts as long as the
-    object that the client made.
+    object that the client made, and then as long as any client that may still be running it.
     """
 
-    root: Folder
+    folder: Folder
     name: str
-    has_sign: bool = False
+    has_sign: bool
 
     @classmethod
     def lasting(cls) -> Scratch:
-        """Name a folder, which goes when the result does or the process ends."""
-        scratch = cls(folder_at(settings.scratch()), _new_name())
-        weakref.finalize(scratch, scratch.root.remove, scratch.name)
+        """Name a folder, which goes when the process ends, if not before."""
+        scratch = cls._new(has_sign=False)
+        weakref.finalize(scratch, _remove_after_client, scratch.folder)
         return scratch
 
     @classmethod
     @contextlib.contextmanager
     def in_use(cls) -> Iterator[Scratch]:
         """Make a folder, and remove it afterwards."""
-        scratch = cls(folder_at(settings.scratch()), _new_name(), has_sign=True)
+        scratch = cls._new(has_sign=True)
         try:
-            scratch.root.write(f"{scratch._sign}/{_SIGN}", b"")
+            scratch.folder.write(f"{_SIGN}/{_SIGN}", b"")
             yield scratch
         finally:
-            scratch.root.remove(scratch._sign)  # first, for tasks that are still running to see
-            scratch.root.remove(scratch.name)
+            scratch.folder.remove(_SIGN)  # first, for tasks that are still running to see
+            scratch.folder.remove("")
 
-    @contextlib.contextmanager
-    def new_group(self) -> Iterator[str]:
-        """Give a task a path to write under. One that outlives a failed job cleans up itself."""
+    def keep(self, name: str, chunk: Chunk) -> Kept:
+        """Write a chunk with no attributes, unless an earlier run of the same task has."""
         if self._is_gone:
             raise FileNotFoundError(
-                f"This worker cannot see the scratch folder {self.root}/{self.name}. Set "
-                "distrag.scratch to a path or a URL that the client and all workers share."
+                f"This worker cannot see the scratch folder {self.folder}. Set distrag.scratch to "
+                "a path or a URL that the client and all workers share."
             )
+        folder, receipt = self.folder, f"receipts/{name}"
         try:
-            yield f"{self.name}/{random_id()}"
+            if not folder.exists(key := f"{receipt}/{documents.METADATA}"):
+                part = write_partition(folder, f"parts/{random_id()}", chunk, None)
+                content = documents.canonical(documents.sealed(part.to_json()))
+                folder.create_if_absent(key, content, staging="receipts")
+            return Kept(
+                folder, Part.from_json(documents.read_sealed(folder, receipt), chunk.schema)
+            )
         finally:
-            if self._is_gone:
-                self.root.remove(self.name)
+            if self._is_gone:  # the job has failed meanwhile
+                folder.remove("")
 
-    @property
-    def _sign(self) -> str:
-        return f"{self.name}/{_SIGN}"
+    @classmethod
+    def _new(cls, has_sign: bool) -> Scratch:
+        name = f"distrag-scratch-{random_id()}"
+        return cls(folder_at(posixpath.join(settings.scratch(), name)), name, has_sign)
 
     @property
     def _is_gone(self) -> bool:
-        return self.has_sign and not self.root.exists(f"{self._sign}/{_SIGN}")
+        return self.has_sign and not self.folder.exists(f"{_SIGN}/{_SIGN}")
 
 
-def _new_name() -> str:
-    return f"distrag-scratch-{random_id()}"
+def _remove_after_client(folder: Folder) -> None:
+    try:
+        weakref.finalize(default_client(), folder.remove, "")
+    except ValueError:  # there is none
+        folder.remove("")

@@ -22,7 +22,7 @@ from distrag.graph.calls import External, Fusion
 from distrag.graph.collection import collection_of
 from distrag.graph.kinds import RaggedCollection
 from distrag.graph.mapping import as_chunk
-from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, dashboard_name
+from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
 from distrag.graph.tokens import content_of
@@ -227,10 +227,10 @@ def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Ch
             f"Expected {rows} rows in part {index}, as divisions say, got {len(chunk)}."
         )
     if not len(chunk):
-        return empty_chunk(schema)
+        return empty_chunk(schema.for_tasks)
     schema.require(chunk.schema, here="meta", there=f"part {index}")
     schema.col_attrs.require(chunk.schema.col_attrs, here="meta", there=f"part {index}")
-    return chunk
+    return as_partition(chunk)
 
 
 def _load_rows(

@@ -54,7 +54,7 @@ class Stored(Plan):
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if not self._parts:
-            return self._step(index, selection, selection.of, empty_chunk(self.schema))
+            return self._step(index, selection, selection.of, empty_chunk(self.schema.for_tasks))
         part, codec = self._parts[index], self.lossy_codecs[index]
         decode: Callable[[Chunk], Chunk] = identity
         if codec is not None and selection.depth is Depth.VALUES:

@@ -1,13 +1,16 @@
 """The transpose of a sparse matrix, out of core.
 
-One task for each old partition transposes it and writes it to scratch. One task for each new
-partition reads its band of rows from every such file, and lays the pieces side by side.
+One task for each old partition sorts its entries by column and writes them to scratch, in one row
+for each new partition. One task for each new partition reads its row of every such file, and merges
+them. An entry's index there is ``column * rows + row``, so the files grow with the entries alone.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,19 +18,21 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Schema, assemble
 from distrag.arrays.col_attrs import ColAttrs
 from distrag.arrays.sparse import SparseChunk, assemble_sparse
-from distrag.device import resolve_device
+from distrag.arrays.steps.operands import beside
+from distrag.device import namespace, resolve_device
 from distrag.graph import regroup, settings
-from distrag.graph.calls import Call, Fusion
+from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.derived import on_device
 from distrag.graph.plan import Plan, Sizes
-from distrag.graph.scratch import Scratch
+from distrag.graph.scratch import Kept, Scratch
 from distrag.graph.selection import VALUES_ONLY, Selection
 from distrag.graph.views import RowAttrs
 from distrag.kernels import csr
-from distrag.kernels.gather import lengths_to_splits
-from distrag.store import Depth, Folder, Part, read_partition, write_partition
+from distrag.kernels.gather import lengths_to_splits, splits_to_ids
+from distrag.store import Depth
 
-_Piece = tuple[Folder, Part]
+_Piece = tuple[Kept, tuple[int, int]]
+"""An old partition, and its first and end rows."""
 
 
 class Transposition(Plan):
@@ -38,23 +43,24 @@ class Transposition(Plan):
         self._outline = assemble(np.empty((splits[-1], 0), bool), [splits], source.schema.col_attrs)
         columns, labels = int(source.divisions[-1]), ColAttrs(dict(RowAttrs(source)))
         schema = Schema(source.schema.dtype, 1, (), self._outline.schema.row_attrs, columns, labels)
-        # A task holds a row's splits once for each old partition.
-        bytes_before = splits * schema.item_bytes + 8 * source.npartitions * rows
-        cuts = regroup.choose_divisions(rows, bytes_before)
+        cuts = regroup.choose_divisions(rows, splits * schema.item_bytes + 8 * rows)
         sizes = Sizes.exactly(np.column_stack([np.diff(cuts), np.diff(splits[cuts])]))
         super().__init__(f"{source.name}-transpose", (source.token, cuts), schema, sizes)
 
-        scratch, self._offsets = Scratch.lasting(), source.divisions[:-1].tolist()
+        scratch = Scratch.lasting()
+        shared = Call(("cuts", self.token), identity, (cuts,), Fusion.NEVER)
         writes = [
             Call(
                 (f"{source.name}-turn", scratch.name, index),
                 _turn,
-                (scratch, on_device(source.call(index, VALUES_ONLY))),
+                (scratch, index, shared, on_device(source.call(index, VALUES_ONLY))),
                 Fusion.NEVER,
             )
             for index in range(source.npartitions)
         ]
-        self._pieces = Call(("turned", self.token), _listed, tuple(writes), Fusion.BARRIER)
+        self._pieces = Call(
+            ("turned", self.token), _listed, (source.divisions, *writes), Fusion.BARRIER
+        )
 
     def _row_items(self, index: int) -> NDArray[np.int64]:
         return np.asarray(self._band(index).ragged_shape.lengths())
@@ -64,31 +70,32 @@ class Transposition(Plan):
             return self._step(index, selection, selection.of, self._band(index))
         if selection != selection.fields:
             return self._select_after(index, selection, selection.fields)
-        rows = range(*self.divisions[index : index + 2].tolist())
-        labels = replace(selection, depth=Depth.ATTRS).of(self._band(index))
-        arguments = self._pieces, self._offsets, rows, self.schema.columns, labels
-        return self._step(index, selection, _side_by_side, *arguments)
+        outline = replace(selection, depth=Depth.SHAPE).of(self._band(index))
+        return self._step(index, selection, _merge, self._pieces, index, outline)
 
     def _band(self, index: int) -> Chunk:
         return self._outline._rows(range(*self.divisions[index : index + 2].tolist()))
 
 
-def _turn(scratch: Scratch, chunk: SparseChunk) -> _Piece:
-    turned = assemble_sparse(csr.transpose(chunk._matrix), {})
-    with scratch.new_group() as group:
-        return scratch.root, write_partition(scratch.root, group, turned, None)
+def _turn(scratch: Scratch, index: int, cuts: NDArray[np.int64], chunk: SparseChunk) -> Kept:
+    values, rows, splits, height = csr.transpose(chunk._matrix)
+    size = chunk.shape[1] * height
+    cells = (splits_to_ids(splits, len(values)) * height + rows).astype(csr.index_type(size))
+    bands = csr.Matrix(values, cells, splits.take(beside(chunk, cuts)), size)
+    return scratch.keep(str(index), assemble_sparse(bands, {}))
 
 
-def _listed(*pieces: _Piece) -> list[_Piece]:
-    return list(pieces)
+def _listed(divisions: NDArray[np.int64], *pieces: Kept) -> list[_Piece]:
+    return list(zip(pieces, itertools.pairwise(divisions.tolist()), strict=True))
 
 
-def _side_by_side(
-    pieces: Sequence[_Piece], offsets: Sequence[int], rows: range, columns: int, labels: Chunk
-) -> Chunk:
-    device, dtype, matrices = resolve_device(settings.device()), csr.index_type(columns), []
-    for (folder, part), offset in zip(pieces, offsets, strict=True):
-        piece: SparseChunk = read_partition(folder, part, rows, Depth.VALUES, (), device)  # type: ignore[assignment]
-        indices = piece._indices.astype(dtype, copy=False) + offset
-        matrices.append(piece._matrix._replace(indices=indices, columns=columns))
-    return assemble_sparse(csr.interleave(matrices), labels.row_attrs)  # type: ignore[no-any-return]
+def _merge(pieces: Sequence[_Piece], index: int, outline: Chunk) -> Any:
+    device, width, entries = resolve_device(settings.device()), pieces[-1][1][1], []
+    for kept, (start, stop) in pieces:
+        piece: Any = kept.read(range(index, index + 1), device)
+        columns, rows = divmod(piece.indices, max(stop - start, 1))
+        entries.append((piece.values, columns, rows.astype(csr.index_type(width)) + start))
+    xp = namespace(entries[0][0])
+    values, columns, rows = map(xp.concatenate, zip(*entries, strict=True))
+    order, splits = xp.argsort(columns, kind="stable"), outline.to(device).ragged_shape.layers[0]
+    return assemble_sparse(csr.Matrix(values[order], rows[order], splits, width), outline.row_attrs)

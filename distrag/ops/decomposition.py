@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays import Dense
 from distrag.arrays.indices import at_least
 from distrag.arrays.methods.sparse import SparseMethods
-from distrag.arrays.steps.operands import require_room
-from distrag.device import namespace, to_host
-from distrag.ops.eigen import basis_width, leading_eigenpairs
+from distrag.arrays.steps import State
+from distrag.arrays.steps.operands import beside, require_room
+from distrag.arrays.steps.sparse.products import TransposedProduct
+from distrag.device import Array, namespace, to_host
+from distrag.ops.eigen import Solver, basis_width
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +69,8 @@ def pca(
     n_components
         At most the number of rows, and of columns.
     tol
-        A component v with the variance s is done when the covariance takes it to within
-        ``tol * s`` of ``s * v``.
+        A component v with the variance s is done when the covariance takes it to ``s * v``, within
+        `tol` times the last component's variance, or as nearly as rounding allows.
     max_passes
         After so many, the components are returned as they are, with a warning.
     seed
@@ -98,31 +102,39 @@ def pca(
             "infinity or values whose squares overflow."
         )
 
-    def covariance_times(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
-        # The scores sum to zero, so the left factor needs no centring.
-        product = matrix.T @ _centred_product(matrix, mean, vectors)
-        return to_host((product.compute() if matrix._is_lazy else product) / (rows - 1))
+    unit, scatter = float(variance.sum()) or 1.0, _Scatter()
 
-    rng = np.random.default_rng(seed)
-    options: dict[str, Any] = {"tolerance": tol, "most_products": most, "rng": rng}
-    values, vectors, passes, is_done = leading_eigenpairs(
-        covariance_times, columns, count, **options
-    )
-    if not is_done:
-        message = f"PCA had not reached tol={tol} after {passes} passes. Raise tol or max_passes."
+    def times(vectors: NDArray[np.float64]) -> Any:
+        product = matrix._finish(matrix._fold(scatter, mean, vectors), scatter.finish, False)
+        return to_host(product.compute() if matrix._is_lazy else product) / ((rows - 1) * unit)
+
+    scale = math.hypot(1, *(mean / math.sqrt(unit)))
+    solver = Solver(times, columns, scale, tol, most, np.random.default_rng(seed))
+    values, vectors = solver.leading(count)
+    if not solver.has_converged:
+        message = f"PCA had not reached tol={tol} after {most} passes. Raise tol or max_passes."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    values, components = values.clip(0), vectors.T
+    values, components = values.clip(0) * unit * variance.any(), vectors.T
     components = components * np.sign(components[range(count), abs(components).argmax(1), None])
     dtype = np.float32 if matrix.dtype == np.float32 else wide
     return PCA(
         components=np.ascontiguousarray(components, dtype),
         explained_variance=values.astype(dtype),
-        explained_variance_ratio=(values / (variance.sum() or 1)).astype(dtype),
+        explained_variance_ratio=(values / unit).astype(dtype),
         singular_values=np.sqrt(values * (rows - 1)).astype(dtype),
         mean=mean,
-        passes=passes,
+        passes=solver.products,
         _matrix=matrix,
     )
+
+
+class _Scatter(TransposedProduct):
+    """The `Fold` that takes vectors through the centred matrix, and back through its transpose."""
+
+    def start(self, chunk: Any, mean: Array, vectors: Array) -> State:  # type: ignore[override]
+        scores = _centred_product(chunk, mean, vectors)
+        (term,) = super().start(chunk, Dense(scores))
+        return (term - beside(chunk, mean)[:, None] * scores.sum(axis=0),)
 
 
 def _require_sparse(matrix: Any) -> None:

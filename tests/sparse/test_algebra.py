@@ -201,6 +201,7 @@ def test_sparse_matrices_add_up(form, shape):
         (lambda m: m + m[:, 1:], ValueError, "to be equal"),
         (lambda m: m + m[1:], ValueError, "equally many rows"),
         (lambda m: m + m[:, ::-1], ValueError, r"col_attrs\['gene'\] of column 0 is 'gène 0'"),
+        (lambda m: m.T + m[:, ::-1].T, ValueError, "col_attrs"),
         (lambda m: m + matrix(), TypeError, "from_scipy"),
         (lambda m: dr.Ragged.from_nested([[1]] * 23) * m, TypeError, "dense operand"),
         (lambda m: dr.where(m > 0, m, 0), TypeError, "toarray"),
@@ -234,3 +235,31 @@ def test_a_dense_result_that_cannot_fit_says_its_size(device, function):
 def test_a_lazy_dense_result_that_cannot_fit_says_its_size(side, size):
     with pytest.raises(MemoryError, match=size):
         computed(dr.CSRCollection.random((side, side), 1e-13).toarray())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, f: f / f.sum(axis=1),
+        lambda m, f: f + f.sum(axis=1),
+        lambda m, f: m @ f.sum(axis=1),
+        lambda m, f: m.compute() @ f.sum(axis=1),
+        lambda m, f: f.T * np.ones(3),
+        lambda m, f: f.T @ np.ones(3),
+        lambda m, f: dr.trace(np.ones((11, 1)), f),
+        lambda m, f: dr.trace(np.ones((1, 11)), f.T),
+    ],
+)
+def test_unknown_sizes_are_checked_once_they_are_known(function):
+    m = dr.from_scipy(matrix(), npartitions=3)
+    kept = m[m.getnnz(axis=1) > 0]
+    assert len(kept.resolve_sizes()) not in (1, 3, 11)
+    with pytest.raises(ValueError, match="Expected"):
+        function(m, kept)
+
+
+def test_float16_is_worked_in_float32(form):
+    m, halves = form(s := matrix(dtype="int8")), np.full(11, 0.5, "float16")
+    check_sparse(m * halves, s * np.float32(0.5))
+    check_dense(m + halves, s.toarray() + halves)
+    check_dense(m.toarray("float16"), s.toarray().astype("float16"))

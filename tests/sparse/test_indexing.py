@@ -57,6 +57,12 @@ def test_a_mask_may_come_from_the_matrix(form):
         check_dense(m[ours].getnnz(axis=1), np.diff(s[theirs].indptr), "int64")
 
 
+def test_a_mask_may_come_from_the_columns(form):
+    m, is_kept = form(s := matrix()), matrix().sum(axis=0) > 0
+    check_sparse(m[:, m.sum(axis=0) > 0], s[:, is_kept])
+    check_sparse(m.T[m.T.sum(axis=1) > 0], s[:, is_kept].T)
+
+
 def test_an_integer_gives_a_dense_result(form):
     m, full = form(matrix()), matrix().toarray()
     for index in (

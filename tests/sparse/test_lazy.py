@@ -1,6 +1,7 @@
 """What lazy matrices read, send and leave behind."""
 
 import collections
+import contextlib
 import gc
 import pickle
 
@@ -11,8 +12,8 @@ import pytest
 import scipy.sparse as sp
 
 import distrag as dr
+from distrag.graph import scratch as scratch_files
 from distrag.graph import stored, transposing
-from distrag.graph.scratch import Scratch
 from examples import single_cell
 from tests.sparse.matrices import check_dense, check_labels, check_sparse, dense, labelled, matrix
 
@@ -136,8 +137,8 @@ def test_a_users_function_gets_and_gives_labels(m):
 def test_a_transpose_takes_a_task_for_each_old_and_new_partition(device, partitions):
     with dask.config.set({"distrag.partition-size": 8 * S.nnz // partitions}):
         turned = dr.from_scipy(S, npartitions=partitions).T.tocsr()
-    assert turned.npartitions >= partitions
-    assert count_tasks(turned) == partitions + 1 + turned.npartitions
+    assert partitions <= turned.npartitions <= 4 * partitions
+    assert count_tasks(turned) == partitions + 2 + turned.npartitions
     check_sparse(turned, S.T)
 
 
@@ -169,33 +170,45 @@ def test_a_job_removes_its_scratch_files(m, scratch, job):
 def test_a_failed_job_removes_them_too(m, scratch, monkeypatch, function):
     def fail_at_last(*arguments):
         if len(done) == 3:
-            assert list(scratch.glob("*/*/values/c.0"))
+            assert list(scratch.glob("*/parts/*/values/c.0"))
             raise OSError("the disk is full")
         done.append(original(*arguments))
         return done[-1]
 
-    done, original = [], getattr(transposing, function)
-    monkeypatch.setattr(transposing, function, fail_at_last)
+    done, original = [], getattr(scratch_files, function)
+    monkeypatch.setattr(scratch_files, function, fail_at_last)
     with pytest.raises(OSError, match="the disk is full"):
         m.T.compute(scheduler="sync")
     assert not list(scratch.iterdir())
 
 
-def test_a_task_that_outlives_its_job_removes_what_it_wrote(scratch):
-    with Scratch.in_use() as folder:
-        writing = folder.new_group()
-        group = writing.__enter__()
-    folder.root.write(f"{group}/late", b"")
-    writing.__exit__(None, None, None)
+def test_a_task_that_outlives_its_job_removes_what_it_wrote(scratch, monkeypatch):
+    def end_the_job_and_write(*arguments):
+        job.close()
+        return original(*arguments)
+
+    job, original = contextlib.ExitStack(), scratch_files.write_partition
+    monkeypatch.setattr(scratch_files, "write_partition", end_the_job_and_write)
+    folder = job.enter_context(scratch_files.Scratch.in_use())
+    folder.keep("late", dr.CSR.from_scipy(S))
     assert not list(scratch.iterdir())
-    with pytest.raises(FileNotFoundError, match=r"distrag\.scratch"), folder.new_group():
-        pass
+    with pytest.raises(FileNotFoundError, match=r"distrag\.scratch"):
+        folder.keep("later", dr.CSR.from_scipy(S))
+
+
+def test_column_attributes_are_those_of_the_plan(m):
+    names = np.arange(1600)
+    mapped = m.map_partitions(lambda part: part).with_col_attrs(gene=None, number=names)
+    names[:] = 0
+    result = (mapped.map_partitions(lambda part: part) + mapped).compute()
+    assert {name: attr[-1] for name, attr in result.col_attrs.items()} == {"number": 1599}
 
 
 def test_scratch_files_of_a_graph_that_dask_runs_go_with_the_collection(m, scratch):
     turned = m.T
-    check_sparse(dask.compute(turned)[0], S.T)
-    assert list(scratch.iterdir())
+    for _ in range(2):
+        check_sparse(dask.compute(turned)[0], S.T)
+        assert len(list(scratch.glob("*/parts/*"))) == m.npartitions
     del turned
     gc.collect()
     assert not list(scratch.iterdir())

@@ -53,9 +53,24 @@ def test_pca_of_real_counts(real_data, device):
     check_agreement(dr.pca(m, 10), m.compute().to_scipy(), 1e-4)
 
 
-def test_a_large_mean_costs_pca_no_accuracy(device):
-    s = sp.csr_array(counts(200, 150).toarray() + 1e4)
-    check_agreement(dr.pca(labelled(s).to(device), 3), s, 1e-4)
+@pytest.mark.parametrize("columns", [30, 300])
+@pytest.mark.parametrize(
+    ("offset", "spread", "unit"), [(1.7e9, 1, 1), (0, 1e6, 1), (0, 1e9, 1), (0, 1, 1e-100)]
+)
+def test_no_columns_mean_or_scale_costs_pca_its_accuracy(device, columns, offset, spread, unit):
+    full = counts(400, columns).toarray() * 1.0
+    full[:, 0] = offset + spread * np.random.default_rng(0).standard_normal(400)
+    found = dr.pca(labelled(sp.csr_array(full * unit)).to(device), 4)
+    _, values, vectors = np.linalg.svd(full - full.mean(axis=0), full_matrices=False)
+    np.testing.assert_allclose(found.singular_values / unit, values[:4], rtol=1e-5)
+    np.testing.assert_allclose(abs(found.components), abs(vectors[:4]), atol=1e-3)
+
+
+@pytest.mark.parametrize("row", [np.ones(200), np.random.default_rng(0).random(300)])
+def test_equal_rows_have_no_variance(row):
+    found = dr.pca(dr.CSR.from_dense(np.tile(row, (50, 1))), 3)
+    np.testing.assert_allclose(found.components @ found.components.T, np.eye(3), atol=1e-9)
+    assert found.explained_variance.max() < 1e-25
 
 
 @pytest.mark.parametrize("rank", [0, 2])

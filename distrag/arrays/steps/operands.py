@@ -26,7 +26,7 @@ def require_device(chunk: Chunk, device: str) -> None:
     if device != chunk.device:
         raise ValueError(
             f"Expected operands on one device, got one on {chunk.device} and one on {device}. "
-            "Move a Ragged with to()."
+            "Move a Ragged or a CSR with to()."
         )
 
 

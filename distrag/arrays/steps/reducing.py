@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.chunk import Chunk
-from distrag.arrays.indices import checked_axis, is_integer
+from distrag.arrays.indices import checked_axis
 from distrag.arrays.steps import State
 from distrag.arrays.steps.lines import Lines
 from distrag.arrays.steps.statistics import Position, Statistic, statistic
@@ -38,7 +38,7 @@ class Reduction:
             range(len(shape))
             if axis is None
             else [axis]
-            if is_integer(axis) or not np.iterable(axis)
+            if isinstance(axis, str) or not np.iterable(axis)
             else axis
         )
         axes = tuple(sorted([checked_axis(axis, len(shape)) for axis in given]))

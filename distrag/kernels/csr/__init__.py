@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,15 @@ class Matrix(NamedTuple):
 def index_type(columns: int) -> np.dtype[Any]:
     """Return the type of the indices in a matrix of this width."""
     return np.dtype(np.int32) if columns < 2**31 else _INT64
+
+
+def from_dense(dense: Array, is_kept: Array) -> Matrix:
+    """Return the marked cells of a 2-D array."""
+    xp, (rows, columns) = namespace(dense), dense.shape
+    with using_device_of(dense):
+        cells = xp.flatnonzero(is_kept)
+        splits = xp.searchsorted(cells, xp.arange(rows + 1) * columns)
+        return _typed((dense.take(cells), cells % max(columns, 1), splits), columns)
 
 
 def product(matrix: Matrix, dense: Array) -> Array:
@@ -100,6 +110,12 @@ def canonical(matrix: Matrix) -> Matrix:
         return matrix if rises.all() else _typed(twin.sum_duplicates(matrix), matrix.columns)
 
 
+def drop_zeros(matrix: Matrix) -> Matrix:
+    """Return the matrix without the zeros that it stores."""
+    with twin_for(matrix.values, __name__) as twin:
+        return _typed(twin.drop_zeros(matrix), matrix.columns) if len(matrix.values) else matrix
+
+
 def spread(matrix: Matrix, firsts: Array, targets: Array, columns: int) -> Matrix:
     """Copy each entry of column c to the new columns ``targets[firsts[c] : firsts[c + 1]]``."""
     with twin_for(matrix.values, __name__) as twin:
@@ -126,6 +142,19 @@ def interleave(matrices: Sequence[Matrix]) -> Matrix:
         runs = Runs.of(bounds[:-1].ravel(), (bounds[1:] - bounds[:-1]).ravel())
         entries = [runs.gather(xp.concatenate(arrays)) for arrays in (values, indices)]
         return Matrix(entries[0], entries[1], runs.splits[:: len(matrices)].copy(), columns)
+
+
+def side_by_side(matrices: Sequence[Matrix]) -> Matrix:
+    """Join matrices with the same rows."""
+    *offsets, columns = itertools.accumulate((own.columns for own in matrices), initial=0)
+    with using_device_of(matrices[0].values):
+        shifted = [
+            Matrix(
+                values, indices.astype(index_type(columns), copy=False) + offset, splits, columns
+            )
+            for (values, indices, splits, _), offset in zip(matrices, offsets, strict=True)
+        ]
+    return interleave(shifted)
 
 
 def add_to(out: Array, matrix: Matrix) -> None:

@@ -63,6 +63,13 @@ def sum_duplicates(matrix: Matrix) -> _Arrays:
     return copy.data, copy.indices, copy.indptr
 
 
+def drop_zeros(matrix: Matrix) -> _Arrays:
+    """Return new arrays without the zeros."""
+    copy = in_library(matrix).copy()
+    copy.eliminate_zeros()
+    return copy.data, copy.indices, copy.indptr
+
+
 def spread(matrix: Matrix, firsts: _Array, targets: _Array) -> _Arrays:
     """Return the arrays of a matrix that has each entry once for each of its column's targets."""
     # The narrowest type is the likeliest to stay in the first cache.

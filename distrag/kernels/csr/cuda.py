@@ -100,6 +100,13 @@ def sum_duplicates(matrix: Matrix) -> _Arrays:
     return sums, indices.take(firsts[:-1]), xp.searchsorted(firsts, splits)
 
 
+def drop_zeros(matrix: Matrix) -> _Arrays:
+    """Return new arrays without the zeros."""
+    xp = namespace(matrix.values)
+    kept = xp.flatnonzero(matrix.values)
+    return matrix.values.take(kept), matrix.indices.take(kept), xp.searchsorted(kept, matrix.splits)
+
+
 def spread(matrix: Matrix, firsts: Array, targets: Array) -> _Arrays:
     """Return the arrays of a matrix that has each entry once for each of its column's targets."""
     runs = Runs.of_lists(firsts, matrix.indices.astype(np.int64))

@@ -18,6 +18,7 @@ from distrag.arrays.schema import describe_shape
 from distrag.arrays.sparse import checked_sparse_dtype
 from distrag.arrays.steps import Effect, Step, broadcasting
 from distrag.arrays.steps.sparse import entries, products
+from distrag.arrays.steps.sparse.operands import PER_ROW_HINT
 from distrag.device import is_array, to_host
 
 
@@ -42,6 +43,10 @@ class SparseAlgebra(SparseHooks, Arithmetic):
     def power(self, exponent: float) -> Any:
         """Return ``m ** exponent``."""
         return self._call(np.power, [self, exponent])
+
+    def dot(self, dense: Any) -> Any:
+        """Return ``m @ dense``."""
+        return self._call(np.matmul, [self, dense])
 
     def multiply(self, dense: Any) -> Any:
         """Return ``m * dense``, which is sparse. The operand broadcasts as in NumPy.
@@ -91,7 +96,12 @@ class SparseAlgebra(SparseHooks, Arithmetic):
 
     def _inner(self, dense: Any, turn: bool) -> Any:
         """Return the sum of ``self * dense``, or, with `turn`, of ``self * dense.T``."""
-        return self.multiply(self._as_whole(dense).T if turn else dense).sum()
+        dense = self._as_whole(dense).T if turn else dense
+        if dense.shape[1] != self._width:
+            raise ValueError(_mismatch("to be equal, in a trace", self.shape, dense.shape))
+        return self._apply(
+            Effect.VALUES, entries.scale, self._as_rows(dense), ufunc=np.multiply
+        ).sum()
 
     # Finding the step for a ufunc
 
@@ -177,8 +187,7 @@ class SparseAlgebra(SparseHooks, Arithmetic):
             for size, own in zip(shape, self.shape, strict=True)
         ):
             raise ValueError(
-                _mismatch("to broadcast to the first", self.shape, dense.shape)
-                + " A vector is per column; give one value per row the shape (rows, 1)."
+                _mismatch("to broadcast to the first", self.shape, dense.shape) + f" {PER_ROW_HINT}"
             )
         return self._as_whole(dense) if shape[0] == 1 else self._as_rows(dense)
 

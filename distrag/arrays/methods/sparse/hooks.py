@@ -76,7 +76,9 @@ class SparseHooks(Hooks):
                 )
         kept = {name: old for name, old in schema.col_attrs.sources.items() if name not in attrs}
         new = {name: attr for name, attr in attrs.items() if attr is not None}
-        return self._with_col_attrs(ColAttrs(kept | checked_attrs(new, self._width, "column")))
+        for name, attr in checked_attrs(new, self._width, "column").items():
+            kept[name] = attr.copy()
+        return self._with_col_attrs(ColAttrs(kept))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError(

@@ -23,6 +23,12 @@ class SparseIndexing(SparseHooks, Indexing):
 
     __slots__ = ()
 
+    def __getitem__(self, index: Any) -> Any:
+        """Index as SciPy does. A lazy index is computed now, unless it is a collection for rows."""
+        rows, *columns = index if isinstance(index, tuple) and index else (index,)
+        rows = rows if isinstance(rows, Hooks) else _computed(rows)
+        return super().__getitem__((rows, *map(_computed, columns)) if columns else rows)
+
     def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:
         """Return the rows at `indices`. With `allow_fill`, -1 is a row of zeros."""
         if isinstance(indices, Hooks) and not indices._is_lazy:
@@ -61,6 +67,10 @@ class SparseIndexing(SparseHooks, Indexing):
             result = result._apply(Effect.ROWWISE, entries.pick_columns, wanted)
         result = result.toarray()[:, 0] if is_integer(columns) else result
         return result[0] if is_integer(rows) else result
+
+
+def _computed(index: Any) -> Any:
+    return index.compute() if hasattr(index, "__dask_graph__") else index
 
 
 def _column_numbers(index: Any, columns: int) -> NDArray[np.int64]:

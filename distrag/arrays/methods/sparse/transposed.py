@@ -64,6 +64,11 @@ class Transposed:
     def _inner(self, dense: Any, turn: bool) -> Any:
         return self._original._inner(dense, not turn)
 
+    def _with_sparse(self, ufunc: np.ufunc, other: Any) -> Any:
+        if isinstance(other, Transposed):
+            return self._original._with_sparse(ufunc, other._original).T
+        return super()._with_sparse(ufunc, other)  # type: ignore[misc]
+
     def _reduce(self, name: str, axis: Axes, keepdims: bool, out: None, **options: Any) -> Any:
         original = self._original
         axes = tuple(1 - axis for axis in original._reduction(name, axis, False).axes)

@@ -9,6 +9,7 @@ import numpy as np
 from distrag.arrays.chunk import Chunk
 from distrag.arrays.sparse import SparseChunk, assemble_sparse
 from distrag.arrays.steps.operands import beside, require_device, require_same_lists
+from distrag.arrays.steps.sparse.operands import broadcastable
 from distrag.device import Array, namespace, to_host
 from distrag.kernels import broadcast, csr, segments
 from distrag.kernels.gather import lengths_to_splits
@@ -21,16 +22,15 @@ _MOST_COLUMNS_IN_A_TABLE = 1 << 24
 def scale(chunk: SparseChunk, dense: Chunk | Array, *, ufunc: np.ufunc) -> Any:
     """Combine each entry with its cell of an operand that broadcasts to the matrix."""
     values, indices, splits, _ = chunk._matrix
+    cells = broadcastable(chunk, dense)
     if not isinstance(dense, Chunk):
-        cells = beside(chunk, dense).reshape(-1)
-        cells = cells if len(cells) == 1 else cells.take(indices)
+        cells = cells.reshape(1) if cells.size == 1 else cells.reshape(-1).take(indices)
+    elif cells.shape[1] == 1:
+        cells = broadcast.PerRow(cells[:, 0], splits)
     else:
-        require_same_lists(chunk, dense, 0)
-        cells = beside(chunk, dense.values)
-        if cells.shape[1] == 1:
-            cells = broadcast.PerRow(cells[:, 0], splits)
-        else:
-            cells = cells[chunk.ragged_shape.row_ids(), indices]
+        cells = cells[chunk.ragged_shape.row_ids(), indices]
+    if np.result_type(values.dtype, dense.dtype) == np.float16:
+        values = values.astype(np.float32)
     return chunk._like(*broadcast.apply(ufunc, [values, cells], len(values)))
 
 
@@ -50,11 +50,7 @@ def normalize(chunk: SparseChunk, *, norm: str, total: float) -> Any:
 
 def eliminate_zeros(chunk: SparseChunk) -> Any:
     """Drop the entries that are zero."""
-    values, indices, splits, columns = chunk._matrix
-    if (kept := values != 0).all():
-        return chunk._like(values)
-    splits = lengths_to_splits(segments.total(kept[:, None], splits)[:, 0])
-    return chunk._with_entries(csr.Matrix(values[kept], indices[kept], splits, columns))
+    return chunk._with_entries(csr.drop_zeros(chunk._matrix))
 
 
 def add(chunk: SparseChunk, other: SparseChunk) -> Any:

@@ -77,14 +77,10 @@ def checked_matrix(data: Any, indices: Any, indptr: Any, shape: Any) -> Matrix:
 
 def from_dense(chunk: Chunk) -> Any:
     """Keep the values that are not zero."""
-    dense, xp = chunk.values, namespace(chunk.values)
-    if chunk.ragged_axes or dense.ndim != 2:
+    if chunk.ragged_axes or chunk.ndim != 2:
         raise ValueError(f"Expected a matrix, with two dense axes, got the shape {chunk.shape}.")
-    checked_sparse_dtype(dense.dtype)
-    (rows, columns), cells = dense.shape, xp.flatnonzero(dense != 0)
-    indices = (cells % max(columns, 1)).astype(index_type(columns))
-    splits = xp.searchsorted(cells, xp.arange(rows + 1) * columns)
-    return assemble_sparse(Matrix(dense.take(cells), indices, splits, columns), chunk.row_attrs)
+    checked_sparse_dtype(chunk.dtype)
+    return assemble_sparse(csr.from_dense(chunk.values, chunk.values != 0), chunk.row_attrs)
 
 
 def one_hot(chunk: Chunk, weights: Chunk | None = None, *, columns: int) -> Any:

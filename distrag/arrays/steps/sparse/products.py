@@ -13,35 +13,35 @@ from distrag.arrays.chunk import Chunk
 from distrag.arrays.sparse import SparseChunk
 from distrag.arrays.steps import State
 from distrag.arrays.steps.operands import beside, require_room, require_same_lists
+from distrag.arrays.steps.sparse.operands import broadcastable
 from distrag.device import Array, namespace
 from distrag.kernels import csr
 
 
 def toarray(chunk: SparseChunk, *, dtype: np.dtype[Any]) -> Any:
     """Return the rows with their zeros."""
-    require_room(chunk.shape, dtype, chunk.device)
-    out = namespace(chunk.values).zeros(chunk.shape, dtype)
+    out = _dense_like(chunk, dtype, namespace(chunk.values).zeros)
     csr.add_to(out, chunk._matrix)
-    return chunk._like(out, [])
+    return chunk._like(out.astype(dtype, copy=False), [])
 
 
 def add(chunk: SparseChunk, dense: Chunk | Array, *, negate: int | None) -> Any:
     """Add an operand that broadcasts to the matrix. `negate` is 0 for the matrix, and 1 for it."""
-    if isinstance(dense, Chunk):
-        require_same_lists(chunk, dense, 0)
-        dense = dense.values
-    xp, dtype, matrix = namespace(chunk.values), np.result_type(chunk.dtype, dense), chunk._matrix
-    require_room(chunk.shape, dtype, chunk.device)
-    out = xp.empty(chunk.shape, dtype)
-    out[...] = beside(chunk, dense)
+    xp, matrix, dense = namespace(chunk.values), chunk._matrix, broadcastable(chunk, dense)
+    out = _dense_like(chunk, dtype := np.result_type(chunk.dtype, dense.dtype), xp.empty)
+    out[...] = dense
     if negate == 0:
-        matrix = matrix._replace(values=-matrix.values.astype(dtype))
+        matrix = matrix._replace(values=-matrix.values.astype(out.dtype))
     csr.add_to(xp.negative(out, out=out) if negate == 1 else out, matrix)
-    return chunk._like(out, [])
+    return chunk._like(out.astype(dtype, copy=False), [])
 
 
 def matmul(chunk: SparseChunk, dense: Array) -> Any:
     """Multiply by a vector or a matrix."""
+    if len(dense) != chunk.shape[1]:
+        raise ValueError(
+            f"Expected an inner size of {chunk.shape[1]}, the matrix's columns, got {len(dense)}."
+        )
     shape = (len(chunk), *dense.shape[1:])
     require_room(shape, np.result_type(chunk.dtype, dense.dtype), chunk.device)
     out = csr.product(chunk._matrix, _as_matrix(beside(chunk, dense)))
@@ -71,6 +71,12 @@ class TransposedProduct:
     def finish(self, state: State, turn: bool) -> Array:
         """Return the product, or its transpose."""
         return state[0][0].T if turn else state[0][0]
+
+
+def _dense_like(chunk: SparseChunk, dtype: np.dtype[Any], make: Any) -> Array:
+    dtype = np.dtype(np.float32) if dtype == np.float16 else dtype  # which Numba lacks
+    require_room(chunk.shape, dtype, chunk.device)
+    return make(chunk.shape, dtype)
 
 
 def _as_matrix(dense: Array) -> Array:

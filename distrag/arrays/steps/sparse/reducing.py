@@ -22,23 +22,24 @@ _COUNTS_ZEROS = (Mean, Spread, Extreme)
 _BLOCKS = 64  # of all entries, for the CPU's cores to share
 
 
-class Norm(Statistic):
+class _Additive(Statistic):
+    def merge(self, members: State, splits: Array) -> State:
+        return (segments.total(members[0], splits),)
+
+
+class Norm(_Additive):
     """The root of the sum of squares."""
 
     def start(self, frames: Array, splits: Array) -> State:
         """Return the sums of squares."""
         return (segments.total_of_squares(frames, splits),)
 
-    def merge(self, members: State, splits: Array) -> State:
-        """Add them up."""
-        return (segments.total(members[0], splits),)
-
     def finish(self, state: State) -> Array:
         """Take the root."""
         return namespace(state[0]).sqrt(state[0]).astype(self.dtype, copy=False)
 
 
-class Count(Norm):
+class Count(_Additive):
     """The number of entries: ``"getnnz"`` counts all, and ``"count_nonzero"`` skips zeros."""
 
     def start(self, frames: Array, splits: Array) -> State:
