@@ -15,6 +15,8 @@ def local_costs(a, b, metric):
         costs = np.clip(1 - a @ b.T / np.where(norms == 0, 1, norms), 0, 2)
         costs[np.outer(a_norms == 0, b_norms == 0)] = 0
         return costs
+    if metric == "hypot":
+        return np.sqrt((a[:, None] ** 2 + b[None] ** 2).sum(axis=2))
     differences = a[:, None] - b[None]
     if metric == "cityblock":
         return np.abs(differences).sum(axis=2)
@@ -23,30 +25,59 @@ def local_costs(a, b, metric):
 
 
 @numba.njit
-def least_path(costs, radius):
+def table_of(costs, radius, starts_anywhere=False):
     n, m = costs.shape
     table = np.full((n + 1, m + 1), np.inf)
-    table[0, 0] = 0
+    table[0, : m + 1 if starts_anywhere else 1] = 0
     for i in range(n):
         for j in range(m):
             if -radius - max(0, n - m) <= j - i <= radius + max(0, m - n):
                 table[i + 1, j + 1] = costs[i, j] + min(
                     table[i, j], table[i, j + 1], table[i + 1, j]
                 )
-    return table[n, m]
+    return table
 
 
-def dtw(a, b, metric="sqeuclidean", window=None, root=False):
+def traced(table, j, starts_anywhere=False):
+    """Follow a table back from column j of its last row: diagonal first, then up, then left."""
+    path = [(len(table) - 1, j)]
+    while path[-1][0] > 1 or not (starts_anywhere or path[-1][1] == 1):
+        i, j = path[-1]
+        path.append(min([(i - 1, j - 1), (i - 1, j), (i, j - 1)], key=table.__getitem__))
+    return [[i - 1, j - 1] for i, j in reversed(path)]
+
+
+def path(a, b, metric="sqeuclidean", window=None):
+    if not len(a) or not np.isfinite(dtw(a, b, metric, window)):
+        return []
+    return traced(table_of(local_costs(a, b, metric), radius_of(a, b, window)), len(b))
+
+
+def best_match(query, row, metric="sqeuclidean"):
+    """Return the value, the start and the stop."""
+    if not (len(query) and len(row) and np.isfinite(query).all() and np.isfinite(row).all()):
+        return dtw(query, row), 0, 0
+    table = table_of(local_costs(query, row, metric), len(query) + len(row), True)
+    stop = int(table[-1].argmin())
+    return table[-1, stop], traced(table, stop, True)[0][1], stop
+
+
+def radius_of(a, b, window):
+    longer = max(len(a), len(b))
+    if isinstance(window, float):
+        return math.ceil(Fraction(str(window)) * longer)
+    return longer if window is None else window
+
+
+def dtw(a, b, metric="sqeuclidean", window=None, root=False, normalize=False):
     if np.isnan(a).any() or np.isnan(b).any():
         return math.nan
     if len(a) == len(b) == 0:
         return 0.0
     if len(a) == 0 or len(b) == 0 or np.isinf(a).any() or np.isinf(b).any():
         return math.inf
-    longer = max(len(a), len(b))
-    if isinstance(window, float):
-        window = math.ceil(Fraction(str(window)) * longer)
-    value = least_path(local_costs(a, b, metric), longer if window is None else window)
+    value = table_of(local_costs(a, b, metric), radius_of(a, b, window))[-1, -1]
+    value = value / (len(a) + len(b)) if normalize else value
     return math.sqrt(value) if root else value
 
 

@@ -11,6 +11,12 @@ def series(seed, lengths, frame=(), dtype="float32"):
     return [rng.standard_normal((length, *frame)).astype(dtype) for length in lengths]
 
 
+def with_ties(seed, lengths, frame=(), dtype="float32"):
+    """Return series of a few small whole numbers, whose costs are exact and often equal."""
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, 4, (length, *frame)).astype(dtype) for length in lengths]
+
+
 def keyed(seed, rows, frame=(), longest=12, dtype="float32"):
     """Return a Ragged with some empty rows, and a text and an integer attribute."""
     lengths = np.random.default_rng(seed).integers(-2, longest + 1, rows).clip(0)

@@ -1,7 +1,7 @@
 """Which device an array is on, moving it, and running code there."""
 
 from distrag.device.cores import core_count, on_all_cores, single_core
-from distrag.device.launch import Kernel, KernelTemplate
+from distrag.device.launch import Kernel, KernelTemplate, multiprocessors
 from distrag.device.placement import (
     Array,
     Device,
@@ -33,6 +33,7 @@ __all__ = [
     "gpu_problem",
     "is_array",
     "memory_bytes",
+    "multiprocessors",
     "namespace",
     "on_all_cores",
     "resolve_device",

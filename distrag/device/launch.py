@@ -34,6 +34,7 @@ _C_TYPES: dict[str, np.dtype[Any]] = {
 _C_NAMES = {dtype: name for name, dtype in _C_TYPES.items()}
 _PRELUDE = "".join(f"using {alias} = {name};\n" for alias, name in _INTEGERS.items())
 _PARAMETER = re.compile(r"(?:const )?(\w+)(\*)?(?: __restrict__)? (\w+)")
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _BLOCKS_PER_MULTIPROCESSOR = 1024
 _NULL = np.uintp(0)
 
@@ -92,6 +93,13 @@ class Kernel:
             _compile(self, gpu)((int(blocks),), (int(threads),), values)
 
 
+def multiprocessors() -> int:
+    """Return how many the current GPU has."""
+    import cupy
+
+    return _multiprocessors(cupy.cuda.runtime.getDevice())
+
+
 def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int], Any]:
     """Return what turns a value, on a given GPU, into an argument."""
     import cupy
@@ -131,12 +139,16 @@ def _spell(value: np.dtype[Any] | str | int) -> str:
 @functools.cache
 def _read_with_includes(path: Path) -> str:
     # CuPy's disk cache is keyed on the source alone and would miss a change to a header.
-    return re.sub(
-        r'^#include "(.+)"$',
-        lambda include: _read_with_includes(path.parent / include[1]),
-        path.read_text(encoding="utf-8"),
-        flags=re.MULTILINE,
-    )
+    seen: set[Path] = set()
+
+    def read_once(path: Path) -> str:
+        if path.resolve() in seen:
+            return ""
+        seen.add(path.resolve())
+        text = path.read_text(encoding="utf-8")
+        return _INCLUDE.sub(lambda include: read_once(path.parent / include[1]), text)
+
+    return read_once(path)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,9 @@ from dask.base import is_dask_collection
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import Ragged
+from distrag.arrays.indices import is_integer
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
+from distrag.arrays.schema import named_dtype
 from distrag.device import is_array
 from distrag.graph import RaggedCollection, from_ragged
 from distrag.kernels.dtw import METRICS
@@ -22,16 +25,56 @@ Batch: TypeAlias = Ragged | RaggedCollection | Sequence[ArrayLike] | NDArray[Any
 
 @dataclass
 class Options:
-    """The options that all DTW functions take."""
+    """The options that decide a pair's value."""
 
-    metric: str
-    window: float | None
-    root: bool
+    metric: str = "sqeuclidean"
+    window: float | None = None
+    root: bool = False
+    normalize: bool = False
 
     def __post_init__(self) -> None:
         if self.metric not in METRICS:
             raise ValueError(f"Expected a metric among {', '.join(METRICS)}, got {self.metric!r}.")
         self.window = _checked_window(self.window)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which neighbours are asked for."""
+
+    k: int
+    exclude_self: bool = False
+    exclude_same: str | None = None
+    spans: bool = False
+    """Whether a query is matched inside a row, and not with all of it."""
+
+    @property
+    def candidates(self) -> int:
+        """How many are kept until the end, when a query's own row is dropped from them."""
+        return int(self.k) + bool(self.exclude_self)
+
+    def check(self, queries: Any, corpus: Any) -> None:
+        """Refuse what these batches cannot give."""
+        if not is_integer(self.k):
+            raise TypeError(f"Expected k to be an integer, got {self.k!r}.")
+        if self.exclude_self and len(queries) != len(corpus):
+            raise ValueError(
+                f"Expected the queries to be the corpus's {len(corpus)} rows with exclude_self, "
+                f"got {len(queries)}. To match rows by a key, use exclude_same."
+            )
+        if self.k < 1 or self.candidates > len(corpus):
+            raise ValueError(
+                f"Expected k to be between 1 and the corpus's {len(corpus)} rows"
+                f"{', less one' * bool(self.exclude_self)}, got {self.k}. Ask for fewer "
+                "neighbours, or pass a larger corpus."
+            )
+        if (name := self.exclude_same) is not None:
+            types = [dict(x._schema.row_attrs)[x._require_attr(name)] for x in (queries, corpus)]
+            if len({named_dtype(given).kind for given in types}) > 1:
+                raise TypeError(
+                    f"Expected row_attrs[{name!r}] to be of one kind on both sides, got "
+                    f"{' and '.join(types)}."
+                )
 
 
 def work_dtype(x: np.dtype[Any], y: np.dtype[Any]) -> np.dtype[Any]:
@@ -41,7 +84,7 @@ def work_dtype(x: np.dtype[Any], y: np.dtype[Any]) -> np.dtype[Any]:
 
 def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
     """Return two comparable `Ragged`, or, if either is lazy, two collections of known sizes."""
-    x, y = _as_batch(x), _as_batch(y)
+    x, y = [as_batch(x)] * 2 if x is y else (as_batch(x), as_batch(y))
     shapes = [_frame_shape(side) for side in (x, y)]
     if shapes[0] != shapes[1] and not (_has_no_frames(x) or _has_no_frames(y)):
         x_channels, y_channels = (" x ".join(map(str, shape)) for shape in shapes)
@@ -77,16 +120,11 @@ def check_same_rows(x: Ragged | RaggedCollection, y: Ragged | RaggedCollection) 
         )
 
 
-def check_k(k: int, corpus_rows: int) -> int:
-    """Return `k` if the corpus has that many rows."""
-    if not isinstance(k, int | np.integer):
-        raise TypeError(f"Expected k to be an integer, got {k!r}.")
-    if not 1 <= k <= corpus_rows:
-        raise ValueError(
-            f"Expected k to be between 1 and the corpus's {corpus_rows} rows, got {k}. "
-            "Ask for fewer neighbours, or pass a larger corpus."
-        )
-    return int(k)
+def check_radius(radius: Any) -> float:
+    """Return a distance of 0 or more."""
+    if not (isinstance(radius, Real) and float(radius) >= 0):
+        raise ValueError(f"Expected a radius of 0 or more, got {radius!r}.")
+    return float(radius)
 
 
 def _checked_window(window: object) -> float | None:
@@ -103,7 +141,8 @@ def _checked_window(window: object) -> float | None:
     )
 
 
-def _as_batch(batch: Any) -> Ragged | RaggedCollection:
+def as_batch(batch: Any) -> Ragged | RaggedCollection:
+    """Return a batch as checked rows."""
     if is_array(batch) and batch.ndim > 1:
         rows, length, *frame = batch.shape
         batch = Ragged(batch.reshape(rows * length, *frame), np.arange(rows + 1) * length)

@@ -2,43 +2,68 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distrag.device import Array, namespace, to_device
-from distrag.kernels.dtw import smallest
+from distrag.device import Array, namespace, to_device, using_device_of
+from distrag.dtw.arguments import Wanted
+from distrag.kernels.dtw import leave_out, left_out, smallest
+
+FIELDS = ("distances", "indices", "starts", "stops")
 
 
 @dataclass(frozen=True)
 class Neighbours:
     """Each query's nearest rows among `corpus_rows` consecutive ones, numbered from the first."""
 
-    distances: Array
-    indices: Array
+    fields: tuple[Array, ...]
+    """Matrices with a row for each query: the first two of `FIELDS`, or all."""
     corpus_rows: int
 
     @classmethod
-    def among(cls, matrix: Array, k: int) -> Neighbours:
-        """Keep the k nearest of a (queries, corpus rows) matrix."""
-        return cls(*smallest(matrix, k), matrix.shape[1])
+    def among(cls, matrix: Array, k: int, skip: Array | None) -> Neighbours:
+        """Keep the k nearest of a (queries, corpus rows) matrix. What `skip` marks goes last."""
+        if skip is not None:
+            leave_out(matrix, skip)
+        return cls(smallest(matrix, k), matrix.shape[1])
 
     @classmethod
     def merge(cls, k: int, *stretches: Neighbours) -> Neighbours:
         """Merge consecutive stretches. Being in order, they leave ties to the lower row."""
-        xp = namespace(stretches[0].distances)
-        offsets = np.cumsum([0, *(stretch.corpus_rows for stretch in stretches)]).tolist()
-        distances = xp.concatenate([stretch.distances for stretch in stretches], axis=1)
-        indices = xp.concatenate(
-            [s.indices + offset for s, offset in zip(stretches, offsets[:-1], strict=True)], axis=1
-        )
-        distances, columns = smallest(distances, k)
-        return cls(distances, xp.take_along_axis(indices, columns, axis=1), offsets[-1])
+        if len(stretches) == 1:
+            return stretches[0]
+        xp, offset, shifted = namespace(stretches[0].distances), 0, []
+        for stretch in stretches:
+            distances, indices, *spans = stretch.fields
+            shifted.append((distances, indices + offset, *spans))
+            offset += stretch.corpus_rows
+        joined = [xp.concatenate(field, axis=1) for field in zip(*shifted, strict=True)]
+        _, columns = smallest(joined[0], k)
+        return cls(tuple(xp.take_along_axis(field, columns, axis=1) for field in joined), offset)
+
+    @property
+    def distances(self) -> Array:
+        """The first field."""
+        return self.fields[0]
+
+    def results(self, wanted: Wanted, first_query: int = 0) -> tuple[Array, ...]:
+        """Return the fields for the user, once the stretch is the whole corpus."""
+        xp, fields = namespace(self.distances), self.fields
+        with using_device_of(self.distances):
+            if wanted.exclude_self:
+                is_own = fields[1] == first_query + xp.arange(len(self.distances))[:, None]
+                is_past_own = is_own.cumsum(axis=1)[:, :-1] > 0
+                fields = tuple(xp.where(is_past_own, f[:, 1:], f[:, :-1]) for f in fields)
+            if wanted.exclude_same is not None:
+                is_lacking = left_out(xp.ascontiguousarray(fields[0]))
+                fills = zip(fields, (np.inf, -1, 0, 0), strict=False)
+                fields = tuple(xp.where(is_lacking, f.dtype.type(fill), f) for f, fill in fills)
+        return fields
 
     def to(self, device: str) -> Neighbours:
         """Return the same neighbours on `device`."""
-        distances, indices = to_device(self.distances, device), to_device(self.indices, device)
-        return Neighbours(distances, indices, self.corpus_rows)
+        return replace(self, fields=tuple(to_device(field, device) for field in self.fields))
 
     def __sizeof__(self) -> int:
-        return int(self.distances.nbytes + self.indices.nbytes)
+        return sum(int(field.nbytes) for field in self.fields)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
@@ -10,16 +11,18 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 
-from distrag.arrays import Chunk, Dense, Ragged, Schema, join
+from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, join
 from distrag.device import to_host
-from distrag.dtw import blocks
-from distrag.dtw.arguments import Options, work_dtype
-from distrag.dtw.neighbours import Neighbours
+from distrag.dtw import alignment, blocks
+from distrag.dtw import nearest as in_memory
+from distrag.dtw.arguments import Options, Wanted, work_dtype
+from distrag.dtw.neighbours import FIELDS, Neighbours
 from distrag.dtw.tiling import Side, cut_table, tile_count
-from distrag.graph import DenseCollection, RaggedCollection, regroup, settings
+from distrag.graph import CSRCollection, DenseCollection, RaggedCollection, regroup, settings
 from distrag.graph.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
 from distrag.graph.plan import Opaque, Plan
-from distrag.graph.selection import EVERYTHING, VALUES_ONLY
+from distrag.graph.selection import EVERYTHING, VALUES_ONLY, Selection
+from distrag.kernels import csr
 
 # A tile's result, beside its queries' attributes as a chunk with no columns.
 _Labelled = tuple[Neighbours, Dense]
@@ -27,22 +30,15 @@ _Labelled = tuple[Neighbours, Dense]
 
 def pairs(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
     """Plan the value of each row of `x` against the same row of `y`."""
-    left, right = regroup.align([x._plan, y._plan])
-    channels = math.prod(left.schema.dense_shape)
-    rows, work = regroup.running_cost(
-        left, lambda index: (left.row_items(index) + 1.0) * (right.row_items(index) + 1) * channels
-    )
-    count = min(tile_count(work[-1]), len(x))
-    if count > 1:
-        cuts = regroup.choose_divisions(rows, work, npartitions=count)
-        cuts = np.union1d(cuts, left.divisions)
-        left, right = (regroup.with_divisions(plan, cuts) for plan in (left, right))
-    recipes = [
-        (_pairs_tile, left.call(index), right.call(index, VALUES_ONLY), options)
-        for index in range(left.npartitions)
-    ]
-    identity = (left.token, right.token, astuple(options))
-    return _result(left, "dtw", identity, work_dtype(x.dtype, y.dtype), (), recipes)
+    left, identity, recipes = _row_by_row(x, y, _pairs_tile, options)
+    return dense_result(left, "dtw", identity, work_dtype(x.dtype, y.dtype), (), recipes)
+
+
+def paths(x: RaggedCollection, y: RaggedCollection, options: Options) -> RaggedCollection:
+    """Plan their paths."""
+    left, identity, recipes = _row_by_row(x, y, alignment.paths, options)
+    schema = Schema(np.dtype(np.int64), 1, (2,), left.schema.row_attrs)
+    return RaggedCollection(_result(left, "dtw-paths", identity, schema, recipes))
 
 
 def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
@@ -50,39 +46,71 @@ def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCo
     dtype = work_dtype(x.dtype, y.dtype)
     most_rows = max(settings.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
     table = _Table(*cut_table(x._plan, y._plan, most_rows), _cdist_tile, options)
-    recipes = [
-        (_join_tiles, len(rows[0]), *(tile for row in rows for tile in row))
-        for rows in map(table.tiles, range(table.x.plan.npartitions))
-    ]
-    return _result(table.x.plan, "join", table.token, dtype, (len(y),), recipes)
+    recipes = table.joins(_join_dense)
+    return dense_result(table.x.plan, "join", table.token, dtype, (len(y),), recipes)
 
 
-def knn(
-    queries: RaggedCollection, corpus: RaggedCollection, k: int, options: Options
-) -> tuple[DenseCollection, DenseCollection]:
-    """Plan each query's k nearest rows. A tile keeps k of its own, and a tree merges them."""
-    most_rows = max(settings.partition_bytes() // (16 * k * MERGE_FAN_IN), 1)
-    table = _Table(*cut_table(queries._plan, corpus._plan, most_rows), _knn_tile, options, k)
+def nearest(
+    queries: RaggedCollection, corpus: RaggedCollection, options: Options, wanted: Wanted
+) -> tuple[DenseCollection, ...]:
+    """Plan each query's nearest rows. A tile keeps its own, and a tree merges them."""
+    k, fields = wanted.candidates, FIELDS[: 4 if wanted.spans else 2]
+    most_rows = max(settings.partition_bytes() // (8 * len(fields) * k * MERGE_FAN_IN), 1)
+    attrs = () if wanted.exclude_same is None else (wanted.exclude_same,)
+    sides = cut_table(queries._plan, corpus._plan, most_rows)
+    table = _Table(*sides, _nearest_tile, options, wanted, row_attrs=attrs)
+    plan, distances = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
     merged = [
         [merge_tree(row, ("merge", *row[0].key[1:-1]), _merge, k) for row in table.tiles(partition)]
-        for partition in range(table.x.plan.npartitions)
+        for partition in range(plan.npartitions)
     ]
 
-    def result(field: str, dtype: np.dtype[Any]) -> DenseCollection:
-        recipes = [(_join_field, field, *bands) for bands in merged]
-        return _result(table.x.plan, field, table.token, dtype, (k,), recipes)
+    def result(field: int, name: str) -> DenseCollection:
+        own = zip(plan.divisions.tolist(), merged, strict=False)
+        recipes = [(_join_field, field, wanted, first, *bands) for first, bands in own]
+        dtype = np.dtype(np.int64) if field else distances
+        return dense_result(plan, name, table.token, dtype, (int(wanted.k),), recipes)
 
-    dtype = work_dtype(queries.dtype, corpus.dtype)
-    return result("distances", dtype), result("indices", np.dtype(np.int64))
+    return tuple(itertools.starmap(result, enumerate(fields)))
+
+
+def within(
+    queries: RaggedCollection, corpus: RaggedCollection, options: Options, radius: float
+) -> CSRCollection:
+    """Plan the values up to `radius`."""
+    table = _Table(*cut_table(queries._plan, corpus._plan), _within_tile, options, radius)
+    plan, dtype = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
+    schema = Schema(dtype, 1, (), plan.schema.row_attrs, len(corpus))
+    return CSRCollection(_result(plan, "join", table.token, schema, table.joins(_join_sparse)))
+
+
+def dense_result(
+    x: Plan,
+    name: str,
+    identity: object,
+    dtype: np.dtype[Any],
+    columns: tuple[int, ...],
+    recipes: Sequence[tuple[Any, ...]],
+) -> DenseCollection:
+    """Wrap a recipe for each partition of `x`."""
+    schema = Schema(dtype, 0, columns, x.schema.row_attrs)
+    return DenseCollection(_result(x, name, identity, schema, recipes))
 
 
 class _Table:
     """The calls of `function(x band, y band, options, *extra)` for every tile."""
 
     def __init__(
-        self, x: Side, y: Side, function: Callable[..., Any], options: Options, *extra: Any
+        self,
+        x: Side,
+        y: Side,
+        function: Callable[..., Any],
+        options: Options,
+        *extra: Any,
+        row_attrs: tuple[str, ...] = (),
     ) -> None:
-        self.x, self._y_bands = x, y.all_bands(VALUES_ONLY)
+        self._fields = Selection(row_attrs=row_attrs)
+        self.x, self._y_bands = x, y.all_bands(self._fields)
         self._function, self._arguments = function, (options, *extra)
         sides = (x.plan.token, x.shares, y.plan.token, y.shares)
         self.token = tokenize(sides, function.__name__, astuple(options), extra)
@@ -90,7 +118,7 @@ class _Table:
 
     def tiles(self, partition: int) -> list[list[Call]]:
         """Return a row of tiles for each band of one partition. The first carries attributes."""
-        first, others = self.x.bands(partition, EVERYTHING), self.x.bands(partition, VALUES_ONLY)
+        first, others = self.x.bands(partition, EVERYTHING), self.x.bands(partition, self._fields)
         return [
             [
                 Call(
@@ -104,18 +132,40 @@ class _Table:
             for band in range(len(first))
         ]
 
+    def joins(self, side_by_side: Callable[..., Chunk]) -> list[tuple[Any, ...]]:
+        """Return a recipe for each partition, which puts its tiles together."""
+        return [
+            (_join_tiles, side_by_side, len(rows[0]), *itertools.chain.from_iterable(rows))
+            for rows in map(self.tiles, range(self.x.plan.npartitions))
+        ]
+
+
+def _row_by_row(
+    x: RaggedCollection, y: RaggedCollection, function: Callable[..., Chunk], options: Options
+) -> tuple[Plan, object, list[tuple[Any, ...]]]:
+    """Cut both sides alike, by their work. Return the first, an identity and the recipes."""
+    left, right = regroup.align([x._plan, y._plan])
+    channels = math.prod(left.schema.dense_shape)
+    rows, work = regroup.running_cost(
+        left, lambda index: (left.row_items(index) + 1.0) * (right.row_items(index) + 1) * channels
+    )
+    count = min(tile_count(work[-1]), len(x))
+    if count > 1:
+        cuts = regroup.choose_divisions(rows, work, npartitions=count)
+        cuts = np.union1d(cuts, left.divisions)
+        left, right = (regroup.with_divisions(plan, cuts) for plan in (left, right))
+    recipes = [
+        (function, left.call(index), right.call(index, VALUES_ONLY), options)
+        for index in range(left.npartitions)
+    ]
+    return left, (left.token, right.token, astuple(options)), recipes
+
 
 def _result(
-    x: Plan,
-    name: str,
-    identity: object,
-    dtype: np.dtype[Any],
-    columns: tuple[int, ...],
-    recipes: Sequence[tuple[Any, ...]],
-) -> DenseCollection:
-    schema = Schema(dtype, 0, columns, x.schema.row_attrs)
+    x: Plan, name: str, identity: object, schema: Schema, recipes: Sequence[tuple[Any, ...]]
+) -> Plan:
     sizes = x.sizes.of_the_same_rows(schema)
-    return DenseCollection(Opaque(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED))
+    return Opaque(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
 
 
 def _pairs_tile(x: Ragged, y: Ragged, options: Options) -> Dense:
@@ -126,19 +176,32 @@ def _cdist_tile(x: Ragged, y: Ragged, options: Options) -> Dense:
     return Dense(to_host(blocks.cdist(x, y, options)), row_attrs=x.row_attrs)
 
 
-def _join_tiles(columns: int, *tiles: Dense) -> Chunk:
-    rows = (tiles[start : start + columns] for start in range(0, len(tiles), columns))
-    return join([row[0]._like(np.hstack([tile.values for tile in row])) for row in rows])
+def _within_tile(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> CSR:
+    return in_memory.within(queries, corpus, options, radius).to("cpu")
 
 
-def _knn_tile(queries: Ragged, corpus: Ragged, options: Options, k: int) -> _Labelled:
+def _join_tiles(side_by_side: Callable[..., Chunk], columns: int, *tiles: Chunk) -> Chunk:
+    return join([side_by_side(tiles[at : at + columns]) for at in range(0, len(tiles), columns)])
+
+
+def _join_dense(tiles: Sequence[Dense]) -> Chunk:
+    return tiles[0]._like(np.hstack([tile.values for tile in tiles]))
+
+
+def _join_sparse(tiles: Sequence[CSR]) -> Any:
+    return tiles[0]._with_entries(csr.side_by_side([tile._matrix for tile in tiles]))
+
+
+def _nearest_tile(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -> _Labelled:
     labels = Dense(np.empty((len(queries), 0)), row_attrs=queries.row_attrs)
-    return blocks.knn(queries, corpus, k, options).to("cpu"), labels
+    return in_memory.nearest(queries, corpus, options, wanted).to("cpu"), labels
 
 
 def _merge(k: int, *results: _Labelled) -> _Labelled:
     return Neighbours.merge(k, *(neighbours for neighbours, _ in results)), results[0][1]
 
 
-def _join_field(field: str, *bands: _Labelled) -> Chunk:
-    return join([labels._like(getattr(neighbours, field)) for neighbours, labels in bands])
+def _join_field(field: int, wanted: Wanted, first_query: int, *bands: _Labelled) -> Chunk:
+    firsts = itertools.accumulate((len(labels) for _, labels in bands), initial=first_query)
+    own = zip(bands, firsts, strict=False)
+    return join([labels._like(found.results(wanted, at)[field]) for (found, labels), at in own])

@@ -14,7 +14,11 @@ def refuse_to_run(graph, keys, **options):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: dr.dtw.cdist(x, x, metric="l2"), ValueError, "cityblock, cosine, got 'l2'"),
+        (
+            lambda x: dr.dtw.cdist(x, x, metric="l2"),
+            ValueError,
+            "cityblock, cosine, hypot, got 'l2'",
+        ),
         (lambda x: dr.dtw.knn(x, x, k=6), ValueError, "corpus's 5 rows, got 6"),
         (lambda x: dr.dtw.knn(x, x, k=2.0), TypeError, "k to be an integer"),
         (lambda x: dr.dtw.distance(x, x), TypeError, "use pairs or cdist"),

@@ -86,13 +86,13 @@ def test_a_costly_side_is_made_once(tile_count):
 
 
 def cells_of_tiles(monkeypatch, x, y):
-    cells, knn = [], tiles.blocks.knn
+    cells, knn = [], tiles.in_memory.nearest
 
     def counted(queries, corpus, *options):
         cells.append(len(queries.values) * len(corpus.values))
         return knn(queries, corpus, *options)
 
-    monkeypatch.setattr(tiles.blocks, "knn", counted)
+    monkeypatch.setattr(tiles.in_memory, "nearest", counted)
     dask.compute(*dr.dtw.knn(x, y))
     return cells
 

@@ -6,8 +6,9 @@ import pytest
 
 import distrag as dr
 from distrag.device import device_of, to_device, to_host
-from distrag.dtw import blocks
-from distrag.kernels.dtw import METRICS, cuda
+from distrag.dtw import job
+from distrag.kernels.dtw import METRICS, cuda, cuda_walk, tapes
+from distrag.kernels.dtw.cuda_tapes import TILES
 from tests import oracles
 from tests.samples import assert_close, series, smallest_positive
 
@@ -61,11 +62,49 @@ def test_lengths_at_every_boundary(device, frame, dtype, window):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", cuda._TILES[4, True])
-def test_every_slot_size(monkeypatch, tile):
-    monkeypatch.setitem(cuda._TILES, (4, True), [tile])
+@pytest.mark.parametrize("width", [1, 4, 32])
+@pytest.mark.parametrize("tile", TILES[4, True])
+def test_every_slot_size_and_track_width(monkeypatch, tile, width):
+    monkeypatch.setitem(TILES, (4, True), [tile])
+    monkeypatch.setattr(cuda_walk, "_WIDTHS", [width])
+    monkeypatch.setattr(tapes, "_MOST_PADDING", 100)
+    monkeypatch.setattr(cuda, "_SHORTEST_RELAY", 10_000)
     with dask.config.set({"distrag.device": "cuda"}):
-        check(series(4, BOUNDARIES), series(5, BOUNDARIES[::-1]), "cuda")
+        for window in (None, 0, 37):
+            check(series(4, BOUNDARIES), series(5, BOUNDARIES[::-1]), "cuda", window=window)
+
+
+@pytest.mark.parametrize("window", [None, 0, 300])
+@pytest.mark.parametrize("frame", [(), (2,)])
+def test_a_few_long_pairs_among_short_ones(device, frame, window):
+    x, y = series(0, [3000, 5, 1500, 0], frame), series(1, [2100, 2999, 40], frame)
+    check(x, y, device, window=window)
+    assert_close(dr.dtw.cdist(x, window=window), oracles.cdist(x, x, window=window))
+
+
+def test_hypot_is_no_distance(device):
+    a, b = [1, 1, 1, 1, 1], [1, 1, 2, 2, 1, 3, 3]
+    assert dr.dtw.distance(a, b, metric="hypot") == pytest.approx(15.039332)
+    assert dr.dtw.distance([9, 0, 3, 1, 4], [1, 0, 2, 7, 4, 4], metric="hypot") == pytest.approx(
+        28.451118
+    )
+    assert dr.dtw.distance(a, a, metric="hypot") == pytest.approx(7.0710678)
+
+
+@pytest.mark.parametrize("root", [False, True])
+def test_values_normalised_by_length(device, root):
+    check(series(0, SHORT), series(1, SHORT[::-1]), device, normalize=True, root=root)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 0.1, "normalize": True}, {"metric": "hypot"}])
+@pytest.mark.parametrize("rows", [0, 1, 150])
+def test_a_batch_against_itself_has_the_bits_of_the_whole_matrix(device, rows, options):
+    x = series(0, np.random.default_rng(0).integers(0, 40, rows))
+    x[3:4] = [np.float32([np.nan])][: rows // 4]
+    x = dr.Ragged.from_rows(x).to(device)
+    matrix = to_host(dr.dtw.cdist(x, **options))
+    np.testing.assert_array_equal(matrix, to_host(dr.dtw.cdist(x, x, **options)), strict=True)
+    np.testing.assert_array_equal(matrix, matrix.T)
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -183,7 +222,7 @@ def test_arrays_are_batches_of_equal_length(device):
 @pytest.mark.parametrize("k", [1, 3, 17, 40])
 @pytest.mark.parametrize("working_bytes", [800, 1 << 20])
 def test_knn_is_brute_force_in_blocks_of_any_size(device, monkeypatch, k, working_bytes):
-    monkeypatch.setattr(blocks, "working_bytes", lambda device: working_bytes)
+    monkeypatch.setattr(job, "working_bytes", lambda device: working_bytes)
     rng = np.random.default_rng(21)
     # Few distinct values give many exact ties.
     x, y = ([rng.integers(0, 2, rng.integers(0, 5)) * 1.0 for _ in range(n)] for n in (23, 40))

@@ -2,7 +2,7 @@
 // the cost. Both must be symmetric, must not go below +0, and must pass NaN on.
 // With `is_sum`, a one-channel cost is added straight onto the path: one instruction fewer.
 
-struct SqEuclidean {
+struct Sqeuclidean {
   static constexpr bool is_sum = true;
   template <class T>
   static __device__ T add(T sum, T a, T b) {
@@ -26,7 +26,7 @@ struct Cityblock {
   }
 };
 
-struct Euclidean : SqEuclidean {
+struct Euclidean : Sqeuclidean {
   static constexpr bool is_sum = false;
   template <class T>
   static __device__ T finish(T sum) {
@@ -34,9 +34,16 @@ struct Euclidean : SqEuclidean {
   }
 };
 
+struct Hypot : Euclidean {
+  template <class T>
+  static __device__ T add(T sum, T a, T b) {
+    return sum + (a * a + b * b);
+  }
+};
+
 // Takes the output of `unit_frames`. Half the squared distance of unit vectors is 1 - cos without
 // its cancellation. Only a zero frame against another kind gets past 8, by its mark.
-struct Cosine : SqEuclidean {
+struct Cosine : Sqeuclidean {
   static constexpr bool is_sum = false;
   template <class T>
   static __device__ T finish(T sum) {

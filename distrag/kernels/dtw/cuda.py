@@ -1,64 +1,124 @@
-"""DTW on the GPU: choosing a layout, packing the tapes and launching the sweep."""
+"""DTW on the GPU: choosing between its two kernels."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from distrag.device import Array, Kernel, KernelTemplate, namespace, working_bytes
+from distrag.device import Array, Kernel, KernelTemplate, namespace, to_host, working_bytes
+from distrag.kernels.dtw.cuda_sweep import SWEEP, sweep
+from distrag.kernels.dtw.cuda_tapes import PACK_HELD, PACK_STREAM, THREADS, TILES, recurrence
+from distrag.kernels.dtw.cuda_walk import MOVES_TILE, WALK, Walk, busy_warps
 from distrag.kernels.dtw.sequences import METRICS, Sequences
-from distrag.kernels.dtw.tapes import Ranks, Tape, slots_for, steps_for
+from distrag.kernels.dtw.tapes import slots_for, steps_for
+from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.spans import WARP
 
 _HERE = Path(__file__).parent
-_SWEEP = KernelTemplate(_HERE / "sweep.cu", "sweep")
-_PACK_HELD = KernelTemplate(_HERE / "pack.cu", "pack_held")
-_PACK_STREAM = KernelTemplate(_HERE / "pack.cu", "pack_stream")
 _UNIT_FRAMES = KernelTemplate(_HERE / "pack.cu", "unit_frames")
+_TRACE_BACK = KernelTemplate(_HERE / "trace_back.cu", "trace_back")
+_ENVELOPE_COSTS = KernelTemplate(_HERE / "envelopes.cu", "envelope_costs")
 
-_COSTS = {
-    "sqeuclidean": "SqEuclidean",
-    "euclidean": "Euclidean",
-    "cityblock": "Cityblock",
-    "cosine": "Cosine",
-}
-
-# (K, R): the frames in a slot and in a step, by item size and by whether there is one channel.
-_TILES = {
-    (4, True): [(32, 4), (16, 4), (8, 4)],
-    (8, True): [(16, 2)],
-    (4, False): [(8, 4)],
-    (8, False): [(4, 4)],
-}
-_STEP_OVERHEAD_CELLS = 5  # a step's shuffles and loads, in the time of one-channel cells
-_ITEMS_PER_BLOCK = 16  # enough for the last items to leave few multiprocessors idle
-_LONGEST_RUN_STEPS = 4096  # keeps the columns between strips within reach of the L2 cache
-_PACK_THREADS = 128
+_SHORTEST_RELAY = 1024  # frames; a warp does a shorter pair in the time of a launch
+_ENVELOPES_PER_THREAD = 8
 
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
-    # Every cost is symmetric, so either side may be the held one.
-    layout, strides = min(
-        (_Layout.for_all_pairs(x, y), (len(y), 1)),
-        (_Layout.for_all_pairs(y, x), (1, len(y))),
-        key=lambda choice: choice[0].work,
-    )
-    _sweep(layout, *layout.cut_into_items(), out, strides, paired=False)
+    xp, (x_long, y_long) = namespace(out), map(_long_rows, (x, y))
+    largest = int(x.lengths.max()) * int(y.lengths.max()) * bool(x_long.any() and y_long.any())
+    if largest * busy_warps() <= 2 * len(x.frames) * len(y.frames):
+        _all_pairs_side_by_side(x, y, out)
+        return
+    # A few pairs would keep their warps long after all others are done, so they go as relays.
+    for x_part, y_part in (~x_long, np.ones_like(y_long)), (x_long, ~y_long):
+        rows, columns = np.flatnonzero(x_part), np.flatnonzero(y_part)
+        if len(rows) and len(columns):
+            block = xp.empty((len(rows), len(columns)), out.dtype)
+            _all_pairs_side_by_side(x.take(rows), y.take(columns), block)
+            out[xp.asarray(rows)[:, None], xp.asarray(columns)] = block
+    _relay(x, y, np.array(list(itertools.product(*map(np.flatnonzero, (x_long, y_long))))), out)
 
 
 def row_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i]` for row i of `x` and of `y`."""
-    layout = _Layout.for_row_pairs(x, y)
-    held = layout.held_ranks.cut(1, alignment=layout.width)
-    streamed = layout.streamed_ranks.cut(layout.streamed_ranks.length, margin=WARP)
-    _sweep(layout, held, streamed, out, (1, 0), paired=True)
+    Walk(x, y).launch(out, (1, 0))
+
+
+def listed_pairs(x: Sequences, y: Sequences, partners: Array, out: Array) -> None:
+    """Fill `out[i, j]` for each j in `partners[i]` that is not negative."""
+    counts, is_long = (
+        to_host((partners >= 0).sum(axis=1)),
+        _long_rows(x).any() & _long_rows(y).any(),
+    )
+    if is_long and 0 < counts.sum() < busy_warps():
+        rows, places = np.nonzero((listed := to_host(partners)) >= 0)
+        _relay(x, y, np.column_stack([rows, listed[rows, places]]), out)
+    elif counts.any():
+        # Rows with equally many partners go into the same warps.
+        rows = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        partners = namespace(out).ascontiguousarray(partners, np.int32)
+        Walk(x, y, partners, rows=rows).launch(out, (len(y), 1))
+
+
+def matches(x: Sequences, y: Sequences, out: Array, stops: Array, ends: Array | None) -> None:
+    """Fill in the value and the stop of each row of `x` inside each row of `y`."""
+    walk = Walk(x, y, _longest_first(y), goal="Matches")
+    splits = namespace(out).asarray(x.row_splits)
+    walk.launch(out, (len(y), 1), starts_anywhere=True, stops=stops, ends=ends, offsets=splits)
+
+
+def piece_length(x: Sequences, y: Sequences) -> int:
+    """Return how long a row of `y` may be for `matches` to keep the GPU busy to the end."""
+    return len(y.frames) * -(-len(x) // WARP) // (4 * busy_warps())
+
+
+def trace(
+    x: Sequences, y: Sequences, starts_anywhere: bool, out: Array, splits: Array, steps: Array
+) -> Array:
+    """Fill `out`, and the end of each pair's run of `steps`. Return where each path starts."""
+    xp, (k, r) = namespace(out), MOVES_TILE
+    radii = np.maximum(*(side.lengths if side.radii is None else side.radii for side in (x, y)))
+    spans = (2 * radii.astype(np.int64) + abs(x.lengths - y.lengths) + k) // r + 2
+    spans = np.minimum(spans, steps_for(y.lengths, r))
+    sizes = lengths_to_splits(slots_for(x.lengths, k) * spans)
+    table = {"moves": xp.empty(sizes[-1], np.uint64), "offsets": xp.asarray(sizes)}
+    Walk(x, y, goal="Moves").launch(out, (1, 0), starts_anywhere=starts_anywhere, **table)
+    firsts = xp.empty(len(x), np.int64)
+    _TRACE_BACK(T=out.dtype, K=k, R=r).launch(
+        -(-len(x) // WARP),
+        WARP,
+        shapes=xp.asarray(np.column_stack([x.lengths, y.lengths, radii]), np.int32),
+        pairs=len(x),
+        values=out + xp.asarray(x.penalties + y.penalties),
+        starts_anywhere=starts_anywhere,
+        **table,
+        splits=splits,
+        firsts=firsts,
+        steps=steps,
+    )
+    return firsts
+
+
+def envelope_costs(lows: Array, highs: Array, rows: Array, squared: bool, out: Array) -> None:
+    """Write how far each of `rows` lies outside each envelope."""
+    xp, size = namespace(out), _ENVELOPES_PER_THREAD
+    groups = xp.arange(-(-len(lows) // size) * size).clip(0, len(lows) - 1)
+    envelopes = xp.stack([lows, highs], axis=-1)[groups].reshape(-1, size, lows.shape[1], 2)
+    _ENVELOPE_COSTS(T=out.dtype, Cost="Sqeuclidean" if squared else "Cityblock", N=size).launch(
+        -(-len(envelopes) * len(rows) // THREADS),
+        THREADS,
+        envelopes=xp.ascontiguousarray(envelopes.transpose(0, 2, 1, 3)),
+        count=len(lows),
+        values=xp.ascontiguousarray(rows.T),
+        rows=len(rows),
+        length=rows.shape[1],
+        out=out,
+    )
 
 
 def unit_frames(frames: Array, zero_mark: float) -> Array:
@@ -66,8 +126,8 @@ def unit_frames(frames: Array, zero_mark: float) -> Array:
     count, channels = frames.shape
     out = namespace(frames).empty((count, channels + 1), frames.dtype)
     _UNIT_FRAMES(T=frames.dtype).launch(
-        -(-count // _PACK_THREADS),
-        _PACK_THREADS,
+        -(-count // THREADS),
+        THREADS,
         frames=frames,
         count=count,
         channels=channels,
@@ -79,216 +139,44 @@ def unit_frames(frames: Array, zero_mark: float) -> Array:
 
 def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
-    for (itemsize, one_channel), tiles in _TILES.items():
-        dtype = np.dtype(f"f{itemsize}")
+    goals = itertools.cycle([("Values", True), ("Matches", False), ("Values", False)])
+    metrics = itertools.cycle(METRICS)
+    for (itemsize, one_channel), tiles in TILES.items():
+        dtype, channels = np.dtype(f"f{itemsize}"), 2 - one_channel
         yield _UNIT_FRAMES(T=dtype)
-        for (k, r), metric, windowed in zip(
-            itertools.cycle(tiles), METRICS, itertools.cycle((False, True))
-        ):
-            yield _PACK_HELD(T=dtype, K=k)
-            yield _PACK_STREAM(T=dtype, R=r)
-            yield _sweep_kernel(dtype, metric, k, r, one_channel, windowed)
+        yield _TRACE_BACK(T=dtype, K=MOVES_TILE[0], R=MOVES_TILE[1])
+        yield _ENVELOPE_COSTS(T=dtype, Cost="Cityblock", N=_ENVELOPES_PER_THREAD)
+        moves = recurrence(dtype, METRICS[0], MOVES_TILE, channels)
+        yield WALK(**moves, GOAL="Goal::Moves", WINDOWED=one_channel, RELAY=True)
+        for tile, metric, (goal, windowed) in zip(tiles, metrics, goals, strict=False):
+            shared = recurrence(dtype, metric, tile, channels)
+            yield from (PACK_HELD(T=dtype, K=tile[0]), PACK_STREAM(T=dtype, R=tile[1]))
+            yield SWEEP(**shared)
+            is_relay = goal == "Values" and not windowed
+            yield WALK(**shared, GOAL=f"Goal::{goal}", WINDOWED=windowed, RELAY=is_relay)
 
 
-def _sweep_kernel(
-    dtype: np.dtype[Any], metric: str, k: int, r: int, one_channel: bool, windowed: bool
-) -> Kernel:
-    return _SWEEP(
-        T=dtype, Cost=_COSTS[metric], K=k, R=r, ONE_CHANNEL=one_channel, WINDOWED=windowed
-    )
+def _all_pairs_side_by_side(x: Sequences, y: Sequences, out: Array) -> None:
+    if x.radii is None:
+        sweep(x, y, out)
+    elif len(x) >= len(y):  # the held side needs a row for each track
+        Walk(x, y, _longest_first(y)).launch(out, (len(y), 1))
+    else:
+        Walk(y, x, _longest_first(x)).launch(out, (1, len(y)))
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """Which side is held, the tile of one step, and both sides dealt across tracks."""
-
-    held: Sequences
-    streamed: Sequences
-    frames_per_slot: int
-    frames_per_step: int
-    held_ranks: Ranks
-    streamed_ranks: Ranks
-
-    @classmethod
-    def for_all_pairs(cls, held: Sequences, streamed: Sequences) -> _Layout:
-        k, r = _best_tile(held)
-        # The lanes of a track each read another step of the stream. With many channels that
-        # overflows L1, so tracks get narrower.
-        tracks = _power_of_two_up_to(min(held.channels, WARP))
-        warps = 4 if held.channels == 1 else 8
-        return cls(
-            held,
-            streamed,
-            k,
-            r,
-            Ranks.longest_first(slots_for(held.lengths, k), tracks),
-            Ranks.longest_first(steps_for(streamed.lengths, r), warps),
-        )
-
-    @classmethod
-    def for_row_pairs(cls, held: Sequences, streamed: Sequences) -> _Layout:
-        k, r = _best_tile(held)
-        # Narrow tracks idle fewer lanes, given enough pairs to fill the GPU with them.
-        warps = _kernel_for(held, k, r).resident_blocks(WARP)
-        tracks = _power_of_two_up_to(min(len(held) // warps, WARP // 2))
-        return cls(
-            held,
-            streamed,
-            k,
-            r,
-            Ranks.longest_first(slots_for(held.lengths, k), tracks),
-            Ranks.in_order(steps_for(streamed.lengths, r)),
-        )
-
-    @property
-    def kernel(self) -> Kernel:
-        return _kernel_for(self.held, self.frames_per_slot, self.frames_per_step)
-
-    @property
-    def width(self) -> int:
-        """The lanes of one held track."""
-        return WARP // self.held_ranks.tracks
-
-    @property
-    def strips(self) -> int:
-        return -(-self.held_ranks.length // self.width)
-
-    @property
-    def work(self) -> int:
-        """The time of the sweep, in proportion."""
-        steps = (self.streamed_ranks.length + self.width - 1) * self.streamed_ranks.tracks
-        return self.strips * steps * _step_time(self.frames_per_slot, self.frames_per_step)
-
-    def cut_into_items(self) -> tuple[Tape, Tape]:
-        blocks = self.kernel.resident_blocks(WARP * self.streamed_ranks.tracks)
-        item = self.strips * self.streamed_ranks.length / (_ITEMS_PER_BLOCK * blocks)
-        # A held run loses half a strip at its end, and a streamed run `width` steps in each strip.
-        # This shape of an item makes the two losses equal, and so their sum least.
-        steps = min(math.sqrt(2 * item * self.width), self.streamed_ranks.length)
-        steps = min(max(steps, item / self.strips), _LONGEST_RUN_STEPS)
-        held = self.held_ranks.cut(round(item / steps * self.width), alignment=self.width)
-        steps = min(item * held.runs / self.strips, _LONGEST_RUN_STEPS)
-        return held, self.streamed_ranks.cut(math.ceil(steps), margin=WARP)
+def _relay(x: Sequences, y: Sequences, pairs: NDArray[np.int64], out: Array) -> None:
+    """Fill some entries of the matrix, each with as many warps as its rows have strips."""
+    xp, frames = namespace(out), int(x.lengths.max() + y.lengths.max()) * len(pairs)
+    batches = min(frames * x.channels * out.itemsize // working_bytes("cuda") + 1, len(pairs))
+    for rows, columns in map(np.transpose, np.array_split(pairs, batches)):
+        row_pairs(x.take(rows), y.take(columns), values := xp.empty(len(rows), out.dtype))
+        out[xp.asarray(rows), xp.asarray(columns)] = values
 
 
-def _kernel_for(side: Sequences, k: int, r: int) -> Kernel:
-    windowed = side.radii is not None
-    return _sweep_kernel(side.frames.dtype, side.metric, k, r, side.channels == 1, windowed)
+def _long_rows(side: Sequences) -> NDArray[np.bool_]:
+    return np.asarray(side.lengths >= max(side.lengths.max() // 8, _SHORTEST_RELAY))
 
 
-def _best_tile(held: Sequences) -> tuple[int, int]:
-    return min(
-        _TILES[held.frames.itemsize, held.channels == 1],
-        key=lambda tile: slots_for(held.lengths, tile[0]).sum() * _step_time(*tile) / tile[1],
-    )
-
-
-def _step_time(k: int, r: int) -> int:
-    return k * r + _STEP_OVERHEAD_CELLS
-
-
-def _power_of_two_up_to(limit: int) -> int:
-    return 1 << (max(limit, 1).bit_length() - 1)
-
-
-def _sweep(
-    layout: _Layout,
-    held: Tape,
-    streamed: Tape,
-    out: Array,
-    strides: tuple[int, int],
-    *,
-    paired: bool,
-) -> None:
-    xp = namespace(out)
-    longest_run = int(np.diff(streamed.rank_splits if paired else streamed.run_splits).max())
-    # Lanes run on past their own rows: by their lag, or until the warp's longest pair is done.
-    overrun = WARP + (longest_run if paired else 0)
-    column_steps = longest_run + 2 * layout.width
-    column_size = streamed.tracks * column_steps * held.tracks * layout.frames_per_step
-    threads = WARP * streamed.tracks
-    blocks = min(
-        held.runs * streamed.runs,
-        layout.kernel.resident_blocks(threads),
-        max(working_bytes("cuda") // (column_size * out.itemsize), 1),
-    )
-    layout.kernel.launch(
-        blocks,
-        threads,
-        **_pack_held(layout, held),
-        **_pack_stream(layout, streamed, overrun),
-        channels=layout.held.channels,
-        paired=paired,
-        columns=xp.zeros(blocks * column_size, out.dtype),
-        column_steps=column_steps,
-        next_item=xp.zeros(1, np.int32),
-        out=out,
-        held_stride=strides[0],
-        stream_stride=strides[1],
-    )
-
-
-def _pack_held(layout: _Layout, tape: Tape) -> dict[str, Any]:
-    side, xp = layout.held, namespace(layout.held.frames)
-    run_strips = tape.run_splits // layout.width
-    strips = int(run_strips[-1])
-    held = xp.empty((strips, side.channels, layout.frames_per_slot * WARP), side.frames.dtype)
-    slots = xp.empty((strips, WARP, 4), np.int32)
-    _PACK_HELD(T=held.dtype, K=layout.frames_per_slot).launch(
-        -(-strips * WARP // _PACK_THREADS),
-        _PACK_THREADS,
-        **_rows_on_tape(side, tape),
-        radii=None if side.radii is None else xp.asarray(side.radii),
-        strips=strips,
-        held=held,
-        slots=slots,
-    )
-    return {
-        "held": held,
-        "slots": slots,
-        "run_strips": xp.asarray(run_strips),
-        "held_runs": tape.runs,
-        "held_tracks": tape.tracks,
-    }
-
-
-def _pack_stream(layout: _Layout, tape: Tape, overrun: int) -> dict[str, Any]:
-    side, xp = layout.streamed, namespace(layout.streamed.frames)
-    steps = int(tape.rank_splits[-1]) + overrun
-    stream = xp.empty(
-        (tape.tracks, steps, side.channels, layout.frames_per_step), side.frames.dtype
-    )
-    border = xp.empty((tape.tracks, steps, layout.frames_per_step), side.frames.dtype)
-    rows = _rows_on_tape(side, tape)
-    _PACK_STREAM(T=stream.dtype, R=layout.frames_per_step).launch(
-        -(-tape.tracks * steps // _PACK_THREADS),
-        _PACK_THREADS,
-        **rows,
-        steps=steps,
-        stream=stream,
-        border=border,
-    )
-    return {
-        "stream": stream,
-        "border": border,
-        "steps": steps,
-        "rank_splits": rows["rank_splits"],
-        "run_ranks": xp.asarray(tape.run_ranks, np.int32),
-        "stream_runs": tape.runs,
-        "stream_rows": rows["rows"],
-        "stream_splits": rows["row_splits"],
-        "stream_radii": None if side.radii is None else xp.asarray(side.radii),
-    }
-
-
-def _rows_on_tape(side: Sequences, tape: Tape) -> dict[str, Any]:
-    xp = namespace(side.frames)
-    return {
-        "frames": side.frames,
-        "row_splits": xp.asarray(side.row_splits),
-        "channels": side.channels,
-        "rows": xp.asarray(tape.rows),
-        "rank_splits": xp.asarray(tape.rank_splits),
-        "ranks": len(tape.rows),
-        "tracks": tape.tracks,
-    }
+def _longest_first(side: Sequences) -> Array:
+    return namespace(side.frames).asarray(np.argsort(-side.lengths, kind="stable"), np.int32)

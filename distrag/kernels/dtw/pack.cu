@@ -3,9 +3,6 @@
 
 #include "tapes.cuh"
 
-__device__ int64 first_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
-__device__ int64 all_threads() { return int64(gridDim.x) * blockDim.x; }
-
 // The last rank that starts at or before `position`, or rank 0.
 __device__ int rank_at(const int* rank_splits, int ranks, int position) {
   int low = 0, high = ranks;
@@ -50,12 +47,13 @@ __global__ void pack_held(const T* __restrict__ frames, const int64* __restrict_
 }
 
 // `stream` is [track][step][channel][R] and `border` is [track][step][R]. A row ends where its rank
-// ends. Everything else is gap: NaN frames, beside a border of 0.
+// ends. Everything else is gap: NaN frames, beside a border of 0. Beside real frames the
+// border is the cost of `entering` there: infinity, or 0 for a free start.
 template <class T, int R>
 __global__ void pack_stream(const T* __restrict__ frames, const int64* __restrict__ row_splits,
                             int channels, const int* __restrict__ rows,
                             const int* __restrict__ rank_splits, int ranks, int tracks, int steps,
-                            T* __restrict__ stream, T* __restrict__ border) {
+                            T entering, T* __restrict__ stream, T* __restrict__ border) {
   for (int64 index = first_thread(); index < int64(tracks) * steps; index += all_threads()) {
     const int track = index / steps, step = index % steps;
     const int rank = rank_at(rank_splits, ranks, step);
@@ -66,7 +64,7 @@ __global__ void pack_stream(const T* __restrict__ frames, const int64* __restric
 
     Pack<T, R> pack;
 #pragma unroll
-    for (int r = 0; r < R; ++r) pack.at[r] = is_real(r) ? infinity<T>() : T(0);
+    for (int r = 0; r < R; ++r) pack.at[r] = is_real(r) ? entering : T(0);
     reinterpret_cast<Pack<T, R>*>(border)[index] = pack;
     for (int channel = 0; channel < channels; ++channel) {
 #pragma unroll

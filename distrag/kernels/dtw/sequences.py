@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, namespace, to_host
+from distrag.device import Array, device_of, namespace, to_device, to_host
 from distrag.kernels import twin_for
+from distrag.kernels.gather import Runs, lengths_to_splits
 
-METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine")
+METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine", "hypot")
 
 # Positions within a pair's band then fit 32 bits.
 LONGEST_ROW = 2**30 - 1
@@ -66,6 +67,20 @@ class Sequences:
     def lengths(self) -> NDArray[np.int64]:
         """The number of frames in each row."""
         return np.diff(self.row_splits)
+
+    def take(self, rows: NDArray[np.int64], starts: Any = 0, stops: Any = None) -> Sequences:
+        """Return a copy of some rows, or of a span of each."""
+        splits = lengths_to_splits((self.lengths[rows] if stops is None else stops) - starts)
+        runs = (
+            to_device(a, device_of(self.frames)) for a in (self.row_splits[rows] + starts, splits)
+        )
+        return replace(
+            self,
+            frames=Runs(next(runs), next(runs), int(splits[-1])).gather(self.frames),
+            row_splits=splits,
+            radii=None if self.radii is None else self.radii[rows],
+            penalties=self.penalties[rows],
+        )
 
 
 def _penalties(frames: Array, row_splits: NDArray[np.int64]) -> NDArray[np.float32]:

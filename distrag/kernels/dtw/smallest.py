@@ -10,10 +10,20 @@ from distrag.device import Array, namespace, using_device_of
 _MOST_PASSES = 16
 
 
+def leave_out(distances: Array, mask: Array) -> None:
+    """Mark entries with a NaN that no arithmetic gives: the one with all bits set."""
+    distances.view(f"int{8 * distances.itemsize}")[mask] = -1
+
+
+def left_out(distances: Array) -> Array:
+    """Tell which entries `leave_out` has marked."""
+    return distances.view(f"int{8 * distances.itemsize}") == -1
+
+
 def smallest(distances: Array, k: int) -> tuple[Array, Array]:
     """Return the values and columns of each row's k smallest entries, or all if there are fewer.
 
-    They come in rising order, with ties to the lower column and NaN last.
+    They come in rising order, with ties to the lower column and NaN last but for `left_out`.
     """
     xp = namespace(distances)
     k = min(k, distances.shape[1])
@@ -22,6 +32,7 @@ def smallest(distances: Array, k: int) -> tuple[Array, Array]:
         bits = distances.view(f"uint{8 * distances.itemsize}")
         last = bits.dtype.type(np.iinfo(bits.dtype).max)
         keys = xp.minimum(bits, np.array(np.inf, distances.dtype).view(bits.dtype)[()] + 1)
+        keys += bits == last
         if k > _MOST_PASSES:
             columns = xp.ascontiguousarray(xp.argsort(keys, axis=1, kind="stable")[:, :k])
         else:

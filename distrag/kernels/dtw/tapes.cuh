@@ -2,6 +2,9 @@
 
 #include "../warp.cuh"
 
+__device__ int64 first_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+__device__ int64 all_threads() { return int64(gridDim.x) * blockDim.x; }
+
 // The K frames that one lane holds during one strip.
 struct alignas(16) Slot {
   int row;

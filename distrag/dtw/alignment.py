@@ -1,0 +1,77 @@
+"""Paths, and the starts of matches, which are found by tracing them back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from dask.utils import format_bytes
+
+from distrag.arrays import Ragged, RaggedShape, join
+from distrag.device import Array, memory_bytes, namespace, to_host, using_device_of, working_bytes
+from distrag.dtw.arguments import Options
+from distrag.dtw.job import Job, even_runs, home_of
+from distrag.kernels import dtw as kernels
+from distrag.kernels.dtw import Sequences
+from distrag.kernels.dtw.matching import usual_reach
+from distrag.kernels.gather import lengths_to_splits
+
+
+def paths(x: Ragged, y: Ragged, options: Options) -> Ragged:
+    """Return the path of each row of `x` against the same row of `y`, with x's attributes."""
+    with using_device_of(home := home_of(x, y)):
+        job, xp = Job(x, y, options), namespace(home)
+        parts = [Ragged(xp.empty((0, 2), np.int64), [0])]
+        for rows in job.cut(job.x_splits + job.y_splits, len(x)):
+            for _, steps, splits in _traced(job, job.x_rows(rows), job.y_rows(rows)):
+                shape = RaggedShape._unchecked([job.deliver(splits)], len(steps))
+                parts.append(Ragged(job.deliver(steps).astype(np.int64), shape))
+        return join(parts)._labelled(x.row_attrs)
+
+
+def starts_of(
+    job: Job, x: Sequences, y: Sequences, rows: Array, stops: Array, values: Array
+) -> Array:
+    """Return where the matches of `x` in some `rows` of `y` start. All are (len(x), k) matrices.
+
+    Each is traced within a span before its stop, which grows until it holds the whole match.
+    """
+    xp, shape = namespace(values), values.shape
+    rows, stops, values = (to_host(matrix).ravel() for matrix in (rows, stops, values))
+    starts, pending = np.zeros(len(rows), np.int64), np.flatnonzero(stops)
+    reaches = usual_reach(x.lengths.repeat(shape[1]))
+    while len(pending):
+        sizes, is_done = lengths_to_splits(reaches[pending]) * 2 * x.channels, []
+        for run in even_runs(sizes, job.most_values):
+            own = pending[run]
+            firsts, queries = np.maximum(stops[own] - reaches[own], 0), x.take(own // shape[1])
+            spans = y.take(rows[own], firsts, stops[own])
+            results = [
+                (sums, xp.append(steps[:, 1], 0)[splits[:-1]])
+                for sums, steps, splits in _traced(job, queries, spans, starts_anywhere=True)
+            ]
+            sums, offsets = map(xp.concatenate, zip(*results, strict=True))
+            starts[own] = firsts + to_host(offsets)
+            is_equal = to_host(job.finish(sums, queries.lengths)) == values[own]
+            is_done.append((is_equal & (starts[own] > firsts)) | (firsts == 0))
+        pending = pending[~np.concatenate(is_done)]
+        reaches[pending] *= 2
+    return xp.asarray(starts.reshape(shape))
+
+
+def _traced(
+    job: Job, x: Sequences, y: Sequences, *, starts_anywhere: bool = False
+) -> Iterator[tuple[Array, Array, Array]]:
+    """Yield the sums, the steps and the splits of one run of pairs after another."""
+    radii = None if x.radii is None or y.radii is None else np.maximum(x.radii, y.radii)
+    sizes = kernels.path_bytes(x.lengths, y.lengths, radii)
+    if sizes[at := sizes.argmax()] > (room := memory_bytes(job.device) // 2):
+        raise MemoryError(
+            f"The path of rows with {x.lengths[at]:,} and {y.lengths[at]:,} frames would take "
+            f"{format_bytes(int(sizes[at]))} to trace, two bits for each cell, and the limit is "
+            f"half the memory, {format_bytes(room)}. Narrow its table with window=."
+        )
+    for run in even_runs(np.append(0, np.cumsum(sizes + 1)), working_bytes(job.device)):
+        rows = np.arange(run.start, run.stop)
+        sides = (x, y) if len(rows) == len(x) else (x.take(rows), y.take(rows))
+        yield kernels.paths(*sides, starts_anywhere=starts_anywhere)

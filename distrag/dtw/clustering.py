@@ -1,0 +1,245 @@
+"""Barycentres and k-means. Each iteration of either is one pass over the rows."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from distrag.arrays import Ragged
+from distrag.arrays.indices import at_least
+from distrag.arrays.steps import State
+from distrag.device import namespace, to_host, working_bytes
+from distrag.dtw import alignment, blocks, nearest
+from distrag.dtw.arguments import Batch, Options, Wanted, as_batch, batches, work_dtype
+from distrag.dtw.functions import knn
+from distrag.dtw.job import even_runs
+from distrag.kernels import csr
+
+Progress: TypeAlias = bool | Callable[[int, float], object]
+
+_ROWS_FOR_A_MEDOID = 64
+_ROWS_FOR_SEEDING, _ROWS_PER_SEED = 512, 16
+_BYTES_PER_STEP = 128  # of a path and what is derived from it, beside the channels
+
+
+@dataclass(frozen=True, eq=False)
+class KMeans:
+    """What `kmeans` found."""
+
+    centres: Ragged
+    """On the host."""
+    labels: Any
+    """Each row's nearest centre, or -1 if none is at a finite distance; lazy, if the rows are."""
+    inertia: float
+    """The mean value of a row against its centre."""
+    iterations: int
+
+
+def barycenter(
+    x: Batch,
+    *,
+    init: ArrayLike | None = None,
+    window: float | None = None,
+    max_iter: int = 30,
+    tol: float = 1e-5,
+    seed: int | None = 0,
+    progress: Progress = False,
+) -> NDArray[Any]:
+    """Return a sequence with a least sum of ``sqeuclidean`` values against the rows, by DBA.
+
+    It has the length of `init`, which is by default the medoid of a sample. The other options are
+    those of `kmeans`.
+
+    Examples
+    --------
+    >>> barycenter([[0, 2, 2], [0, 0, 4]], init=[0, 1]).tolist()
+    [0.0, 2.6666667461395264]
+    """
+    lloyd = _Lloyd(x, window, max_iter, tol, progress)
+    if init is None:
+        sample = lloyd.sample(_ROWS_FOR_A_MEDOID, 1, np.random.default_rng(seed))
+        init = sample[int(blocks.self_cdist(sample, lloyd.options).sum(axis=1).argmin())]
+    return lloyd.iterate([init])[0][0]  # type: ignore[no-any-return]
+
+
+def kmeans(
+    x: Batch,
+    n_clusters: int,
+    *,
+    init: Batch | None = None,
+    window: float | None = None,
+    max_iter: int = 30,
+    tol: float = 1e-5,
+    seed: int | None = 0,
+    progress: Progress = False,
+) -> KMeans:
+    """Cluster the rows under ``sqeuclidean``, now. An iteration is a step of DBA for each centre.
+
+    Rows that are empty or hold a NaN or an infinity take no part. A centre with no rows stays.
+
+    Parameters
+    ----------
+    x
+        The rows. Store or persist a collection that is costly to make.
+    n_clusters
+        At most the number of rows.
+    init
+        The first centres, whose lengths stay. By default k-means++ picks rows of a sample.
+    window
+        As for any pair.
+    max_iter, tol
+        It stops after so many iterations, or when the inertia falls by less than `tol`.
+    seed
+        For the sample and the picks. One seed gives the same ones in any partitions.
+    progress
+        True to print each iteration's inertia to standard error, or a function to call with the
+        iteration's number and its inertia.
+    """
+    lloyd, count = _Lloyd(x, window, max_iter, tol, progress), at_least(1, n_clusters, "n_clusters")
+    if count > len(lloyd.x):
+        raise ValueError(
+            f"Expected no more clusters than the {len(lloyd.x)} rows, got n_clusters={count}."
+        )
+    if init is None:
+        rng = np.random.default_rng(seed)
+        sample = lloyd.sample(max(_ROWS_FOR_SEEDING, _ROWS_PER_SEED * count), count, rng)
+        init = sample[_spread_out(sample, count, lloyd.options, rng)]
+    elif len(init := as_batch(init)) != count:
+        raise ValueError(f"Expected init to have n_clusters={count} rows, got {len(init)}.")
+    centres, iterations = lloyd.iterate(init)
+    distances, indices = knn(lloyd.x, centres, window=window)
+    labels = (indices[:, 0] + 1) * (distances[:, 0] < np.inf) - 1
+    return KMeans(centres, labels, lloyd.step(centres)[1], iterations)
+
+
+class _Lloyd:
+    """The rows and the options, checked."""
+
+    def __init__(
+        self, x: Batch, window: float | None, max_iter: int, tol: float, progress: Progress
+    ) -> None:
+        self.x, _ = batches(x, x)
+        self.options, self._most = Options(window=window), at_least(1, max_iter, "max_iter")
+        if not tol >= 0:
+            raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
+        self._tol, self._progress = tol, _print_progress if progress is True else progress
+
+    def sample(self, size: int, least: int, rng: np.random.Generator) -> Ragged:
+        """Return up to `size` random rows that can be centres."""
+        rows = self.x.sample(min(size, len(self.x)), seed=int(rng.integers(2**63)))
+        rows = rows.compute() if rows._is_lazy else rows.to("cpu")
+        if len(usable := rows[_can_be_centres(rows)]) < least:
+            raise ValueError(
+                f"Expected {least} or more rows that have frames, all finite, but a sample of "
+                f"{len(rows)} has {len(usable)}. Drop the others, or pass init."
+            )
+        return usable  # type: ignore[no-any-return]
+
+    def iterate(self, init: Batch) -> tuple[Ragged, int]:
+        """Return the last centres, and the number of iterations."""
+        given: Any = as_batch(init)
+        given = given.compute() if given._is_lazy else given.to("cpu")
+        batches(given, self.x)
+        if not _can_be_centres(given).all():
+            raise ValueError("Expected each sequence in init to have frames, all finite.")
+        values = given.values.astype(work_dtype(self.x.dtype, self.x.dtype))
+        centres = Ragged(values.reshape(-1, *self.x._schema.dense_shape), given.ragged_shape)
+        iteration, before = 0, math.inf
+        while iteration < self._most:
+            (centres, inertia), iteration = self.step(centres), iteration + 1
+            if self._progress:
+                self._progress(iteration, inertia)
+            if before - inertia < self._tol:
+                break
+            before = inertia
+        return centres, iteration
+
+    def step(self, centres: Ragged) -> tuple[Ragged, float]:
+        """Return the means of the frames that meet each frame of a centre, and the old inertia."""
+        fold = _Meeting(self.options)
+        table = self.x._finish(self.x._fold(fold, (centres,)), fold.finish)
+        table = table.compute() if self.x._is_lazy else to_host(table)
+        if not table[-1, -1]:
+            raise ValueError("Expected a row at a finite distance from a centre, got none.")
+        sums, counts = table[:-1, :-1], table[:-1, -1:]
+        means = np.where(counts, sums / counts.clip(1), centres.values.reshape(sums.shape))
+        values = means.astype(centres.dtype).reshape(centres.values.shape)
+        return Ragged(values, centres.ragged_shape), float(table[-1, 0] / table[-1, -1])
+
+
+@dataclass(frozen=True)
+class _Meeting:
+    """The `Fold` that aligns each row with its nearest centre.
+
+    Its table has, for each frame of each centre, the sum of the frames that meet it and then their
+    number. The last row has the sum of the values and the number of rows.
+    """
+
+    options: Options
+
+    @property
+    def __name__(self) -> str:
+        return "dba"
+
+    def start(self, chunk: Ragged, given: tuple[Ragged]) -> State:
+        centres, xp = given[0].to(chunk.device), namespace(chunk.values)
+        channels = math.prod(chunk.values.shape[1:])
+        table = xp.zeros((len(centres.values) + 1, channels + 1))
+        steps = to_host(chunk.row_splits()) + np.arange(len(chunk) + 1) * given[0].max_size()
+        for run in even_runs(
+            steps * (_BYTES_PER_STEP + 8 * channels), 8 * working_bytes(chunk.device)
+        ):
+            self._add(chunk[run], centres, table)
+        return (table[None],)
+
+    def merge(self, *states: State) -> State:
+        return (sum(table for (table,) in states),)
+
+    def finish(self, state: State) -> Any:
+        return state[0][0]
+
+    def _add(self, rows: Ragged, centres: Ragged, table: Any) -> None:
+        xp, frames = namespace(table), rows.values.reshape(len(rows.values), table.shape[1] - 1)
+        values, labels = (
+            f[:, 0] for f in nearest.nearest(rows, centres, self.options, Wanted(1)).fields
+        )
+        table[-1, 0] += values[xp.isfinite(values)].sum(dtype=np.float64)
+        table[-1, -1] += xp.isfinite(values).sum()
+        paths = alignment.paths(centres[labels], rows, self.options)
+        owners = paths.row_ids()
+        cells = centres.row_splits().take(labels).take(owners) + paths.values[:, 0]
+        met = rows.row_splits().take(owners) + paths.values[:, 1]
+        # Paths never go back, so the steps are the entries of a matrix of frames by cells.
+        splits, size = xp.searchsorted(met, xp.arange(len(frames) + 1)), len(centres.values)
+        matrix = csr.Matrix(xp.ones(len(met)), cells.astype(csr.index_type(size)), splits, size)
+        table[:-1, :-1] += csr.transposed_product(matrix, frames)
+        table[:-1, -1] += csr.by_column("Count", matrix, None, 1)[0]
+
+
+def _can_be_centres(rows: Ragged) -> NDArray[np.bool_]:
+    is_finite: Any = np.isfinite(rows)
+    return np.asarray((rows.lengths() > 0) & is_finite.all(axis=tuple(range(1, rows.ndim))))
+
+
+def _spread_out(rows: Ragged, count: int, options: Options, rng: np.random.Generator) -> list[int]:
+    """Pick rows by greedy k-means++."""
+    picks = [int(rng.integers(len(rows)))]
+    distances = blocks.cdist(rows[picks], rows, options)[0].astype(np.float64)
+    while len(picks) < count:
+        weights = np.minimum(distances, np.finfo(np.float32).max) + np.finfo(np.float32).tiny
+        weights[picks] = 0
+        trials = rng.choice(len(rows), 2 + int(math.log(count)), p=weights / weights.sum())
+        outcomes = np.minimum(blocks.cdist(rows[trials], rows, options), distances)
+        best = outcomes.sum(axis=1).argmin()
+        picks, distances = [*picks, int(trials[best])], outcomes[best]
+    return picks
+
+
+def _print_progress(iteration: int, inertia: float) -> None:
+    print(f"distrag: iteration {iteration}, inertia {inertia:.6g}", file=sys.stderr)

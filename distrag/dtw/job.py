@@ -1,0 +1,120 @@
+"""Two batches in memory, cut into blocks that fit the device's working memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import Ragged
+from distrag.device import (
+    Array,
+    Device,
+    namespace,
+    resolve_device,
+    to_device,
+    to_host,
+    working_bytes,
+)
+from distrag.dtw.arguments import Options, work_dtype
+from distrag.graph import settings
+from distrag.kernels import dtw as kernels
+from distrag.kernels.dtw import Sequences
+
+
+class Job:
+    """The batches, the device and type in which they are compared, and where the result belongs."""
+
+    def __init__(self, x: Ragged, y: Ragged, options: Options) -> None:
+        self.x, self.y, self.options = x, y, options
+        self.x_splits, self.y_splits = _host_splits(x), _host_splits(y)
+        self.dtype = work_dtype(x.dtype, y.dtype)
+        self.channels = max(math.prod(side.values.shape[1:]) for side in (x, y))
+        self.device = resolve_device(settings.device())
+        self.most_values = working_bytes(self.device) // self.dtype.itemsize
+        self.result_device: Device = "cuda" if "cuda" in (x.device, y.device) else "cpu"
+
+    def cut(self, splits: NDArray[np.int64], most_rows: int, first: int = 0) -> list[slice]:
+        """Cut the rows from `first` on into about equal runs of at most `most_rows` that fit."""
+        rows = len(splits) - 1
+        by_rows = np.linspace(first, rows, -((first - rows) // max(most_rows, 1)) + 1)
+        blocks: list[slice] = []
+        for start, stop in itertools.pairwise(by_rows.astype(np.int64).tolist()):
+            # A kernel pads each row by a few frames.
+            sizes = splits[start : stop + 1] - splits[start] + 8 * np.arange(stop - start + 1)
+            blocks += even_runs(sizes * self.channels, self.most_values, start)
+        return blocks
+
+    def table(self) -> Iterator[tuple[slice, Sequences, Iterator[tuple[slice, Sequences]]]]:
+        """Yield runs of x's rows, each with all runs of y's rows in their order."""
+        if not len(self.x) or not len(self.y):
+            return
+        widest = max(math.isqrt(self.most_values), self.most_values // len(self.x))
+        runs = self.cut(self.y_splits, widest)
+        width = max(columns.stop - columns.start for columns in runs)
+        for rows in self.cut(self.x_splits, self.most_values // width):
+            yield rows, self.x_rows(rows), ((columns, self.y_rows(columns)) for columns in runs)
+
+    def x_rows(self, rows: slice) -> Sequences:
+        """Return a run of x's rows, as the kernels take them."""
+        return self._prepare(self.x, self.x_splits, rows)
+
+    def y_rows(self, rows: slice) -> Sequences:
+        """Return a run of y's rows likewise."""
+        return self._prepare(self.y, self.y_splits, rows)
+
+    def all_pairs(self, x: Sequences, y: Sequences) -> Array:
+        """Return a block of the matrix."""
+        kernels.all_pairs(x, y, out := namespace(x.frames).empty((len(x), len(y)), self.dtype))
+        return self.finish(out, x.lengths[:, None], y.lengths)
+
+    def finish(self, sums: Array, x_lengths: Array, y_lengths: Array = 0) -> Array:
+        """Apply the options to the kernels' sums, in place. A larger sum never comes out less."""
+        xp = namespace(sums)
+        if self.options.normalize:
+            lengths = xp.asarray(x_lengths, self.dtype) + xp.asarray(y_lengths, self.dtype)
+            sums /= xp.maximum(lengths, 1)
+        return xp.sqrt(sums, out=sums) if self.options.root else sums
+
+    def deliver(self, array: Array) -> Array:
+        """Return an array on the device where the result belongs."""
+        return to_device(array, self.result_device)
+
+    def _prepare(self, side: Ragged, splits: NDArray[np.int64], rows: slice) -> Sequences:
+        splits = splits[rows.start : rows.stop + 1]
+        frames = to_device(side.values[splits[0] : splits[-1]], self.device)
+        return Sequences.prepare(
+            frames.reshape(len(frames), self.channels),
+            splits - splits[0],
+            dtype=self.dtype,
+            metric=self.options.metric,
+            window=self.options.window,
+        )
+
+
+def home_of(x: Ragged, y: Ragged) -> Array:
+    """Return an array on the device where the result belongs."""
+    return x.values if x.device == "cuda" else y.values
+
+
+def even_runs(sizes: Array, most: float, first: int = 0) -> list[slice]:
+    """Cut items into runs that exceed `most` by less than one item, given the sizes before each."""
+    marks = np.linspace(0, sizes[-1], math.ceil(float(sizes[-1]) / most) + 1)
+    cuts = first + np.unique(np.searchsorted(sizes, marks))
+    return list(itertools.starmap(slice, itertools.pairwise(cuts.tolist())))
+
+
+def _host_splits(side: Ragged) -> NDArray[np.int64]:
+    splits = to_host(side.row_splits(1))
+    if (
+        splits[-1] > kernels.LONGEST_ROW
+        and (longest := np.diff(splits).max()) > kernels.LONGEST_ROW
+    ):
+        raise ValueError(
+            f"Expected rows of at most {kernels.LONGEST_ROW} frames, got one of {longest}. "
+            "Cut it into shorter rows."
+        )
+    return splits

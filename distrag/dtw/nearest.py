@@ -1,0 +1,84 @@
+"""The rows of a corpus in memory that lie near each query."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distrag.arrays import CSR, Ragged, Schema, empty_chunk, join
+from distrag.arrays.sparse import assemble_sparse
+from distrag.device import Array, namespace, to_device, using_device_of
+from distrag.dtw import alignment
+from distrag.dtw.arguments import Options, Wanted
+from distrag.dtw.job import Job, home_of
+from distrag.dtw.neighbours import Neighbours
+from distrag.dtw.pruning import Pruner
+from distrag.kernels import csr
+from distrag.kernels import dtw as kernels
+from distrag.kernels.dtw import Sequences
+
+
+def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -> Neighbours:
+    """Return each query's nearest rows, or all rows if the corpus has too few."""
+    with using_device_of(home := home_of(queries, corpus)):
+        job, xp, k = Job(queries, corpus, options), namespace(home), wanted.candidates
+        shape, pruner = (len(queries), min(k, len(corpus))), Pruner(job)
+        types = job.dtype, *[np.int64] * (3 if wanted.spans else 1)
+        out = Neighbours(tuple(xp.empty(shape, dtype) for dtype in types), len(corpus))
+        groups = _groups(job, wanted.exclude_same)
+        for rows, x, runs in job.table():
+            found: list[Neighbours] = []
+            for columns, y in runs:
+                skip = groups[0][rows, None] == groups[1][columns] if groups else None
+                if wanted.spans:
+                    found.append(_best_matches(job, x, y, k, skip))
+                else:
+                    block = pruner.block(x, y, _limits(x, found, k), k=k, skip=skip)
+                    found.append(Neighbours.among(block, k, skip))
+                found = [Neighbours.merge(k, *found)]
+            for target, field in zip(out.fields, found[0].fields, strict=True):
+                target[rows] = job.deliver(field)
+        return out
+
+
+def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> CSR:
+    """Return the values up to `radius`, zeros among them, with the attributes of the queries."""
+    with using_device_of(home_of(queries, corpus)):
+        pruner = Pruner(job := Job(queries, corpus, options))
+        nothing: Any = empty_chunk(Schema(job.dtype, 1, (), columns=len(corpus)))
+        bands = [nothing.take([-1] * len(queries) * (not len(corpus)), allow_fill=True)]
+        for _, x, runs in job.table():
+            with np.errstate(over="ignore"):
+                limits = namespace(x.frames).full((len(x), 1), job.dtype.type(radius))
+            blocks = (pruner.block(x, y, limits) for _, y in runs)
+            pieces = [csr.from_dense(block, block <= limits) for block in blocks]
+            bands.append(assemble_sparse(csr.side_by_side(pieces), {}))
+        matrix: CSR = join([band.to(job.result_device) for band in bands])
+        return matrix._labelled(queries.row_attrs)
+
+
+def _groups(job: Job, name: str | None) -> list[Array]:
+    """Return, for each side, numbers that stand for the values of an attribute."""
+    if name is None:
+        return []
+    keys = np.concatenate([job.x.row_attrs[name], job.y.row_attrs[name]])
+    numbers = to_device(np.unique(keys, return_inverse=True)[1], job.device)
+    return [numbers[: len(job.x)], numbers[len(job.x) :]]
+
+
+def _limits(x: Sequences, found: list[Neighbours], k: int) -> Array:
+    if found and found[0].distances.shape[1] == k:
+        return found[0].distances
+    return namespace(x.frames).full((len(x), k), np.inf, x.frames.dtype)
+
+
+def _best_matches(job: Job, x: Sequences, y: Sequences, k: int, skip: Array | None) -> Neighbours:
+    sums, all_stops = kernels.matches(x, y)
+    best, xp = Neighbours.among(job.finish(sums, x.lengths[:, None]), k, skip), namespace(sums)
+    distances, rows = best.fields
+    has_match = xp.isfinite(distances) & xp.asarray(x.lengths[:, None] > 0)
+    stops = (xp.take_along_axis(all_stops, rows, axis=1) * has_match).astype(np.int64)
+    starts = alignment.starts_of(job, x, y, rows, stops, distances)
+    return replace(best, fields=(distances, rows, starts, stops))

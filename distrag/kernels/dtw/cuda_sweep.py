@@ -1,0 +1,127 @@
+"""Laying out and launching sweep.cu: all pairs, with no window."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from distrag.device import Array, Kernel, KernelTemplate, namespace, working_bytes
+from distrag.kernels.dtw.cuda_tapes import TILES, pack_held, pack_stream, recurrence
+from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.tapes import Ranks, Tape, slots_for, steps_for
+from distrag.kernels.spans import WARP
+
+SWEEP = KernelTemplate(Path(__file__).with_name("sweep.cu"), "sweep")
+
+_STEP_OVERHEAD_CELLS = 5  # a step's shuffles and loads, in the time of one-channel cells
+_ITEMS_PER_BLOCK = 16  # enough for the last items to leave few multiprocessors idle
+_LONGEST_RUN_STEPS = 4096  # keeps the columns between strips within reach of the L2 cache
+
+
+def sweep(x: Sequences, y: Sequences, out: Array) -> None:
+    """Fill `out[i, j]` for every row i of `x` and j of `y`."""
+    # Every cost is symmetric, so either side may be the held one.
+    layout, strides = min(
+        (_Layout.of(x, y), (len(y), 1)),
+        (_Layout.of(y, x), (1, len(y))),
+        key=lambda choice: choice[0].work,
+    )
+    xp, (held, streamed) = namespace(out), layout.cut_into_items()
+    column_steps = int(np.diff(streamed.run_splits).max()) + 2 * layout.width
+    column_size = streamed.tracks * column_steps * held.tracks * layout.frames_per_step
+    threads = WARP * streamed.tracks
+    blocks = min(
+        held.runs * streamed.runs,
+        layout.kernel.resident_blocks(threads),
+        max(working_bytes("cuda") // (column_size * out.itemsize), 1),
+    )
+    stream = pack_stream(layout.streamed, streamed, layout.frames_per_step)
+    layout.kernel.launch(
+        blocks,
+        threads,
+        **pack_held(layout.held, held, layout.frames_per_slot),
+        **{name: stream[name] for name in ("stream", "border", "steps", "rank_splits")},
+        held_runs=held.runs,
+        run_ranks=xp.asarray(streamed.run_ranks, np.int32),
+        stream_runs=streamed.runs,
+        stream_rows=stream["rows"],
+        columns=xp.zeros(blocks * column_size, out.dtype),
+        column_steps=column_steps,
+        next_item=xp.zeros(1, np.uint64),
+        out=out,
+        held_stride=strides[0],
+        stream_stride=strides[1],
+    )
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Which side is held, the tile of one step, and both sides dealt across tracks."""
+
+    held: Sequences
+    streamed: Sequences
+    frames_per_slot: int
+    frames_per_step: int
+    held_ranks: Ranks
+    streamed_ranks: Ranks
+
+    @classmethod
+    def of(cls, held: Sequences, streamed: Sequences) -> _Layout:
+        k, r = _best_tile(held)
+        # The lanes of a track each read another step of the stream. With many channels that
+        # overflows L1, so tracks get narrower.
+        tracks = 1 << (min(held.channels, WARP).bit_length() - 1)
+        warps = 4 if held.channels == 1 else 8
+        return cls(
+            held,
+            streamed,
+            k,
+            r,
+            Ranks.longest_first(slots_for(held.lengths, k), tracks),
+            Ranks.longest_first(steps_for(streamed.lengths, r), warps),
+        )
+
+    @property
+    def kernel(self) -> Kernel:
+        side, tile = self.held, (self.frames_per_slot, self.frames_per_step)
+        return SWEEP(**recurrence(side.frames.dtype, side.metric, tile, side.channels))
+
+    @property
+    def width(self) -> int:
+        """The lanes of one held track."""
+        return WARP // self.held_ranks.tracks
+
+    @property
+    def strips(self) -> int:
+        return -(-self.held_ranks.length // self.width)
+
+    @property
+    def work(self) -> int:
+        """The time of the sweep, in proportion."""
+        steps = (self.streamed_ranks.length + self.width - 1) * self.streamed_ranks.tracks
+        return self.strips * steps * _step_time(self.frames_per_slot, self.frames_per_step)
+
+    def cut_into_items(self) -> tuple[Tape, Tape]:
+        blocks = self.kernel.resident_blocks(WARP * self.streamed_ranks.tracks)
+        item = self.strips * self.streamed_ranks.length / (_ITEMS_PER_BLOCK * blocks)
+        # A held run loses half a strip at its end, and a streamed run `width` steps in each strip.
+        # This shape of an item makes the two losses equal, and so their sum least.
+        steps = min(math.sqrt(2 * item * self.width), self.streamed_ranks.length)
+        steps = min(max(steps, item / self.strips), _LONGEST_RUN_STEPS)
+        held = self.held_ranks.cut(round(item / steps * self.width), alignment=self.width)
+        steps = min(item * held.runs / self.strips, _LONGEST_RUN_STEPS)
+        return held, self.streamed_ranks.cut(math.ceil(steps), margin=WARP)
+
+
+def _best_tile(held: Sequences) -> tuple[int, int]:
+    return min(
+        TILES[held.frames.itemsize, held.channels == 1],
+        key=lambda tile: slots_for(held.lengths, tile[0]).sum() * _step_time(*tile) / tile[1],
+    )
+
+
+def _step_time(k: int, r: int) -> int:
+    return k * r + _STEP_OVERHEAD_CELLS

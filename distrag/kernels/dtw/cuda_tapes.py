@@ -1,0 +1,89 @@
+"""Packing the two tapes on the GPU, and what else the two CUDA kernels share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrag.device import KernelTemplate, namespace
+from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.tapes import Tape
+from distrag.kernels.spans import WARP
+
+PACK_HELD = KernelTemplate(Path(__file__).with_name("pack.cu"), "pack_held")
+PACK_STREAM = KernelTemplate(Path(__file__).with_name("pack.cu"), "pack_stream")
+
+# (K, R): the frames in a slot and in a step, by item size and by whether there is one channel.
+TILES = {
+    (4, True): [(32, 4), (16, 4), (8, 4)],
+    (8, True): [(16, 2)],
+    (4, False): [(8, 4)],
+    (8, False): [(4, 4)],
+}
+THREADS = 128
+
+
+def recurrence(dtype: np.dtype[Any], metric: str, tile: tuple[int, int], channels: int) -> Any:
+    """Return the arguments with which both kernels' templates begin."""
+    cost = metric.capitalize()
+    return {"T": dtype, "Cost": cost, "K": tile[0], "R": tile[1], "ONE_CHANNEL": channels == 1}
+
+
+def pack_held(side: Sequences, tape: Tape, frames_per_slot: int) -> dict[str, Any]:
+    """Return the arguments that describe the held tape."""
+    xp, run_strips = namespace(side.frames), tape.run_splits // (WARP // tape.tracks)
+    strips = int(run_strips[-1])
+    held = xp.empty((strips, side.channels, frames_per_slot * WARP), side.frames.dtype)
+    slots = xp.empty((strips, WARP, 4), np.int32)
+    PACK_HELD(T=held.dtype, K=frames_per_slot).launch(
+        -(-strips * WARP // THREADS),
+        THREADS,
+        **_rows_on_tape(side, tape),
+        radii=None if side.radii is None else xp.asarray(side.radii),
+        strips=strips,
+        held=held,
+        slots=slots,
+    )
+    return {
+        "held": held,
+        "slots": slots,
+        "run_strips": xp.asarray(run_strips),
+        "held_tracks": tape.tracks,
+        "channels": side.channels,
+    }
+
+
+def pack_stream(
+    side: Sequences, tape: Tape, frames_per_step: int, *, starts_anywhere: bool = False
+) -> dict[str, Any]:
+    """Return the streamed tape, its border, and the arguments that they were made from."""
+    xp, dtype, rows = namespace(side.frames), side.frames.dtype, _rows_on_tape(side, tape)
+    steps = int(tape.rank_splits[-1]) + WARP  # lanes run on past the last row by their lag
+    packed = {
+        "stream": xp.empty((tape.tracks, steps, side.channels, frames_per_step), dtype),
+        "border": xp.empty((tape.tracks, steps, frames_per_step), dtype),
+        "steps": steps,
+    }
+    PACK_STREAM(T=dtype, R=frames_per_step).launch(
+        -(-tape.tracks * steps // THREADS),
+        THREADS,
+        **rows,
+        **packed,
+        entering=0 if starts_anywhere else np.inf,
+    )
+    return rows | packed
+
+
+def _rows_on_tape(side: Sequences, tape: Tape) -> dict[str, Any]:
+    xp = namespace(side.frames)
+    return {
+        "frames": side.frames,
+        "row_splits": xp.asarray(side.row_splits),
+        "channels": side.channels,
+        "rows": xp.asarray(tape.rows),
+        "rank_splits": xp.asarray(tape.rank_splits),
+        "ranks": len(tape.rows),
+        "tracks": tape.tracks,
+    }

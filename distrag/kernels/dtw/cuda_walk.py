@@ -1,0 +1,182 @@
+"""Laying out and launching walk.cu: one pair to each track at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.device import Array, KernelTemplate, multiprocessors, namespace, working_bytes
+from distrag.kernels.dtw.cuda_tapes import TILES, pack_held, pack_stream, recurrence
+from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.tapes import Ranks, Tape, slots_for, steps_for
+from distrag.kernels.spans import WARP
+
+WALK = KernelTemplate(Path(__file__).with_name("walk.cu"), "walk")
+MOVES_TILE = (8, 4)
+
+_WARPS_PER_MULTIPROCESSOR = 16
+_WIDTHS = (1, 2, 4, 8, 16, 32)
+# In the time of one-channel cells:
+_STEP_OVERHEAD, _STRIP_OVERHEAD, _WORK_PER_ITEM = 14, 150, 100_000
+_RELAY_LAG = 32  # the steps that a strip is behind the one before it, beyond its width
+_ITEMS_PER_BLOCK = 16
+_SAMPLED_ROWS = 16
+
+
+def busy_warps() -> int:
+    """Return about how many warps keep the current GPU busy."""
+    return _WARPS_PER_MULTIPROCESSOR * multiprocessors()
+
+
+class Walk:
+    """Held rows against their streamed partners: a list for each, or one list for all.
+
+    With no partners, it is a relay of each row against the same row. `rows` are the held rows that
+    take part, by default all.
+    """
+
+    def __init__(
+        self,
+        held: Sequences,
+        streamed: Sequences,
+        partners: Array | None = None,
+        *,
+        rows: NDArray[np.int64] | None = None,
+        goal: str = "Values",
+    ) -> None:
+        self._held, self._streamed, self._partners = held, streamed, partners
+        self._is_relay = partners is None
+        self._count = 1 if partners is None else partners.shape[-1]
+        if rows is None:  # in a relay, rows of one length go by the length of their partners
+            rows = np.argsort(-streamed.lengths) if self._is_relay else np.arange(len(held))
+        self._rows, self._samples = rows, self._sampled_pairs(rows)
+        tiles = [MOVES_TILE] if goal == "Moves" else TILES[held.frames.itemsize, held.channels == 1]
+        choices = itertools.product(tiles, _WIDTHS)
+        self._tile, width = min(choices, key=lambda choice: self._time(*choice))
+        ranks = Ranks.longest_first(slots_for(held.lengths[rows], self._tile[0]), WARP // width)
+        ranks = Ranks(np.append(rows, -1).astype(np.int32)[ranks.rows], ranks.sizes)
+        self._tape = ranks.cut(1, alignment=WARP // ranks.tracks)
+        self._kernel = WALK(
+            **recurrence(held.frames.dtype, held.metric, self._tile, held.channels),
+            GOAL=f"Goal::{goal}",
+            WINDOWED=held.radii is not None,
+            RELAY=self._is_relay,
+        )
+
+    def launch(
+        self,
+        out: Array,
+        strides: tuple[int, int],
+        *,
+        starts_anywhere: bool = False,
+        **extras: Array,
+    ) -> None:
+        """Fill `out` by the strides of the held and the streamed rows. `extras` serve the goal."""
+        xp, side, (k, r) = namespace(out), self._streamed, self._tile
+        ranks = Ranks.in_order(steps_for(side.lengths, r))
+        tape = ranks.cut(ranks.length, margin=WARP)
+        stream = pack_stream(side, tape, r, starts_anywhere=starts_anywhere)
+        blocks, threads, items = self._relay() if self._is_relay else self._batches(tape)
+        unused = (
+            "partners",
+            "columns",
+            "strip_order",
+            "progress",
+            "offsets",
+            "stops",
+            "ends",
+            "moves",
+        )
+        self._kernel.launch(
+            blocks,
+            threads,
+            **dict.fromkeys(unused) | items | extras,
+            **pack_held(self._held, self._tape, k),
+            **{name: stream[name] for name in ("stream", "border", "rank_splits", "row_splits")},
+            stream_radii=None if side.radii is None else xp.asarray(side.radii),
+            partner_count=self._count,
+            next_item=xp.zeros(1, np.uint64),
+            out=out,
+            held_stride=strides[0],
+            stream_stride=strides[1],
+            held_frames=len(self._held.frames),
+        )
+
+    def _relay(self) -> tuple[int, int, dict[str, Any]]:
+        xp, tracks = namespace(self._held.frames), self._tape.tracks
+        run_strips = self._tape.run_splits // (WARP // tracks)
+        # All first strips come first, and so on, so that few have to wait.
+        depths = np.arange(run_strips[-1]) - np.repeat(run_strips[:-1], np.diff(run_strips))
+        items = {
+            "strip_order": xp.asarray(np.argsort(depths, kind="stable"), np.int32),
+            "progress": xp.zeros(len(depths) * tracks, np.int32),
+            "items": len(depths),
+        } | dict.fromkeys(("partner_stride", "batch", "column_steps"), 0)
+        return min(len(depths), self._kernel.resident_blocks(WARP)), WARP, items
+
+    def _batches(self, streamed: Tape) -> tuple[int, int, dict[str, Any]]:
+        frames, tape, partners = self._held.frames, self._tape, self._partners
+        # With many channels, a block's warps have to share the held strip for it to stay in L1.
+        warps = min(2 if self._held.channels == 1 else 8, self._count)
+        width, blocks = WARP // tape.tracks, self._kernel.resident_blocks(WARP * warps)
+        rounds = min(
+            _WORK_PER_ITEM / self._walk_times(self._tile, width).mean(),
+            tape.runs * self._count / (_ITEMS_PER_BLOCK * blocks * warps),
+        )
+        batch = warps * max(int(rounds), 1)
+        count = tape.runs * -(-self._count // batch)
+        has_columns = np.diff(tape.run_splits).max() > width
+        steps = int(np.diff(streamed.rank_splits).max()) if has_columns else 1
+        size = warps * steps * tape.tracks * self._tile[1]
+        blocks = min(blocks, count, max(working_bytes("cuda") // (size * frames.itemsize), 1))
+        items = {
+            "partners": partners,
+            "partner_stride": self._count * (partners is not None and partners.ndim == 2),
+            "batch": batch,
+            "columns": namespace(frames).empty(blocks * size, frames.dtype),
+            "column_steps": steps,
+            "items": count,
+        }
+        return blocks, WARP * warps, items
+
+    def _sampled_pairs(self, rows: NDArray[np.int64]) -> tuple[NDArray[Any], ...]:
+        """Return the two lengths and the band's width of some pairs, the largest among them."""
+        held, streamed, spread = self._held, self._streamed, np.linspace(0, 1, _SAMPLED_ROWS, False)
+        mine = rows[(spread * len(rows)).astype(int)]
+        theirs = mine if self._is_relay else (spread * len(streamed)).astype(int)
+        if self._is_relay:
+            mine[0] = (held.lengths * streamed.lengths).argmax()
+        n, m = held.lengths[mine], streamed.lengths[theirs]
+        if held.radii is None or streamed.radii is None:
+            return n, m, m
+        return n, m, 2.0 * np.maximum(held.radii[mine], streamed.radii[theirs]) + abs(n - m)
+
+    def _strips_and_steps(self, tile: tuple[int, int], width: int) -> tuple[Any, Any]:
+        (n, m, band), (k, r) = self._samples, tile
+        return np.maximum(-(-n // (k * width)), 1), np.minimum(band + k * width, m) / r + width
+
+    def _walk_times(self, tile: tuple[int, int], width: int) -> NDArray[Any]:
+        """Return how long a warp takes for each sampled pair."""
+        (k, r), (strips, steps) = tile, self._strips_and_steps(tile, width)
+        masked = np.minimum(steps, 2 * width * (k / r + 1)) * (self._held.radii is not None)
+        cells = k * r * (steps * (1 + 0.7 * (self._held.channels - 1)) + masked)
+        return np.asarray(strips * (cells + steps * (_STEP_OVERHEAD + 4 / width) + _STRIP_OVERHEAD))
+
+    def _time(self, tile: tuple[int, int], width: int) -> float:
+        """Return the time of the launch, in proportion: of all its work, or of its longest walk."""
+        times, (strips, steps) = self._walk_times(tile, width), self._strips_and_steps(tile, width)
+        walks, warps = math.ceil(len(self._rows) * width / WARP) * self._count, busy_warps()
+        if self._is_relay:
+            longest = (times * np.minimum(1 / strips + (width + _RELAY_LAG) / steps, 1)).max()
+        else:
+            longest = times.max()
+            column = int(self._streamed.lengths.max()) * self._held.frames.itemsize * WARP // width
+            if strips.max() > 1:
+                warps = min(warps, working_bytes("cuda") // max(column, 1) + 1)
+        # A warp runs about twice as fast when it has its multiprocessor to itself.
+        return float(max(np.median(times) * walks / warps, longest / 2))

@@ -1,0 +1,153 @@
+// The DTW recurrence, with the table in registers. tapes.py draws the layout.
+//
+// A lane holds K frames of one row and the K table cells under them. The other side streams past,
+// R frames a step. Each lane runs one step behind its left neighbour and takes that neighbour's
+// last cells by shuffle. A row longer than its track goes on in the next strip, through a column in
+// global memory.
+//
+// Before each streamed row lie NaN frames. They make every cell NaN, which the minimum treats as
+// "no path", and the 0 in the border beside them is the corner from which the table starts.
+//
+// A pair with an empty row, a NaN or an infinity gets a meaningless value, and harms no other pair.
+
+#include "costs.cuh"
+#include "tapes.cuh"
+
+// The least of three values that are NaN or not negative. NaN loses.
+template <class T>
+__device__ T least(T a, T b, T c) {
+  if constexpr (sizeof(T) == 8) {
+    using Bits = unsigned long long;
+    const auto bits = [](T value) { return Bits(__double_as_longlong(value)); };
+    return __longlong_as_double(min(min(bits(a), bits(b)), bits(c)));
+  } else {
+#if __CUDA_ARCH__ >= 900
+    // Such floats order as their bits do, and Hopper has a three-way integer minimum.
+    return __uint_as_float(min(min(__float_as_uint(a), __float_as_uint(b)), __float_as_uint(c)));
+#else
+    return fminf(fminf(a, b), c);
+#endif
+  }
+}
+
+// cells[index] by a tree of selects: a run-time subscript would move the array out of registers.
+template <int BIT, int FIRST = 0, class T, int K>
+__device__ T pick(const T (&cells)[K], int index) {
+  if constexpr (BIT == 0) {
+    return cells[FIRST];
+  } else if constexpr (FIRST + BIT >= K) {
+    return pick<BIT / 2, FIRST>(cells, index);
+  } else {
+    const T low = pick<BIT / 2, FIRST>(cells, index);
+    const T high = pick<BIT / 2, FIRST + BIT>(cells, index);
+    return index & BIT ? high : low;
+  }
+}
+
+template <class T, int K>
+__device__ void load_channel(const T* source, T (&frames)[K]) {
+#pragma unroll
+  for (int k = 0; k < K; k += WIDE<T>) {
+    const auto pack = *reinterpret_cast<const Pack<T, WIDE<T>>*>(source + k * WARP);
+#pragma unroll
+    for (int i = 0; i < WIDE<T>; ++i) frames[k + i] = pack.at[i];
+  }
+}
+
+// The R x K local costs of one step. One channel stays in registers for the whole strip.
+template <class T, class Cost, int K, int R, bool ONE_CHANNEL>
+struct Costs {
+  T held[K];
+  Pack<T, R> streamed;
+
+  __device__ Costs(const T* strip, int) { load_channel(strip, held); }
+  __device__ void load(const Pack<T, R>* step) { streamed = *step; }
+  __device__ T extend(T path, int r, int k) const {
+    if constexpr (Cost::is_sum) return Cost::add(path, held[k], streamed.at[r]);
+    return path + Cost::finish(Cost::add(T(0), held[k], streamed.at[r]));
+  }
+};
+
+// Several channels are summed as in a matrix product: K + R loads feed 2 K R instructions.
+template <class T, class Cost, int K, int R>
+struct Costs<T, Cost, K, R, false> {
+  const T* strip;
+  int channels;
+  T sums[R][K];
+
+  __device__ Costs(const T* strip, int channels) : strip(strip), channels(channels) {}
+  __device__ void load(const Pack<T, R>* step) {
+    add_channel<true>(step, 0);
+#pragma unroll 4
+    for (int channel = 1; channel < channels; ++channel) add_channel<false>(step, channel);
+  }
+  template <bool FIRST>
+  __device__ void add_channel(const Pack<T, R>* step, int channel) {
+    T held[K];
+    load_channel(strip + int64(channel) * K * WARP, held);
+    const Pack<T, R> streamed = step[channel];
+#pragma unroll
+    for (int r = 0; r < R; ++r)
+#pragma unroll
+      for (int k = 0; k < K; ++k)
+        sums[r][k] = Cost::add(FIRST ? T(0) : sums[r][k], held[k], streamed.at[r]);
+  }
+  __device__ T extend(T path, int r, int k) const { return path + Cost::finish(sums[r][k]); }
+};
+
+// Sees every cell, and may change it.
+struct Unobserved {
+  template <class T>
+  __device__ T cell(T value, int r, int k, T best, T diagonal, T held_before) {
+    return value;
+  }
+  template <class T, int K>
+  __device__ void frame(const T (&cells)[K], int r) {}
+};
+
+// A lane's part of the table.
+template <class T, int K, int R>
+struct Table {
+  T cells[K], corner = infinity<T>();
+  Pack<T, R> right;
+
+  __device__ Table() {
+#pragma unroll
+    for (int k = 0; k < K; ++k) cells[k] = infinity<T>();
+#pragma unroll
+    for (int r = 0; r < R; ++r) right.at[r] = infinity<T>();
+  }
+
+  __device__ Pack<T, R> from_neighbour() const {
+    Pack<T, R> left;
+#pragma unroll
+    for (int r = 0; r < R; ++r) left.at[r] = __shfl_up_sync(ALL_LANES, right.at[r], 1);
+    return left;
+  }
+
+  template <class Costs, class Observer = Unobserved>
+  __device__ void advance(const Costs& costs, const Pack<T, R>& left, Observer&& observer = {}) {
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      T diagonal = corner, cell = corner = left.at[r];
+#pragma unroll
+      for (int k = 0; k < K; ++k) {
+        const T best = least(diagonal, cells[k], cell);
+        cell = observer.cell(costs.extend(best, r, k), r, k, best, diagonal, cell);
+        diagonal = cells[k];
+        cells[k] = cell;
+      }
+      right.at[r] = cell;
+      observer.frame(cells, r);
+    }
+  }
+};
+
+// The block's next item of work.
+__device__ int64 take_item(uint64* next_item) {
+  __shared__ int64 item;
+  __syncthreads();
+  if (threadIdx.x == 0) item = atomicAdd(next_item, uint64(1));
+  __syncthreads();
+  return item;
+}

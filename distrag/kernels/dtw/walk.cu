@@ -1,0 +1,205 @@
+// One pair to each track at a time, so that a strip streams only the steps that its window allows.
+//
+// Each held run is one rank. Its rows meet their `partners`, streamed rows or -1 for none, which a
+// block's warps share out. All rows have the same list if `partner_stride` is 0.
+//
+// In a RELAY, held row i meets streamed row i alone, and the items are strips, each on its own
+// warp. A strip overwrites the row's border with its last column, and the next strip follows it
+// there as closely as its `progress` allows. Items are taken in an order in which a strip comes
+// after the one that it waits for, so that one is already running.
+
+#include "band.cuh"
+#include "recurrence.cuh"
+
+enum class Goal {
+  Values,
+  // The path may end at any streamed frame, whose successor goes to `stops`. Any `ends` get each
+  // pair's cells at its last streamed frame, as [streamed row][frame of the held side].
+  Matches,
+  // `moves` says where each cell's best path came from.
+  Moves,
+};
+
+[[maybe_unused]] constexpr int STEPS_PER_REPORT = 16;
+
+template <class T, int K, int R, bool MASKS, bool WATCHES, bool RECORDS>
+struct Observer {
+  uint32 place, span;
+  int last_cell;
+  Pack<T, R>& last_cells;
+  uint64& moves;
+
+  __device__ T cell(T value, int r, int k, T best, T diagonal, T held_before) {
+    if constexpr (RECORDS)
+      moves |= uint64((diagonal > best) + 2 * (held_before > best)) << Moves<K, R>::shift(r, k);
+    return MASKS && place + k - r > span ? infinity<T>() : value;
+  }
+  __device__ void frame(const T (&cells)[K], int r) {
+    if constexpr (WATCHES) last_cells.at[r] = pick<32>(cells, last_cell);
+  }
+};
+
+// Past L1, which would not notice another multiprocessor's writes.
+template <class T, int R>
+__device__ Pack<T, R> load_fresh(const Pack<T, R>* source) {
+  Pack<T, R> pack;
+#pragma unroll
+  for (int i = 0; i < sizeof(pack) / 16; ++i) {
+    const int4 words = __ldcg(reinterpret_cast<const int4*>(source) + i);
+    memcpy(pack.at + i * WIDE<T>, &words, 16);
+  }
+  return pack;
+}
+
+__device__ int warp_max(int value) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2)
+    value = max(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  return value;
+}
+
+template <class T, class Cost, int K, int R, bool ONE_CHANNEL, Goal GOAL, bool WINDOWED, bool RELAY>
+__global__ void __launch_bounds__(256, 2)
+    walk(const T* __restrict__ held, const int* __restrict__ slots,
+         const int* __restrict__ run_strips, int held_tracks, int channels,
+         const T* __restrict__ stream, T* border, const int* __restrict__ rank_splits,
+         const int64* __restrict__ row_splits, const int* __restrict__ stream_radii,
+         const int* __restrict__ partners, int64 partner_stride, int partner_count, int batch,
+         T* columns, int64 column_steps, const int* __restrict__ strip_order, int* progress,
+         uint64* next_item, int64 items, T* __restrict__ out, int64 held_stride,
+         int64 stream_stride, const int64* __restrict__ offsets, int* __restrict__ stops,
+         T* __restrict__ ends, int64 held_frames, uint64* __restrict__ moves) {
+  using Step = Pack<T, R>;
+  if (ONE_CHANNEL) channels = 1;
+  const int lane = this_lane(), warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
+  const int width = WARP / held_tracks, lag = lane % width;
+  const auto slot_in = [&](int strip) {
+    return reinterpret_cast<const Slot*>(slots)[int64(strip) * WARP + lane];
+  };
+
+  const auto walk_strip = [&](int strip, int partner) {
+    const Slot slot = slot_in(strip);
+    const int row = max(partner, 0), length = row_splits[row + 1] - row_splits[row];
+    const int radius = WINDOWED ? max(slot.radius, stream_radii[row]) : max(slot.length, length);
+    const Band<R> band(slot.length, length, radius);
+    const int first_frame = slot.first_frame - lag * K, stop_frame = first_frame + width * K;
+    const bool is_active = partner >= 0 && first_frame < slot.length;
+    const int first = is_active ? band.first_step(first_frame) : 0;
+    const int stop = is_active ? band.stop_step(stop_frame) : 0;
+    const int iterations = warp_max(is_active ? stop - first + width - 1 : 0);
+
+    // A track's first lane reads the steps that the strip before it reached.
+    const int readable = lag || !is_active ? 0 : first_frame ? band.stop_step(first_frame) : stop;
+    const bool writes = lag == width - 1 && stop_frame < slot.length;
+    Step* const own_border = reinterpret_cast<Step*>(border) + rank_splits[row];
+    Step* const column = RELAY
+                             ? own_border
+                             : reinterpret_cast<Step*>(columns) + lane / width +
+                                   (int64(blockIdx.x) * warps + warp) * column_steps * held_tracks;
+    const int column_stride = RELAY ? 1 : held_tracks;
+    const Step* const edge = first_frame ? column : own_border;
+    const int edge_stride = first_frame ? column_stride : 1;
+    const Step* const steps =
+        reinterpret_cast<const Step*>(stream) + int64(rank_splits[row]) * channels;
+
+    const int last_cell = slot.length - 1 - slot.first_frame, last_step = band.steps() - 1;
+    const bool ends_row = is_active && 0 <= last_cell && last_cell < K;
+    const bool has_frames = is_active && last_cell >= 0;
+    const bool watches = GOAL == Goal::Matches && __any_sync(ALL_LANES, ends_row);
+    const int64 result = slot.row * held_stride + row * stream_stride;
+    T best = infinity<T>();
+    int best_stop = 0;
+
+    Costs<T, Cost, K, R, ONE_CHANNEL> costs(
+        held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
+    Table<T, K, R> table;
+    [[maybe_unused]] uint64* words = nullptr;
+    if constexpr (GOAL == Goal::Moves)
+      if (has_frames)
+        words = moves + Moves<K, R>(offsets, row, slot.length).word(band, slot.first_frame, 0);
+
+#pragma unroll 1
+    for (int iteration = 0; iteration < iterations; ++iteration) {
+      const int step = first + iteration - lag;
+      if (RELAY && iteration % STEPS_PER_REPORT == 0) {
+        volatile int* const own = progress + int64(strip) * held_tracks + lane / width;
+        if (writes && step > first) __threadfence(), *own = min(step, stop);
+        if (first_frame && step < readable) {
+          while (own[-held_tracks] < min(step + STEPS_PER_REPORT, readable)) __nanosleep(100);
+          __threadfence();
+        }
+        __syncwarp();
+      }
+
+      Step left = table.from_neighbour();
+      if (lag == 0) {
+#pragma unroll
+        for (int r = 0; r < R; ++r) left.at[r] = infinity<T>();
+        const Step* const source = edge + int64(step) * edge_stride;
+        if (step < readable) left = RELAY ? load_fresh(source) : *source;
+      }
+      costs.load(steps + int64(min(step, last_step)) * channels);
+
+      Step last_cells;
+      uint64 word = 0;
+      const bool is_under_way = has_frames && first <= step && step < stop;
+      const uint32 place = band.place(slot.first_frame, step), span = band.span();
+      const bool is_on_edge = is_under_way && (place - (R - 1) > span || place + (K - 1) > span);
+      // Few steps need either, and each costs as much again as a third of the recurrence.
+      constexpr bool RECORDS = GOAL == Goal::Moves;
+      if ((WINDOWED && __any_sync(ALL_LANES, is_on_edge)) || watches)
+        table.advance(costs, left,
+                      Observer<T, K, R, WINDOWED, GOAL == Goal::Matches, RECORDS>{
+                          place, span, last_cell, last_cells, word});
+      else
+        table.advance(
+            costs, left,
+            Observer<T, K, R, false, false, RECORDS>{place, span, last_cell, last_cells, word});
+      if (!is_under_way) continue;
+
+      if (writes) column[int64(step) * column_stride] = table.right;
+      if constexpr (GOAL == Goal::Moves)
+        if (band.first_step(slot.first_frame) <= step &&
+            step < band.stop_step(slot.first_frame + K))
+          words[step] = word;
+      if constexpr (GOAL == Goal::Matches) {
+#pragma unroll
+        for (int r = 0; r < R; ++r)
+          if (ends_row && last_cells.at[r] < best)
+            best = last_cells.at[r], best_stop = step * R + r + 1 - band.gap;
+        if (ends && step == last_step) {
+          T* const own = ends + row * held_frames + offsets[slot.row] + slot.first_frame;
+#pragma unroll
+          for (int k = 0; k < K; ++k)
+            if (k <= last_cell) own[k] = table.cells[k];
+        }
+      } else if (ends_row && step == last_step) {
+        best = pick<32>(table.cells, last_cell);
+      }
+    }
+
+    if (ends_row) out[result] = best;
+    if (ends_row && GOAL == Goal::Matches) stops[result] = best_stop;
+    if (RELAY && writes) {
+      __threadfence();
+      *static_cast<volatile int*>(progress + int64(strip) * held_tracks + lane / width) = stop;
+    }
+    __syncwarp();  // the next strip reads the column that this one wrote
+  };
+
+  for (int64 item; (item = take_item(next_item)) < items;) {
+    if constexpr (RELAY) {
+      walk_strip(strip_order[item], slot_in(strip_order[item]).row);
+    } else {
+      const int batches = (partner_count + batch - 1) / batch;
+      const int run = item / batches, begin = item % batches * batch;
+      const int own_row = slot_in(run_strips[run]).row;
+      for (int at = begin + warp; at < min(begin + batch, partner_count); at += warps) {
+        const int partner = own_row < 0 ? -1 : partners[own_row * partner_stride + at];
+        if (!__any_sync(ALL_LANES, partner >= 0)) continue;
+        for (int strip = run_strips[run]; strip < run_strips[run + 1]; ++strip)
+          walk_strip(strip, partner);
+      }
+    }
+  }
+}
