@@ -4,13 +4,17 @@ import argparse
 
 import dask
 
-from benchmarks import cluster, codecs, dtw, pipeline, ragged, sparse, store
+from benchmarks import cluster, codecs, dtw, dtw_jobs, pipeline, ragged, sparse, store
 from benchmarks.measure import HEADER, hardware
 from distrag.device import resolve_device
 
 SUITES = {
     "dtw-gpu": ("cuda", dtw.on_the_gpu),
     "dtw-cpu": ("cpu", dtw.on_one_core),
+    "windows": ("cuda", dtw_jobs.windows),
+    "search": ("cuda", dtw_jobs.search),
+    "neighbours": ("auto", dtw_jobs.neighbours),
+    "small-jobs": ("cuda", dtw_jobs.small_jobs),
     "cluster": ("auto", cluster.knn_from_a_store),
     "workers": ("auto", cluster.two_workers),
     "ragged": ("cuda", ragged.on_the_gpu),

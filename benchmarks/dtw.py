@@ -14,6 +14,10 @@ GPU_CASES = [
     (8000, (256, 256), 1),
     (4000, (512, 512), 1),
     (2000, (1024, 1024), 1),
+    (1000, (2048, 2048), 1),
+    (500, (4096, 4096), 1),
+    (125, (16_384, 16_384), 1),
+    (220, (2048, 16_384), 1),
     (4000, (50, 300), 13),
     (2500, (50, 300), 40),
     (1800, (50, 300), 80),
@@ -21,16 +25,16 @@ GPU_CASES = [
 CPU_CASES = [(400, (100, 500), 1), (128, (100, 500), 13)]
 
 
-def time_cdist(x: dr.Ragged, y: dr.Ragged) -> float:
+def time_cdist(x: dr.Ragged, y: dr.Ragged, window: float | None = None) -> float:
     """Return the seconds that a checked `cdist` takes."""
 
     def run() -> object:
-        matrix = dr.dtw.cdist(x, y)
+        matrix = dr.dtw.cdist(x, y, window=window)
         float(matrix[-1, -1])  # waits for the GPU
         return matrix
 
     seconds, matrix = timed(run)
-    check_entries(matrix, x, y)
+    check_entries(matrix, x, y, window)
     return seconds
 
 
@@ -40,11 +44,11 @@ def on_the_gpu() -> Iterator[Row]:
         x, y = (random_rows(seed, rows, lengths, channels) for seed in (0, 1))
         seconds = time_cdist(x.to("cuda"), y.to("cuda"))
         if channels == 1:
-            few = 20_000 // lengths[1]
+            few = max(20_000 // lengths[1], 4)
             peer = "dtaidistance, all cores", peers.dtaidistance(x[:few], y[:few], parallel=True)
         else:
             peer = "torch.cdist, costs alone", peers.torch_costs(x, y)
-        work = f"GPU, {_describe(lengths, channels)}"
+        work = f"GPU, {describe(lengths, channels)}"
         yield Row(work, seconds, cells(x, y) / seconds, *peer, gpu_limit(channels))
 
 
@@ -55,11 +59,12 @@ def on_one_core() -> Iterator[Row]:
         with single_core():
             seconds = time_cdist(x, y)
         for peer in (peers.dtaidistance, peers.aeon):
-            work = f"One core, {_describe(lengths, channels)}"
+            work = f"One core, {describe(lengths, channels)}"
             rate = peer(x[: rows // 8], y[: rows // 8])
             yield Row(work, seconds, cells(x, y) / seconds, peer.__name__, rate)
 
 
-def _describe(lengths: tuple[int, int], channels: int) -> str:
+def describe(lengths: tuple[int, int], channels: int) -> str:
+    """Name a kind of rows."""
     span = "-".join(map(str, sorted(set(lengths))))
     return f"{channels} channel{'s' * (channels > 1)}, length {span}"

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import dask
+import numba
 import numpy as np
 from distributed import Client
 
@@ -39,13 +41,13 @@ class Row:
     work: str
     seconds: float
     rate: float
-    peer: str
-    peer_rate: float | None
+    peer: str = ""
+    peer_rate: float | None = None
     limit: float | None = None
     unit: Callable[[float], str] = cups
 
     def __str__(self) -> str:
-        peer, ratio = f"{self.peer}: not installed", ""
+        peer, ratio = self.peer and f"{self.peer}: not installed", ""
         if self.peer_rate:
             peer = f"{self.peer}: {self.unit(self.peer_rate)}"
             ratio = f"{self.rate / self.peer_rate:,.2f}x"
@@ -137,12 +139,39 @@ def if_installed(rate: Callable[..., float]) -> Callable[..., float | None]:
     return optional
 
 
-def check_entries(matrix: Any, x: dr.Ragged, y: dr.Ragged) -> None:
+def check_entries(matrix: Any, x: dr.Ragged, y: dr.Ragged, window: float | None = None) -> None:
     """Hold the corners and random entries of a distance matrix to the plain dynamic program."""
-    rng = np.random.default_rng(0)
-    for i, j in [(0, 0), (-1, -1), *rng.integers(0, (len(x), len(y)), (30, 2)).tolist()]:
-        expected = oracles.dtw(to_host(x[i]), to_host(y[j]))
+    rng, count = np.random.default_rng(0), min(30, 10**7 // (x.max_size() * y.max_size()))
+    for i, j in [(0, 0), (-1, -1), *rng.integers(0, (len(x), len(y)), (count, 2)).tolist()]:
+        a, b = to_host(x[i]), to_host(y[j])
+        expected = _last_row(a, b, oracles.radius_of(a, b, window), False)[-1]
         np.testing.assert_allclose(float(matrix[i, j]), expected, rtol=1e-4)
+
+
+def check_matches(found: Any, queries: dr.Ragged, corpus: Any) -> None:
+    """Hold the first and the last query's best match to the same program, in its row and alone."""
+    for query in (0, -1):
+        value, row, start, stop = (field[query, 0].item() for field in found)
+        a, b = to_host(queries[query]), to_host(dask.compute(corpus[row])[0])
+        expected = _last_row(a, b, len(a) + len(b), True).min(), oracles.dtw(a, b[start:stop])
+        np.testing.assert_allclose(value, expected, rtol=1e-4)
+
+
+@numba.njit
+def _last_row(a: np.ndarray, b: np.ndarray, radius: int, starts_anywhere: bool) -> np.ndarray:
+    """Fill the table in float64, keeping two rows."""
+    n, m = len(a), len(b)
+    above = np.full(m + 1, 0 if starts_anywhere else np.inf)
+    above[0] = 0
+    for i in range(n):
+        row = np.full(m + 1, np.inf)
+        for j in range(max(i - radius - max(0, n - m), 0), min(i + radius + max(0, m - n) + 1, m)):
+            cost = 0.0
+            for channel in range(a.shape[1]):
+                cost += (np.float64(a[i, channel]) - b[j, channel]) ** 2
+            row[j + 1] = cost + min(above[j], above[j + 1], row[j])
+        above = row
+    return above
 
 
 def gpu_limit(channels: int) -> float:
