@@ -25,6 +25,10 @@ struct Band {
     return (gap + min(min(stop, held) + below, streamed) + R - 1) / R;
   }
 
+  // The steps whose cells are all allowed, for held frames before `stop` and from `first` on.
+  __device__ int first_full_step(int stop) const { return max(gap + stop - above + R - 2, 0) / R; }
+  __device__ int stop_full_step(int first) const { return (gap + first + below + 1) / R; }
+
   // The cell of held frame `first + k` and frame r of a step is allowed if
   // `place(first, step) + k - r <= span()`. Unsigned, that is a test of both sides.
   __device__ uint32 place(int first, int step) const {

@@ -17,6 +17,7 @@ from distrag.kernels.spans import WARP
 SWEEP = KernelTemplate(Path(__file__).with_name("sweep.cu"), "sweep")
 
 _STEP_OVERHEAD_CELLS = 5  # a step's shuffles and loads, in the time of one-channel cells
+_FEWEST_HELD_FRAMES, _SAMPLED_ROWS = 64, 4096
 _ITEMS_PER_BLOCK = 16  # enough for the last items to leave few multiprocessors idle
 _LONGEST_RUN_STEPS = 4096  # keeps the columns between strips within reach of the L2 cache
 
@@ -24,11 +25,11 @@ _LONGEST_RUN_STEPS = 4096  # keeps the columns between strips within reach of th
 def sweep(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
     # Every cost is symmetric, so either side may be the held one.
-    layout, strides = min(
-        (_Layout.of(x, y), (len(y), 1)),
-        (_Layout.of(y, x), (1, len(y))),
-        key=lambda choice: choice[0].work,
-    )
+    # One that leaves most of a strip empty is not worth laying out.
+    sides = [(x, y, (len(y), 1)), (y, x, (1, len(y)))]
+    sides = [choice for choice in sides if len(choice[0].frames) >= _FEWEST_HELD_FRAMES] or sides
+    layouts = [(_Layout.of(held, streamed), strides) for held, streamed, strides in sides]
+    layout, strides = min(layouts, key=lambda choice: choice[0].work)
     xp, (held, streamed) = namespace(out), layout.cut_into_items()
     column_steps = int(np.diff(streamed.run_splits).max()) + 2 * layout.width
     column_size = streamed.tracks * column_steps * held.tracks * layout.frames_per_step
@@ -117,9 +118,10 @@ class _Layout:
 
 
 def _best_tile(held: Sequences) -> tuple[int, int]:
+    lengths = held.lengths[:: len(held) // _SAMPLED_ROWS + 1]
     return min(
         TILES[held.frames.itemsize, held.channels == 1],
-        key=lambda tile: slots_for(held.lengths, tile[0]).sum() * _step_time(*tile) / tile[1],
+        key=lambda tile: slots_for(lengths, tile[0]).sum() * _step_time(*tile) / tile[1],
     )
 
 

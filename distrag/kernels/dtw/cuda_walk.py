@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,8 @@ MOVES_TILE = (8, 4)
 _WARPS_PER_MULTIPROCESSOR = 16
 _WIDTHS = (1, 2, 4, 8, 16, 32)
 # In the time of one-channel cells:
-_STEP_OVERHEAD, _STRIP_OVERHEAD, _WORK_PER_ITEM = 14, 150, 100_000
+_STEP_OVERHEAD, _WARY_STEP_OVERHEAD, _STRIP_OVERHEAD, _COLUMN = 8, 25, 150, 8
+_WORK_PER_ITEM = 100_000
 _RELAY_LAG = 32  # the steps that a strip is behind the one before it, beyond its width
 _ITEMS_PER_BLOCK = 16
 _SAMPLED_ROWS = 16
@@ -56,8 +56,9 @@ class Walk:
             rows = np.argsort(-streamed.lengths) if self._is_relay else np.arange(len(held))
         self._rows, self._samples = rows, self._sampled_pairs(rows)
         tiles = [MOVES_TILE] if goal == "Moves" else TILES[held.frames.itemsize, held.channels == 1]
-        choices = itertools.product(tiles, _WIDTHS)
-        self._tile, width = min(choices, key=lambda choice: self._time(*choice))
+        choices = list(itertools.product(tiles, _WIDTHS))
+        options = np.array([(*tile, width) for tile, width in choices]).T[..., None]
+        self._tile, width = choices[self._times(*options).argmin()]
         ranks = Ranks.longest_first(slots_for(held.lengths[rows], self._tile[0]), WARP // width)
         ranks = Ranks(np.append(rows, -1).astype(np.int32)[ranks.rows], ranks.sizes)
         self._tape = ranks.cut(1, alignment=WARP // ranks.tracks)
@@ -125,7 +126,7 @@ class Walk:
         warps = min(2 if self._held.channels == 1 else 8, self._count)
         width, blocks = WARP // tape.tracks, self._kernel.resident_blocks(WARP * warps)
         rounds = min(
-            _WORK_PER_ITEM / self._walk_times(self._tile, width).mean(),
+            _WORK_PER_ITEM / self._walks(*self._tile, width)[0].mean(),
             tape.runs * self._count / (_ITEMS_PER_BLOCK * blocks * warps),
         )
         batch = warps * max(int(rounds), 1)
@@ -156,27 +157,29 @@ class Walk:
             return n, m, m
         return n, m, 2.0 * np.maximum(held.radii[mine], streamed.radii[theirs]) + abs(n - m)
 
-    def _strips_and_steps(self, tile: tuple[int, int], width: int) -> tuple[Any, Any]:
-        (n, m, band), (k, r) = self._samples, tile
-        return np.maximum(-(-n // (k * width)), 1), np.minimum(band + k * width, m) / r + width
+    def _walks(self, k: Any, r: Any, width: Any) -> tuple[Any, Any, Any]:
+        """Return a warp's time, strips and steps in a strip, for each sampled pair."""
+        (n, m, band), is_windowed = self._samples, self._held.radii is not None
+        strips, steps = (
+            np.maximum(-(-n // (k * width)), 1),
+            np.minimum(band + k * width, m) / r + width,
+        )
+        wary = np.minimum(steps, 2 * width * (1 + is_windowed * k / r))
+        cells = k * r * (1 + 0.7 * (self._held.channels - 1)) + _STEP_OVERHEAD + _COLUMN / width
+        extra = _WARY_STEP_OVERHEAD + is_windowed * k * r
+        return strips * (steps * cells + wary * extra + _STRIP_OVERHEAD), strips, steps
 
-    def _walk_times(self, tile: tuple[int, int], width: int) -> NDArray[Any]:
-        """Return how long a warp takes for each sampled pair."""
-        (k, r), (strips, steps) = tile, self._strips_and_steps(tile, width)
-        masked = np.minimum(steps, 2 * width * (k / r + 1)) * (self._held.radii is not None)
-        cells = k * r * (steps * (1 + 0.7 * (self._held.channels - 1)) + masked)
-        return np.asarray(strips * (cells + steps * (_STEP_OVERHEAD + 4 / width) + _STRIP_OVERHEAD))
-
-    def _time(self, tile: tuple[int, int], width: int) -> float:
-        """Return the time of the launch, in proportion: of all its work, or of its longest walk."""
-        times, (strips, steps) = self._walk_times(tile, width), self._strips_and_steps(tile, width)
-        walks, warps = math.ceil(len(self._rows) * width / WARP) * self._count, busy_warps()
+    def _times(self, k: Any, r: Any, width: Any) -> NDArray[Any]:
+        """Return how long each choice takes, in proportion: all its work, or its longest walk."""
+        times, strips, steps = self._walks(k, r, width)
+        warps: Any = busy_warps()
+        longest, walks = times, -(-len(self._rows) * width // WARP) * self._count
         if self._is_relay:
-            longest = (times * np.minimum(1 / strips + (width + _RELAY_LAG) / steps, 1)).max()
+            longest = times * np.minimum(1 / strips + (width + _RELAY_LAG) / steps, 1)
         else:
-            longest = times.max()
-            column = int(self._streamed.lengths.max()) * self._held.frames.itemsize * WARP // width
-            if strips.max() > 1:
-                warps = min(warps, working_bytes("cuda") // max(column, 1) + 1)
+            column = max(int(self._streamed.lengths.max()), 1) * self._held.frames.itemsize
+            room = working_bytes("cuda") * width // (column * WARP) + 1
+            warps = np.where(strips.max(axis=1, keepdims=True) > 1, np.minimum(room, warps), warps)
         # A warp runs about twice as fast when it has its multiprocessor to itself.
-        return float(max(np.median(times) * walks / warps, longest / 2))
+        everything = times[:, 1:].mean(axis=1, keepdims=True) * walks / warps
+        return np.asarray(np.maximum(everything, longest / 2).max(axis=1))

@@ -24,10 +24,10 @@ enum class Goal {
 
 template <class T, int K, int R, bool MASKS, bool WATCHES, bool RECORDS>
 struct Observer {
-  uint32 place, span;
   int last_cell;
-  Pack<T, R>& last_cells;
-  uint64& moves;
+  uint32 place, span;
+  Pack<T, R> last_cells;
+  uint64 moves;
 
   __device__ T cell(T value, int r, int k, T best, T diagonal, T held_before) {
     if constexpr (RECORDS)
@@ -39,13 +39,19 @@ struct Observer {
   }
 };
 
-// Past L1, which would not notice another multiprocessor's writes.
-template <class T, int R>
-__device__ Pack<T, R> load_fresh(const Pack<T, R>* source) {
+template <bool VALUE>
+struct Flag {
+  static constexpr bool value = VALUE;
+};
+
+// In a relay, past L1, which would not notice another multiprocessor's writes.
+template <bool RELAY, class T, int R>
+__device__ Pack<T, R> load_column(const Pack<T, R>* source) {
   Pack<T, R> pack;
 #pragma unroll
   for (int i = 0; i < sizeof(pack) / 16; ++i) {
-    const int4 words = __ldcg(reinterpret_cast<const int4*>(source) + i);
+    const int4* const address = reinterpret_cast<const int4*>(source) + i;
+    const int4 words = RELAY ? __ldcg(address) : *address;
     memcpy(pack.at + i * WIDE<T>, &words, 16);
   }
   return pack;
@@ -118,64 +124,99 @@ __global__ void __launch_bounds__(256, 2)
       if (has_frames)
         words = moves + Moves<K, R>(offsets, row, slot.length).word(band, slot.first_frame, 0);
 
-#pragma unroll 1
-    for (int iteration = 0; iteration < iterations; ++iteration) {
+    const auto keep_in_step = [&](int iteration) {
+      if (!RELAY || iteration % STEPS_PER_REPORT) return;
       const int step = first + iteration - lag;
-      if (RELAY && iteration % STEPS_PER_REPORT == 0) {
-        volatile int* const own = progress + int64(strip) * held_tracks + lane / width;
-        if (writes && step > first) __threadfence(), *own = min(step, stop);
-        if (first_frame && step < readable) {
-          while (own[-held_tracks] < min(step + STEPS_PER_REPORT, readable)) __nanosleep(100);
-          __threadfence();
-        }
-        __syncwarp();
+      volatile int* const own = progress + int64(strip) * held_tracks + lane / width;
+      if (writes && step > first) __threadfence(), *own = min(step, stop);
+      if (first_frame && step < readable) {
+        while (own[-held_tracks] < min(step + STEPS_PER_REPORT, readable)) __nanosleep(100);
+        __threadfence();
       }
+      __syncwarp();
+    };
+    const auto note_match = [&](const Step& cells, int step) {
+      if (fmin(fmin(cells.at[0], cells.at[1]), fmin(cells.at[R - 2], cells.at[R - 1])) < best)
+#pragma unroll
+        for (int r = 0; r < R; ++r)
+          if (cells.at[r] < best) best = cells.at[r], best_stop = step * R + r + 1 - band.gap;
+    };
+    constexpr bool MATCHES = GOAL == Goal::Matches, RECORDS = GOAL == Goal::Moves;
 
+    // Any step, with every test.
+    const auto step_warily = [&](int iteration) {
+      keep_in_step(iteration);
+      const int step = first + iteration - lag;
       Step left = table.from_neighbour();
       if (lag == 0) {
 #pragma unroll
         for (int r = 0; r < R; ++r) left.at[r] = infinity<T>();
-        const Step* const source = edge + int64(step) * edge_stride;
-        if (step < readable) left = RELAY ? load_fresh(source) : *source;
+        if (step < readable) left = load_column<RELAY>(edge + int64(step) * edge_stride);
       }
       costs.load(steps + int64(min(step, last_step)) * channels);
-
-      Step last_cells;
-      uint64 word = 0;
-      const bool is_under_way = has_frames && first <= step && step < stop;
-      const uint32 place = band.place(slot.first_frame, step), span = band.span();
-      const bool is_on_edge = is_under_way && (place - (R - 1) > span || place + (K - 1) > span);
-      // Few steps need either, and each costs as much again as a third of the recurrence.
-      constexpr bool RECORDS = GOAL == Goal::Moves;
-      if ((WINDOWED && __any_sync(ALL_LANES, is_on_edge)) || watches)
-        table.advance(costs, left,
-                      Observer<T, K, R, WINDOWED, GOAL == Goal::Matches, RECORDS>{
-                          place, span, last_cell, last_cells, word});
-      else
-        table.advance(
-            costs, left,
-            Observer<T, K, R, false, false, RECORDS>{place, span, last_cell, last_cells, word});
-      if (!is_under_way) continue;
+      Observer<T, K, R, WINDOWED, MATCHES, RECORDS> seen = {
+          last_cell, band.place(slot.first_frame, step), band.span()};
+      table.advance(costs, left, seen);
+      if (!has_frames || step < first || step >= stop) return;
 
       if (writes) column[int64(step) * column_stride] = table.right;
-      if constexpr (GOAL == Goal::Moves)
-        if (band.first_step(slot.first_frame) <= step &&
-            step < band.stop_step(slot.first_frame + K))
-          words[step] = word;
-      if constexpr (GOAL == Goal::Matches) {
+      if (RECORDS && band.first_step(slot.first_frame) <= step &&
+          step < band.stop_step(slot.first_frame + K))
+        words[step] = seen.moves;
+      if (MATCHES) note_match(seen.last_cells, step);
+      if (step != last_step) return;
+      if (!MATCHES) best = pick<32>(table.cells, last_cell);
+      if (MATCHES && ends) {
+        T* const own = ends + row * held_frames + offsets[slot.row] + slot.first_frame;
 #pragma unroll
-        for (int r = 0; r < R; ++r)
-          if (ends_row && last_cells.at[r] < best)
-            best = last_cells.at[r], best_stop = step * R + r + 1 - band.gap;
-        if (ends && step == last_step) {
-          T* const own = ends + row * held_frames + offsets[slot.row] + slot.first_frame;
-#pragma unroll
-          for (int k = 0; k < K; ++k)
-            if (k <= last_cell) own[k] = table.cells[k];
-        }
-      } else if (ends_row && step == last_step) {
-        best = pick<32>(table.cells, last_cell);
+        for (int k = 0; k < K; ++k)
+          if (k <= last_cell) own[k] = table.cells[k];
       }
+    };
+
+    // Steps at which every lane is inside its band, and short of its ends. They are most.
+    const auto run = [&](int iteration, int end, auto watching) {
+      int step = first + iteration - lag;
+      const bool reads = lag == 0 && is_active;
+      const Step* frames = steps + int64(is_active ? step : 0) * channels;
+      const Step* source = edge + int64(step) * edge_stride;
+      Step *target = column + int64(step) * column_stride, next;
+      const int stride = is_active ? channels : 0;
+      if (!RELAY && reads) next = *source;
+#pragma unroll 1
+      for (; iteration < end; ++iteration, ++step, frames += stride, target += column_stride) {
+        keep_in_step(iteration);
+        Step left = table.from_neighbour();
+        if (reads) left = RELAY ? load_column<true>(source) : next;
+        source += edge_stride;
+        if (!RELAY && reads) next = *source;  // a step early, since it may come from DRAM
+        costs.load(frames);
+        Observer<T, K, R, false, decltype(watching)::value, RECORDS> seen = {last_cell};
+        table.advance(costs, left, seen);
+        if (writes) *target = table.right;
+        if (RECORDS && has_frames) words[step] = seen.moves;
+        if (decltype(watching)::value) note_match(seen.last_cells, step);
+      }
+    };
+
+    int run_begin = 0, run_end = iterations;
+    if (has_frames) {
+      const int begin = WINDOWED ? band.first_full_step(slot.first_frame + K) : 0;
+      const int end = WINDOWED ? band.stop_full_step(slot.first_frame) : stop;
+      run_begin = max(begin, first) - first + lag;
+      run_end = min(end, (lag ? stop : readable) - 1) - first + lag;
+    }
+    run_begin = warp_max(run_begin), run_end = -warp_max(-run_end);
+#pragma unroll 1
+    for (int iteration = 0; iteration < iterations; ++iteration) {
+      if (iteration == run_begin && run_begin < run_end) {
+        if (MATCHES && watches)
+          run(iteration, run_end, Flag<MATCHES>{});
+        else
+          run(iteration, run_end, Flag<false>{});
+        iteration = run_end;
+      }
+      step_warily(iteration);
     }
 
     if (ends_row) out[result] = best;
