@@ -68,7 +68,7 @@ def search() -> Iterator[Row]:
             random_rows(1, rows, lengths).to("cuda"),
         )
         seconds, found = timed(lambda: [to_host(field) for field in dr.dtw.search(x, y)])  # noqa: B023
-        check_matches([field[:1] for field in found], x[:1], y)
+        check_matches(found, x, y)
         yield Row(f"`search`: {work}", seconds, cells(x, y) / seconds, limit=gpu_limit(1))
 
     x, y = random_rows(0, 16, (40, 80), 80), speech_on_gpu(8000)

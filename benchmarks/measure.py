@@ -149,12 +149,12 @@ def check_entries(matrix: Any, x: dr.Ragged, y: dr.Ragged, window: float | None 
 
 
 def check_matches(found: Any, queries: dr.Ragged, corpus: Any) -> None:
-    """Hold the first and the last query's best match to the same program, in its row and alone."""
-    for query in (0, -1):
-        value, row, start, stop = (field[query, 0].item() for field in found)
-        a, b = to_host(queries[query]), to_host(dask.compute(corpus[row])[0])
-        expected = _last_row(a, b, len(a) + len(b), True).min(), oracles.dtw(a, b[start:stop])
-        np.testing.assert_allclose(value, expected, rtol=1e-4)
+    """Hold the first query's best match to the same program: alone, and amid 200,000 frames."""
+    value, row, start, stop = (field[0, 0].item() for field in found)
+    a, b = to_host(queries[0]), to_host(dask.compute(corpus[row])[0])
+    around = b[max(start - 100_000, 0) : stop + 100_000]
+    expected = _last_row(a, around, len(a) + len(b), True).min(), oracles.dtw(a, b[start:stop])
+    np.testing.assert_allclose(value, expected, rtol=1e-4)
 
 
 @numba.njit

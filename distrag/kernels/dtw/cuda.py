@@ -141,8 +141,9 @@ def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
     goals = itertools.cycle([("Values", True), ("Matches", False), ("Values", False)])
     metrics = itertools.cycle(METRICS)
+    yield SWEEP(**recurrence(np.dtype(np.float32), METRICS[0], (8, 4), 40))
     for (itemsize, one_channel), tiles in TILES.items():
-        dtype, channels = np.dtype(f"f{itemsize}"), 2 - one_channel
+        dtype, channels = np.dtype(f"f{itemsize}"), int(one_channel)
         yield _UNIT_FRAMES(T=dtype)
         yield _TRACE_BACK(T=dtype, K=MOVES_TILE[0], R=MOVES_TILE[1])
         yield _ENVELOPE_COSTS(T=dtype, Cost="Cityblock", N=_ENVELOPES_PER_THREAD)

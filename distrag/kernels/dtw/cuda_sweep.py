@@ -18,6 +18,8 @@ SWEEP = KernelTemplate(Path(__file__).with_name("sweep.cu"), "sweep")
 
 _STEP_OVERHEAD_CELLS = 5  # a step's shuffles and loads, in the time of one-channel cells
 _FEWEST_HELD_FRAMES, _SAMPLED_ROWS = 64, 4096
+# With fewer channels, wider slots gain 6%. With so many, compiling for their number gains 5%.
+_MANY_CHANNELS, _WIDE_TILE = 32, (16, 4)
 _ITEMS_PER_BLOCK = 16  # enough for the last items to leave few multiprocessors idle
 _LONGEST_RUN_STEPS = 4096  # keeps the columns between strips within reach of the L2 cache
 
@@ -88,7 +90,8 @@ class _Layout:
     @property
     def kernel(self) -> Kernel:
         side, tile = self.held, (self.frames_per_slot, self.frames_per_step)
-        return SWEEP(**recurrence(side.frames.dtype, side.metric, tile, side.channels))
+        channels = 0 if 1 < side.channels < _MANY_CHANNELS else side.channels
+        return SWEEP(**recurrence(side.frames.dtype, side.metric, tile, channels))
 
     @property
     def width(self) -> int:
@@ -119,8 +122,9 @@ class _Layout:
 
 def _best_tile(held: Sequences) -> tuple[int, int]:
     lengths = held.lengths[:: len(held) // _SAMPLED_ROWS + 1]
+    may_be_wide = held.frames.itemsize == 4 and 1 < held.channels < _MANY_CHANNELS
     return min(
-        TILES[held.frames.itemsize, held.channels == 1],
+        TILES[held.frames.itemsize, held.channels == 1] + [_WIDE_TILE] * may_be_wide,
         key=lambda tile: slots_for(lengths, tile[0]).sum() * _step_time(*tile) / tile[1],
     )
 

@@ -26,9 +26,14 @@ THREADS = 128
 
 
 def recurrence(dtype: np.dtype[Any], metric: str, tile: tuple[int, int], channels: int) -> Any:
-    """Return the arguments with which both kernels' templates begin."""
-    cost = metric.capitalize()
-    return {"T": dtype, "Cost": cost, "K": tile[0], "R": tile[1], "ONE_CHANNEL": channels == 1}
+    """Return the arguments with which both kernels' templates begin. `channels` may be 0."""
+    return {
+        "T": dtype,
+        "Cost": metric.capitalize(),
+        "K": tile[0],
+        "R": tile[1],
+        "CHANNELS": channels,
+    }
 
 
 def pack_held(side: Sequences, tape: Tape, frames_per_slot: int) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Walk:
         ranks = Ranks(np.append(rows, -1).astype(np.int32)[ranks.rows], ranks.sizes)
         self._tape = ranks.cut(1, alignment=WARP // ranks.tracks)
         self._kernel = WALK(
-            **recurrence(held.frames.dtype, held.metric, self._tile, held.channels),
+            **recurrence(held.frames.dtype, held.metric, self._tile, int(held.channels == 1)),
             GOAL=f"Goal::{goal}",
             WINDOWED=held.radii is not None,
             RELAY=self._is_relay,

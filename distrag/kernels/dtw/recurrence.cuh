@@ -54,23 +54,10 @@ __device__ void load_channel(const T* source, T (&frames)[K]) {
   }
 }
 
-// The R x K local costs of one step. One channel stays in registers for the whole strip.
-template <class T, class Cost, int K, int R, bool ONE_CHANNEL>
+// The R x K local costs of one step. CHANNELS is 0 if only the launch knows them. They are summed
+// as in a matrix product: K + R loads feed 2 K R instructions.
+template <class T, class Cost, int K, int R, int CHANNELS>
 struct Costs {
-  T held[K];
-  Pack<T, R> streamed;
-
-  __device__ Costs(const T* strip, int) { load_channel(strip, held); }
-  __device__ void load(const Pack<T, R>* step) { streamed = *step; }
-  __device__ T extend(T path, int r, int k) const {
-    if constexpr (Cost::is_sum) return Cost::add(path, held[k], streamed.at[r]);
-    return path + Cost::finish(Cost::add(T(0), held[k], streamed.at[r]));
-  }
-};
-
-// Several channels are summed as in a matrix product: K + R loads feed 2 K R instructions.
-template <class T, class Cost, int K, int R>
-struct Costs<T, Cost, K, R, false> {
   const T* strip;
   int channels;
   T sums[R][K];
@@ -78,7 +65,7 @@ struct Costs<T, Cost, K, R, false> {
   __device__ Costs(const T* strip, int channels) : strip(strip), channels(channels) {}
   __device__ void load(const Pack<T, R>* step) {
     add_channel<true>(step, 0);
-#pragma unroll 4
+#pragma unroll(CHANNELS ? 13 : K == 16 ? 2 : 4)  // as measured
     for (int channel = 1; channel < channels; ++channel) add_channel<false>(step, channel);
   }
   template <bool FIRST>
@@ -93,6 +80,20 @@ struct Costs<T, Cost, K, R, false> {
         sums[r][k] = Cost::add(FIRST ? T(0) : sums[r][k], held[k], streamed.at[r]);
   }
   __device__ T extend(T path, int r, int k) const { return path + Cost::finish(sums[r][k]); }
+};
+
+// One channel stays in registers for the whole strip.
+template <class T, class Cost, int K, int R>
+struct Costs<T, Cost, K, R, 1> {
+  T held[K];
+  Pack<T, R> streamed;
+
+  __device__ Costs(const T* strip, int) { load_channel(strip, held); }
+  __device__ void load(const Pack<T, R>* step) { streamed = *step; }
+  __device__ T extend(T path, int r, int k) const {
+    if constexpr (Cost::is_sum) return Cost::add(path, held[k], streamed.at[r]);
+    return path + Cost::finish(Cost::add(T(0), held[k], streamed.at[r]));
+  }
 };
 
 // Sees every cell, and may change it.

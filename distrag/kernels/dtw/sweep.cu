@@ -6,7 +6,7 @@
 
 #include "recurrence.cuh"
 
-template <class T, class Cost, int K, int R, bool ONE_CHANNEL>
+template <class T, class Cost, int K, int R, int CHANNELS>
 __global__ void __launch_bounds__(256, 2)
     sweep(const T* __restrict__ held, const int* __restrict__ slots,
           const int* __restrict__ run_strips, int held_runs, int held_tracks,
@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(256, 2)
           const int* __restrict__ stream_rows, int channels, T* columns, int64 column_steps,
           uint64* next_item, T* __restrict__ out, int64 held_stride, int64 stream_stride) {
   using Step = Pack<T, R>;
-  if (ONE_CHANNEL) channels = 1;
+  if (CHANNELS) channels = CHANNELS;
   const int lane = threadIdx.x % WARP, track = threadIdx.x / WARP, tracks = blockDim.x / WARP;
   const int width = WARP / held_tracks, lag = lane % width;
   // [iteration][held track]. A track's first lane reads ahead of where its last lane writes.
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(256, 2)
       };
       if (ends_row) enter_rank();
 
-      Costs<T, Cost, K, R, ONE_CHANNEL> costs(
+      Costs<T, Cost, K, R, CHANNELS> costs(
           held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
       Table<T, K, R> table;
 

@@ -64,7 +64,7 @@ __device__ int warp_max(int value) {
   return value;
 }
 
-template <class T, class Cost, int K, int R, bool ONE_CHANNEL, Goal GOAL, bool WINDOWED, bool RELAY>
+template <class T, class Cost, int K, int R, int CHANNELS, Goal GOAL, bool WINDOWED, bool RELAY>
 __global__ void __launch_bounds__(256, 2)
     walk(const T* __restrict__ held, const int* __restrict__ slots,
          const int* __restrict__ run_strips, int held_tracks, int channels,
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(256, 2)
          int64 stream_stride, const int64* __restrict__ offsets, int* __restrict__ stops,
          T* __restrict__ ends, int64 held_frames, uint64* __restrict__ moves) {
   using Step = Pack<T, R>;
-  if (ONE_CHANNEL) channels = 1;
+  if (CHANNELS) channels = CHANNELS;
   const int lane = this_lane(), warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
   const int width = WARP / held_tracks, lag = lane % width;
   const auto slot_in = [&](int strip) {
@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(256, 2)
     T best = infinity<T>();
     int best_stop = 0;
 
-    Costs<T, Cost, K, R, ONE_CHANNEL> costs(
-        held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
+    Costs<T, Cost, K, R, CHANNELS> costs(held + int64(strip) * channels * K * WARP + lane * WIDE<T>,
+                                         channels);
     Table<T, K, R> table;
     [[maybe_unused]] uint64* words = nullptr;
     if constexpr (GOAL == Goal::Moves)
