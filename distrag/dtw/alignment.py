@@ -29,6 +29,12 @@ def paths(x: Ragged, y: Ragged, options: Options) -> Ragged:
         return join(parts)._labelled(x.row_attrs)
 
 
+def require_traceable(x: Ragged, y: Ragged, *, options: Options) -> None:
+    """Refuse now what `paths` would refuse."""
+    job, rows = Job(x, y, options), slice(0, len(x))
+    _checked_bytes(job, job.x_rows(rows), job.y_rows(rows), starts_anywhere=False)
+
+
 def starts_of(
     job: Job, x: Sequences, y: Sequences, rows: Array, stops: Array, values: Array
 ) -> Array:
@@ -63,15 +69,21 @@ def _traced(
     job: Job, x: Sequences, y: Sequences, *, starts_anywhere: bool = False
 ) -> Iterator[tuple[Array, Array, Array]]:
     """Yield the sums, the steps and the splits of one run of pairs after another."""
+    sizes = _checked_bytes(job, x, y, starts_anywhere)
+    for run in even_runs(np.append(0, np.cumsum(sizes + 1)), working_bytes(job.device)):
+        rows = np.arange(run.start, run.stop)
+        sides = (x, y) if len(rows) == len(x) else (x.take(rows), y.take(rows))
+        yield kernels.paths(*sides, starts_anywhere=starts_anywhere)
+
+
+def _checked_bytes(job: Job, x: Sequences, y: Sequences, starts_anywhere: bool) -> Array:
     radii = None if x.radii is None or y.radii is None else np.maximum(x.radii, y.radii)
     sizes = kernels.path_bytes(x.lengths, y.lengths, radii)
     if sizes[at := sizes.argmax()] > (room := memory_bytes(job.device) // 2):
         raise MemoryError(
             f"The path of rows with {x.lengths[at]:,} and {y.lengths[at]:,} frames would take "
             f"{format_bytes(int(sizes[at]))} to trace, two bits for each cell, and the limit is "
-            f"half the memory, {format_bytes(room)}. Narrow its table with window=."
+            f"half the memory, {format_bytes(room)}. "
+            + ("Use a shorter query." if starts_anywhere else "Narrow its table with window=.")
         )
-    for run in even_runs(np.append(0, np.cumsum(sizes + 1)), working_bytes(job.device)):
-        rows = np.arange(run.start, run.stop)
-        sides = (x, y) if len(rows) == len(x) else (x.take(rows), y.take(rows))
-        yield kernels.paths(*sides, starts_anywhere=starts_anywhere)
+    return sizes

@@ -36,6 +36,7 @@ class Options:
         if self.metric not in METRICS:
             raise ValueError(f"Expected a metric among {', '.join(METRICS)}, got {self.metric!r}.")
         self.window = _checked_window(self.window)
+        _require_flags(root=self.root, normalize=self.normalize)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Wanted:
 
     def check(self, queries: Any, corpus: Any) -> None:
         """Refuse what these batches cannot give."""
+        _require_flags(exclude_self=self.exclude_self)
         if not is_integer(self.k):
             raise TypeError(f"Expected k to be an integer, got {self.k!r}.")
         if self.exclude_self and len(queries) != len(corpus):
@@ -69,7 +71,10 @@ class Wanted:
                 "neighbours, or pass a larger corpus."
             )
         if (name := self.exclude_same) is not None:
-            types = [dict(x._schema.row_attrs)[x._require_attr(name)] for x in (queries, corpus)]
+            sides = {"queries": queries, "corpus": corpus}
+            for side in (side for side, rows in sides.items() if name not in rows.row_attrs):
+                raise KeyError(f"Expected {name!r} among the row_attrs of the {side}.")
+            types = [dict(rows._schema.row_attrs)[name] for rows in sides.values()]
             if len({named_dtype(given).kind for given in types}) > 1:
                 raise TypeError(
                     f"Expected row_attrs[{name!r}] to be of one kind on both sides, got "
@@ -127,6 +132,12 @@ def check_radius(radius: Any) -> float:
     return float(radius)
 
 
+def _require_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if flag not in (True, False):
+            raise TypeError(f"Expected {name} to be True or False, got {flag!r}.")
+
+
 def _checked_window(window: object) -> float | None:
     if window is None:
         return None
@@ -146,12 +157,13 @@ def as_batch(batch: Any) -> Ragged | RaggedCollection:
     if is_array(batch) and batch.ndim > 1:
         rows, length, *frame = batch.shape
         batch = Ragged(batch.reshape(rows * length, *frame), np.arange(rows + 1) * length)
-    elif isinstance(batch, list | tuple):
+    elif isinstance(batch, list | tuple) and not any(map(np.isscalar, batch[:1])):
         batch = Ragged.from_rows(batch)
     if not isinstance(batch, Ragged | RaggedCollection):
         raise TypeError(
             "Expected a batch of sequences: a Ragged, a RaggedCollection, a list, or an array with "
-            f"two or more axes, got {type(batch).__name__}. For two sequences, use distance."
+            f"two or more axes, got {type(batch).__name__}. Put one sequence in a list, or, for two "
+            "sequences' value, use distance."
         )
     schema = batch._schema
     if schema.ragged_axes != 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -81,7 +82,8 @@ def kmeans(
 ) -> KMeans:
     """Cluster the rows under ``sqeuclidean``, now. An iteration is a step of DBA for each centre.
 
-    Rows that are empty or hold a NaN or an infinity take no part. A centre with no rows stays.
+    Rows that are empty or hold a NaN or an infinity take no part, with a warning. A centre with
+    no rows stays.
 
     Parameters
     ----------
@@ -94,7 +96,8 @@ def kmeans(
     window
         As for any pair.
     max_iter, tol
-        It stops after so many iterations, or when the inertia falls by less than `tol`.
+        It stops after so many iterations, or when the inertia falls by less than `tol`. As in
+        tslearn that is absolute, so lower it for small values.
     seed
         For the sample and the picks. One seed gives the same ones in any partitions.
     progress
@@ -110,6 +113,8 @@ def kmeans(
         rng = np.random.default_rng(seed)
         sample = lloyd.sample(max(_ROWS_FOR_SEEDING, _ROWS_PER_SEED * count), count, rng)
         init = sample[_spread_out(sample, count, lloyd.options, rng)]
+    elif isinstance(init, str):
+        raise TypeError(f"Expected init to be sequences, or None for k-means++, got {init!r}.")
     elif len(init := as_batch(init)) != count:
         raise ValueError(f"Expected init to have n_clusters={count} rows, got {len(init)}.")
     centres, iterations = lloyd.iterate(init)
@@ -128,18 +133,25 @@ class _Lloyd:
         self.options, self._most = Options(window=window), at_least(1, max_iter, "max_iter")
         if not tol >= 0:
             raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
+        if not (isinstance(progress, bool) or callable(progress)):
+            raise TypeError(f"Expected progress to be True, False or a function, got {progress!r}.")
+        self._left_out = 0
         self._tol, self._progress = tol, _print_progress if progress is True else progress
 
     def sample(self, size: int, least: int, rng: np.random.Generator) -> Ragged:
-        """Return up to `size` random rows that can be centres."""
-        rows = self.x.sample(min(size, len(self.x)), seed=int(rng.integers(2**63)))
-        rows = rows.compute() if rows._is_lazy else rows.to("cpu")
-        if len(usable := rows[_can_be_centres(rows)]) < least:
-            raise ValueError(
-                f"Expected {least} or more rows that have frames, all finite, but a sample of "
-                f"{len(rows)} has {len(usable)}. Drop the others, or pass init."
-            )
-        return usable  # type: ignore[no-any-return]
+        """Return up to `size` random rows that can be centres, and no fewer than `least`."""
+        drawn = size
+        while True:
+            rows = self.x.sample(min(drawn, len(self.x)), seed=int(rng.integers(2**63)))
+            rows = rows.compute() if rows._is_lazy else rows.to("cpu")
+            if len(usable := rows[_can_be_centres(rows)]) >= least:
+                return usable[:size]  # type: ignore[no-any-return]
+            if drawn >= len(self.x):
+                raise ValueError(
+                    f"Expected {least} or more rows that have frames, all finite, got "
+                    f"{len(usable)}."
+                )
+            drawn *= 4
 
     def iterate(self, init: Batch) -> tuple[Ragged, int]:
         """Return the last centres, and the number of iterations."""
@@ -158,6 +170,13 @@ class _Lloyd:
             if before - inertia < self._tol:
                 break
             before = inertia
+        if self._left_out:
+            warnings.warn(
+                f"{self._left_out:,} of {len(self.x):,} rows took no part, since they are empty or "
+                "not finite. If they are padded with NaN, use Ragged.from_padded.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         return centres, iteration
 
     def step(self, centres: Ragged) -> tuple[Ragged, float]:
@@ -167,6 +186,7 @@ class _Lloyd:
         table = table.compute() if self.x._is_lazy else to_host(table)
         if not table[-1, -1]:
             raise ValueError("Expected a row at a finite distance from a centre, got none.")
+        self._left_out = len(self.x) - int(table[-1, -1])
         sums, counts = table[:-1, :-1], table[:-1, -1:]
         means = np.where(counts, sums / counts.clip(1), centres.values.reshape(sums.shape))
         values = means.astype(centres.dtype).reshape(centres.values.shape)
@@ -206,6 +226,8 @@ class _Meeting:
 
     def _add(self, rows: Ragged, centres: Ragged, table: Any) -> None:
         xp, frames = namespace(table), rows.values.reshape(len(rows.values), table.shape[1] - 1)
+        longest = (side[[int(side.lengths().argmax())]] for side in (centres, rows))
+        alignment.require_traceable(*longest, options=self.options)
         values, labels = (
             f[:, 0] for f in nearest.nearest(rows, centres, self.options, Wanted(1)).fields
         )

@@ -47,11 +47,11 @@ def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> 
     """Return the values up to `radius`, zeros among them, with the attributes of the queries."""
     with using_device_of(home_of(queries, corpus)):
         pruner = Pruner(job := Job(queries, corpus, options))
+        radius = min(radius, float(np.finfo(job.dtype).max)) if radius < np.inf else radius
         nothing: Any = empty_chunk(Schema(job.dtype, 1, (), columns=len(corpus)))
         bands = [nothing.take([-1] * len(queries) * (not len(corpus)), allow_fill=True)]
         for _, x, runs in job.table():
-            with np.errstate(over="ignore"):
-                limits = namespace(x.frames).full((len(x), 1), job.dtype.type(radius))
+            limits = namespace(x.frames).full((len(x), 1), radius, job.dtype)
             blocks = (pruner.block(x, y, limits) for _, y in runs)
             pieces = [csr.from_dense(block, block <= limits) for block in blocks]
             bands.append(assemble_sparse(csr.side_by_side(pieces), {}))

@@ -8,6 +8,8 @@ from distrag.dtw import clustering
 from tests import oracles
 from tests.samples import assert_close, series
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*rows took no part")
+
 
 def shapes(count, frame=()):
     """Return noisy ramps, bumps and waves of unequal lengths, and which is which."""
@@ -58,6 +60,7 @@ def test_a_barycentre_starts_from_a_medoid_and_reports(device, capsys):
 
 def test_equal_rows_and_a_centre_that_no_row_wants(device):
     assert dr.dtw.kmeans([[1, 2]] * 4, 4).labels.tolist() == [0] * 4
+    assert sorted(dr.dtw.kmeans([[]] * 3000 + [[1], [5]], 2).labels[-3:].tolist()) == [-1, 0, 1]
     found = dr.dtw.kmeans([[1, 2], [3, 4]], 2, init=[[0, 0], [99]])
     assert found.centres.tolist() == [[2, 3], [99]]
 
@@ -82,3 +85,14 @@ def test_equal_rows_and_a_centre_that_no_row_wants(device):
 def test_bad_input_is_refused(form, call, message):
     with pytest.raises(ValueError, match=message):
         call(form([[1.0, 2.0], [3.0], []]))
+
+
+def test_rows_that_take_no_part_are_counted_in_a_warning(device):
+    with pytest.warns(RuntimeWarning, match="1 of 2 rows took no part.*from_padded"):
+        assert dr.dtw.barycenter([[1, 2, 3], [7, 8, np.nan]]).tolist() == [1, 2, 3]
+
+
+def test_a_path_too_large_is_refused_before_any_value(device):
+    row = np.zeros(3_000_000, np.float32)
+    with pytest.raises(MemoryError, match="window"):
+        dr.dtw.barycenter([row], init=row)

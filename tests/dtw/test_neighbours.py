@@ -117,14 +117,14 @@ def test_a_bound_that_is_tight_survives_rounding(device, computed_pairs):
 
 def check_graph(graph, matrix, radius):
     (graph,) = dask.compute(graph)
-    rows, columns = np.nonzero(matrix <= radius)
+    rows, columns = np.nonzero(matrix <= np.float64(radius))
     assert (graph.shape, graph.dtype) == (matrix.shape, matrix.dtype)
     assert graph.indices.tolist() == columns.tolist()
     assert graph.indptr.tolist() == np.searchsorted(rows, np.arange(len(matrix) + 1)).tolist()
     assert graph.data.tolist() == matrix[rows, columns].tolist()
 
 
-@pytest.mark.parametrize("radius", [0, 6.5, np.inf])
+@pytest.mark.parametrize("radius", [0, 6.5, 1e300, np.inf])
 @pytest.mark.parametrize("rows", [(30, 41), (0, 5), (5, 0)])
 def test_a_radius_gives_the_near_entries_of_the_matrix(form, radius, rows):
     x, y = keyed(0, 30)[: rows[0]], keyed(0, 41)[: rows[1]]
@@ -172,6 +172,8 @@ def test_a_collection_against_itself_computes_each_pair_once(
         ),
         (lambda x: dr.dtw.radius_neighbors(x, x, -1), ValueError, "radius of 0 or more"),
         (lambda x: dr.dtw.radius_neighbors(x, x, np.nan), ValueError, "radius of 0 or more"),
+        (lambda x: dr.dtw.knn(x, x, exclude_self="key"), TypeError, "True or False"),
+        (lambda x: dr.dtw.search([1, 2], x), TypeError, "Put one sequence in a list"),
         (lambda x: dr.dtw.paths(x, x, window=-1), ValueError, "window"),
     ],
 )

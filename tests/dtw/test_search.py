@@ -48,18 +48,32 @@ def test_a_match_longer_than_many_pieces(device):
     check([np.float32([10, 20, 30]), np.float32([20, 20])], corpus, 2)
 
 
-def test_one_long_row_becomes_many_pieces(device, monkeypatch):
+@pytest.fixture
+def rounds(monkeypatch):
+    """List the pieces and the frames that each launch gets."""
+
     def counted(twin, x, y, with_ends=False):
-        sizes.append(len(y))
+        sizes.append((len(y), len(y.frames)))
         return original(twin, x, y, with_ends)
 
     sizes, original = [], matching._whole
     monkeypatch.setattr(matching, "_whole", counted)
+    return sizes
+
+
+def test_a_planted_query_is_found_in_one_long_row_of_many_pieces(device, rounds):
     (row,) = series(0, [1_000_000])
-    found = dr.dtw.search([row[765_432:765_732]], [row])
-    assert [field.item() for field in found] == [0, 0, 765_432, 765_732]
-    assert sizes[0] > 100
-    assert sum(sizes[1:]) < sizes[0] / 10
+    found = dr.dtw.search([row[765_432:765_732]], [np.append(row, np.float32(np.nan)), row])
+    assert [field.item() for field in found] == [0, 1, 765_432, 765_732]
+    assert rounds[0][0] > 100
+    assert sum(frames for _, frames in rounds) < 1.6 * len(row)
+
+
+def test_a_long_silence_takes_linear_work(device, rounds):
+    row = np.float32([3, 7, *[0] * 200_000, 9, 3])
+    found = dr.dtw.search([[7, 0, 9]], [row])
+    assert [field.item() for field in found] == [0, 0, 1, len(row) - 1]
+    assert sum(frames for _, frames in rounds) < 8 * len(row)
 
 
 @pytest.mark.parametrize("tiles", [1, 12])

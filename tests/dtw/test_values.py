@@ -1,12 +1,14 @@
 """The kernels, through the in-memory functions, against a plain dynamic program."""
 
+from unittest import mock
+
 import dask
 import numpy as np
 import pytest
 
 import distrag as dr
 from distrag.device import device_of, to_device, to_host
-from distrag.dtw import job
+from distrag.dtw import blocks, job
 from distrag.kernels.dtw import METRICS, cuda, cuda_walk, tapes
 from distrag.kernels.dtw.cuda_tapes import TILES
 from tests import oracles
@@ -80,6 +82,14 @@ def test_a_few_long_pairs_among_short_ones(device, frame, window):
     x, y = series(0, [3000, 5, 1500, 0], frame), series(1, [2100, 2999, 40], frame)
     check(x, y, device, window=window)
     assert_close(dr.dtw.cdist(x, window=window), oracles.cdist(x, x, window=window))
+
+
+@pytest.mark.parametrize(("lengths", "frame"), [((100, 1000), ()), ((50, 400), (13,))])
+def test_a_batch_against_itself_leaves_tracks_idle(device, lengths, frame):
+    x = series(0, np.random.default_rng(0).integers(*lengths, 64), frame) * 4
+    x = dr.Ragged.from_rows(x[: 256 if device == "cuda" else 20]).to(device)
+    with mock.patch.object(blocks, "_LEAST_BAND_ROWS", 256):
+        np.testing.assert_array_equal(to_host(dr.dtw.cdist(x)), to_host(dr.dtw.cdist(x, x)))
 
 
 def test_hypot_is_no_distance(device):

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(256, 2)
 
     // A track's first lane reads the steps that the strip before it reached.
     const int readable = lag || !is_active ? 0 : first_frame ? band.stop_step(first_frame) : stop;
-    const bool writes = lag == width - 1 && stop_frame < slot.length;
+    const bool writes = is_active && lag == width - 1 && stop_frame < slot.length;
     Step* const own_border = reinterpret_cast<Step*>(border) + rank_splits[row];
     Step* const column = RELAY
                              ? own_border
