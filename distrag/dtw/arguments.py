@@ -162,8 +162,8 @@ def as_batch(batch: Any) -> Ragged | RaggedCollection:
     if not isinstance(batch, Ragged | RaggedCollection):
         raise TypeError(
             "Expected a batch of sequences: a Ragged, a RaggedCollection, a list, or an array with "
-            f"two or more axes, got {type(batch).__name__}. Put one sequence in a list, or, for two "
-            "sequences' value, use distance."
+            f"two or more axes, got {type(batch).__name__}. Put one sequence in a list, or, for "
+            "two sequences' value, use distance."
         )
     schema = batch._schema
     if schema.ragged_axes != 1:
