@@ -12,7 +12,7 @@ from distrag.dtw.job import Job, home_of
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw import Sequences
 
-# Against itself, a batch goes in bands. The triangles on the diagonal run at about half speed.
+# Against itself, a batch goes in bands, since the triangles on the diagonal are slower.
 _BANDS, _LEAST_BAND_ROWS, _MOST_BAND_ROWS = 16, 64, 1024
 
 
@@ -62,9 +62,10 @@ def _matrix_for(job: Job) -> Array:
 
 
 def _triangle(job: Job, band: Sequences) -> Array:
-    xp, size = namespace(band.frames), len(band)
-    numbers, sums = xp.arange(size, dtype=np.int32), xp.zeros((size, size), job.dtype)
-    later = numbers[:, None] + numbers
-    kernels.listed_pairs(band, band, xp.where(later < size, later, -1), sums)
-    sums = xp.where(numbers[:, None] <= numbers, sums, sums.T)
+    # By length, so that rows which run side by side have the same partner, and about equally many.
+    xp, size, order = namespace(band.frames), len(band), np.argsort(band.lengths, kind="stable")
+    order, ranks = xp.asarray(order, np.int32), xp.asarray(np.argsort(order))[:, None]
+    sums = xp.zeros((size, size), job.dtype)
+    kernels.listed_pairs(band, band, xp.where(xp.arange(size) <= ranks, order, -1), sums)
+    sums = xp.where(ranks >= ranks.T, sums, sums.T)
     return job.finish(sums, band.lengths[:, None], band.lengths)
