@@ -43,8 +43,10 @@ def on_the_gpu() -> Iterator[Row]:
     for rows, lengths, channels in GPU_CASES:
         x, y = (random_rows(seed, rows, lengths, channels) for seed in (0, 1))
         seconds = time_cdist(x.to("cuda"), y.to("cuda"))
-        if channels == 1:
-            few = max(20_000 // lengths[1], 4)
+        if lengths[1] > 1024:  # a peer would take minutes
+            peer = "", None
+        elif channels == 1:
+            few = 20_000 // lengths[1]
             peer = "dtaidistance, all cores", peers.dtaidistance(x[:few], y[:few], parallel=True)
         else:
             peer = "torch.cdist, costs alone", peers.torch_costs(x, y)
