@@ -88,6 +88,7 @@ def beside_scipy() -> Iterator[Row]:
         "Scale columns": alike(lambda a: a * by_column),
         "Normalise rows": (m.normalize, lambda: s * (1 / abs(s).sum(axis=1))[:, None]),
         "`2 * m`": alike(lambda a: 2 * a),
+        "`m > 1`": alike(lambda a: a > 1),
         "`log1p`": alike(lambda a: a.log1p(), sizes, sizes_s),
         "Stack two": (partial(dr.concatenate, [m, m]), partial(scipy.sparse.vstack, [s, s])),
         "`toarray`, 2,000 rows": alike(lambda a: a.toarray(), small, small_s),
@@ -99,7 +100,7 @@ def beside_scipy() -> Iterator[Row]:
             _check(*(run() for run in runs))
             # In turns, so that a busy spell of the machine slows both.
             seconds, peer = np.median(
-                [[timeit(run, number=1) for run in runs] for _ in range(RUNS)], 0
+                [[timeit(run, number=1) for run in runs] for _ in range(2 * RUNS + 1)], 0
             )
         yield _row(work, (small if "2,000" in work else m).nnz, seconds, "SciPy", peer)
 
@@ -109,7 +110,7 @@ def _random(rows: int) -> dr.CSR:
 
 
 def _row(work: str, entries: int, seconds: float, peer: str, peer_seconds: float | None) -> Row:
-    peer += f" in {peer_seconds * 1e3:.3g} ms" if peer_seconds else ""
+    peer += f" in {peer_seconds * 1e3:.4g} ms" if peer_seconds else ""
     rates = entries / seconds, peer, peer_seconds and entries / peer_seconds
     return Row(work, seconds, *rates, unit=lambda rate: f"{rate / 1e9:.3g} G entries/s")
 
@@ -119,7 +120,7 @@ def _check(result: Any, expected: Any) -> None:
         expected = expected.tocsr()
         assert (result.indptr == expected.indptr).all()
         assert (result.indices == expected.indices).all()
-        result, expected = result.data, expected.data
+        result, expected = result.data * 1.0, expected.data
     expected = expected.toarray() if hasattr(expected, "toarray") else expected
     assert result.shape == expected.shape
     assert to_host(abs(result - expected).max()) <= 1e-3 * to_host(abs(expected).max())

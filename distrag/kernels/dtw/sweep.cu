@@ -60,8 +60,7 @@ __global__ void __launch_bounds__(256, 2)
           held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
       Table<T, K, R> table;
 
-      // Two steps at a time gain 4% with the widest slots, and lose with narrower ones.
-#pragma unroll(K == 32 ? 2 : 1)
+#pragma unroll 1  // as measured
       for (int iteration = 0; iteration < iterations; ++iteration) {
         Step left = table.from_neighbour();
         if (reads_edge) left = *edge;
