@@ -13,7 +13,15 @@ from distrag.arrays import (
     RaggedShape,
 )
 from distrag.cluster import local_cluster
-from distrag.formats import read_ucr
+from distrag.formats import (
+    from_arrow,
+    from_awkward,
+    read_parquet,
+    read_ucr,
+    to_arrow,
+    to_awkward,
+    write_parquet,
+)
 from distrag.graph import (
     CSRCollection,
     DenseCollection,
@@ -61,6 +69,8 @@ __all__ = [
     "compare_keys",
     "concatenate",
     "dtw",
+    "from_arrow",
+    "from_awkward",
     "from_csr",
     "from_delayed",
     "from_map",
@@ -70,10 +80,14 @@ __all__ = [
     "local_cluster",
     "merge",
     "pca",
+    "read_parquet",
     "read_ucr",
     "stack",
     "take",
+    "to_arrow",
+    "to_awkward",
     "trace",
     "unstack",
     "where",
+    "write_parquet",
 ]
