@@ -14,12 +14,16 @@ from distrag.arrays import (
 )
 from distrag.cluster import local_cluster
 from distrag.formats import (
+    cut_segments,
     from_arrow,
     from_awkward,
+    read_kaldi,
     read_parquet,
     read_ucr,
     to_arrow,
     to_awkward,
+    with_tables,
+    write_kaldi,
     write_parquet,
 )
 from distrag.graph import (
@@ -68,6 +72,7 @@ __all__ = [
     "align",
     "compare_keys",
     "concatenate",
+    "cut_segments",
     "dtw",
     "from_arrow",
     "from_awkward",
@@ -80,6 +85,7 @@ __all__ = [
     "local_cluster",
     "merge",
     "pca",
+    "read_kaldi",
     "read_parquet",
     "read_ucr",
     "stack",
@@ -89,5 +95,7 @@ __all__ = [
     "trace",
     "unstack",
     "where",
+    "with_tables",
+    "write_kaldi",
     "write_parquet",
 ]

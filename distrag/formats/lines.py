@@ -38,10 +38,14 @@ class TextFile:
         status = located.stat()
         return cls(located, status.st_size, status.st_mtime_ns, comment_marks)
 
-    def lines(self, start: int = 0, stop: int | None = None, number: int = 1) -> Iterator[Line]:
-        """Yield the lines between two byte offsets, the first of which begins line `number`."""
+    def require_unchanged(self) -> None:
+        """Refuse a file whose size or time is not what it was."""
         if TextFile.at(self.path, self.comment_marks) != self:
             raise OSError(f"{self.path} has changed since it was opened. Open it again.")
+
+    def lines(self, start: int = 0, stop: int | None = None, number: int = 1) -> Iterator[Line]:
+        """Yield the lines between two byte offsets, the first of which begins line `number`."""
+        self.require_unchanged()
         # Latin-1 has a character for each byte, which keeps offsets while any line end is accepted.
         with self.path.open(encoding="latin-1", newline="") as file:
             file.seek(start)

@@ -1,0 +1,233 @@
+"""Archives and script files as lazy collections."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from distrag.arrays import CSR, Chunk, Dense, KaldiCodec, Ragged, Schema, empty_chunk
+from distrag.arrays.indices import at_least, one_of
+from distrag.arrays.schema import TEXT
+from distrag.formats.kaldi.locations import Entry, entries_in, files_named
+from distrag.formats.kaldi.records import (
+    INTEGERS,
+    KINDS,
+    MATRIX,
+    POSTERIOR,
+    SPARSE,
+    Archive,
+    Record,
+)
+from distrag.formats.lines import TextFile
+from distrag.graph.calls import Call, Fusion
+from distrag.graph.collection import collection_of
+from distrag.graph.plan import Opaque, Plan, Sizes
+from distrag.graph.regroup import choose_divisions
+from distrag.graph.selection import Selection, numbers_of
+from distrag.kernels.gather import lengths_to_splits
+from distrag.store import Depth
+
+Location = str | os.PathLike[str]
+
+_SAMPLED_ENTRIES = 16
+
+
+def read_kaldi(
+    path: Location | Sequence[Location],
+    *,
+    kind: str | None = None,
+    dtype: DTypeLike | None = None,
+    columns: int | None = None,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+) -> Any:
+    """Read a row for each record, with its key in ``row_attrs["key"]``.
+
+    This call scans an archive's headers, or reads a few of a script file's objects. Posteriors and
+    sparse matrices are parsed in full, and give a `CSRCollection` with a row for each frame.
+
+    Parameters
+    ----------
+    path
+        An ark or an scp, with or without ``ark:`` or ``scp:`` before it; a glob; or a list.
+    kind
+        ``"matrix"``, ``"vector"``, ``"integers"``, ``"posterior"`` or ``"sparse"``. It is needed
+        for binary integers and posteriors, and for text in brackets on one line.
+    dtype
+        For floats. The default is float32, or float64 if the scan meets a double.
+    columns
+        The width of posteriors. The default is their highest id and one.
+    npartitions, partition_size
+        How to cut the records. The size counts decoded values.
+    """
+    given = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if not (files := [file for own in given for file in files_named(own)]):
+        raise ValueError("Expected one or more files, got none.")
+    scan = _Scan(None if kind is None else one_of(KINDS, kind, "kind"))
+    for file, is_script in files:
+        (scan.add_script if is_script else scan.add_archive)(file)
+    reader = scan.reader(dtype, columns)
+    rows, items = (lengths_to_splits(sizes) for sizes in (scan.rows, scan.items))
+    offsets = items * reader.schema.item_bytes + 8 * rows
+    cutting = {"npartitions": npartitions, "partition_size": partition_size}
+    cuts = choose_divisions(np.arange(len(rows)), offsets, **cutting)  # type: ignore[arg-type]
+    groups = [scan.entries[start:stop] for start, stop in itertools.pairwise(cuts)]
+    identity = files, sorted({repr(entry.file) for entry in scan.entries}), reader, cuts
+    if reader.schema.columns is None:
+        sizes = Sizes(np.diff(cuts), np.diff(items[cuts]), is_guess=any(s for _, s in files))
+        return collection_of(_Records(identity, reader, groups, sizes))
+    sizes, recipes = Sizes(np.diff(rows[cuts]), np.diff(items[cuts])), [(reader, g) for g in groups]
+    return collection_of(
+        Opaque("read-kaldi", identity, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
+    )
+
+
+class _Scan:
+    """Every record's place and size, and what they have in common."""
+
+    def __init__(self, kind: str | None) -> None:
+        self.kind, self._width, self._is_double = kind, 0, False
+        self.entries: list[Entry] = []
+        self.rows: list[int] = []
+        self.items: list[int] = []
+
+    def add_archive(self, file: TextFile) -> None:
+        with Archive.opened(file) as archive:
+            while archive.next_key():
+                self.entries.append(Entry(archive.key, file, archive.start))
+                self._measure(archive, self.entries[-1])
+
+    def add_script(self, script: TextFile) -> None:
+        entries, before = list(entries_in(script)), len(self.items)
+        self._sample(entries)
+        if rest := len(entries) + before - len(self.items):
+            self.items += [int(np.mean(self.items[before:])) + 1] * rest
+            self.rows += [1] * rest
+        self.entries += entries
+
+    def reader(self, dtype: DTypeLike | None, columns: int | None) -> _Reader:
+        if self.kind is None:
+            raise ValueError("Expected records, or kind= to say what there are none of.")
+        own = np.int32 if self.kind == INTEGERS else np.float64 if self._is_double else np.float32
+        if dtype is not None and (self.kind == INTEGERS or np.dtype(dtype).char not in "fd"):
+            raise TypeError(
+                f"Expected dtype to be float32 or float64, and for floats, got {dtype}."
+            )
+        frame, width = (self._width,) * (self.kind == MATRIX), None
+        if self.kind in (POSTERIOR, SPARSE):
+            width = self._width if columns is None else at_least(self._width, columns, "columns")
+        schema = Schema(
+            np.dtype(own if dtype is None else dtype), 1, frame, (("key", TEXT),), width
+        )
+        return _Reader(self.kind, schema, may_round=dtype is not None)
+
+    def _sample(self, entries: list[Entry]) -> None:
+        """Measure entries until the others can be taken as like them."""
+        count = items = 0
+        for file, own in itertools.groupby(entries, attrgetter("file")):
+            with Archive.opened(file) as archive:
+                for entry in own:
+                    archive.seek(entry.key, entry.offset)
+                    self._measure(archive, entry)
+                    count, items = count + 1, items + self.items[-1]
+                    if count >= _SAMPLED_ENTRIES and items and self.kind not in (POSTERIOR, SPARSE):
+                        return
+
+    def _measure(self, archive: Archive, entry: Entry) -> None:
+        if self.kind is None and len(kinds := archive.kinds()) > 1:
+            choices = " or ".join(map(repr, kinds))
+            raise ValueError(f"the bytes do not tell what this is. Pass kind={choices}.")
+        self.kind = self.kind or kinds[0]
+        shape, data, is_double = archive.read(self.kind, with_data=False)
+        self._is_double |= is_double
+        if self.kind in (POSTERIOR, SPARSE):
+            if entry.ranges:
+                raise ValueError("expected no range for a sparse object.")
+            rows, items, self._width = shape[0], len(data[0]), max(self._width, shape[1])
+        else:
+            rows, (items, *width) = (
+                1,
+                entry.cut(np.broadcast_to(0, shape)).shape if entry.ranges else shape,
+            )
+            self._width = self._width or (width[0] if items and width else 0)
+        self.rows.append(rows)
+        self.items.append(items)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Makes a partition of some entries."""
+
+    kind: str
+    schema: Schema
+    may_round: bool
+
+    def __call__(self, entries: Sequence[Entry]) -> Chunk:
+        if not entries:
+            return empty_chunk(self.schema)
+        rows = []
+        for file, own in itertools.groupby(entries, attrgetter("file")):
+            with Archive.opened(file) as archive:
+                for entry in own:
+                    archive.seek(entry.key, entry.offset)
+                    rows.append(self._converted(archive.read(self.kind), entry))
+        keys = np.array([entry.key for entry in entries])
+        if self.schema.columns is None:
+            return Ragged.from_rows(rows, row_attrs={"key": keys})
+        values, ids, lengths = map(np.concatenate, zip(*rows, strict=True))
+        attrs, shape = (
+            {"key": keys.repeat([len(row[2]) for row in rows])},
+            (len(lengths), self.schema.columns),
+        )
+        return CSR(values, ids, lengths_to_splits(lengths), shape=shape, row_attrs=attrs)
+
+    def _converted(self, record: Record, entry: Entry) -> Any:
+        _, data, is_double = record
+        if is_double and self.schema.dtype != np.float64 and not self.may_round:
+            raise ValueError("expected floats, like the first objects, got doubles. Pass dtype=.")
+        if self.schema.columns is not None:
+            return self._rounded(data[0]), *data[1:]
+        array = entry.cut(KaldiCodec().decode(data) if isinstance(data, bytes) else data)
+        if len(array) and array.shape[1:] != (frame := self.schema.dense_shape):
+            raise ValueError(
+                f"expected {frame[0]} columns, like the first matrix, got {array.shape[1]}."
+            )
+        return self._rounded(array).reshape(len(array), *self.schema.dense_shape)
+
+    def _rounded(self, values: NDArray[Any]) -> NDArray[Any]:
+        try:
+            with np.errstate(over="raise", invalid="ignore"):
+                return values.astype(self.schema.dtype, copy=False)
+        except FloatingPointError:
+            raise ValueError("a value is too large for float32. Pass dtype='float64'.") from None
+
+
+class _Records(Plan):
+    """A row for each entry. Only those that are selected are read, and none for their keys."""
+
+    def __init__(
+        self, identity: object, reader: _Reader, groups: list[list[Entry]], sizes: Sizes
+    ) -> None:
+        super().__init__("read-kaldi", identity, reader.schema, sizes)
+        self._reader, self._groups = reader, groups
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        entries, rest = self._groups[index], replace(selection, rows=None)
+        if selection.rows is not None:
+            entries = [entries[row] for row in numbers_of(selection.rows)]
+        if selection.unshared.depth is Depth.ATTRS:
+            keys = {"key": np.array([entry.key for entry in entries], str)}
+            return self._step(
+                index, selection, rest.of, Dense(np.empty(len(entries)), row_attrs=keys)
+            )
+        key = (self.name, self.token, index, "parsed", repr(selection.rows))
+        return self._step(
+            index, selection, rest.of, Call(key, self._reader, (entries,), Fusion.UNLESS_SHARED)
+        )

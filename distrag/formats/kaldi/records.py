@@ -1,0 +1,272 @@
+"""Parsing an archive's records: a key, a space and an object, which is binary or text."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import gzip
+import io
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.formats.lines import TextFile
+
+SparseRow = tuple[NDArray[Any], NDArray[Any]]  # Ids and weights.
+
+KINDS = MATRIX, VECTOR, INTEGERS, POSTERIOR, SPARSE = (
+    "matrix",
+    "vector",
+    "integers",
+    "posterior",
+    "sparse",
+)
+BINARY = b"\0B"
+SIZED_INT = np.dtype([("size", "u1"), ("value", "<i4")])
+
+_TOKENS = {b"FM": MATRIX, b"DM": MATRIX, b"CM": MATRIX, b"FV": VECTOR, b"DV": VECTOR, b"SM": SPARSE}
+_KEY = re.compile(rb"\s*([^\x00-\x20\x7f]+)(?:[ \t]|(?=\r?\n))")
+_FRAME = re.compile(rb"\s*(?:dim=(\d+)\s*)?\[([^][]*)\]")
+_LONGEST_KEY, _LONGEST_READ = 1024, 1 << 24
+
+
+class Record(NamedTuple):
+    """An object. Its data is an array; a compressed matrix's bytes; or a CSR's three arrays."""
+
+    shape: tuple[int, ...]
+    data: Any = None
+    is_double: bool = False
+
+
+class Archive:
+    """An open file. It raises ValueError for what is malformed, before it allocates for it."""
+
+    def __init__(self, stream: Any, size: int | None) -> None:
+        self._stream, self._size = stream, size
+        self.key, self.start = "", 0
+        """The record under way, for errors."""
+
+    @classmethod
+    @contextlib.contextmanager
+    def opened(cls, file: TextFile) -> Iterator[Archive]:
+        """Open a file, plain or gzipped. An error in the block names it, the key and the offset."""
+        file.require_unchanged()
+        is_packed = file.path.suffix.lower() == ".gz"
+        opened = io.BufferedReader(gzip.open(file.path)) if is_packed else file.path.open("rb")  # noqa: SIM115
+        with opened as stream:
+            archive = cls(stream, None if is_packed else file.size)
+            try:
+                yield archive
+            except (EOFError, OverflowError, ValueError, gzip.BadGzipFile, zlib.error) as error:
+                key = f"key {archive.key!r}, " * bool(archive.key)
+                raise ValueError(f"{file.path}, {key}offset {archive.start}: {error}") from None
+
+    @property
+    def offset(self) -> int:
+        """Where the next byte is."""
+        return int(self._stream.tell())
+
+    def seek(self, key: str, offset: int) -> None:
+        """Go to an object."""
+        self.key, self.start = key, offset
+        self._stream.seek(offset)
+        if not self._peek(1):
+            raise ValueError("the file ends before this object.")
+
+    def next_key(self) -> bool:
+        """Go past a key to its object, unless the file has ended."""
+        if not self.offset and self._peek(3) == codecs.BOM_UTF8:
+            self._take(3)
+        while self._peek(1).isspace():
+            self._take(1)
+        self.key, self.start = "", self.offset
+        if not (ahead := self._peek(_LONGEST_KEY)):
+            return False
+        if not (match := _KEY.match(ahead)):
+            raise ValueError(f"expected a key and a space, got {ahead[:24]!r}. Text must be UTF-8.")
+        self._take(match.end())
+        self.key, self.start = match[1].decode(), self.offset
+        return True
+
+    def kinds(self) -> tuple[str, ...]:
+        """Return what the next object may be."""
+        ahead = self._peek(64)
+        if b"PKL" in ahead[:5]:
+            raise ValueError(
+                "this is a pickled object, which could run any code, and so is not read. If you "
+                "trust it, load it with the tool that wrote it, and write plain matrices."
+            )
+        if ahead.startswith(BINARY):
+            if ahead[2:3] != b"\4" and ahead[2:4] not in _TOKENS:
+                raise ValueError(f"expected a token such as FM or CM, got {ahead[2:8]!r}.")
+            return (INTEGERS, POSTERIOR) if ahead[2:3] == b"\4" else (_TOKENS[ahead[2:4]],)
+        line = re.split(rb"[\r\n]", ahead)[0].strip()
+        if line.startswith(b"["):
+            return (MATRIX,) if line == b"[" else (MATRIX, VECTOR, POSTERIOR)
+        return (
+            (SPARSE,)
+            if line.startswith(b"rows=")
+            else (INTEGERS,)
+            if line
+            else (INTEGERS, POSTERIOR)
+        )
+
+    def read(self, kind: str, *, with_data: bool = True) -> Record:
+        """Read the next object. Without its data, a binary array is passed over."""
+        if kind not in (kinds := self.kinds()):
+            raise ValueError(f"expected the kind {kind!r}, got {' or '.join(map(repr, kinds))}.")
+        if self._peek(2) != BINARY:
+            return (
+                self._text_array(kind)
+                if kind in (MATRIX, VECTOR, INTEGERS)
+                else self._text_rows(kind)
+            )
+        self._take(2)
+        if kind in (POSTERIOR, SPARSE):
+            return self._binary_rows(kind)
+        if kind == INTEGERS:
+            count = self._count()
+            content = self._take(count * SIZED_INT.itemsize)
+            if ((cells := np.frombuffer(content, SIZED_INT))["size"] != 4).any():
+                raise ValueError("expected integers of four bytes.")
+            return Record((count,), cells["value"])
+        token = self._take(4 if self._peek(3)[2:] in (b"2", b"3") else 3)
+        if token in (b"CM ", b"CM2 ", b"CM3 "):
+            return self._compressed(token, with_data)
+        if token[2:] != b" ":
+            raise ValueError(f"expected a token such as FM or CM, got {token!r}.")
+        dtype = np.dtype("<f8" if token.startswith(b"D") else "<f4")
+        shape = (self._count(), self._count()) if kind == MATRIX else (self._count(),)
+        _require_columns(shape)
+        content = self._take(int(np.prod(shape)) * dtype.itemsize, with_data)
+        data = np.frombuffer(content, dtype).reshape(shape) if with_data else None
+        return Record(shape, data, dtype.itemsize == 8)
+
+    def _compressed(self, token: bytes, with_data: bool) -> Record:
+        _, _, rows, columns = struct.unpack("<ffii", header := self._take(16))
+        if not rows or not columns:
+            if self._peek(4) == bytes(4):  # Kaldi writes more than it reads back
+                self._take(4)
+            return Record((0, 0), np.empty((0, 0), np.float32))
+        if min(rows, columns) < 0:
+            raise ValueError(f"expected sizes of 0 or more, got {rows} by {columns}.")
+        size = columns * {b"CM ": rows + 8, b"CM2 ": 2 * rows, b"CM3 ": rows}[token]
+        return Record((rows, columns), token + header + self._take(size, with_data))
+
+    def _binary_rows(self, kind: str) -> Record:
+        rows: list[SparseRow] = []
+        widths: set[int] = set()
+        self._expect(b"SM " * (kind == SPARSE))
+        for _ in range(self._count()):
+            if kind == SPARSE:
+                self._expect(b"SV ")
+                widths.add(self._count())
+            count = self._count()
+            size = 8 if self._peek(6)[5:] == b"\x08" else 4
+            entry = np.dtype([("id", SIZED_INT), ("size", "u1"), ("weight", f"<f{size}")])
+            entries = np.frombuffer(self._take(count * entry.itemsize), entry)
+            if (entries["id"]["size"] != 4).any() or (entries["size"] != size).any():
+                raise ValueError(f"expected pairs of an integer and a float in row {len(rows)}.")
+            rows.append((entries["id"]["value"], entries["weight"]))
+        return _sparse(rows, widths, any(len(row) and row.itemsize == 8 for _, row in rows))
+
+    def _text_array(self, kind: str) -> Record:
+        lines = [self._line()]
+        if kind == INTEGERS:
+            values = np.array([int(word) for word in lines[0].split()], np.int32)
+            return Record(values.shape, values)
+        while b"]" not in lines[-1]:
+            lines.append(self._line())
+        content, _, rest = b"".join(lines).strip()[1:].partition(b"]")
+        if rest:
+            raise ValueError(f"expected the line to end after ']', got {rest[:24]!r}.")
+        rows = [words for line in re.split(rb"[\n;]", content) if (words := line.split())]
+        if len(widths := set(map(len, rows))) > 1 or (kind == VECTOR and len(rows) > 1):
+            raise ValueError(f"expected a {kind}, got rows of the lengths {sorted(widths)}.")
+        shape = (len(rows), max(widths, default=0))
+        values = np.array(rows, np.float64).reshape(shape if kind == MATRIX else shape[1:])
+        return Record(values.shape, values)
+
+    def _text_rows(self, kind: str) -> Record:
+        line = self._line()
+        rows: list[SparseRow] = []
+        widths: set[int] = set()
+        declared = re.match(rb"\s*rows=(\d+)", line)
+        at = declared.end() if declared else 0
+        while frame := _FRAME.match(line, at):
+            if len(words := frame[2].split()) % 2 or bool(frame[1]) != (kind == SPARSE):
+                raise ValueError(f"expected pairs of an integer and a float in row {len(rows)}.")
+            rows.append(
+                (np.array(list(map(int, words[::2])), np.int32), np.array(words[1::2], float))
+            )
+            at, widths = frame.end(), widths | {int(width) for width in [frame[1]] if width}
+        if line[at:].strip() or (
+            kind == SPARSE and (not declared or int(declared[1]) != len(rows))
+        ):
+            raise ValueError(
+                f"expected rows in brackets, got {line[at : at + 24]!r} after {len(rows)}."
+            )
+        return _sparse(rows, widths, is_double=False)
+
+    def _line(self) -> bytes:
+        if not (line := self._stream.readline()):
+            raise ValueError("the file is cut short.")
+        if b"\0" in line:
+            raise ValueError("expected text, got other bytes.")
+        return bytes(line)
+
+    def _count(self) -> int:
+        size, count = struct.unpack("<bi", self._take(5))
+        if size != 4 or count < 0:
+            raise ValueError(f"expected a size, got {count} in {size} bytes.")
+        return int(count)
+
+    def _expect(self, token: bytes) -> None:
+        if (found := self._take(len(token))) != token:
+            raise ValueError(f"expected {token!r}, got {found!r}.")
+
+    def _peek(self, count: int) -> bytes:
+        if len(ahead := self._stream.peek(count)) >= count:
+            return bytes(ahead[:count])
+        self._stream.seek(-len(ahead := self._stream.read(count)), io.SEEK_CUR)
+        return bytes(ahead)
+
+    def _take(self, count: int, is_wanted: bool = True) -> bytes:
+        left = count if self._size is None else self._size - self.offset
+        if self._size is not None and count <= left and not is_wanted:
+            self._stream.seek(count, io.SEEK_CUR)
+            return b""
+        # How much a gzipped file has left is known only by reading it.
+        pieces, missing = [], count
+        while 0 < missing <= left and (piece := self._stream.read(min(missing, _LONGEST_READ))):
+            pieces.append(piece * is_wanted)
+            missing -= len(piece)
+        if missing:
+            raise ValueError(
+                f"the file is cut short, or corrupt: it lacks {count:,} bytes that are declared."
+            )
+        return b"".join(pieces)
+
+
+def _require_columns(shape: tuple[int, ...]) -> None:
+    if len(shape) == 2 and shape[0] and not shape[1]:
+        raise ValueError(f"expected a matrix with columns, got {shape[0]} by 0.")
+
+
+def _sparse(rows: list[SparseRow], widths: set[int], is_double: bool) -> Record:
+    ids, weights = (
+        np.concatenate([np.empty(0, t), *(row[at] for row in rows)]) for at, t in enumerate("if")
+    )
+    needed = int(ids.max(initial=-1)) + 1
+    if len(widths) > 1 or ids.min(initial=0) < 0 or needed > max(widths, default=needed):
+        raise ValueError(
+            f"expected rows of one width with ids inside it, got the widths {sorted(widths)} and "
+            f"ids from {ids.min(initial=0)} to {needed - 1}."
+        )
+    lengths = np.array([len(own) for own, _ in rows], np.int64)
+    return Record((len(rows), max(widths, default=needed)), (weights, ids, lengths), is_double)

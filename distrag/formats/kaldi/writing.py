@@ -1,0 +1,203 @@
+"""Writing an archive, and its script file."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import itertools
+import os
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import CSR, KaldiCodec, Ragged
+from distrag.formats.kaldi.locations import require_plain
+from distrag.formats.kaldi.records import (
+    BINARY,
+    INTEGERS,
+    MATRIX,
+    POSTERIOR,
+    SIZED_INT,
+    SPARSE,
+    VECTOR,
+)
+from distrag.graph import CSRCollection, RaggedCollection
+from distrag.store.folder import TEMPORARY_PREFIX, random_id
+
+_KEY = re.compile(r"[^\s\x00-\x1f\x7f]{1,250}")
+
+
+def write_kaldi(
+    rows: Any,
+    ark: str | os.PathLike[str],
+    scp: str | os.PathLike[str] | None = None,
+    *,
+    compression: int | None = None,
+    text: bool = False,
+    kind: str | None = None,
+) -> None:
+    """Write a record for each row, under its ``row_attrs["key"]``.
+
+    The partitions pass through this process in turn. Old files are replaced once the new are whole.
+
+    Parameters
+    ----------
+    rows
+        Ragged rows give matrices if they have channels, and else vectors of floats or integers. In
+        a sparse matrix, each run of rows with one key is a posterior.
+    ark, scp
+        Paths. An ark that ends in ``.gz`` is gzipped, and has no scp. The scp holds the ark's
+        absolute path.
+    compression
+        One of Kaldi's methods, 1 to 7, for binary matrices.
+    text
+        Whether to write text, with all the digits that it takes to read each value back.
+    kind
+        ``"sparse"`` for ``SM`` matrices in the place of posteriors.
+    """
+    kind, target = _kind_of(rows, kind), _path_of(ark)
+    codec = None if compression is None else KaldiCodec(compression)
+    if codec and (text or kind != MATRIX):
+        raise ValueError("Expected binary matrices for compression.")
+    is_packed = target.suffix.lower() == ".gz"
+    if scp is not None and (is_packed or _path_of(scp) == target):
+        raise ValueError("Expected an scp to point into another file, which is not gzipped.")
+    parts = rows.iter_partitions() if rows._is_lazy else [rows.to("cpu")]
+    records = _sparse(parts, kind, text) if rows._is_sparse else _arrays(parts, codec, text)
+    with contextlib.ExitStack() as stack:
+        script = None if scp is None else stack.enter_context(_replacing(_path_of(scp)))
+        file = stack.enter_context(_replacing(target))
+        file = stack.enter_context(gzip.GzipFile(target.name, "wb", 6, file)) if is_packed else file
+        for key, pieces in records:
+            if not _KEY.fullmatch(key := str(key)):
+                raise ValueError(
+                    f"Expected keys of 1 to 250 characters and no space, got {key!r:.200}."
+                )
+            file.write(f"{key} ".encode())
+            if script:
+                script.write(f"{key} {target}:{file.tell()}\n".encode())
+            file.writelines(pieces)
+
+
+def _kind_of(rows: Any, kind: str | None) -> str:
+    if not isinstance(rows, Ragged | RaggedCollection | CSR | CSRCollection):
+        raise TypeError(f"Expected ragged rows or a sparse matrix, got {type(rows).__name__}.")
+    schema, _ = rows._schema, rows._require_attr("key")
+    if schema.columns is not None:
+        kinds = (POSTERIOR, SPARSE) * (schema.columns < 2**31)
+    elif schema.ragged_axes > 1 or schema.dtype.kind == "c" or len(schema.dense_shape) > 1:
+        kinds = ()
+    else:
+        kinds = (
+            MATRIX if schema.dense_shape else VECTOR if schema.dtype.kind == "f" else INTEGERS,
+        )
+    if not kinds or kind not in (None, *kinds):
+        raise ValueError(f"Expected rows that Kaldi has {kind or 'a kind'} for, got {rows!r}.")
+    return kind or kinds[0]
+
+
+def _path_of(given: str | os.PathLike[str]) -> Path:
+    require_plain(text := re.sub("^(ark|scp):", "", os.fspath(given)))
+    return Path(text).expanduser().absolute()
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Any]:
+    temporary = path.with_name(TEMPORARY_PREFIX + random_id())
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _arrays(
+    parts: Iterable[Ragged], codec: KaldiCodec | None, text: bool
+) -> Iterator[tuple[Any, list[Any]]]:
+    for part in parts:
+        values = _as_kaldis(part.values, may_be_integers=part.ndim == 2)
+        codes = codec.encode(part) if codec else itertools.repeat(None)
+        for key, row, own in zip(part.row_attrs["key"], part._like(values), codes, strict=False):  # type: ignore[call-overload]
+            # Kaldi cannot read past an empty matrix that it has compressed.
+            is_coded = codec is not None and row.size > 0
+            yield key, [BINARY, own] if is_coded else [_text(row)] if text else _binary(row)
+
+
+def _as_kaldis(values: NDArray[Any], may_be_integers: bool) -> NDArray[Any]:
+    if values.dtype.kind == "f" or not may_be_integers:
+        return values.astype(np.result_type(values.dtype, np.float32), copy=False)
+    if ((narrow := values.astype(np.int32)) != values).any():
+        raise ValueError(f"Expected integers that int32 holds, got {values[narrow != values][0]}.")
+    return narrow
+
+
+def _sized(*integers: int) -> bytes:
+    return b"".join(struct.pack("<bi", 4, number) for number in integers)
+
+
+def _binary(row: NDArray[Any]) -> list[Any]:
+    if row.dtype.kind == "i":
+        cells = np.empty(len(row), SIZED_INT)
+        cells["size"], cells["value"] = 4, row
+        return [BINARY, _sized(len(row)), cells.tobytes()]
+    token = f"{'D' if row.itemsize == 8 else 'F'}{'M' if row.ndim == 2 else 'V'} ".encode()
+    return [BINARY, token, _sized(*(size * bool(row.size) for size in row.shape)), row.tobytes()]
+
+
+def _words(values: Iterable[Any]) -> str:
+    return "".join(f"{value!s} " for value in values)
+
+
+def _text(row: NDArray[Any]) -> bytes:
+    if row.dtype.kind == "i":
+        return f"{_words(row)}\n".encode()
+    content = (
+        "".join(f"\n  {_words(line)}" for line in row)
+        if row.ndim == 2 and row.size
+        else f" {_words(row.ravel())}"
+    )
+    return f" [{content}]\n".encode()
+
+
+def _sparse(parts: Iterable[CSR], kind: str, text: bool) -> Iterator[tuple[Any, list[Any]]]:
+    def frames() -> Iterator[tuple[Any, bytes]]:
+        for part in parts:
+            values, width = _as_kaldis(part.data, may_be_integers=False), part.shape[1]
+            for key, (start, stop) in zip(
+                part.row_attrs["key"], itertools.pairwise(part.indptr), strict=True
+            ):
+                pairs = list(zip(part.indices[start:stop], values[start:stop], strict=True))
+                if text:
+                    head = f"dim={width} " * (kind == SPARSE)
+                    yield key, f"{head}[ {_words(itertools.chain(*pairs))}] ".encode()
+                else:
+                    entries = (
+                        _sized(at) + bytes([value.itemsize]) + value.tobytes()
+                        for at, value in pairs
+                    )
+                    yield (
+                        key,
+                        b"".join(
+                            [
+                                (b"SV " + _sized(width)) * (kind == SPARSE),
+                                _sized(len(pairs)),
+                                *entries,
+                            ]
+                        ),
+                    )
+
+    for key, own in itertools.groupby(frames(), itemgetter(0)):
+        rows = [content for _, content in own]
+        if text:
+            yield key, [f"rows={len(rows)} ".encode() * (kind == SPARSE), *rows, b"\n"]
+        else:
+            yield key, [BINARY, b"SM " * (kind == SPARSE), _sized(len(rows)), *rows]

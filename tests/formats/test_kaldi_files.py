@@ -1,0 +1,307 @@
+import codecs
+import gzip
+import json
+import struct
+import tracemalloc
+from pathlib import Path
+
+import kaldi_native_io as kaldi
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import distrag as dr
+from tests.samples import assert_same, keyed
+
+READERS = {
+    "matrix": kaldi.SequentialFloatMatrixReader,
+    "vector": kaldi.SequentialFloatVectorReader,
+    "integers": kaldi.SequentialInt32VectorReader,
+    "posterior": kaldi.SequentialPosteriorReader,
+}
+GOLDEN = {
+    **dict.fromkeys(["fm", "dm", "cm", "cm2", "cm3", "cm_auto", "cm_empty", "text"], "matrix"),
+    **dict.fromkeys(["fv", "dv", "fv_text"], "vector"),
+    **dict.fromkeys(["int32", "int32_text"], "integers"),
+}
+
+
+def kaldis(specifier, kind):
+    with READERS[kind](specifier) as reader:
+        return [(key, value if kind == "posterior" else np.array(value)) for key, value in reader]
+
+
+def check(rows, expected):
+    rows = rows.compute() if hasattr(rows, "compute") else rows
+    assert rows.row_attrs["key"].tolist() == [key for key, _ in expected]
+    for row, (_, theirs) in zip(rows, expected, strict=True):
+        assert len(row) == len(theirs)
+        np.testing.assert_array_equal(row.ravel(), theirs.ravel())
+
+
+def utterances(frame=(3,), dtype="float32"):
+    rows = (keyed(0, 12, frame, longest=20) * 100).astype(dtype)
+    return rows.with_row_attrs(key=[f"clé-{n}" for n in range(12)], number=None)
+
+
+def posteriors():
+    full = np.random.default_rng(0).integers(-6, 4, (9, 5)).clip(0) / np.float32(4)
+    full[0, -1] = 1
+    return dr.CSR.from_dense(full.astype("float32")).with_row_attrs(key=list("aaabccccd"))
+
+
+@pytest.mark.parametrize(("name", "kind"), GOLDEN.items())
+def test_each_golden_record(real_data, name, kind):
+    folder = real_data / "kaldi-golden"
+    expected, options = np.load(folder / "expected.npz"), {"kind": kind}
+    lines = [line.split() for line in (folder / f"{name}.scp").read_text().splitlines()]
+    for key, location in lines:  # alone, since the files mix widths
+        Path("one.scp").write_text(f"{key} {folder / location}\n")
+        check(dr.read_kaldi("one.scp", **options), [(key, expected[f"{name}/{key}/decoded"])])
+    for ending in ("ark", "scp"):
+        x = dr.read_kaldi(folder / f"{name}.{ending}", **options, npartitions=2)
+        assert x.row_attrs["key"].tolist() == [key for key, _ in lines]
+        wanted = [(key, expected[f"{name}/{key}/decoded"]) for key, _ in lines]
+        fits = [not len(row) or row.shape[1:] == x.shape[2:] for _, row in wanted]
+        check(x[np.array(fits)], [own for own, fit in zip(wanted, fits, strict=True) if fit])
+
+
+def test_golden_ranges_and_posteriors(real_data):
+    folder = real_data / "kaldi-golden"
+    expected = np.load(folder / "expected.npz")
+    for key, location in map(str.split, (folder / "ranges.scp").read_text().splitlines()):
+        Path("one.scp").write_text(f"{key} {folder / location}\n")
+        check(dr.read_kaldi("one.scp"), [(key, expected[f"ranges/{key}/decoded"])])
+    for name in ("post.ark", "post.scp", "post_text.ark", "post_text.scp"):
+        m = dr.read_kaldi(folder / name, kind="posterior").compute()
+        for key in ("a", "unsorted_dup"):
+            arrays = [
+                expected[f"{name[:-4]}/{key}/decoded_{part}"]
+                for part in ("weights", "ids", "row_splits")
+            ]
+            theirs = sp.csr_array(tuple(arrays), shape=(len(arrays[2]) - 1, 12)).toarray()
+            np.testing.assert_allclose(m[m.row_attrs["key"] == key].toarray(), theirs, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((f"feats{ending}", "matrix") for ending in ("", "_ascii", "_compressed")),
+        *((f"ali{ending}", "integers") for ending in ("", "_ascii")),
+        *((f"conf{ending}", "vector") for ending in ("", "_ascii")),
+    ],
+)
+def test_archives_that_kaldi_wrote(real_data, name, kind):
+    path = real_data / "kaldi-ami" / f"{name}.ark"
+    check(dr.read_kaldi(f"ark:{path}", kind=kind, npartitions=3), kaldis(f"ark:{path}", kind))
+
+
+def test_spoken_digits_from_archives_to_a_store_to_neighbours(real_data):
+    folder = real_data / "fsdd"
+    train, test = (
+        dr.read_kaldi(folder / f"{name}.scp").to_zarr(name) for name in ("train", "test")
+    )
+    nearest = train.row_attrs["key"][dr.dtw.knn(test, train)[1].compute()[:, 0]]
+    wrong = np.sum(nearest.astype("U1") != test.row_attrs["key"].astype("U1"))
+    assert (
+        wrong == json.loads((folder / "expected.json").read_text())["results"]["as stored"]["wrong"]
+    )
+
+
+@pytest.mark.parametrize("text", [False, True])
+@pytest.mark.parametrize(
+    ("frame", "dtype", "kind"),
+    [
+        ((3,), "float32", "matrix"),
+        ((1,), "float64", "matrix"),
+        ((), "float32", "vector"),
+        ((), "int32", "integers"),
+    ],
+)
+def test_kaldi_and_we_read_what_we_write(frame, dtype, kind, text):
+    rows = utterances(frame, dtype)
+    dr.write_kaldi(dr.from_ragged(rows, npartitions=3), "x.ark", "x.scp", text=text)
+    dr.write_kaldi(rows, "x.ark.gz", text=text)
+    for specifier in ("ark:x.ark", "scp:x.scp"):
+        check(rows, kaldis(specifier, kind))
+    options = {"dtype": dtype} if text and dtype == "float64" else {}
+    for path in ("x.ark", "x.scp", "scp,s,cs:x.scp", "x.ark.gz"):
+        assert_same(dr.read_kaldi(path, kind=kind, npartitions=2, **options).compute(), rows)
+
+
+@pytest.mark.parametrize("method", range(1, 8))
+def test_compressed_matrices_with_empty_ones_among_them(method):
+    dr.write_kaldi(rows := utterances(), "x.ark", compression=method)
+    codec = dr.KaldiCodec(method)
+    check(codec.decode(codec.encode(rows)), theirs := kaldis("ark:x.ark", "matrix"))
+    check(dr.read_kaldi("x.ark"), theirs)
+
+
+@pytest.mark.parametrize("text", [False, True])
+@pytest.mark.parametrize("kind", ["posterior", "sparse"])
+def test_sparse_objects_both_ways(kind, text):
+    m = posteriors()
+    dr.write_kaldi(dr.from_csr(m, npartitions=4), "x.ark", "x.scp", kind=kind, text=text)
+    for path in ("x.ark", "x.scp"):
+        back = dr.read_kaldi(path, kind=kind, npartitions=3).compute()
+        assert back.toarray().tolist() == m.toarray().tolist()
+        assert back.row_attrs["key"].tolist() == list("aaabccccd")
+    if kind == "posterior":
+        frames = [frame for _, own in kaldis("ark:x.ark", kind) for frame in own]
+        assert frames == [[(at, value) for at, value in enumerate(row) if value] for row in m]
+
+
+def test_a_sparse_matrix_has_kaldis_bytes():
+    dr.write_kaldi(dr.CSR.from_indices([3], 5).with_row_attrs(key=["k"]), "x.ark", kind="sparse")
+    expected = "534D20 0401000000 535620 0405000000 0401000000 0403000000 040000803F"
+    assert Path("x.ark").read_bytes() == b"k \0B" + bytes.fromhex(expected)
+
+
+def test_forms_mix_in_a_file_and_files_in_a_list_or_glob():
+    rows = utterances()
+    for number, options in enumerate([{}, {"text": True}, {"compression": 4}]):
+        dr.write_kaldi(np.rint(rows), f"{number}.ark", **options)
+    dr.write_kaldi(np.rint(rows).astype("float64"), "3.ark")
+    Path("all").write_bytes(b"".join(Path(f"{n}.ark").read_bytes() for n in range(4)))
+    for path in ("all", "?.ark", [f"{n}.ark" for n in range(4)]):
+        assert_same(
+            dr.read_kaldi(path).compute(), dr.concatenate([np.rint(rows).astype("float64")] * 4)
+        )
+
+
+def test_a_relative_path_is_tried_from_here_and_then_beside_the_scp():
+    Path("data").mkdir()
+    Path("data/x.scp").write_text("k x.ark:2\n")
+    for value, path in enumerate(["data/x.ark", "x.ark"]):
+        Path(path).write_text(f"k {value}\n")
+        assert dr.read_kaldi("data/x.scp").compute().tolist() == [[value]]
+
+
+def test_keys_and_slices_read_only_what_they_need():
+    dr.write_kaldi(rows := utterances(), "x.ark", "x.scp")
+    Path("x.scp").write_text(Path("x.scp").read_text() * 2 + "bad x.ark:1\n")
+    x = dr.read_kaldi("x.scp", npartitions=1)
+    assert x.row_attrs["key"][-1] == "bad"
+    assert_same(x[3:12].compute(), rows[3:])
+    with pytest.raises(ValueError, match=r"x\.ark, key 'bad', offset 1"):
+        x.compute()
+
+
+def test_text_as_people_save_it():
+    dr.write_kaldi(rows := utterances(), "x.ark", text=True)
+    dr.write_kaldi(rows, "binary.ark", "x.scp")
+    for name in ("x.ark", "x.scp"):
+        content = Path(name).read_bytes().replace(b"\n", b"\r\n\r\n").replace(b" ", b"\t").rstrip()
+        Path(name).write_bytes(codecs.BOM_UTF8 + content)
+        assert_same(dr.read_kaldi(name, kind="matrix").compute(), rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            b"k \0BFM " + struct.pack("<bibi", 4, 2**31 - 1, 4, 2**31 - 1),
+            "key 'k', offset 2: .*cut short",
+        ),
+        (b"k \0BCM " + struct.pack("<ffii", 0, 1, 10**9, 80), "cut short"),
+        (b"k \0BPKL\x80\x04", "pickled"),
+        (b"k PKL\x80\x04", "pickled"),
+        (b"k \0B\4\1\0\0\0\4\7\0\0\0", "Pass kind='integers' or 'posterior'"),
+        (b"k  [\n 1 2\n 3 ]\n", r"rows of the lengths \[1, 2\]"),
+        (b"k  [\n 1,5 2,5 ]\n", "1,5"),
+        (b"k  [\n 1 2\n", "cut short"),
+        (b"k  [\n 1e99 ]\n", "too large for float32"),
+        (b"a  [\n 1 ]\nb  [\n 1 2 ]\n", "key 'b'.*expected 1 columns"),
+        (b"k 1 3000000000\n", "3000000000"),
+        ("k 1 2\n".encode("utf-16"), "UTF-8"),
+    ],
+)
+@pytest.mark.parametrize("name", ["x.ark", "x.ark.gz"])
+def test_a_bad_archive_names_itself(name, content, message):
+    Path(name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    with pytest.raises(ValueError, match=rf"x\.ark.*{message}"):
+        dr.read_kaldi(name).compute()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("k touch ran |", "line 1: .*pipe.*never run.*copy-feats"),
+        ("k -", "pipe"),
+        ("k", "line 1: expected a key, a space"),
+        ("k y.ark:2", r"no file y\.ark"),
+        ("k x.ark:2[2:]", "both ends"),
+        ("k x.ark:2[0:4]", "outside the shape"),
+        ("k x.ark:2[:,0:2]", "outside the shape"),
+        ("k x.ark:999", "ends before"),
+    ],
+)
+def test_a_bad_script_names_the_cause(line, message):
+    Path("x.ark").write_text("k [\n 1 2 ]\n")
+    Path("x.scp").write_text(line)
+    with pytest.raises(ValueError, match=message):
+        dr.read_kaldi("x.scp").compute()
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("text", [False, True])
+@pytest.mark.parametrize("kind", ["matrix", "compressed", "integers", "posterior", "sparse"])
+def test_mutations_give_rows_or_an_error_that_names_the_file(kind, text):
+    rows = {"integers": utterances((), "int32"), "posterior": posteriors(), "sparse": posteriors()}
+    options = (
+        {"compression": 1 + 4 * text} if kind == "compressed" else {"text": text, "kind": kind}
+    )
+    dr.write_kaldi(rows.get(kind, utterances())[:5], "x.ark", **options)
+    content, rng, errors = Path("x.ark").read_bytes(), np.random.default_rng(0), []
+    dr.read_kaldi("x.ark", kind=options.get("kind")).compute()
+    tracemalloc.start()
+    for _ in range(60):
+        changed = bytearray(content)
+        for at in rng.integers(0, len(content), 2):
+            changed[at : at + rng.integers(0, 3)] = rng.choice(
+                [0, 4, 32, 127, 255, rng.integers(256)], 1
+            ).tolist()
+        Path("x.ark").write_bytes(changed[: len(changed) - rng.choice([0, 0, 7])])
+        try:
+            dr.read_kaldi("x.ark", kind=options.get("kind")).compute(scheduler="sync")
+        except ValueError as error:
+            errors.append(str(error))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6
+    assert errors
+    assert all("x.ark" in error for error in errors)
+
+
+def test_a_write_that_fails_leaves_the_old_files():
+    dr.write_kaldi(rows := utterances(), "x.ark", "x.scp")
+    for bad, message in (
+        (rows.with_row_attrs(key=["a"] * 11 + ["b c"]), "no space"),
+        (utterances((), "int64") * 2**31, "int32"),
+        (utterances((2, 2)), "a kind"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            dr.write_kaldi(bad, "x.ark", "x.scp")
+    assert sorted(path.name for path in Path().iterdir()) == ["x.ark", "x.scp"]
+    assert_same(dr.read_kaldi("x.scp").compute(), rows)
+
+
+@pytest.mark.parametrize("form", [lambda rows: rows, dr.from_ragged])
+def test_tables_join_and_segments_cut(form):
+    x = form(dr.Ragged(np.arange(150), [0, 100, 150], row_attrs={"key": ["r1", "r2"]}))
+    Path("segments").write_text("u1 r2 0.07 0.10\nu2 r1 0.98 1.02\nu3\tr2 0.48 -1 A\n")
+    Path("text").write_text("u3 three  words here \r\n\nu2\nu1 =one\nu9 unused\n")
+    cut = dr.with_tables(dr.cut_segments(x, "segments"), text="text").head(9)
+    assert cut.tolist() == [[107, 108, 109], [98, 99], [148, 149]]
+    assert cut.row_attrs["text"].tolist() == ["=one", "", "three  words here"]
+    assert cut.row_attrs["recording"].tolist() == ["r2", "r1", "r2"]
+    with pytest.raises(KeyError, match=r"text, but: 2 missing"):
+        dr.with_tables(x, speaker="text")
+    for line, message in (
+        ("u r1 0 2", "only 100 frames"),
+        ("u,r1,0,1", "between spaces"),
+        ("u r1 0,1 0,2", "a start"),
+    ):
+        Path("segments").write_text(line)
+        with pytest.raises(ValueError, match=f"segments, line 1: .*{message}"):
+            dr.cut_segments(x, "segments")
