@@ -305,3 +305,12 @@ def test_tables_join_and_segments_cut(form):
         Path("segments").write_text(line)
         with pytest.raises(ValueError, match=f"segments, line 1: .*{message}"):
             dr.cut_segments(x, "segments")
+    Path("segments").write_text("\n")
+    with pytest.raises(ValueError, match="segments, but it is empty"):
+        dr.cut_segments(x, "segments")
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_any_line_ending_parts_the_frames_of_a_text_matrix(newline):
+    Path("a.ark").write_bytes(b"a [\n 1 2\n 3 4 ]\n".replace(b"\n", newline))
+    assert dr.read_kaldi("a.ark", kind="matrix").compute().tolist() == [[[1, 2], [3, 4]]]

@@ -114,7 +114,9 @@ class _Scan:
 
     def reader(self, dtype: DTypeLike | None, columns: int | None) -> _Reader:
         if self.kind is None:
-            raise ValueError("Expected records, or kind= to say what there are none of.")
+            raise ValueError(
+                "Expected records, but the files are empty. To allow that, give kind=."
+            )
         own = np.int32 if self.kind == INTEGERS else np.float64 if self._is_double else np.float32
         if dtype is not None and (self.kind == INTEGERS or np.dtype(dtype).char not in "fd"):
             raise TypeError(

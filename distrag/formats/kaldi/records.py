@@ -185,7 +185,7 @@ class Archive:
         content, _, rest = b"".join(lines).strip()[1:].partition(b"]")
         if rest:
             raise ValueError(f"expected the line to end after ']', got {rest[:24]!r}.")
-        rows = [words for line in re.split(rb"[\n;]", content) if (words := line.split())]
+        rows = [words for line in re.split(rb"[\r\n;]", content) if (words := line.split())]
         if len(widths := set(map(len, rows))) > 1 or (kind == VECTOR and len(rows) > 1):
             raise ValueError(f"expected a {kind}, got rows of the lengths {sorted(widths)}.")
         shape = (len(rows), max(widths, default=0))

@@ -42,7 +42,9 @@ def cut_segments(
     if not frame_shift > 0:
         raise ValueError(f"Expected frame_shift to be seconds above 0, got {frame_shift!r}.")
     file, names, times = TextFile.at(path), [], []
-    for line in (lines := list(file.lines())):
+    if not (lines := list(file.lines())):
+        raise ValueError(f"Expected segments in {file.path}, but it is empty.")
+    for line in lines:
         words = file.text(line).split()
         try:
             start, end = map(float, words[2:4])
@@ -54,13 +56,13 @@ def cut_segments(
             )
         names.append(words[:2])
         times.append((start, end))
-    utterances, sources = np.array(names, str).reshape(-1, 2).T
+    utterances, sources = np.array(names, str).T
     rows = find_keys(
         recordings.row_attrs[recordings._require_attr("key")], sources, "the recordings"
     )
     lengths = np.array(dask.compute(recordings.lengths())[0].tolist(), np.int64)[rows]
-    starts, stops = np.floor(np.reshape(times, (-1, 2)).T / frame_shift + 0.5)
-    stops = np.where(np.reshape(times, (-1, 2))[:, 1] < 0, lengths, stops)
+    starts, stops = np.floor(np.transpose(times) / frame_shift + 0.5)
+    stops = np.where([end == -1 for _, end in times], lengths, stops)
     is_outside = (starts > lengths) | (stops > lengths + _MOST_SECONDS_PAST_THE_END / frame_shift)
     if (at := first_true(is_outside)) is not None:
         raise file.error(
