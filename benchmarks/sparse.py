@@ -55,7 +55,7 @@ def beside_scipy() -> Iterator[Row]:
     half, tenth = np.flatnonzero(by_row > 0), np.flatnonzero(rng.random(COLUMNS) < 0.1)
     kinds, small, small_s = rng.integers(0, 20, len(m)), m[: len(full)], s[: len(full)]
     members = scipy.sparse.csr_array((np.ones(len(m), np.float32), (kinds, np.arange(len(m)))))
-    sizes, sizes_s = abs(m), abs(s)
+    sizes, sizes_s, shuffled = abs(m), abs(s), rng.permutation(COLUMNS)
 
     def alike(run: Any, ours: Any = m, theirs: Any = s) -> tuple[Any, Any]:
         return partial(run, ours), partial(run, theirs)
@@ -70,6 +70,8 @@ def beside_scipy() -> Iterator[Row]:
         "Transpose": alike(lambda a: a.T.tocsr()),
         "Half the rows": alike(lambda a: a[half]),
         "A tenth of the columns": alike(lambda a: a[:, tenth]),
+        "A tenth of the columns, shuffled": alike(lambda a: a[:, shuffled[: COLUMNS // 10]]),
+        "All columns, shuffled": alike(lambda a: a[:, shuffled]),
         "A slice of the columns": alike(lambda a: a[:, 5000:20_000]),
         "Sum": alike(lambda a: a.sum()),
         "Norm": (m.norm, partial(norm, s)),
@@ -117,7 +119,7 @@ def _row(work: str, entries: int, seconds: float, peer: str, peer_seconds: float
 
 def _check(result: Any, expected: Any) -> None:
     if isinstance(result, dr.CSR):
-        expected = expected.tocsr()
+        expected = expected.tocsr().sorted_indices()
         assert (result.indptr == expected.indptr).all()
         assert (result.indices == expected.indices).all()
         result, expected = result.data * 1.0, expected.data

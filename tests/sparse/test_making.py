@@ -42,6 +42,18 @@ def test_unsorted_and_repeated_columns_are_as_in_scipy_and_the_input_stays(devic
     assert all(np.array_equal(to_host(a), b) for a, b in zip(given, arrays, strict=True))
 
 
+@pytest.mark.parametrize("longest", [2, 256, 257])
+@pytest.mark.parametrize("repeat", [False, True])
+def test_shuffled_rows_of_every_length_are_sorted(device, longest, repeat):
+    rng = np.random.default_rng(0)
+    indices = np.concatenate([rng.permutation(300)[:length] for length in range(longest + 1)])
+    indices[-1] = indices[-2 if repeat else -1]
+    arrays = dense(len(indices), "float64"), indices, np.cumsum([0, *range(longest + 1)])
+    shape = (longest + 1, 300)
+    m = dr.CSR(*(to_device(array.copy(), device) for array in arrays), shape=shape)
+    check_sparse(m, sp.csr_array(arrays, shape=shape))
+
+
 def test_a_repeat_is_found_though_the_row_is_sorted(device):
     m = dr.CSR(to_device(np.array([1, 2, 4]), device), [1, 1, 1], [0, 2, 3], shape=(2, 2))
     assert (m.nnz, m.toarray().tolist()) == (2, [[0, 3], [0, 4]])

@@ -21,6 +21,7 @@ _kernel = numba.njit(nogil=True, cache=True, fastmath={"contract"})
 _OPERATIONS = ("Sum", "Count", "Deviations", "Max", "Min")
 _SUM, _COUNT, _DEVIATIONS, _MAX, _MIN = range(len(_OPERATIONS))
 _LEAST_ENTRIES_PER_CELL = 8  # for a further copy of the result to pay
+_LONGEST_RANKED_ROW = 256  # up to here, comparing all pairs in SIMD beats sorting
 
 
 def multiply(matrix: Matrix, dense: _Array, out: _Array) -> None:
@@ -57,8 +58,13 @@ def transpose(matrix: Matrix) -> _Arrays:
 
 
 def sum_duplicates(matrix: Matrix) -> _Arrays:
-    """Return new arrays in which each row is sorted, and has each column once."""
-    copy = in_library(matrix).copy()
+    """Return the arrays of a copy in which each row is sorted, and has each column once."""
+    arrays, is_done = _arrays(matrix), np.empty(matrix.rows, bool)
+    values, indices = np.empty_like(matrix.values), np.empty_like(matrix.indices)
+    share_rows(lambda *rows: _rank(*arrays, values, indices, is_done, *rows), matrix.splits, 4)
+    if is_done.all():
+        return values, indices, matrix.splits
+    copy = in_library(matrix._replace(values=values, indices=indices))
     copy.sum_duplicates()
     return copy.data, copy.indices, copy.indptr
 
@@ -252,3 +258,31 @@ def _add_to(
     for row in range(first, end):
         for at in _entries(splits, row):
             out[row, np.uintp(indices[at])] += values[at]
+
+
+@_kernel
+def _rank(
+    values: _Array,
+    indices: _Array,
+    splits: _Array,
+    out_values: _Array,
+    out_indices: _Array,
+    is_done: _Array,
+    first: int,
+    stop: int,
+) -> None:
+    """Put each entry after those of smaller columns. Copy a long row, or one with repeats."""
+    for row in range(first, stop):
+        length, total = splits[row + 1] - splits[row], 0
+        if length <= _LONGEST_RANKED_ROW:
+            for at in _entries(splits, row):
+                column, rank = indices[at], np.int32(0)
+                for other in _entries(splits, row):
+                    rank = np.int32(rank + (indices[other] < column))
+                place = np.uintp(splits[row] + rank)
+                out_values[place], out_indices[place] = values[at], column
+                total += int(rank)
+        is_done[row] = total == length * (length - 1) // 2  # a tie lowers the sum of the ranks
+        if not is_done[row]:
+            for at in _entries(splits, row):
+                out_values[at], out_indices[at] = values[at], indices[at]
