@@ -127,10 +127,8 @@ def write_parquet(
     if system.isdir(target):
         raise IsADirectoryError(f"Expected the path of a file, got the folder {target}.")
     temporary = f"{system._parent(target)}/{TEMPORARY_PREFIX}{random_id()}"
-    options, writer_for = (
-        {"write_page_checksum": True, **options},
-        required("pyarrow.parquet").ParquetWriter,
-    )
+    options = {"write_page_checksum": True, **options}
+    writer_for = required("pyarrow.parquet").ParquetWriter
     try:
         with system.open(temporary, "wb") as file, writer_for(file, schema, **options) as writer:
             for table in (to_arrow(chunk, column) for chunk in chunks if len(chunk)):

@@ -154,10 +154,8 @@ class _Scan:
                 raise ValueError("expected no range for a sparse object.")
             rows, items, self._width = shape[0], len(data[0]), max(self._width, shape[1])
         else:
-            rows, (items, *width) = (
-                1,
-                entry.cut(np.broadcast_to(0, shape)).shape if entry.ranges else shape,
-            )
+            rows = 1
+            items, *width = entry.cut(np.broadcast_to(0, shape)).shape if entry.ranges else shape
             self._width = self._width or (width[0] if items and width else 0)
         self.rows.append(rows)
         self.items.append(items)
@@ -184,10 +182,8 @@ class _Reader:
         if self.schema.columns is None:
             return Ragged.from_rows(rows, row_attrs={"key": keys})
         values, ids, lengths = map(np.concatenate, zip(*rows, strict=True))
-        attrs, shape = (
-            {"key": keys.repeat([len(row[2]) for row in rows])},
-            (len(lengths), self.schema.columns),
-        )
+        attrs = {"key": keys.repeat([len(row[2]) for row in rows])}
+        shape = len(lengths), self.schema.columns
         return CSR(values, ids, lengths_to_splits(lengths), shape=shape, row_attrs=attrs)
 
     def _converted(self, record: Record, entry: Entry) -> Any:

@@ -168,34 +168,29 @@ def _text(row: NDArray[Any]) -> bytes:
     return f" [{content}]\n".encode()
 
 
-def _sparse(parts: Iterable[CSR], kind: str, text: bool) -> Iterator[tuple[Any, list[Any]]]:
-    def frames() -> Iterator[tuple[Any, bytes]]:
-        for part in parts:
-            values, width = _as_kaldis(part.data, may_be_integers=False), part.shape[1]
-            for key, (start, stop) in zip(
-                part.row_attrs["key"], itertools.pairwise(part.indptr), strict=True
-            ):
-                pairs = list(zip(part.indices[start:stop], values[start:stop], strict=True))
-                if text:
-                    head = f"dim={width} " * (kind == SPARSE)
-                    yield key, f"{head}[ {_words(itertools.chain(*pairs))}] ".encode()
-                else:
-                    entries = (
-                        _sized(at) + bytes([value.itemsize]) + value.tobytes()
-                        for at, value in pairs
-                    )
-                    yield (
-                        key,
-                        b"".join(
-                            [
-                                (b"SV " + _sized(width)) * (kind == SPARSE),
-                                _sized(len(pairs)),
-                                *entries,
-                            ]
-                        ),
-                    )
+def _text_frame(ids: NDArray[Any], weights: NDArray[Any], width: int | None) -> bytes:
+    head = "" if width is None else f"dim={width} "
+    return f"{head}[ {_words(itertools.chain(*zip(ids, weights, strict=True)))}] ".encode()
 
-    for key, own in itertools.groupby(frames(), itemgetter(0)):
+
+def _binary_frame(ids: NDArray[Any], weights: NDArray[Any], width: int | None) -> bytes:
+    head, size = b"" if width is None else b"SV " + _sized(width), bytes([weights.itemsize])
+    entries = (_sized(at) + size + value.tobytes() for at, value in zip(ids, weights, strict=True))
+    return b"".join([head, _sized(len(ids)), *entries])
+
+
+def _frames(parts: Iterable[CSR], kind: str, text: bool) -> Iterator[tuple[Any, bytes]]:
+    encode = _text_frame if text else _binary_frame
+    for part in parts:
+        weights = _as_kaldis(part.data, may_be_integers=False)
+        width = part.shape[1] if kind == SPARSE else None  # a posterior has none
+        bounds = itertools.pairwise(part.indptr)
+        for key, (start, stop) in zip(part.row_attrs["key"], bounds, strict=True):
+            yield key, encode(part.indices[start:stop], weights[start:stop], width)
+
+
+def _sparse(parts: Iterable[CSR], kind: str, text: bool) -> Iterator[tuple[Any, list[Any]]]:
+    for key, own in itertools.groupby(_frames(parts, kind, text), itemgetter(0)):
         rows = [content for _, content in own]
         if text:
             yield key, [f"rows={len(rows)} ".encode() * (kind == SPARSE), *rows, b"\n"]
