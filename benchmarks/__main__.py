@@ -4,7 +4,7 @@ import argparse
 
 import dask
 
-from benchmarks import cluster, codecs, dtw, dtw_jobs, pipeline, ragged, sparse, store
+from benchmarks import cluster, codecs, dtw, dtw_jobs, files, pipeline, ragged, sparse, store
 from benchmarks.measure import HEADER, hardware
 from distrag.device import resolve_device
 
@@ -25,6 +25,8 @@ SUITES = {
     "scan": ("cuda", store.scan_on_the_gpu),
     "write": ("cuda", store.write_from_the_gpu),
     "read-cpu": ("cpu", store.read_on_the_cpu),
+    "ingest": ("cpu", files.ingest),
+    "training": ("cpu", files.training),
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Batch jobs over ragged collections and sparse matrices that are too large for one GPU."""
 
+import importlib
+from typing import Any
+
 from distrag import dtw
 from distrag._version import __version__
 from distrag.arrays import (
@@ -17,19 +20,27 @@ from distrag.formats import (
     cut_segments,
     from_arrow,
     from_awkward,
+    read_anndata,
     read_kaldi,
+    read_mtx,
+    read_npz,
     read_parquet,
     read_ucr,
     to_arrow,
     to_awkward,
     with_tables,
+    write_anndata,
     write_kaldi,
+    write_mtx,
+    write_npz,
     write_parquet,
+    write_ucr,
 )
 from distrag.graph import (
     CSRCollection,
     DenseCollection,
     RaggedCollection,
+    Store,
     from_csr,
     from_delayed,
     from_map,
@@ -37,6 +48,7 @@ from distrag.graph import (
     from_scipy,
     from_zarr,
 )
+from distrag.graph.progress import progress
 from distrag.ops import (
     PCA,
     align,
@@ -50,7 +62,13 @@ from distrag.ops import (
     unstack,
     where,
 )
-from distrag.store import ClampingWarning, ConflictError, CorruptStoreError
+from distrag.store import (
+    ClampingWarning,
+    ConflictError,
+    CorruptStoreError,
+    ExpiredVersionError,
+    Version,
+)
 
 __all__ = [
     "CSR",
@@ -61,6 +79,7 @@ __all__ = [
     "ConflictError",
     "CorruptStoreError",
     "DenseCollection",
+    "ExpiredVersionError",
     "FixedRange",
     "KaldiCodec",
     "KeyReport",
@@ -68,6 +87,8 @@ __all__ = [
     "Ragged",
     "RaggedCollection",
     "RaggedShape",
+    "Store",
+    "Version",
     "__version__",
     "align",
     "compare_keys",
@@ -85,7 +106,11 @@ __all__ = [
     "local_cluster",
     "merge",
     "pca",
+    "progress",
+    "read_anndata",
     "read_kaldi",
+    "read_mtx",
+    "read_npz",
     "read_parquet",
     "read_ucr",
     "stack",
@@ -96,6 +121,16 @@ __all__ = [
     "unstack",
     "where",
     "with_tables",
+    "write_anndata",
     "write_kaldi",
+    "write_mtx",
+    "write_npz",
     "write_parquet",
+    "write_ucr",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "torch":  # which is imported on first use, since it imports PyTorch
+        raise AttributeError(f"module 'distrag' has no attribute {name!r}")
+    return importlib.import_module("distrag.torch")

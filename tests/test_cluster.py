@@ -222,3 +222,20 @@ def test_the_single_cell_example(device):
     assert len(shares) == 5
     assert shares == sorted(shares, reverse=True)
     assert "500 of 3000 genes" in output.stdout
+
+
+def test_the_speech_example(device):
+    pytest.importorskip("matplotlib")
+    result = run_script(device, ROOT / "examples" / "keyword_search.py")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"(\w+) in recording\d+-\1,", result.stdout)) == 3
+    assert Path("alignment.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_line_uses_a_scheduler(client, device):
+    Path("x.csv").write_text("up,1,2,3\ndown,3,2,1\nup,1,3\n")
+    arguments = f"knn x.csv x.csv --exclude-self --progress --scheduler {client.scheduler.address}"
+    with get_task_stream(client) as stream:
+        result = run_script(device, "-m", "distrag", *arguments.split())
+    assert result.stderr.splitlines()[-1] == "1 of 3 wrong (33.33%)"
+    assert any("dtw" in task["key"][0] for task in stream.data)

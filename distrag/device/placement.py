@@ -23,6 +23,7 @@ Device: TypeAlias = Literal["cpu", "cuda"]
 _OLDEST_COMPUTE_CAPABILITY = (7, 5)
 _HOST_WORKING_BYTES = 32 << 20
 _PAGE_BYTES = 4096
+_DLPACK_CUDA = 2
 _NO_CHANGE = contextlib.nullcontext()
 
 
@@ -80,6 +81,17 @@ def to_device(array: Array, device: str) -> Array:
     staging.fill(target, lambda first, pages: np.copyto(pages, source[first : first + len(pages)]))
     target_rest[:] = cupy.asarray(rest)
     return there
+
+
+def from_dlpack(tensor: Any) -> Array:
+    """Return a NumPy or a CuPy array that shares another library's memory."""
+    kind, number = tensor.__dlpack_device__()
+    if kind != _DLPACK_CUDA:
+        return np.from_dlpack(tensor)
+    import cupy
+
+    with cupy.cuda.Device(number):
+        return cupy.from_dlpack(tensor)
 
 
 def _is_worth_staging(array: Any) -> bool:

@@ -6,9 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from dask.base import get_scheduler
 from dask.system import CPU_COUNT
-from distributed import Client
 
 from distrag.graph import calls, regroup, settings
 from distrag.graph.calls import Call
@@ -70,8 +68,8 @@ def cut_table(x: Plan, y: Plan, most_x_rows: float = math.inf) -> tuple[Side, Si
 
 def tile_count(work: float) -> int:
     """Return how many tasks so much work deserves on the active scheduler."""
-    client = getattr(get_scheduler(), "__self__", None)
-    threads = max(sum(client.nthreads().values()), 1) if isinstance(client, Client) else CPU_COUNT
+    client = calls.active_client()
+    threads = max(sum(client.nthreads().values()), 1) if client else CPU_COUNT
     wanted = [min(n * threads, work / least) for n, least in _TILES_PER_THREAD_FROM_WORK.items()]
     return math.ceil(max(*wanted, min(work / _MOST_WORK_PER_TILE, _MOST_TILES), 1))
 

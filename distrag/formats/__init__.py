@@ -1,20 +1,30 @@
 """Other people's files and arrays."""
 
+from distrag.formats.annotated import read_anndata, write_anndata
 from distrag.formats.arrow import from_arrow, from_awkward, to_arrow, to_awkward
 from distrag.formats.kaldi import cut_segments, read_kaldi, with_tables, write_kaldi
+from distrag.formats.mtx import read_mtx, write_mtx
+from distrag.formats.npz import read_npz, write_npz
 from distrag.formats.parquet import read_parquet, write_parquet
-from distrag.formats.ucr import read_ucr
+from distrag.formats.ucr import read_ucr, write_ucr
 
 __all__ = [
     "cut_segments",
     "from_arrow",
     "from_awkward",
+    "read_anndata",
     "read_kaldi",
+    "read_mtx",
+    "read_npz",
     "read_parquet",
     "read_ucr",
     "to_arrow",
     "to_awkward",
     "with_tables",
+    "write_anndata",
     "write_kaldi",
+    "write_mtx",
+    "write_npz",
     "write_parquet",
+    "write_ucr",
 ]

@@ -6,7 +6,6 @@ have none, so a null among them is an error.
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged, public_form
 from distrag.device import is_array, to_host
+from distrag.formats.files import required
 from distrag.kernels.gather import lengths_to_splits
 
 
@@ -89,15 +89,6 @@ def to_awkward(rows: Any, column: str | None = None) -> Any:
     return records if column else records["values"]
 
 
-def required(package: str) -> Any:
-    """Import an optional package."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        extra = "awkward" if package == "awkward" else "arrow"
-        raise ImportError(f"This needs {package}. Install distrag's extra {extra!r}.") from error
-
-
 def attr_names(schema: Any, column: str | None, wanted: Iterable[str] | None) -> list[str]:
     """Check a table's column of values, and return those that become attributes."""
     names = [wanted] if isinstance(wanted, str) else list(wanted or [])
@@ -122,7 +113,7 @@ def chunk_of(table: Any, column: str | None, attrs: Iterable[str]) -> Chunk:
         lengths = compute.list_value_length(array).fill_null(0).to_numpy()
         layers.append(lengths_to_splits(lengths))
         array = compute.list_flatten(array)
-    labels = {name: _attr(table[name], name) for name in attrs}
+    labels = {name: attr_of(table[name], name) for name in attrs}
     if pa.types.is_null(array.type):  # the type of lists that are all empty
         array = array.cast(pa.float64())
     values = _dense(array, column)
@@ -156,7 +147,7 @@ def _dense(array: Any, name: object) -> NDArray[Any]:
     if not required("pyarrow").types.is_fixed_size_list(array.type):
         if not _is_number(array.type):
             raise TypeError(f"Expected numbers or lists of them in {name!r}, got {array.type}.")
-        return _attr(array, name)
+        return attr_of(array, name)
     inner = _dense(required("pyarrow.compute").list_flatten(array), name)
     present = inner.reshape(len(array) - array.null_count, array.type.list_size, *inner.shape[1:])
     if not array.null_count:
@@ -167,10 +158,11 @@ def _dense(array: Any, name: object) -> NDArray[Any]:
     return values
 
 
-def _attr(array: Any, name: object) -> NDArray[Any]:
+def attr_of(array: Any, name: object) -> NDArray[Any]:
+    """Convert a column of numbers, booleans, text or times."""
     pa = required("pyarrow")
     array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
-    if _is_text(array.type):
+    if _is_text(array.type) or pa.types.is_null(array.type):
         return np.array([text or "" for text in array.to_pylist()], str)
     _require_blank(not (pa.types.is_integer(array.type) or array.type == pa.bool_()), array, name)
     return np.asarray(array.to_numpy(zero_copy_only=False))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import codecs
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
+
+from distrag.formats.files import File
 
 # What a spreadsheet leaves of an empty row.
 _BLANK = b' \t\r\n,;"'
@@ -23,25 +23,10 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TextFile:
-    """A UTF-8 file as it was when it was opened."""
+class TextFile(File):
+    """A UTF-8 file."""
 
-    path: Path
-    size: int
-    modified_ns: int
-    comment_marks: tuple[bytes, ...]
-
-    @classmethod
-    def at(cls, path: str | os.PathLike[str], comment_marks: tuple[bytes, ...] = ()) -> TextFile:
-        """Locate a file, by a path that means the same in a worker's working directory."""
-        located = Path(path).expanduser().absolute()
-        status = located.stat()
-        return cls(located, status.st_size, status.st_mtime_ns, comment_marks)
-
-    def require_unchanged(self) -> None:
-        """Refuse a file whose size or time is not what it was."""
-        if TextFile.at(self.path, self.comment_marks) != self:
-            raise OSError(f"{self.path} has changed since it was opened. Open it again.")
+    comment_marks: tuple[bytes, ...] = ()
 
     def lines(self, start: int = 0, stop: int | None = None, number: int = 1) -> Iterator[Line]:
         """Yield the lines between two byte offsets, the first of which begins line `number`."""

@@ -11,18 +11,17 @@ from typing import Any
 
 import fsspec
 import numpy as np
-from fsspec.implementations.local import LocalFileSystem
 
-from distrag.arrays import Chunk, Schema, empty_chunk
-from distrag.formats.arrow import attr_names, chunk_of, required, to_arrow
-from distrag.graph import Collection, settings, views
+from distrag.arrays import Chunk, Dense, Schema, empty_chunk
+from distrag.device import is_array
+from distrag.formats.arrow import attr_names, chunk_of, to_arrow
+from distrag.formats.files import Location, naming, required, writing_at_url
+from distrag.formats.parts import parts_of
+from distrag.graph import Collection, settings
 from distrag.graph.calls import Fusion
 from distrag.graph.collection import collection_of
 from distrag.graph.plan import Opaque, Sizes
 from distrag.graph.regroup import choose_divisions
-from distrag.store.folder import TEMPORARY_PREFIX, random_id
-
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,8 @@ class _File:
         """Yield its ``ParquetFile``. An error in the block names the file."""
         if self.system.ukey(self.path) != self.state:
             raise OSError(f"{self.path} has changed since it was opened. Open it again.")
-        try:
-            with self.system.open(self.path) as file:
-                yield required("pyarrow.parquet").ParquetFile(file, page_checksum_verification=True)
-        except (KeyError, OSError, TypeError, ValueError) as error:
-            kind = next(
-                k for k in (KeyError, OSError, TypeError, ValueError) if isinstance(error, k)
-            )
-            raise kind(f"{self.path}: {error.args[0] if kind is KeyError else error}") from error
+        with naming(self.path), self.system.open(self.path) as file:
+            yield required("pyarrow.parquet").ParquetFile(file, page_checksum_verification=True)
 
 
 def read_parquet(
@@ -119,28 +112,18 @@ def write_parquet(
     The partitions pass through this process in turn, each as a row group or more. A file at `path`
     is replaced once the new one is whole. `options` go to pyarrow's ``ParquetWriter``.
     """
-    chunks: Iterable[Any] = [rows]
-    if isinstance(rows, Collection):
-        chunks, rows = views.results_in_order(rows._outputs, prefetch=2), empty_chunk(rows._schema)
-    schema = to_arrow(rows, column).schema
-    system, target = fsspec.url_to_fs(os.fspath(path), **storage_options or {})
-    if system.isdir(target):
-        raise IsADirectoryError(f"Expected the path of a file, got the folder {target}.")
-    temporary = f"{system._parent(target)}/{TEMPORARY_PREFIX}{random_id()}"
-    options = {"write_page_checksum": True, **options}
+    rows = Dense(rows) if is_array(rows) else rows
+    schema = to_arrow(
+        empty_chunk(rows._schema) if isinstance(rows, Collection) else rows, column
+    ).schema
     writer_for = required("pyarrow.parquet").ParquetWriter
-    try:
-        with system.open(temporary, "wb") as file, writer_for(file, schema, **options) as writer:
-            for table in (to_arrow(chunk, column) for chunk in chunks if len(chunk)):
-                groups = table.nbytes // settings.partition_bytes() + 1
-                writer.write_table(table, row_group_size=-(-len(table) // groups))
-        if isinstance(system, LocalFileSystem):
-            with system.open(temporary, "r+b") as file:
-                os.fsync(file.fileno())
-        system.mv(temporary, target)
-    finally:
-        if system.exists(temporary):
-            system.rm_file(temporary)
+    with (
+        writing_at_url(path, storage_options or {}) as file,
+        writer_for(file, schema, **{"write_page_checksum": True, **options}) as writer,
+    ):
+        for table in (to_arrow(part, column) for part in parts_of(rows)):
+            groups = table.nbytes // settings.partition_bytes() + 1
+            writer.write_table(table, row_group_size=-(-len(table) // groups))
 
 
 def _files_at(path: Location, storage_options: Mapping[str, Any]) -> list[_File]:

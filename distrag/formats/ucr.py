@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import os
+import math
+import re
 from array import array
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from numpy.typing import DTypeLike
 
 from distrag.arrays import Chunk, Ragged, Schema, empty_chunk
 from distrag.arrays.schema import TEXT
+from distrag.formats.files import Location, writing
 from distrag.formats.lines import TextFile
+from distrag.formats.parts import parts_of
+from distrag.formats.spreadsheets import is_formula
 from distrag.formats.ucr_dialects import Delimited, Dialect, Ts
 from distrag.graph import RaggedCollection
 from distrag.graph.calls import Fusion
@@ -26,10 +30,12 @@ _DIALECTS: dict[str, type[Delimited | Ts]] = {
     ".csv": Delimited,
     ".ts": Ts,
 }
+_PLAIN_LABEL = re.compile(r'[^\s,;:"\x00]+')
+_NUMBER = re.compile(r"[-+][\d.]+(e[-+]?\d+)?")
 
 
 def read_ucr(
-    path: str | os.PathLike[str],
+    path: Location,
     *,
     dtype: DTypeLike = "float32",
     npartitions: int | None = None,
@@ -56,7 +62,7 @@ def read_ucr(
     kind = _DIALECTS.get(Path(path).suffix.lower())
     if kind is None:
         raise ValueError(f"Expected a file ending in {', '.join(_DIALECTS)}, got {path}.")
-    file = TextFile.at(path, kind.COMMENT_MARKS)
+    file = TextFile.at(path, comment_marks=kind.COMMENT_MARKS)
     dialect, first = kind.detect(file)
 
     starts, numbers = array("q"), array("q")
@@ -84,6 +90,57 @@ def read_ucr(
     return RaggedCollection(
         Opaque("read-ucr", identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
     )
+
+
+def write_ucr(rows: Any, path: Location) -> None:
+    """Write a line for each row, with its ``row_attrs["label"]`` and no other attribute.
+
+    Rows with several channels, or with no label, need a path that ends in ``.ts``. The partitions
+    pass through this process in turn.
+    """
+    if (suffix := Path(path).suffix.lower()) not in _DIALECTS:
+        raise ValueError(f"Expected a file ending in {', '.join(_DIALECTS)}, got {path}.")
+    is_ragged, is_ts = isinstance(rows, Ragged | RaggedCollection), suffix == ".ts"
+    if (
+        not is_ragged
+        or rows._schema.ragged_axes > 1
+        or rows.ndim > 2 + is_ts
+        or rows.dtype.kind not in "iuf"
+    ):
+        raise TypeError(
+            f"Expected series of real numbers, which only in .ts have channels, got {rows!r:.200}."
+        )
+    channels, has_labels = math.prod(rows.shape[2:]), "label" in rows.row_attrs
+    if not (has_labels or is_ts):
+        rows._require_attr("label")
+    with writing(path) as file:
+        if is_ts:
+            classes = np.unique(rows.row_attrs["label"]) if has_labels else ()
+            listed = " ".join([str(has_labels).lower(), *map(_label, classes)])
+            tags = f"@univariate {str(channels == 1).lower()}", f"@dimensions {channels}"
+            tags += "@equalLength false", f"@classLabel {listed}"  # type: ignore[assignment]
+            file.write(
+                "\n".join(["@problemName series", "@timeStamps false", *tags, "@data\n"]).encode()
+            )
+        for part in parts_of(rows):
+            for number, row in enumerate(part):
+                label = [_label(part.row_attrs["label"][number])] if has_labels else []
+                words = row.reshape(-1, channels).T.astype(str).tolist()
+                if is_ts:
+                    line = ":".join([*(",".join(own) or "NaN" for own in words), *label])
+                else:
+                    line = ("," if suffix == ".csv" else "\t").join(label + (words[0] or ["NaN"]))
+                file.write(f"{line}\n".encode())
+
+
+def _label(label: Any) -> str:
+    text = str(label)
+    if not _PLAIN_LABEL.fullmatch(text) or (is_formula(text) and not _NUMBER.fullmatch(text)):
+        raise ValueError(
+            "Expected labels with no space, quote, colon or delimiter, which a spreadsheet would "
+            f"not take for formulas, got {text!r:.200}. Rename them, or write Parquet."
+        )
+    return text
 
 
 def _read_rows(

@@ -1,6 +1,7 @@
 """Lazy collections, their plans, and lowering plans to Dask tasks."""
 
 from distrag.graph import transport
+from distrag.graph.care import Store
 from distrag.graph.collection import Collection
 from distrag.graph.kinds import DenseCollection, RaggedCollection
 from distrag.graph.sources import (
@@ -20,6 +21,7 @@ __all__ = [
     "Collection",
     "DenseCollection",
     "RaggedCollection",
+    "Store",
     "from_csr",
     "from_delayed",
     "from_map",

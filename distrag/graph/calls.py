@@ -16,6 +16,7 @@ from dask.core import get_dependencies
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
+from distributed import Client
 
 from distrag.device import single_core
 from distrag.graph import settings
@@ -97,9 +98,17 @@ def lower(outputs: Sequence[Call], *, share_origins: bool = False) -> HighLevelG
 
 def run(outputs: Sequence[Call], scheduler: Any = None, **options: Any) -> list[Any]:
     """Compute calls on the active client, or else on Dask's threads."""
+    if not outputs:
+        return []
     get = get_scheduler(scheduler=scheduler) or dask.threaded.get
     with own_scratch(outputs) as job:
         return list(get(*_lower(job, share_origins=False, plain_keys=False), **options))
+
+
+def active_client() -> Client | None:
+    """Return the client that `run` would use."""
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if isinstance(client, Client) else None
 
 
 def to_delayed(outputs: Sequence[Call]) -> list[Delayed]:
@@ -120,13 +129,13 @@ def merge_tree(leaves: Sequence[Call], key: Key, merge: Callable[..., Any], *opt
     return level[0]
 
 
-def past_barriers(outputs: Sequence[Call]) -> list[Call]:
+def past_barriers(outputs: Sequence[Call], scheduler: Any) -> list[Call]:
     """Compute the barriers now, so that the outputs can be run one at a time."""
     calls = _inputs_first(outputs, lambda call: call.fusion is Fusion.BARRIER)
     barriers = {i.key: i for call in calls for i in call.inputs if i.fusion is Fusion.BARRIER}
     if not barriers:
         return list(outputs)
-    results = zip(barriers, run(list(barriers.values())), strict=True)
+    results = zip(barriers, run(list(barriers.values()), scheduler), strict=True)
     return _replaced(outputs, {key: Call(key, identity, (result,)) for key, result in results})
 
 

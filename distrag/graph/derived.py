@@ -42,6 +42,7 @@ class Derived(Plan):
             self.lineage = first.lineage
         elif effect is Effect.FILTER:
             self.lineage = token_of(first.lineage, self._operands.tokens[1:])
+            self.has_codes = first.has_codes
         self.is_summary = effect is Effect.SUMMARY or all(
             p.is_summary for p in self._operands.plans
         )

@@ -41,6 +41,7 @@ class Labelled(Plan):
             source.name, (list(attrs), schema, operands.tokens), schema, self._source.sizes
         )
         self.lineage, self.is_summary = self._source.lineage, source.is_summary
+        self.has_codes = source.has_codes
 
     def _row_items(self, index: int) -> NDArray[Any]:
         return self._source.row_items(index)

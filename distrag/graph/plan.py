@@ -17,15 +17,16 @@ from dask.utils import funcname
 from numpy.typing import NDArray
 
 from distrag._version import __version__
-from distrag.arrays import Chunk, Schema
+from distrag.arrays import Chunk, KaldiCodec, Schema
 from distrag.arrays.col_attrs import NO_COL_ATTRS
 from distrag.arrays.sparse import SparseChunk
 from distrag.device import to_host
-from distrag.graph import calls
+from distrag.graph import calls, settings
 from distrag.graph.calls import Call, Fusion
 from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Selection
 from distrag.graph.tokens import token_of
 from distrag.kernels.gather import lengths_to_splits
+from distrag.store import Depth
 
 Result = TypeVar("Result")
 
@@ -75,6 +76,8 @@ class Plan(abc.ABC):
         """Plans with equal lineages have the same rows in each partition, known or not."""
         self.is_summary = False
         """Whether it is made of reductions alone, and so is far smaller than what it reads."""
+        self.has_codes = False
+        """Whether some rows are Kaldi's compressed matrices, as a file or a store holds them."""
         self._calls: dict[tuple[int, Selection], Call] = {}
 
     @property
@@ -116,6 +119,9 @@ class Plan(abc.ABC):
         """Return the call that makes a selection of one partition, on either device."""
         if selection.row_attrs == tuple(dict(self.schema.row_attrs)):
             selection = replace(selection, row_attrs=None)  # one key for one result
+        if selection.as_codes and not self.has_codes:
+            plain = self.call(index, replace(selection, as_codes=False))
+            return plain.then("codes", kaldi_codes) if selection.depth is Depth.VALUES else plain
         if (index, selection) not in self._calls:
             self._calls[index, selection] = _descend(self._make_call, index, selection)
         return self._calls[index, selection]
@@ -190,6 +196,7 @@ class Resolved(Plan):
     def __init__(self, source: Plan, table: NDArray[np.int64]) -> None:
         super().__init__(source.name, (source.token, table), source.schema, Sizes.exactly(table))
         self._source, self.lineage, self.is_summary = source, source.lineage, source.is_summary
+        self.has_codes = source.has_codes
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if selection != selection.fields:
@@ -203,6 +210,11 @@ class Resolved(Plan):
 def as_partition(chunk: Chunk) -> Chunk:
     """Return a chunk without its `col_attrs`, which only the plan's schema keeps up to date."""
     return chunk._with_col_attrs(NO_COL_ATTRS) if isinstance(chunk, SparseChunk) else chunk
+
+
+def kaldi_codes(chunk: Chunk) -> Chunk:
+    """Compress the plain matrices that lie among compressed ones."""
+    return KaldiCodec()._encode_checked(chunk.to(settings.device()))[0]
 
 
 def dashboard_name(function: Callable[..., Any]) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dask.base import tokenize
+from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, empty_chunk, join
@@ -18,6 +19,9 @@ from distrag.graph import settings
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan, Sizes
 from distrag.graph.selection import Picks, Rows, Selection, numbers_of
+from distrag.store import Depth
+
+MOST_PARTITIONS = 1_000_000
 
 _SAMPLES_PER_PARTITION = 1024
 
@@ -71,6 +75,7 @@ class Regroup(Plan):
         sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
         super().__init__(name, (identity, schema), schema, sizes)
         self._groups = groups
+        self.has_codes = any(piece.plan.has_codes for group in groups for piece in group)
         self.lineage = tokenize(
             repr([[(p.plan.lineage, *p[1:]) for p in group] for group in groups])
         )
@@ -196,6 +201,11 @@ def choose_divisions(
         npartitions = max(min(count, total_rows), 1)
     elif operator.index(npartitions) < 1:
         raise ValueError(f"Expected npartitions to be at least 1, got {npartitions}.")
+    if npartitions > MOST_PARTITIONS:
+        raise ValueError(
+            f"Expected at most {MOST_PARTITIONS:,} partitions, but {total_rows:,} rows of "
+            f"{format_bytes(total_bytes)} would have {npartitions:,}. Make them larger."
+        )
     steps = np.arange(npartitions + 1)
     if npartitions >= total_rows or not total_bytes:
         return steps * total_rows // npartitions
@@ -235,5 +245,8 @@ def _overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]
 
 def _join(schema: Schema, rest: Selection, *chunks: Chunk) -> Chunk:
     if not chunks:
-        return rest.of(empty_chunk(schema))
+        codes = replace(schema, dtype=np.dtype(np.uint8), dense_shape=())
+        return rest.of(
+            empty_chunk(codes if rest.as_codes and rest.depth is Depth.VALUES else schema)
+        )
     return rest.of(join([chunk.to(chunks[0].device) for chunk in chunks]))

@@ -64,6 +64,8 @@ class Selection:
     share: Share | None = None
     depth: Depth = Depth.VALUES
     row_attrs: tuple[str, ...] | None = None
+    as_codes: bool = False
+    """Whether each matrix comes as Kaldi's bytes: those that it has, if it is compressed."""
 
     @property
     def position(self) -> tuple[Any, ...]:
@@ -109,5 +111,6 @@ class Selection:
 
 
 EVERYTHING = Selection()
+AS_CODES = Selection(as_codes=True)
 VALUES_ONLY = Selection(row_attrs=())
 SHAPE_ONLY = Selection(depth=Depth.SHAPE, row_attrs=())

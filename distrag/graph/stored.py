@@ -11,13 +11,13 @@ import distributed
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, LossyCodec, empty_chunk
+from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk
 from distrag.device import resolve_device
 from distrag.graph import settings
 from distrag.graph.calls import Call, identity
 from distrag.graph.derived import InPartition, on_device
-from distrag.graph.plan import Plan, Sizes
-from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
+from distrag.graph.plan import Plan, Sizes, kaldi_codes
+from distrag.graph.selection import AS_CODES, EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
 from distrag.store import (
     ClampingWarning,
     Codec,
@@ -45,6 +45,7 @@ class Stored(Plan):
         self.lossy_codecs = [
             p.codec if isinstance(p.codec, LossyCodec) else None for p in self._parts
         ]
+        self.has_codes = any(isinstance(codec, KaldiCodec) for codec in self.lossy_codecs)
 
     def _row_items(self, index: int) -> NDArray[Any]:
         if not self._parts or not self.schema.ragged_axes:
@@ -56,10 +57,16 @@ class Stored(Plan):
         if not self._parts:
             return self._step(index, selection, selection.of, empty_chunk(self.schema.for_tasks))
         part, codec = self._parts[index], self.lossy_codecs[index]
-        decode: Callable[[Chunk], Chunk] = identity
-        if codec is not None and selection.depth is Depth.VALUES:
-            decode = functools.partial(codec._decode, frame_shape=self.schema.dense_shape)
-        return self._step(index, selection, _read, self._folder, part, selection, decode)
+        read = functools.partial(self._step, index, selection, _read, self._folder, part, selection)
+        if selection.depth is not Depth.VALUES or (selection.as_codes and part.code_splits):
+            return read()
+        if selection.as_codes:
+            return self.call(index, replace(selection, as_codes=False)).then("codes", kaldi_codes)
+        return read(
+            functools.partial(codec._decode, frame_shape=self.schema.dense_shape)
+            if codec
+            else identity
+        )
 
     def undecoded(self, index: int) -> Call:
         """Return the call that reads a whole partition as it is stored."""
@@ -69,15 +76,24 @@ class Stored(Plan):
 
 def write_calls(plan: Plan, write: Write) -> list[Call]:
     """Return a call for each partition that writes it and returns its manifest entry."""
+    add: Callable[..., Part | None] = write.add
+    selection = EVERYTHING
     wrap = on_device if isinstance(write.codec, LossyCodec) else identity
+    if keeps_codes(plan, write.codec):
+        add, selection, wrap = write.add_codes, AS_CODES, identity
     return [
         Call(
             (f"{plan.name}-write", write.id, index),
-            InPartition.of(plan, index, write.add),
-            (index, wrap(plan.call(index))),
+            InPartition.of(plan, index, add),
+            (index, wrap(plan.call(index, selection))),
         )
         for index in range(plan.npartitions)
     ]
+
+
+def keeps_codes(plan: Plan, codec: Codec) -> bool:
+    """Tell whether matrices that are compressed already can be written with no second loss."""
+    return plan.has_codes and codec == KaldiCodec()
 
 
 def warn_of_clamping(count: int, codec: Codec, where: object) -> None:

@@ -18,6 +18,7 @@ from distrag.graph import calls, settings
 from distrag.graph.calls import Call
 from distrag.graph.operands import only_attr
 from distrag.graph.plan import Plan
+from distrag.graph.progress import in_turns
 from distrag.graph.selection import Selection
 from distrag.kernels.host import read_only
 from distrag.store import Depth
@@ -52,25 +53,34 @@ class RowAttrs(Mapping[str, NDArray[Any]]):
         return f"<lazy row_attrs {self._types}>"
 
 
-def results_in_order(outputs: Sequence[Call], prefetch: int) -> Iterator[Any]:
+def results_in_order(
+    outputs: Sequence[Call], prefetch: int, *, scheduler: Any = None, device: str | None = None
+) -> Iterator[Any]:
     """Yield each call's result, while no more than `prefetch` later ones are held or under way."""
-    scheduler, device = get_scheduler(), settings.device()
+    scheduler, device = scheduler or get_scheduler(), device or settings.device()
+    if not outputs:
+        return
 
     def compute(output: Call) -> Any:
         with settings.task_device(device):
-            return calls.run([output], scheduler)[0]
+            # Dask's global callbacks are not safe for threads.
+            return calls.run([output], scheduler, callbacks=())[0]
 
     with (
         calls.own_scratch(outputs) as job,
         ThreadPoolExecutor(prefetch + 1, thread_name_prefix="distrag") as pool,
+        in_turns(outputs) as advance,
     ):
-        waiting, ahead = iter(calls.past_barriers(job)), collections.deque[Future[Any]]()
+        with settings.task_device(device):
+            waiting = iter(calls.past_barriers(job, scheduler))
+        ahead = collections.deque[Future[Any]]()
         while True:
             for output in itertools.islice(waiting, prefetch + 1 - len(ahead)):
                 ahead.append(pool.submit(compute, output))
             if not ahead:
                 return
             yield ahead.popleft().result()
+            advance()
 
 
 def as_dask_array(

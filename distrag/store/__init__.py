@@ -1,8 +1,14 @@
 """The Zarr store: its layout, its versions, and reading and writing one partition."""
 
 from distrag.store.codecs import Codec
-from distrag.store.errors import ClampingWarning, ConflictError, CorruptStoreError
+from distrag.store.errors import (
+    ClampingWarning,
+    ConflictError,
+    CorruptStoreError,
+    ExpiredVersionError,
+)
 from distrag.store.folder import Folder
+from distrag.store.history import Version
 from distrag.store.locations import folder_at
 from distrag.store.manifest import Manifest, Part
 from distrag.store.partition import (
@@ -21,9 +27,11 @@ __all__ = [
     "ConflictError",
     "CorruptStoreError",
     "Depth",
+    "ExpiredVersionError",
     "Folder",
     "Manifest",
     "Part",
+    "Version",
     "Write",
     "col_attrs_in",
     "folder_at",

@@ -9,6 +9,10 @@ class ConflictError(RuntimeError):
     """Another writer published a version first. The store holds that version, whole."""
 
 
+class ExpiredVersionError(FileNotFoundError):
+    """A vacuum has removed this version."""
+
+
 class NewerFormatError(ValueError):
     """A manifest uses something that this release does not know."""
 

@@ -48,6 +48,10 @@ class Folder(abc.ABC):
         """List a folder. A missing one is empty, and a file lists itself."""
 
     @abc.abstractmethod
+    def size(self, key: str) -> int:
+        """Return the bytes in all files under a folder."""
+
+    @abc.abstractmethod
     def read(self, key: str) -> bytes:
         """Read a file that must exist."""
 

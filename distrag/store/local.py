@@ -36,6 +36,13 @@ class LocalFolder(Folder):
         except NotADirectoryError:
             return [(self.root / key).name]
 
+    def size(self, key: str) -> int:
+        total = 0
+        for parent, _, names in os.walk(self.root / key):
+            with contextlib.suppress(FileNotFoundError):  # others may be at work here
+                total += sum(Path(parent, name).lstat().st_size for name in names)
+        return total
+
     def read(self, key: str) -> bytes:
         with self._opened(key) as file:
             return file.read()
@@ -58,7 +65,7 @@ class LocalFolder(Folder):
         with path.open("wb", buffering=0) as file:
             yield lambda offset, buffers: _transfer(os.pwritev, file.fileno(), offset, buffers)
             os.fsync(file.fileno())
-        _sync_folder(path.parent)
+        sync(path.parent)
 
     def write(self, key: str, content: bytes) -> None:
         with self.create(key, len(content)) as write_at:
@@ -69,7 +76,7 @@ class LocalFolder(Folder):
         temporary = path.with_name(TEMPORARY_PREFIX + random_id())
         self.write(str(temporary), content)
         temporary.replace(path)
-        _sync_folder(path.parent)
+        sync(path.parent)
 
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
         # Renaming a folder is atomic, and fails if the target holds anything.
@@ -83,7 +90,7 @@ class LocalFolder(Folder):
                 raise
             shutil.rmtree(staged)
             return False
-        _sync_folder(path.parent.parent)
+        sync(path.parent.parent)
         return True
 
     def remove(self, key: str) -> None:
@@ -116,10 +123,11 @@ def _make_folder(path: Path) -> None:
     if not path.is_dir():
         _make_folder(path.parent)
         path.mkdir(exist_ok=True)
-        _sync_folder(path.parent)
+        sync(path.parent)
 
 
-def _sync_folder(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -100,6 +101,7 @@ class Manifest:
     schema: Schema
     parts: tuple[Part, ...]
     col_attrs: Mapping[str, StoredArray]
+    published: datetime.datetime | None
 
     def to_json(self) -> dict[str, Any]:
         """Return the manifest's content."""
@@ -108,6 +110,7 @@ class Manifest:
             "version": self.version,
             "write": self.write,
             "mode": self.mode,
+            "published": self.published and self.published.isoformat(timespec="seconds"),
             "schema": schema_to_json(self.schema),
             "col_attrs": {name: asdict(array) for name, array in self.col_attrs.items()},
             "parts": [part.to_json() for part in self.parts],
@@ -126,7 +129,10 @@ class Manifest:
             name: _array(entry, _attr_type(entry["dtype"]), (schema.columns or 0,))
             for name, entry in content["col_attrs"].items()
         }
-        return cls(content["version"], content["write"], content["mode"], schema, parts, col_attrs)
+        time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
+        return cls(
+            content["version"], content["write"], content["mode"], schema, parts, col_attrs, time
+        )
 
 
 def schema_to_json(schema: Schema) -> dict[str, Any]:

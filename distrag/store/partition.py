@@ -6,15 +6,17 @@ import enum
 import functools
 import posixpath
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, KaldiCodec, LossyCodec, assemble
+from distrag.arrays import Chunk, KaldiCodec, LossyCodec, RaggedShape, assemble
 from distrag.arrays.col_attrs import ColAttrs
 from distrag.arrays.sparse import SparseChunk, assemble_sparse
 from distrag.device import Array, Device, to_device, to_host
+from distrag.kernels import kaldi
 from distrag.kernels.csr import Matrix
 from distrag.kernels.gather import Runs
 from distrag.store import documents
@@ -29,22 +31,34 @@ def write_partition(folder: Folder, group: str, chunk: Chunk, codec: Codec) -> P
     codes, clamped = chunk, 0
     if isinstance(codec, LossyCodec):
         codes, clamped = codec._encode_checked(chunk)
+    return replace(_write_codes(folder, group, chunk.ragged_shape, codes, codec), clamped=clamped)
 
+
+def write_kaldi_codes(folder: Folder, group: str, codes: Chunk) -> Part:
+    """Write matrices that are compressed already."""
+    *outer, code_splits = codes.ragged_shape.layers
+    layout, _ = kaldi.read_layout(codes.values, code_splits)
+    shape = RaggedShape._unchecked([*outer, layout.splits], layout.frames)
+    return _write_codes(folder, group, shape, codes, KaldiCodec())
+
+
+def _write_codes(
+    folder: Folder, group: str, shape: RaggedShape, codes: Chunk, codec: Codec
+) -> Part:
     def write(name: str, array: Array) -> StoredArray:
         return write_array(folder, f"{group}/{name}", array, zstd=codec == ZSTD)
 
     folder.write(f"{group}/{documents.METADATA}", documents.canonical(documents.group()))
-    layers, has_code_splits = chunk.ragged_shape.layers, isinstance(codec, KaldiCodec)
+    layers, has_code_splits = shape.layers, isinstance(codec, KaldiCodec)
     return Part(
-        chunk.ragged_shape.sizes,
+        shape.sizes,
         write("values", codes.values),
         tuple(write(f"row_splits_{axis}", to_host(layer)) for axis, layer in enumerate(layers, 1)),
-        _write_attrs(folder, f"{group}/row_attr", chunk.row_attrs),
+        _write_attrs(folder, f"{group}/row_attr", codes.row_attrs),
         codec,
         write("code_splits", to_host(codes.ragged_shape.layers[-1])) if has_code_splits else None,
-        clamped,
-        write("indices", chunk._indices) if isinstance(chunk, SparseChunk) else None,
-        chunk.schema.columns,
+        indices=write("indices", codes._indices) if isinstance(codes, SparseChunk) else None,
+        columns=codes.schema.columns,
     )
 
 

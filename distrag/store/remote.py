@@ -51,6 +51,10 @@ class RemoteFolder(Folder):
             return [posixpath.basename(path)]
         return list(filter(None, names))
 
+    def size(self, key: str) -> int:
+        files = _wait_for(self._store.fs._find, self._path(key), detail=True)
+        return sum(file["size"] for file in files.values())
+
     def read(self, key: str) -> bytes:
         return self._get(key).tobytes()  # type: ignore[no-any-return]
 

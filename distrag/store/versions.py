@@ -5,7 +5,7 @@ from __future__ import annotations
 from numbers import Integral
 
 from distrag.store import documents
-from distrag.store.errors import CorruptStoreError, NewerFormatError
+from distrag.store.errors import CorruptStoreError, ExpiredVersionError, NewerFormatError
 from distrag.store.folder import Folder
 from distrag.store.manifest import FORMAT_VERSION, Manifest
 
@@ -36,8 +36,8 @@ def latest_version(folder: Folder) -> int:
     return max((int(name) for name in folder.names("versions") if name.isdecimal()), default=0)
 
 
-def open_version(folder: Folder, version: int | None = None) -> Manifest:
-    """Read the manifest of a version, by default the latest."""
+def checked_latest(folder: Folder) -> int:
+    """Return the highest version number of what must be a store with a version."""
     if not folder.exists():
         raise FileNotFoundError(f"Expected a distrag store at {folder}, but nothing is there.")
     if not is_store(folder):
@@ -51,6 +51,12 @@ def open_version(folder: Folder, version: int | None = None) -> Manifest:
             f"The store {folder} has no version, since no write to it has finished. "
             "Run to_zarr again."
         )
+    return latest
+
+
+def open_version(folder: Folder, version: int | None = None) -> Manifest:
+    """Read the manifest of a version, by default the latest."""
+    latest = checked_latest(folder)
     if version is not None and not (isinstance(version, Integral) and 1 <= version <= latest):
         raise ValueError(f"Expected a version of {folder} from 1 to {latest}, got {version!r}.")
     return read_manifest(folder, latest if version is None else version)
@@ -61,7 +67,7 @@ def read_manifest(folder: Folder, version: int) -> Manifest:
     key = f"{version_node(version)}/{documents.METADATA}"
     content = documents.read_sealed(folder, version_node(version))
     if isinstance(content, dict) and content.get("expired"):
-        raise FileNotFoundError(f"Version {version} of {folder} has expired. Open a later one.")
+        raise ExpiredVersionError(f"Version {version} of {folder} has expired. Open a later one.")
     try:
         manifest = Manifest.from_json(content)
     except NewerFormatError as error:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from distrag.arrays import Chunk, LossyCodec, Schema
@@ -14,7 +15,12 @@ from distrag.store.codecs import Codec
 from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folder import TEMPORARY_PREFIX, Folder, random_id
 from distrag.store.manifest import FORMAT_VERSION, Manifest, Part, schema_to_json
-from distrag.store.partition import col_attrs_in, write_col_attrs, write_partition
+from distrag.store.partition import (
+    col_attrs_in,
+    write_col_attrs,
+    write_kaldi_codes,
+    write_partition,
+)
 from distrag.store.stored_array import StoredArray
 from distrag.store.versions import ROOT, is_store, latest_version, read_manifest, version_node
 
@@ -63,7 +69,7 @@ class Write:
             "schema": schema_to_json(schema),
             "codec": codecs.to_json(codec),
             "partitions": partitions,
-            "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "started": _now().isoformat(timespec="seconds"),
         }
         folder.replace(
             f"{write._record}/{documents.METADATA}", documents.canonical(documents.sealed(record))
@@ -75,6 +81,17 @@ class Write:
 
     def add(self, index: int, chunk: Chunk) -> Part | None:
         """Write partition `index` and leave its receipt. An empty one is left out."""
+        schema = codecs.stored_schema(self.codec, chunk.schema)
+        self.schema.require(schema, here="the collection", there=f"partition {index}")
+        return self._add(index, chunk, functools.partial(write_partition, codec=self.codec))
+
+    def add_codes(self, index: int, codes: Chunk) -> Part | None:
+        """Do the same with the bytes of Kaldi's compressed matrices."""
+        return self._add(index, codes, write_kaldi_codes)
+
+    def _add(
+        self, index: int, chunk: Chunk, write: Callable[[Folder, str, Chunk], Part]
+    ) -> Part | None:
         if not self.folder.exists(self._record):
             if self._published():
                 return None  # a task run again, after the commit
@@ -82,11 +99,9 @@ class Write:
                 f"This worker cannot see the write under way in {self.folder}. Every worker "
                 "needs the store at the same path, on a shared file system, or on a server."
             )
-        schema = codecs.stored_schema(self.codec, chunk.schema)
-        self.schema.require(schema, here="the collection", there=f"partition {index}")
         # A new group for each attempt: a retry never touches a file of the attempt before it.
         group = f"parts/{self.id}-{random_id()[:16]}"
-        part = write_partition(self.folder, group, chunk, self.codec) if len(chunk) else None
+        part = write(self.folder, group, chunk) if len(chunk) else None
         self._publish(f"{self._record}/{index}", {"part": part and part.to_json()})
         return part
 
@@ -103,7 +118,7 @@ class Write:
         while True:
             version += 1
             manifest = Manifest(
-                version, self.id, self.mode, self.schema, earlier + added, self.col_attrs
+                version, self.id, self.mode, self.schema, earlier + added, self.col_attrs, _now()
             )
             if self._publish(version_node(version), manifest.to_json()):
                 break
@@ -172,6 +187,10 @@ class Write:
     def _published(self) -> bool:
         later = range(self.base_version + 1, latest_version(self.folder) + 1)
         return any(read_manifest(self.folder, version).write == self.id for version in later)
+
+
+def _now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)
 
 
 def _claim(folder: Folder) -> None:

@@ -126,3 +126,15 @@ def test_nan_inside_the_archives_series_is_kept(real_data):
         np.testing.assert_array_equal(row, padded[: len(row)])
         assert np.isnan(padded[len(row) :]).all()
         assert not np.isnan(row[-1])
+
+
+@pytest.mark.parametrize(("name", "frame"), [("x.csv", ()), ("x.tsv", ()), ("x.ts", (2,))])
+def test_what_is_written_reads_back(name, frame):
+    rows = [np.full((n, *frame), 1 / 3, "float32") for n in (2, 0, 1)]
+    r = dr.Ragged.from_rows(rows, row_attrs={"label": ["-1", "é", "B"]})
+    dr.write_ucr(dr.from_ragged(r, npartitions=2), name)
+    for label in ("=cmd", "a,b"):
+        with pytest.raises(ValueError, match=label):
+            dr.write_ucr(r.with_row_attrs(label=[label] * 3), name)
+    assert (back := dr.read_ucr(name).compute()).equals(r)
+    assert back.row_attrs["label"].tolist() == ["-1", "é", "B"]

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from distrag.formats.files import Location
 from distrag.formats.lines import TextFile
 
 _SPECIFIER = re.compile(r"(?:\w+,)*(ark|scp)(?:,\w+)*:")
@@ -36,7 +37,7 @@ class Entry(NamedTuple):
         return array[self.ranges]
 
 
-def files_named(given: str | os.PathLike[str]) -> Iterator[tuple[TextFile, bool]]:
+def files_named(given: Location) -> Iterator[tuple[TextFile, bool]]:
     """Yield each file that a path, a glob or a specifier names, and whether it is an scp."""
     prefix = _SPECIFIER.match(text := os.fspath(given))
     require_plain(text := text[prefix.end() :].strip() if prefix else text)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from distrag.arrays import CSR, Chunk, Dense, KaldiCodec, Ragged, Schema, empty_chunk
+from distrag.arrays import CSR, Chunk, Dense, KaldiCodec, Ragged, Schema, empty_chunk, join
 from distrag.arrays.indices import at_least, one_of
 from distrag.arrays.schema import TEXT
+from distrag.formats.files import Location
 from distrag.formats.kaldi.locations import Entry, entries_in, files_named
 from distrag.formats.kaldi.records import (
     INTEGERS,
@@ -26,15 +27,15 @@ from distrag.formats.kaldi.records import (
     Record,
 )
 from distrag.formats.lines import TextFile
-from distrag.graph.calls import Call, Fusion
+from distrag.graph import settings
+from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.collection import collection_of
-from distrag.graph.plan import Opaque, Plan, Sizes
+from distrag.graph.derived import InPartition
+from distrag.graph.plan import Opaque, Plan, Sizes, kaldi_codes
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.selection import Selection, numbers_of
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Depth
-
-Location = str | os.PathLike[str]
 
 _SAMPLED_ENTRIES = 16
 
@@ -79,13 +80,13 @@ def read_kaldi(
     cutting = {"npartitions": npartitions, "partition_size": partition_size}
     cuts = choose_divisions(np.arange(len(rows)), offsets, **cutting)  # type: ignore[arg-type]
     groups = [scan.entries[start:stop] for start, stop in itertools.pairwise(cuts)]
-    identity = files, sorted({repr(entry.file) for entry in scan.entries}), reader, cuts
+    source = files, sorted({repr(entry.file) for entry in scan.entries}), reader, cuts
     if reader.schema.columns is None:
         sizes = Sizes(np.diff(cuts), np.diff(items[cuts]), is_guess=any(s for _, s in files))
-        return collection_of(_Records(identity, reader, groups, sizes))
+        return collection_of(_Records(source, reader, groups, sizes, scan.may_be_compressed))
     sizes, recipes = Sizes(np.diff(rows[cuts]), np.diff(items[cuts])), [(reader, g) for g in groups]
     return collection_of(
-        Opaque("read-kaldi", identity, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
+        Opaque("read-kaldi", source, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
     )
 
 
@@ -94,6 +95,7 @@ class _Scan:
 
     def __init__(self, kind: str | None) -> None:
         self.kind, self._width, self._is_double = kind, 0, False
+        self.may_be_compressed = False
         self.entries: list[Entry] = []
         self.rows: list[int] = []
         self.items: list[int] = []
@@ -110,6 +112,7 @@ class _Scan:
         if rest := len(entries) + before - len(self.items):
             self.items += [int(np.mean(self.items[before:])) + 1] * rest
             self.rows += [1] * rest
+            self.may_be_compressed |= self.kind == MATRIX
         self.entries += entries
 
     def reader(self, dtype: DTypeLike | None, columns: int | None) -> _Reader:
@@ -147,8 +150,9 @@ class _Scan:
             choices = " or ".join(map(repr, kinds))
             raise ValueError(f"the bytes do not tell what this is. Pass kind={choices}.")
         self.kind = self.kind or kinds[0]
-        shape, data, is_double = archive.read(self.kind, with_data=False)
+        shape, data, is_double = record = archive.read(self.kind, with_data=False)
         self._is_double |= is_double
+        self.may_be_compressed |= record.is_compressed
         if self.kind in (POSTERIOR, SPARSE):
             if entry.ranges:
                 raise ValueError("expected no range for a sparse object.")
@@ -169,9 +173,9 @@ class _Reader:
     schema: Schema
     may_round: bool
 
-    def __call__(self, entries: Sequence[Entry]) -> Chunk:
+    def __call__(self, entries: Sequence[Entry], as_codes: bool = False) -> Chunk:
         if not entries:
-            return empty_chunk(self.schema)
+            return (kaldi_codes if as_codes else identity)(empty_chunk(self.schema))
         rows = []
         for file, own in itertools.groupby(entries, attrgetter("file")):
             with Archive.opened(file) as archive:
@@ -180,24 +184,47 @@ class _Reader:
                     rows.append(self._converted(archive.read(self.kind), entry))
         keys = np.array([entry.key for entry in entries])
         if self.schema.columns is None:
-            return Ragged.from_rows(rows, row_attrs={"key": keys})
+            return self._ragged(rows, {"key": keys}, as_codes)
         values, ids, lengths = map(np.concatenate, zip(*rows, strict=True))
         attrs = {"key": keys.repeat([len(row[2]) for row in rows])}
         shape = len(lengths), self.schema.columns
         return CSR(values, ids, lengths_to_splits(lengths), shape=shape, row_attrs=attrs)
 
+    def _ragged(self, rows: list[Any], attrs: dict[str, Any], as_codes: bool) -> Chunk:
+        """Join arrays and compressed matrices, converting those of one sort all at once."""
+        is_coded = np.array([isinstance(row, bytes) for row in rows])
+        nothing = empty_chunk(self.schema).values
+        plain: Chunk = Ragged.from_rows(
+            [nothing if isinstance(row, bytes) else row for row in rows], row_attrs=attrs
+        )
+        if not is_coded.any():
+            return kaldi_codes(plain) if as_codes else plain
+        coded: Chunk = Ragged.from_rows(
+            [np.frombuffer(row, np.uint8) for row in rows if isinstance(row, bytes)]
+        )
+        if not as_codes:
+            coded = KaldiCodec()._decode(coded.to(settings.device()), self.schema.dense_shape)
+            coded = coded._like(coded.values.astype(self.schema.dtype, copy=False))
+        if is_coded.all():
+            return coded._labelled(attrs)
+        plain = (kaldi_codes(plain) if as_codes else plain)._labelled({}).to(coded.device)
+        order = np.where(is_coded, len(rows) + np.cumsum(is_coded) - 1, np.arange(len(rows)))
+        return join([plain, coded])._take_rows(order)._labelled(attrs)
+
     def _converted(self, record: Record, entry: Entry) -> Any:
-        _, data, is_double = record
+        shape, data, is_double = record
         if is_double and self.schema.dtype != np.float64 and not self.may_round:
             raise ValueError("expected floats, like the first objects, got doubles. Pass dtype=.")
         if self.schema.columns is not None:
             return self._rounded(data[0]), *data[1:]
-        array = entry.cut(KaldiCodec().decode(data) if isinstance(data, bytes) else data)
-        if len(array) and array.shape[1:] != (frame := self.schema.dense_shape):
-            raise ValueError(
-                f"expected {frame[0]} columns, like the first matrix, got {array.shape[1]}."
-            )
-        return self._rounded(array).reshape(len(array), *self.schema.dense_shape)
+        if entry.ranges:
+            data = entry.cut(KaldiCodec().decode(data) if record.is_compressed else data)
+            shape = data.shape
+        if shape[0] and shape[1:] != (frame := self.schema.dense_shape):
+            raise ValueError(f"expected {frame[0]} columns, like the first matrix, got {shape[1]}.")
+        if isinstance(data, bytes):
+            return data
+        return self._rounded(data).reshape(len(data), *self.schema.dense_shape)
 
     def _rounded(self, values: NDArray[Any]) -> NDArray[Any]:
         try:
@@ -211,10 +238,15 @@ class _Records(Plan):
     """A row for each entry. Only those that are selected are read, and none for their keys."""
 
     def __init__(
-        self, identity: object, reader: _Reader, groups: list[list[Entry]], sizes: Sizes
+        self,
+        source: object,
+        reader: _Reader,
+        groups: list[list[Entry]],
+        sizes: Sizes,
+        has_codes: bool,
     ) -> None:
-        super().__init__("read-kaldi", identity, reader.schema, sizes)
-        self._reader, self._groups = reader, groups
+        super().__init__("read-kaldi", source, reader.schema, sizes)
+        self._reader, self._groups, self.has_codes = reader, groups, has_codes
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         entries, rest = self._groups[index], replace(selection, rows=None)
@@ -225,7 +257,8 @@ class _Records(Plan):
             return self._step(
                 index, selection, rest.of, Dense(np.empty(len(entries)), row_attrs=keys)
             )
-        key = (self.name, self.token, index, "parsed", repr(selection.rows))
-        return self._step(
-            index, selection, rest.of, Call(key, self._reader, (entries,), Fusion.UNLESS_SHARED)
-        )
+        as_codes = selection.as_codes and selection.depth is Depth.VALUES
+        key = (self.name, self.token, index, "parsed", repr(selection.rows), as_codes)
+        read = InPartition.of(self, index, self._reader, replace(selection, share=None))
+        parsed = Call(key, read, (entries, as_codes), Fusion.UNLESS_SHARED)
+        return self._step(index, selection, rest.of, parsed)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import gzip
 import io
 import re
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.formats.lines import TextFile
+from distrag.formats.files import GZIP_ERRORS, File, is_gzipped
 
 SparseRow = tuple[NDArray[Any], NDArray[Any]]  # Ids and weights.
 
@@ -42,6 +40,11 @@ class Record(NamedTuple):
     data: Any = None
     is_double: bool = False
 
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the data is a compressed matrix's bytes."""
+        return isinstance(self.data, bytes)
+
 
 class Archive:
     """An open file. It raises ValueError for what is malformed, before it allocates for it."""
@@ -53,16 +56,13 @@ class Archive:
 
     @classmethod
     @contextlib.contextmanager
-    def opened(cls, file: TextFile) -> Iterator[Archive]:
+    def opened(cls, file: File) -> Iterator[Archive]:
         """Open a file, plain or gzipped. An error in the block names it, the key and the offset."""
-        file.require_unchanged()
-        is_packed = file.path.suffix.lower() == ".gz"
-        opened = io.BufferedReader(gzip.open(file.path)) if is_packed else file.path.open("rb")  # noqa: SIM115
-        with opened as stream:
-            archive = cls(stream, None if is_packed else file.size)
+        with file.open() as stream:
+            archive = cls(stream, None if is_gzipped(file.path) else file.size)
             try:
                 yield archive
-            except (EOFError, OverflowError, ValueError, gzip.BadGzipFile, zlib.error) as error:
+            except (OverflowError, ValueError, *GZIP_ERRORS) as error:
                 key = f"key {archive.key!r}, " * bool(archive.key)
                 raise ValueError(f"{file.path}, {key}offset {archive.start}: {error}") from None
 
@@ -244,7 +244,7 @@ class Archive:
         # How much a gzipped file has left is known only by reading it.
         pieces, missing = [], count
         while 0 < missing <= left and (piece := self._stream.read(min(missing, _LONGEST_READ))):
-            pieces.append(piece * is_wanted)
+            pieces.append(piece if is_wanted else b"")
             missing -= len(piece)
         if missing:
             raise ValueError(

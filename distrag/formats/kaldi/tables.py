@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import dask
@@ -11,12 +10,13 @@ import numpy as np
 
 from distrag.arrays.indices import first_true
 from distrag.arrays.keys import find_keys
+from distrag.formats.files import Location
 from distrag.formats.lines import TextFile
 
 _MOST_SECONDS_PAST_THE_END = 0.5  # as in Kaldi's extract-segments
 
 
-def with_tables(rows: Any, /, **tables: str | os.PathLike[str]) -> Any:
+def with_tables(rows: Any, /, **tables: Location) -> Any:
     """Add an attribute from each table, as in ``with_tables(x, speaker="utt2spk")``.
 
     A line is a key, a space and the text of its value. Every row's key must be there, once.
@@ -31,9 +31,7 @@ def with_tables(rows: Any, /, **tables: str | os.PathLike[str]) -> Any:
     return rows.with_row_attrs(**attrs)
 
 
-def cut_segments(
-    recordings: Any, path: str | os.PathLike[str], *, frame_shift: float = 0.01
-) -> Any:
+def cut_segments(recordings: Any, path: Location, *, frame_shift: float = 0.01) -> Any:
     """Return a row for each line of ``segments``: an utterance, its recording, its start and end.
 
     Times are seconds, rounded to frames, and an end of -1 is the recording's. The result has the

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import gzip
 import itertools
 import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, KaldiCodec, Ragged
+from distrag.formats.files import Location, is_gzipped, local_path, writing
 from distrag.formats.kaldi.locations import require_plain
 from distrag.formats.kaldi.records import (
     BINARY,
@@ -27,16 +27,18 @@ from distrag.formats.kaldi.records import (
     SPARSE,
     VECTOR,
 )
-from distrag.graph import CSRCollection, RaggedCollection
-from distrag.store.folder import TEMPORARY_PREFIX, random_id
+from distrag.formats.parts import parts_of
+from distrag.graph import CSRCollection, RaggedCollection, views
+from distrag.graph.selection import AS_CODES
+from distrag.graph.stored import keeps_codes
 
 _KEY = re.compile(r"[^\s\x00-\x1f\x7f]{1,250}")
 
 
 def write_kaldi(
     rows: Any,
-    ark: str | os.PathLike[str],
-    scp: str | os.PathLike[str] | None = None,
+    ark: Location,
+    scp: Location | None = None,
     *,
     compression: int | None = None,
     text: bool = False,
@@ -55,7 +57,8 @@ def write_kaldi(
         Paths. An ark that ends in ``.gz`` is gzipped, and has no scp. The scp holds the ark's
         absolute path.
     compression
-        One of Kaldi's methods, 1 to 7, for binary matrices.
+        One of Kaldi's methods, 1 to 7, for binary matrices. Under 1, those that come compressed
+        from an archive or a store keep their bytes.
     text
         Whether to write text, with all the digits that it takes to read each value back.
     kind
@@ -65,15 +68,15 @@ def write_kaldi(
     codec = None if compression is None else KaldiCodec(compression)
     if codec and (text or kind != MATRIX):
         raise ValueError("Expected binary matrices for compression.")
-    is_packed = target.suffix.lower() == ".gz"
-    if scp is not None and (is_packed or _path_of(scp) == target):
+    if scp is not None and (is_gzipped(target) or _path_of(scp).resolve() == target.resolve()):
         raise ValueError("Expected an scp to point into another file, which is not gzipped.")
-    parts = rows.iter_partitions() if rows._is_lazy else [rows.to("cpu")]
-    records = _sparse(parts, kind, text) if rows._is_sparse else _arrays(parts, codec, text)
+    if codec:
+        records = _compressed(rows, codec)
+    else:
+        records = (_sparse if rows._is_sparse else _arrays)(parts_of(rows), kind, text)
     with contextlib.ExitStack() as stack:
-        script = None if scp is None else stack.enter_context(_replacing(_path_of(scp)))
-        file = stack.enter_context(_replacing(target))
-        file = stack.enter_context(gzip.GzipFile(target.name, "wb", 6, file)) if is_packed else file
+        script = None if scp is None else stack.enter_context(writing(_path_of(scp)))
+        file = stack.enter_context(writing(target))
         for key, pieces in records:
             if not _KEY.fullmatch(key := str(key)):
                 raise ValueError(
@@ -102,34 +105,30 @@ def _kind_of(rows: Any, kind: str | None) -> str:
     return kind or kinds[0]
 
 
-def _path_of(given: str | os.PathLike[str]) -> Path:
+def _path_of(given: Location) -> Path:
     require_plain(text := re.sub("^(ark|scp):", "", os.fspath(given)))
-    return Path(text).expanduser().absolute()
+    return local_path(text)
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Any]:
-    temporary = path.with_name(TEMPORARY_PREFIX + random_id())
-    try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _arrays(
-    parts: Iterable[Ragged], codec: KaldiCodec | None, text: bool
-) -> Iterator[tuple[Any, list[Any]]]:
+def _arrays(parts: Iterable[Ragged], kind: str, text: bool) -> Iterator[tuple[Any, list[Any]]]:
     for part in parts:
-        values = _as_kaldis(part.values, may_be_integers=part.ndim == 2)
-        codes = codec.encode(part) if codec else itertools.repeat(None)
-        for key, row, own in zip(part.row_attrs["key"], part._like(values), codes, strict=False):  # type: ignore[call-overload]
+        rows: Any = part._like(_as_kaldis(part.values, may_be_integers=kind == INTEGERS))
+        for key, row in zip(part.row_attrs["key"], rows, strict=True):
+            yield key, [_text(row)] if text else _binary(row)
+
+
+def _compressed(rows: Any, codec: KaldiCodec) -> Iterator[tuple[Any, list[Any]]]:
+    if rows._is_lazy and keeps_codes(rows._plan, codec):
+        calls = rows._plan.each("host", methodcaller("to", "cpu"), AS_CODES)
+        parts = views.results_in_order(calls, prefetch=2)
+    else:
+        parts = parts_of(codec.encode(rows))
+    nothing = np.empty((0, 0), np.float32)
+    empty_codes = codec.encode(nothing).tobytes()
+    for part in parts:
+        for key, codes in zip(part.row_attrs["key"], part, strict=True):
             # Kaldi cannot read past an empty matrix that it has compressed.
-            is_coded = codec is not None and row.size > 0
-            yield key, [BINARY, own] if is_coded else [_text(row)] if text else _binary(row)
+            yield key, _binary(nothing) if codes.data == empty_codes else [BINARY, codes]
 
 
 def _as_kaldis(values: NDArray[Any], may_be_integers: bool) -> NDArray[Any]:

@@ -1,0 +1,88 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+import dask
+from distributed import Client
+
+import distrag as dr
+from distrag.cli import convert, knn, stores
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}. See {self.prog} --help.\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        with _running_as(options):
+            options.run(options)
+            sys.stdout.flush()
+    except BrokenPipeError:  # as under `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if options.traceback:
+            raise
+        message = error.args[0] if isinstance(error, KeyError) else str(error) or repr(error)
+        words = " ".join([str(message), *getattr(error, "__notes__", ())]).split()
+        print("distrag: error:", *map(stores.printable, words), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = _Parser(add_help=False)
+    add = shared.add_argument_group("running").add_argument
+    add(
+        "--scheduler",
+        help="a Dask scheduler's address or file, or 'local' to start workers here; the default is "
+        "this process's threads",
+    )
+    add("--device", choices=("auto", "cuda", "cpu"), help="the default is any GPU")
+    add("--partition-size", metavar="SIZE", help="such as 64MB")
+    add(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        help="a bar on long work; the default is to show it on a terminal",
+    )
+    add("--traceback", action="store_true", help="show where an error came from")
+
+    parser = _Parser(prog="distrag", description=dr.__doc__)
+    parser.add_argument("--version", action="version", version=f"distrag {dr.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for run, add_options in {**convert.COMMANDS, **knn.COMMANDS, **stores.COMMANDS}.items():
+        about = {"help": run.__doc__, "description": run.__doc__}
+        add_options(command := commands.add_parser(run.__name__, parents=[shared], **about))  # type: ignore[arg-type]
+        command.set_defaults(run=run)
+    return parser
+
+
+@contextlib.contextmanager
+def _running_as(options: argparse.Namespace) -> Iterator[None]:
+    given = {"distrag.device": options.device, "distrag.partition-size": options.partition_size}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(dask.config.set({k: v for k, v in given.items() if v is not None}))
+        if options.scheduler == "local":
+            stack.enter_context(dr.local_cluster())
+        elif options.scheduler:
+            kind = "scheduler_file" if options.scheduler.endswith(".json") else "address"
+            if kind == "scheduler_file":
+                os.stat(options.scheduler)  # noqa: PTH116, or else Dask waits for it for ever
+            stack.enter_context(Client(**{kind: options.scheduler}))
+        if options.progress is None:
+            options.progress = sys.stderr.isatty()
+        yield

@@ -1,0 +1,112 @@
+"""From any format to any other."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+import distrag as dr
+from distrag.cli import sources
+from distrag.store import Codec
+
+_CODEC = re.compile(r"none|zstd|kaldi(:[1-7])?|u?int(8|16)(:[\d.e+-]+)?")
+# The options that each format takes.
+_OWN_OPTIONS = {"store": ("codec",), "kaldi": ("codec", "scp", "text")}
+
+
+def convert(options: argparse.Namespace) -> None:
+    """Copy files or stores into a store, or into a file."""
+    target = options.target
+    kind = options.to or sources.format_by_name(target) or ("" if Path(target).suffix else "store")
+    if not kind:
+        raise ValueError(f"Cannot tell the format of {target} by its name. Give it with --to.")
+    for key in {key for keys in _OWN_OPTIONS.values() for key in keys}:
+        if getattr(options, key) and key not in _OWN_OPTIONS.get(kind, ()):
+            raise ValueError(f"--{key} does not apply to {target}.")
+    if kind != "store":
+        _check_files(kind, options)
+    with sources.with_progress(options):
+        rows = _labelled(sources.opened(options.sources, options), options)
+        if kind == "store":
+            rows = rows.to_zarr(target, mode=options.mode, codec=_codec(options.codec, rows))
+        elif kind == "kaldi":
+            method = getattr(_codec(options.codec, rows), "method", None)
+            own = options.kind if options.kind == "sparse" else None
+            dr.write_kaldi(
+                rows, target, options.scp, compression=method, text=options.text, kind=own
+            )
+        elif kind == "parquet":
+            dr.write_parquet(rows, target)
+        else:
+            getattr(dr, f"write_{kind}")(rows, target)
+    print(f"{target} has {len(rows):,} rows")
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources", nargs="+", metavar="source", help="their rows are joined in turn"
+    )
+    parser.add_argument("target")
+    sources.add_options(parser)
+    add = parser.add_argument_group("Kaldi's tables").add_argument
+    add("--segments", metavar="FILE", help="cut recordings into utterances")
+    add("--frame-shift", type=float, default=0.01, metavar="SECONDS", help="(default: 0.01)")
+    add("--table", action="append", default=[], metavar="NAME=FILE", help="such as speaker=utt2spk")
+    add = parser.add_argument_group("writing").add_argument
+    add("--to", choices=sources.FORMATS, help="the default goes by the name; .zarr is a store")
+    add(
+        "--mode", choices=("w-", "w", "a"), default="w-", help="create (default), replace or append"
+    )
+    add(
+        "--codec",
+        type=_checked_codec,
+        help="zstd; kaldi or kaldi:METHOD; or int8, uint8, int16 or uint16, whose range is the "
+        "data's unless it follows, as in int8:2.5",
+    )
+    add("--scp", metavar="FILE", help="write a script file beside an ark")
+    add("--text", action="store_true", help="write an ark as text")
+
+
+def _checked_codec(text: str) -> str | None:
+    if not _CODEC.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"expected such as zstd, kaldi or int8:2.5, got {text!r}")
+    return None if text == "none" else text
+
+
+def _codec(text: str | None, rows: Any) -> Codec:
+    if text is None:
+        return None
+    match text.partition(":"):
+        case "zstd", _, _:
+            return "zstd"
+        case "kaldi", _, method:
+            return dr.KaldiCodec(int(method or 1))
+        case dtype, _, bound:
+            return dr.FixedRange(dtype, float(bound)) if bound else dr.FixedRange.fit(rows, dtype)
+
+
+def _check_files(kind: str, options: argparse.Namespace) -> None:
+    if options.mode == "a":
+        raise ValueError("Only a store can be appended to.")
+    if kind == "kaldi" and not (options.codec or "kaldi").startswith("kaldi"):
+        raise ValueError(f"An ark takes only --codec kaldi, not {options.codec}.")
+    for name in filter(None, (options.target, options.scp)):
+        if options.mode == "w-" and Path(re.sub("^(ark|scp):", "", name)).expanduser().exists():
+            raise FileExistsError(f"{name} exists already. Pass --mode w to replace it.")
+
+
+def _labelled(collections: list[Any], options: argparse.Namespace) -> Any:
+    rows = dr.concatenate(collections) if len(collections) > 1 else collections[0]
+    if options.segments:
+        rows = dr.cut_segments(rows, options.segments, frame_shift=options.frame_shift)
+    for table in options.table:
+        name, _, path = table.partition("=")
+        if not (name and path):
+            raise ValueError(f"Expected NAME=FILE after --table, got {table!r}.")
+        rows = dr.with_tables(rows, **{name: path})
+    return rows
+
+
+COMMANDS = {convert: _add_options}

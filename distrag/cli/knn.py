@@ -1,0 +1,100 @@
+"""Nearest neighbours under DTW, as CSV."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import dask
+import numpy as np
+from numpy.typing import NDArray
+
+import distrag as dr
+from distrag.cli import sources
+from distrag.formats.files import writing
+from distrag.formats.spreadsheets import write_csv
+
+
+def knn(options: argparse.Namespace) -> None:
+    """Write each query's nearest rows under DTW as CSV, and report any labels' error rate."""
+    with _output(options) as file:
+        with sources.with_progress(options):
+            sides = sources.opened([options.queries, options.corpus], options)
+            queries, corpus = (_prepared(side, options) for side in sides)
+            wanted = ("k", "metric", "window", "root", "normalize", "exclude_self", "exclude_same")
+            found = dr.dtw.knn(queries, corpus, **{key: getattr(options, key) for key in wanted})
+            distances, indices = dask.compute(*found)
+            label = options.label or "label"
+            numbers, ranks = np.indices(indices.shape).reshape(2, -1)
+            columns = {
+                **_columns("query", queries, numbers, label),
+                "rank": ranks + 1,
+                **_columns("neighbour", corpus, indices.ravel(), label),
+                "distance": distances.ravel(),
+            }
+        write_csv(columns, file)
+    if label in queries.row_attrs and label in corpus.row_attrs and len(indices):
+        own, nearest = (
+            columns[f"{side}_{label}"][:: options.k].astype(str) for side in ("query", "neighbour")
+        )
+        is_lost = ~np.isfinite(distances[:, 0])
+        wrong = np.sum((own != nearest) | is_lost)
+        lost = f", {is_lost.sum():,} of them for want of a finite distance" * int(is_lost.any())
+        print(f"{wrong:,} of {len(own):,} wrong ({wrong / len(own):.2%}){lost}", file=sys.stderr)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("queries", help="a store or a file")
+    add("corpus")
+    add("-k", type=int, default=1, help="neighbours for each query (default: 1)")
+    add("-o", "--output", metavar="FILE", help="the default is standard output")
+    add("--mode", choices=("w-", "w"), default="w-", help="create (default) or replace that file")
+    add("--label", metavar="NAME", help="the attribute that holds the classes (default: label)")
+    add("--metric", default="sqeuclidean", help="or euclidean, cityblock or cosine")
+    add("--window", type=_window, help="a radius in frames, as 10, or a fraction, as 0.1")
+    add("--standardize", action="store_true", help="give each row's channels mean 0, variance 1")
+    add("--root", action="store_true", help="take each distance's square root")
+    add("--normalize", action="store_true", help="divide it by the two lengths together")
+    add("--exclude-self", action="store_true", help="keep query i from row i")
+    add("--exclude-same", metavar="NAME", help="keep it from rows that share this attribute")
+    sources.add_options(parser)
+
+
+def _window(text: str) -> float:
+    return int(text) if text.isdecimal() else float(text)
+
+
+def _prepared(rows: Any, options: argparse.Namespace) -> Any:
+    if options.label:
+        rows._require_attr(options.label)
+    if not isinstance(rows, dr.RaggedCollection):
+        raise TypeError(f"Expected ragged rows, got {rows!r}.")
+    return rows.standardize() if options.standardize else rows
+
+
+def _columns(side: str, rows: Any, numbers: NDArray[np.int64], label: str) -> dict[str, Any]:
+    """Return row numbers, with their keys and labels. Those of row -1 are blank."""
+    names = [name for name in dict.fromkeys(("key", label)) if name in rows.row_attrs]
+    attrs = {f"{side}_{name}": np.append(rows.row_attrs[name].astype(str), "") for name in names}
+    return {side: numbers} | {name: attr[numbers] for name, attr in attrs.items()}
+
+
+@contextlib.contextmanager
+def _output(options: argparse.Namespace) -> Iterator[TextIO]:
+    if options.output in (None, "-"):
+        yield sys.stdout
+        return
+    if options.mode == "w-" and Path(options.output).expanduser().exists():
+        raise FileExistsError(f"{options.output} exists already. Pass --mode w to replace it.")
+    # The mark tells Excel that the file is UTF-8.
+    with writing(options.output) as file, io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+        yield text
+
+
+COMMANDS = {knn: _add_options}

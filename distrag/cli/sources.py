@@ -1,0 +1,112 @@
+"""Telling a file's format by its name, and opening it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+from pathlib import Path
+from typing import Any
+
+import distrag as dr
+from distrag.store import folder_at
+from distrag.store.versions import is_store
+
+_ENDINGS = {
+    "kaldi": (".ark", ".ark.gz", ".scp"),
+    "parquet": (".parquet", ".pq"),
+    "anndata": (".h5ad", ".zarr.zip"),
+    "mtx": (".mtx", ".mtx.gz"),
+    "npz": (".npz",),
+    "ucr": (".tsv", ".txt", ".csv", ".ts"),
+    "store": (".zarr",),
+}
+FORMATS = tuple(_ENDINGS)
+
+# The options that each reader takes.
+_READERS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "kaldi": (dr.read_kaldi, ("kind", "dtype")),
+    "parquet": (dr.read_parquet, ("column",)),
+    "anndata": (dr.read_anndata, ("layer", "raw")),
+    "mtx": (dr.read_mtx, ("transpose",)),
+    "npz": (dr.read_npz, ()),
+    "ucr": (dr.read_ucr, ("dtype",)),
+    "store": (dr.from_zarr, ("version",)),
+}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add those that say how to read."""
+    add = parser.add_argument_group("reading").add_argument
+    add("--from", dest="format", choices=FORMATS, help="the default goes by the name")
+    add("--version", type=int, help="of a store; the default is the latest")
+    add("--column", help="the Parquet column that holds the values (default: values)")
+    add("--kind", help="of Kaldi's objects: matrix, vector, integers, posterior or sparse")
+    add("--layer", help="of AnnData, in the place of X")
+    add("--raw", action="store_true", default=None, help="read AnnData's raw.X")
+    add(
+        "--transpose", action="store_true", default=None, help="make a sparse matrix's columns rows"
+    )
+    add("--dtype", help="convert the values, as to float32")
+
+
+def format_by_name(name: str) -> str | None:
+    """Return the format that a name's ending, or Kaldi's prefix, stands for."""
+    if re.match(r"(\w+,)*(ark|scp)(,\w+)*:", name):
+        return "kaldi"
+    return next(
+        (f for f, ends in _ENDINGS.items() if name.lower().rstrip("/").endswith(ends)), None
+    )
+
+
+def format_of(name: str, options: argparse.Namespace) -> str:
+    """Return the format of something to read."""
+    if options.format:
+        return str(options.format)
+    named, path = format_by_name(name), Path(name)
+    if named not in (None, "store"):
+        return str(named)
+    if is_store(folder_at(name)):
+        return "store"
+    if (path / "obs").is_dir():
+        return "anndata"
+    if any(path.rglob("*.parquet")):
+        return "parquet"
+    if named or "://" in name:
+        return "store"
+    path.stat()
+    raise ValueError(f"Cannot tell the format of {name} by its name. Give it with --from.")
+
+
+def opened(names: list[str], options: argparse.Namespace) -> list[Any]:
+    """Return a collection for each name. Each option must suit one of them."""
+    readers = [_READERS[format_of(name, options)] for name in names]
+    given = {
+        key: value
+        for _, keys in _READERS.values()
+        for key in keys
+        if (value := getattr(options, key)) is not None
+    }
+    known = {"dtype", "transpose"}.union(*(keys for _, keys in readers))
+    for key in given.keys() - known:
+        raise ValueError(f"--{key} does not apply to {' or '.join(names)}.")
+    given.setdefault("column", "values")
+    collections = []
+    for name, (read, keys) in zip(names, readers, strict=True):
+        own = {key: given[key] for key in keys if key in given}
+        if own.get("dtype") not in ("float32", "float64") or options.kind == "integers":
+            own.pop("dtype", None)
+        rows = read(name, **own)
+        if options.transpose and "transpose" not in own:
+            if not isinstance(rows, dr.CSRCollection):
+                raise ValueError(f"--transpose is for sparse matrices, and {name} is not one.")
+            rows = rows.T
+        collections.append(
+            rows if rows.dtype == (options.dtype or rows.dtype) else rows.astype(options.dtype)
+        )
+    return collections
+
+
+def with_progress(options: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
+    """Show a bar if one is wanted. Nothing else may be printed inside the block."""
+    return dr.progress(options.command) if options.progress else contextlib.nullcontext()

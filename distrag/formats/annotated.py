@@ -1,0 +1,229 @@
+"""AnnData, as ``.h5ad``, ``.zarr`` or ``.zarr.zip``."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import CSR, Schema, empty_chunk
+from distrag.arrays.shape import checked_splits
+from distrag.arrays.sparse import checked_sparse_dtype
+from distrag.arrays.steps.sparse.making import checked_shape
+from distrag.formats.arrow import attr_of
+from distrag.formats.files import File, Location, naming, replacing, required
+from distrag.formats.parts import parts_of, require_sparse
+from distrag.graph import CSRCollection
+from distrag.graph.calls import Fusion
+from distrag.graph.plan import Opaque, Sizes
+from distrag.graph.regroup import choose_divisions
+from distrag.kernels.csr import index_type
+
+_ENTRIES_IN_A_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A matrix in a file. In a folder, its own folder shows whether it has been written again."""
+
+    path: Path
+    key: str
+    witness: File
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        """Yield the root. An error in the block names the file."""
+        self.witness.require_unchanged()
+        with naming(self.path), contextlib.ExitStack() as stack:
+            if not self.path.is_dir() and self.path.suffix.lower() != ".zip":
+                yield stack.enter_context(required("h5py").File(self.path, "r"))
+                return
+            import zarr  # slow to import
+
+            kind: Any = zarr.storage.LocalStore if self.path.is_dir() else zarr.storage.ZipStore
+            store = stack.enter_context(kind(self.path, read_only=True))
+            # Consolidated metadata would have to be understood whole, `uns` and all.
+            yield zarr.open_group(store, mode="r", use_consolidated=False)
+
+
+def read_anndata(
+    path: Location,
+    *,
+    layer: str | None = None,
+    raw: bool = False,
+    row_attrs: Iterable[str] | None = None,
+    col_attrs: Iterable[str] | None = None,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+) -> CSRCollection:
+    """Read ``X`` as cells by genes. This call reads ``obs``, ``var`` and any ``indptr``.
+
+    A dense matrix loses its zeros. One stored as CSC comes as a lazy transpose.
+
+    Parameters
+    ----------
+    path
+        An ``.h5ad`` file, a Zarr folder, or such a folder's content zipped.
+    layer, raw
+        Read one of ``layers``, or ``raw.X``, in the place of ``X``.
+    row_attrs, col_attrs
+        The columns of ``obs`` and ``var`` to keep; by default, all. Their indices are always kept,
+        as ``obs_names`` and ``var_names``.
+    npartitions, partition_size
+        How to cut the matrix as it is stored.
+    """
+    if raw and layer is not None:
+        raise ValueError(f"Expected no layer with raw=True, got {layer!r}.")
+    key, file = "raw/X" if raw else "X" if layer is None else f"layers/{layer}", File.at(path)
+    source = _Source(file.path, key, File.at(own) if (own := file.path / key).exists() else file)
+    with source.opened() as root:
+        node = _matrix_in(root, key)
+        encoding = node.attrs["encoding-type"]
+        is_dense, is_turned = encoding == "array", encoding == "csc_matrix"
+        shape = checked_shape(node.shape if is_dense else node.attrs["shape"])
+        obs = _attrs_in(root, "obs", row_attrs, shape[0])
+        var = _attrs_in(root, "raw/var" if raw else "var", col_attrs, shape[1])
+        height, width = shape[::-1] if is_turned else shape
+        labels, names = (var, obs) if is_turned else (obs, var)
+        dtype = checked_sparse_dtype((node if is_dense else node["data"]).dtype.newbyteorder("="))
+        rows = np.arange(height + 1)
+        splits = rows * width if is_dense else _splits_of(node, height)
+    schema = Schema(dtype, 1, (), columns=width)
+    offsets = splits * schema.item_bytes + 8 * rows
+    cuts = choose_divisions(rows, offsets, npartitions=npartitions, partition_size=partition_size)
+    counts = np.diff(cuts), np.diff(splits[cuts])
+    sizes = Sizes(*counts) if is_dense else Sizes.exactly(np.column_stack(counts))
+    recipes = [(_read, source, *own, width) for own in itertools.pairwise(cuts.tolist())]
+    plan = Opaque("read-anndata", (source, cuts), schema, sizes, recipes, Fusion.UNLESS_SHARED)
+    matrix = CSRCollection(plan).with_row_attrs(**labels).with_col_attrs(**names)
+    return matrix.T if is_turned else matrix  # type: ignore[no-any-return]
+
+
+def write_anndata(matrix: Any, path: Location) -> None:
+    """Write a sparse matrix as ``X``, with its attributes as ``obs`` and ``var``.
+
+    The partitions pass through this process in turn. A path that ends in ``.h5ad`` is replaced once
+    the new file is whole, and one that ends in ``.zarr`` must be new. The attributes ``obs_names``
+    and ``var_names`` become the indices, which are else numbers. Times are written as text.
+    """
+    require_sparse(matrix)
+    if (suffix := Path(path).suffix.lower()) not in (".h5ad", ".zarr"):
+        raise ValueError(f"Expected a path that ends in .h5ad or .zarr, got {path}.")
+    write, schema = required("anndata.io").write_elem, matrix._schema
+    with replacing(path) as temporary, _created(temporary, suffix) as root:
+        root.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+        group, nothing = root.create_group("X"), empty_chunk(schema)
+        write(root, "var", _frame(schema.col_attrs, "var_names", matrix.shape[1]))
+        types = {"data": schema.dtype, "indices": index_type(matrix.shape[1]), "indptr": np.int64}
+        data, indices, indptr = (_growing(group, *array) for array in types.items())
+        _extend(indptr, np.zeros(1, np.int64))
+        labels = [nothing.row_attrs]
+        for part in parts_of(matrix):
+            _extend(indptr, part.indptr[1:] + data.shape[0])
+            _extend(data, part.data)
+            _extend(indices, part.indices)
+            labels.append(part.row_attrs)
+        shape = [indptr.shape[0] - 1, int(matrix.shape[1])]
+        group.attrs.update(
+            {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape}
+        )
+        obs = {name: np.concatenate([own[name] for own in labels]) for name in labels[0]}
+        write(root, "obs", _frame(obs, "obs_names", shape[0]))
+
+
+def _matrix_in(root: Any, key: str) -> Any:
+    if "obs" not in root:
+        raise ValueError(f"expected AnnData, which has 'obs', got the keys {sorted(root)!r:.200}.")
+    if key not in root:
+        layers = sorted(root["layers"]) if "layers" in root else []
+        raise KeyError(f"there is no {key!r}. The layers are {layers}.")
+    if root[key].attrs.get("encoding-type") not in ("array", "csr_matrix", "csc_matrix"):
+        raise ValueError(
+            f"expected {key!r} to be an array, CSR or CSC as anndata 0.8 and later write them. "
+            "Open the file with anndata, and write it again."
+        )
+    return root[key]
+
+
+def _splits_of(node: Any, lists: int) -> NDArray[np.int64]:
+    if node["indptr"].shape != (lists + 1,):
+        raise ValueError(f"expected {lists + 1} items in indptr, got {node['indptr'].shape}.")
+    splits: NDArray[np.int64] = checked_splits(node["indptr"][:], "indptr", "")
+    if not node["data"].shape == node["indices"].shape == (splits[-1],):
+        raise ValueError(f"expected data and indices to be as long as indptr says, {splits[-1]}.")
+    return splits
+
+
+def _attrs_in(
+    root: Any, key: str, wanted: Iterable[str] | None, count: int
+) -> dict[str, NDArray[Any]]:
+    frame, pa = required("anndata.io").read_elem(root[key]), required("pyarrow")
+    if len(frame) != count:
+        raise ValueError(f"expected {count} rows in {key!r}, like the matrix, got {len(frame)}.")
+    names = list(frame) if wanted is None else [wanted] if isinstance(wanted, str) else wanted
+    columns = {f"{key[-3:]}_names": frame.index}
+    for name in names:
+        if name not in frame:
+            raise KeyError(f"expected one of {list(frame)} in {key!r}, got {name!r}.")
+        columns[name] = frame[name]
+    return {name: attr_of(pa.array(own, from_pandas=True), name) for name, own in columns.items()}
+
+
+def _read(source: _Source, start: int, stop: int, width: int) -> CSR:
+    with source.opened() as root:
+        node = root[source.key]
+        if node.attrs["encoding-type"] == "array":
+            return CSR.from_dense(node[start:stop])
+        splits = node["indptr"][start : stop + 1]
+        data, indices = (
+            node[name][int(splits[0]) : int(splits[-1])] for name in ("data", "indices")
+        )
+        return CSR(data, indices, splits - splits[0], shape=(stop - start, width))
+
+
+@contextlib.contextmanager
+def _created(path: Path, suffix: str) -> Iterator[Any]:
+    if suffix == ".h5ad":
+        with required("h5py").File(path, "x") as file:
+            yield file
+        return
+    import zarr  # slow to import
+
+    with warnings.catch_warnings():
+        # It speaks of anndata's future default for sharding, which Zarr's second format lacks.
+        warnings.filterwarnings("ignore", "zarr v3 autosharding")
+        yield zarr.create_group(path, zarr_format=2)  # which every release of anndata opens
+
+
+def _growing(group: Any, name: str, dtype: Any) -> Any:
+    options = {"shape": (0,), "dtype": dtype, "chunks": (_ENTRIES_IN_A_CHUNK,)}
+    if hasattr(group, "create_array"):
+        return group.create_array(name, **options)
+    return group.create_dataset(name, maxshape=(None,), **options)
+
+
+def _extend(array: Any, values: NDArray[Any]) -> None:
+    array.resize(((start := array.shape[0]) + len(values),))
+    array[start:] = values
+
+
+def _frame(attrs: Mapping[str, NDArray[Any]], index: str, count: int) -> Any:
+    pandas = required("pandas")
+    names = np.asarray(attrs.get(index, np.arange(count)), str)
+    frame = pandas.DataFrame(index=pandas.Index(names, object))
+    for name in (name for name in attrs if name != index):
+        if "/" in name or name in ("", ".", "..", "_index"):
+            raise ValueError(f"Expected attributes whose names AnnData can hold, got {name!r}.")
+        attr = attrs[name].astype(str) if attrs[name].dtype.kind in "Mm" else attrs[name]
+        if attr.dtype.kind == "U":  # as anndata itself stores text
+            kinds, codes = np.unique(attr, return_inverse=True)
+            attr = pandas.Categorical.from_codes(codes, pandas.Index(kinds, object))
+        frame[name] = attr
+    return frame

@@ -1,0 +1,150 @@
+"""A sparse matrix from entries that come in any order, in bounded memory.
+
+One task for each stream cuts its blocks of entries by the partitions that they belong to, and
+writes them to scratch. Each partition's task then reads its share of every block.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import CSR, Schema, assemble
+from distrag.arrays.sparse import checked_sparse_dtype
+from distrag.arrays.steps.sparse.making import checked_shape
+from distrag.graph import calls, settings
+from distrag.graph.calls import Call, Fusion
+from distrag.graph.plan import Opaque, Plan, Sizes
+from distrag.graph.regroup import choose_divisions
+from distrag.graph.scratch import Kept, Scratch
+from distrag.graph.tokens import token_of
+from distrag.kernels.csr import index_type
+from distrag.kernels.gather import lengths_to_splits
+
+_MOST_BINS = 1 << 16
+
+
+class Entries(NamedTuple):
+    """A block of entries, all of which lie inside the matrix."""
+
+    rows: NDArray[Any]
+    columns: NDArray[Any]
+    values: NDArray[Any]
+    lines: int = 0
+    """How many lines of a file they come from, for a format that declares its total."""
+
+
+Stream: TypeAlias = Callable[[], Iterable[Entries]]
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """A matrix whose entries some streams yield. Those of one cell are summed."""
+
+    name: str
+    identity: object
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    streams: Sequence[Stream]
+
+    def __post_init__(self) -> None:
+        checked_shape(self.shape)
+        checked_sparse_dtype(self.dtype)
+
+    def count(self) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
+        """Read all. Return rows from 0 to the end, the entries before each, and all lines."""
+        step, token = self.shape[0] // _MOST_BINS + 1, token_of(self.identity)
+        marks = np.append(np.arange(0, self.shape[0], step), self.shape[0])
+        counts = [
+            Call((f"{self.name}-count", token, index), _count, (stream, step, len(marks) - 1))
+            for index, stream in enumerate(self.streams)
+        ]
+        (total,) = calls.run([calls.merge_tree(counts, ("sum", token), _sum)])
+        return marks, lengths_to_splits(total[:-1]), int(total[-1])
+
+    def plan(self, marks: NDArray[np.int64], before: NDArray[np.int64], **cutting: Any) -> Plan:
+        """Plan even partitions, given some rows and the entries before each."""
+        schema = Schema(self.dtype, 1, (), columns=self.shape[1])
+        cuts = choose_divisions(marks, before * float(schema.item_bytes) + 8.0 * marks, **cutting)
+        items = np.diff(np.interp(cuts, marks, before)).astype(np.int64)
+        identity, shared = (self.identity, cuts), (cuts, self._entry_type)
+        token, streams = token_of(identity), enumerate(self.streams)
+        if before[-1] * self._entry_type.itemsize <= settings.partition_bytes():
+            parts = [
+                Call((self.name, token, "entries", at), _held, (s, *shared), Fusion.UNLESS_SHARED)
+                for at, s in streams
+            ]
+        else:
+            scratch = Scratch.lasting()
+            writes = [
+                Call((self.name, scratch.name, at), _kept, (scratch, at, s, *shared), Fusion.NEVER)
+                for at, s in streams
+            ]
+            parts = [Call(("sorted", token), _chained, tuple(writes), Fusion.BARRIER)]
+        recipes = [
+            (_partition, index, rows, schema, self._entry_type, *parts)
+            for index, rows in enumerate(itertools.starmap(range, itertools.pairwise(cuts)))
+        ]
+        sizes = Sizes(np.diff(cuts), items)
+        return Opaque(self.name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
+
+    @property
+    def _entry_type(self) -> np.dtype[Any]:
+        types = *map(index_type, self.shape), self.dtype
+        return np.dtype(list(zip(Entries._fields, types, strict=False)))
+
+
+def _count(stream: Stream, step: int, bins: int) -> NDArray[np.int64]:
+    counts = (np.append(np.bincount(b.rows // step, minlength=bins), b.lines) for b in stream())
+    return sum(counts, np.zeros(bins + 1, np.int64))
+
+
+def _sum(*counts: NDArray[np.int64]) -> Any:
+    return sum(counts)
+
+
+def _banded(block: Entries, cuts: NDArray[np.int64], entry: np.dtype[Any]) -> Any:
+    """Return a row for each partition, which holds its entries' bytes."""
+    owners = np.searchsorted(cuts, block.rows, side="right") - 1
+    order = np.argsort(owners.astype(np.min_scalar_type(len(cuts))), kind="stable")
+    entries = np.empty(len(order), entry)
+    for name in entry.names or ():
+        entries[name] = getattr(block, name)[order]
+    splits = lengths_to_splits(np.bincount(owners, minlength=len(cuts) - 1))
+    return assemble(entries.view(np.uint8).reshape(-1, entry.itemsize), [splits], {})
+
+
+def _held(stream: Stream, cuts: NDArray[np.int64], entry: np.dtype[Any]) -> list[Any]:
+    return [_banded(block, cuts, entry) for block in stream()]
+
+
+def _kept(
+    scratch: Scratch, index: int, stream: Stream, cuts: NDArray[np.int64], entry: np.dtype[Any]
+) -> list[Kept]:
+    return [
+        scratch.keep(f"{index}-{number}", _banded(block, cuts, entry))
+        for number, block in enumerate(stream())
+    ]
+
+
+def _chained(*lists: list[Kept]) -> list[Kept]:
+    return list(itertools.chain(*lists))
+
+
+def _partition(
+    index: int, rows: range, schema: Schema, entry: np.dtype[Any], *lists: list[Any]
+) -> CSR:
+    from scipy.sparse import coo_array  # slow to import
+
+    own = range(index, index + 1)
+    bands = [b.read(own) if isinstance(b, Kept) else b._rows(own) for b in itertools.chain(*lists)]
+    entries = np.concatenate([np.empty(0, np.uint8), *(b.values.ravel() for b in bands)]).view(
+        entry
+    )
+    cells, shape = (entries["rows"] - rows.start, entries["columns"]), schema.shape(len(rows))
+    return CSR.from_scipy(coo_array((entries["values"], cells), shape=shape))

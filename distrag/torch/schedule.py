@@ -1,0 +1,83 @@
+"""Which rows make each batch of an epoch. It follows from the lengths and the seed alone."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.kernels.gather import lengths_to_splits
+
+_LENGTH_JITTER = 0.05  # so that a row has other neighbours in each epoch
+
+
+class Draw(NamedTuple):
+    """A batch's rows, and the buffer that they come from."""
+
+    buffer: int
+    rows: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Blocks of neighbouring rows are shuffled into buffers, which are cut into batches."""
+
+    lengths: NDArray[np.int64]
+    """Each row's frames, with an empty row counted as one."""
+    frames: int
+    block_frames: int
+    buffer_frames: int
+    shuffle: bool
+    seed: int
+    world_size: int
+
+    def draws(self, epoch: int, rank: int) -> list[Draw]:
+        """Return one rank's batches. All ranks have equally many, and together every row."""
+        rng, draws = np.random.default_rng([self.seed, epoch]), list[Draw]()
+        blocks = _runs(np.arange(len(self.lengths)), self.lengths, self.block_frames)
+        order = np.concatenate([blocks[at] for at in self._order(len(blocks), rng)])
+        for buffer, rows in enumerate(_runs(order, self.lengths[order], self.buffer_frames)):
+            batches = self._bucketed(rows, rng)
+            draws += [Draw(buffer, batches[at]) for at in self._order(len(batches), rng)]
+        share = -(-len(draws) // self.world_size)
+        return _filled(draws, share * self.world_size)[rank * share : (rank + 1) * share]
+
+    def _order(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        return rng.permutation(count) if self.shuffle else np.arange(count)
+
+    def _bucketed(
+        self, rows: NDArray[np.int64], rng: np.random.Generator
+    ) -> list[NDArray[np.int64]]:
+        jitter = rng.uniform(1, 1 + _LENGTH_JITTER * self.shuffle, len(rows))
+        rows = rows[np.argsort(-self.lengths[rows] * jitter, kind="stable")]
+        longest_from_here, cuts = np.maximum.accumulate(self.lengths[rows][::-1])[::-1], [0]
+        while cuts[-1] < len(rows):
+            cuts.append(cuts[-1] + self.frames // int(longest_from_here[cuts[-1]]))
+        return [rows[start:stop] for start, stop in itertools.pairwise(cuts)]
+
+
+def _runs(
+    rows: NDArray[np.int64], lengths: NDArray[np.int64], frames: int
+) -> list[NDArray[np.int64]]:
+    """Cut rows into equal runs of about so many frames, or fewer."""
+    splits = lengths_to_splits(lengths)
+    marks = np.linspace(0, splits[-1], min(-(-splits[-1] // frames), len(rows)) + 1)[1:-1]
+    return np.split(rows, np.unique(np.searchsorted(splits, marks)))
+
+
+def _filled(draws: list[Draw], count: int) -> list[Draw]:
+    """Halve the largest batches until there are `count`. Only single rows are ever repeated."""
+    while len(draws) < count:
+        largest = heapq.nlargest(
+            count - len(draws), range(len(draws)), lambda at: len(draws[at].rows)
+        )
+        if len(draws[largest[0]].rows) == 1:
+            return list(itertools.islice(itertools.cycle(draws), count))
+        for at in sorted(largest, reverse=True):
+            buffer, rows = draws[at]
+            draws[at : at + 1] = [Draw(buffer, own) for own in np.array_split(rows, 2) if len(own)]
+    return draws

@@ -1,0 +1,127 @@
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import distrag as dr
+from tests.sparse import matrices
+
+ad, pd, h5py, zarr = map(pytest.importorskip, ["anndata", "pandas", "h5py", "zarr"])
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:anndata|zarr")
+
+
+def cells(form=sp.csr_matrix):
+    counts = np.random.default_rng(0).poisson(0.5, (30, 7)).astype("float32")
+    obs = {
+        "kind": pd.Categorical(["b", "é", None] * 10),
+        "batch": pd.Categorical([3, 1] * 15),
+        "score": [np.nan, *range(29)],
+    }
+    obs = pd.DataFrame(obs, pd.Index([f"cell{n}" for n in range(30)], object))
+    var = pd.DataFrame({"varies": np.arange(7) > 2}, pd.Index(list("abcdefg"), object))
+    return ad.AnnData(form(counts), obs, var, layers={"twice": form(2 * counts)})
+
+
+def saved(data, name):
+    if name.endswith(".h5ad"):
+        data.write_h5ad(name, compression="gzip")
+    else:
+        data.write_zarr(name.removesuffix(".zip"))
+    if name.endswith(".zip"):
+        shutil.make_archive(name.removesuffix(".zip"), "zip", name.removesuffix(".zip"))
+    return name
+
+
+def dense(x):
+    return x.toarray() if sp.issparse(x) else np.asarray(x)
+
+
+@pytest.mark.parametrize("name", ["x.h5ad", "x.zarr", "x.zarr.zip"])
+@pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_matrix, np.array])
+def test_each_layout_in_each_container(name, form, device):
+    theirs = cells(form)
+    m = dr.read_anndata(saved(theirs, name), npartitions=3).to_zarr("store").compute()
+    np.testing.assert_array_equal(m.toarray(), dense(theirs.X))
+    assert m.row_attrs["obs_names"].tolist() == theirs.obs_names.tolist()
+    assert m.row_attrs["kind"].tolist() == ["b", "é", ""] * 10
+    assert m.row_attrs["batch"].tolist() == [3, 1] * 15
+    np.testing.assert_array_equal(m.row_attrs["score"], theirs.obs["score"])
+    assert m.col_attrs["var_names"].tolist() == list("abcdefg")
+    assert m.col_attrs["varies"].tolist() == theirs.var["varies"].tolist()
+    layer = dr.read_anndata(name, layer="twice", row_attrs=["kind"], col_attrs=[])
+    assert (list(layer.row_attrs), list(layer.col_attrs)) == (["kind", "obs_names"], ["var_names"])
+    np.testing.assert_array_equal(layer[5:9].compute().toarray(), 2 * dense(theirs.X)[5:9])
+
+
+def test_raw_counts_have_their_own_genes():
+    data = cells()
+    data.raw = data
+    m = dr.read_anndata(saved(data[:, :2].copy(), "x.h5ad"), raw=True).compute()
+    np.testing.assert_array_equal(m.toarray(), dense(data.X))
+    assert m.col_attrs["var_names"].tolist() == list("abcdefg")
+
+
+def test_the_real_cells(real_data):
+    path = real_data / "10x" / "10x_pbmc68k_reduced.zarr.zip"
+    zipfile.ZipFile(path).extractall("cells")
+    root = zarr.open_group("cells", mode="r", use_consolidated=False)
+    for layer, matrix in ((None, "X"), ("counts", "layers/counts")):
+        m = dr.read_anndata(path, layer=layer, npartitions=3).compute()
+        np.testing.assert_array_equal(m.toarray(), dense(ad.io.read_elem(root[matrix])))
+        for attrs, key in ((m.row_attrs, "obs"), (m.col_attrs, "var")):
+            frame = ad.io.read_elem(root[key]).reset_index(names=f"{key}_names")
+            assert set(attrs) == set(frame)
+            for name in frame:
+                np.testing.assert_array_equal(attrs[name], frame[name].tolist())
+    with pytest.raises(ValueError, match=r"matrix\.h5: expected AnnData"):
+        dr.read_anndata(real_data / "10x" / "filtered_feature_bc_matrix.h5")
+
+
+@pytest.mark.parametrize("name", ["out.h5ad", "out.zarr"])
+@pytest.mark.parametrize("least", [0, 3, 99])
+def test_anndata_opens_what_is_written(name, least, device):
+    given = cells()
+    m = dr.read_anndata(saved(given, "in.h5ad"), npartitions=4)
+    dr.write_anndata(m[m.sum(axis=1) >= least], name)
+    theirs = (ad.read_h5ad if name.endswith("h5ad") else ad.read_zarr)(name)
+    kept = given[dense(given.X).sum(axis=1) >= least]
+    np.testing.assert_array_equal(dense(theirs.X), dense(kept.X))
+    assert theirs.obs_names.tolist() == kept.obs_names.tolist()
+    assert theirs.obs["batch"].tolist() == kept.obs["batch"].tolist()
+    assert theirs.var.to_dict() == given.var.to_dict()
+    assert dr.read_anndata(name).shape == kept.shape
+
+
+def test_a_failed_write_loses_nothing():
+    m = dr.CSR.from_scipy(matrices.matrix("uneven"))
+    for name in ("x.h5ad", "x.zarr"):
+        dr.write_anndata(m, name)
+    with pytest.raises(ValueError, match="names AnnData can hold"):
+        dr.write_anndata(m[:2].with_row_attrs(**{"a/b": [1, 2]}), "x.h5ad")
+    with pytest.raises(FileExistsError, match=r"x\.zarr"):
+        dr.write_anndata(m[:2], "x.zarr")
+    assert sorted(path.name for path in Path().iterdir()) == ["x.h5ad", "x.zarr"]
+    assert dr.read_anndata("x.h5ad").nnz == dr.read_anndata("x.zarr").nnz == m.nnz
+
+
+def test_bad_files_are_named():
+    data = cells()
+    data.obs["age"] = pd.array([None, *range(29)], "Int64")
+    with pytest.raises(ValueError, match=r"x\.h5ad.*null.*'age'"):
+        dr.read_anndata(saved(data, "x.h5ad"))
+    with pytest.raises(KeyError, match=r"x\.h5ad.*\['twice'\]"):
+        dr.read_anndata("x.h5ad", layer="counts")
+    opened = dr.read_anndata("x.h5ad", row_attrs=[])
+    with h5py.File("x.h5ad", "r+") as file:
+        file["X/indices"][3] = 7
+    with pytest.raises(OSError, match="has changed"):
+        opened.compute()
+    with pytest.raises(ValueError, match=r"x\.h5ad.*column 7"):
+        dr.read_anndata("x.h5ad", row_attrs=[]).compute()
+    Path("x.h5ad").write_bytes(Path("x.h5ad").read_bytes()[:5000])
+    with pytest.raises(OSError, match=r"x\.h5ad.*truncated"):
+        dr.read_anndata("x.h5ad")

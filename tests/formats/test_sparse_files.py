@@ -1,0 +1,194 @@
+import codecs
+import gzip
+import io
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+
+import distrag as dr
+from distrag.formats import mtx, npz
+from tests.sparse import matrices
+
+CLEAN = (
+    b"%%MatrixMarket matrix coordinate real general\n% a note\n3 2 3\n3 1 1.5\n1 2 -2e3\n2 1 4\n"
+)
+
+
+@pytest.fixture(params=["in memory", "through scratch"])
+def route(request, monkeypatch, tmp_path):
+    """Run a test on one block, and on many that pass through files."""
+    if request.param == "in memory":
+        yield
+        return
+    monkeypatch.setattr(mtx, "_BLOCK_BYTES", 30_011)
+    monkeypatch.setattr(npz, "_ENTRIES_IN_A_BLOCK", 2003)
+    with dask.config.set(
+        {"distrag.partition-size": 40_000, "distrag.scratch": tmp_path / "scratch"}
+    ):
+        yield
+    assert not list((tmp_path / "scratch").glob("*"))
+
+
+def check(ours, theirs):
+    ours, theirs = ours.compute().to_scipy(), sp.csr_array(theirs)
+    theirs.sum_duplicates()
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    for name in ("indptr", "indices", "data"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(theirs, name))
+
+
+def test_real_matrices_are_as_scipy_reads_them(real_data, route, device):
+    paths = [*real_data.glob("mtx/*.mtx"), *real_data.glob("10x/*/*.mtx.gz")]
+    assert len(paths) == 11
+    for path in paths:
+        if (theirs := scipy.io.mmread(path, spmatrix=False)).dtype.kind == "c":
+            with pytest.raises(TypeError, match=f"{path.name}.*complex"):
+                dr.read_mtx(path)
+        else:
+            check(dr.read_mtx(path).to_zarr(path.name), theirs)
+            check(dr.read_mtx(path, transpose=True, npartitions=3), theirs.T)
+
+
+@pytest.mark.parametrize("block", range(1, 24, 2))
+def test_blocks_may_end_anywhere(monkeypatch, block):
+    monkeypatch.setattr(mtx, "_BLOCK_BYTES", block)
+    Path("m.mtx").write_bytes(CLEAN)
+    check(dr.read_mtx("m.mtx"), scipy.io.mmread("m.mtx", spmatrix=False))
+
+
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric"])
+def test_dense_files(symmetry, monkeypatch):
+    monkeypatch.setattr(mtx, "_BLOCK_BYTES", 17)
+    half = np.random.default_rng(0).integers(-2, 3, (7, 7))
+    full = {"general": half[:5], "symmetric": half + half.T}.get(symmetry, half - half.T)
+    scipy.io.mmwrite("m.mtx", full, symmetry=symmetry)
+    check(dr.read_mtx("m.mtx", npartitions=2), full)
+
+
+def test_partitions_are_even_however_the_entries_are_spread():
+    heavy = sp.vstack([sp.csr_array(np.ones((40, 50))), sp.csr_array((1000, 50))])
+    scipy.io.mmwrite("m.mtx", heavy.tocsc())
+    assert max(part.nnz for part in dr.read_mtx("m.mtx", npartitions=8).iter_partitions()) < 450
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace(b"\n", b"\r\n"),
+        codecs.BOM_UTF8 + CLEAN,
+        b"\n" + CLEAN.replace(b"\n", b" \n\n"),
+        CLEAN.replace(b" ", b"\t"),
+        CLEAN.upper(),
+        CLEAN[:-1] + b" ",
+        CLEAN.replace(b"\n1 2", b"\n% caf\xe9\n+1 2"),
+    ],
+)
+def test_text_as_people_save_it(saved):
+    Path("m.mtx").write_bytes(saved)
+    check(dr.read_mtx("m.mtx"), scipy.io.mmread(io.BytesIO(CLEAN), spmatrix=False))
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (CLEAN.replace(b"1.5", b"1,5"), "offset 61.*3 1 1,5"),
+        (CLEAN.replace(b"1.5", b"?"), r"offset 61.*3 1 \?"),
+        (CLEAN.replace(b"-2e3", b"2D3"), "offset 69.*2D3"),
+        (CLEAN.replace(b"real", b"integer"), "one integer value.*1.5"),
+        (CLEAN.replace(b"real", b"pattern"), "nothing else.*1.5"),
+        (CLEAN.replace(b"2 1 4", b"2;1;4"), "only spaces.*2;1;4"),
+        (CLEAN.replace(b"2 1 4", b"0 1 4"), "row from 1 to 3.*0 1 4"),
+        (CLEAN.replace(b"2 1 4", b"2 3 4"), "column from 1 to 2.*2 3 4"),
+        (CLEAN.replace(b"2 1 4\n", b""), "declares 3 entries and has 2"),
+        (CLEAN.replace(b"3 2 3", b"3 2 2"), "declares 2 entries and has 3"),
+        (CLEAN.replace(b"3 2 3", b"3,2,3"), "rows, columns and entries.*3,2,3"),
+        (CLEAN.replace(b"general", b"symmetric"), "no matrix of 3 by 2"),
+        (b"My matrix\n" + CLEAN, "first line.*My matrix"),
+        (CLEAN.decode().encode("utf-16"), "UTF-8"),
+        (b"", "first line"),
+    ],
+)
+def test_text_that_would_be_misread_is_refused(saved, message):
+    Path("m.mtx").write_bytes(saved)
+    with pytest.raises(ValueError, match=rf"m\.mtx.*{message}"):
+        dr.read_mtx("m.mtx")
+
+
+@pytest.mark.parametrize("name", ["m.mtx", "m.mtx.gz", "m.npz"])
+@pytest.mark.parametrize("dtype", ["float32", "int16", "uint64"])
+def test_scipy_reads_what_is_written(name, dtype, device, monkeypatch):
+    monkeypatch.setattr(mtx, "_LINES_IN_A_WRITE", 1000)
+    theirs, is_npz = abs(matrices.matrix("uneven") * 10 / 3).astype(dtype), name == "m.npz"
+    m = dr.from_scipy(theirs, npartitions=3)
+    (dr.write_npz if is_npz else dr.write_mtx)(m[m.getnnz(axis=1) >= 0], name)
+    read = sp.load_npz(name) if is_npz else scipy.io.mmread(name, spmatrix=False)
+    np.testing.assert_array_equal(read.toarray(), theirs.toarray())
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("compressed", [False, True])
+def test_npz(layout, compressed, route):
+    for theirs in (matrices.matrix("uneven"), sp.csr_array((3, 0)), sp.csr_array((0, 3))):
+        sp.save_npz("m.npz", theirs.asformat(layout), compressed=compressed)
+        check(dr.read_npz("m.npz"), theirs)
+
+
+def test_other_npz_files_are_refused():
+    good = {"format": "csr", "shape": (1, 2), "data": [1.0], "indices": [1], "indptr": [0, 1]}
+    for arrays, message in (
+        ({"x": [1]}, "what save_npz writes"),
+        (good | {"format": "dia"}, "Save its tocsr"),
+        (good | {"data": np.array([{}])}, "pickled"),
+        (good | {"indices": [2]}, "from 0 to 1 in 'indices'"),
+        (good | {"indptr": [0, 2]}, "to end at 1"),
+    ):
+        np.savez("m.npz", **arrays)
+        with pytest.raises(ValueError, match=rf"m\.npz.*{message}"):
+            dr.read_npz("m.npz").compute()
+
+
+def test_a_vast_shape_is_refused_before_anything_is_allocated():
+    Path("m.mtx").write_bytes(CLEAN.replace(b"3 2 3", b"9000000000000000 2 3"))
+    with pytest.raises(ValueError, match="at most 1,000,000 partitions"):
+        dr.read_mtx("m.mtx")
+
+
+@pytest.mark.parametrize("name", ["m.mtx", "dense.mtx", "m.mtx.gz", "m.npz"])
+def test_mutated_files_give_a_matrix_or_an_error_that_names_them(name):
+    rng, small = np.random.default_rng(0), sp.csr_array(np.arange(12.0).reshape(3, 4))
+    read = dr.read_npz if name == "m.npz" else dr.read_mtx
+    scipy.io.mmwrite(text := io.BytesIO(), small.toarray() if "dense" in name else small)
+    sp.save_npz(packed := io.BytesIO(), small, compressed=False)
+    members = {own: zipfile.ZipFile(packed).read(own) for own in zipfile.ZipFile(packed).namelist()}
+
+    def mutated(content):
+        at, new = rng.integers(len(content)), rng.choice([b"", b"9", b" ", b"\n", rng.bytes(2)])
+        return content[:at] + bytes(new) + content[at + rng.choice([0, 1, 1, 1, 999]) :]
+
+    errors = []
+    tracemalloc.start()
+    for _ in range(150):
+        if name == "m.npz":  # inside the archive, past its checksums
+            victim = rng.choice(list(members))
+            with zipfile.ZipFile(name, "w") as archive:
+                for own, content in members.items():
+                    archive.writestr(own, mutated(content) if own == victim else content)
+        else:
+            Path(name).write_bytes(
+                mutated((gzip.compress if ".gz" in name else bytes)(text.getvalue()))
+            )
+        try:
+            read(name).head(3)
+        except (OSError, TypeError, ValueError) as error:
+            errors.append(str(error))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(errors) > 50
+    assert [error for error in errors if name not in error] == []
+    assert peak < 100 << 20

@@ -1,0 +1,139 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.device import to_host
+from tests.samples import keyed
+
+torch = pytest.importorskip("torch")
+rnn, DataLoader = torch.nn.utils.rnn, torch.utils.data.DataLoader
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch's, on sparse tensors
+
+
+def address(array):
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def utterances(count=200, seed=0):
+    rng = np.random.default_rng(seed)
+    rows = [rng.standard_normal((n, 3), "float32") for n in rng.integers(0, 60, count)]
+    attrs = {"key": [f"u{n}" for n in range(count)], "speaker": np.arange(count) % 7}
+    return dr.Ragged.from_rows(rows, row_attrs=attrs)
+
+
+def test_importing_distrag_does_not_import_torch():
+    code = "import sys, distrag.cli; assert not {'torch', 'anndata', 'h5py'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_ragged_layouts_are_pytorchs_own(device):
+    r = utterances(20)
+    r = r[r.lengths() > 0].to(device)
+    rows = [torch.tensor(to_host(row), device=device) for row in r]
+    padded, lengths = dr.torch.to_torch(r, fill_value=9)
+    assert torch.equal(padded, rnn.pad_sequence(rows, batch_first=True, padding_value=9))
+    assert dr.torch.from_torch(padded.requires_grad_(), lengths).equals(r)
+    assert dr.torch.to_torch(r, length=2, truncate=True)[1].max() == 2
+
+    packed, jagged = (dr.torch.to_torch(r, layout=layout) for layout in ("packed", "jagged"))
+    assert all(map(torch.equal, rnn.unpack_sequence(packed), rows))
+    assert all(map(torch.equal, jagged.unbind(), rows))
+    assert jagged.values().data_ptr() == address(r.values)
+    for theirs in (
+        rnn.pack_sequence(rows, enforce_sorted=False),
+        torch.nested.nested_tensor(rows, layout=torch.jagged),
+    ):
+        assert (ours := dr.torch.from_torch(theirs)).equals(r)
+        assert ours.device == device
+
+
+def test_arrays_and_matrices_share_their_memory(device):
+    m = dr.CSR.random((9, 5), 0.4, seed=0).to(device)
+    tensor = dr.torch.to_torch(m)
+    np.testing.assert_array_equal(tensor.to_dense().cpu(), to_host(m.toarray()))
+    back = dr.torch.from_torch(tensor)
+    assert tensor.values().data_ptr() == address(m.data) == address(back.data)
+    assert tensor.col_indices().data_ptr() == address(m.indices) == address(back.indices)
+    assert dr.torch.from_torch(tensor.to_sparse_coo()).toarray().tolist() == m.toarray().tolist()
+    assert address(dr.torch.from_torch(dr.torch.to_torch(m.data))) == address(m.data)
+    assert dr.torch.to_torch(m.data[::-1]).tolist() == m.data.tolist()[::-1]
+
+
+def test_what_has_no_tensor_is_refused():
+    with pytest.raises(ValueError, match="no empty one"):
+        dr.torch.to_torch(dr.Ragged.from_nested([[1], []]), layout="packed")
+    with pytest.raises(TypeError, match="see Batches"):
+        dr.torch.to_torch(dr.from_ragged(keyed(0, 3)))
+    with pytest.raises(TypeError, match="bfloat16"):
+        dr.torch.from_torch(torch.zeros(2, dtype=torch.bfloat16))
+
+
+def numbers(batches):
+    return [batch.rows.tolist() for batch in batches]
+
+
+SMALL = {"frames": 200, "block_size": 2000, "buffer_size": 20_000}
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 7, 50])
+def test_ranks_get_equally_many_batches_and_each_row_once(world_size, device):
+    r = utterances()
+    dr.from_ragged(r, npartitions=5).to_zarr("x.zarr")
+    ranks = [
+        dr.torch.Batches("x.zarr", **SMALL, rank=rank, world_size=world_size, fill_value=-9)
+        for rank in range(world_size)
+    ]
+    epochs = [list(rank) for rank in ranks]
+    assert len({*map(len, epochs), *map(len, ranks)}) == 1
+    batches = [batch for epoch in epochs for batch in epoch]
+    assert sorted(row for own in numbers(batches) for row in own) == list(range(len(r)))
+    for values, lengths, rows, attrs in batches:
+        theirs = [torch.from_numpy(r[row]) for row in rows.tolist()]
+        assert torch.equal(values, rnn.pad_sequence(theirs, batch_first=True, padding_value=-9))
+        assert lengths.tolist() == list(map(len, theirs))
+        assert values[..., 0].numel() <= 200
+        assert attrs["key"].tolist() == [f"u{row}" for row in rows.tolist()]
+        assert torch.equal(attrs["speaker"], rows % 7)
+    assert sum(batch.values.numel() for batch in batches) < 1.25 * r.values.size
+
+
+def test_too_few_rows_repeat_and_none_give_nothing():
+    x = dr.from_ragged(utterances(2))
+    ranks = [numbers(dr.torch.Batches(x, frames=99, rank=rank, world_size=3)) for rank in range(3)]
+    assert sorted(ranks) in ([[[0]], [[0]], [[1]]], [[[0]], [[1]], [[1]]])
+    assert list(dr.torch.Batches(x[:0], frames=99)) == []
+    with pytest.raises(ValueError, match="at most frames=5, but row 0"):
+        dr.torch.Batches(x, frames=5)
+
+
+def test_the_order_follows_from_the_seed_and_the_epoch():
+    x = dr.from_ragged(utterances(), npartitions=3).to_zarr("x.zarr")
+
+    def order(epoch=0, **options):
+        batches = dr.torch.Batches(x, **SMALL, **options)
+        batches.set_epoch(epoch)
+        return numbers(batches)
+
+    assert order() == order()
+    assert len({str(own) for own in (order(), order(1), order(seed=1), order(1, seed=1))}) == 4
+    assert order(shuffle=False) == order(1, shuffle=False, seed=1)
+    assert np.ptp([row for own in order()[:8] for row in own]) > 100  # from blocks far apart
+
+
+@pytest.mark.cluster
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_loaders_workers_share_an_epoch(start):
+    x = dr.from_ragged(utterances(), npartitions=3).to_zarr("x.zarr", codec=dr.KaldiCodec())
+    batches = dr.torch.Batches(x[x.lengths() > 5].standardize(), **SMALL)
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": start}
+    loader = DataLoader(batches, batch_size=None, **options)
+    for epoch in (0, 1):
+        batches.set_epoch(epoch)
+        ours, alone = (sorted(own, key=lambda b: b.rows[0]) for own in (loader, batches))
+        assert numbers(ours) == numbers(alone)
+        assert all(torch.equal(a.values, b.values) for a, b in zip(ours, alone, strict=True))

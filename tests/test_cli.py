@@ -1,0 +1,140 @@
+import csv
+import io
+import shlex
+import time
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.cli import main
+from distrag.graph import progress
+from tests.samples import assert_same, keyed
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line, status=0):
+        try:
+            found = main(shlex.split(line))
+        except SystemExit as stop:
+            found = stop.code
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output
+
+    return run
+
+
+def labelled():
+    rows = keyed(0, 9, frame=(3,))
+    rows = rows[rows.lengths() > 0].with_row_attrs(number=None)
+    return rows.with_row_attrs(key=[f"k{n}" for n in range(len(rows))])
+
+
+def test_rows_pass_through_every_format(run, device):
+    pytest.importorskip("pyarrow")
+    dr.write_kaldi(rows := labelled(), "a.ark")
+    Path("utt2label").write_text("".join(f"k{n} c{n % 2}\n" for n in range(9)))
+    assert run("convert ark:a.ark b.zarr --codec zstd").out == f"b.zarr has {len(rows)} rows\n"
+    run("convert b.zarr c.parquet")
+    run("convert c.parquet d.ark --scp d.scp --text")
+    run("convert d.scp e.ts --table label=utt2label")
+    run("convert e.ts e.ts f")
+    labels = [f"c{n % 2}" for n in range(len(rows))]
+    rows = rows.with_row_attrs(key=None, label=labels)
+    assert_same(dr.from_zarr("f").compute(), dr.concatenate([rows, rows]))
+
+
+def test_a_matrix_passes_through_every_format(run, device):
+    pytest.importorskip("anndata")
+    dr.write_npz(m := dr.CSR.random((9, 5), 0.4, seed=0), "a.npz")
+    run("convert a.npz b.mtx.gz --transpose")
+    run("convert b.mtx.gz c.h5ad --transpose --dtype float32")
+    run("convert c.h5ad d.zarr --to anndata")
+    run("convert d.zarr e.zarr")
+    stored = dr.from_zarr("e.zarr").compute()
+    assert stored.dtype == np.float32
+    np.testing.assert_array_equal(stored.toarray(), m.toarray())
+
+
+def test_info_and_verify(run, device):
+    Path("a.csv").write_text("x,1\nx,1,2\ny,3,4\n")
+    run("convert a.csv x.zarr --codec int8")
+    run("convert a.csv x.zarr --mode a")
+    lines = [" ".join(line.split()) for line in run("info x.zarr").out.splitlines()]
+    assert {"shape (6, ragged)", "row_attrs label (string)", "items 10"} < set(lines)
+    assert lines[-6].endswith("created 3 1 FixedRange('int8', range=4.0, truncate=True)")
+    assert "appended 6 2" in lines[-5]
+    assert lines[-3:] == ["lengths from 1 to 2, median 2", "1 2 " + "#" * 20, "2 4 " + "#" * 40]
+    assert "(3, ragged)" in run("info x.zarr --version 1").out
+
+    assert "2 partition(s) verified" in run("verify x.zarr").out
+    for path in (damaged := list(Path("x.zarr").glob("parts/*/row_attr_0/c.0"))):
+        path.write_bytes(path.read_bytes().replace(b"y", b"z"))
+    error = run("verify x.zarr", status=1).err
+    assert "2 damaged" in error
+    assert all(str(path) in error for path in damaged)
+
+
+def test_spoken_digits(run, real_data, device):
+    for name in ("train", "test"):
+        lines = (real_data / "fsdd" / f"{name}.scp").read_text().splitlines()
+        Path("digits").write_text("".join(f"{line.split()[0]} {line[0]}\n" for line in lines))
+        run(f"convert {real_data}/fsdd/{name}.ark {name} --codec kaldi --table digit=digits")
+    output = run("knn test train -k 2 --label digit")
+    assert output.err == "3 of 300 wrong (1.00%)\n"
+    table = list(csv.DictReader(io.StringIO(output.out)))
+    nearest = sum(float(row["distance"]) for row in table if row["rank"] == "1")
+    assert (len(table), nearest) == (600, pytest.approx(11844469.588, rel=1e-5))
+
+
+def test_keys_stay_text_in_a_spreadsheet(run):
+    keys = ["=1+1", " @x", "-a", "'b", 'c,"d"\ne', "é"]
+    rows = dr.Ragged.from_rows([[n] for n in range(6)], row_attrs={"key": keys})
+    dr.from_ragged(rows).to_zarr("x")
+    run("knn x x -o out.csv")
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        found = [row["neighbour_key"] for row in csv.DictReader(file)]
+    assert found == ["'=1+1", "' @x", "'-a", "''b", *keys[4:]]
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("convert missing.ark x.zarr", 1, "missing.ark"),
+        ("convert a.csv b.csv", 1, "b.csv exists already"),
+        ("convert a.csv x.xlsx", 1, "--to"),
+        ("convert a.csv x.ts --codec zstd", 1, "--codec does not apply"),
+        ("convert a.csv x.zarr --layer counts", 1, "--layer does not apply"),
+        ("convert a.csv x.zarr --codec lz4", 2, "lz4"),
+        ("convert b.csv x.ts", 1, "b.csv, line 2"),
+        ("knn a.csv a.csv -o b.csv", 1, "b.csv exists already"),
+        ("knn a.csv a.csv -k 5 -o b.csv --mode w", 1, "k"),
+        ("knn a.csv a.csv --label speaker", 1, "speaker"),
+        ("info nothing.zarr", 1, "nothing is there"),
+        ("verify a.csv", 1, "some other file"),
+        ("verify", 2, "store"),
+    ],
+)
+def test_an_error_is_one_line_and_changes_no_file(run, line, status, message):
+    Path("a.csv").write_text("x,1,2\n")
+    Path("b.csv").write_text("x,1,2\nx,1,two\n")
+    output = run(line, status)
+    assert message in output.err
+    assert (output.out, output.err.count("\n")) == ("", 1)
+    assert sorted(path.name for path in Path().iterdir()) == ["a.csv", "b.csv"]
+    assert Path("b.csv").read_text() == "x,1,2\nx,1,two\n"
+
+
+def test_long_work_shows_a_bar(capsys, monkeypatch):
+    with dr.progress():
+        dask.delayed(abs)(1).compute()
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    with dr.progress("sums"):
+        time.sleep(0.1)
+        dask.compute(*map(dask.delayed(abs), range(3)))
+    assert capsys.readouterr().err.split("\r")[-1].startswith(f"sums [{'#' * 30}] 3 of 3 tasks")
