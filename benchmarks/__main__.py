@@ -4,7 +4,18 @@ import argparse
 
 import dask
 
-from benchmarks import cluster, codecs, dtw, dtw_jobs, files, pipeline, ragged, sparse, store
+from benchmarks import (
+    cluster,
+    codecs,
+    dtw,
+    dtw_jobs,
+    files,
+    growth,
+    pipeline,
+    ragged,
+    sparse,
+    store,
+)
 from benchmarks.measure import HEADER, hardware
 from distrag.device import resolve_device
 
@@ -27,6 +38,8 @@ SUITES = {
     "read-cpu": ("cpu", store.read_on_the_cpu),
     "ingest": ("cpu", files.ingest),
     "training": ("cpu", files.training),
+    "growth": ("cpu", growth.partitions),
+    "past-memory": ("cuda", growth.past_memory),
 }
 
 if __name__ == "__main__":

@@ -28,12 +28,13 @@ def ingest() -> Iterator[Row]:
     values = np.tile(rows.values, (COPIES, 1))
     for name, peer, write, read, peer_read in (
         ("ark", "kaldi_native_io", dr.write_kaldi, dr.read_kaldi, _read_ark),
-        ("parquet", "pyarrow", dr.write_parquet, partial(dr.read_parquet, column="values"), _table),
+        ("one-group.parquet", "pyarrow", _write_one_group, _read_parquet, _table),
+        ("parquet", "pyarrow", dr.write_parquet, _read_parquet, _table),
     ):
         with tempfile.TemporaryDirectory() as folder:
             path, store, plain = (Path(folder, own) for own in (f"x.{name}", "store", "plain"))
             peaks = []
-            for copies in (4 * COPIES, COPIES):
+            for copies in (3 * COPIES, COPIES):
                 write(dr.concatenate([dr.from_ragged(rows)] * copies), path)
                 peaks.append(_peak_memory_of(partial(_ingest, read, path, store)))
                 shutil.rmtree(store)
@@ -45,7 +46,7 @@ def ingest() -> Iterator[Row]:
                 seconds.append([_seconds_of(*turn) for turn in turns])
             assert np.array_equal(dr.from_zarr(store).compute().values, values)
         ours, reading, writing = map(statistics.median, zip(*seconds[1:], strict=True))
-        work = f"{name} to a store; peak memory {peaks[1]:.2f} GB, and {peaks[0]:.2f} for 4 GB"
+        work = f"{name} to a store; peak memory {peaks[1]:.2f} GB, and {peaks[0]:.2f} for 3 GB"
         peer = f"{peer} in {reading:.2f} s and a write in {writing:.2f} s"
         rates = values.nbytes / ours, peer, values.nbytes / (reading + writing)
         yield Row(work, ours, *rates, unit=gigabytes)
@@ -85,6 +86,17 @@ def _read_ark(path: Path) -> None:
     with kaldi_native_io.SequentialFloatMatrixReader(f"ark:{path}") as reader:
         for _, matrix in reader:
             np.asarray(matrix)
+
+
+def _read_parquet(path: Path) -> Any:
+    return dr.read_parquet(path, "values")
+
+
+def _write_one_group(rows: Any, path: Path) -> None:
+    """Write with pyarrow's defaults, which put up to a million rows in a group."""
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(dr.to_arrow(rows.compute()), path)
 
 
 def _table(path: Path) -> None:

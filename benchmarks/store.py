@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import dask
 import numpy as np
 import zarr
 from distributed import Client
@@ -16,7 +17,7 @@ from distributed import Client
 import distrag as dr
 from benchmarks.measure import Row, forget, gigabytes, random_rows, speech_on_gpu, timed
 from distrag.device import gpu_memory
-from distrag.graph import settings
+from distrag.graph import workers
 
 ROWS = 16_000  # 4.1 GB
 COPIES_AS_CODES = 4  # so that the codes take as much
@@ -29,7 +30,8 @@ def scan_on_the_gpu() -> Iterator[Row]:
     """Time ``from_zarr(url).sum().compute()`` through a cluster of one worker."""
     x = speech_on_gpu(ROWS)
     # The stores are cut as they would be in the cluster, without sending it the rows.
-    with tempfile.TemporaryDirectory() as folder, settings.partitions_for_gpu(gpu_memory(0)):
+    size = workers.Room({"cuda": gpu_memory(0)}, threads=2).partition_bytes("cuda")
+    with tempfile.TemporaryDirectory() as folder, dask.config.set({"distrag.partition-size": size}):
         plain = Path(folder, "plain")
         dr.from_ragged(x).to_zarr(plain)
         stores = {"float32": (plain, float(x.values.sum(dtype=float)), x.values.nbytes)}
@@ -118,16 +120,17 @@ def _memory_of_scans(client: Client, x: dr.RaggedCollection) -> str:
     """Say what a new worker has held at most, after scans of a tenth and then of the whole."""
 
     def peaks_after(rows: dr.RaggedCollection) -> str:
-        client.run(_watch_memory)
+        client.run(watch_memory)
         timed(rows.sum().compute, lambda: forget(client))
-        ((host, gpu, pool),) = client.run(_peak_memory).values()
+        ((host, gpu, pool),) = client.run(peak_memory).values()
         return f"{host / 1e9:.2f} + {gpu / 1e9:.2f} GB (of a pool of {pool / 1e9:.2f})"
 
     tenth = peaks_after(x.partitions[: x.npartitions // 10])
     return f"host + GPU memory peaks at {peaks_after(x)}, and at {tenth} for a tenth of the store"
 
 
-def _watch_memory() -> None:
+def watch_memory() -> None:
+    """Make a worker note how much of the GPU it uses."""
     import cupy
 
     def allocate(size: int) -> Any:
@@ -139,7 +142,8 @@ def _watch_memory() -> None:
     cupy.cuda.set_allocator(allocate)
 
 
-def _peak_memory() -> tuple[int, int, int]:
+def peak_memory() -> tuple[int, int, int]:
+    """End that. Return its peaks on the host and on the GPU, and the size of its pool."""
     import cupy
 
     cupy.cuda.set_allocator((pool := cupy.get_default_memory_pool()).malloc)

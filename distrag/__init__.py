@@ -67,6 +67,7 @@ from distrag.store import (
     ConflictError,
     CorruptStoreError,
     ExpiredVersionError,
+    Vacuumed,
     Version,
 )
 
@@ -88,6 +89,7 @@ __all__ = [
     "RaggedCollection",
     "RaggedShape",
     "Store",
+    "Vacuumed",
     "Version",
     "__version__",
     "align",

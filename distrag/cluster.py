@@ -11,7 +11,7 @@ from typing import Any
 
 from distributed import Client, LocalCluster, system
 
-from distrag.device import gpu_count, gpu_memory, resolve_device
+from distrag.device import gpu_count, resolve_device
 from distrag.graph import settings
 
 _START_SECONDS = 120
@@ -23,7 +23,7 @@ _MAIN_GUARD = (
 
 
 class _OwningClient(Client):
-    """A client that takes its cluster, and the settings made for it, down with it."""
+    """A client that takes its cluster down with it."""
 
     owned: contextlib.ExitStack[Any] | None = None
 
@@ -44,8 +44,7 @@ def local_cluster(**options: Any) -> Client:
     which, and where the dashboard is. Closing the client, or leaving its ``with`` block, stops the
     workers.
 
-    GPU workers have two threads. While they run, ``distrag.partition-size``, unless it is set, is
-    1/128 of a GPU's memory, from 128 to 512 MiB.
+    GPU workers have two threads.
 
     Parameters
     ----------
@@ -60,8 +59,6 @@ def local_cluster(**options: Any) -> Client:
     client = _OwningClient(cluster)  # type: ignore[no-untyped-call]
     client.owned = contextlib.ExitStack()
     client.owned.callback(cluster.close)
-    if is_cuda:
-        client.owned.enter_context(settings.partitions_for_gpu(gpu_memory(0)))
     workers = f"{len(cluster.workers)} {'GPU' if is_cuda else 'CPU'} worker(s)"
     has_dashboard = options["dashboard_address"] is not None
     dashboard = f", dashboard at {client.dashboard_link}" if has_dashboard else ""

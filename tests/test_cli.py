@@ -92,13 +92,13 @@ def test_spoken_digits(run, real_data, device):
 
 
 def test_keys_stay_text_in_a_spreadsheet(run):
-    keys = ["=1+1", " @x", "-a", "'b", 'c,"d"\ne', "é"]
-    rows = dr.Ragged.from_rows([[n] for n in range(6)], row_attrs={"key": keys})
+    keys = ["=1+1", " @x", "-a", "'b", "007", "1e5", "3-4", 'c,"d"\ne', "é", "12"]
+    rows = dr.Ragged.from_rows([[n] for n in range(10)], row_attrs={"key": keys})
     dr.from_ragged(rows).to_zarr("x")
     run("knn x x -o out.csv")
     with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
         found = [row["neighbour_key"] for row in csv.DictReader(file)]
-    assert found == ["'=1+1", "' @x", "'-a", "''b", *keys[4:]]
+    assert found == [f"'{key}" for key in keys[:7]] + keys[7:]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_keys_stay_text_in_a_spreadsheet(run):
         ("convert a.csv x.zarr --codec lz4", 2, "lz4"),
         ("convert b.csv x.ts", 1, "b.csv, line 2"),
         ("knn a.csv a.csv -o b.csv", 1, "b.csv exists already"),
-        ("knn a.csv a.csv -k 5 -o b.csv --mode w", 1, "k"),
+        ("knn a.csv a.csv -k 5 -o b.csv --mode w", 1, "got 5"),
         ("knn a.csv a.csv --label speaker", 1, "speaker"),
         ("info nothing.zarr", 1, "nothing is there"),
         ("verify a.csv", 1, "some other file"),
@@ -138,3 +138,16 @@ def test_long_work_shows_a_bar(capsys, monkeypatch):
         time.sleep(0.1)
         dask.compute(*map(dask.delayed(abs), range(3)))
     assert capsys.readouterr().err.split("\r")[-1].startswith(f"sums [{'#' * 30}] 3 of 3 tasks")
+
+
+def test_looking_after_a_store(run):
+    Path("a.csv").write_text("x,1,2\n")
+    for resume in ("", "", "--resume"):
+        run(f"convert a.csv x.zarr --mode a {resume}")
+    assert run("compact x.zarr").out == "x.zarr had 2 partition(s), and has 1\n"
+    assert run("vacuum x.zarr --dry-run").out.startswith(
+        "would remove 2 version(s) (1 to 2), 0 unf"
+    )
+    assert len(run("versions x.zarr").out.splitlines()) == 4
+    assert run("vacuum x.zarr").out.startswith("removed 2 version(s)")
+    assert "vacuum removed it" in run("info x.zarr --version 1", status=1).err

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from distrag.arrays import html
 from distrag.arrays.schema import Schema, dtype_name
 from distrag.arrays.shape import RaggedShape
 from distrag.device import (
@@ -22,6 +23,8 @@ from distrag.device import (
 )
 from distrag.kernels.gather import Runs
 from distrag.kernels.host import read_only
+
+_ROWS_IN_A_PREVIEW = 5
 
 KINDS: dict[str, type[Chunk]] = {}
 
@@ -108,6 +111,16 @@ class Chunk:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.schema.describe(len(self))}, device={self.device}>"
+
+    def _repr_html_(self) -> str:
+        facts = {"device": self.device, "size": f"{self.nbytes:,} bytes"}
+        first = self._rows(range(min(len(self), _ROWS_IN_A_PREVIEW)))
+        columns: list[tuple[str, Any]] = [("row", range(len(first))), *first.row_attrs.items()]
+        if self.ragged_axes:
+            columns.append(("length", first.ragged_shape.lengths().tolist()))
+        return html.summary(type(self).__name__, self.schema, len(self), facts) + html.table(
+            columns
+        )
 
     def to(self, device: str) -> Self:
         """Return the rows on ``"cpu"`` or ``"cuda"``, copying only if they are elsewhere."""

@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
@@ -33,7 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        # At once: a plain exit would wait for the threads that are in the middle of kernels.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     except Exception as error:
         if options.traceback:
             raise
@@ -75,6 +78,8 @@ def _parser() -> argparse.ArgumentParser:
 def _running_as(options: argparse.Namespace) -> Iterator[None]:
     given = {"distrag.device": options.device, "distrag.partition-size": options.partition_size}
     with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = lambda text, *_: print(f"distrag: warning: {text}", file=sys.stderr)
         stack.enter_context(dask.config.set({k: v for k, v in given.items() if v is not None}))
         if options.scheduler == "local":
             stack.enter_context(dr.local_cluster())
@@ -82,7 +87,8 @@ def _running_as(options: argparse.Namespace) -> Iterator[None]:
             kind = "scheduler_file" if options.scheduler.endswith(".json") else "address"
             if kind == "scheduler_file":
                 os.stat(options.scheduler)  # noqa: PTH116, or else Dask waits for it for ever
-            stack.enter_context(Client(**{kind: options.scheduler}))
+            if not stack.enter_context(Client(**{kind: options.scheduler})).nthreads():
+                print("distrag: the scheduler has no worker yet; waiting", file=sys.stderr)
         if options.progress is None:
             options.progress = sys.stderr.isatty()
         yield

@@ -13,7 +13,7 @@ from distrag.store import Codec
 
 _CODEC = re.compile(r"none|zstd|kaldi(:[1-7])?|u?int(8|16)(:[\d.e+-]+)?")
 # The options that each format takes.
-_OWN_OPTIONS = {"store": ("codec",), "kaldi": ("codec", "scp", "text")}
+_OWN_OPTIONS = {"store": ("codec", "resume"), "kaldi": ("codec", "scp", "text")}
 
 
 def convert(options: argparse.Namespace) -> None:
@@ -30,7 +30,9 @@ def convert(options: argparse.Namespace) -> None:
     with sources.with_progress(options):
         rows = _labelled(sources.opened(options.sources, options), options)
         if kind == "store":
-            rows = rows.to_zarr(target, mode=options.mode, codec=_codec(options.codec, rows))
+            rows = rows.to_zarr(
+                target, mode=options.mode, codec=_codec(options.codec, rows), resume=options.resume
+            )
         elif kind == "kaldi":
             method = getattr(_codec(options.codec, rows), "method", None)
             own = options.kind if options.kind == "sparse" else None
@@ -65,6 +67,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         help="zstd; kaldi or kaldi:METHOD; or int8, uint8, int16 or uint16, whose range is the "
         "data's unless it follows, as in int8:2.5",
     )
+    add("--resume", action="store_true", help="go on from the same command, which was cut off")
     add("--scp", metavar="FILE", help="write a script file beside an ark")
     add("--text", action="store_true", help="write an ark as text")
 

@@ -38,14 +38,21 @@ def knn(options: argparse.Namespace) -> None:
                 "distance": distances.ravel(),
             }
         write_csv(columns, file)
+    if (label in queries.row_attrs) != (label in corpus.row_attrs):
+        print(f"no error rate, since only one side has {label!r}", file=sys.stderr)
     if label in queries.row_attrs and label in corpus.row_attrs and len(indices):
-        own, nearest = (
-            columns[f"{side}_{label}"][:: options.k].astype(str) for side in ("query", "neighbour")
-        )
+        own, nearest = queries.row_attrs[label], corpus.row_attrs[label][indices[:, 0]]
+        if "U" in (own.dtype.kind, nearest.dtype.kind):
+            own, nearest = own.astype(str), nearest.astype(str)
         is_lost = ~np.isfinite(distances[:, 0])
         wrong = np.sum((own != nearest) | is_lost)
         lost = f", {is_lost.sum():,} of them for want of a finite distance" * int(is_lost.any())
         print(f"{wrong:,} of {len(own):,} wrong ({wrong / len(own):.2%}){lost}", file=sys.stderr)
+        if (
+            wrong == len(own)
+            and not np.isin(own, corpus.row_attrs[label].astype(nearest.dtype)).any()
+        ):
+            print("the two sides share no label; as text, 1 and 1.0 differ", file=sys.stderr)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:

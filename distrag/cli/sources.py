@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import re
 from pathlib import Path
 from typing import Any
 
 import distrag as dr
+from distrag.formats.kaldi.locations import SPECIFIER
 from distrag.store import folder_at
 from distrag.store.versions import is_store
 
@@ -26,8 +26,8 @@ FORMATS = tuple(_ENDINGS)
 # The options that each reader takes.
 _READERS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "kaldi": (dr.read_kaldi, ("kind", "dtype")),
-    "parquet": (dr.read_parquet, ("column",)),
-    "anndata": (dr.read_anndata, ("layer", "raw")),
+    "parquet": (dr.read_parquet, ("column", "row_attrs")),
+    "anndata": (dr.read_anndata, ("layer", "raw", "row_attrs", "col_attrs")),
     "mtx": (dr.read_mtx, ("transpose",)),
     "npz": (dr.read_npz, ()),
     "ucr": (dr.read_ucr, ("dtype",)),
@@ -47,12 +47,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--transpose", action="store_true", default=None, help="make a sparse matrix's columns rows"
     )
-    add("--dtype", help="convert the values, as to float32")
+    add("--dtype", choices=("float32", "float64"), help="convert the values")
+    for name, where in (("row", "Parquet or of AnnData's obs"), ("col", "AnnData's var")):
+        about = f"the columns of {where} to keep (default: all)"
+        add(
+            f"--{name}-attrs",
+            type=lambda text: text.split(",") * bool(text),
+            metavar="A,B",
+            help=about,
+        )
 
 
 def format_by_name(name: str) -> str | None:
     """Return the format that a name's ending, or Kaldi's prefix, stands for."""
-    if re.match(r"(\w+,)*(ark|scp)(,\w+)*:", name):
+    if SPECIFIER.match(name):
         return "kaldi"
     return next(
         (f for f, ends in _ENDINGS.items() if name.lower().rstrip("/").endswith(ends)), None
@@ -75,6 +83,8 @@ def format_of(name: str, options: argparse.Namespace) -> str:
     if named or "://" in name:
         return "store"
     path.stat()
+    for matrix in path.glob("*.mtx*"):
+        raise ValueError(f"Expected a file, such as {matrix}, got its folder.")
     raise ValueError(f"Cannot tell the format of {name} by its name. Give it with --from.")
 
 
@@ -87,14 +97,14 @@ def opened(names: list[str], options: argparse.Namespace) -> list[Any]:
         for key in keys
         if (value := getattr(options, key)) is not None
     }
-    known = {"dtype", "transpose"}.union(*(keys for _, keys in readers))
+    known = {"dtype", "transpose", "kind"}.union(*(keys for _, keys in readers))
     for key in given.keys() - known:
-        raise ValueError(f"--{key} does not apply to {' or '.join(names)}.")
+        raise ValueError(f"--{key.replace('_', '-')} does not apply to {' or '.join(names)}.")
     given.setdefault("column", "values")
     collections = []
     for name, (read, keys) in zip(names, readers, strict=True):
         own = {key: given[key] for key in keys if key in given}
-        if own.get("dtype") not in ("float32", "float64") or options.kind == "integers":
+        if options.kind == "integers":
             own.pop("dtype", None)
         rows = read(name, **own)
         if options.transpose and "transpose" not in own:

@@ -16,7 +16,13 @@ from distrag.arrays.schema import describe_shape, dtype_name
 from distrag.cli import sources
 
 _MOST_BINS, _LONGEST_BAR = 10, 40
-_MODES = {"w-": "created", "w": "replaced", "a": "appended"}
+_MODES = {
+    "w-": "created",
+    "w": "replaced",
+    "a": "appended",
+    "compact": "compacted",
+    "vacuum": "vacuumed",
+}
 
 
 def info(options: argparse.Namespace) -> None:
@@ -52,6 +58,33 @@ def verify(options: argparse.Namespace) -> None:
     with sources.with_progress(options):
         count = dr.Store(options.store).verify(options.version)
     print(f"{options.store} is whole: {count:,} partition(s) verified")
+
+
+def versions(options: argparse.Namespace) -> None:
+    """List the versions of a store. The option --version of other commands opens one."""
+    print(*_versions(dr.Store(options.store)), sep="\n")
+
+
+def compact(options: argparse.Namespace) -> None:
+    """Join a store's small partitions, up to --partition-size, in a new version."""
+    before = (store := dr.Store(options.store)).open().npartitions
+    with sources.with_progress(options):
+        after = store.compact().npartitions
+    print(f"{options.store} had {before:,} partition(s), and has {after:,}")
+
+
+def vacuum(options: argparse.Namespace) -> None:
+    """Remove a store's old versions for good, and the files that nothing needs."""
+    own = {"keep": options.keep, "abandon": options.abandon, "dry_run": options.dry_run}
+    gone = dr.Store(options.store).vacuum(**own)
+    span = f" ({gone.versions[0]} to {gone.versions[-1]})" if gone.versions else ""
+    print(
+        "would remove" if options.dry_run else "removed",
+        f"{len(gone.versions):,} version(s){span}, {gone.abandoned:,} unfinished write(s)",
+        f"and {gone.parts:,} part(s) of {format_bytes(gone.nbytes)}",
+    )
+    if gone.spared:
+        print(f"{gone.spared:,} unfinished write(s) may go on or be resumed; --abandon ends them")
 
 
 def printable(text: str) -> str:
@@ -101,9 +134,27 @@ def _add_info_options(parser: argparse.ArgumentParser) -> None:
     sources.add_options(parser)
 
 
-def _add_verify_options(parser: argparse.ArgumentParser) -> None:
+def _add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("store")
+
+
+def _add_verify_options(parser: argparse.ArgumentParser) -> None:
+    _add_store(parser)
     parser.add_argument("--version", type=int, help="the default is all of them")
 
 
-COMMANDS = {info: _add_info_options, verify: _add_verify_options}
+def _add_vacuum_options(parser: argparse.ArgumentParser) -> None:
+    _add_store(parser)
+    add = parser.add_argument
+    add("--keep", type=int, default=1, help="how many of the latest versions stay (default: 1)")
+    add("--abandon", action="store_true", help="end unfinished writes too, even running ones")
+    add("--dry-run", action="store_true", help="only report what would go")
+
+
+COMMANDS = {
+    info: _add_info_options,
+    versions: _add_store,
+    verify: _add_verify_options,
+    compact: _add_store,
+    vacuum: _add_vacuum_options,
+}

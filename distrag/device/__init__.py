@@ -2,6 +2,7 @@
 
 from distrag.device.cores import core_count, on_all_cores, single_core
 from distrag.device.launch import Kernel, KernelTemplate, multiprocessors
+from distrag.device.phases import metering, phase
 from distrag.device.placement import (
     Array,
     Device,
@@ -9,15 +10,18 @@ from distrag.device.placement import (
     empty,
     from_dlpack,
     gpu_count,
+    gpu_fault,
     gpu_memory,
     gpu_problem,
     is_array,
     memory_bytes,
+    memory_limits,
     namespace,
     resolve_device,
     to_device,
     to_host,
     using_device_of,
+    wait_for_kernels,
     working_bytes,
 )
 
@@ -31,17 +35,22 @@ __all__ = [
     "empty",
     "from_dlpack",
     "gpu_count",
+    "gpu_fault",
     "gpu_memory",
     "gpu_problem",
     "is_array",
     "memory_bytes",
+    "memory_limits",
+    "metering",
     "multiprocessors",
     "namespace",
     "on_all_cores",
+    "phase",
     "resolve_device",
     "single_core",
     "to_device",
     "to_host",
     "using_device_of",
+    "wait_for_kernels",
     "working_bytes",
 ]

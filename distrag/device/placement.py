@@ -7,6 +7,8 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import staging
+from distrag.device.phases import phase
 
 Array: TypeAlias = Any
 """A NumPy or a CuPy array."""
@@ -25,6 +28,9 @@ _HOST_WORKING_BYTES = 32 << 20
 _PAGE_BYTES = 4096
 _DLPACK_CUDA = 2
 _NO_CHANGE = contextlib.nullcontext()
+_LEAST_METERED_BYTES = 1 << 20
+
+_limits: ContextVar[Mapping[Device, int] | None] = ContextVar("limits", default=None)
 
 
 def device_of(array: object) -> Device:
@@ -53,10 +59,25 @@ def using_device_of(array: Array) -> contextlib.AbstractContextManager[object]:
     return xp.cuda.Device(array.data.device_id)  # type: ignore[no-any-return]
 
 
+def wait_for_kernels(array: Array) -> None:
+    """Wait until an array is made, so that the wait is not put down to what moves it."""
+    if device_of(array) == "cuda":
+        with using_device_of(array):
+            namespace(array).cuda.get_current_stream().synchronize()
+
+
 def to_host(array: Array) -> NDArray[Any]:
     """Return `array` as a NumPy array, copying only from a GPU."""
     if device_of(array) == "cpu":
         return np.asarray(array)
+    if array.nbytes < _LEAST_METERED_BYTES:
+        return np.asarray(array.get())
+    wait_for_kernels(array)
+    return _download(array)
+
+
+@phase("copy")
+def _download(array: Array) -> NDArray[Any]:
     if not _is_worth_staging(array):
         return np.asarray(array.get())
     host = np.empty(array.shape, array.dtype)
@@ -72,6 +93,13 @@ def to_device(array: Array, device: str) -> Array:
         return array
     if resolve_device(device) == "cpu":
         return to_host(array)
+    if getattr(array, "nbytes", 0) < _LEAST_METERED_BYTES:
+        return _upload(array)
+    with phase("copy"):
+        return _upload(array)
+
+
+def _upload(array: Array) -> Array:
     import cupy
 
     if not _is_worth_staging(array):
@@ -114,18 +142,33 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Array
     return cupy.empty(shape, dtype)
 
 
-def memory_bytes(device: Device) -> int:
-    """Return the size of the host's memory, or of the current GPU's."""
-    if device == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    import cupy
+@contextlib.contextmanager
+def memory_limits(limits: Mapping[Device, int]) -> Iterator[None]:
+    """Let this thread count on no more than a worker's share of each device."""
+    token = _limits.set(limits)
+    try:
+        yield
+    finally:
+        _limits.reset(token)
 
-    return gpu_memory(cupy.cuda.runtime.getDevice())
+
+def memory_bytes(device: Device) -> int:
+    """Return how much this thread may count on, of the host's memory or of the current GPU's."""
+    if device == "cpu":
+        size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        import cupy
+
+        size = cupy.get_default_memory_pool().get_limit() or gpu_memory(
+            cupy.cuda.runtime.getDevice()
+        )
+    return int(min(size, (_limits.get() or {}).get(device, size)))
 
 
 def working_bytes(device: Device) -> int:
     """Return how large one temporary may be on the CPU or on the current GPU."""
-    return _HOST_WORKING_BYTES if device == "cpu" else memory_bytes(device) // 64
+    share = memory_bytes(device) // 64
+    return min(share, _HOST_WORKING_BYTES) if device == "cpu" else share
 
 
 @functools.cache
@@ -182,6 +225,19 @@ def gpu_problem() -> str | None:
         return "its compute capability is {}.{}, and distrag needs {}.{}".format(
             *capability, *_OLDEST_COMPUTE_CAPABILITY
         )
+    return None
+
+
+def gpu_fault() -> str | None:
+    """Name any fault that has made this process's CUDA context useless for good."""
+    if "cupy" not in sys.modules or gpu_problem():
+        return None
+    cuda = sys.modules["cupy"].cuda
+    try:
+        if cuda.driver.ctxGetCurrent():
+            cuda.runtime.deviceSynchronize()
+    except RuntimeError as error:
+        return str(error)
     return None
 
 

@@ -20,7 +20,7 @@ from distrag.device import to_host
 from distrag.dtw import blocks
 from distrag.dtw.arguments import Options, work_dtype
 from distrag.dtw.tiles import dense_result
-from distrag.dtw.tiling import tile_count
+from distrag.dtw.tiling import result_divisions, tile_count
 from distrag.graph import DenseCollection, RaggedCollection, regroup, settings
 from distrag.graph.calls import Call, Fusion
 from distrag.graph.plan import Plan
@@ -55,14 +55,16 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
         Call(("band", token, i), _blocks_of_band, (i, *own), Fusion.BARRIER)
         for i, own in enumerate(own_tiles)
     ]
-    ends = np.union1d(cuts, np.arange(0, size, max(most_values // size, 1))).tolist()
+    divisions, _ = result_divisions(x._plan, x._plan, max(most_values // size, 1))
+    ends = np.union1d(cuts, divisions).tolist()
     result, labels = regroup.with_divisions(bands, ends), replace(EVERYTHING, depth=Depth.ATTRS)
     recipes = []
     for index, (start, stop) in enumerate(itertools.pairwise(ends)):
         band = np.searchsorted(cuts, start, side="right") - 1
         rows = range(start - cuts[band], stop - cuts[band])
         recipes.append((_rows_of, rows_of_blocks[band], rows, result.call(index, labels)))
-    return dense_result(result, "join", (token, ends), dtype, (size,), recipes)
+    tiled = dense_result(result, "dtw-join", (token, ends), dtype, (size,), recipes)._plan
+    return DenseCollection(regroup.Settled(tiled, (x._plan.token, astuple(options)), divisions))
 
 
 def _cuts(plan: Plan, most_rows: int) -> list[int]:

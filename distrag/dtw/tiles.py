@@ -17,7 +17,7 @@ from distrag.dtw import alignment, blocks
 from distrag.dtw import nearest as in_memory
 from distrag.dtw.arguments import Options, Wanted, work_dtype
 from distrag.dtw.neighbours import FIELDS, Neighbours
-from distrag.dtw.tiling import Side, cut_table, tile_count
+from distrag.dtw.tiling import cut_table, result_divisions, tile_count
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection, regroup, settings
 from distrag.graph.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
 from distrag.graph.plan import Opaque, Plan
@@ -26,6 +26,8 @@ from distrag.kernels import csr
 
 # A tile's result, beside its queries' attributes as a chunk with no columns.
 _Labelled = tuple[Neighbours, Dense]
+
+_THREADS_FOR_PAIRS = 16  # not the cluster's: these tiles are the result's partitions
 
 
 def pairs(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
@@ -45,9 +47,9 @@ def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCo
     """Plan the value of every row of `x` against every row of `y`."""
     dtype = work_dtype(x.dtype, y.dtype)
     most_rows = max(settings.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
-    table = _Table(*cut_table(x._plan, y._plan, most_rows), _cdist_tile, options)
-    recipes = table.joins(_join_dense)
-    return dense_result(table.x.plan, "join", table.token, dtype, (len(y),), recipes)
+    table = _Table(x._plan, y._plan, most_rows, _cdist_tile, options)
+    schema = Schema(dtype, 0, (len(y),), x._schema.row_attrs)
+    return DenseCollection(table.result("dtw-join", schema, table.joins(_join_dense)))
 
 
 def nearest(
@@ -57,8 +59,9 @@ def nearest(
     k, fields = wanted.candidates, FIELDS[: 4 if wanted.spans else 2]
     most_rows = max(settings.partition_bytes() // (8 * len(fields) * k * MERGE_FAN_IN), 1)
     attrs = () if wanted.exclude_same is None else (wanted.exclude_same,)
-    sides = cut_table(queries._plan, corpus._plan, most_rows)
-    table = _Table(*sides, _nearest_tile, options, wanted, row_attrs=attrs)
+    table = _Table(
+        queries._plan, corpus._plan, most_rows, _nearest_tile, options, wanted, row_attrs=attrs
+    )
     plan, distances = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
     merged = [
         [merge_tree(row, ("merge", *row[0].key[1:-1]), _merge, k) for row in table.tiles(partition)]
@@ -69,7 +72,8 @@ def nearest(
         own = zip(plan.divisions.tolist(), merged, strict=False)
         recipes = [(_join_field, field, wanted, first, *bands) for first, bands in own]
         dtype = np.dtype(np.int64) if field else distances
-        return dense_result(plan, name, table.token, dtype, (int(wanted.k),), recipes)
+        schema = Schema(dtype, 0, (int(wanted.k),), plan.schema.row_attrs)
+        return DenseCollection(table.result(name, schema, recipes))
 
     return tuple(itertools.starmap(result, enumerate(fields)))
 
@@ -78,10 +82,10 @@ def within(
     queries: RaggedCollection, corpus: RaggedCollection, options: Options, radius: float
 ) -> CSRCollection:
     """Plan the values up to `radius`."""
-    table = _Table(*cut_table(queries._plan, corpus._plan), _within_tile, options, radius)
+    table = _Table(queries._plan, corpus._plan, math.inf, _within_tile, options, radius)
     plan, dtype = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
     schema = Schema(dtype, 1, (), plan.schema.row_attrs, len(corpus))
-    return CSRCollection(_result(plan, "join", table.token, schema, table.joins(_join_sparse)))
+    return CSRCollection(table.result("dtw-join", schema, table.joins(_join_sparse)))
 
 
 def dense_result(
@@ -102,19 +106,28 @@ class _Table:
 
     def __init__(
         self,
-        x: Side,
-        y: Side,
+        x: Plan,
+        y: Plan,
+        most_rows: float,
         function: Callable[..., Any],
         options: Options,
         *extra: Any,
         row_attrs: tuple[str, ...] = (),
     ) -> None:
         self._fields = Selection(row_attrs=row_attrs)
-        self.x, self._y_bands = x, y.all_bands(self._fields)
+        self._divisions, most_rows = result_divisions(x, y, most_rows)
+        self.x, right = cut_table(x, y, most_rows)
+        self._y_bands = right.all_bands(self._fields)
         self._function, self._arguments = function, (options, *extra)
-        sides = (x.plan.token, x.shares, y.plan.token, y.shares)
-        self.token = tokenize(sides, function.__name__, astuple(options), extra)
-        self._name = f"{y.plan.name}-dtw"
+        self._identity = x.token, y.token, function.__name__, astuple(options), extra
+        sides = (self.x.plan.token, self.x.shares, right.plan.token, right.shares)
+        self.token = tokenize(sides, self._identity)
+        self._name = f"{right.plan.name}-dtw"
+
+    def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:
+        """Wrap a recipe for each partition of the tiles' `x`."""
+        tiled = _result(self.x.plan, name, self.token, schema, recipes)
+        return regroup.Settled(tiled, self._identity, self._divisions)
 
     def tiles(self, partition: int) -> list[list[Call]]:
         """Return a row of tiles for each band of one partition. The first carries attributes."""
@@ -149,7 +162,7 @@ def _row_by_row(
     rows, work = regroup.running_cost(
         left, lambda index: (left.row_items(index) + 1.0) * (right.row_items(index) + 1) * channels
     )
-    count = min(tile_count(work[-1]), len(x))
+    count = min(tile_count(work[-1], _THREADS_FOR_PAIRS), len(x))
     if count > 1:
         cuts = regroup.choose_divisions(rows, work, npartitions=count)
         cuts = np.union1d(cuts, left.divisions)

@@ -6,9 +6,8 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from dask.system import CPU_COUNT
 
-from distrag.graph import calls, regroup, settings
+from distrag.graph import calls, regroup, settings, workers
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan
 from distrag.graph.selection import Selection, Share
@@ -17,6 +16,8 @@ from distrag.graph.selection import Selection, Share
 # but only if they outweigh what Dask spends on a task.
 _TILES_PER_THREAD_FROM_WORK = {2: 1 << 20, 8: 1 << 29}
 _MOST_WORK_PER_TILE = 1 << 42  # under a second on a GPU
+_MOST_WORK_PER_PARTITION = 1 << 47  # of a result: what a crash can cost, about 20 s of a GPU
+_LEAST_ROWS_PER_PARTITION = 256  # fewer would leave a GPU waiting for the other side's reads
 _MOST_TILES = 1 << 16  # beyond this, tiles grow, up to a partition on each side
 
 
@@ -66,12 +67,19 @@ def cut_table(x: Plan, y: Plan, most_x_rows: float = math.inf) -> tuple[Side, Si
     return x_side, Side.cut(y, math.ceil(tiles / sum(x_side.shares)))
 
 
-def tile_count(work: float) -> int:
-    """Return how many tasks so much work deserves on the active scheduler."""
-    client = calls.active_client()
-    threads = max(sum(client.nthreads().values()), 1) if client else CPU_COUNT
+def tile_count(work: float, threads: int | None = None) -> int:
+    """Return how many tasks so much work deserves on some threads; by default, the scheduler's."""
+    threads = threads or workers.thread_count()
     wanted = [min(n * threads, work / least) for n, least in _TILES_PER_THREAD_FROM_WORK.items()]
     return math.ceil(max(*wanted, min(work / _MOST_WORK_PER_TILE, _MOST_TILES), 1))
+
+
+def result_divisions(x: Plan, y: Plan, most_rows: float = math.inf) -> tuple[list[int], float]:
+    """Return where a result for each row of `x` is cut on any cluster, and its most rows."""
+    work = float(x.sizes.items.sum()) * float(y.sizes.items.sum()) * math.prod(x.schema.dense_shape)
+    by_work = int(x.divisions[-1]) * _MOST_WORK_PER_PARTITION // max(work, 1)
+    most_rows = min(most_rows, max(by_work, _LEAST_ROWS_PER_PARTITION))
+    return _divisions(x, -1, most_rows), most_rows
 
 
 def _divisions(plan: Plan, most_items: float, most_rows: float) -> list[int]:

@@ -17,6 +17,7 @@ from distrag.arrays import CSR, Schema, empty_chunk
 from distrag.arrays.shape import checked_splits
 from distrag.arrays.sparse import checked_sparse_dtype
 from distrag.arrays.steps.sparse.making import checked_shape
+from distrag.device import phase
 from distrag.formats.arrow import attr_of
 from distrag.formats.files import File, Location, naming, replacing, required
 from distrag.formats.parts import parts_of, require_sparse
@@ -26,21 +27,34 @@ from distrag.graph.plan import Opaque, Sizes
 from distrag.graph.regroup import choose_divisions
 from distrag.kernels.csr import index_type
 
+_ARRAYS = ("data", "indices", "indptr")
 _ENTRIES_IN_A_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)
 class _Source:
-    """A matrix in a file. In a folder, its own folder shows whether it has been written again."""
+    """A matrix in a file or a folder."""
 
     path: Path
     key: str
-    witness: File
+    witnesses: tuple[File, ...]
+    """What a task checks: the file, or the few folders in which Zarr puts the chunks."""
+
+    @classmethod
+    def of(cls, path: Location, key: str) -> _Source:
+        own = (file := File.at(path)).path / key
+        folders = [own / name / chunks for name in ("", *_ARRAYS) for chunks in ("", "c")]
+        return cls(file.path, key, tuple(File.at(f) for f in folders if f.exists()) or (file,))
+
+    def files(self) -> list[str]:
+        """Describe every file of the matrix, if it is a folder."""
+        return sorted(repr(File.at(own)) for own in (self.path / self.key).rglob("*"))
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
         """Yield the root. An error in the block names the file."""
-        self.witness.require_unchanged()
+        for witness in self.witnesses:
+            witness.require_unchanged()
         with naming(self.path), contextlib.ExitStack() as stack:
             if not self.path.is_dir() and self.path.suffix.lower() != ".zip":
                 yield stack.enter_context(required("h5py").File(self.path, "r"))
@@ -81,8 +95,9 @@ def read_anndata(
     """
     if raw and layer is not None:
         raise ValueError(f"Expected no layer with raw=True, got {layer!r}.")
-    key, file = "raw/X" if raw else "X" if layer is None else f"layers/{layer}", File.at(path)
-    source = _Source(file.path, key, File.at(own) if (own := file.path / key).exists() else file)
+    source = _Source.of(
+        path, key := "raw/X" if raw else "X" if layer is None else f"layers/{layer}"
+    )
     with source.opened() as root:
         node = _matrix_in(root, key)
         encoding = node.attrs["encoding-type"]
@@ -101,7 +116,9 @@ def read_anndata(
     counts = np.diff(cuts), np.diff(splits[cuts])
     sizes = Sizes(*counts) if is_dense else Sizes.exactly(np.column_stack(counts))
     recipes = [(_read, source, *own, width) for own in itertools.pairwise(cuts.tolist())]
-    plan = Opaque("read-anndata", (source, cuts), schema, sizes, recipes, Fusion.UNLESS_SHARED)
+    plan = Opaque(
+        "read-anndata", (source, source.files(), cuts), schema, sizes, recipes, Fusion.UNLESS_SHARED
+    )
     matrix = CSRCollection(plan).with_row_attrs(**labels).with_col_attrs(**names)
     return matrix.T if is_turned else matrix  # type: ignore[no-any-return]
 
@@ -172,10 +189,17 @@ def _attrs_in(
     for name in names:
         if name not in frame:
             raise KeyError(f"expected one of {list(frame)} in {key!r}, got {name!r}.")
+        if name in columns and not frame[name].astype(str).equals(
+            frame.index.to_series().astype(str)
+        ):
+            raise ValueError(
+                f"the column {name!r} is not the index, which takes its name. Leave it out."
+            )
         columns[name] = frame[name]
     return {name: attr_of(pa.array(own, from_pandas=True), name) for name, own in columns.items()}
 
 
+@phase("read")
 def _read(source: _Source, start: int, stop: int, width: int) -> CSR:
     with source.opened() as root:
         node = root[source.key]
@@ -216,6 +240,8 @@ def _extend(array: Any, values: NDArray[Any]) -> None:
 
 def _frame(attrs: Mapping[str, NDArray[Any]], index: str, count: int) -> Any:
     pandas = required("pandas")
+    # A transpose has the other axis's.
+    index = next((name for name in (index, "obs_names", "var_names") if name in attrs), index)
     names = np.asarray(attrs.get(index, np.arange(count)), str)
     frame = pandas.DataFrame(index=pandas.Index(names, object))
     for name in (name for name in attrs if name != index):

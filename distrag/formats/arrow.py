@@ -177,5 +177,5 @@ def _require_blank(has_blank: bool, array: Any, name: object) -> None:
     if array.null_count and not has_blank:
         raise ValueError(
             f"Expected no null among the integers or booleans of {name!r}, got {array.null_count}. "
-            "Fill them, make them floats, or, for an attribute, leave it out with row_attrs."
+            "Fill them, make them floats, or leave the column out of row_attrs or col_attrs."
         )

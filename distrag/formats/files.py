@@ -94,7 +94,7 @@ def naming(path: object) -> Iterator[None]:
 def replacing(path: Location) -> Iterator[Path]:
     """Yield where to make a file or a folder, which takes the place of `path` once it is whole."""
     target = local_path(path).resolve()
-    if target.exists() and not target.is_file():
+    if local_path(path).exists() and not target.is_file():
         raise FileExistsError(f"Expected a new path or a plain file to replace, got {target}.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Expected a folder at {target.parent} to write {target.name} in.")

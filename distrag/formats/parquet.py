@@ -5,23 +5,30 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import fsspec
 import numpy as np
+from dask.base import tokenize
 
-from distrag.arrays import Chunk, Dense, Schema, empty_chunk
-from distrag.device import is_array
+from distrag.arrays import CSR, Chunk, Dense, Schema, empty_chunk
+from distrag.device import is_array, phase
 from distrag.formats.arrow import attr_names, chunk_of, to_arrow
 from distrag.formats.files import Location, naming, required, writing_at_url
 from distrag.formats.parts import parts_of
-from distrag.graph import Collection, settings
-from distrag.graph.calls import Fusion
+from distrag.graph import Collection, CSRCollection, settings
+from distrag.graph.calls import Call, Fusion
 from distrag.graph.collection import collection_of
 from distrag.graph.plan import Opaque, Sizes
 from distrag.graph.regroup import choose_divisions
+from distrag.graph.scratch import Kept, Scratch
+
+_STATE = ("size", "mtime", "ETag", "etag", "generation", "last_modified")
+_BUFFER_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -31,14 +38,26 @@ class _File:
     system: Any
     path: str
     state: str
+    labels: tuple[tuple[str, str], ...]
+    """What its folders' names, as in ``speaker=a/``, say of all its rows."""
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
         """Yield its ``ParquetFile``. An error in the block names the file."""
-        if self.system.ukey(self.path) != self.state:
+        if _state_of(self.system, self.path) != self.state:
             raise OSError(f"{self.path} has changed since it was opened. Open it again.")
+        options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False}  # and not a whole column's
         with naming(self.path), self.system.open(self.path) as file:
-            yield required("pyarrow.parquet").ParquetFile(file, page_checksum_verification=True)
+            yield required("pyarrow.parquet").ParquetFile(
+                file, page_checksum_verification=True, **options
+            )
+
+    def labelled(self, table: Any) -> Any:
+        """Add a column for each label that has none."""
+        for name, text in self.labels:
+            if name not in table.schema.names:
+                table = table.append_column(name, required("pyarrow").repeat(text, len(table)))
+        return table
 
 
 def read_parquet(
@@ -54,14 +73,15 @@ def read_parquet(
     Parameters
     ----------
     path
-        A path or an fsspec URL: of a file, of a folder with ``*.parquet`` in it, or a glob; or a
+        A path or an fsspec URL: of a file, of a folder of them, or a glob; or a
         list of them. A folder's or a glob's files come in the order of their names.
     column
         The one that holds the values.
     row_attrs
         The columns to keep beside them. The default is all of numbers, booleans, text or times.
     partition_size
-        Row groups are joined up to this size. One that is larger is not cut.
+        Row groups are joined up to this size. One of more than twice that is cut by a single task,
+        by way of ``distrag.scratch``.
     storage_options
         Passed to fsspec.
     """
@@ -70,32 +90,37 @@ def read_parquet(
     if not files:
         raise FileNotFoundError(f"Expected one or more Parquet files at {path!r}, found none.")
     with files[0].opened() as first:
-        names = attr_names(first.schema_arrow, column, row_attrs)
-        schema = chunk_of(first.schema_arrow.empty_table(), column, names).schema
-    recipes, rows, items = [], [], []
+        nothing = files[0].labelled(first.schema_arrow.empty_table())
+        names = attr_names(nothing.schema, column, row_attrs)
+        schema = chunk_of(nothing, column, names).schema
+    seen = set[str]()
+    most, scratch = settings.partition_bytes(partition_size), Scratch.lasting()
+    recipes, sizes = list[tuple[Any, ...]](), list[tuple[int, int]]()
     for file in files:
         with file.opened() as parquet:
-            attr_names(parquet.schema_arrow, column, names)
-            own = chunk_of(parquet.schema_arrow.empty_table(), column, names).schema
+            nothing = file.labelled(parquet.schema_arrow.empty_table())
+            own = chunk_of(nothing, column, attr_names(nothing.schema, column, names)).schema
             schema.require(own, here=files[0].path, there="this file")
             offsets = _running_sizes(parquet, column)
-        groups = np.arange(len(offsets))
-        size = offsets[:, 1] * schema.dtype.itemsize + 8 * offsets[:, 0]
-        cuts = choose_divisions(groups, size, partition_size=partition_size).tolist()
-        recipes += [(_read, file, range(*run), column, schema) for run in itertools.pairwise(cuts)]
-        rows += np.diff(offsets[cuts, 0]).tolist()
-        items += (
-            np.diff(offsets[cuts, 1]) * schema.dtype.itemsize // max(schema.item_bytes, 1)
-        ).tolist()
+        seen |= {own.name for own in nothing.schema if not hasattr(own.type, "value_field")}
+        for recipe, rows, values in _partitions(file, offsets, column, schema, most, scratch):
+            recipes.append(recipe)
+            sizes.append((rows, values * schema.dtype.itemsize // max(schema.item_bytes, 1)))
+    if row_attrs is None and (lost := sorted(seen - {column, *names})):
+        warnings.warn(
+            f"The columns {lost} are left out: an attribute holds numbers, booleans, text or "
+            "times, and is in the first file. Pass row_attrs to choose.",
+            stacklevel=2,
+        )
     identity = (
-        [(str(file.system.protocol), file.path, file.state) for file in files],
+        [(str(f.system.protocol), f.path, f.state) for f in files],
         column,
         schema,
-        rows,
+        repr(sizes),
     )
-    sizes = Sizes(np.array(rows), np.array(items)).of_the_same_rows(schema)
+    known = Sizes(*np.array(sizes, np.int64).T).of_the_same_rows(schema)
     return collection_of(
-        Opaque("read-parquet", identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
+        Opaque("read-parquet", identity, schema, known, recipes, Fusion.UNLESS_SHARED)
     )
 
 
@@ -112,6 +137,8 @@ def write_parquet(
     The partitions pass through this process in turn, each as a row group or more. A file at `path`
     is replaced once the new one is whole. `options` go to pyarrow's ``ParquetWriter``.
     """
+    if isinstance(rows, CSR | CSRCollection):
+        raise TypeError("Expected ragged or dense rows for Parquet, got a sparse matrix.")
     rows = Dense(rows) if is_array(rows) else rows
     schema = to_arrow(
         empty_chunk(rows._schema) if isinstance(rows, Collection) else rows, column
@@ -128,13 +155,35 @@ def write_parquet(
 
 def _files_at(path: Location, storage_options: Mapping[str, Any]) -> list[_File]:
     system, located = fsspec.url_to_fs(os.fspath(path), **storage_options)
+    below: dict[str, list[str]] = {}
     if system.isdir(located):
-        names = [name for name in system.find(located) if name.endswith(".parquet")]
+        below = {name: name[len(located) :].strip("/").split("/") for name in system.find(located)}
+        names = [
+            name
+            for name, parts in below.items()
+            if not any(part.startswith(("_", ".")) for part in parts)
+        ]
     else:
         names = [located] if system.exists(located) else system.glob(located)
     if not names:
         raise FileNotFoundError(f"Expected one or more Parquet files at {located}, found none.")
-    return [_File(system, name, system.ukey(name)) for name in sorted(names)]
+    return [
+        _File(system, name, _state_of(system, name), _labels_in(below.get(name, [])[:-1]))
+        for name in sorted(names)
+    ]
+
+
+def _labels_in(folders: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    pairs = (
+        folder.replace("=__HIVE_DEFAULT_PARTITION__", "=").partition("=") for folder in folders
+    )
+    return tuple((unquote(name), unquote(text)) for name, mark, text in pairs if mark)
+
+
+def _state_of(system: Any, path: str) -> str:
+    system.invalidate_cache()  # a listing tells other things than a file's own headers do
+    info = system.info(path)
+    return repr([info.get(key) for key in _STATE])
 
 
 def _running_sizes(parquet: Any, column: str) -> Any:
@@ -146,7 +195,55 @@ def _running_sizes(parquet: Any, column: str) -> Any:
     return np.cumsum([(0, 0), *sizes], axis=0)
 
 
+def _partitions(
+    file: _File, offsets: Any, column: str, schema: Schema, most_bytes: int, scratch: Scratch
+) -> Iterator[tuple[tuple[Any, ...], int, int]]:
+    """Yield the recipe, the rows and about the values of each of a file's partitions."""
+    before = offsets[:, 1] * schema.dtype.itemsize + 8 * offsets[:, 0]
+    cuts = choose_divisions(np.arange(len(offsets)), before, partition_size=most_bytes).tolist()
+    for start, stop in itertools.pairwise(cuts):
+        source, name = (file, range(start, stop), column, schema), tokenize(file.path, start)
+        rows, values = (offsets[stop] - offsets[start]).tolist()
+        if (count := min(int(before[stop] - before[start]) // most_bytes, rows)) < 2:
+            yield (_read, *source), rows, values
+            continue
+        step, key = -(-rows // (count + 1)), ("read-parquet-cut", scratch.name, name)
+        pieces = Call(key, _cut, (scratch, name, step, *source), Fusion.BARRIER)
+        for number, first in enumerate(range(0, rows, step)):
+            own = min(step, rows - first)
+            yield (_piece, pieces, number), own, values * own // rows
+
+
+@phase("read")
 def _read(file: _File, groups: range, column: str, schema: Schema) -> Chunk:
     names = list(dict(schema.row_attrs))
     with file.opened() as parquet:
-        return chunk_of(parquet.read_row_groups(groups, [column, *names]), column, names)
+        table = parquet.read_row_groups(groups, [column, *names])
+        return chunk_of(file.labelled(table), column, names)
+
+
+@phase("read")
+def _cut(
+    scratch: Scratch, name: str, rows: int, file: _File, groups: range, column: str, schema: Schema
+) -> list[Kept]:
+    """Stream row groups to scratch, so many rows at a time."""
+    names, pieces, pa = list(dict(schema.row_attrs)), list[Kept](), required("pyarrow")
+
+    def keep(table: Any) -> None:
+        chunk = chunk_of(file.labelled(table), column, names)
+        pieces.append(scratch.keep(f"{name}-{len(pieces)}", chunk))
+
+    with file.opened() as parquet:
+        held = None
+        for batch in parquet.iter_batches(rows, groups, [column, *names]):  # some may be short
+            held = pa.Table.from_batches([*(held.to_batches() if held else ()), batch])
+            if len(held) >= rows:
+                keep(held[:rows])
+                held = held[rows:] if len(held) > rows else None
+        if held:
+            keep(held)
+    return pieces
+
+
+def _piece(pieces: Sequence[Kept], number: int) -> Chunk:
+    return pieces[number].read(range(pieces[number].part.sizes[0]))

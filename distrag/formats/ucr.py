@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from distrag.arrays import Chunk, Ragged, Schema, empty_chunk
 from distrag.arrays.schema import TEXT
+from distrag.device import phase
 from distrag.formats.files import Location, writing
 from distrag.formats.lines import TextFile
 from distrag.formats.parts import parts_of
@@ -125,6 +126,10 @@ def write_ucr(rows: Any, path: Location) -> None:
         for part in parts_of(rows):
             for number, row in enumerate(part):
                 label = [_label(part.row_attrs["label"][number])] if has_labels else []
+                if len(row) and np.isnan(row[-1]).all():
+                    raise ValueError(
+                        "Expected no series that ends in NaN, which is read as padding."
+                    )
                 words = row.reshape(-1, channels).T.astype(str).tolist()
                 if is_ts:
                     line = ":".join([*(",".join(own) or "NaN" for own in words), *label])
@@ -143,6 +148,7 @@ def _label(label: Any) -> str:
     return text
 
 
+@phase("read")
 def _read_rows(
     file: TextFile, dialect: Dialect, schema: Schema, start: int, stop: int, number: int
 ) -> Chunk:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from distrag.formats.lines import Line, TextFile
 
-_MISSING = ("", "?", "NA", "N/A", "#N/A")
+_MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A")
 _LINES_TO_DETECT_FROM = 20
 _LABEL_HEADINGS = ("label", "labels", "class", "target")
 _LEAST_NUMBERED_COLUMNS = 8
@@ -44,7 +44,9 @@ class Delimited:
         common = (mark for mark in "\t;," if 2 * sum(mark in text for text in texts) > len(texts))
         dialect = cls(next(common, None))
         if _is_header(dialect._fields(texts[0]), texts[1:]):
-            raise file.error(lines[0], "expected a series, got headings. Remove the header.")
+            raise file.error(
+                lines[0], "expected a series, got headings. Remove the header or title."
+            )
         return dialect, lines[0]
 
     def parse(self, text: str) -> _Series:
@@ -171,12 +173,15 @@ def _number(field: str, place: int, remedy: str) -> float:
 def _is_header(fields: Sequence[str], later_lines: Sequence[str]) -> bool:
     """Tell whether these are column numbers or times, which would parse as a series."""
     label, *others = (field.strip() for field in fields)
-    if len(others) < 2:
-        return False
-    if label.lower() in _LABEL_HEADINGS and not any(text.startswith(label) for text in later_lines):
+    is_unique = not any(text.startswith(label) for text in later_lines)
+    if len(others) < 2:  # a title such as "Experiment 2", above longer series
+        is_title = label.isalpha() and len(label) > 3 and is_unique and "".join(others).isdecimal()
+        return is_title and min((len(text.split()) for text in later_lines), default=0) > 3
+    if label.lower() in _LABEL_HEADINGS and is_unique:
         with contextlib.suppress(ValueError):
             return bool(np.all(np.diff(np.array(others, np.float64)) > 0))
     numberings = [[str(first + i) for i in range(len(others))] for first in (0, 1)]
     if label.lower() in ("", "y"):
         return others in numberings
-    return label == "0" and len(others) >= _LEAST_NUMBERED_COLUMNS and others == numberings[1]
+    is_unlikely = len(others) >= _LEAST_NUMBERED_COLUMNS or "." in "".join(later_lines)
+    return label == "0" and is_unlikely and others == numberings[1]

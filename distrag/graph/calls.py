@@ -8,7 +8,7 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import dask.threaded
 from dask.base import get_scheduler, tokenize
@@ -16,10 +16,11 @@ from dask.core import get_dependencies
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
-from distributed import Client
+from distributed import span
 
-from distrag.device import single_core
-from distrag.graph import settings
+from distrag._version import __version__
+from distrag.graph import settings, workers
+from distrag.graph.program import Program, Slot
 from distrag.graph.scratch import Scratch
 
 Key: TypeAlias = tuple[Any, ...]
@@ -96,19 +97,24 @@ def lower(outputs: Sequence[Call], *, share_origins: bool = False) -> HighLevelG
     return _lower(outputs, share_origins, plain_keys=True)[0]
 
 
-def run(outputs: Sequence[Call], scheduler: Any = None, **options: Any) -> list[Any]:
+def run(
+    outputs: Sequence[Call],
+    scheduler: Any = None,
+    *,
+    action: str | None = "compute",
+    **options: Any,
+) -> list[Any]:
     """Compute calls on the active client, or else on Dask's threads."""
     if not outputs:
         return []
     get = get_scheduler(scheduler=scheduler) or dask.threaded.get
-    with own_scratch(outputs) as job:
+    with own_scratch(outputs) as job, as_action(action) if action else contextlib.nullcontext():
         return list(get(*_lower(job, share_origins=False, plain_keys=False), **options))
 
 
-def active_client() -> Client | None:
-    """Return the client that `run` would use."""
-    client = getattr(get_scheduler(), "__self__", None)
-    return client if isinstance(client, Client) else None
+def as_action(name: str) -> contextlib.AbstractContextManager[object]:
+    """Make a span of the block's tasks."""
+    return span(f"distrag.{name}")
 
 
 def to_delayed(outputs: Sequence[Call]) -> list[Delayed]:
@@ -167,6 +173,12 @@ def is_costly(output: Call) -> bool:
     return any(call.fusion not in cheap for call in _inputs_first([output]))
 
 
+def sources_of(output: Call) -> set[Key]:
+    """Return the calls with which a task for this call would begin."""
+    own = _inputs_first([output], lambda call: call.fusion in (Fusion.NEVER, Fusion.BARRIER))
+    return {call.key for call in own if not call.inputs}
+
+
 def _replaced(outputs: Sequence[Call], changes: Mapping[Key, Call]) -> list[Call]:
     """Return the outputs with other calls in the place of those that have certain keys."""
     made: dict[Key, Call] = {}
@@ -180,15 +192,16 @@ def _replaced(outputs: Sequence[Call], changes: Mapping[Key, Call]) -> list[Call
 def _lower(
     outputs: Sequence[Call], share_origins: bool, plain_keys: bool
 ) -> tuple[HighLevelGraph, list[Key]]:
+    workers.survey()
     device, calls = settings.device(), list(_inputs_first(outputs))
     # A shared partition would be held from one pass to the next.
     share_origins &= not any(call.fusion is Fusion.BARRIER for call in calls)
-    tasks = _task_keys(calls, outputs, share_origins)
+    own_tasks = _task_keys(calls, outputs, share_origins)
     plain = {call.key for call in outputs if plain_keys}
     graph: dict[Any, Any] = {}
     keys: dict[Key, Key] = {}
     for call in calls:
-        if call.key in tasks:
+        if call.key in own_tasks:
             program, dependencies = _fuse(call, keys, device)
             # Another graph may fuse the same call differently, and Dask allows one recipe to a key.
             recipe = () if call.key in plain else (zlib.crc32(repr(dependencies).encode()),)
@@ -260,43 +273,10 @@ def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
             pending.extend(get_dependencies(external.graph, key))
 
 
-class _Slot(NamedTuple):
-    """Stands for a task's input or for the result of an earlier step."""
-
-    number: int
-
-
-@dataclass(frozen=True)
-class _Program:
-    """The steps of one task. It drops each intermediate result after its last use."""
-
-    steps: tuple[tuple[Callable[..., Any], tuple[Any, ...]], ...]
-    device: str
-
-    def __call__(self, *inputs: Any) -> Any:
-        # Inputs take the slots -1, -2, ... and steps the slots 0, 1, ...
-        slots = {~number: value for number, value in enumerate(inputs)}
-        last_use = {
-            argument.number: step
-            for step, (_, arguments) in enumerate(self.steps)
-            for argument in arguments
-            if isinstance(argument, _Slot)
-        }
-        with settings.task_device(self.device), single_core():
-            for step, (function, arguments) in enumerate(self.steps):
-                slots[step] = function(
-                    *(slots[a.number] if isinstance(a, _Slot) else a for a in arguments)
-                )
-                for argument in arguments:
-                    if isinstance(argument, _Slot) and last_use[argument.number] == step:
-                        slots.pop(argument.number, None)
-        return slots[len(self.steps) - 1]
-
-
-def _fuse(output: Call, tasks: Mapping[Key, Key], device: str) -> tuple[_Program, list[Key]]:
+def _fuse(output: Call, tasks: Mapping[Key, Key], device: str) -> tuple[Program, list[Key]]:
     fused = list(_inputs_first([output], lambda call: call.key in tasks))
-    results = {call.key: _Slot(step) for step, call in enumerate(fused)}
-    dependencies: dict[Key, _Slot] = {}
+    results = {call.key: Slot(step) for step, call in enumerate(fused)}
+    dependencies: dict[Key, Slot] = {}
 
     def placeholder(argument: Any) -> Any:
         if not isinstance(argument, Call | External):
@@ -304,7 +284,7 @@ def _fuse(output: Call, tasks: Mapping[Key, Key], device: str) -> tuple[_Program
         if argument.key in results:
             return results[argument.key]
         key = argument.key if isinstance(argument, External) else tasks[argument.key]
-        return dependencies.setdefault(key, _Slot(~len(dependencies)))
+        return dependencies.setdefault(key, Slot(~len(dependencies)))
 
     steps = tuple((call.function, tuple(map(placeholder, call.arguments))) for call in fused)
-    return _Program(steps, device), list(dependencies)
+    return Program(output.key[0], steps, device, __version__), list(dependencies)

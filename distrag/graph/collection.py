@@ -19,23 +19,23 @@ from dask.utils import format_bytes
 from distributed import system
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, join, public_form
+from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, html, join, public_form
 from distrag.arrays.indices import at_least
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.sparse import SparseChunk
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
-from distrag.graph import calls, mapping, regroup, resident, totals, turning, views
+from distrag.graph import calls, mapping, regroup, resident, storing, totals, turning, views
 from distrag.graph.calls import Call, Key
 from distrag.graph.derived import Derived
 from distrag.graph.labelled import Labelled
 from distrag.graph.operands import Pending
 from distrag.graph.plan import Plan
 from distrag.graph.selection import EVERYTHING, VALUES_ONLY
-from distrag.graph.stored import Stored, warn_of_clamping, write_calls
 from distrag.graph.take import Take
 from distrag.kernels.gather import lengths_to_splits
-from distrag.store import Codec, Part, Write, folder_at
+from distrag.store import Codec, Part, folder_at
+from distrag.store.folder import random_id
 
 
 class Collection(DaskMethodsMixin, Indexing):
@@ -103,6 +103,16 @@ class Collection(DaskMethodsMixin, Indexing):
         return (
             f"<{type(self).__name__} {self._plan.name}, {summary}, npartitions={self.npartitions}>"
         )
+
+    def _repr_html_(self) -> str:
+        sizes, size = self._plan.sizes, self._plan.nbytes
+        about = "" if sizes.total_is_exact else "about "
+        facts = {
+            "tasks": self._plan.name,
+            "size": about + format_bytes(int(size.sum())),
+            "partitions": f"{self.npartitions:,}, of up to {about}{format_bytes(int(size.max()))}",
+        }
+        return html.summary(type(self).__name__, self._schema, self.divisions[-1], facts)
 
     # Lazy operations
 
@@ -254,7 +264,8 @@ class Collection(DaskMethodsMixin, Indexing):
         """
         kept = copy.copy(self)
         kept._to_persist = resident.on_devices(self._plan, codec)
-        (persisted,) = dask.persist(kept, traverse=False, **options)
+        with calls.as_action("persist"):
+            (persisted,) = dask.persist(kept, traverse=False, **options)
         return persisted  # type: ignore[no-any-return]
 
     def to_zarr(
@@ -263,6 +274,7 @@ class Collection(DaskMethodsMixin, Indexing):
         *,
         mode: str = "w-",
         codec: Codec = None,
+        resume: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         compute: bool = True,
     ) -> Any:
@@ -279,19 +291,20 @@ class Collection(DaskMethodsMixin, Indexing):
         codec
             ``"zstd"``, which is lossless; or a `KaldiCodec` or a `FixedRange`, whose values come
             back as float32. It applies to the rows of this write.
+        resume
+            Whether to go on from an earlier write of the same plan, with the same mode and codec.
+            Only the partitions that it lacks are computed, and none if it was published.
         storage_options
             Passed to fsspec.
         compute
             If false, return a ``Delayed`` that writes when it is computed.
         """
-        plan = self._plan
-        folder, options = folder_at(url, storage_options), {"partitions": plan.npartitions}
-        write = Write.begin(folder, mode, plan.schema, token=plan.token, codec=codec, **options)
-        parts = write_calls(plan, write)
+        folder = folder_at(url, storage_options)
+        job = storing.Storing.of(self._plan, folder, mode, codec, resume=resume)
         if compute:
-            return _commit(write, *calls.run(parts))
-        tasks = [part.as_task() for part in parts]
-        return calls.to_delayed([Call(("commit", write.id), _commit, (write, *tasks))])[0]
+            return _stored(job.finish, *calls.run(job.calls, action="to_zarr"))
+        tasks = [call.as_task() for call in job.calls]
+        return calls.to_delayed([Call(("commit", random_id()), _stored, (job.finish, *tasks))])[0]
 
     # The hooks, all of which plan
 
@@ -425,10 +438,8 @@ def _rebuild(
     return collection_of(resident.Persisted(residence, graph, keys))
 
 
-def _commit(write: Write, *parts: Part | None) -> Any:
-    # The warning comes first, so that nothing is published where it is made an error.
-    warn_of_clamping(sum(part.clamped for part in parts if part), write.codec, write.folder)
-    return collection_of(Stored(write.folder, write.commit(parts)))
+def _stored(finish: Callable[..., Plan], *parts: Part | None) -> Any:
+    return collection_of(finish(*parts))
 
 
 def _joined(chunks: Sequence[Chunk], schema: Schema) -> Any:

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, naming
 from distrag.arrays.steps import Effect, Step
+from distrag.arrays.steps.operands import require_fit
+from distrag.device import memory_bytes, resolve_device
 from distrag.graph import settings
 from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.operands import Operands
@@ -123,6 +125,9 @@ def on_device(call: Call) -> Call:
 
 
 def _upload(chunk: Chunk) -> Chunk:
+    device, size = resolve_device(settings.device()), chunk.values.nbytes
+    if device != chunk.device and size > memory_bytes(device):
+        require_fit(chunk, size // len(chunk.values), device)
     return chunk.to(settings.device())
 
 

@@ -1,7 +1,7 @@
 """A sparse matrix from entries that come in any order, in bounded memory.
 
 One task for each stream cuts its blocks of entries by the partitions that they belong to, and
-writes them to scratch. Each partition's task then reads its share of every block.
+writes them to scratch if they are many. Each partition's task then takes its share of each block.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from distrag.arrays import CSR, Schema, assemble
 from distrag.arrays.sparse import checked_sparse_dtype
 from distrag.arrays.steps.sparse.making import checked_shape
+from distrag.device import phase
 from distrag.graph import calls, settings
 from distrag.graph.calls import Call, Fusion
 from distrag.graph.plan import Opaque, Plan, Sizes
@@ -40,6 +41,8 @@ class Entries(NamedTuple):
 
 
 Stream: TypeAlias = Callable[[], Iterable[Entries]]
+_Block: TypeAlias = tuple[Any, NDArray[np.bool_]]
+"""A row for each partition, in memory or `Kept`, and which of those have entries."""
 
 
 @dataclass(frozen=True)
@@ -72,23 +75,24 @@ class Scattered:
         schema = Schema(self.dtype, 1, (), columns=self.shape[1])
         cuts = choose_divisions(marks, before * float(schema.item_bytes) + 8.0 * marks, **cutting)
         items = np.diff(np.interp(cuts, marks, before)).astype(np.int64)
-        identity, shared = (self.identity, cuts), (cuts, self._entry_type)
-        token, streams = token_of(identity), enumerate(self.streams)
-        if before[-1] * self._entry_type.itemsize <= settings.partition_bytes():
-            parts = [
-                Call((self.name, token, "entries", at), _held, (s, *shared), Fusion.UNLESS_SHARED)
-                for at, s in streams
-            ]
-        else:
-            scratch = Scratch.lasting()
-            writes = [
-                Call((self.name, scratch.name, at), _kept, (scratch, at, s, *shared), Fusion.NEVER)
-                for at, s in streams
-            ]
-            parts = [Call(("sorted", token), _chained, tuple(writes), Fusion.BARRIER)]
+        token, entry = token_of(identity := (self.identity, cuts)), self._entry_type
+        scratch = (
+            Scratch.lasting() if before[-1] * entry.itemsize > settings.partition_bytes() else None
+        )
+        name = scratch.name if scratch else token
+        streams = [
+            Call(
+                (self.name, name, "sorted", at),
+                _sorted,
+                (scratch, at, stream, cuts, entry),
+                Fusion.NEVER,
+            )
+            for at, stream in enumerate(self.streams)
+        ]
+        blocks = Call(("blocks", token), _chained, tuple(streams), Fusion.BARRIER)
         recipes = [
-            (_partition, index, rows, schema, self._entry_type, *parts)
-            for index, rows in enumerate(itertools.starmap(range, itertools.pairwise(cuts)))
+            (_partition, index, range(*rows), schema, entry, blocks)
+            for index, rows in enumerate(itertools.pairwise(cuts.tolist()))
         ]
         sizes = Sizes(np.diff(cuts), items)
         return Opaque(self.name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
@@ -99,6 +103,7 @@ class Scattered:
         return np.dtype(list(zip(Entries._fields, types, strict=False)))
 
 
+@phase("read")
 def _count(stream: Stream, step: int, bins: int) -> NDArray[np.int64]:
     counts = (np.append(np.bincount(b.rows // step, minlength=bins), b.lines) for b in stream())
     return sum(counts, np.zeros(bins + 1, np.int64))
@@ -119,32 +124,33 @@ def _banded(block: Entries, cuts: NDArray[np.int64], entry: np.dtype[Any]) -> An
     return assemble(entries.view(np.uint8).reshape(-1, entry.itemsize), [splits], {})
 
 
-def _held(stream: Stream, cuts: NDArray[np.int64], entry: np.dtype[Any]) -> list[Any]:
-    return [_banded(block, cuts, entry) for block in stream()]
+@phase("read")
+def _sorted(
+    scratch: Scratch | None,
+    index: int,
+    stream: Stream,
+    cuts: NDArray[np.int64],
+    entry: np.dtype[Any],
+) -> list[_Block]:
+    blocks = []
+    for number, entries in enumerate(stream()):
+        bands = _banded(entries, cuts, entry)
+        kept = scratch.keep(f"{index}-{number}", bands) if scratch else bands
+        blocks.append((kept, bands.lengths() > 0))
+    return blocks
 
 
-def _kept(
-    scratch: Scratch, index: int, stream: Stream, cuts: NDArray[np.int64], entry: np.dtype[Any]
-) -> list[Kept]:
-    return [
-        scratch.keep(f"{index}-{number}", _banded(block, cuts, entry))
-        for number, block in enumerate(stream())
-    ]
-
-
-def _chained(*lists: list[Kept]) -> list[Kept]:
+def _chained(*lists: list[_Block]) -> list[_Block]:
     return list(itertools.chain(*lists))
 
 
 def _partition(
-    index: int, rows: range, schema: Schema, entry: np.dtype[Any], *lists: list[Any]
+    index: int, rows: range, schema: Schema, entry: np.dtype[Any], blocks: list[_Block]
 ) -> CSR:
     from scipy.sparse import coo_array  # slow to import
 
-    own = range(index, index + 1)
-    bands = [b.read(own) if isinstance(b, Kept) else b._rows(own) for b in itertools.chain(*lists)]
-    entries = np.concatenate([np.empty(0, np.uint8), *(b.values.ravel() for b in bands)]).view(
-        entry
-    )
+    own, mine = range(index, index + 1), (block for block, is_filled in blocks if is_filled[index])
+    bands = [(b.read(own) if isinstance(b, Kept) else b._rows(own)).values.ravel() for b in mine]
+    entries = np.concatenate([np.empty(0, np.uint8), *bands]).view(entry)
     cells, shape = (entries["rows"] - rows.start, entries["columns"]), schema.shape(len(rows))
     return CSR.from_scipy(coo_array((entries["values"], cells), shape=shape))

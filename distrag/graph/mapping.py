@@ -29,6 +29,7 @@ from distrag.graph.calls import Fusion
 from distrag.graph.operands import Operands
 from distrag.graph.plan import Opaque, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.selection import EVERYTHING
+from distrag.graph.tokens import source_of
 
 _SAMPLE_LENGTH = 16
 
@@ -57,7 +58,7 @@ def map_partitions(
     sizes = first.sizes.of_the_same_rows(schema)
     plan = Opaque(
         f"{first.name}-{dashboard_name(function)}",
-        (function, tuple(keywords), same_rows, schema, operands.tokens),
+        (function, source_of(function), tuple(keywords), same_rows, schema, operands.tokens),
         schema,
         sizes if same_rows else Sizes(None, sizes.items, is_guess=first.sizes.is_guess),
         recipes,

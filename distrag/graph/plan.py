@@ -106,7 +106,9 @@ class Plan(abc.ABC):
         """Each partition's number of items on each axis. If it is unknown, this runs the plan."""
         if self.sizes.table is not None:
             return self.sizes.table
-        return np.array(calls.run(self.each("measure", _sizes_of, SHAPE_ONLY)), np.int64)
+        return np.array(
+            calls.run(self.each("measure", _sizes_of, SHAPE_ONLY), action="resolve_sizes"), np.int64
+        )
 
     def row_items(self, index: int) -> NDArray[Any]:
         """Return about how long each row's values are; a store reads its row splits for this.

@@ -14,7 +14,7 @@ from dask.callbacks import Callback
 from dask.utils import format_time
 from distributed import Client, span
 
-from distrag.graph.calls import active_client
+from distrag.graph.workers import active_client
 
 _QUIET_SECONDS, _SECONDS_BETWEEN_DRAWS = 1.0, 0.25
 _WIDTH = 30
@@ -41,21 +41,16 @@ def progress(label: str = "distrag") -> Iterator[None]:
             bar.join()
 
 
-@contextlib.contextmanager
-def in_turns(partitions: Sized) -> Iterator[Callable[[], None]]:
+def in_turns(partitions: Sized) -> Callable[[], None]:
     """Let any bar count partitions, which are submitted a few at a time, in the place of tasks."""
-    counts, bar = [0, len(partitions)], _bar.get()
+    counts = [0, len(partitions)]
 
     def advance() -> None:
         counts[0] += 1
 
-    if bar:
+    if bar := _bar.get():
         bar.partitions = counts
-    try:
-        yield advance
-    finally:
-        if bar:
-            bar.partitions = None
+    return advance
 
 
 class _Bar(threading.Thread):
@@ -76,7 +71,10 @@ class _Bar(threading.Thread):
         print(file=sys.stderr)
 
     def _draw(self) -> None:
-        done, total = (partitions := self.partitions) or self._count_tasks()
+        tasks, partitions = self._count_tasks(), self.partitions
+        if partitions and partitions[0] == partitions[1] and tasks[0] < tasks[1]:
+            partitions = self.partitions = None  # another job has begun
+        done, total = partitions or tasks
         filled, took = "#" * (_WIDTH * done // max(total, 1)), time.monotonic() - self._began
         counts = f"{done:,} of {total:,} {'partitions' if partitions else 'tasks'}"
         line = f"{self._label} [{filled:{_WIDTH}}] {counts}, {format_time(took)}"

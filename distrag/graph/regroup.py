@@ -20,8 +20,7 @@ from distrag.graph.calls import Call
 from distrag.graph.plan import Plan, Sizes
 from distrag.graph.selection import Picks, Rows, Selection, numbers_of
 from distrag.store import Depth
-
-MOST_PARTITIONS = 1_000_000
+from distrag.store.limits import MOST_PARTITIONS
 
 _SAMPLES_PER_PARTITION = 1024
 
@@ -100,6 +99,20 @@ class Regroup(Plan):
         chunks = [p.plan.call(p.partition, replace(selection.fields, rows=p.rows)) for p in pieces]
         rest = replace(selection, rows=None)
         return self._step(index, selection, _join, self.schema.for_tasks, rest, *chunks)
+
+
+class Settled(Plan):
+    """A plan whose work is cut to suit the cluster, with partitions and a token that are not.
+
+    A write of it can therefore be resumed on more workers, or on fewer.
+    """
+
+    def __init__(self, source: Plan, identity: object, divisions: Sequence[int]) -> None:
+        self._source = with_divisions(source, divisions)
+        super().__init__(source.name, (identity, divisions), source.schema, self._source.sizes)
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        return self._source.call(index, selection)
 
 
 def slice_rows(plan: Plan, index: slice) -> Plan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,8 @@ from distrag.graph import calls, settings
 from distrag.graph.calls import Call, External, Key
 from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Opaque, Plan, Sizes
-from distrag.graph.stored import Stored, warn_of_clamping
+from distrag.graph.stored import Stored
+from distrag.graph.storing import encoded
 from distrag.graph.tokens import token_of
 
 
@@ -56,9 +58,9 @@ def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], Reside
         residence = Residence(
             codec._decoded_schema(plan.schema), plan.sizes, [codec] * len(indices)
         )
+        encode = functools.partial(encoded, codec=codec, where="a persisted partition")
         recipes = [
-            (InPartition.of(plan, index, _encoded), codec, on_device(plan.call(index)))
-            for index in indices
+            (InPartition.of(plan, index, encode), on_device(plan.call(index))) for index in indices
         ]
     elif isinstance(plan, Stored | Persisted) and any(plan.lossy_codecs):
         residence = Residence(plan.schema, plan.sizes, plan.lossy_codecs)
@@ -77,9 +79,3 @@ def _compact(chunk: Chunk) -> Chunk:
     # A view would hold on to more memory than Dask counts for it.
     is_view = getattr(chunk.values.base, "nbytes", 0) > 2 * chunk.values.nbytes
     return join([chunk]) if is_view else chunk
-
-
-def _encoded(codec: LossyCodec, chunk: Chunk) -> Chunk:
-    codes, clamped = codec._encode_checked(chunk)
-    warn_of_clamping(clamped, codec, "a persisted partition")
-    return codes

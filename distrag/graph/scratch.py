@@ -28,7 +28,9 @@ class Kept:
 
     def read(self, rows: range, device: Device = "cpu") -> Chunk:
         """Read some of its rows."""
-        return read_partition(self.folder, self.part, rows, Depth.VALUES, (), device)
+        return read_partition(
+            self.folder, self.part, rows, Depth.VALUES, self.part.row_attrs, device
+        )
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Scratch:
             scratch.folder.remove("")
 
     def keep(self, name: str, chunk: Chunk) -> Kept:
-        """Write a chunk with no attributes, unless an earlier run of the same task has."""
+        """Write a chunk, unless an earlier run of the same task has."""
         if self._is_gone:
             raise FileNotFoundError(
                 f"This worker cannot see the scratch folder {self.folder}. Set distrag.scratch to "
@@ -72,10 +74,9 @@ class Scratch:
             )
         folder, receipt = self.folder, f"receipts/{name}"
         try:
-            if not folder.exists(key := f"{receipt}/{documents.METADATA}"):
+            if not folder.exists(f"{receipt}/{documents.METADATA}"):
                 part = write_partition(folder, f"parts/{random_id()}", chunk, None)
-                content = documents.canonical(documents.sealed(part.to_json()))
-                folder.create_if_absent(key, content, staging="receipts")
+                documents.publish(folder, receipt, part.to_json(), "receipts")
             return Kept(
                 folder, Part.from_json(documents.read_sealed(folder, receipt), chunk.schema)
             )
@@ -86,7 +87,8 @@ class Scratch:
     @classmethod
     def _new(cls, has_sign: bool) -> Scratch:
         name = f"distrag-scratch-{random_id()}"
-        return cls(folder_at(posixpath.join(settings.scratch(), name)), name, has_sign)
+        folder = folder_at(posixpath.join(settings.scratch(), name), is_durable=False)
+        return cls(folder, name, has_sign)
 
     @property
     def _is_gone(self) -> bool:

@@ -11,14 +11,12 @@ from contextvars import ContextVar
 import dask.config
 from dask.utils import parse_bytes
 
+from distrag.graph import workers
+
 dask.config.update_defaults(
     {"distrag": {"device": "auto", "partition-size": "auto", "scratch": None}}
 )
 
-_USUAL_PARTITION_BYTES, _LARGEST_PARTITION_BYTES = 128 << 20, 512 << 20
-_PARTITIONS_IN_A_GPU = 128
-
-_automatic_sizes = [_USUAL_PARTITION_BYTES]  # and then one for each open GPU cluster
 _device_of_task: ContextVar[str | None] = ContextVar("device_of_task", default=None)
 
 
@@ -49,19 +47,7 @@ def scratch() -> str:
 def partition_bytes(partition_size: int | str | None = None) -> int:
     """Return a size such as ``"64 MB"`` in bytes; by default, ``distrag.partition-size``."""
     given = dask.config.get("distrag.partition-size") if partition_size is None else partition_size
-    size = _automatic_sizes[-1] if given == "auto" else int(parse_bytes(given))
+    size = workers.partition_bytes(device()) if given == "auto" else int(parse_bytes(given))
     if size < 1:
         raise ValueError(f"Expected a partition size of at least 1 byte, got {given!r}.")
     return size
-
-
-@contextlib.contextmanager
-def partitions_for_gpu(memory: int) -> Iterator[None]:
-    """Let ``"auto"`` suit such a GPU, which reads a small partition faster than Dask plans it."""
-    share = memory // _PARTITIONS_IN_A_GPU
-    size = min(max(share, _USUAL_PARTITION_BYTES), _LARGEST_PARTITION_BYTES)
-    _automatic_sizes.append(size)
-    try:
-        yield
-    finally:
-        _automatic_sizes.pop(_automatic_sizes.index(size, 1))

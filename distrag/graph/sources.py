@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_chunk
 from distrag.arrays.chunk import checked_attrs, checked_values
 from distrag.arrays.indices import integers
-from distrag.device import to_host
+from distrag.device import phase, to_host
 from distrag.graph.calls import External, Fusion
 from distrag.graph.collection import collection_of
 from distrag.graph.kinds import RaggedCollection
@@ -25,7 +25,7 @@ from distrag.graph.mapping import as_chunk
 from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
-from distrag.graph.tokens import content_of
+from distrag.graph.tokens import content_of, source_of, state_of
 from distrag.store import folder_at, open_version
 
 _GUESSED_LENGTH = 1000
@@ -165,7 +165,7 @@ def from_map(
     ]
     plan = Opaque(
         dashboard_name(load),
-        (load, items, attrs, schema, cuts),
+        (load, source_of(load), items, repr(list(map(state_of, items))), attrs, schema, cuts),
         schema,
         Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True),
         recipes,
@@ -233,6 +233,7 @@ def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Ch
     return as_partition(chunk)
 
 
+@phase("read")
 def _load_rows(
     load: Callable[[Any], ArrayLike],
     items: Sequence[Any],

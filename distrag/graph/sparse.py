@@ -145,6 +145,9 @@ class TransposedCollection(Transposed, CSRCollection):
     def __repr__(self) -> str:
         return f"<transpose of {self._original!r}>"
 
+    def _repr_html_(self) -> str:
+        return f"<p>The transpose of</p>{self._original._repr_html_()}"
+
     @functools.cached_property
     def _plan(self) -> Plan:  # type: ignore[override]
         original = self._original

@@ -1,35 +1,32 @@
-"""Plans that read a store, and calls that write one."""
+"""The plan that reads a store."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import distributed
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk
-from distrag.device import resolve_device
+from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk, naming
+from distrag.arrays.steps.operands import require_fit
+from distrag.device import memory_bytes, resolve_device
 from distrag.graph import settings
 from distrag.graph.calls import Call, identity
-from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Plan, Sizes, kaldi_codes
-from distrag.graph.selection import AS_CODES, EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
+from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
 from distrag.store import (
-    ClampingWarning,
-    Codec,
     Depth,
     Folder,
     Manifest,
     Part,
-    Write,
     col_attrs_in,
     read_partition,
     read_row_splits,
 )
+from distrag.store.versions import reading_version
 
 
 class Stored(Plan):
@@ -39,9 +36,11 @@ class Stored(Plan):
         nothing = empty_chunk(manifest.schema).ragged_shape.sizes
         sizes = Sizes.exactly([part.sizes for part in manifest.parts] or [nothing])
         version = (str(folder), manifest.version, manifest.write)
-        schema = replace(manifest.schema, col_attrs=col_attrs_in(folder, manifest.col_attrs))
+        schema = replace(
+            manifest.schema, col_attrs=col_attrs_in(folder, manifest.col_attrs, manifest.version)
+        )
         super().__init__("read", version, schema, sizes)
-        self._folder, self._parts = folder, manifest.parts
+        self._folder, self._version, self._parts = folder, manifest.version, manifest.parts
         self.lossy_codecs = [
             p.codec if isinstance(p.codec, LossyCodec) else None for p in self._parts
         ]
@@ -50,14 +49,14 @@ class Stored(Plan):
     def _row_items(self, index: int) -> NDArray[Any]:
         if not self._parts or not self.schema.ragged_axes:
             return super()._row_items(index)
-        rows = _read(self._folder, self._parts[index], SHAPE_ONLY)
+        rows = _read(self._place(index), SHAPE_ONLY)
         return np.diff(np.asarray(rows._value_splits()))
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if not self._parts:
             return self._step(index, selection, selection.of, empty_chunk(self.schema.for_tasks))
         part, codec = self._parts[index], self.lossy_codecs[index]
-        read = functools.partial(self._step, index, selection, _read, self._folder, part, selection)
+        read = functools.partial(self._step, index, selection, _read, self._place(index), selection)
         if selection.depth is not Depth.VALUES or (selection.as_codes and part.code_splits):
             return read()
         if selection.as_codes:
@@ -70,53 +69,40 @@ class Stored(Plan):
 
     def undecoded(self, index: int) -> Call:
         """Return the call that reads a whole partition as it is stored."""
-        arguments = self._folder, self._parts[index], EVERYTHING
+        arguments = self._place(index), EVERYTHING
         return Call((self.name, self.token, index, "undecoded"), _read, arguments)
 
-
-def write_calls(plan: Plan, write: Write) -> list[Call]:
-    """Return a call for each partition that writes it and returns its manifest entry."""
-    add: Callable[..., Part | None] = write.add
-    selection = EVERYTHING
-    wrap = on_device if isinstance(write.codec, LossyCodec) else identity
-    if keeps_codes(plan, write.codec):
-        add, selection, wrap = write.add_codes, AS_CODES, identity
-    return [
-        Call(
-            (f"{plan.name}-write", write.id, index),
-            InPartition.of(plan, index, add),
-            (index, wrap(plan.call(index, selection))),
-        )
-        for index in range(plan.npartitions)
-    ]
+    def _place(self, index: int) -> _Place:
+        part, first_row = self._parts[index], int(self.divisions[index])
+        return _Place(self._folder, self._version, part, first_row, self.schema.item_bytes)
 
 
-def keeps_codes(plan: Plan, codec: Codec) -> bool:
-    """Tell whether matrices that are compressed already can be written with no second loss."""
-    return plan.has_codes and codec == KaldiCodec()
+class _Place(NamedTuple):
+    """A part, and where it belongs."""
 
-
-def warn_of_clamping(count: int, codec: Codec, where: object) -> None:
-    """Warn, from a worker too, if any values were clamped."""
-    if count:
-        distributed.warn(
-            f"{count:,} value(s) in {where} lay outside the range of {codec}, and were clamped.",
-            ClampingWarning,
-            stacklevel=4,
-        )
+    folder: Folder
+    version: int
+    part: Part
+    first_row: int
+    item_bytes: int
 
 
 def _read(
-    folder: Folder, part: Part, selection: Selection, decode: Callable[[Chunk], Chunk] = identity
+    place: _Place, selection: Selection, decode: Callable[[Chunk], Chunk] = identity
 ) -> Chunk:
+    folder, version, part, first_row, item_bytes = place
     rows = range(part.sizes[0]) if selection.rows is None else selection.rows or range(0)
     names = part.row_attrs if selection.row_attrs is None else selection.row_attrs
     device = resolve_device(settings.device()) if selection.depth is Depth.VALUES else "cpu"
-    if isinstance(rows, Picks) or rows.step != 1:
+    wanted: Any = numbers_of(rows) if isinstance(rows, Picks) or rows.step != 1 else rows
+    with reading_version(folder, version):
+        if selection.share is not None and isinstance(wanted, range):
+            share = selection.share.of(read_row_splits(folder, part, wanted))
+            wanted, selection = wanted[share.start : share.stop], replace(selection, share=None)
         depth = selection.unshared.depth
-        chunk = decode(read_partition(folder, part, numbers_of(rows), depth, names, device))
-        return replace(selection, rows=None).of(chunk)
-    if selection.share is not None:
-        share = selection.share.of(read_row_splits(folder, part, rows))
-        rows = rows[share.start : share.stop]
-    return decode(read_partition(folder, part, rows, selection.depth, names, device))
+        if depth is Depth.VALUES and part.sizes[-1] * item_bytes > memory_bytes(device):
+            outline = read_partition(folder, part, wanted, Depth.SHAPE, ())
+            with naming.in_partition(0, first_row + np.asarray(wanted)):
+                require_fit(outline, item_bytes, device)
+        chunk = decode(read_partition(folder, part, wanted, depth, names, device))
+    return chunk if selection.share is None else replace(selection, rows=None).of(chunk)

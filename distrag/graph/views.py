@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -36,7 +37,9 @@ class RowAttrs(Mapping[str, NDArray[Any]]):
             raise KeyError(f"Expected one of the row_attrs {list(self._types)}, got {name!r}.")
         if name not in self._loaded:
             selection = Selection(depth=Depth.ATTRS, row_attrs=(name,))
-            parts = calls.run(self._plan.each("attribute", only_attr, selection))
+            parts = calls.run(
+                self._plan.each("attribute", only_attr, selection), action="row_attrs"
+            )
             self._loaded[name] = read_only(np.concatenate(parts))
         return self._loaded[name]
 
@@ -61,22 +64,24 @@ def results_in_order(
     if not outputs:
         return
 
+    with calls.as_action("iter_partitions"):
+        context = contextvars.copy_context()  # one span for all, and none for the caller's loop
+
     def compute(output: Call) -> Any:
         with settings.task_device(device):
             # Dask's global callbacks are not safe for threads.
-            return calls.run([output], scheduler, callbacks=())[0]
+            return calls.run([output], scheduler, action=None, callbacks=())[0]
 
     with (
         calls.own_scratch(outputs) as job,
         ThreadPoolExecutor(prefetch + 1, thread_name_prefix="distrag") as pool,
-        in_turns(outputs) as advance,
     ):
         with settings.task_device(device):
             waiting = iter(calls.past_barriers(job, scheduler))
-        ahead = collections.deque[Future[Any]]()
+        ahead, advance = collections.deque[Future[Any]](), in_turns(outputs)
         while True:
             for output in itertools.islice(waiting, prefetch + 1 - len(ahead)):
-                ahead.append(pool.submit(compute, output))
+                ahead.append(pool.submit(context.copy().run, compute, output))
             if not ahead:
                 return
             yield ahead.popleft().result()

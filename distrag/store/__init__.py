@@ -18,6 +18,7 @@ from distrag.store.partition import (
     read_row_splits,
     write_partition,
 )
+from distrag.store.vacuum import Vacuumed
 from distrag.store.versions import open_version
 from distrag.store.write import Write
 
@@ -31,6 +32,7 @@ __all__ = [
     "Folder",
     "Manifest",
     "Part",
+    "Vacuumed",
     "Version",
     "Write",
     "col_attrs_in",

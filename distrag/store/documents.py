@@ -28,6 +28,13 @@ def sealed(content: Any) -> dict[str, Any]:
     return group(distrag=content, crc32c=google_crc32c.value(canonical(content)))
 
 
+def publish(folder: Folder, node: str, content: Any, staging: str) -> bool:
+    """Make a sealed group at one stroke, unless another writer has."""
+    return folder.create_if_absent(
+        f"{node}/{METADATA}", canonical(sealed(content)), staging=staging
+    )
+
+
 def read(folder: Folder, node: str) -> Any:
     """Read the metadata of a group or an array."""
     content = folder.read(key := posixpath.join(node, METADATA))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from distrag.device import Device
 from distrag.store.codecs import Codec
@@ -13,7 +13,7 @@ from distrag.store.errors import CorruptStoreError, ExpiredVersionError
 from distrag.store.folder import Folder
 from distrag.store.manifest import Manifest, Part
 from distrag.store.partition import Depth, read_partition
-from distrag.store.versions import checked_latest, read_manifest
+from distrag.store.versions import read_latest, read_manifest, reading_version, version_numbers
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Version:
 
     number: int
     mode: str
-    """That of the write which published it."""
+    """That of the write which published it, or ``"compact"`` or ``"vacuum"``."""
     published: datetime.datetime | None
     rows: int
     partitions: int
@@ -39,27 +39,29 @@ class Version:
 
 def manifests(folder: Folder, problems: list[str] | None = None) -> Iterator[Manifest]:
     """Yield those that have not expired, oldest first. Damage is an error, or joins `problems`."""
-    for version in range(1, checked_latest(folder) + 1):
-        try:
-            yield read_manifest(folder, version)
-        except ExpiredVersionError:
-            continue
-        except CorruptStoreError as error:
-            if problems is None:
-                raise
-            problems.append(str(error))
+    numbers = version_numbers(folder)
+    after_gaps = {number + 1 for number in [0, *numbers[:-1]]}  # which are missing, if not listed
+    for version in sorted({*numbers, *after_gaps}):
+        with noting_damage(problems):
+            yield (read_latest if version == numbers[-1] else read_manifest)(folder, version)
 
 
-def problems_of(read: Callable[..., object], *arguments: Any) -> list[str]:
-    """Return the damage that a read meets, if any."""
+@contextlib.contextmanager
+def noting_damage(problems: list[str] | None) -> Iterator[None]:
+    """End the block at damage, which is noted if there is a list, or at a version that is gone."""
     try:
-        read(*arguments)
+        yield
+    except ExpiredVersionError:
+        pass
     except CorruptStoreError as error:
-        return [str(error)]
-    return []
+        if problems is None:
+            raise
+        problems.append(str(error))
 
 
-def check_part(folder: Folder, part: Part, device: Device) -> list[str]:
+def check_part(folder: Folder, version: int, part: Part, device: Device) -> list[str]:
     """Read all of a part, and return its first damage, if any."""
-    rows = range(part.sizes[0])
-    return problems_of(read_partition, folder, part, rows, Depth.VALUES, part.row_attrs, device)
+    problems: list[str] = []
+    with noting_damage(problems), reading_version(folder, version):
+        read_partition(folder, part, range(part.sizes[0]), Depth.VALUES, part.row_attrs, device)
+    return problems

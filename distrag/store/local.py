@@ -21,6 +21,8 @@ class LocalFolder(Folder):
     """A folder by its absolute path, which means the same in a worker's working directory."""
 
     root: Path
+    is_durable: bool = True
+    """Whether a write waits for the disk."""
 
     def __str__(self) -> str:
         return str(self.root)
@@ -61,11 +63,12 @@ class LocalFolder(Folder):
     @contextlib.contextmanager
     def create(self, key: str, size: int) -> Iterator[Transfer]:
         path = self.root / key
-        _make_folder(path.parent)
+        self._make_folder(path.parent)
         with path.open("wb", buffering=0) as file:
             yield lambda offset, buffers: _transfer(os.pwritev, file.fileno(), offset, buffers)
-            os.fsync(file.fileno())
-        sync(path.parent)
+            if self.is_durable:
+                os.fsync(file.fileno())
+        self._sync(path.parent)
 
     def write(self, key: str, content: bytes) -> None:
         with self.create(key, len(content)) as write_at:
@@ -76,7 +79,7 @@ class LocalFolder(Folder):
         temporary = path.with_name(TEMPORARY_PREFIX + random_id())
         self.write(str(temporary), content)
         temporary.replace(path)
-        sync(path.parent)
+        self._sync(path.parent)
 
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
         # Renaming a folder is atomic, and fails if the target holds anything.
@@ -90,11 +93,21 @@ class LocalFolder(Folder):
                 raise
             shutil.rmtree(staged)
             return False
-        sync(path.parent.parent)
+        self._sync(path.parent.parent)
         return True
 
     def remove(self, key: str) -> None:
         shutil.rmtree(self.root / key, ignore_errors=True)
+
+    def _make_folder(self, path: Path) -> None:
+        if not path.is_dir():
+            self._make_folder(path.parent)
+            path.mkdir(exist_ok=True)
+            self._sync(path.parent)
+
+    def _sync(self, path: Path) -> None:
+        if self.is_durable:
+            sync(path)
 
     def _opened(self, key: str) -> BinaryIO:
         try:
@@ -117,13 +130,6 @@ def _transfer(
             while left and moved >= len(batch[0]):
                 moved -= len(batch.pop(0))
             batch[0] = batch[0][moved:]
-
-
-def _make_folder(path: Path) -> None:
-    if not path.is_dir():
-        _make_folder(path.parent)
-        path.mkdir(exist_ok=True)
-        sync(path.parent)
 
 
 def sync(path: Path) -> None:

@@ -13,7 +13,10 @@ from distrag.store.local import LocalFolder
 
 
 def folder_at(
-    url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+    url: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    is_durable: bool = True,
 ) -> Folder:
     """Locate a store by a path, or by an fsspec URL and its options."""
     path = re.sub("^(file|local)://", "", os.fspath(url))
@@ -26,4 +29,4 @@ def folder_at(
             f"Expected a URL such as 's3://bucket/x.zarr' with storage_options, got the path "
             f"{path!r}."
         )
-    return LocalFolder(Path(path).expanduser().resolve())
+    return LocalFolder(Path(path).expanduser().resolve(), is_durable)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import numpy as np
 from distrag.arrays import FixedRange, KaldiCodec, Schema
 from distrag.arrays.chunk import checked_dtype
 from distrag.arrays.schema import named_dtype
+from distrag.arrays.steps.sparse.making import MOST_COLUMNS
 from distrag.kernels.csr import index_type
-from distrag.store import codecs
+from distrag.store import codecs, limits
 from distrag.store.codecs import Codec
 from distrag.store.errors import NewerFormatError
 from distrag.store.stored_array import StoredArray
@@ -22,7 +23,6 @@ from distrag.store.stored_array import StoredArray
 FORMAT_VERSION = 1
 
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/\w+", re.ASCII)
-_MOST_RAGGED_AXES = 64
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ class Part:
     columns: int | None = None
     """The schema's, for a sparse matrix."""
 
+    @property
+    def arrays(self) -> list[StoredArray]:
+        """All that it refers to."""
+        arrays = self.values, self.indices, self.code_splits, *self.row_splits
+        return [*filter(None, arrays), *self.row_attrs.values()]
+
     def to_json(self) -> dict[str, Any]:
         """Return the part's entry in a manifest or a receipt."""
         splits = {f"row_splits_{axis}": layer for axis, layer in enumerate(self.row_splits, 1)}
@@ -52,8 +58,8 @@ class Part:
             "sizes": self.sizes,
             "codec": codecs.to_json(self.codec),
             "clamped": self.clamped,
-            "arrays": {role: asdict(array) for role, array in arrays.items() if array},
-            "row_attrs": {name: asdict(array) for name, array in self.row_attrs.items()},
+            "arrays": {role: dict(vars(array)) for role, array in arrays.items() if array},
+            "row_attrs": {name: dict(vars(array)) for name, array in self.row_attrs.items()},
         }
 
     @classmethod
@@ -63,6 +69,7 @@ class Part:
         sizes = tuple(map(_count, entry["sizes"]))
         if len(sizes) != schema.ragged_axes + 1 or codecs.stored_schema(codec, schema) != schema:
             raise ValueError(f"sizes {sizes} and the codec {codec} for {schema}")
+        limits.check_part(sizes, schema)
         dtype = codec.dtype if isinstance(codec, FixedRange) else schema.dtype
         shape, code_splits = (sizes[-1], *schema.dense_shape), None
         if isinstance(codec, KaldiCodec):
@@ -91,36 +98,63 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """One version of a store."""
+class Heading:
+    """How a version came about. This much of a manifest stays in its tombstone."""
 
     version: int
     write: str
     """The random id of the write that published it."""
     mode: str
-    schema: Schema
-    parts: tuple[Part, ...]
-    col_attrs: Mapping[str, StoredArray]
+    token: str
     published: datetime.datetime | None
+    is_expired: bool = field(default=False, kw_only=True)
 
     def to_json(self) -> dict[str, Any]:
-        """Return the manifest's content."""
+        """Return the content."""
         return {
             "format": FORMAT_VERSION,
             "version": self.version,
             "write": self.write,
             "mode": self.mode,
-            "published": self.published and self.published.isoformat(timespec="seconds"),
-            "schema": schema_to_json(self.schema),
-            "col_attrs": {name: asdict(array) for name, array in self.col_attrs.items()},
+            "token": self.token,
+            "published": self.published and self.published.isoformat(),
+        }
+
+    def tombstone(self) -> dict[str, Any]:
+        """Return what takes the manifest's place when it expires."""
+        return Heading.to_json(self) | {"expired": True}
+
+    @classmethod
+    def from_json(cls, content: Any) -> Heading:
+        """Parse a manifest or a tombstone. Malformed content raises what indexing it raises."""
+        if content["format"] != FORMAT_VERSION:
+            raise NewerFormatError(f"format version {content['format']}")
+        texts = str(content["write"]), str(content["mode"]), str(content.get("token", ""))
+        time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
+        return Heading(content["version"], *texts, time, is_expired=bool(content.get("expired")))
+
+
+@dataclass(frozen=True)
+class Manifest(Heading):
+    """One version of a store."""
+
+    schema: Schema
+    parts: tuple[Part, ...]
+    col_attrs: Mapping[str, StoredArray]
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the content."""
+        return super().to_json() | {
+            "schema": _schema_to_json(self.schema),
+            "col_attrs": {name: dict(vars(array)) for name, array in self.col_attrs.items()},
             "parts": [part.to_json() for part in self.parts],
         }
 
     @classmethod
     def from_json(cls, content: Any) -> Manifest:
-        """Parse a manifest's content. Malformed content raises what indexing it raises."""
-        if content["format"] != FORMAT_VERSION:
-            raise NewerFormatError(f"format version {content['format']}")
+        """Parse a manifest."""
+        own = Heading.from_json(content)
+        limits.check_partitions(len(content["parts"]))
         schema = _schema_from_json(content["schema"])
         if content["col_attrs"] and schema.columns is None:
             raise NewerFormatError(f"column attributes for the kind {schema.kind!r}")
@@ -129,14 +163,16 @@ class Manifest:
             name: _array(entry, _attr_type(entry["dtype"]), (schema.columns or 0,))
             for name, entry in content["col_attrs"].items()
         }
-        time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
-        return cls(
-            content["version"], content["write"], content["mode"], schema, parts, col_attrs, time
-        )
+        heading = own.version, own.write, own.mode, own.token, own.published
+        return cls(*heading, schema, parts, col_attrs)
 
 
-def schema_to_json(schema: Schema) -> dict[str, Any]:
-    """Return a schema as manifests and write records hold it."""
+def now() -> datetime.datetime:
+    """Return the time as the store notes it, for people alone."""
+    return datetime.datetime.now(datetime.UTC).replace(microsecond=0)
+
+
+def _schema_to_json(schema: Schema) -> dict[str, Any]:
     return {
         "kind": schema.kind,
         "dtype": schema.dtype.name,
@@ -149,17 +185,17 @@ def schema_to_json(schema: Schema) -> dict[str, Any]:
 def _schema_from_json(content: Any) -> Schema:
     schema = Schema(
         checked_dtype(np.dtype(content["dtype"])),
-        _count(content["ragged_axes"], most=_MOST_RAGGED_AXES),
+        _count(content["ragged_axes"]),
         tuple(map(_count, content["dense_shape"])),
         tuple(sorted((name, _attr_type(dtype)) for name, dtype in content["row_attrs"].items())),
-        _count(content["columns"]) if content["kind"] == "csr" else None,
+        _count(content["columns"], MOST_COLUMNS) if content["kind"] == "csr" else None,
     )
     if content["kind"] != schema.kind:
         raise NewerFormatError(f"the kind {content['kind']!r}")
-    is_matrix = (schema.ragged_axes, schema.dense_shape) == (
-        1,
-        (),
-    ) and schema.dtype.char not in "eFD"
+    limits.check_schema(schema)
+    is_matrix = (
+        schema.ragged_axes == 1 and not schema.dense_shape and schema.dtype.char not in "eFD"
+    )
     if schema.columns is not None and not is_matrix:
         raise ValueError(f"a sparse matrix with {schema}")
     return schema
@@ -177,10 +213,11 @@ def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
         raise ValueError(f"the path {array.path!r}, which is not among the store's parts")
     if (array.dtype, array.shape) != (dtype, shape) or not _count(array.chunk_rows):
         raise ValueError(f"{array}, where {dtype} of shape {shape} belongs")
+    limits.require_at_most(limits.MOST_CHUNKS_IN_AN_ARRAY, array.chunk_count, "chunks in an array")
     return array
 
 
-def _count(value: Any, most: int = 2**62) -> int:
+def _count(value: Any, most: int = limits.MOST_BYTES_IN_AN_ARRAY) -> int:
     if not isinstance(value, int) or not 0 <= value <= most:
         raise ValueError(f"the size {value!r}")
     return value

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, KaldiCodec, LossyCodec, RaggedShape, assemble
+from distrag.arrays import Chunk, KaldiCodec, LossyCodec, assemble
 from distrag.arrays.col_attrs import ColAttrs
 from distrag.arrays.sparse import SparseChunk, assemble_sparse
-from distrag.device import Array, Device, to_device, to_host
+from distrag.device import Array, Device, phase, to_device, to_host, wait_for_kernels
 from distrag.kernels import kaldi
 from distrag.kernels.csr import Matrix
 from distrag.kernels.gather import Runs
@@ -24,39 +24,40 @@ from distrag.store.codecs import ZSTD, Codec
 from distrag.store.folder import Folder
 from distrag.store.manifest import Part
 from distrag.store.stored_array import StoredArray, read_array, read_runs, write_array
+from distrag.store.versions import reading_version
 
 
 def write_partition(folder: Folder, group: str, chunk: Chunk, codec: Codec) -> Part:
     """Encode a chunk where it is, and write it to a new group."""
-    codes, clamped = chunk, 0
-    if isinstance(codec, LossyCodec):
-        codes, clamped = codec._encode_checked(chunk)
-    return replace(_write_codes(folder, group, chunk.ragged_shape, codes, codec), clamped=clamped)
+    if not isinstance(codec, LossyCodec):
+        return write_codes(folder, group, chunk, codec)
+    codes, clamped = codec._encode_checked(chunk)
+    return replace(write_codes(folder, group, codes, codec), clamped=clamped)
 
 
-def write_kaldi_codes(folder: Folder, group: str, codes: Chunk) -> Part:
-    """Write matrices that are compressed already."""
-    *outer, code_splits = codes.ragged_shape.layers
-    layout, _ = kaldi.read_layout(codes.values, code_splits)
-    shape = RaggedShape._unchecked([*outer, layout.splits], layout.frames)
-    return _write_codes(folder, group, shape, codes, KaldiCodec())
+def write_codes(folder: Folder, group: str, codes: Chunk, codec: Codec) -> Part:
+    """Write rows that any lossy codec has encoded already."""
 
-
-def _write_codes(
-    folder: Folder, group: str, shape: RaggedShape, codes: Chunk, codec: Codec
-) -> Part:
+    @phase("write")
     def write(name: str, array: Array) -> StoredArray:
         return write_array(folder, f"{group}/{name}", array, zstd=codec == ZSTD)
 
     folder.write(f"{group}/{documents.METADATA}", documents.canonical(documents.group()))
-    layers, has_code_splits = shape.layers, isinstance(codec, KaldiCodec)
+    layers, sizes, code_splits = codes.ragged_shape.layers, codes.ragged_shape.sizes, None
+    if isinstance(codec, KaldiCodec):
+        layout, _ = kaldi.read_layout(codes.values, layers[-1])
+        if not np.isfinite(to_host(layout.headers).view(np.float32)[:, :2]).all():
+            raise ValueError("Expected compressed matrices of finite values, got NaN or infinity.")
+        layers, sizes = (*layers[:-1], layout.splits), (*sizes[:-1], layout.frames)
+        code_splits = write("code_splits", to_host(layout.code_splits))
+    wait_for_kernels(codes.values)
     return Part(
-        shape.sizes,
+        sizes,
         write("values", codes.values),
         tuple(write(f"row_splits_{axis}", to_host(layer)) for axis, layer in enumerate(layers, 1)),
         _write_attrs(folder, f"{group}/row_attr", codes.row_attrs),
         codec,
-        write("code_splits", to_host(codes.ragged_shape.layers[-1])) if has_code_splits else None,
+        code_splits,
         indices=write("indices", codes._indices) if isinstance(codes, SparseChunk) else None,
         columns=codes.schema.columns,
     )
@@ -69,13 +70,10 @@ def write_col_attrs(folder: Folder, group: str, attrs: ColAttrs) -> dict[str, St
     return _write_attrs(folder, f"{group}/col_attr", attrs)
 
 
-def col_attrs_in(folder: Folder, arrays: Mapping[str, StoredArray]) -> ColAttrs:
-    """Return attributes that are read when they are looked up."""
+def col_attrs_in(folder: Folder, arrays: Mapping[str, StoredArray], version: int = 0) -> ColAttrs:
+    """Return attributes, of any version, that are read when they are looked up."""
     return ColAttrs(
-        {
-            name: functools.partial(read_array, folder, a, 0, a.shape[0])
-            for name, a in arrays.items()
-        }
+        {name: functools.partial(_read_attr, folder, a, version) for name, a in arrays.items()}
     )
 
 
@@ -87,6 +85,7 @@ class Depth(enum.IntEnum):
     VALUES = 2
 
 
+@phase("read")
 def read_partition(
     folder: Folder,
     part: Part,
@@ -127,6 +126,11 @@ def read_partition(
 def read_row_splits(folder: Folder, part: Part, rows: range) -> NDArray[np.int64]:
     """Read the outermost splits of some consecutive rows."""
     return _read_lists(folder, part.row_splits[0], part.sizes[1], rows)[0]
+
+
+def _read_attr(folder: Folder, stored: StoredArray, version: int) -> Array:
+    with reading_version(folder, version):
+        return read_array(folder, stored, 0, stored.shape[0])
 
 
 def _write_attrs(

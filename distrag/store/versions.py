@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from numbers import Integral
+from typing import Any
 
 from distrag.store import documents
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError, NewerFormatError
-from distrag.store.folder import Folder
-from distrag.store.manifest import FORMAT_VERSION, Manifest
+from distrag.store.folder import TEMPORARY_PREFIX, Folder
+from distrag.store.manifest import FORMAT_VERSION, Heading, Manifest
 
 ROOT = documents.group(distrag="store")
 
@@ -31,9 +34,29 @@ def is_store(folder: Folder) -> bool:
     return False
 
 
+def claim(folder: Folder) -> None:
+    """Make `folder` a store, unless it holds something else."""
+    # Listed before the check: a writer racing with us makes the root's metadata first.
+    if all(name.startswith(TEMPORARY_PREFIX) for name in folder.names()):
+        folder.replace(documents.METADATA, documents.canonical(ROOT))
+    elif not is_store(folder):
+        raise FileExistsError(
+            f"{folder} exists and is not a distrag store, so it was left as it is. "
+            "Choose a new path or an empty folder."
+        )
+    for group in ("versions", "parts", "writes"):
+        if not folder.exists(key := f"{group}/{documents.METADATA}"):
+            folder.replace(key, documents.canonical(documents.group()))
+
+
+def version_numbers(folder: Folder) -> list[int]:
+    """Return those that are taken, in order."""
+    return sorted(int(name) for name in folder.names("versions") if name.isdecimal())
+
+
 def latest_version(folder: Folder) -> int:
     """Return the highest version number, or 0 if there is none."""
-    return max((int(name) for name in folder.names("versions") if name.isdecimal()), default=0)
+    return max(version_numbers(folder), default=0)
 
 
 def checked_latest(folder: Folder) -> int:
@@ -49,7 +72,7 @@ def checked_latest(folder: Folder) -> int:
     if not latest:
         raise FileNotFoundError(
             f"The store {folder} has no version, since no write to it has finished. "
-            "Run to_zarr again."
+            "Run to_zarr again, with resume=True to keep what was written."
         )
     return latest
 
@@ -57,19 +80,69 @@ def checked_latest(folder: Folder) -> int:
 def open_version(folder: Folder, version: int | None = None) -> Manifest:
     """Read the manifest of a version, by default the latest."""
     latest = checked_latest(folder)
-    if version is not None and not (isinstance(version, Integral) and 1 <= version <= latest):
+    if version is None:
+        return read_latest(folder, latest)
+    if not (isinstance(version, Integral) and 1 <= version <= latest):
         raise ValueError(f"Expected a version of {folder} from 1 to {latest}, got {version!r}.")
-    return read_manifest(folder, latest if version is None else version)
+    return read_manifest(folder, version)
+
+
+def read_latest(folder: Folder, latest: int) -> Manifest:
+    """Read the version that was just the latest; if it has expired since, the one that is now."""
+    try:
+        return read_manifest(folder, latest)
+    except ExpiredVersionError:
+        if (now := latest_version(folder)) == latest:
+            raise
+        return read_latest(folder, now)
 
 
 def read_manifest(folder: Folder, version: int) -> Manifest:
     """Read the manifest of a version that was published."""
+    with _content_of(folder, version) as content:
+        if Heading.from_json(content).is_expired:
+            raise _expired(folder, version)
+        return Manifest.from_json(content)
+
+
+def read_heading(folder: Folder, version: int) -> Heading:
+    """Read what a version tells even once it has expired."""
+    with _content_of(folder, version) as content:
+        return Heading.from_json(content)
+
+
+@contextlib.contextmanager
+def reading_version(folder: Folder, version: int) -> Iterator[None]:
+    """Put a failure in the block down to a vacuum, if the version has expired."""
+    try:
+        yield
+    except OSError as error:
+        if not folder.exists(documents.METADATA):
+            raise FileNotFoundError(
+                f"This worker cannot see the store {folder}. Every worker needs it at the same "
+                "path, on a shared file system, or on a server; or else it has been removed."
+            ) from error
+        with contextlib.suppress(CorruptStoreError):
+            if read_heading(folder, version).is_expired:
+                raise _expired(folder, version) from None
+        raise
+
+
+def _expired(folder: Folder, version: int) -> ExpiredVersionError:
+    return ExpiredVersionError(
+        f"Version {version} of {folder} has expired: a vacuum removed it. Open a later one."
+    )
+
+
+@contextlib.contextmanager
+def _content_of(folder: Folder, version: int) -> Iterator[Any]:
+    """Yield a manifest's JSON, and name its file in what goes wrong with it."""
     key = f"{version_node(version)}/{documents.METADATA}"
     content = documents.read_sealed(folder, version_node(version))
-    if isinstance(content, dict) and content.get("expired"):
-        raise ExpiredVersionError(f"Version {version} of {folder} has expired. Open a later one.")
     try:
-        manifest = Manifest.from_json(content)
+        if (found := Heading.from_json(content).version) != version:
+            raise folder.damaged(key, f"is the manifest of version {found}")
+        yield content
     except NewerFormatError as error:
         raise ValueError(
             f"{folder}/{key} uses {error}, which this distrag (format version "
@@ -77,6 +150,3 @@ def read_manifest(folder: Folder, version: int) -> Manifest:
         ) from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise folder.damaged(key, f"is no valid manifest ({error})") from None
-    if manifest.version != version:
-        raise folder.damaged(key, f"is the manifest of version {manifest.version}")
-    return manifest

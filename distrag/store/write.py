@@ -3,43 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from distrag.arrays import Chunk, LossyCodec, Schema
-from distrag.arrays.col_attrs import ColAttrs
-from distrag.store import codecs, documents
+from distrag.store import codecs, documents, limits
 from distrag.store.codecs import Codec
-from distrag.store.errors import ConflictError, CorruptStoreError
-from distrag.store.folder import TEMPORARY_PREFIX, Folder, random_id
-from distrag.store.manifest import FORMAT_VERSION, Manifest, Part, schema_to_json
-from distrag.store.partition import (
-    col_attrs_in,
-    write_col_attrs,
-    write_kaldi_codes,
-    write_partition,
-)
+from distrag.store.errors import ConflictError, CorruptStoreError, ExpiredVersionError
+from distrag.store.folder import Folder, random_id
+from distrag.store.manifest import Heading, Manifest, Part, now
+from distrag.store.partition import col_attrs_in, write_codes, write_col_attrs, write_partition
+from distrag.store.records import APPEND, CREATE, REPLACE, VACUUM, Record
 from distrag.store.stored_array import StoredArray
-from distrag.store.versions import ROOT, is_store, latest_version, read_manifest, version_node
-
-CREATE, REPLACE, APPEND = "w-", "w", "a"
+from distrag.store.versions import (
+    claim,
+    latest_version,
+    read_latest,
+    read_manifest,
+    version_node,
+)
 
 
 @dataclass(frozen=True)
 class Write:
     """A write under way. Until `commit`, readers see nothing of it."""
 
-    folder: Folder
-    id: str
-    mode: str
+    record: Record
     schema: Schema
     """What the rows will be read as."""
-    codec: Codec
-    base_version: int
-    """The latest version when the write began; 0 for none."""
+    codec: Codec = None
     col_attrs: Mapping[str, StoredArray] = field(default_factory=dict)
+    is_once: bool = False
+    """Whether another writer's version with the same token counts as this one."""
 
     @classmethod
     def begin(
@@ -51,33 +47,34 @@ class Write:
         token: str,
         partitions: int,
         codec: Codec = None,
+        is_once: bool = False,
     ) -> Write:
-        """Check that the write can succeed, and record it. `token` identifies what is written."""
+        """Check that the write can succeed, and record it."""
         if mode not in (CREATE, REPLACE, APPEND):
             raise ValueError(
                 f"Expected the mode 'w-' (create), 'w' (replace) or 'a' (append), got {mode!r}."
             )
-        schema = codecs.stored_schema(codec, schema)
-        _claim(folder)
-        write = cls(folder, random_id(), mode, schema.for_tasks, codec, latest_version(folder))
-        write._check_base(schema.col_attrs)
-        record = {
-            "format": FORMAT_VERSION,
-            "token": token,
-            "mode": mode,
-            "base_version": write.base_version,
-            "schema": schema_to_json(schema),
-            "codec": codecs.to_json(codec),
-            "partitions": partitions,
-            "started": _now().isoformat(timespec="seconds"),
-        }
-        folder.replace(
-            f"{write._record}/{documents.METADATA}", documents.canonical(documents.sealed(record))
+        limits.check_schema(stored := codecs.stored_schema(codec, schema))
+        limits.check_partitions(partitions)
+        claim(folder)
+        base = _checked_base(folder, mode, stored, codec)
+        return cls.under(
+            Record.create(folder, token, mode, base, partitions), schema, codec, is_once
         )
-        if write._extends_base:
-            return replace(write, col_attrs=read_manifest(folder, write.base_version).col_attrs)
-        group = f"parts/{write.id}-columns"
-        return replace(write, col_attrs=write_col_attrs(folder, group, schema.col_attrs))
+
+    @classmethod
+    def under(cls, record: Record, schema: Schema, codec: Codec, is_once: bool) -> Write:
+        """Go on from a record, which may be that of an earlier process."""
+        write = cls(record, codecs.stored_schema(codec, schema).for_tasks, codec, is_once=is_once)
+        if record.mode == APPEND and record.base_version:
+            return write
+        attrs = write_col_attrs(record.folder, write._new_group(), schema.col_attrs)
+        return replace(write, col_attrs=attrs)
+
+    @property
+    def folder(self) -> Folder:
+        """The store."""
+        return self.record.folder
 
     def add(self, index: int, chunk: Chunk) -> Part | None:
         """Write partition `index` and leave its receipt. An empty one is left out."""
@@ -86,123 +83,125 @@ class Write:
         return self._add(index, chunk, functools.partial(write_partition, codec=self.codec))
 
     def add_codes(self, index: int, codes: Chunk) -> Part | None:
-        """Do the same with the bytes of Kaldi's compressed matrices."""
-        return self._add(index, codes, write_kaldi_codes)
+        """Do the same with rows that are in the codec's codes already."""
+        return self._add(index, codes, functools.partial(write_codes, codec=self.codec))
+
+    def commit(self, parts: Iterable[Part | None]) -> Manifest:
+        """Publish the parts as the next version. Doing so again changes nothing."""
+        record, seen = self.record, self.record.base_version
+        added = tuple(part for part in parts if part is not None)
+        while True:
+            # The record is read after the versions: a vacuum that abandons it takes a number next.
+            own, seen = self._catch_up(seen)
+            if own is None and not record.is_open:
+                own = self._found_instead("Nothing was published; run to_zarr again.")
+            try:
+                manifest = self._after(seen, added) if own is None else self._reopened(own)
+            except ExpiredVersionError:
+                if latest_version(self.folder) == seen:
+                    raise
+                continue
+            node, content = version_node(manifest.version), manifest.to_json()
+            if own or documents.publish(self.folder, node, content, record.node):
+                self.folder.remove(record.node)
+                return manifest
 
     def _add(
         self, index: int, chunk: Chunk, write: Callable[[Folder, str, Chunk], Part]
     ) -> Part | None:
-        if not self.folder.exists(self._record):
-            if self._published():
-                return None  # a task run again, after the commit
-            raise FileNotFoundError(
-                f"This worker cannot see the write under way in {self.folder}. Every worker "
-                "needs the store at the same path, on a shared file system, or on a server."
+        if not self.record.is_open:
+            self._found_instead(
+                "Or else this worker cannot see the store: every worker needs it at the same path, "
+                "on a shared file system, or on a server."
             )
-        # A new group for each attempt: a retry never touches a file of the attempt before it.
-        group = f"parts/{self.id}-{random_id()[:16]}"
-        part = write(self.folder, group, chunk) if len(chunk) else None
-        self._publish(f"{self._record}/{index}", {"part": part and part.to_json()})
+            return None  # a task run again, after the commit
+        limits.check_part(chunk.ragged_shape.sizes, chunk.schema)
+        group = self._new_group()
+        try:
+            part = write(self.folder, group, chunk) if len(chunk) else None
+        except OSError:
+            self.folder.remove(group)  # a full disk needs the room
+            raise
+        self.record.leave_receipt(index, part)
         return part
 
-    def commit(self, parts: Iterable[Part | None]) -> Manifest:
-        """Publish the parts as the next version. Doing so again changes nothing."""
-        if not self.folder.exists(self._record) and not self._published():
+    def _new_group(self) -> str:
+        # One for each attempt: a retry never touches a file of the attempt before it.
+        return f"parts/{self.record.id}-{random_id()[:16]}"
+
+    def _catch_up(self, seen: int) -> tuple[Heading | None, int]:
+        """Return any later version that is this write's, and the last one that was looked at."""
+        record = self.record
+        for other in record.later_versions(seen):
+            if other.write == record.id or (self.is_once and other.token == record.token):
+                return other, other.version
+            if not record.can_follow(other):
+                raise self._conflict(other.version)
+            seen = other.version
+        return None, seen
+
+    def _found_instead(self, advice: str) -> Heading:
+        """Return this write's version, which alone excuses a record that is gone."""
+        if (own := self._catch_up(self.record.base_version)[0]) is None:
             raise FileNotFoundError(
-                f"The record of this write is gone from {self.folder}, so its parts may be too. "
-                "Nothing was published; run to_zarr again."
+                f"The record of this write is gone from {self.folder}, as after a vacuum that "
+                f"abandons unfinished writes. {advice}"
             )
-        added = tuple(part for part in parts if part is not None)
-        version = self.base_version
-        earlier = read_manifest(self.folder, version).parts if self._extends_base else ()
-        while True:
-            version += 1
-            manifest = Manifest(
-                version, self.id, self.mode, self.schema, earlier + added, self.col_attrs, _now()
-            )
-            if self._publish(version_node(version), manifest.to_json()):
-                break
-            manifest = read_manifest(self.folder, version)
-            if manifest.write == self.id:
-                break
-            if not self._can_follow(manifest):
-                raise ConflictError(
-                    f"Another writer published version {version} of {self.folder} while this "
-                    "write ran, so nothing of this one was published. Look at that version, and "
-                    "write again if it should give way."
-                )
-            earlier = manifest.parts
-        self.folder.remove(self._record)
-        return manifest
+        return own
 
-    @property
-    def _record(self) -> str:
-        return f"writes/{self.id}"
+    def _reopened(self, own: Heading) -> Manifest:
+        return read_latest(self.folder, own.version)
 
-    @property
-    def _extends_base(self) -> bool:
-        return self.mode == APPEND and self.base_version > 0
+    def _after(self, version: int, added: tuple[Part, ...]) -> Manifest:
+        """Return the manifest that would follow a version."""
+        record, schema, parts, col_attrs = self.record, self.schema, added, self.col_attrs
+        if version and record.mode in (APPEND, VACUUM):
+            last = read_manifest(self.folder, version)
+            if not record.base_version and not self._matches(last):
+                raise self._conflict(version)
+            schema, parts, col_attrs = last.schema, last.parts + added, last.col_attrs
+        limits.check_partitions(len(parts))
+        heading = version + 1, record.id, record.mode, record.token, now()
+        return Manifest(*heading, schema, parts, col_attrs)
 
-    def _can_follow(self, other: Manifest) -> bool:
-        if not (self.mode == other.mode == APPEND and self.schema == other.schema):
-            return False
+    def _matches(self, other: Manifest) -> bool:
         mine, theirs = (col_attrs_in(self.folder, write.col_attrs) for write in (self, other))
         try:
             mine.require(theirs, here="this write", there="the other")
         except ValueError:
             return False
-        return True
+        return self.schema == other.schema
 
-    def _check_base(self, col_attrs: ColAttrs) -> None:
-        if self._extends_base:
-            base = read_manifest(self.folder, self.base_version)
-            schema, names = (
-                base.schema,
-                {"here": f"the store {self.folder}", "there": "the appended data"},
-            )
-            if isinstance(self.codec, LossyCodec) and schema.dtype != self.schema.dtype:
-                raise ValueError(
-                    f"Expected no lossy codec in an append to {self.folder}, which holds "
-                    f"{schema.dtype}, since such codecs give {self.schema.dtype}."
-                )
-            schema.require(self.schema, **names)
-            col_attrs_in(self.folder, base.col_attrs).require(col_attrs, **names)
-        elif self.base_version and self.mode == CREATE:
-            raise FileExistsError(
-                f"The store {self.folder} exists already. Pass mode='w' to replace its rows with "
-                "a new version, or mode='a' to append."
-            )
-        elif self.base_version:
-            # A damaged version may be replaced; one in a newer format may not.
-            with contextlib.suppress(CorruptStoreError):
-                read_manifest(self.folder, self.base_version)
-
-    def _publish(self, node: str, content: object) -> bool:
-        return self.folder.create_if_absent(
-            f"{node}/{documents.METADATA}",
-            documents.canonical(documents.sealed(content)),
-            staging=self._record,
+    def _conflict(self, version: int) -> ConflictError:
+        self.folder.remove(self.record.node)
+        return ConflictError(
+            f"Another writer published version {version} of {self.folder} while this write ran, "
+            "so nothing of this one was published. Look at that version, and write again if it "
+            "should give way."
         )
 
-    def _published(self) -> bool:
-        later = range(self.base_version + 1, latest_version(self.folder) + 1)
-        return any(read_manifest(self.folder, version).write == self.id for version in later)
 
-
-def _now() -> datetime.datetime:
-    return datetime.datetime.now(datetime.UTC)
-
-
-def _claim(folder: Folder) -> None:
-    """Make `folder` a store, unless it holds something else."""
-    # Listed before the check: a writer racing with us makes the root's metadata first.
-    if all(name.startswith(TEMPORARY_PREFIX) for name in folder.names()):
-        folder.replace(documents.METADATA, documents.canonical(ROOT))
-    elif not is_store(folder):
+def _checked_base(folder: Folder, mode: str, schema: Schema, codec: Codec) -> int:
+    """Return the latest version, if such a write may follow it."""
+    if not (latest := latest_version(folder)):
+        return 0
+    if mode == CREATE:
         raise FileExistsError(
-            f"{folder} exists and is not a distrag store, so it was left as it is. "
-            "Choose a new path or an empty folder."
+            f"The store {folder} exists already. Pass mode='w' to replace its rows with a new "
+            "version, or mode='a' to append."
         )
-    for group in ("versions", "parts", "writes"):
-        if not folder.exists(key := f"{group}/{documents.METADATA}"):
-            folder.replace(key, documents.canonical(documents.group()))
+    if mode == REPLACE:
+        # A damaged version may be replaced; one in a newer format may not.
+        with contextlib.suppress(CorruptStoreError):
+            return read_latest(folder, latest).version
+        return latest
+    base = read_latest(folder, latest)
+    if isinstance(codec, LossyCodec) and base.schema.dtype != schema.dtype:
+        raise ValueError(
+            f"Expected no lossy codec in an append to {folder}, which holds {base.schema.dtype}, "
+            f"since such codecs give {schema.dtype}."
+        )
+    names = {"here": f"the store {folder}", "there": "the appended data"}
+    base.schema.require(schema, **names)
+    col_attrs_in(folder, base.col_attrs, base.version).require(schema.col_attrs, **names)
+    return base.version

@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,10 +18,11 @@ from numpy.typing import NDArray
 
 from distrag.arrays.indices import at_least, first_true
 from distrag.formats.files import Location
-from distrag.graph import RaggedCollection, from_zarr, regroup, settings, views
-from distrag.graph.selection import Picks, Selection
+from distrag.graph import RaggedCollection, calls, from_zarr, regroup, settings, views
+from distrag.graph.plan import Plan
+from distrag.graph.selection import VALUES_ONLY, Picks, Selection
 from distrag.torch.exchange import to_torch, torch
-from distrag.torch.schedule import Draw, Schedule
+from distrag.torch.schedule import Draw, Schedule, even_cuts
 
 
 class Batch(NamedTuple):
@@ -32,7 +34,7 @@ class Batch(NamedTuple):
     rows: Any
     """Their numbers in the collection."""
     row_attrs: dict[str, Any]
-    """Tensors of numbers and booleans, and NumPy arrays of text and times."""
+    """Tensors of numbers and booleans, and NumPy arrays of text, which times become."""
 
 
 class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
@@ -47,12 +49,15 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     source
         A store's path, or a collection with one ragged axis.
     frames
-        The most that a batch holds, padding included. A longer row is an error.
+        The most that a batch holds, padding included.
+    drop_longer
+        Whether rows longer than that are left out. They are else an error.
     shuffle, seed
         Blocks of neighbouring rows are shuffled into buffers, whose rows are sorted into batches,
         which are shuffled. All ranks need the same seed.
     block_size, buffer_size
-        Their sizes, once decoded. A worker holds two buffers.
+        Their sizes, once decoded. A worker holds two buffers. Where partitions can only be made
+        whole, as after a filter or from Parquet, they are the blocks.
     rank, world_size
         By default, those of ``torch.distributed`` if it has started. The largest batches are halved
         until all ranks have equally many; if there are too few rows for that, some repeat.
@@ -65,6 +70,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         source: Location | RaggedCollection,
         *,
         frames: int,
+        drop_longer: bool = False,
         shuffle: bool = True,
         seed: int = 0,
         block_size: int | str = "2 MiB",
@@ -84,17 +90,19 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._pickled = cloudpickle.dumps(rows._plan)
         with settings.task_device("cpu"):
             lengths = rows.lengths().compute()
-        if (at := first_true(lengths > frames)) is not None:
+        if not drop_longer and (at := first_true(lengths > frames)) is not None:
             raise ValueError(
                 f"Expected rows of at most frames={frames}, but row {at} has {lengths[at]}. Raise "
-                f"it, or pass x[x.lengths() <= {frames}]."
+                "it, or pass drop_longer=True."
             )
         block, buffer = (
             at_least(1, parse_bytes(size), name) // max(rows._schema.item_bytes, 1) + 1
             for name, size in (("block_size", block_size), ("buffer_size", buffer_size))
         )
         seed = at_least(0, seed, "seed")
-        self._schedule = Schedule(lengths.clip(1), frames, block, buffer, shuffle, seed, world_size)
+        lengths, plan = lengths.clip(1), rows._plan
+        blocks = even_cuts(lengths, block) if _gives_some_rows(plan) else plan.divisions[1:-1]
+        self._schedule = Schedule(lengths, frames, blocks, buffer, shuffle, seed, world_size)
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # for persistent workers
 
     def set_epoch(self, epoch: int) -> None:
@@ -129,6 +137,14 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return self._schedule.draws(int(self._epoch), self._rank)
 
 
+def _gives_some_rows(plan: Plan) -> bool:
+    """Tell whether it takes less to make a few rows than their whole partition."""
+    index = int(np.diff(plan.divisions).argmax())
+    selections = VALUES_ONLY, replace(VALUES_ONLY, rows=range(min(plan.divisions[-1], 1)))
+    whole, some = (calls.sources_of(plan.call(index, selection)) for selection in selections)
+    return not whole & some
+
+
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         group = torch.distributed
@@ -140,4 +156,4 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def _tensor_if_numbers(attr: NDArray[Any]) -> Any:
-    return to_torch(attr) if attr.dtype.kind in "biuf" else attr
+    return to_torch(attr) if attr.dtype.kind in "biuf" else attr.astype(str)

@@ -95,6 +95,7 @@ def from_torch(tensor: Any, lengths: Any = None, *, side: str = "right") -> Any:
 
 
 def _tensor(array: Array) -> Any:
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
     # A tensor is always writable, and a negative stride would abort the process.
     is_shareable = getattr(array.flags, "writeable", True) and min(array.strides, default=0) >= 0
     with using_device_of(array):

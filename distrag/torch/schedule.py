@@ -29,7 +29,9 @@ class Schedule:
     lengths: NDArray[np.int64]
     """Each row's frames, with an empty row counted as one."""
     frames: int
-    block_frames: int
+    """The most in a batch. Longer rows are left out."""
+    blocks: NDArray[np.int64]
+    """The rows at which one block ends and the next begins."""
     buffer_frames: int
     shuffle: bool
     seed: int
@@ -38,9 +40,11 @@ class Schedule:
     def draws(self, epoch: int, rank: int) -> list[Draw]:
         """Return one rank's batches. All ranks have equally many, and together every row."""
         rng, draws = np.random.default_rng([self.seed, epoch]), list[Draw]()
-        blocks = _runs(np.arange(len(self.lengths)), self.lengths, self.block_frames)
+        blocks = np.split(np.arange(len(self.lengths)), self.blocks)
         order = np.concatenate([blocks[at] for at in self._order(len(blocks), rng)])
-        for buffer, rows in enumerate(_runs(order, self.lengths[order], self.buffer_frames)):
+        order = order[self.lengths[order] <= self.frames]
+        buffers = np.split(order, even_cuts(self.lengths[order], self.buffer_frames))
+        for buffer, rows in enumerate(buffers):
             batches = self._bucketed(rows, rng)
             draws += [Draw(buffer, batches[at]) for at in self._order(len(batches), rng)]
         share = -(-len(draws) // self.world_size)
@@ -60,13 +64,11 @@ class Schedule:
         return [rows[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
-def _runs(
-    rows: NDArray[np.int64], lengths: NDArray[np.int64], frames: int
-) -> list[NDArray[np.int64]]:
-    """Cut rows into equal runs of about so many frames, or fewer."""
+def even_cuts(lengths: NDArray[np.int64], frames: int) -> NDArray[np.int64]:
+    """Return where to cut rows into equal runs of about so many frames, or fewer."""
     splits = lengths_to_splits(lengths)
-    marks = np.linspace(0, splits[-1], min(-(-splits[-1] // frames), len(rows)) + 1)[1:-1]
-    return np.split(rows, np.unique(np.searchsorted(splits, marks)))
+    marks = np.linspace(0, splits[-1], min(-(-splits[-1] // frames), len(lengths)) + 1)[1:-1]
+    return np.unique(np.searchsorted(splits, marks))
 
 
 def _filled(draws: list[Draw], count: int) -> list[Draw]:

@@ -125,3 +125,17 @@ def test_bad_files_are_named():
     Path("x.h5ad").write_bytes(Path("x.h5ad").read_bytes()[:5000])
     with pytest.raises(OSError, match=r"x\.h5ad.*truncated"):
         dr.read_anndata("x.h5ad")
+
+
+def test_a_folder_that_is_written_again_is_another_source():
+    old = dr.read_anndata(saved(cells(), "x.zarr"))
+    zarr.open_array("x.zarr/X/data", mode="r+")[:] = 7
+    assert dr.read_anndata("x.zarr").name != old.name
+    with pytest.raises(OSError, match="has changed"):
+        old.compute()
+
+
+def test_a_transpose_swaps_the_indices():
+    dr.write_anndata(dr.read_anndata(saved(cells(), "x.h5ad")).T, "turned.h5ad")
+    turned = ad.read_h5ad("turned.h5ad")
+    assert (turned.obs_names[0], turned.var_names[0]) == ("a", "cell0")

@@ -92,7 +92,7 @@ def test_parquet_both_ways(axes, frame):
     dr.write_parquet(dr.from_ragged(rows, divisions=[0, 0, 4, 9]), "x.parquet", compression="zstd")
     assert pq.read_table("x.parquet").to_pydict() == {"values": rows.tolist(), **attrs_of(rows)}
     x = dr.read_parquet("x.parquet", "values", partition_size=1)
-    assert x.divisions == (0, 4, 9)
+    assert x.divisions == tuple(range(10))
     assert_same(x.to_zarr("x.zarr").compute(), rows)
     assert list(dr.read_parquet("x.parquet", "values", row_attrs=["key"]).row_attrs) == ["key"]
 
@@ -128,6 +128,7 @@ def test_folders_globs_lists_and_urls(bucket):
         assert_same(dr.read_parquet(path, "values").compute(), dr.concatenate(parts))
     remote = dr.read_parquet(f"{url}/*.parquet", "values", storage_options=options)
     assert_same(remote.compute(), dr.concatenate(parts))
+    assert_same(remote.compute(scheduler="processes", num_workers=1), dr.concatenate(parts))
 
 
 def test_files_that_are_missing_unlike_changed_or_damaged_are_named():
@@ -161,3 +162,24 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else():
     assert [path.name for path in Path().iterdir()] == ["x.parquet"]
     dr.write_parquet(dr.read_parquet("x.parquet", "values")[::-1], "x.parquet")
     assert_same(dr.read_parquet("x.parquet", "values").compute(), rows[::-1])
+
+
+def test_one_large_row_group_is_streamed_in_pieces(device):
+    pq.write_table(dr.to_arrow(rows := keyed(0, 300, (4,))), "x.parquet")
+    x = dr.read_parquet("x.parquet", "values", partition_size=rows.values.nbytes // 5)
+    assert 5 <= x.npartitions <= 7
+    assert_same(x.to_zarr("x.zarr").compute(), rows)
+    assert_same(dr.concatenate(list(x[::-1].iter_partitions())), rows[::-1])
+
+
+def test_a_folder_is_read_as_pyarrow_reads_it():
+    table = pa.table({"x": [[1], [2, 3], []], "who": ["a b", "c/d", None], "raw": [b""] * 3})
+    pq.write_to_dataset(table, "set", partition_cols=["who"], basename_template="{i}")
+    pq.write_to_dataset(table, "set/_temporary")
+    with pytest.warns(UserWarning, match=r"\['raw'\] are left out"):
+        rows = dr.read_parquet("set", "x").compute()
+    assert dict(zip(rows.row_attrs["who"], rows.tolist(), strict=True)) == {
+        "a b": [1],
+        "c/d": [2, 3],
+        "": [],
+    }

@@ -130,6 +130,7 @@ def test_kaldi_and_we_read_what_we_write(frame, dtype, kind, text):
 
 
 @pytest.mark.parametrize("method", range(1, 8))
+@pytest.mark.filterwarnings("ignore::distrag.ClampingWarning")
 def test_compressed_matrices_with_empty_ones_among_them(method):
     dr.write_kaldi(rows := utterances(), "x.ark", compression=method)
     codec = dr.KaldiCodec(method)
@@ -312,5 +313,43 @@ def test_tables_join_and_segments_cut(form):
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
 def test_any_line_ending_parts_the_frames_of_a_text_matrix(newline):
-    Path("a.ark").write_bytes(b"a [\n 1 2\n 3 4 ]\n".replace(b"\n", newline))
-    assert dr.read_kaldi("a.ark", kind="matrix").compute().tolist() == [[[1, 2], [3, 4]]]
+    Path("a.ark").write_bytes(b"a [\n 1 2\n 3 4 ]\nb [\n 5 6 ]\n".replace(b"\n", newline))
+    assert dr.read_kaldi("a.ark").compute().tolist() == [[[1, 2], [3, 4]], [[5, 6]]]
+    Path("a.ark").write_bytes(b"1 10 20\n2\n3 30\n".replace(b"\n", newline))
+    assert dr.read_kaldi("a.ark").compute().tolist() == [[10, 20], [], [30]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a 1\nb,3,4\n", "only b'b,3,4'"),
+        (b"Alignments\na 1 2\n", "title"),
+        (b"a 1_0\n", "plain numbers"),
+        (b"a [\n 1,2\n 3,4 ]\n", "between spaces"),
+        (b"a [\n 1;2\n 3;4 ]\n", "semicolons"),
+        (b"a [\n 1e999 ]\n", "too large"),
+        (gzip.compress(b"a 1\n"), "gzipped"),
+    ],
+)
+def test_text_that_would_be_misread_is_refused(content, message):
+    Path("a.ark").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"a\.ark.*{message}"):
+        dr.read_kaldi("a.ark").compute()
+
+
+def test_a_gzipped_archive_is_never_unpacked_again(monkeypatch):
+    rows = keyed(0, 900, (3,)).with_row_attrs(number=None, key=np.arange(900).astype(str))
+    dr.write_kaldi(rows, "x.ark.gz")
+    monkeypatch.setattr(gzip._GzipReader, "_rewind", None)
+    assert_same(dr.read_kaldi("x.ark.gz", npartitions=2).compute(), rows)
+
+
+@pytest.mark.parametrize("name", ["ark,t:x.ark", "ark,scp:x.ark,x.scp", "x.scp"])
+def test_specifiers_for_writing_are_not_taken_for_names(name):
+    with pytest.raises(ValueError, match="asked for apart"):
+        dr.write_kaldi(utterances(), name)
+
+
+def test_a_write_warns_of_what_it_clamps():
+    with pytest.warns(dr.ClampingWarning, match="in an archive"):
+        dr.write_kaldi(utterances(), "x.ark", compression=7)

@@ -137,3 +137,14 @@ def test_a_loaders_workers_share_an_epoch(start):
         ours, alone = (sorted(own, key=lambda b: b.rows[0]) for own in (loader, batches))
         assert numbers(ours) == numbers(alone)
         assert all(torch.equal(a.values, b.values) for a, b in zip(ours, alone, strict=True))
+
+
+def test_an_epoch_reads_each_partition_about_once(read):
+    r = utterances(2000).with_row_attrs(day=np.zeros(2000, "datetime64[D]"))
+    x = dr.from_ragged(r, npartitions=20).to_zarr("x.zarr")
+    batches = dr.torch.Batches(x[x.lengths() > 1], **SMALL | {"buffer_size": r.nbytes // 5})
+    assert (
+        read(lambda: list(DataLoader(batches, batch_size=None)))["values"] < 1.5 * r.values.nbytes
+    )
+    kept = numbers(dr.torch.Batches(x, frames=30, drop_longer=True))
+    assert sorted(row for own in kept for row in own) == np.flatnonzero(r.lengths() <= 30).tolist()

@@ -138,3 +138,28 @@ def test_what_is_written_reads_back(name, frame):
             dr.write_ucr(r.with_row_attrs(label=[label] * 3), name)
     assert (back := dr.read_ucr(name).compute()).equals(r)
     assert back.row_attrs["label"].tolist() == ["-1", "é", "B"]
+
+
+@pytest.mark.parametrize("content", ["0,1,2\n1,5.5,6.5\n", "Experiment 2\na 5 6 7\n"])
+def test_short_headings_are_refused(content):
+    Path("x.txt").write_text(content)
+    with pytest.raises(ValueError, match=r"line 1: .*header or title"):
+        dr.read_ucr("x.txt")
+
+
+@pytest.mark.parametrize("name", ["x.tsv", "x.ts", "x.scp"])
+def test_mutated_lines_give_rows_or_an_error_that_names_a_file(name):
+    rows = dr.Ragged.from_rows(
+        [[1.5, 2], [3], [4, 5]], row_attrs={"label": [*"aba"], "key": [*"klm"]}
+    )
+    dr.write_kaldi(rows, "x.ark", name) if name == "x.scp" else dr.write_ucr(rows, name)
+    content, rng, errors = Path(name).read_bytes(), np.random.default_rng(0), []
+    for _ in range(100):
+        at, new = rng.integers(len(content)), rng.choice([*b'9\t\n,:"[', rng.integers(256)])
+        Path(name).write_bytes(content[:at] + bytes([new]) + content[at + rng.integers(3) :])
+        try:
+            (dr.read_kaldi if name == "x.scp" else dr.read_ucr)(name).compute()
+        except ValueError as error:
+            errors.append(str(error))
+    assert len(errors) > 10
+    assert [error for error in errors if name not in error and "x.ark" not in error] == []

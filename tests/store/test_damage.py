@@ -120,6 +120,9 @@ def test_a_damaged_version_can_be_passed_over_or_replaced(files):
         (lambda m: m.update(expired=True), FileNotFoundError, "has expired"),
         (lambda m: m.update(version=1), dr.CorruptStoreError, "manifest of version 1"),
         (lambda m: m["parts"][0].update(sizes=[9, -1]), dr.CorruptStoreError, "size -1"),
+        (lambda m: m["parts"][0].update(sizes=[9, 2**60]), dr.CorruptStoreError, "size 1152"),
+        (lambda m: m["parts"][0].update(sizes=[9, 2**39]), dr.CorruptStoreError, "bytes in a part"),
+        (lambda m: m["schema"].update(ragged_axes=10**9), dr.CorruptStoreError, "at most 32 axes"),
         (lambda m: m["schema"].update(dtype="object"), dr.CorruptStoreError, "dtype object"),
         (
             lambda m: m["parts"][0]["arrays"]["values"].update(path="parts/../../x"),

@@ -3,11 +3,12 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import zarr
 
 import distrag as dr
-from distrag.store import Write, folder_at
+from distrag.store import Write, folder_at, limits
 from tests.samples import assert_same, keyed
 
 OLD, NEW, OTHER = keyed(0, 6), keyed(1, 5), keyed(2, 4)
@@ -124,7 +125,7 @@ def test_a_retry_writes_elsewhere_and_the_first_receipt_stands():
     under_way = Write.begin(folder_at("s.zarr"), "w", OLD.schema, token="plan", partitions=1)
     first, second = under_way.add(0, OLD), under_way.add(0, OLD)
     assert first.values.path != second.values.path
-    record = zarr.open_group("s.zarr", mode="r")[f"writes/{under_way.id}"]
+    record = zarr.open_group("s.zarr", mode="r")[f"writes/{under_way.record.id}"]
     assert record.attrs["distrag"]["token"] == "plan"
     assert record["0"].attrs["distrag"]["part"]["arrays"]["values"]["path"] == first.values.path
 
@@ -162,3 +163,16 @@ def test_bad_paths_and_modes():
     with pytest.raises(ValueError, match=r"None, 'zstd', KaldiCodec.* got 'gzip'"):
         write(OLD, "w", codec="gzip")
     assert not list(Path().iterdir())
+
+
+def test_what_could_not_be_opened_is_not_written(monkeypatch):
+    with pytest.raises(ValueError, match="at most 32 axes in a store, got 33"):
+        write(dr.Ragged(np.ones([1] * 32), [0, 1]), "w")
+    write(OLD, "w")
+    monkeypatch.setattr(limits, "MOST_PARTITIONS", 3)
+    with pytest.raises(ValueError, match=r"at most 3 partitions .*compact.* got 4"):
+        write(NEW, "a")
+    monkeypatch.setattr(limits, "MOST_BYTES_IN_AN_ARRAY", 1000)
+    with pytest.raises(ValueError, match=r"at most 1,000 bytes .* in a row, got 2,400"):
+        write(dr.Ragged(np.ones(300), [0, 300]), "w")
+    assert_same(latest(), OLD)

@@ -9,8 +9,8 @@ import numpy as np
 
 from distrag.arrays.chunk import Chunk
 from distrag.arrays.indices import first_true
-from distrag.arrays.naming import list_name
-from distrag.device import Array, Device, device_of, memory_bytes, to_device
+from distrag.arrays.naming import list_name, row_name
+from distrag.device import Array, Device, device_of, memory_bytes, to_device, to_host
 
 
 def beside(chunk: Chunk, array: Array) -> Array:
@@ -66,4 +66,21 @@ def require_room(
         raise MemoryError(
             f"{what} of the shape {shape} and the type {dtype} would take {size / 2**30:,.1f} GiB, "
             f"and the {'GPU' if device == 'cuda' else 'host'} has {memory / 2**30:,.1f} GiB."
+        )
+
+
+def require_fit(rows: Chunk, item_bytes: int, device: Device) -> None:
+    """Refuse a row that a worker cannot hold on a device; and on the CPU, such a partition."""
+    sizes, limit = np.diff(to_host(rows._value_splits())) * item_bytes, memory_bytes(device)
+    where = f"this worker has {limit:,} bytes on the {'GPU' if device == 'cuda' else 'host'}"
+    if (at := first_true(sizes > limit)) is not None:
+        raise MemoryError(
+            f"Expected rows that fit in memory, but {row_name(at)} takes {sizes[at]:,} bytes, and "
+            f"{where}. Filter it out by its length, or use a larger worker."
+        )
+    # A GPU worker's limit is only where it begins to spill.
+    if device == "cpu" and sizes.sum() > limit:
+        raise MemoryError(
+            f"Expected partitions that fit in memory, but one takes {sizes.sum():,} bytes, and "
+            f"{where}. Cut them with repartition(partition_size=...)."
         )

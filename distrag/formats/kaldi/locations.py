@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from distrag.formats.files import Location
 from distrag.formats.lines import TextFile
 
-_SPECIFIER = re.compile(r"(?:\w+,)*(ark|scp)(?:,\w+)*:")
+SPECIFIER = re.compile(r"(?:\w+,)*(ark|scp)(?:,\w+)*:")
 _LOCATION = re.compile(r"(.*?)(?::(\d+))?(?:\[([\d:,]*)\])?")
 _RANGE = re.compile(r"(\d+):(\d+)|:")
 _ROWS_OF_SLACK = 3  # by which Kaldi lets a range pass the last row
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 def files_named(given: Location) -> Iterator[tuple[TextFile, bool]]:
     """Yield each file that a path, a glob or a specifier names, and whether it is an scp."""
-    prefix = _SPECIFIER.match(text := os.fspath(given))
+    prefix = SPECIFIER.match(text := os.fspath(given))
     require_plain(text := text[prefix.end() :].strip() if prefix else text)
     path = str(Path(text).expanduser())
     matches = [] if Path(path).exists() else sorted(glob.glob(path))  # noqa: PTH207

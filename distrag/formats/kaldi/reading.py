@@ -12,9 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from distrag.arrays import CSR, Chunk, Dense, KaldiCodec, Ragged, Schema, empty_chunk, join
+from distrag.arrays import (
+    CSR,
+    Chunk,
+    KaldiCodec,
+    Ragged,
+    Schema,
+    assemble,
+    empty_chunk,
+    join,
+)
 from distrag.arrays.indices import at_least, one_of
 from distrag.arrays.schema import TEXT
+from distrag.device import phase
 from distrag.formats.files import Location
 from distrag.formats.kaldi.locations import Entry, entries_in, files_named
 from distrag.formats.kaldi.records import (
@@ -83,7 +93,10 @@ def read_kaldi(
     source = files, sorted({repr(entry.file) for entry in scan.entries}), reader, cuts
     if reader.schema.columns is None:
         sizes = Sizes(np.diff(cuts), np.diff(items[cuts]), is_guess=any(s for _, s in files))
-        return collection_of(_Records(source, reader, groups, sizes, scan.may_be_compressed))
+        lengths = None if sizes.is_guess else np.diff(items)
+        return collection_of(
+            _Records(source, reader, groups, sizes, lengths, scan.may_be_compressed)
+        )
     sizes, recipes = Sizes(np.diff(rows[cuts]), np.diff(items[cuts])), [(reader, g) for g in groups]
     return collection_of(
         Opaque("read-kaldi", source, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
@@ -173,6 +186,7 @@ class _Reader:
     schema: Schema
     may_round: bool
 
+    @phase("read")
     def __call__(self, entries: Sequence[Entry], as_codes: bool = False) -> Chunk:
         if not entries:
             return (kaldi_codes if as_codes else identity)(empty_chunk(self.schema))
@@ -235,7 +249,7 @@ class _Reader:
 
 
 class _Records(Plan):
-    """A row for each entry. Only those that are selected are read, and none for their keys."""
+    """A row for each entry. Only those that are selected are read, and none for what is scanned."""
 
     def __init__(
         self,
@@ -243,20 +257,26 @@ class _Records(Plan):
         reader: _Reader,
         groups: list[list[Entry]],
         sizes: Sizes,
+        lengths: NDArray[np.int64] | None,
         has_codes: bool,
     ) -> None:
         super().__init__("read-kaldi", source, reader.schema, sizes)
         self._reader, self._groups, self.has_codes = reader, groups, has_codes
+        self._lengths = lengths
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         entries, rest = self._groups[index], replace(selection, rows=None)
-        if selection.rows is not None:
-            entries = [entries[row] for row in numbers_of(selection.rows)]
-        if selection.unshared.depth is Depth.ATTRS:
-            keys = {"key": np.array([entry.key for entry in entries], str)}
-            return self._step(
-                index, selection, rest.of, Dense(np.empty(len(entries)), row_attrs=keys)
+        rows = np.arange(len(entries)) if selection.rows is None else numbers_of(selection.rows)
+        entries, depth = [entries[row] for row in rows], selection.unshared.depth
+        if depth is Depth.ATTRS or (depth is Depth.SHAPE and self._lengths is not None):
+            lengths = (
+                0 * rows if self._lengths is None else self._lengths[self.divisions[index] + rows]
             )
+            keys = {"key": np.array([entry.key for entry in entries], str)}
+            outline = assemble(
+                np.empty((lengths.sum(), 0), bool), [lengths_to_splits(lengths)], keys
+            )
+            return self._step(index, selection, rest.of, outline)
         as_codes = selection.as_codes and selection.depth is Depth.VALUES
         key = (self.name, self.token, index, "parsed", repr(selection.rows), as_codes)
         read = InPartition.of(self, index, self._reader, replace(selection, share=None))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import io
 import re
 import struct
 from collections.abc import Iterator
@@ -28,9 +27,10 @@ BINARY = b"\0B"
 SIZED_INT = np.dtype([("size", "u1"), ("value", "<i4")])
 
 _TOKENS = {b"FM": MATRIX, b"DM": MATRIX, b"CM": MATRIX, b"FV": VECTOR, b"DV": VECTOR, b"SM": SPARSE}
-_KEY = re.compile(rb"\s*([^\x00-\x20\x7f]+)(?:[ \t]|(?=\r?\n))")
+_KEY = re.compile(rb"\s*([^\x00-\x20\x7f]+)(?:[ \t]|(?=[\r\n]))")
 _FRAME = re.compile(rb"\s*(?:dim=(\d+)\s*)?\[([^][]*)\]")
-_LONGEST_KEY, _LONGEST_READ = 1024, 1 << 24
+_LINE_END = re.compile(rb"\n|\r(?=[^\n])")
+_LONGEST_KEY, _BYTES_AHEAD, _LONGEST_READ = 1024, 4096, 1 << 24
 
 
 class Record(NamedTuple):
@@ -51,6 +51,7 @@ class Archive:
 
     def __init__(self, stream: Any, size: int | None) -> None:
         self._stream, self._size = stream, size
+        self._ahead = b""  # read from the stream, and not yet taken: gzip cannot step back
         self.key, self.start = "", 0
         """The record under way, for errors."""
 
@@ -69,18 +70,20 @@ class Archive:
     @property
     def offset(self) -> int:
         """Where the next byte is."""
-        return int(self._stream.tell())
+        return int(self._stream.tell()) - len(self._ahead)
 
     def seek(self, key: str, offset: int) -> None:
         """Go to an object."""
         self.key, self.start = key, offset
-        self._stream.seek(offset)
+        self._go_to(offset)
         if not self._peek(1):
             raise ValueError("the file ends before this object.")
 
     def next_key(self) -> bool:
         """Go past a key to its object, unless the file has ended."""
-        if not self.offset and self._peek(3) == codecs.BOM_UTF8:
+        if (is_first := not self.offset) and self._peek(2) == b"\x1f\x8b":
+            raise ValueError("the file is gzipped. Give it a name that ends in .gz.")
+        if is_first and self._peek(3) == codecs.BOM_UTF8:
             self._take(3)
         while self._peek(1).isspace():
             self._take(1)
@@ -89,6 +92,12 @@ class Archive:
             return False
         if not (match := _KEY.match(ahead)):
             raise ValueError(f"expected a key and a space, got {ahead[:24]!r}. Text must be UTF-8.")
+        is_alone = match.end(1) == match.end()
+        if is_alone and (is_first or re.search(b"[,;]", match[1])):
+            raise ValueError(
+                f"expected a key, a space and values between spaces, got only {match[1][:40]!r}. "
+                "Remove any title."
+            )
         self._take(match.end())
         self.key, self.start = match[1].decode(), self.offset
         return True
@@ -185,11 +194,13 @@ class Archive:
         content, _, rest = b"".join(lines).strip()[1:].partition(b"]")
         if rest:
             raise ValueError(f"expected the line to end after ']', got {rest[:24]!r}.")
+        if b";" in content and len(content.strip().splitlines()) > 1:
+            raise ValueError("expected spaces between values, got semicolons, which end rows.")
         rows = [words for line in re.split(rb"[\r\n;]", content) if (words := line.split())]
         if len(widths := set(map(len, rows))) > 1 or (kind == VECTOR and len(rows) > 1):
             raise ValueError(f"expected a {kind}, got rows of the lengths {sorted(widths)}.")
         shape = (len(rows), max(widths, default=0))
-        values = np.array(rows, np.float64).reshape(shape if kind == MATRIX else shape[1:])
+        values = _floats(rows).reshape(shape if kind == MATRIX else shape[1:])
         return Record(values.shape, values)
 
     def _text_rows(self, kind: str) -> Record:
@@ -201,9 +212,7 @@ class Archive:
         while frame := _FRAME.match(line, at):
             if len(words := frame[2].split()) % 2 or bool(frame[1]) != (kind == SPARSE):
                 raise ValueError(f"expected pairs of an integer and a float in row {len(rows)}.")
-            rows.append(
-                (np.array(list(map(int, words[::2])), np.int32), np.array(words[1::2], float))
-            )
+            rows.append((np.array(list(map(int, words[::2])), np.int32), _floats(words[1::2])))
             at, widths = frame.end(), widths | {int(width) for width in [frame[1]] if width}
         if line[at:].strip() or (
             kind == SPARSE and (not declared or int(declared[1]) != len(rows))
@@ -214,10 +223,17 @@ class Archive:
         return _sparse(rows, widths, is_double=False)
 
     def _line(self) -> bytes:
-        if not (line := self._stream.readline()):
+        """Take a line, up to a line feed or a carriage return that has none after it."""
+        while not (end := _LINE_END.search(self._ahead)):
+            if not (more := self._stream.read(len(self._ahead) + _BYTES_AHEAD)):
+                break
+            self._ahead += more
+        if not (line := self._take(end.end() if end else len(self._ahead))):
             raise ValueError("the file is cut short.")
         if b"\0" in line:
             raise ValueError("expected text, got other bytes.")
+        if b"," in line or b"_" in line:  # Python reads 1_0 as 10
+            raise ValueError(f"expected plain numbers between spaces, got {line[:70]!r}.")
         return bytes(line)
 
     def _count(self) -> int:
@@ -230,27 +246,43 @@ class Archive:
         if (found := self._take(len(token))) != token:
             raise ValueError(f"expected {token!r}, got {found!r}.")
 
+    def _go_to(self, offset: int) -> None:
+        if 0 <= (skipped := offset - self.offset) <= len(self._ahead):
+            self._ahead = self._ahead[skipped:]
+        else:
+            self._stream.seek(offset)
+            self._ahead = b""
+
     def _peek(self, count: int) -> bytes:
-        if len(ahead := self._stream.peek(count)) >= count:
-            return bytes(ahead[:count])
-        self._stream.seek(-len(ahead := self._stream.read(count)), io.SEEK_CUR)
-        return bytes(ahead)
+        if len(self._ahead) < count:
+            self._ahead += self._stream.read(_BYTES_AHEAD)
+        return self._ahead[:count]
 
     def _take(self, count: int, is_wanted: bool = True) -> bytes:
         left = count if self._size is None else self._size - self.offset
         if self._size is not None and count <= left and not is_wanted:
-            self._stream.seek(count, io.SEEK_CUR)
+            self._go_to(self.offset + count)
             return b""
+        pieces, self._ahead = [self._ahead[:count]], self._ahead[count:]
         # How much a gzipped file has left is known only by reading it.
-        pieces, missing = [], count
-        while 0 < missing <= left and (piece := self._stream.read(min(missing, _LONGEST_READ))):
+        missing = count - len(pieces[0])
+        while count <= left and (piece := self._stream.read(min(missing, _LONGEST_READ))):
             pieces.append(piece if is_wanted else b"")
             missing -= len(piece)
         if missing:
             raise ValueError(
-                f"the file is cut short, or corrupt: it lacks {count:,} bytes that are declared."
+                f"the file is cut short, or corrupt: it ends within {count:,} declared bytes."
             )
         return b"".join(pieces)
+
+
+def _floats(words: list[Any]) -> NDArray[np.float64]:
+    values = np.array(words, np.float64)
+    if np.isinf(values).any() and any(
+        b"inf" not in w.lower() for w in np.array(words)[np.isinf(values)]
+    ):
+        raise ValueError("a value is too large for float64.")
+    return values
 
 
 def _require_columns(shape: tuple[int, ...]) -> None:

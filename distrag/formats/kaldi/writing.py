@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, KaldiCodec, Ragged
+from distrag.arrays.steps import Effect
 from distrag.formats.files import Location, is_gzipped, local_path, writing
-from distrag.formats.kaldi.locations import require_plain
+from distrag.formats.kaldi.locations import SPECIFIER, require_plain
 from distrag.formats.kaldi.records import (
     BINARY,
     INTEGERS,
@@ -30,7 +31,7 @@ from distrag.formats.kaldi.records import (
 from distrag.formats.parts import parts_of
 from distrag.graph import CSRCollection, RaggedCollection, views
 from distrag.graph.selection import AS_CODES
-from distrag.graph.stored import keeps_codes
+from distrag.graph.storing import encoded, keeps_codes
 
 _KEY = re.compile(r"[^\s\x00-\x1f\x7f]{1,250}")
 
@@ -64,18 +65,19 @@ def write_kaldi(
     kind
         ``"sparse"`` for ``SM`` matrices in the place of posteriors.
     """
-    kind, target = _kind_of(rows, kind), _path_of(ark)
+    kind, target = _kind_of(rows, kind), _path_of(ark, "ark")
+    script_path = None if scp is None else _path_of(scp, "scp")
     codec = None if compression is None else KaldiCodec(compression)
     if codec and (text or kind != MATRIX):
         raise ValueError("Expected binary matrices for compression.")
-    if scp is not None and (is_gzipped(target) or _path_of(scp).resolve() == target.resolve()):
+    if script_path and (is_gzipped(target) or script_path.resolve() == target.resolve()):
         raise ValueError("Expected an scp to point into another file, which is not gzipped.")
     if codec:
         records = _compressed(rows, codec)
     else:
         records = (_sparse if rows._is_sparse else _arrays)(parts_of(rows), kind, text)
     with contextlib.ExitStack() as stack:
-        script = None if scp is None else stack.enter_context(writing(_path_of(scp)))
+        script = script_path and stack.enter_context(writing(script_path))
         file = stack.enter_context(writing(target))
         for key, pieces in records:
             if not _KEY.fullmatch(key := str(key)):
@@ -91,7 +93,11 @@ def write_kaldi(
 def _kind_of(rows: Any, kind: str | None) -> str:
     if not isinstance(rows, Ragged | RaggedCollection | CSR | CSRCollection):
         raise TypeError(f"Expected ragged rows or a sparse matrix, got {type(rows).__name__}.")
-    schema, _ = rows._schema, rows._require_attr("key")
+    schema = rows._schema
+    if "key" not in rows.row_attrs:
+        raise KeyError(
+            f"An archive needs the attribute 'key', but the rows have {list(rows.row_attrs)}."
+        )
     if schema.columns is not None:
         kinds = (POSTERIOR, SPARSE) * (schema.columns < 2**31)
     elif schema.ragged_axes > 1 or schema.dtype.kind == "c" or len(schema.dense_shape) > 1:
@@ -105,8 +111,13 @@ def _kind_of(rows: Any, kind: str | None) -> str:
     return kind or kinds[0]
 
 
-def _path_of(given: Location) -> Path:
-    require_plain(text := re.sub("^(ark|scp):", "", os.fspath(given)))
+def _path_of(given: Location, role: str) -> Path:
+    require_plain(text := os.fspath(given).removeprefix(f"{role}:"))
+    if SPECIFIER.match(text) or Path(text).suffix.lower() == {"ark": ".scp", "scp": ".ark"}[role]:
+        raise ValueError(
+            f"Expected the path of an {role}, got {given!r}. The ark, the scp and text are each "
+            "asked for apart."
+        )
     return local_path(text)
 
 
@@ -122,7 +133,7 @@ def _compressed(rows: Any, codec: KaldiCodec) -> Iterator[tuple[Any, list[Any]]]
         calls = rows._plan.each("host", methodcaller("to", "cpu"), AS_CODES)
         parts = views.results_in_order(calls, prefetch=2)
     else:
-        parts = parts_of(codec.encode(rows))
+        parts = parts_of(rows._apply(Effect.ROWWISE, encoded, codec=codec, where="an archive"))
     nothing = np.empty((0, 0), np.float32)
     empty_codes = codec.encode(nothing).tobytes()
     for part in parts:

@@ -14,27 +14,13 @@ import pytest
 from distributed import Client, futures_of, get_task_stream, wait
 
 import distrag as dr
-from distrag.graph import settings
 from tests import oracles
 from tests.samples import assert_close, assert_same, keyed, series
 from tests.sparse import matrices
 
 pytestmark = pytest.mark.cluster
 
-ROOT = Path(__file__).parent.parent
-
-
-@pytest.fixture(scope="module")
-def two_workers(module_device):
-    with dask.config.set({"distrag.device": module_device}):
-        client = dr.local_cluster(n_workers=2, threads_per_worker=1)
-    with client:
-        yield client
-
-
-@pytest.fixture
-def client(two_workers, device):
-    return two_workers
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_cluster_fits_the_device_and_stays_on_loopback(client, device):
@@ -43,15 +29,6 @@ def test_the_cluster_fits_the_device_and_stays_on_loopback(client, device):
     addresses = [client.scheduler.address, client.dashboard_link, *client.nthreads()]
     assert len(addresses) == 4
     assert all("//127.0.0.1:" in address for address in addresses)
-
-
-def test_partitions_are_larger_for_a_gpu_unless_their_size_is_set():
-    with settings.partitions_for_gpu(80 << 30):
-        with settings.partitions_for_gpu(8 << 30):
-            assert settings.partition_bytes() == 128 << 20
-        assert settings.partition_bytes() == 512 << 20
-    with dask.config.set({"distrag.partition-size": 99}), settings.partitions_for_gpu(80 << 30):
-        assert settings.partition_bytes() == 99
 
 
 def zero_padded(part, length):

@@ -1,0 +1,48 @@
+"""Naming what a thread is doing, for Dask's metrics and for NVIDIA's profilers."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TypeAlias
+
+Meter: TypeAlias = Callable[[str], contextlib.AbstractContextManager[object]]
+
+_meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
+
+
+@contextlib.contextmanager
+def metering(task: str, meter: Meter) -> Iterator[None]:
+    """Report this thread's phases to `meter`. Whatever lies in none of them counts as kernels."""
+    token = _meter.set(meter)
+    try:
+        with _nvtx_range(task), phase("kernels"):
+            yield
+    finally:
+        _meter.reset(token)
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Put a block's time down to `name`, less that of the phases inside it."""
+    if (meter := _meter.get()) is None:
+        yield
+        return
+    with meter(f"distrag-{name}"), _nvtx_range(name):
+        yield
+
+
+@contextlib.contextmanager
+def _nvtx_range(name: str) -> Iterator[None]:
+    # Another thread may be halfway through importing CuPy.
+    nvtx = getattr(getattr(sys.modules.get("cupy"), "cuda", None), "nvtx", None)
+    if nvtx is None or not getattr(nvtx, "available", False):
+        yield
+        return
+    nvtx.RangePush(name)
+    try:
+        yield
+    finally:
+        nvtx.RangePop()

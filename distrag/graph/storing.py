@@ -1,0 +1,106 @@
+"""Writing a plan to a store, from the start or from where an earlier process left off."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import distributed
+
+from distrag.arrays import Chunk, KaldiCodec, LossyCodec
+from distrag.graph.calls import Call, identity
+from distrag.graph.derived import InPartition, on_device
+from distrag.graph.plan import Plan
+from distrag.graph.selection import AS_CODES, EVERYTHING
+from distrag.graph.stored import Stored
+from distrag.graph.tokens import token_of
+from distrag.store import ClampingWarning, Codec, Folder, Manifest, Part, Write, resuming
+from distrag.store.folder import random_id
+
+
+class Storing(NamedTuple):
+    """The partitions that are still to be written, and what makes a plan of their results."""
+
+    calls: list[Call]
+    finish: Callable[..., Plan]
+
+    @classmethod
+    def of(cls, plan: Plan, folder: Folder, mode: str, codec: Codec, *, resume: bool) -> Storing:
+        """Begin a write, or take one up."""
+        token = token_of(plan.token, mode, repr(codec))
+        earlier, done = resuming.earlier_attempt(folder, token) if resume else None, {}
+        if isinstance(earlier, Manifest):
+            return cls([], functools.partial(Stored, folder, earlier))
+        if earlier is None:
+            if resume:
+                _warn_of_other_attempts(folder, mode)
+            options = {"token": token, "partitions": plan.npartitions, "is_once": resume}
+            write = Write.begin(folder, mode, plan.schema, codec=codec, **options)  # type: ignore[arg-type]
+            if resume and resuming.published(folder, token):  # by a twin, since the first look
+                folder.remove(write.record.node)
+                return cls.of(plan, folder, mode, codec, resume=True)
+        else:
+            write = Write.under(earlier, plan.schema, codec, is_once=True)
+            done = earlier.receipts(write.schema)
+        missing = [index for index in range(plan.npartitions) if index not in done]
+        return cls(_calls(plan, write, missing), functools.partial(_commit, write, done, missing))
+
+
+def keeps_codes(plan: Plan, codec: Codec) -> bool:
+    """Tell whether matrices that are compressed already can be written with no second loss."""
+    return plan.has_codes and codec == KaldiCodec()
+
+
+def encoded(chunk: Chunk, *, codec: LossyCodec, where: str) -> Chunk:
+    """Encode a partition that is to be kept, and warn of what is clamped."""
+    codes, clamped = codec._encode_checked(chunk)
+    warn_of_clamping(clamped, codec, where)
+    return codes
+
+
+def warn_of_clamping(count: int, codec: Codec, where: object) -> None:
+    """Warn, from a worker too, if any values were clamped."""
+    if count:
+        distributed.warn(
+            f"{count:,} value(s) in {where} lay outside the range of {codec}, and were clamped.",
+            ClampingWarning,
+            stacklevel=5,
+        )
+
+
+def _calls(plan: Plan, write: Write, indices: list[int]) -> list[Call]:
+    """Return a call for each partition that writes it and returns its manifest entry."""
+    add: Callable[..., Part | None] = write.add
+    selection, wrap = EVERYTHING, on_device if isinstance(write.codec, LossyCodec) else identity
+    if keeps_codes(plan, write.codec):
+        add, selection, wrap = write.add_codes, AS_CODES, identity
+    attempt = random_id()  # Dask may still hold the failures of an earlier one
+    return [
+        Call(
+            (f"{plan.name}-write", attempt, index),
+            InPartition.of(plan, index, add),
+            (index, wrap(plan.call(index, selection))),
+        )
+        for index in indices
+    ]
+
+
+def _commit(
+    write: Write, done: Mapping[int, Part | None], indices: list[int], *written: Part | None
+) -> Plan:
+    by_index = {**done, **dict(zip(indices, written, strict=True))}
+    parts = [by_index[index] for index in range(write.record.partitions)]
+    # The warning comes first, so that nothing is published where it is made an error.
+    warn_of_clamping(sum(part.clamped for part in parts if part), write.codec, write.folder)
+    return Stored(write.folder, write.commit(parts))
+
+
+def _warn_of_other_attempts(folder: Folder, mode: str) -> None:
+    if any(record.mode == mode for record in resuming.unfinished(folder)):
+        warnings.warn(
+            f"{folder} has an unfinished write, but of another input, plan, partitioning or codec, "
+            "so this one starts afresh.",
+            stacklevel=4,
+        )

@@ -1,0 +1,134 @@
+"""The record of a write under way, and the receipts of its finished partitions."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from distrag.arrays import Schema
+from distrag.store import documents
+from distrag.store.errors import CorruptStoreError
+from distrag.store.folder import Folder, random_id
+from distrag.store.manifest import FORMAT_VERSION, Heading, Part, now
+from distrag.store.versions import latest_version, read_heading
+
+CREATE, REPLACE, APPEND, COMPACT, VACUUM = "w-", "w", "a", "compact", "vacuum"
+
+WRITE_ID = re.compile("[0-9a-f]{32}")
+
+# For each mode, those of the versions that others may publish while such a write runs.
+_GIVES_WAY_TO = {
+    CREATE: (),
+    REPLACE: (COMPACT, VACUUM),
+    APPEND: (APPEND, COMPACT, VACUUM),
+    COMPACT: (VACUUM,),
+    VACUUM: (CREATE, REPLACE, APPEND, COMPACT, VACUUM),
+}
+_READS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Record:
+    """A write that has begun. While its file is there, a vacuum spares the parts with its id."""
+
+    folder: Folder
+    id: str
+    token: str
+    """It identifies what is written, and how it is cut and coded."""
+    mode: str
+    base_version: int
+    """The latest version when the write began; 0 for none."""
+    partitions: int
+    started: datetime.datetime
+
+    @classmethod
+    def create(
+        cls, folder: Folder, token: str, mode: str, base_version: int, partitions: int
+    ) -> Record:
+        """Record a new write."""
+        record = cls(folder, random_id(), token, mode, base_version, partitions, now())
+        fields = {"token": token, "mode": mode, "base_version": base_version}
+        fields |= {"partitions": partitions, "started": record.started.isoformat()}
+        documents.publish(folder, record.node, {"format": FORMAT_VERSION, **fields}, "writes")
+        return record
+
+    @classmethod
+    def read(cls, folder: Folder, write: str) -> Record | None:
+        """Return a record, or None if it is gone or abandoned."""
+        node = f"writes/{write}"
+        try:
+            content = documents.read_sealed(folder, node)
+        except CorruptStoreError:
+            if folder.exists(f"{node}/{documents.METADATA}"):
+                raise
+            return None
+        match content:
+            case {"abandoned": True}:
+                return None
+            case {
+                "format": 1,
+                "token": str(token),
+                "mode": str(mode),
+                "base_version": int(base),
+                "partitions": int(count),
+                "started": str(time),
+            } if mode in _GIVES_WAY_TO:
+                started = datetime.datetime.fromisoformat(time)
+                return cls(folder, write, token, mode, base, count, started)
+        raise folder.damaged(f"{node}/{documents.METADATA}", "is no record that this distrag knows")
+
+    @property
+    def node(self) -> str:
+        """Its group."""
+        return f"writes/{self.id}"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has been neither removed nor abandoned."""
+        return Record.read(self.folder, self.id) is not None
+
+    def later_versions(self, after: int = 0) -> Iterator[Heading]:
+        """Yield those that have been published since the write began, and since `after`."""
+        numbers = range(max(after, self.base_version) + 1, latest_version(self.folder) + 1)
+        return (read_heading(self.folder, number) for number in numbers)
+
+    def can_follow(self, other: Heading) -> bool:
+        """Tell whether the write can still be published after a later version."""
+        return other.write != self.id and other.mode in _GIVES_WAY_TO[self.mode]
+
+    def leave_receipt(self, index: int, part: Part | None) -> None:
+        """Note a partition that is on the disk. The first receipt stands."""
+        content = {"part": part and part.to_json()}
+        documents.publish(self.folder, f"{self.node}/{index}", content, self.node)
+
+    def finished(self) -> list[int]:
+        """Return the partitions that have receipts."""
+        return [int(name) for name in self.folder.names(self.node) if name.isdecimal()]
+
+    def receipts(self, schema: Schema) -> dict[int, Part | None]:
+        """Read the receipts, and pass over any that is damaged."""
+        parts: dict[int, Part | None] = {}
+
+        def read(index: int) -> None:
+            with contextlib.suppress(CorruptStoreError):
+                entry = documents.read_sealed(self.folder, f"{self.node}/{index}")["part"]
+                parts[index] = entry and Part.from_json(entry, schema)
+
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            list(pool.map(read, self.finished()))
+        return parts
+
+
+def write_ids(folder: Folder) -> list[str]:
+    """Return the ids of all records, and of what is left of any."""
+    return list(filter(WRITE_ID.fullmatch, folder.names("writes")))
+
+
+def abandon(folder: Folder, write: str) -> None:
+    """Close a record, so that a writer who looks at it gives up."""
+    content = documents.sealed({"format": FORMAT_VERSION, "abandoned": True})
+    folder.replace(f"writes/{write}/{documents.METADATA}", documents.canonical(content))

@@ -1,0 +1,183 @@
+"""Workers that die, that are small, or that lack something."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+from distributed import wait
+
+import distrag as dr
+from distrag import device as devices
+from distrag.graph import program, settings, workers
+from tests.samples import assert_same, keyed
+from tests.sparse import matrices
+
+pytestmark = pytest.mark.cluster
+
+GPU_LIMIT = 64 << 20
+
+
+@pytest.fixture(scope="module")
+def cluster_options(module_device):
+    return {"memory_limit": "4GiB"} | (
+        {"device_memory_limit": GPU_LIMIT} if module_device == "cuda" else {}
+    )
+
+
+def once(mark):
+    """Tell whether this is the first call in any process."""
+    try:
+        Path(mark).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def die_after(module, name, mark):
+    def deadly(*arguments, **options):
+        result = original(*arguments, **options)
+        if once(mark):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    original = getattr(sys.modules[module], name)
+    setattr(sys.modules[module], name, deadly)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("distrag.store.partition", "read_array"),
+        ("distrag.kernels.csr", "transpose"),
+        ("distrag.graph.scratch", "read_partition"),
+        ("distrag.store.partition", "write_array"),
+    ],
+)
+def test_a_worker_that_is_killed_costs_only_time(client, module, name, tmp_path):
+    s = matrices.matrix("uneven")
+    m = dr.from_scipy(s, npartitions=4).to_zarr("m.zarr")
+    client.run(die_after, module, name, tmp_path / "died")
+    with dask.config.set({"distrag.scratch": tmp_path, "distrag.partition-size": 20_000}):
+        turned = m.T.to_zarr("turned.zarr")
+    assert (tmp_path / "died").exists()
+    matrices.check_sparse(turned, s.T)
+
+
+def fault_once(part, mark):
+    if not once(mark):
+        return part
+    if part.device == "cpu":  # there is no context to poison, so its check is told so
+        program.gpu_fault = lambda: "cudaErrorIllegalAddress"
+        raise RuntimeError("cudaErrorIllegalAddress")
+    import cupy
+
+    cupy.RawKernel('extern "C" __global__ void f(int* p) { *p = 1; }', "f")(
+        (1,), (1,), (np.uintp(8),)
+    )
+    return part
+
+
+@pytest.mark.filterwarnings("ignore:distrag. the worker")
+def test_a_poisoned_worker_is_replaced(client, device, tmp_path):
+    x, before = dr.from_ragged(r := keyed(0, 12), npartitions=4), client.run(os.getpid)
+    with dask.config.set({"distrag.device": "auto"}):
+        assert_same(x.map_partitions(fault_once, tmp_path / "mark", meta=r).compute(), r)
+    client.wait_for_workers(2, timeout=120)
+    assert len(set(client.run(os.getpid).values()) - set(before.values())) == 1
+    assert "CUDA fault: cudaErrorIllegalAddress" in client.get_events("warn")[-1][1]
+    assert_same((x * 2).compute(), r * 2)
+
+
+def test_sizes_follow_the_workers_memory(client, device):
+    def room(part):
+        return np.full(len(part), devices.working_bytes(part.device))
+
+    sizes = (8 << 20, 1 << 20) if device == "cuda" else (128 << 20, 32 << 20)
+    x = dr.from_ragged(keyed(0, 1))
+    assert (settings.partition_bytes(), x.map_partitions(room).compute()[0]) == sizes
+    rooms = [({"cuda": 64 << 30}, 2), ({"cuda": 16 << 30}, 2), ({"cpu": 10**9}, 4), ({}, 1)]
+    sizes = [workers.Room(*room).partition_bytes("auto") >> 20 for room in rooms]
+    assert sizes == [512, 128, 32, 128]
+
+
+def test_persisted_partitions_spill_and_come_back(client, device):
+    def spilled(dask_worker):
+        data = dask_worker.data
+        if device == "cuda":
+            return len(data.device_keys) - len(data.device)
+        while data.fast:  # as Dask does at its own limit, which would take gigabytes to reach
+            data.evict()
+        return len(data.slow)
+
+    rows = 40 * GPU_LIMIT // 2**22 if device == "cuda" else 40
+    r = dr.Ragged.from_rows(np.random.default_rng(0).random((rows, 2**18), "float32"))
+    x = dr.from_ragged(r, npartitions=40).to_zarr("x.zarr").persist()
+    wait(x)
+    assert sum(client.run(spilled).values()) >= 30
+    np.testing.assert_array_equal(x.max(axis=1).compute(), r.max(axis=1))
+
+
+def test_a_row_that_cannot_fit_is_refused(device, monkeypatch):
+    r = dr.Ragged.from_rows([np.ones(n, "float32") for n in (9, 9, 200, 200, 300)])
+    x = dr.from_ragged(r, divisions=[0, 2, 5]).to_zarr("x.zarr", codec=dr.FixedRange("int8", 1.0))
+    monkeypatch.setattr(program, "_this_worker", object)
+    monkeypatch.setattr(workers, "limits_of", lambda worker: {device: 1000})
+    with pytest.raises(MemoryError, match="row 4 takes 1,200 bytes, and this worker has 1,000"):
+        x.sum().compute(scheduler="sync")
+    with dask.config.set(scheduler="sync"):
+        assert x[:4].repartition(partition_size=900).sum().compute() == 418
+        if device == "cpu":
+            with pytest.raises(MemoryError, match=r"one takes 1,600 bytes.*repartition"):
+                x[:4].sum().compute()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("sys.modules['distrag'] = None", r"worker tcp://.* lacks distrag"),
+        ("distrag.__version__ = '0.0.1'", r"worker tcp://.* has distrag 0\.0\.1, and the client"),
+        ("distrag._version.__version__ = '0.0.1'", r"This worker has distrag 0\.0\.1"),
+    ],
+)
+def test_a_worker_with_the_wrong_software_is_named(client, change, message):
+    def spoil(dask_worker):
+        import distrag
+
+        dask_worker.own_distrag = distrag, distrag.__version__
+        exec(change, {"sys": sys, "distrag": distrag})
+
+    def mend(dask_worker):
+        distrag, version = dask_worker.own_distrag
+        sys.modules["distrag"], distrag.__version__, distrag._version.__version__ = (
+            distrag,
+            version,
+            version,
+        )
+
+    x = dr.from_ragged(keyed(0, 4))
+    client.run(spoil)
+    workers._rooms.clear()
+    try:
+        with pytest.raises(RuntimeError, match=message):
+            x.compute()
+    finally:
+        client.run(mend)
+
+
+def test_a_worker_that_cannot_see_the_store_says_so(client):
+    # This path leads each process to its own working directory.
+    x, hidden = (
+        dr.from_ragged(keyed(0, 4)),
+        dr.store.local.LocalFolder(Path("/proc/self/cwd/x.zarr")),
+    )
+    stored = x.to_zarr("x.zarr")
+    stored._plan._folder = hidden
+    with pytest.raises(FileNotFoundError, match="This worker cannot see the store"):
+        stored.compute()
+    job = dr.graph.storing.Storing.of(x._plan, hidden, "a", None, resume=False)
+    with pytest.raises(FileNotFoundError, match="this worker cannot see the store"):
+        dr.graph.calls.run(job.calls)

@@ -1,0 +1,206 @@
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.dtw import blocks, nearest
+from distrag.graph import workers
+from distrag.store import Write
+from tests.samples import assert_same, keyed
+
+OLD, NEW = keyed(0, 6), keyed(1, 12)
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """List the partitions that are written. One in `written.failing` raises instead."""
+
+    class Written(list):
+        failing = ()
+
+    def add(write, index, *arguments):
+        if index in indices.failing:
+            raise ZeroDivisionError
+        indices.append(index)
+        return original(write, index, *arguments)
+
+    indices, original = Written(), Write._add
+    monkeypatch.setattr(Write, "_add", add)
+    with dask.config.set(scheduler="sync"):
+        yield indices
+
+
+def crash(written, x, at=(2,), url="s.zarr", **options):
+    """Write all partitions but some, and return those."""
+    written.failing = at
+    delayed = x.to_zarr(url, compute=False, **options)
+    (commit,) = [task for key, task in delayed.dask.items() if key == delayed.key]
+    for key in commit.dependencies:
+        if key[1] not in at:
+            dask.get(delayed.dask, key)
+    with pytest.raises(ZeroDivisionError):
+        dask.get(delayed.dask, next(k for k in commit.dependencies if k[1] in at))
+    written.failing = ()
+    written.clear()
+    return sorted(at)
+
+
+def new(npartitions=4):
+    return dr.from_ragged(NEW, npartitions=npartitions)
+
+
+@pytest.mark.parametrize("mode", ["w-", "w", "a"])
+def test_only_what_is_missing_is_computed_and_nothing_lands_twice(written, mode):
+    if mode != "w-":
+        dr.from_ragged(OLD).to_zarr("s.zarr")
+    expected = dr.concatenate([OLD, NEW]) if mode == "a" else NEW
+    crash(written, new(), at=(0, 2), mode=mode)
+    for _ in range(2):
+        assert_same(new().to_zarr("s.zarr", mode=mode, resume=True).compute(), expected)
+        assert sorted(written) == [0, 2]
+    assert len(dr.Store("s.zarr").versions()) == 1 + (mode != "w-")
+
+
+def test_an_append_is_not_repeated_after_other_writes_and_a_vacuum(written):
+    crash(written, new(), mode="a")
+    new().to_zarr("s.zarr", mode="a")  # the same job again, from the start
+    dr.from_ragged(OLD).to_zarr("s.zarr", mode="a")
+    dr.Store("s.zarr").compact()
+    dr.Store("s.zarr").vacuum()
+    assert_same(
+        new().to_zarr("s.zarr", mode="a", resume=True).compute(), dr.concatenate([NEW, OLD])
+    )
+    dr.from_ragged(OLD).to_zarr("s.zarr", mode="w")
+    assert_same(
+        new().to_zarr("s.zarr", mode="a", resume=True).compute(), dr.concatenate([OLD, NEW])
+    )
+
+
+def test_a_deliberate_second_append_is_resumed_too(written):
+    new().to_zarr("s.zarr")
+    new().to_zarr("s.zarr", mode="a")
+    crash(written, new(), mode="a")
+    assert len(new().to_zarr("s.zarr", mode="a", resume=True)) == 3 * len(NEW)
+    assert written == [2]
+
+
+def test_two_that_resume_at_once_append_once():
+    dr.from_ragged(OLD).to_zarr("s.zarr")
+    for delayed in [
+        new().to_zarr("s.zarr", mode="a", resume=True, compute=False) for _ in range(2)
+    ]:
+        assert_same(delayed.compute().compute(), dr.concatenate([OLD, NEW]))
+
+
+@pytest.mark.parametrize(
+    ("changed", "options"),
+    [
+        (lambda: new() * 2, {}),
+        (lambda: new(3), {}),
+        (lambda: dr.from_ragged(NEW + 1, npartitions=4), {}),
+        (new, {"codec": "zstd"}),
+    ],
+)
+def test_another_plan_starts_afresh(written, changed, options):
+    crash(written, new())
+    with pytest.warns(UserWarning, match="starts afresh"):
+        stored = changed().to_zarr("s.zarr", resume=True, **options)
+    assert sorted(written) == list(range(changed().npartitions))
+    assert_same(stored.compute(), changed().compute())
+
+
+@pytest.mark.parametrize("what", ["file", "module"])
+def test_a_changed_file_or_function_starts_afresh(written, what, monkeypatch):
+    def job():
+        loader = importlib.reload(importlib.import_module("loader"))
+        return dr.from_map(loader.load, ["0.txt", "1.txt", "2.txt"], npartitions=3)
+
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "loader", raising=False)
+    Path("loader.py").write_text("def load(path): return [len(open(path).close() or path)]\n")
+    for number in range(3):
+        Path(f"{number}.txt").write_text("a")
+    crash(written, job())
+    assert job().name == job().name
+    with Path("1.txt" if what == "file" else "loader.py").open("a") as file:
+        file.write("# changed")
+    with pytest.warns(UserWarning, match="starts afresh"):
+        job().to_zarr("s.zarr", resume=True)
+    assert len(written) == 3
+
+
+def test_a_damaged_receipt_is_computed_again(written):
+    m = dr.CSR.random((12, 3), 0.5, seed=0).with_col_attrs(gene=list("abc"))
+    crash(written, dr.from_csr(m, npartitions=4))
+    next(Path("s.zarr/writes").glob("*/0/zarr.json")).write_text("{")
+    stored = dr.from_csr(m, npartitions=4).to_zarr("s.zarr", resume=True)
+    assert sorted(written) == [0, 2]
+    np.testing.assert_array_equal(stored.compute().toarray(), m.toarray())
+    assert stored.col_attrs["gene"].tolist() == list("abc")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x: dr.dtw.cdist(x, x[::2]),
+        lambda x: dr.dtw.cdist(x) * 2,
+        lambda x: dr.dtw.knn(x, x, k=2)[1],
+        lambda x: dr.dtw.pairs(x, x[::-1]),
+    ],
+)
+def test_dtw_resumes_on_another_number_of_workers(written, monkeypatch, job):
+    def counted(function):
+        return lambda x, *others: (rows.append(len(x)), function(x, *others))[1]
+
+    r, rows = dr.Ragged.from_rows(np.random.default_rng(0).random((48, 80), "float32")), []
+    x = dr.from_ragged(r, npartitions=4).to_zarr("x.zarr")
+    monkeypatch.setattr(workers, "thread_count", lambda: 1)
+    crash(written, job(x), at=(3,))
+    monkeypatch.setattr(workers, "thread_count", lambda: 64)
+    for module, name in ((blocks, "cdist"), (blocks, "pairs"), (nearest, "nearest")):
+        monkeypatch.setattr(module, name, counted(getattr(module, name)))
+    job(x).compute()
+    all_rows, rows[:] = sum(rows), []
+    stored = job(x).to_zarr("s.zarr", resume=True)
+    assert written == [3]
+    assert 0 < sum(rows) < 0.85 * all_rows
+    np.testing.assert_array_equal(stored.compute(), job(r))
+
+
+JOB = """
+import os, sys, dask, distrag as dr
+from distrag.store.records import Record
+
+def halved(part):
+    return part / 2
+
+def leave_receipt(record, index, part, leave=Record.leave_receipt):
+    leave(record, index, part)
+    print(index, flush=True)
+    if len(record.finished()) == int(sys.argv[1]):
+        os._exit(9)
+
+Record.leave_receipt = leave_receipt
+x = dr.from_zarr("x.zarr").map_partitions(halved, same_rows=True)
+with dask.config.set({"scheduler": "sync", "distrag.device": sys.argv[2]}):
+    dr.dtw.knn(x - x.mean(), x - x.mean())[0].to_zarr("s.zarr", mode="a", resume=True)
+"""
+
+
+def test_a_new_process_goes_on(device):
+    dr.from_ragged(NEW, npartitions=4).to_zarr("x.zarr")
+    Path("job.py").write_text(JOB)
+    command = [sys.executable, "job.py"]
+    runs = [
+        subprocess.run([*command, stop, device], capture_output=True, text=True) for stop in "399"
+    ]
+    assert [run.returncode for run in runs] == [9, 0, 0], runs
+    assert [len(run.stdout.split()) for run in runs] == [3, 1, 0]
+    assert dr.from_zarr("s.zarr").compute().tolist() == [[0]] * len(NEW)
