@@ -16,7 +16,7 @@ from tests.samples import keyed, series
 @pytest.mark.cluster
 def test_tasks_have_names_spans_and_phases(client, device):
     def spans(dask_scheduler):
-        own = dask_scheduler.extensions["spans"].spans_search_by_tag["job"][-1].children
+        own = dask_scheduler.extensions["spans"].spans_search_by_name["job",][-1].children
         return {s.name[-1]: {key[2] for key in s.cumulative_worker_metrics} for s in own}
 
     rows = dr.Ragged.from_rows(series(0, [300] * 2000))

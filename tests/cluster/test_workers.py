@@ -115,8 +115,9 @@ def test_persisted_partitions_spill_and_come_back(client, device):
 
     rows = 40 * GPU_LIMIT // 2**22 if device == "cuda" else 40
     r = dr.Ragged.from_rows(np.random.default_rng(0).random((rows, 2**18), "float32"))
-    x = dr.from_ragged(r, npartitions=40).to_zarr("x.zarr").persist()
-    wait(x)
+    with dask.config.set(scheduler="threads"):
+        stored = dr.from_ragged(r, npartitions=40).to_zarr("x.zarr")
+    wait(x := stored.persist())
     assert sum(client.run(spilled).values()) >= 30
     np.testing.assert_array_equal(x.max(axis=1).compute(), r.max(axis=1))
 
