@@ -55,7 +55,7 @@ spec:
             dask.org/cluster-name: distrag
             dask.org/component: scheduler
           ports:
-            - { name: tcp-comm, protocol: TCP, port: 8786, targetPort: 8786 }
+            - { name: tcp-comm, protocol: TCP, port: 8786 }
       worker:
         replicas: 2
         spec:
@@ -69,5 +69,5 @@ spec:
               securityContext: *unprivileged
               resources:
                 requests: { cpu: "2" }
-                limits: { memory: 32Gi, nvidia.com/gpu: 1 }
+                limits: { memory: 32Gi, nvidia.com/gpu: "1" } # the schema takes only strings
           volumes: *volumes

@@ -16,10 +16,19 @@
 set -euo pipefail
 : "${DISTRAG_SHARED:?set it to a folder that every node sees at the same path}"
 
+# Not every site's Slurm ends what a script leaves running.
+finish() {
+    set +e
+    rm -rf "$DISTRAG_TLS"
+    scancel --signal=TERM "$SLURM_JOB_ID" # the workers first, or each logs a lost scheduler
+    sleep 2
+    jobs -pr | xargs -r kill
+}
+
 # Each job has its own key, in a folder that only its owner can open.
 DISTRAG_TLS=$(mktemp -d "$DISTRAG_SHARED/job-$SLURM_JOB_ID-XXXXXX")
 export DISTRAG_TLS
-trap 'rm -rf "$DISTRAG_TLS"' EXIT # Slurm itself ends the scheduler and the workers
+trap finish EXIT
 cluster/certificate.sh "$DISTRAG_TLS"
 
 file=$DISTRAG_TLS/scheduler.json

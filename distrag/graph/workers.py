@@ -45,8 +45,11 @@ _rooms: weakref.WeakKeyDictionary[Client, dict[str, Room]] = weakref.WeakKeyDict
 
 def active_client() -> Client | None:
     """Return the client that would run a job now, if it can be waited for."""
-    client = getattr(get_scheduler(), "__self__", None)
-    return client if isinstance(client, Client) and not client.asynchronous else None
+    try:
+        client = getattr(get_scheduler(), "__self__", None)
+    except RuntimeError:  # on an event loop, such as the scheduler's
+        return None
+    return client if isinstance(client, Client) else None
 
 
 def thread_count() -> int:

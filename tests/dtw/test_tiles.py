@@ -15,7 +15,7 @@ from tests.samples import assert_close, attrs_of, keyed, series
 def tile_count(request, monkeypatch):
     monkeypatch.setattr(calls, "MERGE_FAN_IN", 3)
     for module in (tiles, tiling):
-        monkeypatch.setattr(module, "tile_count", lambda work: request.param)
+        monkeypatch.setattr(module, "tile_count", lambda *_: request.param)
 
 
 SOURCES = {
@@ -109,7 +109,7 @@ def test_tiles_are_even_although_partitions_are_not(monkeypatch):
 
 
 def test_one_small_partition_gives_every_thread_a_tile(monkeypatch):
-    monkeypatch.setattr(tiling, "CPU_COUNT", 8)
+    monkeypatch.setattr(tiling.workers, "CPU_COUNT", 8)
     x = dr.from_ragged(dr.Ragged.from_rows(series(7, [100] * 60)), npartitions=1)
     assert len(cells_of_tiles(monkeypatch, x, x)) >= 8
 
@@ -120,7 +120,7 @@ def test_partitions_of_guessed_size_are_not_joined(monkeypatch):
 
 
 def test_pairs_are_cut_by_their_cells(monkeypatch):
-    monkeypatch.setattr(tiles, "tile_count", lambda work: 8)
+    monkeypatch.setattr(tiles, "tile_count", lambda *_: 8)
     r = dr.Ragged.from_rows(series(8, [5] * 500 + [200] * 40))
     x = dr.from_ragged(r).to_zarr("x.zarr")
     cells = np.add.reduceat(r.lengths() ** 2, dr.dtw.pairs(x, x).divisions[:-1])
