@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -57,7 +57,7 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
     ]
     divisions, _ = result_divisions(x._plan, x._plan, max(most_values // size, 1))
     ends = np.union1d(cuts, divisions).tolist()
-    result, labels = regroup.with_divisions(bands, ends), replace(EVERYTHING, depth=Depth.ATTRS)
+    result, labels = regroup.with_divisions(bands, ends), EVERYTHING._replace(depth=Depth.ATTRS)
     recipes = []
     for index, (start, stop) in enumerate(itertools.pairwise(ends)):
         band = np.searchsorted(cuts, start, side="right") - 1

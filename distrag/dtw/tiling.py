@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class Side:
         """Return the calls that load each share of a partition."""
         count = self.shares[partition]
         return [
-            self.plan.call(partition, replace(fields, share=Share(i, count) if count > 1 else None))
+            self.plan.call(partition, fields._replace(share=Share(i, count) if count > 1 else None))
             for i in range(count)
         ]
 

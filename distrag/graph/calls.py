@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import gc
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import dask.threaded
@@ -42,7 +43,7 @@ class Fusion(enum.Enum):
     """It is a task that needs all partitions, and that each partition of a later pass needs."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one takes thrice as long to make
 class Call:
     """A function and its arguments, of which some are other calls."""
 
@@ -51,11 +52,11 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     fusion: Fusion = Fusion.ALWAYS
+    inputs: list[Call] = field(init=False)
+    """The calls among the arguments."""
 
-    @property
-    def inputs(self) -> list[Call]:
-        """The calls among the arguments."""
-        return [argument for argument in self.arguments if isinstance(argument, Call)]
+    def __post_init__(self) -> None:
+        self.inputs = [argument for argument in self.arguments if isinstance(argument, Call)]
 
     def then(
         self, purpose: str, function: Callable[..., Any], fusion: Fusion = Fusion.ALWAYS
@@ -80,6 +81,18 @@ class External:
 def identity(value: Any) -> Any:
     """Return `value`."""
     return value
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Pause the cycle collector, which would else take half the time and find nothing to free."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def dask_keys(outputs: Sequence[Call]) -> list[Key]:
@@ -189,11 +202,12 @@ def _replaced(outputs: Sequence[Call], changes: Mapping[Key, Call]) -> list[Call
     return [made[call.key] for call in outputs]
 
 
+@building()
 def _lower(
     outputs: Sequence[Call], share_origins: bool, plain_keys: bool
 ) -> tuple[HighLevelGraph, list[Key]]:
     workers.survey()
-    device, calls = settings.device(), list(_inputs_first(outputs))
+    device, calls = settings.device(), _inputs_first(outputs)
     # A shared partition would be held from one pass to the next.
     share_origins &= not any(call.fusion is Fusion.BARRIER for call in calls)
     own_tasks = _task_keys(calls, outputs, share_origins)
@@ -226,34 +240,40 @@ def _group_name(name: str, token: str, device: str) -> str:
 
 def _inputs_first(
     outputs: Sequence[Call], leave_out: Callable[[Call], bool] = lambda call: False
-) -> Iterator[Call]:
-    """Yield each call once, after its inputs."""
-    seen: set[Key] = set()
+) -> list[Call]:
+    """List each call once, after its inputs."""
+    ordered, seen = list[Call](), set[Key]()
     stack = [(call, False) for call in reversed(outputs)]
     while stack:
         call, is_expanded = stack.pop()
         if is_expanded:
-            yield call
+            ordered.append(call)
         elif call.key not in seen:
             seen.add(call.key)
             stack.append((call, True))
-            stack.extend((i, False) for i in reversed(call.inputs) if not leave_out(i))
+            for source in reversed(call.inputs):
+                if not leave_out(source):
+                    stack.append((source, False))
+    return ordered
 
 
 def _task_keys(calls: Sequence[Call], outputs: Sequence[Call], share_origins: bool) -> set[Key]:
     tasks = {call.key for call in outputs}
-    needed_by: dict[Key, set[Key]] = {call.key: set() for call in calls}
+    needed_by: dict[Key, Key | None] = {}  # the one task that needs a call, or None for several
     for call in reversed(calls):
-        is_shared = len(needed_by[call.key]) > 1
-        if (
+        owner = needed_by.get(call.key, call.key)
+        is_shared = owner is None
+        if call.fusion is not Fusion.ALWAYS and (
             call.fusion in (Fusion.NEVER, Fusion.BARRIER)
             or (call.fusion is Fusion.UNLESS_SHARED and (is_shared or share_origins))
             or (call.fusion is Fusion.ORIGIN and share_origins and not is_shared)
         ):
             tasks.add(call.key)
+        if call.key in tasks:
+            owner = call.key
         for source in call.inputs:
-            if len(needed_by[source.key]) < 2:  # only "one" and "several" matter
-                needed_by[source.key] |= {call.key} if call.key in tasks else needed_by[call.key]
+            if needed_by.setdefault(source.key, owner) != owner:
+                needed_by[source.key] = None
     return tasks
 
 
@@ -274,17 +294,19 @@ def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
 
 
 def _fuse(output: Call, tasks: Mapping[Key, Key], device: str) -> tuple[Program, list[Key]]:
-    fused = list(_inputs_first([output], lambda call: call.key in tasks))
-    results = {call.key: Slot(step) for step, call in enumerate(fused)}
-    dependencies: dict[Key, Slot] = {}
+    fused = _inputs_first([output], lambda call: call.key in tasks)
+    slots: dict[Key, Slot] = {}
+    dependencies: list[Key] = []
 
-    def placeholder(argument: Any) -> Any:
-        if not isinstance(argument, Call | External):
-            return argument
-        if argument.key in results:
-            return results[argument.key]
-        key = argument.key if isinstance(argument, External) else tasks[argument.key]
-        return dependencies.setdefault(key, Slot(~len(dependencies)))
+    def slot_of(source: Call | External) -> Slot:
+        if source.key not in slots:
+            slots[source.key] = Slot(~len(dependencies))
+            dependencies.append(source.key if isinstance(source, External) else tasks[source.key])
+        return slots[source.key]
 
-    steps = tuple((call.function, tuple(map(placeholder, call.arguments))) for call in fused)
-    return Program(output.key[0], steps, device, __version__), list(dependencies)
+    steps = []
+    for step, call in enumerate(fused):
+        arguments = [slot_of(a) if isinstance(a, (Call, External)) else a for a in call.arguments]
+        steps.append((call.function, tuple(arguments)))
+        slots[call.key] = Slot(step)
+    return Program(output.key[0], tuple(steps), device, __version__), dependencies

@@ -7,7 +7,7 @@ a partition share one read and one upload, whichever attributes each of them car
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -60,9 +60,9 @@ class Derived(Plan):
             return self._select_after(index, selection, selection.fields)
         if selection.share and not (effect is Effect.VALUES and len(self._operands.plans) == 1):
             return self._select_after(index, selection, selection.unshared)
-        attrs_alone = replace(selection, depth=Depth.ATTRS)
+        attrs_alone = selection._replace(depth=Depth.ATTRS)
         if selection != attrs_alone and selection.attrs_in(self.schema):
-            lanes = (self.call(index, s) for s in (replace(selection, row_attrs=()), attrs_alone))
+            lanes = (self.call(index, s) for s in (selection._replace(row_attrs=()), attrs_alone))
             return self._step(index, selection, _with_attrs_of, *lanes)
 
         wants_lists = selection.depth is Depth.SHAPE and self.schema.ragged_axes
@@ -73,19 +73,19 @@ class Derived(Plan):
         elif effect.keeps_rows and not wants_lists:  # it has the same attributes
             return first.call(index, attrs_alone)
         elif effect in (Effect.SUMMARY, Effect.ROWWISE):  # the lists may depend on the values
-            return self._select_after(index, selection, replace(selection, depth=Depth.VALUES))
+            return self._select_after(index, selection, selection._replace(depth=Depth.VALUES))
         else:  # the step runs on values with no channels
             depth = Depth.ATTRS if effect is Effect.FILTER and not wants_lists else Depth.SHAPE
-        others = replace(VALUES_ONLY, rows=selection.rows, share=selection.share)
+        others = VALUES_ONLY._replace(rows=selection.rows, share=selection.share)
         arguments = self._operands.arguments(
             index,
-            replace(others, depth=depth) if effect is Effect.JOIN else others,
-            first=replace(selection, depth=depth),
+            others._replace(depth=depth) if effect is Effect.JOIN else others,
+            first=selection._replace(depth=depth),
             wrap=on_device,
         )
-        function = InPartition.of(first, index, self._action, selection)
-        fields = Selection(depth=selection.depth)
-        return self._step(index, selection, replace(function, afterwards=fields.of), *arguments)
+        afterwards = Selection(depth=selection.depth).of
+        function = InPartition.of(first, index, self._action, selection, afterwards)
+        return self._step(index, selection, function, *arguments)
 
 
 @dataclass(frozen=True)
@@ -99,17 +99,23 @@ class InPartition:
 
     @classmethod
     def of(
-        cls, plan: Plan, index: int, function: Callable[..., Any], selection: Selection = EVERYTHING
+        cls,
+        plan: Plan,
+        index: int,
+        function: Callable[..., Any],
+        selection: Selection = EVERYTHING,
+        afterwards: Callable[[Any], Any] = identity,
     ) -> InPartition:
         """Wrap a function that gets a selection of a plan's partition."""
         if plan.sizes.rows is None or selection.share:
-            return cls(function, index, None)
+            return cls(function, index, None, afterwards)
         start, stop = plan.divisions[index : index + 2].tolist()
         rows = range(start, stop) if selection.rows is None else selection.rows
         if isinstance(rows, Picks):
-            return cls(function, index, start + rows.numbers)
+            return cls(function, index, start + rows.numbers, afterwards)
         shift = 0 if selection.rows is None else start
-        return cls(function, index, range(rows.start + shift, rows.stop + shift, rows.step))
+        shifted = range(rows.start + shift, rows.stop + shift, rows.step)
+        return cls(function, index, shifted, afterwards)
 
     def __call__(self, *operands: Any) -> Any:
         """Call the function, and `afterwards` on its result."""

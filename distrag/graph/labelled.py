@@ -52,12 +52,12 @@ class Labelled(Plan):
             tuple(n for n in wanted if (n in self._new) == is_new) for is_new in (False, True)
         )
         if not new:
-            return self._source.call(index, replace(selection, row_attrs=old))
+            return self._source.call(index, selection._replace(row_attrs=old))
         if selection.share:
             return self._select_after(index, selection, selection.unshared)
         # The values come on their own lane, which a new attribute may have been computed from.
-        values = self._source.call(index, replace(selection, row_attrs=()))
-        labels = self._source.call(index, replace(selection, depth=Depth.ATTRS, row_attrs=old))
+        values = self._source.call(index, selection._replace(row_attrs=()))
+        labels = self._source.call(index, selection._replace(depth=Depth.ATTRS, row_attrs=old))
         attrs = [self._new[name].call(index, self._fields(name, selection)) for name in new]
         return self._step(index, selection, _labelled, new, values, labels, *attrs)
 

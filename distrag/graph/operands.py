@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from dask.sizeof import sizeof
@@ -73,7 +73,7 @@ class Operands:
             if isinstance(operand, Plan):
                 return wrap(operand.call(index, next(selections)))
             if isinstance(operand, Attr):
-                wanted = replace(selection, depth=Depth.ATTRS, row_attrs=(operand.name,))
+                wanted = selection._replace(depth=Depth.ATTRS, row_attrs=(operand.name,))
                 return self.first.call(index, wanted).then("attribute", only_attr)
             if isinstance(operand, Pending):
                 return operand.call.then("barrier", identity, Fusion.BARRIER)

@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -78,6 +78,7 @@ class Plan(abc.ABC):
         """Whether it is made of reductions alone, and so is far smaller than what it reads."""
         self.has_codes = False
         """Whether some rows are Kaldi's compressed matrices, as a file or a store holds them."""
+        self._attr_names = tuple(dict(schema.row_attrs))
         self._calls: dict[tuple[int, Selection], Call] = {}
 
     @property
@@ -119,15 +120,16 @@ class Plan(abc.ABC):
 
     def call(self, index: int, selection: Selection = EVERYTHING) -> Call:
         """Return the call that makes a selection of one partition, on either device."""
-        if selection.row_attrs == tuple(dict(self.schema.row_attrs)):
-            selection = replace(selection, row_attrs=None)  # one key for one result
+        if selection.row_attrs == self._attr_names:
+            selection = selection._replace(row_attrs=None)  # one key for one result
         if selection.as_codes and not self.has_codes:
-            plain = self.call(index, replace(selection, as_codes=False))
+            plain = self.call(index, selection._replace(as_codes=False))
             return plain.then("codes", kaldi_codes) if selection.depth is Depth.VALUES else plain
-        if (index, selection) not in self._calls:
-            self._calls[index, selection] = _descend(self._make_call, index, selection)
-        return self._calls[index, selection]
+        if (call := self._calls.get((index, selection))) is None:
+            call = self._calls[index, selection] = _descend(self._make_call, index, selection)
+        return call
 
+    @calls.building()
     def each(
         self, purpose: str, function: Callable[[Chunk], Any], selection: Selection = EVERYTHING
     ) -> list[Call]:
@@ -152,7 +154,7 @@ class Plan(abc.ABC):
 
     def _select_after(self, index: int, selection: Selection, made: Selection) -> Call:
         """Make more than is asked for, and select from that."""
-        rest = selection if made.rows is None else replace(selection, rows=None)
+        rest = selection if made.rows is None else selection._replace(rows=None)
         return self._step(index, selection, rest.of, self.call(index, made))
 
 

@@ -95,9 +95,9 @@ class Regroup(Plan):
             pieces = [pieces[i].narrowed(rows) for i, rows in _overlaps(divisions, selection.rows)]
         if len(pieces) == 1:
             plan, partition, rows = pieces[0]
-            return plan.call(partition, replace(selection, rows=rows))
-        chunks = [p.plan.call(p.partition, replace(selection.fields, rows=p.rows)) for p in pieces]
-        rest = replace(selection, rows=None)
+            return plan.call(partition, selection._replace(rows=rows))
+        chunks = [p.plan.call(p.partition, selection.fields._replace(rows=p.rows)) for p in pieces]
+        rest = selection._replace(rows=None)
         return self._step(index, selection, _join, self.schema.for_tasks, rest, *chunks)
 
 

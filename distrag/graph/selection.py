@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from dask.base import tokenize
@@ -56,8 +57,7 @@ def numbers_of(rows: Rows) -> NDArray[np.int64]:
     return rows.numbers if isinstance(rows, Picks) else np.arange(rows.start, rows.stop, rows.step)
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """Some rows, then a share of those, and the fields to load. The default is everything."""
 
     rows: Rows | None = None
@@ -70,19 +70,19 @@ class Selection:
     @property
     def position(self) -> tuple[Any, ...]:
         """What this selection adds to a task's key."""
-        return () if self == EVERYTHING else (repr(self),)
+        return _position(self)
 
     @property
     def unshared(self) -> Selection:
         """What it takes to find the share afterwards."""
         if self.share is None:
             return self
-        return replace(self, share=None, depth=max(self.depth, Depth.SHAPE))
+        return self._replace(share=None, depth=max(self.depth, Depth.SHAPE))
 
     @property
     def fields(self) -> Selection:
         """What it takes, of all rows, to make this selection afterwards."""
-        return replace(self.unshared, rows=None)
+        return self.unshared._replace(rows=None)
 
     def attrs_in(self, schema: Schema) -> tuple[str, ...]:
         """Return the names of the attributes to load."""
@@ -108,6 +108,11 @@ class Selection:
             return assemble(np.empty((len(chunk), 0), bool), (), attrs)
         values = namespace(chunk.values).empty((len(chunk.values), 0), bool)
         return assemble(values, chunk.ragged_shape.layers, attrs)
+
+
+@functools.lru_cache(maxsize=64)
+def _position(selection: Selection) -> tuple[str, ...]:
+    return () if selection == EVERYTHING else (repr(tuple(selection)),)
 
 
 EVERYTHING = Selection()

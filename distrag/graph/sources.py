@@ -18,6 +18,7 @@ from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_ch
 from distrag.arrays.chunk import checked_attrs, checked_values
 from distrag.arrays.indices import integers
 from distrag.device import phase, to_host
+from distrag.graph import calls
 from distrag.graph.calls import External, Fusion
 from distrag.graph.collection import collection_of
 from distrag.graph.kinds import RaggedCollection
@@ -31,6 +32,7 @@ from distrag.store import folder_at, open_version
 _GUESSED_LENGTH = 1000
 
 
+@calls.building()
 def from_zarr(
     url: str | os.PathLike[str],
     *,

@@ -60,7 +60,7 @@ class Stored(Plan):
         if selection.depth is not Depth.VALUES or (selection.as_codes and part.code_splits):
             return read()
         if selection.as_codes:
-            return self.call(index, replace(selection, as_codes=False)).then("codes", kaldi_codes)
+            return self.call(index, selection._replace(as_codes=False)).then("codes", kaldi_codes)
         return read(
             functools.partial(codec._decode, frame_shape=self.schema.dense_shape)
             if codec
@@ -98,11 +98,11 @@ def _read(
     with reading_version(folder, version):
         if selection.share is not None and isinstance(wanted, range):
             share = selection.share.of(read_row_splits(folder, part, wanted))
-            wanted, selection = wanted[share.start : share.stop], replace(selection, share=None)
+            wanted, selection = wanted[share.start : share.stop], selection._replace(share=None)
         depth = selection.unshared.depth
         if depth is Depth.VALUES and part.sizes[-1] * item_bytes > memory_bytes(device):
             outline = read_partition(folder, part, wanted, Depth.SHAPE, ())
             with naming.in_partition(0, first_row + np.asarray(wanted)):
                 require_fit(outline, item_bytes, device)
         chunk = decode(read_partition(folder, part, wanted, depth, names, device))
-    return chunk if selection.share is None else replace(selection, rows=None).of(chunk)
+    return chunk if selection.share is None else selection._replace(rows=None).of(chunk)

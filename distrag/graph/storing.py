@@ -10,7 +10,7 @@ from typing import NamedTuple
 import distributed
 
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec
-from distrag.graph.calls import Call, identity
+from distrag.graph.calls import Call, building, identity
 from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Plan
 from distrag.graph.selection import AS_CODES, EVERYTHING
@@ -70,6 +70,7 @@ def warn_of_clamping(count: int, codec: Codec, where: object) -> None:
         )
 
 
+@building()
 def _calls(plan: Plan, write: Write, indices: list[int]) -> list[Call]:
     """Return a call for each partition that writes it and returns its manifest entry."""
     add: Callable[..., Part | None] = write.add

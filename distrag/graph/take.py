@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,18 +49,18 @@ class Take(Plan):
         own, rows = range(*self.divisions[index : index + 2]), Selection(rows=selection.rows)
         wanted, *bounds = (rows.of(chunk._rows(own)) for chunk in (self._index, *self._bounds))
         distinct = np.unique(wanted.values[wanted.values >= 0])
-        picked = replace(selection, rows=Picks.of(distinct))
+        picked = selection._replace(rows=Picks.of(distinct))
         if not (bounds or wanted.ragged_axes) and np.array_equal(distinct, wanted.values):
             return self._whole.call(0, picked)
         picked = picked.unshared
         if bounds:
-            picked = replace(picked, depth=max(picked.depth, Depth.SHAPE))
+            picked = picked._replace(depth=max(picked.depth, Depth.SHAPE))
         if wanted.ragged_axes:
-            picked = replace(picked, row_attrs=())
+            picked = picked._replace(row_attrs=())
         local = wanted._like(
             np.where(wanted.values < 0, -1, np.searchsorted(distinct, wanted.values))
         )
-        rest, fetched = replace(selection, rows=None), self._whole.call(0, picked)
+        rest, fetched = selection._replace(rows=None), self._whole.call(0, picked)
         return self._step(index, selection, _arranged, self._action, rest, fetched, local, *bounds)
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,7 +69,7 @@ class Transposition(Plan):
             return self._step(index, selection, selection.of, self._band(index))
         if selection != selection.fields:
             return self._select_after(index, selection, selection.fields)
-        outline = replace(selection, depth=Depth.SHAPE).of(self._band(index))
+        outline = selection._replace(depth=Depth.SHAPE).of(self._band(index))
         return self._step(index, selection, _merge, self._pieces, index, outline)
 
     def _band(self, index: int) -> Chunk:

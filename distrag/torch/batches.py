@@ -6,7 +6,6 @@ import itertools
 import os
 import pickle
 from collections.abc import Iterator
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -140,7 +139,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
 def _gives_some_rows(plan: Plan) -> bool:
     """Tell whether it takes less to make a few rows than their whole partition."""
     index = int(np.diff(plan.divisions).argmax())
-    selections = VALUES_ONLY, replace(VALUES_ONLY, rows=range(min(plan.divisions[-1], 1)))
+    selections = VALUES_ONLY, VALUES_ONLY._replace(rows=range(min(plan.divisions[-1], 1)))
     whole, some = (calls.sources_of(plan.call(index, selection)) for selection in selections)
     return not whole & some
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -265,7 +265,7 @@ class _Records(Plan):
         self._lengths = lengths
 
     def _make_call(self, index: int, selection: Selection) -> Call:
-        entries, rest = self._groups[index], replace(selection, rows=None)
+        entries, rest = self._groups[index], selection._replace(rows=None)
         rows = np.arange(len(entries)) if selection.rows is None else numbers_of(selection.rows)
         entries, depth = [entries[row] for row in rows], selection.unshared.depth
         if depth is Depth.ATTRS or (depth is Depth.SHAPE and self._lengths is not None):
@@ -279,6 +279,6 @@ class _Records(Plan):
             return self._step(index, selection, rest.of, outline)
         as_codes = selection.as_codes and selection.depth is Depth.VALUES
         key = (self.name, self.token, index, "parsed", repr(selection.rows), as_codes)
-        read = InPartition.of(self, index, self._reader, replace(selection, share=None))
+        read = InPartition.of(self, index, self._reader, selection._replace(share=None))
         parsed = Call(key, read, (entries, as_codes), Fusion.UNLESS_SHARED)
         return self._step(index, selection, rest.of, parsed)
