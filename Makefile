@@ -8,13 +8,13 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA [A-Za-z ]*Version: *(
 comma := ,
 WITH_CUDA := $(if $(CUDA),$(comma)$(CUDA))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: $(VENV)/plain$(CUDA).installed  ## make demo [TRAIN=a.tsv TEST=b.tsv]
 	@$(BIN)/python examples/classify.py $${TRAIN:+"$$TRAIN"} $${TEST:+"$$TEST"}
 
 test: $(VENV)/test$(CUDA).installed  ## make test [ARGS="-k store"]
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: $(VENV)/lint$(CUDA).installed
 	$(BIN)/ruff check .
@@ -23,6 +23,9 @@ lint: $(VENV)/lint$(CUDA).installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/compile_kernels.py
+
+docs: $(VENV)/docs$(CUDA).installed  ## into build/html
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/html
 
 # The peers cap Numba and NumPy, so they get an environment of their own.
 bench: $(VENV)-bench/installed  ## make bench [ARGS=dtw-cpu]

@@ -21,7 +21,7 @@ AnyChunk = TypeVar("AnyChunk", bound=Chunk)
 
 
 class ArrayOfRagged:
-    """A view of `Ragged` arrays with the same axes, type and device, or of `RaggedShape`s.
+    """A view of `Ragged` arrays with the same axes, type and device, or of their shapes.
 
     No values are copied. On a GPU it holds tables of the sources' addresses, from which `stack`
     and `concatenate` run in a number of launches that does not depend on the sources.

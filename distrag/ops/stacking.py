@@ -32,7 +32,7 @@ def concatenate(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool
     Parameters
     ----------
     sources
-        `Ragged` arrays or collections, `RaggedShape`s, or an `ArrayOfRagged`. They must agree in
+        `Ragged` arrays or collections, shapes, or an `ArrayOfRagged`. They must agree in
         their axes and type, and in memory in their device. Sparse matrices are joined by rows, and
         need the same columns.
     axis

@@ -107,6 +107,17 @@ def test_the_transpose_swaps_entries_and_labels(form, shape, dtype):
     assert m.T.T is m
 
 
+@pytest.mark.parametrize("columns", [1, 2, 256, 257, 30_000, 70_000, 2**24 + 1])
+@pytest.mark.parametrize("entries", [1, 4096, 4097, 50_000])
+def test_the_transpose_of_many_entries_among_empty_rows(device, columns, entries):
+    rng = np.random.default_rng(entries)
+    places = rng.zipf(1.2, entries) % 200_000, (columns - rng.zipf(1.1, entries)) % columns
+    s = sp.csr_array((rng.random(entries), places), shape=(200_000, columns))
+    turned, expected = dr.CSR.from_scipy(s).to(device).T.tocsr().to("cpu"), s.tocsc()
+    for name in ("data", "indices", "indptr"):
+        np.testing.assert_array_equal(getattr(turned, name), getattr(expected, name))
+
+
 def test_the_transpose_moves_any_bits(device):
     s = sp.csr_array(np.array([[2**62 + 1, 0], [1, -(2**53) - 1]]))
     check_sparse(dr.CSR.from_scipy(s).to(device).T, s.T)

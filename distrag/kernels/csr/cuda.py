@@ -11,8 +11,8 @@ import numpy as np
 
 from distrag.device import Array, Kernel, KernelTemplate, namespace
 from distrag.kernels import segments
-from distrag.kernels.csr import Matrix, interleave, library_arrays
-from distrag.kernels.gather import Runs, splits_to_ids
+from distrag.kernels.csr import Matrix, index_type, interleave, library_arrays
+from distrag.kernels.gather import Runs, lengths_to_splits, splits_to_ids
 from distrag.kernels.segments.cuda import Tiles
 from distrag.kernels.spans import WIDEST_LOAD
 
@@ -21,7 +21,12 @@ _MULTIPLY_TRANSPOSED, _BY_COLUMN = (
     KernelTemplate(Path(__file__).with_name("scatter.cu"), name)
     for name in ("multiply_transposed", "by_column")
 )
+_COUNT_DIGITS, _PLACE_ENTRIES = (
+    KernelTemplate(Path(__file__).with_name("transpose.cu"), name)
+    for name in ("count_digits", "place_entries")
+)
 
+_DIGIT_BITS, _ENTRIES_IN_A_TILE = 8, 4096  # as in transpose.cu
 _ENOUGH_CELLS = 1 << 18  # for atomic operations seldom to meet
 _MOST_COPIES = 256
 
@@ -73,18 +78,30 @@ def by_column(
 
 
 def transpose(matrix: Matrix) -> _Arrays:
-    """Return the arrays of the transpose."""
-    values, indices, splits, columns = matrix
-    xp = namespace(values)
-    if max(len(values), matrix.rows, columns) >= 2**31:  # beyond cuSPARSE
-        order = xp.argsort(indices, kind="stable")
-        new_splits = xp.searchsorted(indices.take(order), xp.arange(columns + 1))
-        return values.take(order), splits_to_ids(splits, len(values)).take(order), new_splits
-    if values.dtype.kind != "f":  # which is all that cuSPARSE moves
-        order, *places = transpose(matrix._replace(values=xp.arange(len(values), dtype=float)))
-        return values.take(order.astype(np.int32)), places[0], places[1]
-    turned = in_library(matrix).tocsc()
-    return turned.data, turned.indices, turned.indptr
+    """Return the arrays of the transpose, by a radix sort that carries rows and values along."""
+    xp, entries, word = namespace(matrix.values), len(matrix.values), f"u{matrix.values.itemsize}"
+    columns, rows, values = matrix.indices, None, matrix.values.view(word)
+    types = {"Column": columns.dtype, "Row": index_type(matrix.rows), "Word": values.dtype}
+    bits, tiles = max(matrix.columns - 1, 1).bit_length(), -(-entries // _ENTRIES_IN_A_TILE)
+    width = math.ceil(bits / math.ceil(bits / _DIGIT_BITS))  # fewer digits make longer runs
+    grid, counts = (tiles, 1 << _DIGIT_BITS), xp.empty(tiles << width, np.int64)
+    for shift in range(0, bits, width):
+        shared = {"columns": columns, "entries": entries, "tiles": tiles}
+        shared |= {"shift": shift, "mask": (1 << width) - 1}
+        _COUNT_DIGITS(Column=columns.dtype).launch(*grid, **shared, counts=counts)
+        shared |= {"rows": rows, "values": values, "starts": lengths_to_splits(counts)}
+        columns, rows, values = (xp.empty(entries, dtype) for dtype in types.values())
+        _PLACE_ENTRIES(**types).launch(
+            *grid,
+            **shared,
+            splits=matrix.splits,
+            row_count=matrix.rows,
+            new_columns=columns,
+            new_rows=rows,
+            new_values=values,
+        )
+    splits = xp.searchsorted(columns, xp.arange(matrix.columns + 1))
+    return values.view(matrix.values.dtype), rows, splits
 
 
 def sum_duplicates(matrix: Matrix) -> _Arrays:
@@ -149,6 +166,8 @@ def instances() -> Iterator[Kernel]:
         ("Min", i4, i8),
     ]:
         yield _BY_COLUMN(OPERATION=f"Operation::{operation}", T=dtype, Acc=wide, Index=i4)
+    for index, word in (i4, u1), (i8, u8):
+        yield from (_COUNT_DIGITS(Column=index), _PLACE_ENTRIES(Column=index, Row=index, Word=word))
 
 
 def _entries(matrix: Matrix) -> dict[str, Array]:
