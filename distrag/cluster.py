@@ -10,15 +10,15 @@ import sys
 from typing import Any
 
 import dask.config
-from dask.utils import parse_timedelta
 from distributed import Client, LocalCluster, system
 
 from distrag.device import gpu_count, resolve_device
 from distrag.graph import settings
 
 _START_SECONDS = 120
-# Dask gives up on a worker that takes 15 s to restart, as one that imports CUDA's libraries may.
-_RESTART_PATIENCE = "distributed.deploy.lost-worker-timeout"
+# Dask else closes the nanny of a worker that is away 15 s after any of its deaths. A GPU worker can
+# take that long to restart.
+_KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": 10**9}
 _THREADS_PER_GPU_WORKER = 2  # one reads while the other computes; more only contend for the GIL
 _MAIN_GUARD = (
     "Workers import the main script, which must therefore start the cluster under "
@@ -63,8 +63,7 @@ def local_cluster(**options: Any) -> Client:
     client = _OwningClient(cluster)  # type: ignore[no-untyped-call]
     client.owned = contextlib.ExitStack()
     client.owned.callback(cluster.close)
-    if parse_timedelta(dask.config.get(_RESTART_PATIENCE)) < _START_SECONDS:
-        client.owned.enter_context(dask.config.set({_RESTART_PATIENCE: _START_SECONDS}))
+    client.owned.enter_context(dask.config.set(_KEEP_NANNIES))
     workers = f"{len(cluster.workers)} {'GPU' if is_cuda else 'CPU'} worker(s)"
     has_dashboard = options["dashboard_address"] is not None
     dashboard = f", dashboard at {client.dashboard_link}" if has_dashboard else ""

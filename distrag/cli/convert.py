@@ -68,6 +68,13 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         "data's unless it follows, as in int8:2.5",
     )
     add("--resume", action="store_true", help="go on from the same command, which was cut off")
+    add(
+        "--resume-as",
+        dest="resume",
+        metavar="NAME",
+        help="the same, for a write that lands once by name",
+        default=False,
+    )
     add("--scp", metavar="FILE", help="write a script file beside an ark")
     add("--text", action="store_true", help="write an ark as text")
 

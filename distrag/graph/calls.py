@@ -150,7 +150,7 @@ def merge_tree(leaves: Sequence[Call], key: Key, merge: Callable[..., Any], *opt
 
 def past_barriers(outputs: Sequence[Call], scheduler: Any) -> list[Call]:
     """Compute the barriers now, so that the outputs can be run one at a time."""
-    calls = _inputs_first(outputs, lambda call: call.fusion is Fusion.BARRIER)
+    calls = inputs_first(outputs, lambda call: call.fusion is Fusion.BARRIER)
     barriers = {i.key: i for call in calls for i in call.inputs if i.fusion is Fusion.BARRIER}
     if not barriers:
         return list(outputs)
@@ -163,7 +163,7 @@ def own_scratch(outputs: Sequence[Call]) -> Iterator[Sequence[Call]]:
     """Give a job's calls scratch folders that go when the job ends, however it ends."""
     writers = [
         call
-        for call in _inputs_first(outputs)
+        for call in inputs_first(outputs)
         for first in call.arguments[:1]
         if isinstance(first, Scratch) and not first.has_sign
     ]
@@ -183,19 +183,19 @@ def own_scratch(outputs: Sequence[Call]) -> Iterator[Sequence[Call]]:
 def is_costly(output: Call) -> bool:
     """Tell whether tasks that share this call would wait for it, and not repeat it."""
     cheap = (Fusion.ALWAYS, Fusion.ORIGIN)
-    return any(call.fusion not in cheap for call in _inputs_first([output]))
+    return any(call.fusion not in cheap for call in inputs_first([output]))
 
 
 def sources_of(output: Call) -> set[Key]:
     """Return the calls with which a task for this call would begin."""
-    own = _inputs_first([output], lambda call: call.fusion in (Fusion.NEVER, Fusion.BARRIER))
+    own = inputs_first([output], lambda call: call.fusion in (Fusion.NEVER, Fusion.BARRIER))
     return {call.key for call in own if not call.inputs}
 
 
 def _replaced(outputs: Sequence[Call], changes: Mapping[Key, Call]) -> list[Call]:
     """Return the outputs with other calls in the place of those that have certain keys."""
     made: dict[Key, Call] = {}
-    for old in _inputs_first(outputs):
+    for old in inputs_first(outputs):
         call = changes.get(old.key, old)
         arguments = tuple(made[a.key] if isinstance(a, Call) else a for a in call.arguments)
         made[old.key] = replace(call, arguments=arguments)
@@ -207,7 +207,7 @@ def _lower(
     outputs: Sequence[Call], share_origins: bool, plain_keys: bool
 ) -> tuple[HighLevelGraph, list[Key]]:
     workers.survey()
-    device, calls = settings.device(), _inputs_first(outputs)
+    device, calls = settings.device(), inputs_first(outputs)
     # A shared partition would be held from one pass to the next.
     share_origins &= not any(call.fusion is Fusion.BARRIER for call in calls)
     own_tasks = _task_keys(calls, outputs, share_origins)
@@ -238,7 +238,7 @@ def _group_name(name: str, token: str, device: str) -> str:
     return f"{name}-{tokenize(token, device)}"
 
 
-def _inputs_first(
+def inputs_first(
     outputs: Sequence[Call], leave_out: Callable[[Call], bool] = lambda call: False
 ) -> list[Call]:
     """List each call once, after its inputs."""
@@ -294,7 +294,7 @@ def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
 
 
 def _fuse(output: Call, tasks: Mapping[Key, Key], device: str) -> tuple[Program, list[Key]]:
-    fused = _inputs_first([output], lambda call: call.key in tasks)
+    fused = inputs_first([output], lambda call: call.key in tasks)
     slots: dict[Key, Slot] = {}
     dependencies: list[Key] = []
 

@@ -274,7 +274,7 @@ class Collection(DaskMethodsMixin, Indexing):
         *,
         mode: str = "w-",
         codec: Codec = None,
-        resume: bool = False,
+        resume: bool | str = False,
         storage_options: Mapping[str, Any] | None = None,
         compute: bool = True,
     ) -> Any:
@@ -293,7 +293,8 @@ class Collection(DaskMethodsMixin, Indexing):
             back as float32. It applies to the rows of this write.
         resume
             Whether to go on from an earlier write of the same plan, with the same mode and codec.
-            Only the partitions that it lacks are computed, and none if it was published.
+            Only the partitions that it lacks are computed, and none if it was published. A string
+            also names the write, which then counts as published if any of that name was.
         storage_options
             Passed to fsspec.
         compute

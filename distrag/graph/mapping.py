@@ -26,10 +26,10 @@ from distrag.arrays.schema import named_dtype
 from distrag.device import is_array, to_device
 from distrag.graph import settings
 from distrag.graph.calls import Fusion
+from distrag.graph.fingerprints import fingerprint
 from distrag.graph.operands import Operands
 from distrag.graph.plan import Opaque, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.selection import EVERYTHING
-from distrag.graph.tokens import source_of
 
 _SAMPLE_LENGTH = 16
 
@@ -58,7 +58,7 @@ def map_partitions(
     sizes = first.sizes.of_the_same_rows(schema)
     plan = Opaque(
         f"{first.name}-{dashboard_name(function)}",
-        (function, source_of(function), tuple(keywords), same_rows, schema, operands.tokens),
+        (fingerprint(function), tuple(keywords), same_rows, schema, operands.tokens),
         schema,
         sizes if same_rows else Sizes(None, sizes.items, is_guess=first.sizes.is_guess),
         recipes,

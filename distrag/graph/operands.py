@@ -14,6 +14,7 @@ from distrag.arrays.steps import Attr
 from distrag.device import is_array, to_host
 from distrag.graph import regroup
 from distrag.graph.calls import Call, Fusion, identity
+from distrag.graph.fingerprints import fingerprint
 from distrag.graph.plan import InMemory, Plan
 from distrag.graph.selection import Selection
 from distrag.graph.tokens import content_of, token_of
@@ -107,4 +108,4 @@ def only_attr(chunk: Chunk) -> Any:
 def _token(operand: Any) -> str:
     if isinstance(operand, Plan):
         return operand.token
-    return token_of(operand.call.key if isinstance(operand, Pending) else operand)
+    return token_of(operand.call.key) if isinstance(operand, Pending) else fingerprint(operand)

@@ -21,12 +21,13 @@ from distrag.device import phase, to_host
 from distrag.graph import calls
 from distrag.graph.calls import External, Fusion
 from distrag.graph.collection import collection_of
+from distrag.graph.fingerprints import fingerprint
 from distrag.graph.kinds import RaggedCollection
 from distrag.graph.mapping import as_chunk
 from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
-from distrag.graph.tokens import content_of, source_of, state_of
+from distrag.graph.tokens import content_of, state_of
 from distrag.store import folder_at, open_version
 
 _GUESSED_LENGTH = 1000
@@ -167,7 +168,7 @@ def from_map(
     ]
     plan = Opaque(
         dashboard_name(load),
-        (load, source_of(load), items, repr(list(map(state_of, items))), attrs, schema, cuts),
+        (fingerprint((load, items)), repr(list(map(state_of, items))), attrs, schema, cuts),
         schema,
         Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True),
         recipes,

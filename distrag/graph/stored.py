@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk, naming
 from distrag.arrays.steps.operands import require_fit
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph import settings
-from distrag.graph.calls import Call, identity
+from distrag.graph.calls import Call, identity, inputs_first
 from distrag.graph.plan import Plan, Sizes, kaldi_codes
 from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
 from distrag.store import (
@@ -72,9 +72,23 @@ class Stored(Plan):
         arguments = self._place(index), EVERYTHING
         return Call((self.name, self.token, index, "undecoded"), _read, arguments)
 
+    def read_row(self, row: int) -> Chunk:
+        """Read one row here and now, on the CPU."""
+        index = int(np.searchsorted(self.divisions, row, side="right")) - 1
+        start = row - int(self.divisions[index])
+        call = self.call(index, Selection(rows=range(start, start + 1)))
+        with settings.task_device("cpu"):
+            return call.function(*call.arguments)  # type: ignore[no-any-return]
+
     def _place(self, index: int) -> _Place:
         part, first_row = self._parts[index], int(self.divisions[index])
         return _Place(self._folder, self._version, part, first_row, self.schema.item_bytes)
+
+
+def reads_from(folder: Folder, outputs: Sequence[Call]) -> bool:
+    """Tell whether any of the calls behind `outputs` reads a store."""
+    places = (call.arguments[0] for call in inputs_first(outputs) if call.function is _read)
+    return any(str(place.folder) == str(folder) for place in places)
 
 
 class _Place(NamedTuple):

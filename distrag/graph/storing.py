@@ -10,7 +10,8 @@ from typing import NamedTuple
 import distributed
 
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec
-from distrag.graph.calls import Call, building, identity
+from distrag.graph import calls, repeats
+from distrag.graph.calls import Call, building
 from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Plan
 from distrag.graph.selection import AS_CODES, EVERYTHING
@@ -18,6 +19,7 @@ from distrag.graph.stored import Stored
 from distrag.graph.tokens import token_of
 from distrag.store import ClampingWarning, Codec, Folder, Manifest, Part, Write, resuming
 from distrag.store.folder import random_id
+from distrag.store.versions import latest_version
 
 
 class Storing(NamedTuple):
@@ -27,22 +29,26 @@ class Storing(NamedTuple):
     finish: Callable[..., Plan]
 
     @classmethod
-    def of(cls, plan: Plan, folder: Folder, mode: str, codec: Codec, *, resume: bool) -> Storing:
+    def of(
+        cls, plan: Plan, folder: Folder, mode: str, codec: Codec, *, resume: bool | str
+    ) -> Storing:
         """Begin a write, or take one up."""
         token = token_of(plan.token, mode, repr(codec))
-        earlier, done = resuming.earlier_attempt(folder, token) if resume else None, {}
+        identity, done = repeats.identity_of(plan, folder, token, resume), {}
+        seen = latest_version(folder) if identity else 0
+        earlier = resuming.earlier_attempt(folder, token, identity) if identity else None
         if isinstance(earlier, Manifest):
             return cls([], functools.partial(Stored, folder, earlier))
         if earlier is None:
-            if resume:
+            if identity:
                 _warn_of_other_attempts(folder, mode)
-            options = {"token": token, "partitions": plan.npartitions, "is_once": resume}
+            options = {"token": token, "partitions": plan.npartitions, "identity": identity}
             write = Write.begin(folder, mode, plan.schema, codec=codec, **options)  # type: ignore[arg-type]
-            if resume and resuming.published(folder, token):  # by a twin, since the first look
-                folder.remove(write.record.node)
-                return cls.of(plan, folder, mode, codec, resume=True)
+            if identity and any(h.token == identity for h in resuming.in_effect(folder, seen)):
+                folder.remove(write.record.node)  # a twin has published since the first look
+                return cls.of(plan, folder, mode, codec, resume=resume)
         else:
-            write = Write.under(earlier, plan.schema, codec, is_once=True)
+            write = Write.under(earlier, plan.schema, codec, identity)
             done = earlier.receipts(write.schema)
         missing = [index for index in range(plan.npartitions) if index not in done]
         return cls(_calls(plan, write, missing), functools.partial(_commit, write, done, missing))
@@ -74,9 +80,12 @@ def warn_of_clamping(count: int, codec: Codec, where: object) -> None:
 def _calls(plan: Plan, write: Write, indices: list[int]) -> list[Call]:
     """Return a call for each partition that writes it and returns its manifest entry."""
     add: Callable[..., Part | None] = write.add
-    selection, wrap = EVERYTHING, on_device if isinstance(write.codec, LossyCodec) else identity
+    selection, wrap = (
+        EVERYTHING,
+        on_device if isinstance(write.codec, LossyCodec) else calls.identity,
+    )
     if keeps_codes(plan, write.codec):
-        add, selection, wrap = write.add_codes, AS_CODES, identity
+        add, selection, wrap = write.add_codes, AS_CODES, calls.identity
     attempt = random_id()  # Dask may still hold the failures of an earlier one
     return [
         Call(
@@ -93,6 +102,7 @@ def _commit(
 ) -> Plan:
     by_index = {**done, **dict(zip(indices, written, strict=True))}
     parts = [by_index[index] for index in range(write.record.partitions)]
+    repeats.refuse_likely_repeat(write, tuple(filter(None, parts)))
     # The warning comes first, so that nothing is published where it is made an error.
     warn_of_clamping(sum(part.clamped for part in parts if part), write.codec, write.folder)
     return Stored(write.folder, write.commit(parts))

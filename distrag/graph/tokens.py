@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import os
-import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,17 +25,6 @@ def content_of(chunk: Chunk) -> tuple[Any, ...]:
     """Return all that tells a chunk on the host from others, for `token_of`."""
     columns = (chunk._indices, chunk.schema) if isinstance(chunk, SparseChunk) else ()
     return chunk.values, chunk.ragged_shape.layers, dict(chunk.row_attrs), *columns
-
-
-def source_of(function: Callable[..., Any]) -> str | None:
-    """Hash the module of a function that Dask knows only by its name, so that an edit shows."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    name = getattr(function, "__module__", None) or "__main__"  # whose functions go by value
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    if name == "__main__" or not (path.endswith(".py") and Path(path).is_file()):
-        return None
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
 def state_of(item: object) -> tuple[int, int] | None:

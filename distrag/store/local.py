@@ -77,8 +77,11 @@ class LocalFolder(Folder):
     def replace(self, key: str, content: bytes) -> None:
         path = self.root / key
         temporary = path.with_name(TEMPORARY_PREFIX + random_id())
-        self.write(str(temporary), content)
-        temporary.replace(path)
+        try:
+            self.write(str(temporary), content)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
         self._sync(path.parent)
 
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -107,6 +107,8 @@ class Heading:
     mode: str
     token: str
     published: datetime.datetime | None
+    appended: tuple[int, ...] = field(default=(), kw_only=True)
+    """For an append: its first row, and then its number of items on each axis."""
     is_expired: bool = field(default=False, kw_only=True)
 
     def to_json(self) -> dict[str, Any]:
@@ -118,6 +120,7 @@ class Heading:
             "mode": self.mode,
             "token": self.token,
             "published": self.published and self.published.isoformat(),
+            "appended": self.appended,
         }
 
     def tombstone(self) -> dict[str, Any]:
@@ -131,7 +134,10 @@ class Heading:
             raise NewerFormatError(f"format version {content['format']}")
         texts = str(content["write"]), str(content["mode"]), str(content.get("token", ""))
         time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
-        return Heading(content["version"], *texts, time, is_expired=bool(content.get("expired")))
+        appended, is_expired = map(_count, content.get("appended", ())), content.get("expired")
+        return Heading(
+            content["version"], *texts, time, appended=tuple(appended), is_expired=bool(is_expired)
+        )
 
 
 @dataclass(frozen=True)
@@ -164,7 +170,12 @@ class Manifest(Heading):
             for name, entry in content["col_attrs"].items()
         }
         heading = own.version, own.write, own.mode, own.token, own.published
-        return cls(*heading, schema, parts, col_attrs)
+        return cls(*heading, schema, parts, col_attrs, appended=own.appended)
+
+
+def total_sizes(parts: Iterable[Part]) -> tuple[int, ...]:
+    """Return the number of items on each axis, or nothing for no parts."""
+    return tuple(map(sum, zip(*(part.sizes for part in parts), strict=True)))
 
 
 def now() -> datetime.datetime:

@@ -44,15 +44,23 @@ class Record:
     """The latest version when the write began; 0 for none."""
     partitions: int
     started: datetime.datetime
+    is_once: bool
+    """Whether it began with `resume`. If not, it may repeat an earlier write on purpose."""
 
     @classmethod
     def create(
-        cls, folder: Folder, token: str, mode: str, base_version: int, partitions: int
+        cls,
+        folder: Folder,
+        token: str,
+        mode: str,
+        base_version: int,
+        partitions: int,
+        is_once: bool = False,
     ) -> Record:
         """Record a new write."""
-        record = cls(folder, random_id(), token, mode, base_version, partitions, now())
+        record = cls(folder, random_id(), token, mode, base_version, partitions, now(), is_once)
         fields = {"token": token, "mode": mode, "base_version": base_version}
-        fields |= {"partitions": partitions, "started": record.started.isoformat()}
+        fields |= {"partitions": partitions, "started": record.started.isoformat(), "once": is_once}
         documents.publish(folder, record.node, {"format": FORMAT_VERSION, **fields}, "writes")
         return record
 
@@ -78,7 +86,9 @@ class Record:
                 "started": str(time),
             } if mode in _GIVES_WAY_TO:
                 started = datetime.datetime.fromisoformat(time)
-                return cls(folder, write, token, mode, base, count, started)
+                return cls(
+                    folder, write, token, mode, base, count, started, bool(content.get("once"))
+                )
         raise folder.damaged(f"{node}/{documents.METADATA}", "is no record that this distrag knows")
 
     @property
@@ -100,6 +110,11 @@ class Record:
         """Tell whether the write can still be published after a later version."""
         return other.write != self.id and other.mode in _GIVES_WAY_TO[self.mode]
 
+    @property
+    def may_be_published(self) -> bool:
+        """Whether no later version is its own, or in conflict with it."""
+        return all(map(self.can_follow, self.later_versions()))
+
     def leave_receipt(self, index: int, part: Part | None) -> None:
         """Note a partition that is on the disk. The first receipt stands."""
         content = {"part": part and part.to_json()}
@@ -110,13 +125,16 @@ class Record:
         return [int(name) for name in self.folder.names(self.node) if name.isdecimal()]
 
     def receipts(self, schema: Schema) -> dict[int, Part | None]:
-        """Read the receipts, and pass over any that is damaged."""
+        """Read the receipts, and pass over any that is damaged or whose files are gone."""
         parts: dict[int, Part | None] = {}
 
         def read(index: int) -> None:
             with contextlib.suppress(CorruptStoreError):
                 entry = documents.read_sealed(self.folder, f"{self.node}/{index}")["part"]
-                parts[index] = entry and Part.from_json(entry, schema)
+                part = entry and Part.from_json(entry, schema)
+                files = (a.shard_key for a in (part.arrays if part else ()) if all(a.shape))
+                if all(map(self.folder.exists, files)):
+                    parts[index] = part
 
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             list(pool.map(read, self.finished()))

@@ -75,7 +75,7 @@ def vacuum(folder: Folder, *, keep: int, abandon: bool, dry_run: bool) -> Vacuum
 def _may_be_published(folder: Folder, write: str) -> bool:
     try:
         record = Record.read(folder, write)
-        return record is not None and all(map(record.can_follow, record.later_versions()))
+        return record is not None and record.may_be_published
     except CorruptStoreError:
         return True
 

@@ -72,7 +72,7 @@ def checked_latest(folder: Folder) -> int:
     if not latest:
         raise FileNotFoundError(
             f"The store {folder} has no version, since no write to it has finished. "
-            "Run to_zarr again, with resume=True to keep what was written."
+            "Run to_zarr again, with resume=True to keep what was written; or delete the folder."
         )
     return latest
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from distrag.arrays import Chunk, LossyCodec, Schema
@@ -12,7 +12,7 @@ from distrag.store import codecs, documents, limits
 from distrag.store.codecs import Codec
 from distrag.store.errors import ConflictError, CorruptStoreError, ExpiredVersionError
 from distrag.store.folder import Folder, random_id
-from distrag.store.manifest import Heading, Manifest, Part, now
+from distrag.store.manifest import Heading, Manifest, Part, now, total_sizes
 from distrag.store.partition import col_attrs_in, write_codes, write_col_attrs, write_partition
 from distrag.store.records import APPEND, CREATE, REPLACE, VACUUM, Record
 from distrag.store.stored_array import StoredArray
@@ -34,8 +34,8 @@ class Write:
     """What the rows will be read as."""
     codec: Codec = None
     col_attrs: Mapping[str, StoredArray] = field(default_factory=dict)
-    is_once: bool = False
-    """Whether another writer's version with the same token counts as this one."""
+    identity: str | None = None
+    """If it is given, it is the version's token, and any version with it counts as this one."""
 
     @classmethod
     def begin(
@@ -47,7 +47,7 @@ class Write:
         token: str,
         partitions: int,
         codec: Codec = None,
-        is_once: bool = False,
+        identity: str | None = None,
     ) -> Write:
         """Check that the write can succeed, and record it."""
         if mode not in (CREATE, REPLACE, APPEND):
@@ -58,14 +58,13 @@ class Write:
         limits.check_partitions(partitions)
         claim(folder)
         base = _checked_base(folder, mode, stored, codec)
-        return cls.under(
-            Record.create(folder, token, mode, base, partitions), schema, codec, is_once
-        )
+        record = Record.create(folder, token, mode, base, partitions, is_once=bool(identity))
+        return cls.under(record, schema, codec, identity)
 
     @classmethod
-    def under(cls, record: Record, schema: Schema, codec: Codec, is_once: bool) -> Write:
+    def under(cls, record: Record, schema: Schema, codec: Codec, identity: str | None) -> Write:
         """Go on from a record, which may be that of an earlier process."""
-        write = cls(record, codecs.stored_schema(codec, schema).for_tasks, codec, is_once=is_once)
+        write = cls(record, codecs.stored_schema(codec, schema).for_tasks, codec, identity=identity)
         if record.mode == APPEND and record.base_version:
             return write
         attrs = write_col_attrs(record.folder, write._new_group(), schema.col_attrs)
@@ -102,9 +101,10 @@ class Write:
                     raise
                 continue
             node, content = version_node(manifest.version), manifest.to_json()
-            if own or documents.publish(self.folder, node, content, record.node):
-                self.folder.remove(record.node)
-                return manifest
+            with self._while_open():
+                if own or documents.publish(self.folder, node, content, record.node):
+                    self.folder.remove(record.node)
+                    return manifest
 
     def _add(
         self, index: int, chunk: Chunk, write: Callable[[Folder, str, Chunk], Part]
@@ -122,8 +122,18 @@ class Write:
         except OSError:
             self.folder.remove(group)  # a full disk needs the room
             raise
-        self.record.leave_receipt(index, part)
+        with self._while_open():
+            self.record.leave_receipt(index, part)
         return part
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        """End a block that stages a file in the record, if a twin or a vacuum has removed that."""
+        try:
+            yield
+        except FileNotFoundError:
+            if self.record.is_open:
+                raise
 
     def _new_group(self) -> str:
         # One for each attempt: a retry never touches a file of the attempt before it.
@@ -133,7 +143,7 @@ class Write:
         """Return any later version that is this write's, and the last one that was looked at."""
         record = self.record
         for other in record.later_versions(seen):
-            if other.write == record.id or (self.is_once and other.token == record.token):
+            if other.write == record.id or other.token == self.identity:
                 return other, other.version
             if not record.can_follow(other):
                 raise self._conflict(other.version)
@@ -161,8 +171,10 @@ class Write:
                 raise self._conflict(version)
             schema, parts, col_attrs = last.schema, last.parts + added, last.col_attrs
         limits.check_partitions(len(parts))
-        heading = version + 1, record.id, record.mode, record.token, now()
-        return Manifest(*heading, schema, parts, col_attrs)
+        heading = version + 1, record.id, record.mode, self.identity or record.token, now()
+        first_row = sum(part.sizes[0] for part in parts[: len(parts) - len(added)])
+        appended = (first_row, *total_sizes(added)) if record.mode == APPEND else ()
+        return Manifest(*heading, schema, parts, col_attrs, appended=appended)
 
     def _matches(self, other: Manifest) -> bool:
         mine, theirs = (col_attrs_in(self.folder, write.col_attrs) for write in (self, other))

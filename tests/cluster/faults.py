@@ -39,7 +39,7 @@ def slowly(part):
 
 def act(address, url, job, batch, has_begun):
     """Be a client."""
-    warnings.filterwarnings("ignore", ".*starts afresh")
+    warnings.filterwarnings("ignore", ".*starts afresh")  # some killed writes are never resumed
     with Client(address), dask.config.set({"distrag.device": "cpu"}):
         r = dr.Ragged.from_rows(rows_of(batch), row_attrs={"key": keys_of([batch])})
         x = dr.from_ragged(r, npartitions=PARTITIONS).map_partitions(slowly, meta=r)
@@ -47,7 +47,7 @@ def act(address, url, job, batch, has_begun):
         if job == "compact":
             dr.Store(url).compact(partition_size=100_000)
         elif job == "vacuum":
-            dr.Store(url).vacuum(abandon=True)
+            dr.Store(url).vacuum(abandon=batch % 2 == 0)
         else:
             x.to_zarr(url, mode="w" if "write" in job else "a", resume="resume" in job)
         has_begun.send(True)
@@ -122,7 +122,8 @@ def run(faults, seed):
         while own.faults.total() < faults:
             for job in own.random.sample(["write", "append", "append", "compact", "vacuum"], 5):
                 own.step(job)
-        own.step("vacuum", may_fail=False)
+        for _ in range(2):  # one of which abandons
+            own.step("vacuum", may_fail=False)
         parts = len(list(own.url.glob("parts/*/")))
         assert parts == dr.from_zarr(own.url).npartitions, "the last vacuum has left orphans"
     return own.faults

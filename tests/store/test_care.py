@@ -206,6 +206,9 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_the_job_can_be_repeate
     [
         *(("append", name) for name in JOBS),
         *(("vacuum", name) for name in ("append-other", "replace", "compact")),
+        ("abandon", "append-other"),
+        ("abandon", "abandon"),
+        ("vacuum", "vacuum"),
         ("replace", "abandon"),
         ("compact", "append-other"),
     ],

@@ -1,4 +1,5 @@
 import importlib
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import distrag as dr
 from distrag.dtw import blocks, nearest
 from distrag.graph import workers
-from distrag.store import Write
+from distrag.store import Write, folder_at, open_version
 from tests.samples import assert_same, keyed
 
 OLD, NEW = keyed(0, 6), keyed(1, 12)
@@ -134,6 +135,78 @@ def test_a_changed_file_or_function_starts_afresh(written, what, monkeypatch):
     with pytest.warns(UserWarning, match="starts afresh"):
         job().to_zarr("s.zarr", resume=True)
     assert len(written) == 3
+
+
+def test_a_module_that_was_edited_but_not_reloaded_is_not_mixed_in(written, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "stale", raising=False)
+    Path("stale.py").write_text("K = 1\ndef k(): return K\ndef load(item): return [k()]\n")
+    module = importlib.import_module("stale")
+    Path("stale.py").write_text("K = 222\ndef k(): return K\ndef load(item): return [k()]\n")
+    crash(written, dr.from_map(module.load, range(3), npartitions=3))
+    x = dr.from_map(importlib.reload(module).load, range(3), npartitions=3)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        assert x.to_zarr("s.zarr", resume=True).compute().tolist() == [[222]] * 3
+
+
+def test_a_named_append_lands_once_whatever_changes(written):
+    crash(written, new(), mode="a", resume="first")
+    assert len(new().to_zarr("s.zarr", mode="a", resume="first")) == len(NEW)
+    assert written == [2]
+    assert len((new(3) * 2).to_zarr("s.zarr", mode="a", resume="first")) == len(NEW)
+    assert len(new().to_zarr("s.zarr", mode="a", resume="second")) == 2 * len(NEW)
+    for bad in ("", 17):
+        with pytest.raises(TypeError, match="True, False or a name"):
+            new().to_zarr("s.zarr", mode="a", resume=bad)
+
+
+@pytest.mark.parametrize("codec", [None, dr.FixedRange("int16", 8.0)])
+def test_an_append_that_is_cut_differently_is_not_doubled(written, codec):
+    def append(x, resume=True):
+        return len((x - x.mean()).to_zarr("s.zarr", mode="a", codec=codec, resume=resume))
+
+    append(dr.from_ragged(OLD)), append(new(4))
+    dr.Store("s.zarr").compact(), dr.Store("s.zarr").vacuum()
+    with pytest.raises(dr.ConflictError, match=r"Version 2 .* seems to have appended"):
+        append(new(3))
+    written.clear()
+    assert append(new(3), "again") == len(OLD) + 2 * len(NEW)
+    assert not written
+    assert append(new() * 2) == len(OLD) + 3 * len(NEW)  # the same sizes, but other values
+
+
+def test_a_write_from_its_own_store_needs_a_name():
+    new().to_zarr("s.zarr")
+    with pytest.raises(ValueError, match=r"made from .* itself"):
+        (dr.from_zarr("s.zarr") * 2).to_zarr("s.zarr", mode="w", resume=True)
+    for _ in range(2):
+        stored = (dr.from_zarr("s.zarr") * 2).to_zarr("s.zarr", mode="w", resume="doubled")
+        assert_same(stored.compute(), NEW * 2)
+
+
+def test_the_record_of_a_twin_that_died_is_no_second_append():
+    new().to_zarr("s.zarr", mode="a", resume=True)
+    token = open_version(folder := folder_at("s.zarr")).token
+    Write.begin(folder, "a", NEW.schema, token=token, partitions=4, identity=token)
+    assert len(new().to_zarr("s.zarr", mode="a", resume=True)) == len(NEW)
+
+
+def test_a_twin_may_publish_while_a_receipt_is_staged(written, monkeypatch):
+    def rename(*arguments):
+        monkeypatch.setattr(Path, "rename", original)
+        new().to_zarr("s.zarr", mode="a", resume=True)
+        return original(*arguments)
+
+    slow, original = new().to_zarr("s.zarr", mode="a", resume=True, compute=False), Path.rename
+    monkeypatch.setattr(Path, "rename", rename)
+    assert_same(slow.compute().compute(), NEW)
+
+
+def test_a_part_that_was_deleted_is_computed_again(written):
+    crash(written, new())
+    shutil.rmtree(next(Path("s.zarr/parts").glob("*/")))
+    assert_same(new().to_zarr("s.zarr", resume=True).compute(), NEW)
+    assert len(written) == 2
 
 
 def test_a_damaged_receipt_is_computed_again(written):

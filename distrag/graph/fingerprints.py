@@ -1,0 +1,117 @@
+"""Tokens of users' functions and objects, which are equal across processes.
+
+Dask's own are not, for a script's classes, for sets, or once a function has moved in its file. And
+they miss an edit to a function that it knows by name.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from distrag.graph.tokens import token_of
+
+_CONSTANTS = (str, bytes, int, float, type(None))
+_WRAPPERS = (
+    "CPUDispatcher",
+    "_lru_cache_wrapper",
+)  # Numba's holds a random id, and the other a name
+_BOOKKEEPING = {
+    *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
+    *("__dataclass_fields__", "__dataclass_params__"),
+}
+
+
+def fingerprint(value: Any) -> str:
+    """Hash a value with the code that it would run."""
+    try:
+        _Describer(description := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, RecursionError, TypeError, ValueError):
+        return token_of(value)  # it holds a cycle, or what cannot be pickled
+    return hashlib.sha256(description.getbuffer()).hexdigest()
+
+
+class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a description of whatever would differ by process. The result is never loaded."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.fast = True  # no memo, which would tell equal strings from identical ones
+        self._seen: dict[Any, int] = {}
+        self._hash_of = functools.cache(_hash_of_module)
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, _CONSTANTS):
+            return None
+        if isinstance(value, FunctionType | type):
+            if value in self._seen:
+                return "again", self._seen[value]
+            self._seen[value] = len(self._seen)
+            describe = _of_class if isinstance(value, type) else _of_function
+            source = self._hash_of(value.__module__)
+            return value.__module__, value.__qualname__, source, describe(value)
+        if isinstance(value, CodeType):
+            counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
+            text = value.co_code, value.co_exceptiontable, value.co_consts
+            return *counts, *text, value.co_names, value.co_varnames
+        if isinstance(value, ModuleType):
+            return value.__name__, self._hash_of(value.__name__)
+        if isinstance(value, set | frozenset):
+            return type(value), sorted(value, key=fingerprint)
+        if isinstance(value, np.ndarray) or hasattr(type(value), "__dask_tokenize__"):
+            return token_of(value)
+        if type(value).__name__ in _WRAPPERS:
+            return value.__wrapped__, getattr(value, "targetoptions", None)
+        return None
+
+
+def _of_function(function: Any) -> Any:
+    known = function.__globals__
+    used = {name: known[name] for name in _names_in(function.__code__) if name in known}
+    if _travels_by_name(function):  # so its module's other objects stay behind, and may be caches
+        used = {
+            name: value
+            for name, value in used.items()
+            if isinstance(value, _CONSTANTS) or getattr(value, "__globals__", None) is known
+        }
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    defaults = function.__defaults__, function.__kwdefaults__
+    return function.__code__, used, cells, defaults, vars(function)
+
+
+def _travels_by_name(value: Any) -> bool:
+    found = sys.modules.get(module := value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    return found is value and not {module, module.partition(".")[0]} & by_value
+
+
+def _of_class(kind: Any) -> Any:
+    if _travels_by_name(kind) or kind.__module__ == "builtins":
+        return None
+    return kind.__bases__, [item for item in vars(kind).items() if item[0] not in _BOOKKEEPING]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _hash_of_module(name: str) -> str | None:
+    path = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+    if name == "__main__" or not (path.suffix == ".py" and path.is_file()):
+        return None
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -1,0 +1,73 @@
+import functools
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toolz
+
+from distrag.graph.fingerprints import fingerprint
+
+SCRIPT = """
+import dataclasses, enum, functools, numba
+from distrag.graph.fingerprints import fingerprint
+
+@dataclasses.dataclass
+class Options:
+    gain: float = 1000
+    def __call__(self, x): return self.gain * x + 1001
+class Kind(enum.Enum):
+    A = 1002
+@numba.njit
+def compiled(x): return x + 1003
+@functools.cache
+def cached(x): return x and cached(x - 1) + 1004
+OPTIONS, WORDS = Options(), {"a", "b", "c", "d", "1005"}
+def job(x):
+    return OPTIONS(compiled(cached(x))), x in {"e", "f", "g", "1006"}, WORDS, Kind.A
+print(fingerprint(job))
+"""
+
+
+def test_a_scripts_function_is_known_in_any_process_and_place():
+    def of(script, seed):
+        Path("job.py").write_text(script)
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        return subprocess.check_output([sys.executable, "job.py"], env=environment)
+
+    assert of(SCRIPT, "1") == of("# moved down\n" + SCRIPT, "2")
+
+
+def test_every_edit_to_a_script_shows(capsys):
+    for number in range(999, 1007):
+        exec(SCRIPT.replace(str(number), "7"), {"__name__": "__main__"})
+    assert len(set(capsys.readouterr().out.split())) == 8
+
+
+def times(x, m):
+    return x @ m
+
+
+def wrapped(m):
+    return functools.wraps(times)(lambda x: x @ m)
+
+
+def beside_a_cycle(m):
+    (cycle := [m]).append(cycle)
+    return functools.partial(times, m=cycle)
+
+
+@pytest.mark.parametrize(
+    "bind", [lambda m: functools.partial(times, m=m), lambda m: toolz.curry(times, m=m), wrapped]
+)
+def test_bound_arrays_show(bind):
+    m = np.arange(4).reshape(2, 2)
+    assert len({fingerprint(bind(own)) for own in (m, m.copy(), m.T, m + 1)}) == 3
+
+
+@pytest.mark.parametrize("bind", [beside_a_cycle, lambda m: (m, threading.Lock())])
+def test_what_cannot_be_described_is_still_told_apart(bind):
+    assert fingerprint(bind(1)) != fingerprint(bind(2))
