@@ -15,11 +15,12 @@ from numpy.typing import ArrayLike, NDArray
 from distrag.arrays import Ragged
 from distrag.arrays.indices import at_least
 from distrag.arrays.steps import State
-from distrag.device import namespace, to_host, working_bytes
+from distrag.device import namespace, resolve_device, to_host, working_bytes
 from distrag.dtw import alignment, blocks, nearest
 from distrag.dtw.arguments import Batch, Options, Wanted, as_batch, batches, work_dtype
 from distrag.dtw.functions import knn
 from distrag.dtw.job import even_runs
+from distrag.graph import settings
 from distrag.kernels import csr
 
 Progress: TypeAlias = bool | Callable[[int, float], object]
@@ -120,7 +121,8 @@ def kmeans(
     centres, iterations = lloyd.iterate(init)
     distances, indices = knn(lloyd.x, centres, window=window)
     labels = (indices[:, 0] + 1) * (distances[:, 0] < np.inf) - 1
-    return KMeans(centres, labels, lloyd.step(centres)[1], iterations)
+    values = distances.compute() if lloyd.x._is_lazy else to_host(distances)
+    return KMeans(centres, labels, float(values[values < np.inf].mean(dtype=float)), iterations)
 
 
 class _Lloyd:
@@ -208,14 +210,14 @@ class _Meeting:
         return "dba"
 
     def start(self, chunk: Ragged, given: tuple[Ragged]) -> State:
-        centres, xp = given[0].to(chunk.device), namespace(chunk.values)
-        channels = math.prod(chunk.values.shape[1:])
-        table = xp.zeros((len(centres.values) + 1, channels + 1))
+        # A plan's sample has no rows, and must not touch the client's GPU.
+        is_placed = chunk.device == "cuda" or not len(chunk)
+        device = chunk.device if is_placed else resolve_device(settings.device())
+        centres, channels = given[0].to(device), math.prod(chunk.values.shape[1:])
+        table = namespace(centres.values).zeros((len(centres.values) + 1, channels + 1))
         steps = to_host(chunk.row_splits()) + np.arange(len(chunk) + 1) * given[0].max_size()
-        for run in even_runs(
-            steps * (_BYTES_PER_STEP + 8 * channels), 8 * working_bytes(chunk.device)
-        ):
-            self._add(chunk[run], centres, table)
+        for run in even_runs(steps * (_BYTES_PER_STEP + 8 * channels), 8 * working_bytes(device)):
+            self._add(chunk[run].to(device), centres, table)
         return (table[None],)
 
     def merge(self, *states: State) -> State:

@@ -23,6 +23,7 @@ from distrag.graph.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
 from distrag.graph.plan import Opaque, Plan
 from distrag.graph.selection import EVERYTHING, VALUES_ONLY, Selection
 from distrag.kernels import csr
+from distrag.store import Depth
 
 # A tile's result, beside its queries' attributes as a chunk with no columns.
 _Labelled = tuple[Neighbours, Dense]
@@ -40,7 +41,7 @@ def paths(x: RaggedCollection, y: RaggedCollection, options: Options) -> RaggedC
     """Plan their paths."""
     left, identity, recipes = _row_by_row(x, y, alignment.paths, options)
     schema = Schema(np.dtype(np.int64), 1, (2,), left.schema.row_attrs)
-    return RaggedCollection(_result(left, "dtw-paths", identity, schema, recipes))
+    return RaggedCollection(_Result(left, "dtw-paths", identity, schema, recipes))
 
 
 def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
@@ -98,7 +99,7 @@ def dense_result(
 ) -> DenseCollection:
     """Wrap a recipe for each partition of `x`."""
     schema = Schema(dtype, 0, columns, x.schema.row_attrs)
-    return DenseCollection(_result(x, name, identity, schema, recipes))
+    return DenseCollection(_Result(x, name, identity, schema, recipes))
 
 
 class _Table:
@@ -126,7 +127,7 @@ class _Table:
 
     def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:
         """Wrap a recipe for each partition of the tiles' `x`."""
-        tiled = _result(self.x.plan, name, self.token, schema, recipes)
+        tiled = _Result(self.x.plan, name, self.token, schema, recipes)
         return regroup.Settled(tiled, self._identity, self._divisions)
 
     def tiles(self, partition: int) -> list[list[Call]]:
@@ -174,11 +175,25 @@ def _row_by_row(
     return left, (left.token, right.token, astuple(options)), recipes
 
 
-def _result(
-    x: Plan, name: str, identity: object, schema: Schema, recipes: Sequence[tuple[Any, ...]]
-) -> Plan:
-    sizes = x.sizes.of_the_same_rows(schema)
-    return Opaque(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
+class _Result(Opaque):
+    """Something for each row of `x`, whose attributes it takes without waiting for any tile."""
+
+    def __init__(
+        self,
+        x: Plan,
+        name: str,
+        identity: object,
+        schema: Schema,
+        recipes: Sequence[tuple[Any, ...]],
+    ) -> None:
+        sizes = x.sizes.of_the_same_rows(schema)
+        super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
+        self._x = x
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        if selection.depth is Depth.ATTRS and selection.share is None:
+            return self._x.call(index, selection)
+        return super()._make_call(index, selection)
 
 
 def _pairs_tile(x: Ragged, y: Ragged, options: Options) -> Dense:

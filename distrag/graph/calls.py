@@ -20,6 +20,7 @@ from dask.task_spec import Task, TaskRef
 from distributed import span
 
 from distrag._version import __version__
+from distrag.arrays import Chunk
 from distrag.graph import settings, workers
 from distrag.graph.program import Program, Slot
 from distrag.graph.scratch import Scratch
@@ -184,6 +185,12 @@ def is_costly(output: Call) -> bool:
     """Tell whether tasks that share this call would wait for it, and not repeat it."""
     cheap = (Fusion.ALWAYS, Fusion.ORIGIN)
     return any(call.fusion not in cheap for call in inputs_first([output]))
+
+
+def start_from_memory(outputs: Sequence[Call]) -> bool:
+    """Tell whether any call's input is held already, by the client or by Dask."""
+    arguments = (argument for call in inputs_first(outputs) for argument in call.arguments)
+    return any(isinstance(argument, Chunk | External) for argument in arguments)
 
 
 def sources_of(output: Call) -> set[Key]:

@@ -56,7 +56,7 @@ class Store:
 
     def versions(self) -> list[Version]:
         """Describe those that can be opened, oldest first."""
-        return list(map(Version.of, history.manifests(self._folder)))
+        return list(map(Version._of, history.manifests(self._folder)))
 
     def open(self, version: int | None = None) -> Any:
         """Return a version's collection; by default, the latest's."""

@@ -323,7 +323,7 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def _run(self, step: Step, *operands: Any) -> Any:
         given = [
-            totals.as_operand(op) if isinstance(op, da.Array) else _plan_if_lazy(op)
+            totals.as_pending(op) if isinstance(op, da.Array) else _plan_if_lazy(op)
             for op in operands
         ]
         return collection_of(Derived(step, given))
@@ -359,7 +359,10 @@ class Collection(DaskMethodsMixin, Indexing):
 
     @property
     def _public_outputs(self) -> list[Call]:
-        return self._plan.each("public", functools.partial(_public_on_host, schema=self._schema))
+        outputs = self._plan.each("public", functools.partial(_public_on_host, schema=self._schema))
+        if calls.start_from_memory(outputs):  # which the user must not be able to change
+            return self._plan.each("copy", functools.partial(_public_copy, schema=self._schema))
+        return outputs
 
     @property
     def _meta(self) -> Any:
@@ -457,8 +460,12 @@ def _public_on_host(chunk: Chunk, schema: Schema) -> Any:
     return public_form(_on_host(chunk))
 
 
+def _public_copy(chunk: Chunk, schema: Schema) -> Any:
+    return _joined([chunk], schema) if chunk.device == "cpu" else _public_on_host(chunk, schema)
+
+
 def _only_row(chunk: Chunk) -> Any:
-    return public_form(_on_host(chunk))[0]
+    return public_form(join([_on_host(chunk)]))[0]
 
 
 def _values_on_host(chunk: Chunk) -> NDArray[Any]:

@@ -9,8 +9,11 @@ from __future__ import annotations
 import functools
 import hashlib
 import io
+import os
 import pickle
+import site
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -20,7 +23,15 @@ import cloudpickle
 import numpy as np
 
 from distrag.graph.tokens import token_of
+from distrag.store.folder import random_id
 
+_LIBRARIES = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    "<frozen",
+    f"{Path(__file__).parents[1]}{os.sep}",
+)
 _CONSTANTS = (str, bytes, int, float, type(None))
 _WRAPPERS = (
     "CPUDispatcher",
@@ -37,7 +48,7 @@ def fingerprint(value: Any) -> str:
     try:
         _Describer(description := io.BytesIO()).dump(value)
     except (pickle.PicklingError, RecursionError, TypeError, ValueError):
-        return token_of(value)  # it holds a cycle, or what cannot be pickled
+        return random_id()  # it will count as new each time
     return hashlib.sha256(description.getbuffer()).hexdigest()
 
 
@@ -46,11 +57,12 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.fast = True  # no memo, which would tell equal strings from identical ones
         self._seen: dict[Any, int] = {}
         self._hash_of = functools.cache(_hash_of_module)
 
     def persistent_id(self, value: Any) -> Any:
+        if type(value) is str:  # a copy, since a pickle tells equal strings from identical ones
+            return value.encode(errors="surrogatepass")
         if isinstance(value, _CONSTANTS):
             return None
         if isinstance(value, FunctionType | type):
@@ -78,7 +90,10 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
 def _of_function(function: Any) -> Any:
     known = function.__globals__
     used = {name: known[name] for name in _names_in(function.__code__) if name in known}
-    if _travels_by_name(function):  # so its module's other objects stay behind, and may be caches
+    is_installed = function.__code__.co_filename.startswith(_LIBRARIES)
+    if is_installed and _travels_by_name(
+        function
+    ):  # its other globals lead through a whole library
         used = {
             name: value
             for name, value in used.items()

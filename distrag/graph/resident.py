@@ -7,14 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distrag.arrays import Chunk, LossyCodec, Schema, join
+from distrag.arrays import Chunk, KaldiCodec, LossyCodec, Schema, join
 from distrag.graph import calls, settings
 from distrag.graph.calls import Call, External, Key
 from distrag.graph.derived import InPartition, on_device
-from distrag.graph.plan import Opaque, Plan, Sizes
+from distrag.graph.plan import Opaque, Plan, Sizes, kaldi_codes
+from distrag.graph.selection import AS_CODES, Selection
 from distrag.graph.stored import Stored
-from distrag.graph.storing import encoded
+from distrag.graph.storing import encoded, keeps_codes
 from distrag.graph.tokens import token_of
+from distrag.store import Depth
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,17 @@ class Persisted(Opaque):
             for held, codec in zip(self._held, self.lossy_codecs, strict=True)
         ]
         super().__init__("persisted", keys[0], residence.schema, residence.sizes, recipes)
+        self.has_codes = any(isinstance(codec, KaldiCodec) for codec in self.lossy_codecs)
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        plain = selection._replace(as_codes=False)
+        if not selection.as_codes:
+            return super()._make_call(index, selection)
+        if selection.depth is not Depth.VALUES:
+            return self.call(index, plain)
+        if isinstance(self.lossy_codecs[index], KaldiCodec):
+            return self._step(index, selection, plain.of, self._held[index])
+        return self.call(index, plain).then("codes", kaldi_codes)
 
     def undecoded(self, index: int) -> External:
         """Return a partition as it is held."""
@@ -52,7 +65,12 @@ def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], Reside
     """Return the calls whose results are to be held. With no codec, codes stay as they are."""
     residence, indices = Residence.of_values(plan), range(plan.npartitions)
     recipes: list[tuple[Any, ...]]
-    if codec is not None:
+    if keeps_codes(plan, codec):
+        residence = Residence(
+            KaldiCodec()._decoded_schema(plan.schema), plan.sizes, [codec] * len(indices)
+        )
+        recipes = [(_compact, plan.call(index, AS_CODES)) for index in indices]
+    elif codec is not None:
         if not isinstance(codec, LossyCodec):
             raise ValueError(f"Expected KaldiCodec() or FixedRange(...) to persist, got {codec!r}.")
         residence = Residence(

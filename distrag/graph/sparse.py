@@ -113,7 +113,9 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
 
     def _in_pieces_for(self, dtype: np.dtype[Any]) -> Any:
         plan, row_bytes = self._plan, self._width * dtype.itemsize
-        step = max(settings.partition_bytes() // max(row_bytes, 1), 1)
+        if row_bytes <= 8:  # no more than its row splits take now
+            return self
+        step = max(settings.partition_bytes() // row_bytes, 1)
         divisions = plan.resolved.divisions.tolist()
         if divisions[-1] // step > _MOST_DENSE_PARTITIONS:
             raise MemoryError(

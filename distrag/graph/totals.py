@@ -27,7 +27,7 @@ class Total(da.Array):
     _source: tuple[str, Call]
 
     @classmethod
-    def of(cls, call: Call, shape: Sequence[float], dtype: np.dtype[Any]) -> Total:
+    def _of(cls, call: Call, shape: Sequence[float], dtype: np.dtype[Any]) -> Total:
         """Wrap a call whose key ends in a 0 for each axis."""
         ((name, *_),) = calls.dask_keys([call])
         graph, meta = calls.lower([call], share_origins=True), np.empty((0,) * len(shape), dtype)
@@ -36,16 +36,16 @@ class Total(da.Array):
         return total
 
     @property
-    def call(self) -> Call | None:
+    def _call(self) -> Call | None:
         """The call that gives the array, unless it has been assigned to."""
         name, call = self._source
         return call if name == self.name else None
 
     def compute(self, **options: Any) -> Any:
         """Compute it alone, and so with one task for each partition."""
-        if self.call is None or options.keys() - {"scheduler"}:
+        if self._call is None or options.keys() - {"scheduler"}:
             return da.Array.compute(self, **options)
-        return calls.run([self.call], **options)[0]
+        return calls.run([self._call], **options)[0]
 
     def __dask_optimize__(self, graph: Any, keys: Any, **options: Any) -> Any:
         # Dask's own would fuse a read into its reduction, where no other collection can share it.
@@ -76,14 +76,14 @@ def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total
     # The state of no rows has one entry, or else one for each of however many groups there are.
     shape = sample.shape if len(state.sample[0]) else (np.nan, *sample.shape[1:])
     key = ("total", token_of(state.call.key, function, options), *[0] * len(shape))
-    return Total.of(Call(key, function, (state.call, *options)), shape, sample.dtype)
+    return Total._of(Call(key, function, (state.call, *options)), shape, sample.dtype)
 
 
-def as_operand(array: da.Array) -> Pending:
+def as_pending(array: da.Array) -> Pending:
     """Plan a Dask array as one block, which every partition gets."""
     sample = np.broadcast_to(np.ones((), array.dtype), array.shape)
-    if isinstance(array, Total) and array.call is not None:
-        return Pending(array.call, sample)
+    if isinstance(array, Total) and array._call is not None:
+        return Pending(array._call, sample)
     whole = array.rechunk(-1)
     block = External((whole.name, *[0] * whole.ndim), whole.dask)
     return Pending(Call(("operand", whole.name), to_host, (block,)), sample)

@@ -17,6 +17,11 @@ __device__ int64 find_row(const int64* splits, int64 rows, int64 position, int e
   return first;
 }
 
+// Describes a row by its number, which a window knows without a shuffle.
+struct RowNumber {
+  __device__ int64 operator()(int64 row) const { return row; }
+};
+
 // A warp's view of 32 consecutive rows, each held by one lane, so that finding an item's row takes
 // shuffles and no loads. It only slides forward, and a whole warp calls its methods. Items are
 // counted from `base`, and `describe(row)` is the one number that is wanted of a row.
@@ -40,6 +45,12 @@ struct Window {
     latest = __shfl_sync(ALL_LANES, own, 0), latest_end = __shfl_sync(ALL_LANES, own_end, 0);
   }
 
+  __device__ int64 held_by(int lane, RowNumber) const { return first_row + lane; }
+  template <class Other>
+  __device__ int64 held_by(int lane, Other) const {
+    return __shfl_sync(ALL_LANES, own, lane);
+  }
+
   // Describes the row of each item. The items exist, and never fall from one lane to the next.
   template <int N>
   __device__ Pack<int64, N> locate(const Pack<int, N>& items) {
@@ -55,7 +66,7 @@ struct Window {
 #pragma unroll
         for (int half = WARP / 2; half; half /= 2)
           if (__shfl_sync(ALL_LANES, own_end, holder + half - 1) <= items.at[i]) holder += half;
-        const int64 description = __shfl_sync(ALL_LANES, own, holder);
+        const int64 description = held_by(holder, describe);
         if (items.at[i] >= start) found.at[i] = description;
       }
       const int end = __shfl_sync(ALL_LANES, own_end, WARP - 1);

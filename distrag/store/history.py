@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from distrag.device import Device
+import numpy as np
+
+from distrag.device import Device, memory_bytes
 from distrag.store.codecs import Codec
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError
 from distrag.store.folder import Folder
 from distrag.store.manifest import Manifest, Part
 from distrag.store.partition import Depth, read_partition
+from distrag.store.stored_array import read_array
 from distrag.store.versions import read_latest, read_manifest, reading_version, version_numbers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Version:
     """One version of a store."""
 
@@ -30,11 +34,18 @@ class Version:
     """Each that some partition has."""
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Version:
+    def _of(cls, manifest: Manifest) -> Version:
         """Summarise a manifest."""
         parts = manifest.parts
         rows, codecs = sum(p.sizes[0] for p in parts), tuple(dict.fromkeys(p.codec for p in parts))
-        return cls(manifest.version, manifest.mode, manifest.published, rows, len(parts), codecs)
+        return cls(
+            number=manifest.version,
+            mode=manifest.mode,
+            published=manifest.published,
+            rows=rows,
+            partitions=len(parts),
+            codecs=codecs,
+        )
 
 
 def manifests(folder: Folder, problems: list[str] | None = None) -> Iterator[Manifest]:
@@ -63,5 +74,13 @@ def check_part(folder: Folder, version: int, part: Part, device: Device) -> list
     """Read all of a part, and return its first damage, if any."""
     problems: list[str] = []
     with noting_damage(problems), reading_version(folder, version):
-        read_partition(folder, part, range(part.sizes[0]), Depth.VALUES, part.row_attrs, device)
+        rows, most = range(part.sizes[0]), memory_bytes(device) // 8
+        frame_bytes = math.prod(part.values.shape[1:]) * np.dtype(part.values.dtype).itemsize
+        if part.values.shape[0] * frame_bytes <= most:
+            read_partition(folder, part, rows, Depth.VALUES, part.row_attrs, device)
+        else:  # which tells as much of the files, if less of what they mean
+            step = max(most // max(frame_bytes, 8), 1)
+            for array in part.arrays:
+                for start in range(0, size := array.shape[0], step):
+                    read_array(folder, array, start, min(start + step, size))
     return problems

@@ -65,9 +65,14 @@ class LocalFolder(Folder):
         path = self.root / key
         self._make_folder(path.parent)
         with path.open("wb", buffering=0) as file:
-            yield lambda offset, buffers: _transfer(os.pwritev, file.fileno(), offset, buffers)
-            if self.is_durable:
-                os.fsync(file.fileno())
+            try:
+                yield lambda offset, buffers: _transfer(os.pwritev, file.fileno(), offset, buffers)
+                if self.is_durable:
+                    os.fsync(file.fileno())
+            except OSError as error:
+                if error.errno and not error.filename:  # as when the disk is full
+                    error.filename = str(path)
+                raise
         self._sync(path.parent)
 
     def write(self, key: str, content: bytes) -> None:

@@ -14,6 +14,7 @@ from distrag.store import documents
 from distrag.store.errors import CorruptStoreError
 from distrag.store.folder import Folder, random_id
 from distrag.store.manifest import FORMAT_VERSION, Heading, Part, now
+from distrag.store.stored_array import read_array
 from distrag.store.versions import latest_version, read_heading
 
 CREATE, REPLACE, APPEND, COMPACT, VACUUM = "w-", "w", "a", "compact", "vacuum"
@@ -125,16 +126,16 @@ class Record:
         return [int(name) for name in self.folder.names(self.node) if name.isdecimal()]
 
     def receipts(self, schema: Schema) -> dict[int, Part | None]:
-        """Read the receipts, and pass over any that is damaged or whose files are gone."""
+        """Read the receipts, and pass over any that is damaged or whose files are gone or cut."""
         parts: dict[int, Part | None] = {}
 
         def read(index: int) -> None:
             with contextlib.suppress(CorruptStoreError):
                 entry = documents.read_sealed(self.folder, f"{self.node}/{index}")["part"]
                 part = entry and Part.from_json(entry, schema)
-                files = (a.shard_key for a in (part.arrays if part else ()) if all(a.shape))
-                if all(map(self.folder.exists, files)):
-                    parts[index] = part
+                for array in part.arrays if part else ():
+                    read_array(self.folder, array, max(array.shape[0] - 1, 0), array.shape[0])
+                parts[index] = part
 
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             list(pool.map(read, self.finished()))
@@ -144,6 +145,12 @@ class Record:
 def write_ids(folder: Folder) -> list[str]:
     """Return the ids of all records, and of what is left of any."""
     return list(filter(WRITE_ID.fullmatch, folder.names("writes")))
+
+
+def drop_receipts(folder: Folder, write: str) -> None:
+    """Remove a record's receipts, which only a resume needs."""
+    for name in filter(str.isdecimal, folder.names(f"writes/{write}")):
+        folder.remove(f"writes/{write}/{name}")
 
 
 def abandon(folder: Folder, write: str) -> None:

@@ -8,8 +8,9 @@ that a writer may still publish shows in one of the other two.
 from __future__ import annotations
 
 import contextlib
+import errno
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from distrag.store import documents, records
@@ -52,24 +53,49 @@ def vacuum(folder: Folder, *, keep: int, abandon: bool, dry_run: bool) -> Vacuum
     ended, spared = (running, set[str]()) if abandon else (set[str](), running)
     closed = [w for w in writes if w not in running and _is_abandoned(folder, w)]
     if not dry_run and (ended or closed):
-        for write in ended:
-            records.abandon(folder, write)
-        # A writer may be just past its last look at its record, so its number is taken from it.
-        Write(Record.create(folder, "", VACUUM, latest.version, 0), latest.schema).commit([])
+        try:
+            _abandon(folder, ended, latest)
+        except OSError as error:
+            _require_full_disk(error)
+            for write in ended:
+                records.drop_receipts(folder, write)
+            _abandon(folder, ended, latest)
 
     old, needed = _sorted_out(folder, keep)
     garbage = [f"parts/{name}" for name in groups if name.partition("-")[0] not in spared]
     garbage = [group for group in garbage if group not in needed]
     size = sum(map(folder.size, garbage))
     if not dry_run:
-        for heading in old:
-            key = f"{version_node(heading.version)}/{documents.METADATA}"
-            folder.replace(key, documents.canonical(documents.sealed(heading.tombstone())))
+        try:
+            _expire(folder, old)
+        except OSError as error:  # so for a moment, their readers find them damaged
+            _require_full_disk(error)
+            for group in garbage:
+                folder.remove(group)
+            _expire(folder, old)
         for key in [*(f"writes/{write}" for write in writes if write not in spared), *garbage]:
             folder.remove(key)
         size -= sum(map(folder.size, garbage))  # what may not be removed is not reported
     versions = tuple(sorted(heading.version for heading in old))
     return Vacuumed(versions, len(garbage), size, len(ended), len(spared))
+
+
+def _abandon(folder: Folder, writes: Iterable[str], latest: Manifest) -> None:
+    for write in writes:
+        records.abandon(folder, write)
+    # A writer may be just past its last look at its record, so its number is taken from it.
+    Write(Record.create(folder, "", VACUUM, latest.version, 0), latest.schema).commit([])
+
+
+def _expire(folder: Folder, versions: Iterable[Heading]) -> None:
+    for heading in versions:
+        key = f"{version_node(heading.version)}/{documents.METADATA}"
+        folder.replace(key, documents.canonical(documents.sealed(heading.tombstone())))
+
+
+def _require_full_disk(error: OSError) -> None:
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        raise error
 
 
 def _may_be_published(folder: Folder, write: str) -> bool:

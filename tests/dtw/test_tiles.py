@@ -85,6 +85,27 @@ def test_a_costly_side_is_made_once(tile_count):
     assert sorted(loaded) == list(range(12))
 
 
+def test_a_results_attributes_take_no_tile(monkeypatch):
+    r = dr.Ragged.from_rows(series(4, [9] * 12), row_attrs={"n": np.arange(12)})
+    x, dtw = dr.from_ragged(r, npartitions=3), dr.dtw
+    results = [*dtw.knn(x, x), dtw.cdist(x), dtw.cdist(x, x), dtw.pairs(x, x), dtw.paths(x, x)]
+    results.append(dtw.radius_neighbors(x, x, 1))
+    monkeypatch.setattr(calls.Program, "_run", counted := _noting_names(calls.Program._run))
+    for result in results:
+        assert result[2:].row_attrs["n"].tolist() == list(range(2, 12))
+    assert counted.names
+    assert not [name for name in counted.names if "tile" in name or "paths" in name]
+
+
+def _noting_names(run):
+    def noted(program, inputs):
+        noted.names += [repr(function) for function, _ in program.steps]
+        return run(program, inputs)
+
+    noted.names = []
+    return noted
+
+
 def cells_of_tiles(monkeypatch, x, y):
     cells, knn = [], tiles.in_memory.nearest
 

@@ -34,6 +34,11 @@ def archive():
     [
         lambda x: x,
         lambda x: x[::-3],
+        lambda x: (
+            x.persist(codec=dr.KaldiCodec())[::-3]
+            if isinstance(x, dr.RaggedCollection)
+            else x[::-3]
+        ),
         lambda x: x[[6, 0, 0, 3]],
         lambda x: x[x.lengths() > 20][1:],
         lambda x: x[x.max(axis=(1, 2)) > -9],
@@ -53,7 +58,8 @@ def test_the_bytes_come_back_out_of_a_store(archive, device):
     x[:6].to_zarr("x.zarr", codec=dr.KaldiCodec())
     stored = x[6:7].to_zarr("x.zarr", mode="a")  # plain, so it is compressed on its way out
     stored = x[7:].to_zarr("x.zarr", mode="a", codec=dr.KaldiCodec())
-    dr.write_kaldi(stored.to_zarr("y.zarr", codec=dr.KaldiCodec()), "out.ark", compression=1)
+    copy = stored.persist().to_zarr("y.zarr", codec=dr.KaldiCodec())
+    dr.write_kaldi(copy, "out.ark", compression=1)
     assert Path("out.ark").read_bytes() == Path("coded.ark").read_bytes()
 
 

@@ -193,3 +193,11 @@ def test_a_result_that_cannot_fit_is_refused(monkeypatch):
 def test_bad_partitioning(options, message):
     with pytest.raises(ValueError, match=message):
         dr.from_ragged(R, **options)
+
+
+def test_what_is_handed_out_is_not_what_is_held(device):
+    x = dr.from_ragged(dr.Ragged.from_nested([[1, 2], [3]]), npartitions=2).persist()
+    for partition in (*x.iter_partitions(), x.to_delayed()[0].compute()):
+        partition.values[:] = 0
+    x[1].compute()[:] = 0
+    assert x.compute().tolist() == [[1, 2], [3]]

@@ -61,13 +61,32 @@ def beside_a_cycle(m):
 
 
 @pytest.mark.parametrize(
-    "bind", [lambda m: functools.partial(times, m=m), lambda m: toolz.curry(times, m=m), wrapped]
+    "bind",
+    [
+        lambda m: functools.partial(times, m=m),
+        lambda m: toolz.curry(times, m=m),
+        wrapped,
+        beside_a_cycle,
+    ],
 )
 def test_bound_arrays_show(bind):
     m = np.arange(4).reshape(2, 2)
     assert len({fingerprint(bind(own)) for own in (m, m.copy(), m.T, m + 1)}) == 3
 
 
-@pytest.mark.parametrize("bind", [beside_a_cycle, lambda m: (m, threading.Lock())])
-def test_what_cannot_be_described_is_still_told_apart(bind):
-    assert fingerprint(bind(1)) != fingerprint(bind(2))
+OPTIONS = {"gain": 1}
+
+
+def gained(x):
+    return x * OPTIONS["gain"]
+
+
+def test_a_modules_globals_show(monkeypatch):
+    before = fingerprint(gained)
+    assert fingerprint(gained) == before
+    monkeypatch.setitem(OPTIONS, "gain", 2)
+    assert fingerprint(gained) != before
+
+
+def test_what_cannot_be_described_counts_as_new():
+    assert fingerprint(lock := threading.Lock()) != fingerprint(lock)

@@ -1,4 +1,6 @@
+import errno
 import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
+from distrag.store import folder_at, history
 from distrag.store.local import LocalFolder
 from tests.samples import assert_same, keyed
 
@@ -94,6 +97,42 @@ def test_unfinished_writes_are_spared_until_they_are_abandoned_or_have_lost():
     with pytest.raises(FileNotFoundError, match="abandons unfinished writes"):
         append.compute()
     assert_same(store.open().compute(), dr.concatenate([A, C]))
+
+
+@pytest.mark.parametrize("abandon", [False, True])
+def test_a_vacuum_frees_a_full_disk(monkeypatch, abandon):
+    def limited(*arguments):
+        if store.nbytes + 400 > full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return original(*arguments)
+
+    write(C), write(A, "w")
+    job = dr.graph.storing.Storing.of(
+        dr.from_ragged(keyed(0, 40), npartitions=20)._plan,
+        folder_at("s.zarr"),
+        "a",
+        None,
+        resume=False,
+    )
+    dr.graph.calls.run(job.calls)
+    full, original = (store := dr.Store("s.zarr")).nbytes, os.pwritev
+    monkeypatch.setattr(os, "pwritev", limited)
+    with pytest.raises(OSError, match=r"No space.*s\.zarr"):
+        write(B)
+    assert store.vacuum(abandon=abandon).versions == (1,)
+    assert store.nbytes < full
+    assert keys_now() == keys_after()
+
+
+def test_a_partition_beyond_memory_is_verified_in_pieces(monkeypatch, device):
+    dr.from_ragged(dr.Ragged.from_rows([np.arange(200_000)])).to_zarr("s.zarr")
+    monkeypatch.setattr(history, "memory_bytes", lambda device: 10**6)
+    monkeypatch.setattr(history, "read_partition", None)
+    assert dr.Store("s.zarr").verify() == 1
+    with next(Path("s.zarr/parts").glob("*/values/c.0")).open("r+b") as file:
+        file.seek(1_590_000), file.write(b"damage")
+    with pytest.raises(dr.CorruptStoreError, match="values"):
+        dr.Store("s.zarr").verify()
 
 
 def test_the_oldest_format_can_be_looked_after():

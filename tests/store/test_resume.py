@@ -1,5 +1,5 @@
 import importlib
-import shutil
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -202,9 +202,10 @@ def test_a_twin_may_publish_while_a_receipt_is_staged(written, monkeypatch):
     assert_same(slow.compute().compute(), NEW)
 
 
-def test_a_part_that_was_deleted_is_computed_again(written):
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda file: os.truncate(file, 99)])
+def test_a_part_that_was_deleted_or_cut_is_computed_again(written, spoil):
     crash(written, new())
-    shutil.rmtree(next(Path("s.zarr/parts").glob("*/")))
+    spoil(next(Path("s.zarr/parts").glob("*/values/c.0")))
     assert_same(new().to_zarr("s.zarr", resume=True).compute(), NEW)
     assert len(written) == 2
 

@@ -12,7 +12,7 @@ from distrag.arrays.chunk import Chunk
 from distrag.arrays.naming import row_name
 from distrag.arrays.schema import Schema
 from distrag.arrays.steps.operands import require_real
-from distrag.device import Array, namespace, using_device_of
+from distrag.device import Array, namespace
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -25,23 +25,9 @@ class LossyCodec(abc.ABC):
         require_real(schema, type(self).__name__)
         return replace(schema, dtype=FLOAT32)
 
+    @abc.abstractmethod
     def _encode_checked(self, chunk: Chunk) -> tuple[Chunk, int]:
         """Return the codes and how many values were clamped."""
-        with using_device_of(chunk.values):
-            floats = chunk._like(as_float32(chunk.values))
-            clamped = 0
-            if floats.values.size:
-                low, high = (
-                    np.float32(e.item()) for e in (floats.values.min(), floats.values.max())
-                )
-                if not np.isfinite([low, high]).all():
-                    require_finite(floats)
-                clamped = self._count_clamped(floats, low, high)
-            return self._encode(floats), clamped
-
-    @abc.abstractmethod
-    def _count_clamped(self, chunk: Chunk, low: np.float32, high: np.float32) -> int:
-        """Count the values that lie outside the codes' range, given the least and the greatest."""
 
     @abc.abstractmethod
     def _encode(self, chunk: Chunk) -> Chunk: ...

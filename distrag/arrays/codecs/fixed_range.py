@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from distrag.arrays.chunk import Chunk, checked_values
-from distrag.arrays.codecs.base import FLOAT32, LossyCodec, refuse_first
+from distrag.arrays.codecs.base import FLOAT32, LossyCodec, as_float32, refuse_first, require_finite
 from distrag.arrays.methods import Hooks
 from distrag.arrays.ragged import Ragged
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.operands import require_real
-from distrag.device import Array, is_array, namespace, to_host
+from distrag.device import Array, is_array, namespace, to_host, using_device_of
 from distrag.kernels import fixed_range
 
 _TYPES = ("int8", "uint8", "int16", "uint16")
@@ -123,6 +123,19 @@ class FixedRange(LossyCodec):
 
     def _decode(self, codes: Chunk, frame_shape: tuple[int, ...]) -> Chunk:
         return codes._like(self._values_of(codes.values))
+
+    def _encode_checked(self, chunk: Chunk) -> tuple[Chunk, int]:
+        with using_device_of(chunk.values):
+            floats = chunk._like(as_float32(chunk.values))
+            clamped = 0
+            if floats.values.size:
+                low, high = (
+                    np.float32(e.item()) for e in (floats.values.min(), floats.values.max())
+                )
+                if not np.isfinite([low, high]).all():
+                    require_finite(floats)
+                clamped = self._count_clamped(floats, low, high)
+            return self._encode(floats), clamped
 
     def _count_clamped(self, chunk: Chunk, low: np.float32, high: np.float32) -> int:
         if self.range == 0 or not self._is_outside(np.array([low, high])).any():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,7 +101,14 @@ class KaldiCodec(LossyCodec):
             )
         return super()._decoded_schema(schema)
 
+    def _encode_checked(self, chunk: Chunk) -> tuple[Chunk, int]:
+        with using_device_of(chunk.values):
+            return self._encode_counting(chunk, self._count_clamped)
+
     def _encode(self, chunk: Chunk) -> Chunk:
+        return self._encode_counting(chunk, lambda *_: 0)[0]
+
+    def _encode_counting(self, chunk: Chunk, count: Callable[..., int]) -> tuple[Chunk, int]:
         chunk, (*outer, splits) = chunk._like(as_float32(chunk.values)), chunk.ragged_shape.layers
         frames = chunk.values.reshape(len(chunk.values), math.prod(chunk.values.shape[1:]))
         lengths = np.diff(to_host(splits))
@@ -109,6 +117,7 @@ class KaldiCodec(LossyCodec):
         lows, highs = (np.where(lengths > 0, bound, 0) for bound in kaldi.bounds(frames, splits))
         if not np.isfinite([lows, highs]).all():
             require_finite(chunk)
+        clamped = count(chunk, np.float32(lows.min(initial=0)), np.float32(highs.max(initial=0)))
 
         form, fixed = _METHODS[self.method]
         headers = _headers(fixed or (lows, highs), lengths, frames.shape[1])
@@ -119,7 +128,7 @@ class KaldiCodec(LossyCodec):
         is_short = (lengths <= _MOST_FRAMES_FOR_CM2) & (self.method == _AUTOMATIC)
         forms = np.select([lengths == 0, is_short], [Form.EMPTY, Form.CM2], form)
         layout = Layout.of(forms, headers, chunk.device)
-        return chunk._like(kaldi.encode(frames, layout), [*outer, layout.code_splits])
+        return chunk._like(kaldi.encode(frames, layout), [*outer, layout.code_splits]), clamped
 
     def _decode(self, codes: Chunk, frame_shape: tuple[int, ...] | None) -> Chunk:
         *outer, code_splits = codes.ragged_shape.layers

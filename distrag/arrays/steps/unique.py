@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from distrag.arrays.chunk import Chunk
-from distrag.device import Array, namespace, to_host
+from distrag.device import Array, namespace
 from distrag.kernels import segments
 from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_to_ids
 
@@ -40,7 +40,7 @@ def digests(chunk: Chunk) -> Chunk:
     host = chunk.to("cpu")
     hashes, bounds = [hashlib.sha256() for _ in range(len(host))], np.arange(len(host) + 1)
     for layer in (*host.ragged_shape.layers, None):
-        content = to_host(_words(chunk)) if layer is None else np.diff(layer)
+        content = _words(host) if layer is None else np.diff(layer)
         for digest, (start, stop) in zip(hashes, itertools.pairwise(bounds.tolist()), strict=True):
             digest.update(content[start:stop].tobytes())
         bounds = bounds if layer is None else layer[bounds]

@@ -60,7 +60,7 @@ __global__ void combine(const void* a_data, ConstantShape a_shape, const void* b
   constexpr int STEP = WARP * N;
   for (int64 first = first_warp() * span * N; first < size; first += all_warps() * span * N) {
     const int64 base = shape.dims<AXES>(first).at[0];
-    auto window = window_at(HAS_ROWS ? splits : nullptr, rows, base, [](int64 row) { return row; });
+    auto window = window_at(HAS_ROWS ? splits : nullptr, rows, base, RowNumber());
     const int count = min(int64(span) * N, size - first), own = this_lane() * N;
     for (int at = 0; at < count; at += BATCH * STEP) {
       Operand<A, A_LAYOUT, AXES, N> a = {static_cast<const A*>(a_data), a_shape};

@@ -19,7 +19,7 @@ _FUSED: dict[np.ufunc, str] = {
     ufunc: ufunc.__name__.capitalize()
     for ufunc in (np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum)
 }
-_STEPS_PER_SPAN = 16
+_STEPS_PER_SPAN = 8
 
 
 def apply(ufunc: np.ufunc, operands: Sequence[Any], outs: tuple[Array, ...]) -> None:

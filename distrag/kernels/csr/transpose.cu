@@ -107,7 +107,7 @@ __global__ __launch_bounds__(DIGITS, 2) void place_entries(
       move(new_rows, [&](int i) { return rows[base + entry(i)]; });
     } else {
       const int skipped = min(own - this_lane(), size - 1);
-      auto window = window_at(splits, row_count, base + skipped, [](int64 row) { return row; });
+      auto window = window_at(splits, row_count, base + skipped, RowNumber());
       move(new_rows, [&](int i) { return window.locate(Pack<int, 1>{entry(i) - skipped}).at[0]; });
     }
   }

@@ -25,7 +25,7 @@ _MEASURE_LISTS, _PLACE_LISTS = (
 
 _WORDS = {word.itemsize: word for word in map(np.dtype, ("u1", "u2", "u4", "u8", "c16"))}
 _MOST_WORDS_IN_A_PACK = 4
-_STEPS_PER_SPAN = 16
+_STEPS_PER_SPAN = 8
 _MOST_WARPS_ON_LISTS = 2048  # each adds up the tallies of all before it
 
 

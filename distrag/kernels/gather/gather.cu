@@ -81,10 +81,9 @@ template <class Index>
 __global__ void join_splits(const int64* __restrict__ table, const int64* __restrict__ list_offsets,
                             const int64* __restrict__ item_offsets, int64 sources, int64 lists,
                             int span, Index* __restrict__ ends) {
-  fill<1>(
-      ends, lists, 1, span, list_offsets, sources, [](int64 source) { return source; },
-      [&](int64 source, int64 list, uint32) {
-        const auto* splits = reinterpret_cast<const Index*>(table[source]);
-        return item_offsets[source] + splits[list - list_offsets[source] + 1];
-      });
+  fill<1>(ends, lists, 1, span, list_offsets, sources, RowNumber(),
+          [&](int64 source, int64 list, uint32) {
+            const auto* splits = reinterpret_cast<const Index*>(table[source]);
+            return item_offsets[source] + splits[list - list_offsets[source] + 1];
+          });
 }
