@@ -14,6 +14,7 @@ from benchmarks import (
     pipeline,
     ragged,
     sparse,
+    startup,
     store,
 )
 from benchmarks.measure import HEADER, hardware
@@ -38,6 +39,7 @@ SUITES = {
     "read-cpu": ("cpu", store.read_on_the_cpu),
     "ingest": ("cpu", files.ingest),
     "training": ("cpu", files.training),
+    "import": ("cpu", startup.importing),
     "growth": ("cpu", growth.partitions),
     "past-memory": ("cuda", growth.past_memory),
 }
