@@ -14,7 +14,7 @@ from distrag.device import to_host
 _MOST_KEYS_SHOWN = 5
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class KeyReport:
     """How two sets of keys differ. Each field is a sorted array."""
 
@@ -24,11 +24,14 @@ class KeyReport:
     repeated_right: NDArray[Any]
 
     @classmethod
-    def of(cls, left: NDArray[Any], right: NDArray[Any]) -> KeyReport:
+    def _of(cls, left: NDArray[Any], right: NDArray[Any]) -> KeyReport:
         """Compare two arrays of keys."""
         left, right = _comparable(left, right)
         return cls(
-            np.setdiff1d(left, right), np.setdiff1d(right, left), *map(_repeated, (left, right))
+            only_left=np.setdiff1d(left, right),
+            only_right=np.setdiff1d(right, left),
+            repeated_left=_repeated(left),
+            repeated_right=_repeated(right),
         )
 
     @property

@@ -14,13 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Schema, empty_chunk
+from distrag.arrays.methods.sparse.hooks import require_sparse
 from distrag.arrays.shape import checked_splits
 from distrag.arrays.sparse import checked_sparse_dtype
 from distrag.arrays.steps.sparse.making import checked_shape
 from distrag.device import phase
 from distrag.formats.arrow import attr_of
-from distrag.formats.files import File, Location, naming, replacing, required
-from distrag.formats.parts import parts_of, require_sparse
+from distrag.formats.extras import required
+from distrag.formats.files import File, Location, naming_file
+from distrag.formats.output import replacing
+from distrag.formats.parts import parts_of
 from distrag.graph import CSRCollection
 from distrag.graph.calls import Fusion
 from distrag.graph.plan import Opaque, Sizes
@@ -55,7 +58,7 @@ class _Source:
         """Yield the root. An error in the block names the file."""
         for witness in self.witnesses:
             witness.require_unchanged()
-        with naming(self.path), contextlib.ExitStack() as stack:
+        with naming_file(self.path), contextlib.ExitStack() as stack:
             if not self.path.is_dir() and self.path.suffix.lower() != ".zip":
                 yield stack.enter_context(required("h5py").File(self.path, "r"))
                 return

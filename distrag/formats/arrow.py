@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged, public_form
 from distrag.device import is_array, to_host
-from distrag.formats.files import required
+from distrag.formats.extras import required
 from distrag.kernels.gather import lengths_to_splits
 
 

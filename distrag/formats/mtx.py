@@ -19,9 +19,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.methods.sparse.hooks import require_sparse
 from distrag.arrays.steps.sparse.making import MOST_COLUMNS
-from distrag.formats.files import File, Location, is_gzipped, naming, writing
-from distrag.formats.parts import parts_of, require_sparse
+from distrag.formats.files import File, Location, is_gzipped, naming_file
+from distrag.formats.output import writing
+from distrag.formats.parts import parts_of
 from distrag.graph import CSRCollection
 from distrag.graph.entries import Entries, Scattered
 from distrag.kernels.gather import lengths_to_splits
@@ -73,7 +75,7 @@ def read_mtx(
     starts = range(source.start, file.size, _BLOCK_BYTES)[1:] if is_splittable else ()
     spans: Iterator[Any] = itertools.pairwise([source.start, *starts, math.inf])
     streams = [functools.partial(source.entries, *span) for span in spans]
-    with naming(file.path):
+    with naming_file(file.path):
         shape = source.shape[::-1] if transpose else source.shape
         matrix = Scattered("read-mtx", source, shape, np.dtype(_FIELDS[source.field]), streams)
     marks, before, lines = matrix.count()
@@ -217,7 +219,7 @@ class _Source:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Any]:
-    with file.open() as stream, naming(file.path):
+    with file.open() as stream, naming_file(file.path):
         yield stream
 
 

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from distrag.arrays.methods.sparse.hooks import require_sparse
 from distrag.arrays.shape import checked_splits
 from distrag.arrays.steps.sparse.making import checked_shape
-from distrag.formats.files import File, Location, naming, writing
-from distrag.formats.parts import require_sparse
+from distrag.formats.files import File, Location, naming_file
+from distrag.formats.output import writing
 from distrag.graph import CSRCollection
 from distrag.graph.entries import Entries, Scattered
 
@@ -61,7 +62,7 @@ def write_npz(matrix: Any, path: Location) -> None:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[zipfile.ZipFile]:
-    with file.open() as stream, naming(file.path), zipfile.ZipFile(stream) as archive:
+    with file.open() as stream, naming_file(file.path), zipfile.ZipFile(stream) as archive:
         yield archive
 
 

@@ -18,7 +18,9 @@ from dask.base import tokenize
 from distrag.arrays import CSR, Chunk, Dense, Schema, empty_chunk
 from distrag.device import is_array, phase
 from distrag.formats.arrow import attr_names, chunk_of, to_arrow
-from distrag.formats.files import Location, naming, required, writing_at_url
+from distrag.formats.extras import required
+from distrag.formats.files import Location, naming_file
+from distrag.formats.output import writing_at_url
 from distrag.formats.parts import parts_of
 from distrag.graph import Collection, CSRCollection, settings
 from distrag.graph.calls import Call, Fusion
@@ -47,7 +49,7 @@ class _File:
         if _state_of(self.system, self.path) != self.state:
             raise OSError(f"{self.path} has changed since it was opened. Open it again.")
         options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False}  # and not a whole column's
-        with naming(self.path), self.system.open(self.path) as file:
+        with naming_file(self.path), self.system.open(self.path) as file:
             yield required("pyarrow.parquet").ParquetFile(
                 file, page_checksum_verification=True, **options
             )

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from distrag.arrays import CSR
-from distrag.graph import Collection, CSRCollection, views
+from distrag.graph import Collection, views
 
 
 def parts_of(rows: Any) -> Iterator[Any]:
@@ -14,9 +13,3 @@ def parts_of(rows: Any) -> Iterator[Any]:
     is_lazy = isinstance(rows, Collection)
     parts = views.results_in_order(rows._outputs, prefetch=2) if is_lazy else [rows.to("cpu")]
     return (part for part in parts if len(part))
-
-
-def require_sparse(matrix: Any) -> None:
-    """Refuse all but distrag's sparse matrices."""
-    if not isinstance(matrix, CSR | CSRCollection):
-        raise TypeError(f"Expected a CSR or a CSRCollection, got {matrix!r:.200}.")

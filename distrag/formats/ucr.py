@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike
 from distrag.arrays import Chunk, Ragged, Schema, empty_chunk
 from distrag.arrays.schema import TEXT
 from distrag.device import phase
-from distrag.formats.files import Location, writing
+from distrag.formats.files import Location
 from distrag.formats.lines import TextFile
+from distrag.formats.output import writing
 from distrag.formats.parts import parts_of
 from distrag.formats.spreadsheets import is_formula
 from distrag.formats.ucr_dialects import Delimited, Dialect, Ts

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Dense
 from distrag.arrays.indices import at_least
-from distrag.arrays.methods.sparse import SparseMethods
+from distrag.arrays.methods.sparse.hooks import require_sparse
 from distrag.arrays.steps import State
 from distrag.arrays.steps.operands import beside, require_room
 from distrag.arrays.steps.sparse.products import TransposedProduct
@@ -20,7 +20,7 @@ from distrag.device import Array, namespace, to_host
 from distrag.ops.eigen import Solver, basis_width
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class PCA:
     """What `pca` found. The arrays are on the host, and are scikit-learn's of the same names."""
 
@@ -41,7 +41,7 @@ class PCA:
 
     def transform(self, matrix: Any) -> Any:
         """Return the scores of any sparse matrix with the same columns."""
-        _require_sparse(matrix)
+        require_sparse(matrix)
         if matrix.shape[1] == len(self.mean):
             mine, theirs = self._matrix._schema.col_attrs, matrix._schema.col_attrs
             mine.require_agreement(theirs, here="the fitted matrix", there="this one")
@@ -83,7 +83,7 @@ def pca(
     >>> found.components.round(6).tolist(), found.explained_variance.round(6).tolist()
     ([[0.6, 0.8]], [25.0])
     """
-    _require_sparse(matrix)
+    require_sparse(matrix)
     count, most = at_least(1, n_components, "n_components"), at_least(1, max_passes, "max_passes")
     if not tol >= 0:
         raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
@@ -135,13 +135,6 @@ class _Scatter(TransposedProduct):
         scores = _centred_product(chunk, mean, vectors)
         (term,) = super().start(chunk, Dense(scores))
         return (term - beside(chunk, mean)[:, None] * scores.sum(axis=0),)
-
-
-def _require_sparse(matrix: Any) -> None:
-    if not isinstance(matrix, SparseMethods):
-        raise TypeError(
-            f"Expected a CSR or a CSRCollection, got {type(matrix).__name__}. See CSR.from_scipy."
-        )
 
 
 def _moments(matrix: Any) -> tuple[int, NDArray[np.float64], NDArray[np.float64]]:

@@ -16,7 +16,7 @@ from distrag.graph import Collection
 
 def compare_keys(left: Any, right: Any, *, by: str = "key") -> KeyReport:
     """Report the values of an attribute that one side lacks, and those that a side repeats."""
-    return KeyReport.of(*(side.row_attrs[side._require_attr(by)] for side in (left, right)))
+    return KeyReport._of(*(side.row_attrs[side._require_attr(by)] for side in (left, right)))
 
 
 def align(left: Any, right: Any, *, by: str = "key", join: str = "exact") -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from distrag.arrays import CSR, Ragged
 from distrag.arrays.indices import first_true, one_of
 from distrag.device import Array, from_dlpack, is_array, to_device, to_host, using_device_of
-from distrag.formats.files import required
+from distrag.formats.extras import required
 
 torch = required("torch")
 

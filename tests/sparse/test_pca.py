@@ -94,3 +94,9 @@ def test_pca_says_what_is_wrong(form):
     s.data[0] = np.nan
     with pytest.raises(ValueError, match=f"column {s.indices[0]} has NaN"):
         dr.pca(form(s), 2)
+
+
+@pytest.mark.parametrize(("result", "fields"), [(dr.PCA, 7), (dr.KeyReport, 4)])
+def test_a_result_takes_its_fields_by_name(result, fields):
+    with pytest.raises(TypeError, match="positional"):
+        result(*range(fields))

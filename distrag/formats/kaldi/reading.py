@@ -34,7 +34,7 @@ from distrag.formats.kaldi.records import (
     POSTERIOR,
     SPARSE,
     Archive,
-    Record,
+    KaldiObject,
 )
 from distrag.formats.lines import TextFile
 from distrag.graph import settings
@@ -225,7 +225,7 @@ class _Reader:
         order = np.where(is_coded, len(rows) + np.cumsum(is_coded) - 1, np.arange(len(rows)))
         return join([plain, coded])._take_rows(order)._labelled(attrs)
 
-    def _converted(self, record: Record, entry: Entry) -> Any:
+    def _converted(self, record: KaldiObject, entry: Entry) -> Any:
         shape, data, is_double = record
         if is_double and self.schema.dtype != np.float64 and not self.may_round:
             raise ValueError("expected floats, like the first objects, got doubles. Pass dtype=.")

@@ -33,7 +33,7 @@ _LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 _LONGEST_KEY, _BYTES_AHEAD, _LONGEST_READ = 1024, 4096, 1 << 24
 
 
-class Record(NamedTuple):
+class KaldiObject(NamedTuple):
     """An object. Its data is an array; a compressed matrix's bytes; or a CSR's three arrays."""
 
     shape: tuple[int, ...]
@@ -125,7 +125,7 @@ class Archive:
             else (INTEGERS, POSTERIOR)
         )
 
-    def read(self, kind: str, *, with_data: bool = True) -> Record:
+    def read(self, kind: str, *, with_data: bool = True) -> KaldiObject:
         """Read the next object. Without its data, a binary array is passed over."""
         if kind not in (kinds := self.kinds()):
             raise ValueError(f"expected the kind {kind!r}, got {' or '.join(map(repr, kinds))}.")
@@ -143,7 +143,7 @@ class Archive:
             content = self._take(count * SIZED_INT.itemsize)
             if ((cells := np.frombuffer(content, SIZED_INT))["size"] != 4).any():
                 raise ValueError("expected integers of four bytes.")
-            return Record((count,), cells["value"])
+            return KaldiObject((count,), cells["value"])
         token = self._take(4 if self._peek(3)[2:] in (b"2", b"3") else 3)
         if token in (b"CM ", b"CM2 ", b"CM3 "):
             return self._compressed(token, with_data)
@@ -154,20 +154,20 @@ class Archive:
         _require_columns(shape)
         content = self._take(int(np.prod(shape)) * dtype.itemsize, with_data)
         data = np.frombuffer(content, dtype).reshape(shape) if with_data else None
-        return Record(shape, data, dtype.itemsize == 8)
+        return KaldiObject(shape, data, dtype.itemsize == 8)
 
-    def _compressed(self, token: bytes, with_data: bool) -> Record:
+    def _compressed(self, token: bytes, with_data: bool) -> KaldiObject:
         _, _, rows, columns = struct.unpack("<ffii", header := self._take(16))
         if not rows or not columns:
             if self._peek(4) == bytes(4):  # Kaldi writes more than it reads back
                 self._take(4)
-            return Record((0, 0), np.empty((0, 0), np.float32))
+            return KaldiObject((0, 0), np.empty((0, 0), np.float32))
         if min(rows, columns) < 0:
             raise ValueError(f"expected sizes of 0 or more, got {rows} by {columns}.")
         size = columns * {b"CM ": rows + 8, b"CM2 ": 2 * rows, b"CM3 ": rows}[token]
-        return Record((rows, columns), token + header + self._take(size, with_data))
+        return KaldiObject((rows, columns), token + header + self._take(size, with_data))
 
-    def _binary_rows(self, kind: str) -> Record:
+    def _binary_rows(self, kind: str) -> KaldiObject:
         rows: list[SparseRow] = []
         widths: set[int] = set()
         self._expect(b"SM " * (kind == SPARSE))
@@ -184,11 +184,11 @@ class Archive:
             rows.append((entries["id"]["value"], entries["weight"]))
         return _sparse(rows, widths, any(len(row) and row.itemsize == 8 for _, row in rows))
 
-    def _text_array(self, kind: str) -> Record:
+    def _text_array(self, kind: str) -> KaldiObject:
         lines = [self._line()]
         if kind == INTEGERS:
             values = np.array([int(word) for word in lines[0].split()], np.int32)
-            return Record(values.shape, values)
+            return KaldiObject(values.shape, values)
         while b"]" not in lines[-1]:
             lines.append(self._line())
         content, _, rest = b"".join(lines).strip()[1:].partition(b"]")
@@ -201,9 +201,9 @@ class Archive:
             raise ValueError(f"expected a {kind}, got rows of the lengths {sorted(widths)}.")
         shape = (len(rows), max(widths, default=0))
         values = _floats(rows).reshape(shape if kind == MATRIX else shape[1:])
-        return Record(values.shape, values)
+        return KaldiObject(values.shape, values)
 
-    def _text_rows(self, kind: str) -> Record:
+    def _text_rows(self, kind: str) -> KaldiObject:
         line = self._line()
         rows: list[SparseRow] = []
         widths: set[int] = set()
@@ -290,7 +290,7 @@ def _require_columns(shape: tuple[int, ...]) -> None:
         raise ValueError(f"expected a matrix with columns, got {shape[0]} by 0.")
 
 
-def _sparse(rows: list[SparseRow], widths: set[int], is_double: bool) -> Record:
+def _sparse(rows: list[SparseRow], widths: set[int], is_double: bool) -> KaldiObject:
     ids, weights = (
         np.concatenate([np.empty(0, t), *(row[at] for row in rows)]) for at, t in enumerate("if")
     )
@@ -301,4 +301,4 @@ def _sparse(rows: list[SparseRow], widths: set[int], is_double: bool) -> Record:
             f"ids from {ids.min(initial=0)} to {needed - 1}."
         )
     lengths = np.array([len(own) for own, _ in rows], np.int64)
-    return Record((len(rows), max(widths, default=needed)), (weights, ids, lengths), is_double)
+    return KaldiObject((len(rows), max(widths, default=needed)), (weights, ids, lengths), is_double)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import CSR, KaldiCodec, Ragged
 from distrag.arrays.steps import Effect
-from distrag.formats.files import Location, is_gzipped, local_path, writing
+from distrag.formats.files import Location, is_gzipped, local_path
 from distrag.formats.kaldi.locations import SPECIFIER, require_plain
 from distrag.formats.kaldi.records import (
     BINARY,
@@ -28,6 +28,7 @@ from distrag.formats.kaldi.records import (
     SPARSE,
     VECTOR,
 )
+from distrag.formats.output import writing
 from distrag.formats.parts import parts_of
 from distrag.graph import CSRCollection, RaggedCollection, views
 from distrag.graph.selection import AS_CODES

@@ -89,3 +89,11 @@ class SparseHooks(Hooks):
     @property
     def _width(self) -> int:
         return self._schema.columns or 0
+
+
+def require_sparse(matrix: Any) -> None:
+    """Refuse all but distrag's sparse matrices."""
+    if not isinstance(matrix, SparseHooks):
+        raise TypeError(
+            f"Expected a CSR or a CSRCollection, got {type(matrix).__name__}. See CSR.from_scipy."
+        )

@@ -1,0 +1,18 @@
+"""Packages that only an extra installs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+_EXTRAS = {"pyarrow": "arrow", "h5py": "anndata", "pandas": "anndata"}
+
+
+def required(module: str) -> Any:
+    """Import from an optional package."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        extra = _EXTRAS.get(package, package)
+        raise ImportError(f"This needs {package}. Install distrag's extra {extra!r}.") from error
