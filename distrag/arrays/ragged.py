@@ -92,8 +92,10 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
         _require_alike(typed)
         first = next(iter(typed.values()))
         with using_device_of(first):
-            values = namespace(first).concatenate(list(typed.values()))
-            values = values if dtype is None else values.astype(dtype, copy=False)
+            # Straight into dtype: the rows' common type may round, as that of uint64 and int64 does.
+            values = namespace(first).concatenate(
+                list(typed.values()), dtype=dtype, casting="unsafe"
+            )
         return cls(values, lengths_to_splits([len(row) for row in arrays]), row_attrs=row_attrs)
 
     @classmethod

@@ -124,3 +124,9 @@ def test_bad_splits(device, splits, error, message):
 def test_bad_input(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_rows_go_straight_into_the_dtype(device):
+    rows = [np.array([2**60 + 1], "uint64"), np.array([-1], "int64"), np.array([2.5])]
+    r = dr.Ragged.from_rows([to_device(row, device) for row in rows], dtype="int64")
+    assert r.tolist() == [[2**60 + 1], [-1], [2]]
