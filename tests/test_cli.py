@@ -60,6 +60,13 @@ def test_a_matrix_passes_through_every_format(run, device):
     np.testing.assert_array_equal(stored.toarray(), m.toarray())
 
 
+def test_kind_also_says_what_to_write(run):
+    dr.from_csr(dr.CSR.from_dense([[0.0, 1.0]]).with_row_attrs(key=["a"])).to_zarr("m")
+    assert "Kaldi has matrix for" in run("convert m a.ark --kind matrix", status=1).err
+    run("convert m a.ark --kind sparse --text")
+    assert Path("a.ark").read_text().startswith("a rows=1")
+
+
 def test_info_and_verify(run, device):
     Path("a.csv").write_text("x,1\nx,1,2\ny,3,4\n")
     run("convert a.csv x.zarr --codec int8")
@@ -109,6 +116,10 @@ def test_keys_stay_text_in_a_spreadsheet(run):
         ("convert a.csv x.xlsx", 1, "--to"),
         ("convert a.csv x.ts --codec zstd", 1, "--codec does not apply"),
         ("convert a.csv x.zarr --layer counts", 1, "--layer does not apply"),
+        ("convert a.csv x.zarr --kind matrix", 1, "--kind does not apply"),
+        ("convert a.csv x.zarr --kind bogus", 2, "posterior"),
+        ("convert a.csv x.zarr --frame-shift 5", 1, "without --segments"),
+        ("convert a.csv x.zarr --cod zstd", 2, "--cod zstd"),
         ("convert a.csv x.zarr --codec lz4", 2, "lz4"),
         ("convert b.csv x.ts", 1, "b.csv, line 2"),
         ("knn a.csv a.csv -o b.csv", 1, "b.csv exists already"),

@@ -25,17 +25,21 @@ def convert(options: argparse.Namespace) -> None:
     for key in {key for keys in _OWN_OPTIONS.values() for key in keys}:
         if getattr(options, key) and key not in _OWN_OPTIONS.get(kind, ()):
             raise ValueError(f"--{key} does not apply to {target}.")
+    if options.frame_shift is not None and not options.segments:
+        raise ValueError("--frame-shift does not apply without --segments.")
     if kind != "store":
         _check_files(kind, options)
     with sources.with_progress(options):
-        rows = _labelled(sources.opened(options.sources, options), options)
+        also = ("kind",) if kind == "kaldi" else ()
+        rows = _labelled(sources.opened(options.sources, options, also), options)
         if kind == "store":
             rows = rows.to_zarr(
                 target, mode=options.mode, codec=_codec(options.codec, rows), resume=options.resume
             )
         elif kind == "kaldi":
             method = getattr(_codec(options.codec, rows), "method", None)
-            own = options.kind if options.kind == "sparse" else None
+            # Under --dtype, integers have become floats.
+            own = None if options.dtype and options.kind == "integers" else options.kind
             dr.write_kaldi(
                 rows, target, options.scp, compression=method, text=options.text, kind=own
             )
@@ -54,7 +58,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     sources.add_options(parser)
     add = parser.add_argument_group("Kaldi's tables").add_argument
     add("--segments", metavar="FILE", help="cut recordings into utterances")
-    add("--frame-shift", type=float, default=0.01, metavar="SECONDS", help="(default: 0.01)")
+    add("--frame-shift", type=float, metavar="SECONDS", help="for --segments (default: 0.01)")
     add("--table", action="append", default=[], metavar="NAME=FILE", help="such as speaker=utt2spk")
     add = parser.add_argument_group("writing").add_argument
     add("--to", choices=sources.FORMATS, help="the default goes by the name; .zarr is a store")
@@ -110,7 +114,8 @@ def _check_files(kind: str, options: argparse.Namespace) -> None:
 def _labelled(collections: list[Any], options: argparse.Namespace) -> Any:
     rows = dr.concatenate(collections) if len(collections) > 1 else collections[0]
     if options.segments:
-        rows = dr.cut_segments(rows, options.segments, frame_shift=options.frame_shift)
+        shift = {} if options.frame_shift is None else {"frame_shift": options.frame_shift}
+        rows = dr.cut_segments(rows, options.segments, **shift)
     for table in options.table:
         name, _, path = table.partition("=")
         if not (name and path):

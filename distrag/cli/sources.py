@@ -9,6 +9,7 @@ from typing import Any
 
 import distrag as dr
 from distrag.formats.kaldi.locations import SPECIFIER
+from distrag.formats.kaldi.records import KINDS
 from distrag.store import folder_at
 from distrag.store.versions import is_store
 
@@ -41,7 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--from", dest="format", choices=FORMATS, help="the default goes by the name")
     add("--version", type=int, help="of a store; the default is the latest")
     add("--column", help="the Parquet column that holds the values (default: values)")
-    add("--kind", help="of Kaldi's objects: matrix, vector, integers, posterior or sparse")
+    add("--kind", choices=KINDS, help="of the Kaldi objects that are read or written")
     add("--layer", help="of AnnData, in the place of X")
     add("--raw", action="store_true", default=None, help="read AnnData's raw.X")
     add(
@@ -88,8 +89,8 @@ def format_of(name: str, options: argparse.Namespace) -> str:
     raise ValueError(f"Cannot tell the format of {name} by its name. Give it with --from.")
 
 
-def opened(names: list[str], options: argparse.Namespace) -> list[Any]:
-    """Return a collection for each name. Each option must suit one of them."""
+def opened(names: list[str], options: argparse.Namespace, also: tuple[str, ...] = ()) -> list[Any]:
+    """Return a collection for each name. Each option must suit one of them, or be in `also`."""
     readers = [_READERS[format_of(name, options)] for name in names]
     given = {
         key: value
@@ -97,7 +98,7 @@ def opened(names: list[str], options: argparse.Namespace) -> list[Any]:
         for key in keys
         if (value := getattr(options, key)) is not None
     }
-    known = {"dtype", "transpose", "kind"}.union(*(keys for _, keys in readers))
+    known = {"dtype", "transpose", *also}.union(*(keys for _, keys in readers))
     for key in given.keys() - known:
         raise ValueError(f"--{key.replace('_', '-')} does not apply to {' or '.join(names)}.")
     given.setdefault("column", "values")

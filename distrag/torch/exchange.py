@@ -32,6 +32,11 @@ def to_torch(rows: Any, *, layout: str = "padded", **padding: Any) -> Any:
     """
     if one_of(("padded", "packed", "jagged"), layout, "layout") != "padded" and padding:
         raise TypeError(f"Expected no options for the layout {layout!r}, got {list(padding)}.")
+    if (is_array(rows) or isinstance(rows, CSR)) and (padding or layout != "padded"):
+        raise TypeError(
+            f"Expected no options for an array or a CSR, got {list(padding) or ['layout']}. They "
+            "are for a Ragged."
+        )
     if is_array(rows):
         return _tensor(rows)
     if isinstance(rows, CSR):

@@ -353,3 +353,9 @@ def test_specifiers_for_writing_are_not_taken_for_names(name):
 def test_a_write_warns_of_what_it_clamps():
     with pytest.warns(dr.ClampingWarning, match="in an archive"):
         dr.write_kaldi(utterances(), "x.ark", compression=7)
+
+
+def test_only_sparse_records_take_columns():
+    dr.write_kaldi(utterances(), "a.ark")
+    with pytest.raises(ValueError, match="got 99 for the kind 'matrix'"):
+        dr.read_kaldi("a.ark", columns=99)

@@ -148,3 +148,10 @@ def test_an_epoch_reads_each_partition_about_once(read):
     )
     kept = numbers(dr.torch.Batches(x, frames=30, drop_longer=True))
     assert sorted(row for own in kept for row in own) == np.flatnonzero(r.lengths() <= 30).tolist()
+
+
+@pytest.mark.parametrize("options", [{"bogus": 1}, {"layout": "packed"}])
+def test_only_ragged_rows_take_options(options):
+    for rows in (np.eye(2), dr.CSR.from_dense(np.eye(2))):
+        with pytest.raises(TypeError, match=f"no options.*{next(iter(options))}"):
+            dr.torch.to_torch(rows, **options)

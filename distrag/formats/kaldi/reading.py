@@ -74,7 +74,7 @@ def read_kaldi(
     dtype
         For floats. The default is float32, or float64 if the scan meets a double.
     columns
-        The width of posteriors. The default is their highest id and one.
+        The width of posteriors, whose default is their highest id and one, or of sparse matrices.
     npartitions, partition_size
         How to cut the records. The size counts decoded values.
     """
@@ -141,6 +141,11 @@ class _Scan:
         frame, width = (self._width,) * (self.kind == MATRIX), None
         if self.kind in (POSTERIOR, SPARSE):
             width = self._width if columns is None else at_least(self._width, columns, "columns")
+        elif columns is not None:
+            raise ValueError(
+                f"Expected columns only for posteriors and sparse matrices, got {columns!r} for "
+                f"the kind {self.kind!r}."
+            )
         schema = Schema(
             np.dtype(own if dtype is None else dtype), 1, frame, (("key", TEXT),), width
         )
