@@ -56,8 +56,7 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         col_attrs: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         matrix = making.checked_matrix(data, indices, indptr, shape)
-        attrs = ColAttrs(checked_attrs(col_attrs, matrix.columns, "column"))
-        self._become(assemble_sparse(matrix, checked_attrs(row_attrs, matrix.rows), attrs))
+        self._become(_with_attrs(matrix, row_attrs, col_attrs))
 
     @classmethod
     def from_scipy(
@@ -83,9 +82,16 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         return CSR(data, indices, indptr, shape=shape, **attrs, col_attrs=col_attrs)
 
     @classmethod
-    def from_dense(cls, array: ArrayLike) -> CSR:
+    def from_dense(
+        cls,
+        array: ArrayLike,
+        *,
+        row_attrs: Mapping[str, ArrayLike] | None = None,
+        col_attrs: Mapping[str, ArrayLike] | None = None,
+    ) -> CSR:
         """Keep the values of a 2-D array that are not zero."""
-        return Step(Effect.ROWWISE, making.from_dense)(Dense(array))  # type: ignore[return-value]
+        matrix: Any = Step(Effect.ROWWISE, making.from_dense)(Dense(array))
+        return _with_attrs(matrix._matrix, row_attrs, col_attrs)
 
     @classmethod
     def from_indices(
@@ -95,10 +101,13 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         *,
         weights: ArrayLike | None = None,
         transpose: bool = False,
+        row_attrs: Mapping[str, ArrayLike] | None = None,
+        col_attrs: Mapping[str, ArrayLike] | None = None,
     ) -> CSR:
         """Make row i of ``weights[i]``, or a float32 1, in the column ``indices[i]``.
 
-        A negative index gives an empty row.
+        A negative index gives an empty row. With `transpose`, the result is the transpose of that
+        matrix, of the shape ``(columns, len(indices))``. The attributes are those of the result.
 
         Examples
         --------
@@ -108,7 +117,7 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         step = Step(Effect.ROWWISE, making.one_hot, {"columns": at_least(0, columns, "columns")})
         given = [integers(indices, "indices"), *([] if weights is None else [weights])]
         matrix: Any = step(*map(Dense, given))
-        return matrix.T.tocsr() if transpose else matrix  # type: ignore[no-any-return]
+        return _with_attrs((matrix.T if transpose else matrix)._matrix, row_attrs, col_attrs)
 
     @classmethod
     def random(
@@ -179,6 +188,15 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
 
     def _as_rows(self, dense: Any) -> Any:
         return dense if isinstance(dense, Hooks) else Dense(dense)
+
+
+def _with_attrs(
+    matrix: Any,
+    row_attrs: Mapping[str, ArrayLike] | None,
+    col_attrs: Mapping[str, ArrayLike] | None,
+) -> CSR:
+    attrs = ColAttrs(checked_attrs(col_attrs, matrix.columns, "column"))
+    return assemble_sparse(matrix, checked_attrs(row_attrs, matrix.rows), attrs)  # type: ignore[no-any-return]
 
 
 _FIELDS = ("_values", "_indices", "_shape", "_columns", "_row_attrs", "_col_attrs")

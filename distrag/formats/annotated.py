@@ -19,7 +19,7 @@ from distrag.arrays.shape import checked_splits
 from distrag.arrays.sparse import checked_sparse_dtype
 from distrag.arrays.steps.sparse.making import checked_shape
 from distrag.device import phase
-from distrag.formats.arrow import attr_of
+from distrag.formats.arrow import attr_of, names_to_keep
 from distrag.formats.extras import required
 from distrag.formats.files import File, Location, naming_file
 from distrag.formats.output import replacing
@@ -98,6 +98,8 @@ def read_anndata(
     """
     if raw and layer is not None:
         raise ValueError(f"Expected no layer with raw=True, got {layer!r}.")
+    row_attrs = names_to_keep(row_attrs, "row_attrs")
+    col_attrs = names_to_keep(col_attrs, "col_attrs")
     source = _Source.of(
         path, key := "raw/X" if raw else "X" if layer is None else f"layers/{layer}"
     )
@@ -187,7 +189,7 @@ def _attrs_in(
     frame, pa = required("anndata.io").read_elem(root[key]), required("pyarrow")
     if len(frame) != count:
         raise ValueError(f"expected {count} rows in {key!r}, like the matrix, got {len(frame)}.")
-    names = list(frame) if wanted is None else [wanted] if isinstance(wanted, str) else wanted
+    names = list(frame) if wanted is None else wanted
     columns = {f"{key[-3:]}_names": frame.index}
     for name in names:
         if name not in frame:

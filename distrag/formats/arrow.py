@@ -7,7 +7,7 @@ have none, so a null among them is an error.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from distrag.kernels.gather import lengths_to_splits
 def from_arrow(
     data: Any, column: str | None = None, *, row_attrs: Iterable[str] | None = None
 ) -> Any:
-    """Convert an Arrow array, or a table's `column`, to a `Ragged`.
+    """Convert an Arrow array, or a table's `column`, by default ``"values"``, to a `Ragged`.
 
     Lists are ragged axes, and innermost lists of a fixed size are dense ones; with only those, the
     result is a NumPy array. The values are shared if they are one run of numbers with no nulls.
@@ -37,8 +37,9 @@ def from_arrow(
     >>> rows.tolist(), rows.row_attrs["key"].tolist()
     ([[1, 2], []], ['a', 'b'])
     """
-    pa = required("pyarrow")
+    pa, row_attrs = required("pyarrow"), names_to_keep(row_attrs, "row_attrs")
     if isinstance(data, pa.Table | pa.RecordBatch):
+        column = "values" if column is None else column
         return public_form(chunk_of(data, column, attr_names(data.schema, column, row_attrs)))
     if not isinstance(data, pa.Array | pa.ChunkedArray) or column or row_attrs:
         raise TypeError(
@@ -89,9 +90,19 @@ def to_awkward(rows: Any, column: str | None = None) -> Any:
     return records if column else records["values"]
 
 
-def attr_names(schema: Any, column: str | None, wanted: Iterable[str] | None) -> list[str]:
+def names_to_keep(given: Iterable[str] | None, option: str) -> list[str] | None:
+    """Return the columns that an option lists. Constructors take values under the same name."""
+    if isinstance(given, Mapping):
+        raise TypeError(
+            f"Expected {option} to list the columns to keep, got a mapping. To add attributes, "
+            f"call with_{option} on the result."
+        )
+    return None if given is None else [given] if isinstance(given, str) else list(given)
+
+
+def attr_names(schema: Any, column: str, wanted: Iterable[str] | None) -> list[str]:
     """Check a table's column of values, and return those that become attributes."""
-    names = [wanted] if isinstance(wanted, str) else list(wanted or [])
+    names = list(wanted or [])
     for name in (column, *names):
         if schema.names.count(name) != 1:
             raise KeyError(f"Expected the name of one of the columns {schema.names}, got {name!r}.")
@@ -105,7 +116,7 @@ def attr_names(schema: Any, column: str | None, wanted: Iterable[str] | None) ->
     return names
 
 
-def chunk_of(table: Any, column: str | None, attrs: Iterable[str]) -> Chunk:
+def chunk_of(table: Any, column: str, attrs: Iterable[str]) -> Chunk:
     """Convert a table whose names have passed `attr_names`."""
     pa, compute = required("pyarrow"), required("pyarrow.compute")
     array, layers = table[column], []

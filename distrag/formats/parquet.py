@@ -17,7 +17,7 @@ from dask.base import tokenize
 
 from distrag.arrays import CSR, Chunk, Dense, Schema, empty_chunk
 from distrag.device import is_array, phase
-from distrag.formats.arrow import attr_names, chunk_of, to_arrow
+from distrag.formats.arrow import attr_names, chunk_of, names_to_keep, to_arrow
 from distrag.formats.extras import required
 from distrag.formats.files import Location, naming_file
 from distrag.formats.output import writing_at_url
@@ -67,6 +67,7 @@ def read_parquet(
     column: str,
     *,
     row_attrs: Iterable[str] | None = None,
+    npartitions: int | None = None,
     partition_size: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
@@ -81,12 +82,17 @@ def read_parquet(
         The one that holds the values.
     row_attrs
         The columns to keep beside them. The default is all of numbers, booleans, text or times.
+    npartitions
+        How many partitions of about equal size to cut the rows into, whatever the row groups.
     partition_size
         Row groups are joined up to this size. One of more than twice that is cut by a single task,
         by way of ``distrag.scratch``.
     storage_options
         Passed to fsspec.
     """
+    if npartitions is not None and partition_size is not None:
+        raise ValueError("Expected only one of npartitions and partition_size, got both.")
+    row_attrs = names_to_keep(row_attrs, "row_attrs")
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     files = [file for given in paths for file in _files_at(given, storage_options or {})]
     if not files:
@@ -121,9 +127,10 @@ def read_parquet(
         repr(sizes),
     )
     known = Sizes(*np.array(sizes, np.int64).T).of_the_same_rows(schema)
-    return collection_of(
+    whole = collection_of(
         Opaque("read-parquet", identity, schema, known, recipes, Fusion.UNLESS_SHARED)
     )
+    return whole if npartitions is None else whole.repartition(npartitions=npartitions)
 
 
 def write_parquet(

@@ -88,10 +88,17 @@ def from_scipy(
     *,
     row_attrs: Mapping[str, ArrayLike] | None = None,
     col_attrs: Mapping[str, ArrayLike] | None = None,
-    **cutting: Any,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
 ) -> Any:
-    """Make a `CSRCollection` of a matrix of SciPy or CuPy. `from_csr` has the other options."""
-    return from_csr(CSR.from_scipy(matrix, row_attrs=row_attrs, col_attrs=col_attrs), **cutting)
+    """Make a `CSRCollection` of a matrix of SciPy or CuPy, cut as `from_ragged` cuts rows."""
+    return from_csr(
+        CSR.from_scipy(matrix, row_attrs=row_attrs, col_attrs=col_attrs),
+        npartitions=npartitions,
+        partition_size=partition_size,
+        divisions=divisions,
+    )
 
 
 def from_dask_blocks(array: da.Array, like: Plan) -> Any:

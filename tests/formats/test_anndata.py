@@ -139,3 +139,9 @@ def test_a_transpose_swaps_the_indices():
     dr.write_anndata(dr.read_anndata(saved(cells(), "x.h5ad")).T, "turned.h5ad")
     turned = ad.read_h5ad("turned.h5ad")
     assert (turned.obs_names[0], turned.var_names[0]) == ("a", "cell0")
+
+
+@pytest.mark.parametrize(("option", "name"), [("row_attrs", "kind"), ("col_attrs", "varies")])
+def test_columns_to_keep_are_no_mapping(option, name):
+    with pytest.raises(TypeError, match=f"with_{option}"):
+        dr.read_anndata(saved(cells(), "x.h5ad"), **{option: {name: [1]}})

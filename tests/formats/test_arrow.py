@@ -183,3 +183,30 @@ def test_a_folder_is_read_as_pyarrow_reads_it():
         "c/d": [2, 3],
         "": [],
     }
+
+
+def test_the_default_column_is_the_same_both_ways():
+    rows = keyed(0, 5)
+    assert_same(dr.from_arrow(dr.to_arrow(rows)), rows)
+    assert_same(dr.from_awkward(dr.to_awkward(rows, "values")), rows)
+
+
+def test_columns_to_keep_are_no_mapping():
+    dr.write_parquet(rows := keyed(0, 2), "a.parquet")
+    for read, source in [
+        (dr.from_arrow, dr.to_arrow(rows)),
+        (dr.from_awkward, dr.to_awkward(rows, "values")),
+        (dr.read_parquet, "a.parquet"),
+    ]:
+        with pytest.raises(TypeError, match="with_row_attrs"):
+            read(source, "values", row_attrs={"key": ["a", "b"]})
+
+
+@pytest.mark.parametrize("npartitions", [1, 5])
+def test_parquet_in_a_number_of_partitions(npartitions):
+    dr.write_parquet(dr.from_ragged(rows := keyed(0, 20), npartitions=2), "a.parquet")
+    x = dr.read_parquet(["a.parquet"] * 2, "values", npartitions=npartitions)
+    assert x.npartitions == npartitions
+    assert_same(x.compute(), dr.concatenate([rows, rows]))
+    with pytest.raises(ValueError, match="only one of"):
+        dr.read_parquet("a.parquet", "values", npartitions=npartitions, partition_size=99)

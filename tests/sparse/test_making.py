@@ -228,3 +228,13 @@ def test_bad_options_are_refused(form):
         type(holder).random((2, 2), 1.5)
     with pytest.raises(TypeError, match="from_dense"):
         dr.from_scipy(np.eye(2))
+
+
+def test_dense_arrays_and_indices_take_attributes():
+    attrs = {"row_attrs": {"key": ["a", "b"]}, "col_attrs": {"gene": [7, 8, 9]}}
+    for m in (
+        dr.CSR.from_dense([[0, 1, 0], [0, 0, 1]], **attrs),
+        dr.CSR.from_indices([1, 2], 3, **attrs),
+        dr.CSR.from_indices([-1, 0, 1], 2, transpose=True, **attrs),
+    ):
+        assert m.select(["b"]).select([9, 8], by="gene", axis=1).toarray().tolist() == [[1, 0]]
