@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -25,6 +25,14 @@ def at_least(least: int, value: Any, name: str) -> int:
     if value < least:
         raise ValueError(f"Expected {name} to be at least {least}, got {value}.")
     return int(value)
+
+
+def real_number(value: Any, name: str) -> float:
+    """Return an option that must be one real number, which a boolean is not."""
+    kind = getattr(getattr(value, "dtype", None), "kind", "b" if isinstance(value, bool) else "f")
+    if not isinstance(value, SupportsFloat) or kind not in "iuf" or getattr(value, "ndim", 0):
+        raise TypeError(f"Expected {name} to be a real number, got {value!r:.200}.")
+    return float(value)
 
 
 def one_of(choices: tuple[str, ...], value: str, name: str) -> str:

@@ -16,7 +16,7 @@ from distrag.arrays.chunk import (
     checked_values,
 )
 from distrag.arrays.eager import Eager
-from distrag.arrays.indices import one_of
+from distrag.arrays.indices import checked_axis, one_of
 from distrag.arrays.methods import RaggedMethods
 from distrag.arrays.shape import RaggedShape
 from distrag.arrays.steps import Effect, Step, padding
@@ -173,7 +173,7 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
 
     def tot_size(self, axis: int) -> int:
         """Return the number of items on `axis`, over all rows."""
-        return self._shape.tot_size(axis)
+        return self._shape.tot_size(checked_axis(axis, self.ndim))
 
     def max_size(self, axis: int = 1) -> int:
         """Return the length of the longest list along `axis`, or 0 if there is none."""
@@ -181,11 +181,11 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
 
     def row_splits(self, axis: int = 1) -> Array:
         """Return where each list along `axis` starts, and where the last one ends."""
-        return self._shape.row_splits(axis)
+        return self._shape.row_splits(self._ragged_axis(axis))
 
     def row_ids(self, axis: int = 1) -> Array:
         """Return, for each item on `axis`, the list that it is in."""
-        return self._shape.row_ids(axis)
+        return self._shape.row_ids(self._ragged_axis(axis))
 
     def equals(self, other: object) -> bool:
         """Tell whether `other` has the same lists and values. Here NaN equals NaN."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +12,7 @@ from dask.base import is_dask_collection
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import Ragged
-from distrag.arrays.indices import is_integer
+from distrag.arrays.indices import is_integer, real_number
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.arrays.schema import named_dtype
 from distrag.device import is_array
@@ -127,7 +126,7 @@ def check_same_rows(x: Ragged | RaggedCollection, y: Ragged | RaggedCollection) 
 
 def check_radius(radius: Any) -> float:
     """Return a distance of 0 or more."""
-    if not (isinstance(radius, Real) and float(radius) >= 0):
+    if not real_number(radius, "radius") >= 0:
         raise ValueError(f"Expected a radius of 0 or more, got {radius!r}.")
     return float(radius)
 

@@ -15,7 +15,7 @@ import fsspec
 import numpy as np
 from dask.base import tokenize
 
-from distrag.arrays import CSR, Chunk, Dense, Schema, empty_chunk
+from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, empty_chunk
 from distrag.device import is_array, phase
 from distrag.formats.arrow import attr_names, chunk_of, names_to_keep, to_arrow
 from distrag.formats.extras import required
@@ -149,6 +149,11 @@ def write_parquet(
     if isinstance(rows, CSR | CSRCollection):
         raise TypeError("Expected ragged or dense rows for Parquet, got a sparse matrix.")
     rows = Dense(rows) if is_array(rows) else rows
+    if not isinstance(rows, Ragged | Dense | Collection):
+        raise TypeError(
+            f"Expected a Ragged, an array or a collection, got {type(rows).__name__}. For lists, "
+            "see Ragged.from_nested."
+        )
     schema = to_arrow(
         empty_chunk(rows._schema) if isinstance(rows, Collection) else rows, column
     ).schema

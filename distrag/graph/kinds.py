@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import Chunk, Dense, Packed, packed
 from distrag.arrays.array_of_ragged import meta_row_splits
-from distrag.arrays.indices import axis_between, one_of
+from distrag.arrays.indices import axis_between, checked_axis, one_of
 from distrag.arrays.methods import DenseMethods, RaggedMethods
 from distrag.arrays.shape import ONLY_RAGGED_AXES
 from distrag.arrays.steps import Effect, Step, padding
@@ -40,12 +40,13 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
         With no axis, return the whole table: axes by partitions + 1. Unknown sizes are measured.
         """
         if axis is not None:
+            axis = checked_axis(axis, self.ndim)
             axis_between(axis, 0, self._schema.ragged_axes, ONLY_RAGGED_AXES)
         return meta_row_splits(self._plan.size_table.tolist())[... if axis is None else axis]
 
     def tot_size(self, axis: int) -> int:
         """Return the number of items on `axis`, over all rows. Unknown sizes are measured."""
-        return int(self.meta_row_splits(axis)[-1])
+        return int(self.meta_row_splits(checked_axis(axis, self.ndim))[-1])
 
     def max_size(self, axis: int = 1) -> Any:
         """Return the length of the longest list along `axis`, as a Dask array."""

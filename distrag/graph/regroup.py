@@ -15,6 +15,7 @@ from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, empty_chunk, join
+from distrag.arrays.indices import at_least
 from distrag.graph import settings
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan, Sizes
@@ -212,8 +213,7 @@ def choose_divisions(
     if npartitions is None:
         count = -(-total_bytes // settings.partition_bytes(partition_size))
         npartitions = max(min(count, total_rows), 1)
-    elif operator.index(npartitions) < 1:
-        raise ValueError(f"Expected npartitions to be at least 1, got {npartitions}.")
+    npartitions = at_least(1, npartitions, "npartitions")
     if npartitions > MOST_PARTITIONS:
         raise ValueError(
             f"Expected at most {MOST_PARTITIONS:,} partitions, but {total_rows:,} rows of "

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Dense
-from distrag.arrays.indices import at_least
+from distrag.arrays.indices import at_least, real_number
 from distrag.arrays.methods.sparse.hooks import require_sparse
 from distrag.arrays.steps import State
 from distrag.arrays.steps.operands import beside, require_room
@@ -85,7 +85,7 @@ def pca(
     """
     require_sparse(matrix)
     count, most = at_least(1, n_components, "n_components"), at_least(1, max_passes, "max_passes")
-    if not tol >= 0:
+    if not (tol := real_number(tol, "tol")) >= 0:
         raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
     matrix = matrix.tocsr()
     columns, wide = matrix.shape[1], np.dtype(np.float64)

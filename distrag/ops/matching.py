@@ -10,13 +10,14 @@ from distrag.arrays import CSR, Chunk, Dense, KeyReport
 from distrag.arrays import join as join_chunks
 from distrag.arrays.indices import checked_scalar, one_of
 from distrag.arrays.methods import Hooks
+from distrag.arrays.methods.indexing import keys_of
 from distrag.arrays.steps import Effect, picking
 from distrag.graph import Collection
 
 
 def compare_keys(left: Any, right: Any, *, by: str = "key") -> KeyReport:
     """Report the values of an attribute that one side lacks, and those that a side repeats."""
-    return KeyReport._of(*(side.row_attrs[side._require_attr(by)] for side in (left, right)))
+    return KeyReport._of(keys_of(left, by), keys_of(right, by))
 
 
 def align(left: Any, right: Any, *, by: str = "key", join: str = "exact") -> tuple[Any, Any]:

@@ -130,3 +130,11 @@ def test_rows_go_straight_into_the_dtype(device):
     rows = [np.array([2**60 + 1], "uint64"), np.array([-1], "int64"), np.array([2.5])]
     r = dr.Ragged.from_rows([to_device(row, device) for row in rows], dtype="int64")
     assert r.tolist() == [[2**60 + 1], [-1], [2]]
+
+
+def test_axes_count_from_the_end_and_are_no_booleans():
+    x = dr.from_ragged(r := dr.Ragged.from_nested([[[1, 2], []], [[3, 4, 5]]]), npartitions=2)
+    for method in (r.row_splits, r.row_ids, r.tot_size, x.tot_size, x.meta_row_splits):
+        assert np.array_equal(method(-1), method(2))
+        with pytest.raises(TypeError, match="axis to be an integer"):
+            method(True)

@@ -210,3 +210,8 @@ def test_parquet_in_a_number_of_partitions(npartitions):
     assert_same(x.compute(), dr.concatenate([rows, rows]))
     with pytest.raises(ValueError, match="only one of"):
         dr.read_parquet("a.parquet", "values", npartitions=npartitions, partition_size=99)
+
+
+def test_a_list_is_not_written():
+    with pytest.raises(TypeError, match=r"got list.*from_nested"):
+        dr.write_parquet([1, 2], "a.parquet")

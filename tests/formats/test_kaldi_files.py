@@ -359,3 +359,10 @@ def test_only_sparse_records_take_columns():
     dr.write_kaldi(utterances(), "a.ark")
     with pytest.raises(ValueError, match="got 99 for the kind 'matrix'"):
         dr.read_kaldi("a.ark", columns=99)
+
+
+def test_tables_name_a_wrong_argument():
+    with pytest.raises(TypeError, match="attribute 'key', got list"):
+        dr.with_tables([1], speaker="utt2spk")
+    with pytest.raises(TypeError, match="frame_shift to be a real number"):
+        dr.cut_segments(utterances(), "segments", frame_shift="a")

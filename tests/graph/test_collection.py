@@ -193,3 +193,9 @@ def test_a_result_that_cannot_fit_is_refused(monkeypatch):
 def test_bad_partitioning(options, message):
     with pytest.raises(ValueError, match=message):
         dr.from_ragged(R, **options)
+
+
+@pytest.mark.parametrize("npartitions", [2.0, True])
+def test_npartitions_is_an_integer(npartitions):
+    with pytest.raises(TypeError, match="npartitions to be an integer"):
+        dr.from_ragged(R, npartitions=npartitions)

@@ -100,3 +100,10 @@ def test_pca_says_what_is_wrong(form):
 def test_a_result_takes_its_fields_by_name(result, fields):
     with pytest.raises(TypeError, match="positional"):
         result(*range(fields))
+
+
+def test_tol_is_a_real_number():
+    m = dr.CSR.from_dense([[0, 0], [3, 4]])
+    assert dr.pca(m, 1, tol=np.array(1e-3)).mean.tolist() == [1.5, 2]
+    with pytest.raises(TypeError, match="tol to be a real number"):
+        dr.pca(m, 1, tol="a")

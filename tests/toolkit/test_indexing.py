@@ -173,3 +173,9 @@ def test_sample_head_and_attributes(form):
 def test_bad_input(form, call, error, message):
     with pytest.raises(error, match=message):
         computed(call(form(ragged(1, 1, (2,)))))
+
+
+@pytest.mark.parametrize("match", [dr.compare_keys, dr.align])
+def test_only_rows_have_keys_to_match(match):
+    with pytest.raises(TypeError, match="attribute 'key', got list"):
+        match([1], [2])

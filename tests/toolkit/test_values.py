@@ -168,6 +168,11 @@ def test_standardize_promotes(device, dtype, result):
     [
         (lambda x: x.sort(axis=1), ValueError, "from 2 to 3, got 1"),
         (lambda x: x.topk(-1), ValueError, "k to be at least 0"),
+        (lambda x: x.prune("a"), TypeError, "beam to be a real number"),
+        (lambda x: x.sample(frac="a"), TypeError, "frac to be a real number"),
+        (lambda x: x.sample(frac=np.nan), ValueError, "frac to be finite"),
+        (lambda x: x.var(ddof="a"), TypeError, "ddof to be a real number"),
+        (lambda x: x.groupby("key").std(ddof=[1]), TypeError, "ddof to be a real number"),
         (lambda x: x.prune(np.nan), ValueError, "beam of 0 or more"),
         (lambda x: x.unique(axis=3), ValueError, "dense axis keeps its size"),
         (lambda x: (x * 1j).sort(), TypeError, "real values for sorting"),

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.chunk import Chunk, Dense
-from distrag.arrays.indices import at_least, checked_scalar, integers, is_integer, row_position
+from distrag.arrays.indices import (
+    at_least,
+    checked_scalar,
+    integers,
+    is_integer,
+    real_number,
+    row_position,
+)
 from distrag.arrays.keys import find_keys
 from distrag.arrays.methods.hooks import Hooks
 from distrag.arrays.schema import describe_shape
@@ -78,8 +86,7 @@ class Indexing(Hooks):
 
     def select(self, keys: ArrayLike, *, by: str = "key") -> Any:
         """Return the row of each key, in the order given. Each must occur once in the attribute."""
-        attr = self.row_attrs[self._require_attr(by)]
-        return self.take(find_keys(attr, keys, f"row_attrs[{by!r}]"))
+        return self.take(find_keys(keys_of(self, by), keys, f"row_attrs[{by!r}]"))
 
     def sample(
         self,
@@ -95,6 +102,8 @@ class Indexing(Hooks):
         """
         if (n is None) == (frac is None):
             raise ValueError("Expected exactly one of n and frac.")
+        if frac is not None and not 0 <= (frac := real_number(frac, "frac")) < math.inf:
+            raise ValueError(f"Expected frac to be finite and 0 or more, got {frac}.")
         rows = self._count_rows()
         count = at_least(0, n if frac is None else round(frac * rows), "the size of the sample")
         if count > rows and not (replace and rows):
@@ -154,6 +163,16 @@ class Indexing(Hooks):
         if not all(map(is_all, lists)):
             result = result._apply(Effect.LISTS, picking.index_lists, index=lists)
         return result[0] if is_integer(rows) else result
+
+
+def keys_of(rows: object, name: str) -> NDArray[Any]:
+    """Return the attribute by which a user's rows are matched."""
+    if not isinstance(rows, Hooks):
+        raise TypeError(
+            f"Expected a Ragged, a CSR or a collection with the attribute {name!r}, got "
+            f"{type(rows).__name__}."
+        )
+    return rows.row_attrs[rows._require_attr(name)]
 
 
 def is_all(entry: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import DTypeLike
 
+from distrag.arrays.indices import real_number
 from distrag.arrays.methods.hooks import Hooks
 from distrag.arrays.steps import Attr, Effect
 from distrag.arrays.steps.operands import require_real
@@ -64,7 +65,7 @@ class Statistics(Hooks):
         out: None = None,
     ) -> Any:
         """Return the variance. It is NaN for `ddof` values or fewer."""
-        return self._reduce("var", axis, keepdims, out, dtype=dtype, ddof=ddof)
+        return self._reduce("var", axis, keepdims, out, dtype=dtype, ddof=real_number(ddof, "ddof"))
 
     def std(
         self,
@@ -76,7 +77,7 @@ class Statistics(Hooks):
         out: None = None,
     ) -> Any:
         """Return the standard deviation. It is NaN for `ddof` values or fewer."""
-        return self._reduce("std", axis, keepdims, out, dtype=dtype, ddof=ddof)
+        return self._reduce("std", axis, keepdims, out, dtype=dtype, ddof=real_number(ddof, "ddof"))
 
     def min(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
@@ -187,11 +188,11 @@ class GroupBy:
 
     def var(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
         """Return the variances."""
-        return self._result("var", dtype, ddof)
+        return self._result("var", dtype, real_number(ddof, "ddof"))
 
     def std(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
         """Return the standard deviations."""
-        return self._result("std", dtype, ddof)
+        return self._result("std", dtype, real_number(ddof, "ddof"))
 
     def _result(self, *options: Any) -> Any:
         return self._source._finish(self._state, self._groups.finish, *options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from distrag.arrays.indices import at_least, axis_between, checked_axis
+from distrag.arrays.indices import at_least, axis_between, checked_axis, real_number
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.methods.reductions import GroupBy
 from distrag.arrays.steps import Attr, Effect, Step, ordering, scaling, unique
@@ -91,11 +91,11 @@ class Values(Indexing):
         tie. On axis 0, all rows are siblings.
         """
         require_real(self._schema, "pruning")
-        if not beam >= 0:
+        if not (beam := real_number(beam, "beam")) >= 0:
             raise ValueError(f"Expected a beam of 0 or more, got {beam}.")
         axis = self._item_axis(self._schema.ragged_axes if axis is None else axis)
         max_items = None if max_items is None else at_least(1, max_items, "max_items")
-        options = {"axis": axis, "beam": float(beam), "max_items": max_items}
+        options = {"axis": axis, "beam": beam, "max_items": max_items}
         step = Step(Effect.ROWWISE, ordering.prune_mask, options)
         if axis:
             return self._run(step, self)

@@ -8,8 +8,9 @@ from typing import Any
 import dask
 import numpy as np
 
-from distrag.arrays.indices import first_true
+from distrag.arrays.indices import first_true, real_number
 from distrag.arrays.keys import find_keys
+from distrag.arrays.methods.indexing import keys_of
 from distrag.formats.files import Location
 from distrag.formats.lines import TextFile
 
@@ -21,7 +22,7 @@ def with_tables(rows: Any, /, **tables: Location) -> Any:
 
     A line is a key, a space and the text of its value. Every row's key must be there, once.
     """
-    keys, places = np.unique(rows.row_attrs[rows._require_attr("key")], return_inverse=True)
+    keys, places = np.unique(keys_of(rows, "key"), return_inverse=True)
     attrs = {}
     for name, path in tables.items():
         file = TextFile.at(path)
@@ -37,7 +38,7 @@ def cut_segments(recordings: Any, path: Location, *, frame_shift: float = 0.01) 
     Times are seconds, rounded to frames, and an end of -1 is the recording's. The result has the
     utterances as ``key``, and the old keys as ``recording``. Lazy recordings are measured first.
     """
-    if not frame_shift > 0:
+    if not (frame_shift := real_number(frame_shift, "frame_shift")) > 0:
         raise ValueError(f"Expected frame_shift to be seconds above 0, got {frame_shift!r}.")
     file, names, times = TextFile.at(path), [], []
     if not (lines := list(file.lines())):
@@ -55,9 +56,7 @@ def cut_segments(recordings: Any, path: Location, *, frame_shift: float = 0.01) 
         names.append(words[:2])
         times.append((start, end))
     utterances, sources = np.array(names, str).T
-    rows = find_keys(
-        recordings.row_attrs[recordings._require_attr("key")], sources, "the recordings"
-    )
+    rows = find_keys(keys_of(recordings, "key"), sources, "the recordings")
     lengths = np.array(dask.compute(recordings.lengths())[0].tolist(), np.int64)[rows]
     starts, stops = np.floor(np.transpose(times) / frame_shift + 0.5)
     stops = np.where([end == -1 for _, end in times], lengths, stops)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from distrag.arrays.indices import real_number
 from distrag.arrays.methods.reductions import Axes, GroupBy, Statistics
 from distrag.arrays.methods.sparse.hooks import SparseHooks
 from distrag.arrays.steps import Attr, Effect, axes
@@ -88,11 +89,11 @@ class SparseGroupBy:
 
     def var(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
         """Return the variances."""
-        return self._result("var", dtype=dtype, ddof=ddof)
+        return self._result("var", dtype=dtype, ddof=real_number(ddof, "ddof"))
 
     def std(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
         """Return the standard deviations."""
-        return self._result("std", dtype=dtype, ddof=ddof)
+        return self._result("std", dtype=dtype, ddof=real_number(ddof, "ddof"))
 
     def min(self) -> Any:
         """Return the minima."""
