@@ -30,6 +30,8 @@ def distance(
 ) -> float:
     """Return the value of two sequences.
 
+    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
+
     Examples
     --------
     >>> distance([9, 0, 3, 1, 4], [1, 0, 2, 7, 4, 4], metric="cityblock")
@@ -49,7 +51,10 @@ def pairs(
     root: bool = False,
     normalize: bool = False,
 ) -> Any:
-    """Return the value of each row of `x` against the same row of `y`: shape (rows,)."""
+    """Return the value of each row of `x` against the same row of `y`: shape (rows,).
+
+    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
+    """
     options = Options(metric, window, root, normalize)
     x, y = batches(x, y)
     check_same_rows(x, y)
@@ -61,6 +66,8 @@ def paths(x: Batch, y: Batch, *, metric: str = "sqeuclidean", window: float | No
 
     Traced back from its end, a path takes the diagonal in a tie, and then ``i - 1``, as in tslearn.
     A pair whose value is not finite has an empty path.
+
+    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
     Examples
     --------
@@ -85,6 +92,8 @@ def cdist(
     """Return the value of every row of `x` against every row of `y`: shape (len(x), len(y)).
 
     With no `y`, it is `x` against itself, and each pair is computed once.
+
+    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
     Examples
     --------
@@ -121,6 +130,8 @@ def knn(
     attribute, it is not matched with rows that share its value. If that leaves fewer than `k`, the
     last are row -1 at infinity.
 
+    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
+
     Examples
     --------
     >>> distances, indices = knn([[0, 1, 2]], [[5, 5], [0, 0, 1, 2], [1, 3]], k=2)
@@ -148,6 +159,8 @@ def search(
     A match is ``corpus[index][start:stop]``, of any length; in a tie, it is the one that stops
     first. Where the distance is not finite, the span is empty.
 
+    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
+
     Examples
     --------
     >>> [found.tolist() for found in search([[1, 2]], [[5, 5], [0, 1, 2, 2, 0]])]
@@ -170,6 +183,8 @@ def radius_neighbors(
     """Return the entries of `cdist` that are at most `radius`, as a `CSR` or a `CSRCollection`.
 
     A distance of 0 is stored. scikit-learn takes ``to_scipy()`` as a precomputed graph.
+
+    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
     Examples
     --------

@@ -143,8 +143,20 @@ def write_parquet(
 ) -> None:
     """Write ragged or dense rows, lazy or not, to one file, as `to_arrow` converts them.
 
-    The partitions pass through this process in turn, each as a row group or more. A file at `path`
-    is replaced once the new one is whole. `options` go to pyarrow's ``ParquetWriter``.
+    The partitions pass through this process in turn, each as a row group or more.
+
+    Parameters
+    ----------
+    rows
+        A `Ragged`, an array, or a collection of either.
+    path
+        A path or an fsspec URL. A file there is replaced once the new one is whole.
+    column
+        The name of the column of values. Each attribute has a column under its own name.
+    storage_options
+        Passed to fsspec.
+    **options
+        Passed to pyarrow's ``ParquetWriter``.
     """
     if isinstance(rows, CSR | CSRCollection):
         raise TypeError("Expected ragged or dense rows for Parquet, got a sparse matrix.")

@@ -21,7 +21,10 @@ from distrag.graph.selection import VALUES_ONLY
 
 
 class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
-    """A lazy `Ragged`. Readers, `from_ragged`, `from_map` and `from_zarr` make one."""
+    """A lazy `Ragged`. Readers, `from_ragged`, `from_map` and `from_zarr` make one.
+
+    ``x[i]`` gives a ``Delayed`` of that row, and ``x[i : i + 1]`` a collection.
+    """
 
     @classmethod
     def from_padded(cls, padded: DenseCollection, lengths: Any, *, side: str = "right") -> Any:
@@ -62,7 +65,10 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
 
 
 class DenseCollection(Collection, DenseMethods, kind="dense"):
-    """A lazy array, partitioned by rows, such as one result for each row of another collection."""
+    """A lazy array, partitioned by rows, such as one result for each row of another collection.
+
+    ``x[i]`` gives a ``Delayed`` of that row.
+    """
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.compute(), dtype)

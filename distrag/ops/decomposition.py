@@ -30,6 +30,7 @@ class PCA:
     explained_variance_ratio: NDArray[Any]
     singular_values: NDArray[Any]
     mean: NDArray[Any]
+    """Each column's mean, as float64 for any matrix."""
     passes: int
     """How often the matrix was read, after once for its mean and variance."""
     _matrix: Any = field(repr=False)
@@ -60,7 +61,7 @@ def pca(
     """Find the leading principal components of a `CSR` or a `CSRCollection`, now.
 
     Each pass reads the matrix once, so store or persist one that is costly to make. The work is in
-    float64. The results are float32 for a float32 matrix, and else float64.
+    float64. The results, but for the mean, are float32 for a float32 matrix, and else float64.
 
     Parameters
     ----------

@@ -35,7 +35,8 @@ class Indexing(Hooks):
         """Index as NumPy does, with an entry for each axis; or with one ragged mask or index.
 
         A slice along a ragged axis applies to each list. A ragged mask keeps the marked items of
-        each list, and a ragged index picks by position within each list.
+        each list, and a ragged index picks by position within each list. On a collection,
+        ``x[i]`` gives a ``Delayed``.
 
         Examples
         --------
@@ -85,7 +86,10 @@ class Indexing(Hooks):
         return self._gather(Step(Effect.ROWS, picking.take, options), index)
 
     def select(self, keys: ArrayLike, *, by: str = "key") -> Any:
-        """Return the row of each key, in the order given. Each must occur once in the attribute."""
+        """Return the row of each key, in the order given. Each must occur once in the attribute.
+
+        `by` is that attribute's name in `row_attrs`.
+        """
         return self.take(find_keys(keys_of(self, by), keys, f"row_attrs[{by!r}]"))
 
     def sample(
@@ -96,9 +100,10 @@ class Indexing(Hooks):
         replace: bool = False,
         seed: int | None = None,
     ) -> Any:
-        """Return `n` random rows, or a fraction of all, in their own order.
+        """Return `n` random rows, or the fraction `frac` of all, rounded, in their own order.
 
-        One `seed` gives the same rows on any device and in any partitions.
+        With `replace`, a row may come several times, and the sample may have more rows than there
+        are. One `seed` gives the same rows on any device and in any partitions.
         """
         if (n is None) == (frac is None):
             raise ValueError("Expected exactly one of n and frac.")

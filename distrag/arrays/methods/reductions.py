@@ -18,10 +18,7 @@ Axes: TypeAlias = int | tuple[int, ...] | None
 
 
 class Statistics(Hooks):
-    """NumPy's reductions, which all kinds of rows have.
-
-    `initial` takes part in every result. `out` must be None; ``np.sum(x)`` passes it.
-    """
+    """NumPy's reductions, which all kinds of rows have."""
 
     __slots__ = ()
 
@@ -35,6 +32,20 @@ class Statistics(Hooks):
         out: None = None,
     ) -> Any:
         """Return the sum, which is kept in 64 bits until the end. That of nothing is 0.
+
+        Parameters
+        ----------
+        axis
+            One axis, a tuple of them, or None for all. A ragged axis is reduced with the ragged
+            axes inside it. In a sparse matrix the zeros that are not stored count.
+        dtype
+            The result's type.
+        keepdims
+            Whether the reduced axes stay, with the size 1.
+        initial
+            A value that takes part in every result.
+        out
+            Must be None; ``np.sum(x)`` passes it.
 
         Examples
         --------
@@ -52,7 +63,7 @@ class Statistics(Hooks):
         keepdims: bool = False,
         out: None = None,
     ) -> Any:
-        """Return the mean. That of nothing is NaN."""
+        """Return the mean. That of nothing is NaN. See `sum` for the options."""
         return self._reduce("mean", axis, keepdims, out, dtype=dtype)
 
     def var(
@@ -64,7 +75,7 @@ class Statistics(Hooks):
         keepdims: bool = False,
         out: None = None,
     ) -> Any:
-        """Return the variance. It is NaN for `ddof` values or fewer."""
+        """Return the variance. It is NaN for `ddof` values or fewer. See `sum` for the options."""
         return self._reduce("var", axis, keepdims, out, dtype=dtype, ddof=real_number(ddof, "ddof"))
 
     def std(
@@ -76,31 +87,40 @@ class Statistics(Hooks):
         keepdims: bool = False,
         out: None = None,
     ) -> Any:
-        """Return the standard deviation. It is NaN for `ddof` values or fewer."""
+        """Return the standard deviation. It is NaN for `ddof` values or fewer.
+
+        See `sum` for the options.
+        """
         return self._reduce("std", axis, keepdims, out, dtype=dtype, ddof=real_number(ddof, "ddof"))
 
     def min(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Return the minimum. That of nothing is infinity, or the type's highest value."""
+        """Return the minimum. That of nothing is infinity, or the type's highest value.
+
+        See `sum` for the options.
+        """
         return self._reduce("min", axis, keepdims, out, initial=initial)
 
     def max(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Return the maximum. That of nothing is minus infinity, or the type's lowest value."""
+        """Return the maximum. That of nothing is minus infinity, or the type's lowest value.
+
+        See `sum` for the options.
+        """
         return self._reduce("max", axis, keepdims, out, initial=initial)
 
     def any(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Tell whether any value is not zero."""
+        """Tell whether any value is not zero. See `sum` for the options."""
         return self._reduce("any", axis, keepdims, out, initial=initial)
 
     def all(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Tell whether no value is zero."""
+        """Tell whether no value is zero. See `sum` for the options."""
         return self._reduce("all", axis, keepdims, out, initial=initial)
 
     @abstractmethod
@@ -116,24 +136,33 @@ class Statistics(Hooks):
 
 
 class Reductions(Statistics):
-    """Those of ragged and dense rows. A ragged axis is reduced with the ragged axes inside it."""
+    """Those of ragged and dense rows."""
 
     __slots__ = ()
 
     def argmin(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Return the first position of the minimum; -1 if there is none, or `initial` is less."""
+        """Return the first position of the minimum; -1 if there is none, or `initial` is less.
+
+        See `sum` for the options.
+        """
         return self._reduce("argmin", axis, keepdims, out, initial=initial)
 
     def argmax(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Return the first position of the maximum; -1 if there is none, or `initial` is more."""
+        """Return the first position of the maximum; -1 if there is none, or `initial` is more.
+
+        See `sum` for the options.
+        """
         return self._reduce("argmax", axis, keepdims, out, initial=initial)
 
     def logsumexp(self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None) -> Any:
-        """Return the logarithm of the sum of exponentials. That of nothing is minus infinity."""
+        """Return the logarithm of the sum of exponentials. That of nothing is minus infinity.
+
+        See `sum` for the options.
+        """
         return self._reduce("logsumexp", axis, keepdims, None, initial=initial)
 
     def groupby(self, name: str) -> GroupBy:

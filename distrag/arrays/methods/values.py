@@ -12,11 +12,7 @@ from distrag.arrays.steps.operands import require_real
 
 
 class Values(Indexing):
-    """Scaling, ordering and pruning.
-
-    Unless a method says otherwise, `axis` is by default the innermost ragged one, and may be a
-    dense one. Each channel is treated on its own.
-    """
+    """Scaling, ordering and pruning."""
 
     __slots__ = ()
 
@@ -45,25 +41,41 @@ class Values(Indexing):
         return self._apply(Effect.VALUES, scaling.standardize_groups, Attr(by), groups, scale=scale)
 
     def normalize(self, axis: int | None = None, *, log: bool = False) -> Any:
-        """Divide by the sum, or, with `log`, subtract `logsumexp`. A list of zeros stays zeros."""
+        """Divide by the sum, or, with `log`, subtract `logsumexp`. A list of zeros stays zeros.
+
+        See `sort` for `axis`.
+        """
         return self._apply(Effect.VALUES, scaling.normalize, axis=self._line_axis(axis), log=log)
 
     def cumsum(self, axis: int | None = None) -> Any:
-        """Return the running sums, each of which is kept in 64 bits and then rounded."""
+        """Return the running sums, each of which is kept in 64 bits and then rounded.
+
+        See `sort` for `axis`.
+        """
         return self._apply(Effect.VALUES, ordering.cumsum, axis=self._line_axis(axis))
 
     def sort(self, axis: int | None = None, *, descending: bool = False) -> Any:
-        """Return a sorted copy. In both directions, ties keep their order and NaN comes last."""
+        """Return a sorted copy. In both directions, ties keep their order and NaN comes last.
+
+        `axis` is by default the innermost ragged one, and may be a dense one. Each channel is
+        treated on its own.
+        """
         axis = self._line_axis(axis)
         return self._apply(Effect.VALUES, ordering.sort, axis=axis, descending=descending)
 
     def argsort(self, axis: int | None = None, *, descending: bool = False) -> Any:
-        """Return the positions in each list that sort it. ``x[x.argsort()]`` is ``x.sort()``."""
+        """Return the positions in each list that sort it. ``x[x.argsort()]`` is ``x.sort()``.
+
+        See `sort` for `axis`.
+        """
         axis = self._line_axis(axis)
         return self._apply(Effect.VALUES, ordering.argsort, axis=axis, descending=descending)
 
     def topk(self, k: int, *, axis: int | None = None, largest: bool = True) -> Any:
-        """Return the `k` largest or smallest values, best first. A shorter list gives all."""
+        """Return the `k` largest or smallest values, best first. A shorter list gives all.
+
+        See `sort` for `axis`.
+        """
         return self.sort(axis, descending=largest)[self._first(k, axis)]
 
     def argtopk(self, k: int, *, axis: int | None = None, largest: bool = True) -> Any:
@@ -88,7 +100,7 @@ class Values(Indexing):
 
         An item's score is the largest value under it, as float64; one with no values, or with a
         NaN, is never marked. Of those marked, only the best `max_items` stay, and the earlier of a
-        tie. On axis 0, all rows are siblings.
+        tie. The default axis is the innermost ragged one. On axis 0, all rows are siblings.
         """
         require_real(self._schema, "pruning")
         if not (beam := real_number(beam, "beam")) >= 0:

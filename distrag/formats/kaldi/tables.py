@@ -35,8 +35,9 @@ def with_tables(rows: Any, /, **tables: Location) -> Any:
 def cut_segments(recordings: Any, path: Location, *, frame_shift: float = 0.01) -> Any:
     """Return a row for each line of ``segments``: an utterance, its recording, its start and end.
 
-    Times are seconds, rounded to frames, and an end of -1 is the recording's. The result has the
-    utterances as ``key``, and the old keys as ``recording``. Lazy recordings are measured first.
+    Times are seconds, rounded to frames that start `frame_shift` seconds apart: for a waveform, one
+    over its sample rate. An end of -1 is the recording's. The result has the utterances as ``key``,
+    and the old keys as ``recording``. Lazy recordings are measured first.
     """
     if not (frame_shift := real_number(frame_shift, "frame_shift")) > 0:
         raise ValueError(f"Expected frame_shift to be seconds above 0, got {frame_shift!r}.")

@@ -62,7 +62,10 @@ class SparseHooks(Hooks):
         return self
 
     def toarray(self, dtype: DTypeLike | None = None) -> Any:
-        """Return a dense array, or a `DenseCollection` with as many partitions as it takes."""
+        """Return a dense array, or a `DenseCollection` with as many partitions as it takes.
+
+        To cut those, a collection with unknown sizes is computed once by this call.
+        """
         dtype = self.dtype if dtype is None else checked_dtype(np.dtype(dtype))
         return self._in_pieces_for(dtype)._apply(Effect.ROWWISE, products.toarray, dtype=dtype)
 

@@ -38,7 +38,10 @@ class SparseIndexing(SparseHooks, Indexing):
         return super().take(indices, allow_fill=allow_fill)
 
     def select(self, keys: ArrayLike, *, by: str = "key", axis: int = 0) -> Any:
-        """Return the row, or the column, of each key. Each must occur once in the attribute."""
+        """Return the row, or the column, of each key. Each must occur once in the attribute.
+
+        `by` is that attribute's name: in `row_attrs` for `axis` 0, and in `col_attrs` for 1.
+        """
         if not checked_axis(axis, 2):
             return super().select(keys, by=by)
         return self[:, find_keys(self.col_attrs[by], keys, f"col_attrs[{by!r}]")]
