@@ -30,7 +30,7 @@ def at_least(least: int, value: Any, name: str) -> int:
 def real_number(value: Any, name: str) -> float:
     """Return an option that must be one real number, which a boolean is not."""
     kind = getattr(getattr(value, "dtype", None), "kind", "b" if isinstance(value, bool) else "f")
-    if not isinstance(value, SupportsFloat) or kind not in "iuf" or getattr(value, "ndim", 0):
+    if not isinstance(value, SupportsFloat) or kind not in "iuf" or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"Expected {name} to be a real number, got {value!r:.200}.")
     return float(value)
 

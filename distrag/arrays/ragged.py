@@ -92,7 +92,7 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
         _require_alike(typed)
         first = next(iter(typed.values()))
         with using_device_of(first):
-            # Straight into dtype: the rows' common type may round, as that of uint64 and int64 does.
+            # Straight into dtype: the common type of uint64 and int64, for one, would round.
             values = namespace(first).concatenate(
                 list(typed.values()), dtype=dtype, casting="unsafe"
             )

@@ -117,7 +117,8 @@ def test_bad_splits(device, splits, error, message):
         (lambda: dr.RaggedShape.from_lengths([1, -1]), ValueError, "row 1 has -1"),
         (lambda: keyed(0, 3)[3], IndexError, "out of range for 3 rows"),
         (lambda: keyed(0, 3)["a"], TypeError, "integer or a slice"),
-        (lambda: keyed(0, 3).row_splits(2), ValueError, "Expected axis 1, got 2"),
+        (lambda: keyed(0, 3, (2,)).row_splits(2), ValueError, "Expected axis 1, got 2"),
+        (lambda: keyed(0, 3).row_splits(2), ValueError, "axis 2 is out of bounds"),
         (lambda: keyed(0, 3).to("gpu"), ValueError, "'cuda' or 'cpu', got 'gpu'"),
     ],
 )
