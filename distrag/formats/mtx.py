@@ -135,6 +135,8 @@ class _Source:
             lines = iter(functools.partial(stream.readline, _LONGEST_LINE), b"")
             filled = filter(None, (line.removeprefix(codecs.BOM_UTF8).strip() for line in lines))
             if not (banner := _BANNER.fullmatch((line := next(filled, b"")).lower())):
+                if b"\r" in line and line.startswith(b"%%") and b"\0" not in line:
+                    raise ValueError("expected line feeds, got lines that end in carriage returns.")
                 raise ValueError(
                     "expected a first line such as '%%MatrixMarket matrix coordinate real general'"
                     f" in UTF-8, got {line[:70]!r}."

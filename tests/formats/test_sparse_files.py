@@ -192,3 +192,9 @@ def test_mutated_files_give_a_matrix_or_an_error_that_names_them(name):
     assert len(errors) > 50
     assert [error for error in errors if name not in error] == []
     assert peak < 100 << 20
+
+
+def test_carriage_returns_alone_are_named():
+    Path("a.mtx").write_bytes(b"%%MatrixMarket matrix coordinate real general\r1 1 1\r1 1 2\r")
+    with pytest.raises(ValueError, match="end in carriage returns"):
+        dr.read_mtx("a.mtx")
