@@ -14,13 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Schema, empty_chunk
+from distrag.arrays.methods.sparse.hooks import require_sparse
 from distrag.arrays.shape import checked_splits
 from distrag.arrays.sparse import checked_sparse_dtype
 from distrag.arrays.steps.sparse.making import checked_shape
 from distrag.device import phase
-from distrag.formats.arrow import attr_of
-from distrag.formats.files import File, Location, naming, replacing, required
-from distrag.formats.parts import parts_of, require_sparse
+from distrag.formats.arrow import attr_of, names_to_keep
+from distrag.formats.extras import required
+from distrag.formats.files import File, Location, naming_file
+from distrag.formats.output import replacing
+from distrag.formats.parts import parts_of
 from distrag.graph import CSRCollection
 from distrag.graph.calls import Fusion
 from distrag.graph.plan import Opaque, Sizes
@@ -55,7 +58,7 @@ class _Source:
         """Yield the root. An error in the block names the file."""
         for witness in self.witnesses:
             witness.require_unchanged()
-        with naming(self.path), contextlib.ExitStack() as stack:
+        with naming_file(self.path), contextlib.ExitStack() as stack:
             if not self.path.is_dir() and self.path.suffix.lower() != ".zip":
                 yield stack.enter_context(required("h5py").File(self.path, "r"))
                 return
@@ -95,6 +98,8 @@ def read_anndata(
     """
     if raw and layer is not None:
         raise ValueError(f"Expected no layer with raw=True, got {layer!r}.")
+    row_attrs = names_to_keep(row_attrs, "row_attrs")
+    col_attrs = names_to_keep(col_attrs, "col_attrs")
     source = _Source.of(
         path, key := "raw/X" if raw else "X" if layer is None else f"layers/{layer}"
     )
@@ -184,7 +189,7 @@ def _attrs_in(
     frame, pa = required("anndata.io").read_elem(root[key]), required("pyarrow")
     if len(frame) != count:
         raise ValueError(f"expected {count} rows in {key!r}, like the matrix, got {len(frame)}.")
-    names = list(frame) if wanted is None else [wanted] if isinstance(wanted, str) else wanted
+    names = list(frame) if wanted is None else wanted
     columns = {f"{key[-3:]}_names": frame.index}
     for name in names:
         if name not in frame:

@@ -15,10 +15,12 @@ import fsspec
 import numpy as np
 from dask.base import tokenize
 
-from distrag.arrays import CSR, Chunk, Dense, Schema, empty_chunk
+from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, empty_chunk
 from distrag.device import is_array, phase
-from distrag.formats.arrow import attr_names, chunk_of, to_arrow
-from distrag.formats.files import Location, naming, required, writing_at_url
+from distrag.formats.arrow import attr_names, chunk_of, names_to_keep, to_arrow
+from distrag.formats.extras import required
+from distrag.formats.files import Location, naming_file
+from distrag.formats.output import writing_at_url
 from distrag.formats.parts import parts_of
 from distrag.graph import Collection, CSRCollection, settings
 from distrag.graph.calls import Call, Fusion
@@ -47,7 +49,7 @@ class _File:
         if _state_of(self.system, self.path) != self.state:
             raise OSError(f"{self.path} has changed since it was opened. Open it again.")
         options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False}  # and not a whole column's
-        with naming(self.path), self.system.open(self.path) as file:
+        with naming_file(self.path), self.system.open(self.path) as file:
             yield required("pyarrow.parquet").ParquetFile(
                 file, page_checksum_verification=True, **options
             )
@@ -65,6 +67,7 @@ def read_parquet(
     column: str,
     *,
     row_attrs: Iterable[str] | None = None,
+    npartitions: int | None = None,
     partition_size: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
@@ -79,12 +82,17 @@ def read_parquet(
         The one that holds the values.
     row_attrs
         The columns to keep beside them. The default is all of numbers, booleans, text or times.
+    npartitions
+        How many partitions of about equal size to cut the rows into, whatever the row groups.
     partition_size
         Row groups are joined up to this size. One of more than twice that is cut by a single task,
         by way of ``distrag.scratch``.
     storage_options
         Passed to fsspec.
     """
+    if npartitions is not None and partition_size is not None:
+        raise ValueError("Expected only one of npartitions and partition_size, got both.")
+    row_attrs = names_to_keep(row_attrs, "row_attrs")
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     files = [file for given in paths for file in _files_at(given, storage_options or {})]
     if not files:
@@ -119,9 +127,10 @@ def read_parquet(
         repr(sizes),
     )
     known = Sizes(*np.array(sizes, np.int64).T).of_the_same_rows(schema)
-    return collection_of(
+    whole = collection_of(
         Opaque("read-parquet", identity, schema, known, recipes, Fusion.UNLESS_SHARED)
     )
+    return whole if npartitions is None else whole.repartition(npartitions=npartitions)
 
 
 def write_parquet(
@@ -134,12 +143,29 @@ def write_parquet(
 ) -> None:
     """Write ragged or dense rows, lazy or not, to one file, as `to_arrow` converts them.
 
-    The partitions pass through this process in turn, each as a row group or more. A file at `path`
-    is replaced once the new one is whole. `options` go to pyarrow's ``ParquetWriter``.
+    The partitions pass through this process in turn, each as a row group or more.
+
+    Parameters
+    ----------
+    rows
+        A `Ragged`, an array, or a collection of either.
+    path
+        A path or an fsspec URL. A file there is replaced once the new one is whole.
+    column
+        The name of the column of values. Each attribute has a column under its own name.
+    storage_options
+        Passed to fsspec.
+    **options
+        Passed to pyarrow's ``ParquetWriter``.
     """
     if isinstance(rows, CSR | CSRCollection):
         raise TypeError("Expected ragged or dense rows for Parquet, got a sparse matrix.")
     rows = Dense(rows) if is_array(rows) else rows
+    if not isinstance(rows, Ragged | Dense | Collection):
+        raise TypeError(
+            f"Expected a Ragged, an array or a collection, got {type(rows).__name__}. For lists, "
+            "see Ragged.from_nested."
+        )
     schema = to_arrow(
         empty_chunk(rows._schema) if isinstance(rows, Collection) else rows, column
     ).schema

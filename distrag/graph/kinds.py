@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import Chunk, Dense, Packed, packed
 from distrag.arrays.array_of_ragged import meta_row_splits
-from distrag.arrays.indices import axis_between, one_of
+from distrag.arrays.indices import axis_between, checked_axis, one_of
 from distrag.arrays.methods import DenseMethods, RaggedMethods
 from distrag.arrays.shape import ONLY_RAGGED_AXES
 from distrag.arrays.steps import Effect, Step, padding
@@ -21,7 +21,10 @@ from distrag.graph.selection import VALUES_ONLY
 
 
 class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
-    """A lazy `Ragged`. Readers, `from_ragged`, `from_map` and `from_zarr` make one."""
+    """A lazy `Ragged`. Readers, `from_ragged`, `from_map` and `from_zarr` make one.
+
+    ``x[i]`` gives a ``Delayed`` of that row, and ``x[i : i + 1]`` a collection.
+    """
 
     @classmethod
     def from_padded(cls, padded: DenseCollection, lengths: Any, *, side: str = "right") -> Any:
@@ -40,12 +43,13 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
         With no axis, return the whole table: axes by partitions + 1. Unknown sizes are measured.
         """
         if axis is not None:
+            axis = checked_axis(axis, self.ndim)
             axis_between(axis, 0, self._schema.ragged_axes, ONLY_RAGGED_AXES)
         return meta_row_splits(self._plan.size_table.tolist())[... if axis is None else axis]
 
     def tot_size(self, axis: int) -> int:
         """Return the number of items on `axis`, over all rows. Unknown sizes are measured."""
-        return int(self.meta_row_splits(axis)[-1])
+        return int(self.meta_row_splits(checked_axis(axis, self.ndim))[-1])
 
     def max_size(self, axis: int = 1) -> Any:
         """Return the length of the longest list along `axis`, as a Dask array."""
@@ -61,7 +65,10 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
 
 
 class DenseCollection(Collection, DenseMethods, kind="dense"):
-    """A lazy array, partitioned by rows, such as one result for each row of another collection."""
+    """A lazy array, partitioned by rows, such as one result for each row of another collection.
+
+    ``x[i]`` gives a ``Delayed`` of that row.
+    """
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.compute(), dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from distrag.arrays import CSR, Ragged
 from distrag.arrays.indices import first_true, one_of
 from distrag.device import Array, from_dlpack, is_array, to_device, to_host, using_device_of
-from distrag.formats.files import required
+from distrag.formats.extras import required
 
 torch = required("torch")
 
@@ -32,6 +32,11 @@ def to_torch(rows: Any, *, layout: str = "padded", **padding: Any) -> Any:
     """
     if one_of(("padded", "packed", "jagged"), layout, "layout") != "padded" and padding:
         raise TypeError(f"Expected no options for the layout {layout!r}, got {list(padding)}.")
+    if (is_array(rows) or isinstance(rows, CSR)) and (padding or layout != "padded"):
+        raise TypeError(
+            f"Expected no options for an array or a CSR, got {list(padding) or ['layout']}. They "
+            "are for a Ragged."
+        )
     if is_array(rows):
         return _tensor(rows)
     if isinstance(rows, CSR):

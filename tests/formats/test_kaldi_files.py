@@ -353,3 +353,16 @@ def test_specifiers_for_writing_are_not_taken_for_names(name):
 def test_a_write_warns_of_what_it_clamps():
     with pytest.warns(dr.ClampingWarning, match="in an archive"):
         dr.write_kaldi(utterances(), "x.ark", compression=7)
+
+
+def test_only_sparse_records_take_columns():
+    dr.write_kaldi(utterances(), "a.ark")
+    with pytest.raises(ValueError, match="got 99 for the kind 'matrix'"):
+        dr.read_kaldi("a.ark", columns=99)
+
+
+def test_tables_name_a_wrong_argument():
+    with pytest.raises(TypeError, match="attribute 'key', got list"):
+        dr.with_tables([1], speaker="utt2spk")
+    with pytest.raises(TypeError, match="frame_shift to be a real number"):
+        dr.cut_segments(utterances(), "segments", frame_shift="a")

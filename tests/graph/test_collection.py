@@ -195,6 +195,12 @@ def test_bad_partitioning(options, message):
         dr.from_ragged(R, **options)
 
 
+@pytest.mark.parametrize("npartitions", [2.0, True])
+def test_npartitions_is_an_integer(npartitions):
+    with pytest.raises(TypeError, match="npartitions to be an integer"):
+        dr.from_ragged(R, npartitions=npartitions)
+
+
 def test_what_is_handed_out_is_not_what_is_held(device):
     x = dr.from_ragged(dr.Ragged.from_nested([[1, 2], [3]]), npartitions=2).persist()
     for partition in (*x.iter_partitions(), x.to_delayed()[0].compute()):

@@ -94,3 +94,16 @@ def test_pca_says_what_is_wrong(form):
     s.data[0] = np.nan
     with pytest.raises(ValueError, match=f"column {s.indices[0]} has NaN"):
         dr.pca(form(s), 2)
+
+
+@pytest.mark.parametrize(("result", "fields"), [(dr.PCA, 7), (dr.KeyReport, 4)])
+def test_a_result_takes_its_fields_by_name(result, fields):
+    with pytest.raises(TypeError, match="positional"):
+        result(*range(fields))
+
+
+def test_tol_is_a_real_number():
+    m = dr.CSR.from_dense([[0, 0], [3, 4]])
+    assert dr.pca(m, 1, tol=np.array(1e-3)).mean.tolist() == [1.5, 2]
+    with pytest.raises(TypeError, match="tol to be a real number"):
+        dr.pca(m, 1, tol="a")
