@@ -60,6 +60,10 @@ class Schema:
         """The same without the `col_attrs`, which would travel with every task."""
         return replace(self, col_attrs=NO_COL_ATTRS)
 
+    def nbytes(self, rows: Any, items: Any) -> Any:
+        """Return about how much so many rows and innermost items take, with their row splits."""
+        return items * self.item_bytes + 8 * rows
+
     def shape(self, rows: int | None) -> tuple[int | None, ...]:
         """Return the shape of so many rows, with None for each ragged axis."""
         return (rows, *[self.columns] * self.ragged_axes, *self.dense_shape)

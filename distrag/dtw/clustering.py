@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import Ragged
-from distrag.arrays.indices import at_least
+from distrag.arrays.indices import at_least, real_number
 from distrag.arrays.steps import State
 from distrag.device import namespace, resolve_device, to_host, working_bytes
 from distrag.dtw import alignment, blocks, nearest
@@ -95,7 +95,7 @@ def kmeans(
     init
         The first centres, whose lengths stay. By default k-means++ picks rows of a sample.
     window
-        As for any pair.
+        See `distrag.dtw`.
     max_iter, tol
         It stops after so many iterations, or when the inertia falls by less than `tol`. As in
         tslearn that is absolute, so lower it for small values.
@@ -133,7 +133,7 @@ class _Lloyd:
     ) -> None:
         self.x, _ = batches(x, x)
         self.options, self._most = Options(window=window), at_least(1, max_iter, "max_iter")
-        if not tol >= 0:
+        if not real_number(tol, "tol") >= 0:
             raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
         if not (isinstance(progress, bool) or callable(progress)):
             raise TypeError(f"Expected progress to be True, False or a function, got {progress!r}.")

@@ -116,7 +116,7 @@ def read_anndata(
         rows = np.arange(height + 1)
         splits = rows * width if is_dense else _splits_of(node, height)
     schema = Schema(dtype, 1, (), columns=width)
-    offsets = splits * schema.item_bytes + 8 * rows
+    offsets = schema.nbytes(rows, splits)
     cuts = choose_divisions(rows, offsets, npartitions=npartitions, partition_size=partition_size)
     counts = np.diff(cuts), np.diff(splits[cuts])
     sizes = Sizes(*counts) if is_dense else Sizes.exactly(np.column_stack(counts))

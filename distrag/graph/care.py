@@ -38,7 +38,7 @@ _MOST_PROBLEMS_SHOWN = 20
 
 
 class Store:
-    """A store with all its versions, by its path, or by its URL and options."""
+    """A store with all its versions, by its path, or by its URL and fsspec's options for it."""
 
     def __init__(
         self, url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
@@ -139,7 +139,7 @@ def _runs(manifest: Manifest, most_bytes: int) -> list[list[Part]]:
     """Group neighbours that have one codec, and that fit in a partition once they are decoded."""
     groups, held = list[list[Part]](), 0
     for part in manifest.parts:
-        size = part.sizes[-1] * manifest.schema.item_bytes + 8 * part.sizes[0]
+        size = manifest.schema.nbytes(part.sizes[0], part.sizes[-1])
         if not groups or held + size > most_bytes or part.codec != groups[-1][0].codec:
             groups.append([])
             held = 0

@@ -155,8 +155,9 @@ class Collection(DaskMethodsMixin, Indexing):
         plan = self._plan.resolved
         offsets = plan.divisions, lengths_to_splits(plan.nbytes)
         if divisions is None and npartitions != 1 and plan.schema.ragged_axes:
-            size = plan.schema.item_bytes
-            offsets = regroup.running_cost(plan, lambda index: plan.row_items(index) * size + 8)
+            offsets = regroup.running_cost(
+                plan, lambda index: plan.schema.nbytes(1, plan.row_items(index))
+            )
         cuts = regroup.choose_divisions(
             *offsets,
             npartitions=npartitions,

@@ -73,7 +73,7 @@ class Scattered:
     def plan(self, marks: NDArray[np.int64], before: NDArray[np.int64], **cutting: Any) -> Plan:
         """Plan even partitions, given some rows and the entries before each."""
         schema = Schema(self.dtype, 1, (), columns=self.shape[1])
-        cuts = choose_divisions(marks, before * float(schema.item_bytes) + 8.0 * marks, **cutting)
+        cuts = choose_divisions(marks, schema.nbytes(1.0 * marks, 1.0 * before), **cutting)
         items = np.diff(np.interp(cuts, marks, before)).astype(np.int64)
         token, entry = token_of(identity := (self.identity, cuts)), self._entry_type
         scratch = (

@@ -125,10 +125,10 @@ class _UserFunction:
         return self.function(*values[:positional], **keywords)
 
     def _as_chunk(self, result: Any) -> Chunk:
-        return as_chunk(result, funcname(self.function))
+        return result_as_chunk(result, funcname(self.function))
 
 
-def as_chunk(result: Any, maker: str) -> Chunk:
+def result_as_chunk(result: Any, maker: str) -> Chunk:
     """Return what a user's function gave as a chunk."""
     if isinstance(result, Ragged | CSR):
         return result.tocsr() if isinstance(result, CSR) else result

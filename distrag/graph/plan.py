@@ -95,7 +95,7 @@ class Plan(abc.ABC):
     def nbytes(self) -> NDArray[np.int64]:
         """About how large each partition's values and row splits are."""
         rows = 0 if self.sizes.rows is None or not self.schema.ragged_axes else self.sizes.rows
-        return self.sizes.items * self.schema.item_bytes + 8 * rows
+        return np.asarray(self.schema.nbytes(rows, self.sizes.items))
 
     @functools.cached_property
     def resolved(self) -> Plan:

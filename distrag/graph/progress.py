@@ -27,6 +27,7 @@ def progress(label: str = "distrag") -> Iterator[None]:
     """Show on standard error how many of the block's tasks are done, once it has run for a second.
 
     It counts those of the active client, or else of Dask's threads. The total grows with each job.
+    `label` stands before the bar.
     """
     client = active_client()
     with _on_cluster(client, label) if client else _on_threads() as count_tasks:

@@ -23,7 +23,7 @@ from distrag.graph.calls import External, Fusion
 from distrag.graph.collection import collection_of
 from distrag.graph.fingerprints import fingerprint
 from distrag.graph.kinds import RaggedCollection
-from distrag.graph.mapping import as_chunk
+from distrag.graph.mapping import result_as_chunk
 from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
@@ -165,7 +165,7 @@ def from_map(
     ends = np.array([0, len(items)])
     cuts = choose_divisions(
         ends,
-        ends * (length * schema.item_bytes + 8),
+        ends * schema.nbytes(1, length),
         npartitions=npartitions,
         partition_size=partition_size,
     )
@@ -207,7 +207,7 @@ def from_delayed(
         len(divisions) != len(parts) + 1 or divisions[0] or min(np.diff(divisions)) < 0
     ):
         raise ValueError(f"Expected {len(parts) + 1} divisions that rise from 0, got {divisions}.")
-    schema = as_chunk(parts[0].compute() if meta is None else meta, "each part").schema
+    schema = result_as_chunk(parts[0].compute() if meta is None else meta, "each part").schema
     counts = [None] * len(parts) if rows is None else rows.tolist()
     recipes = [
         (_checked_part, External(part.key, part.dask), index, schema, count)
@@ -222,7 +222,7 @@ def from_delayed(
 
 def _in_memory(chunk: Chunk, **cutting: Any) -> Plan:
     rows = np.arange(len(chunk) + 1)
-    offsets = to_host(chunk._value_splits()) * chunk.schema.item_bytes + 8 * rows
+    offsets = chunk.schema.nbytes(rows, to_host(chunk._value_splits()))
     cuts = choose_divisions(rows, offsets, **cutting).tolist()
     chunks = [chunk._rows(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
     # Hashing device memory would mean downloading it.
@@ -231,7 +231,7 @@ def _in_memory(chunk: Chunk, **cutting: Any) -> Plan:
 
 
 def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Chunk:
-    chunk = as_chunk(part, "each part")
+    chunk = result_as_chunk(part, "each part")
     if rows is not None and len(chunk) != rows:
         raise ValueError(
             f"Expected {rows} rows in part {index}, as divisions say, got {len(chunk)}."

@@ -74,7 +74,7 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
         ends, entries = np.array([0, cells.rows]), cells.columns * cells.density
         cuts = regroup.choose_divisions(
             ends,
-            ends * (entries * schema.item_bytes + 8),
+            ends * schema.nbytes(1, entries),
             npartitions=npartitions,
             partition_size=partition_size,
         )

@@ -33,7 +33,7 @@ class Take(Plan):
         ).schema
         items = lengths_to_splits(_items(source, self._index.values, bounds))[index._value_splits()]
         ends = np.arange(len(index) + 1)
-        cuts = regroup.choose_divisions(ends, items * schema.item_bytes + 8 * ends)
+        cuts = regroup.choose_divisions(ends, schema.nbytes(ends, items))
         rows = self._index.values
         if len(rows) and not index.ragged_axes and np.all(rows[1:] >= rows[:-1]):
             cuts = np.union1d(cuts, np.searchsorted(rows, source.divisions))

@@ -42,7 +42,7 @@ class Transposition(Plan):
         self._outline = assemble(np.empty((splits[-1], 0), bool), [splits], source.schema.col_attrs)
         columns, labels = int(source.divisions[-1]), ColAttrs(dict(RowAttrs(source)))
         schema = Schema(source.schema.dtype, 1, (), self._outline.schema.row_attrs, columns, labels)
-        cuts = regroup.choose_divisions(rows, splits * schema.item_bytes + 8 * rows)
+        cuts = regroup.choose_divisions(rows, schema.nbytes(rows, splits))
         sizes = Sizes.exactly(np.column_stack([np.diff(cuts), np.diff(splits[cuts])]))
         super().__init__(f"{source.name}-transpose", (source.token, cuts), schema, sizes)
 

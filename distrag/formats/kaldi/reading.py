@@ -86,7 +86,7 @@ def read_kaldi(
         (scan.add_script if is_script else scan.add_archive)(file)
     reader = scan.reader(dtype, columns)
     rows, items = (lengths_to_splits(sizes) for sizes in (scan.rows, scan.items))
-    offsets = items * reader.schema.item_bytes + 8 * rows
+    offsets = reader.schema.nbytes(rows, items)
     cutting = {"npartitions": npartitions, "partition_size": partition_size}
     cuts = choose_divisions(np.arange(len(rows)), offsets, **cutting)  # type: ignore[arg-type]
     groups = [scan.entries[start:stop] for start, stop in itertools.pairwise(cuts)]
