@@ -21,7 +21,12 @@ from distrag.graph import workers
 
 ROWS = 16_000  # 4.1 GB
 COPIES_AS_CODES = 4  # so that the codes take as much
-CODECS = {"`FixedRange` int8": dr.FixedRange("int8", 7.0), "`KaldiCodec`": dr.KaldiCodec()}
+# Each codec, and how many times the usual size its partitions are.
+CODED = {
+    "`FixedRange` int8": (dr.FixedRange("int8", 7.0), 1),
+    "`KaldiCodec`": (dr.KaldiCodec(), 1),
+    "`KaldiCodec`, in partitions four times as large": (dr.KaldiCodec(), 4),
+}
 
 _bytes_in_use = [0]  # on a worker, after each allocation
 
@@ -35,10 +40,11 @@ def scan_on_the_gpu() -> Iterator[Row]:
         plain = Path(folder, "plain")
         dr.from_ragged(x).to_zarr(plain)
         stores = {"float32": (plain, float(x.values.sum(dtype=float)), x.values.nbytes)}
-        for name, codec in CODECS.items():
-            path = Path(folder, type(codec).__name__)
-            for _ in range(COPIES_AS_CODES):
-                dr.from_ragged(x).to_zarr(path, mode="a", codec=codec)
+        for name, (codec, times) in CODED.items():
+            path = Path(folder, f"{type(codec).__name__}-{times}")
+            with dask.config.set({"distrag.partition-size": times * size}):
+                for _ in range(COPIES_AS_CODES):
+                    dr.from_ragged(x).to_zarr(path, mode="a", codec=codec)
             total = float(codec.decode(codec.encode(x)).values.sum(dtype=float))
             stores[name] = path, COPIES_AS_CODES * total, COPIES_AS_CODES * x.values.nbytes
 
