@@ -123,6 +123,8 @@ def test_keys_stay_text_in_a_spreadsheet(run):
         ("convert a.csv x.zarr --codec lz4", 2, "lz4"),
         ("convert b.csv x.ts", 1, "b.csv, line 2"),
         ("knn a.csv a.csv -o b.csv", 1, "b.csv exists already"),
+        ("knn a.csv a.csv --window 10%", 2, "or a fraction"),
+        ("search a.csv a.csv --window 3", 2, "unrecognized"),
         ("knn a.csv a.csv -k 5 -o b.csv --mode w", 1, "got 5"),
         ("knn a.csv a.csv --label speaker", 1, "speaker"),
         ("info nothing.zarr", 1, "nothing is there"),
@@ -162,3 +164,15 @@ def test_looking_after_a_store(run):
     assert len(run("versions x.zarr").out.splitlines()) == 4
     assert run("vacuum x.zarr").out.startswith("removed 2 version(s)")
     assert "vacuum removed it" in run("info x.zarr --version 1", status=1).err
+
+
+def test_search_gives_spans_and_leaves_no_key_for_a_missing_match(run, device):
+    Path("words.csv").write_text("up,1,2,3\n")
+    Path("talks.csv").write_text("up,1,2,3\nmixed,9,1,2,2,3,9\nlow,1,3,0\n")
+    table = run("search words.csv talks.csv -k 3 --exclude-same label").out
+    wanted = ("neighbour", "neighbour_label", "start", "stop", "distance")
+    assert [[row[name] for name in wanted] for row in csv.DictReader(io.StringIO(table))] == [
+        ["1", "mixed", "1", "5", "0.0"],
+        ["2", "low", "0", "2", "1.0"],
+        ["-1", "", "0", "0", "inf"],
+    ]

@@ -86,7 +86,10 @@ def format_of(name: str, options: argparse.Namespace) -> str:
     path.stat()
     for matrix in path.glob("*.mtx*"):
         raise ValueError(f"Expected a file, such as {matrix}, got its folder.")
-    raise ValueError(f"Cannot tell the format of {name} by its name. Give it with --from.")
+    raise ValueError(
+        f"Cannot tell the format of {name} by its name. If it is one of {', '.join(FORMATS)}, "
+        "give that with --from."
+    )
 
 
 def opened(names: list[str], options: argparse.Namespace, also: tuple[str, ...] = ()) -> list[Any]:

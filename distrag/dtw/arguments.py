@@ -88,6 +88,7 @@ def work_dtype(x: np.dtype[Any], y: np.dtype[Any]) -> np.dtype[Any]:
 
 def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
     """Return two comparable `Ragged`, or, if either is lazy, two collections of known sizes."""
+    given: tuple[Any, Any] = x, y
     x, y = [as_batch(x)] * 2 if x is y else (as_batch(x), as_batch(y))
     shapes = [_frame_shape(side) for side in (x, y)]
     if shapes[0] != shapes[1] and not (_has_no_frames(x) or _has_no_frames(y)):
@@ -96,9 +97,12 @@ def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
         lengths = _mean_length(x), _mean_length(y)
         is_transposed = (lengths[0],) == shapes[1] or (lengths[1],) == shapes[0]
         is_transposed |= lengths[0] == lengths[1] and x.ndim == y.ndim == 3
+        hint = CHANNELS_FIRST_HINT if is_transposed else " A sequence is (time, channel)."
+        if any(is_array(side) and side.ndim == 2 and side.shape[1:] in shapes for side in given):
+            hint = " An array of two axes is a batch of one channel. Put one sequence in a list."
         raise ValueError(
             f"Expected equally many channels on both sides, got {x_channels} and {y_channels}."
-            + (CHANNELS_FIRST_HINT if is_transposed else " A sequence is (time, channel).")
+            + hint
         )
     if isinstance(x, Ragged) and isinstance(y, Ragged):
         return x, y

@@ -76,7 +76,9 @@ def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total
     # The state of no rows has one entry, or else one for each of however many groups there are.
     shape = sample.shape if len(state.sample[0]) else (np.nan, *sample.shape[1:])
     key = ("total", token_of(state.call.key, function, options), *[0] * len(shape))
-    return Total._of(Call(key, function, (state.call, *options)), shape, sample.dtype)
+    # The width of text is not known yet, and Dask would cut it to any that was declared.
+    dtype = np.dtype(object) if sample.dtype.kind == "U" else sample.dtype
+    return Total._of(Call(key, function, (state.call, *options)), shape, dtype)
 
 
 def as_pending(array: da.Array) -> Pending:

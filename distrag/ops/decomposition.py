@@ -43,9 +43,12 @@ class PCA:
     def transform(self, matrix: Any) -> Any:
         """Return the scores of any sparse matrix with the same columns."""
         require_sparse(matrix)
-        if matrix.shape[1] == len(self.mean):
-            mine, theirs = self._matrix._schema.col_attrs, matrix._schema.col_attrs
-            mine.require_agreement(theirs, here="the fitted matrix", there="this one")
+        if matrix.shape[1] != len(self.mean):
+            raise ValueError(
+                f"Expected the fitted matrix's {len(self.mean)} columns, got {matrix.shape[1]}."
+            )
+        mine, theirs = self._matrix._schema.col_attrs, matrix._schema.col_attrs
+        mine.require_agreement(theirs, here="the fitted matrix", there="this one")
         axes = self.components.T.astype(np.float64)
         return _centred_product(matrix, self.mean, axes).astype(self.components.dtype)
 

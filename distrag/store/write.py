@@ -199,8 +199,8 @@ def _checked_base(folder: Folder, mode: str, schema: Schema, codec: Codec) -> in
         return 0
     if mode == CREATE:
         raise FileExistsError(
-            f"The store {folder} exists already. Pass mode='w' to replace its rows with a new "
-            "version, or mode='a' to append."
+            f"The store {folder} exists already. Pass the mode 'w' to replace its rows with a new "
+            "version, or 'a' to append."
         )
     if mode == REPLACE:
         # A damaged version may be replaced; one in a newer format may not.

@@ -44,6 +44,8 @@ def test_channels_first_is_suggested_only_when_likely():
         dr.dtw.distance(np.ones((3, 50)), np.ones((3, 60)))
     with pytest.raises(ValueError, match=r"got 50 and 1.*\(channel, time\)"):
         dr.dtw.knn(np.ones((4, 1, 50)), [np.ones(60), np.ones(70)])
+    with pytest.raises(ValueError, match=r"got 1 and 2.*Put one sequence in a list"):
+        dr.dtw.search(np.ones((3, 2)), [np.ones((9, 2))])
     with pytest.raises(ValueError, match="got 2 and 3") as raised:
         dr.dtw.distance(np.ones((50, 2)), np.ones((60, 3)))
     assert "(channel, time)" not in str(raised.value)

@@ -366,3 +366,10 @@ def test_tables_name_a_wrong_argument():
         dr.with_tables([1], speaker="utt2spk")
     with pytest.raises(TypeError, match="frame_shift to be a real number"):
         dr.cut_segments(utterances(), "segments", frame_shift="a")
+
+
+def test_repeated_keys_are_written_with_a_warning():
+    rows = dr.Ragged.from_rows([[1.0, 2.0], [3.0]], row_attrs={"key": ["a", "b"]}).windows(1)
+    with pytest.warns(RuntimeWarning, match="3 records under 2 keys, and a lookup of 'a'"):
+        dr.write_kaldi(rows, "x.ark")
+    assert dr.read_kaldi("x.ark").compute().tolist() == [[1], [2], [3]]

@@ -89,6 +89,8 @@ def test_pca_says_what_is_wrong(form):
         dr.pca(m, 31)
     with pytest.raises(ValueError, match="'gène 199' in this one"):
         found.transform(m[:, ::-1])
+    with pytest.raises(ValueError, match="fitted matrix's 200 columns, got 5"):
+        found.transform(m[:, :5])
     with pytest.raises(TypeError, match="from_scipy"):
         dr.pca(s, 2)
     s.data[0] = np.nan

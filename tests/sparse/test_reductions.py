@@ -7,7 +7,16 @@ import scipy.sparse as sp
 import distrag as dr
 from distrag.device import to_host
 from distrag.kernels import host
-from tests.sparse.matrices import DTYPES, SHAPES, check_dense, dense, kinds, labelled, matrix
+from tests.sparse.matrices import (
+    DTYPES,
+    SHAPES,
+    check_dense,
+    computed,
+    dense,
+    kinds,
+    labelled,
+    matrix,
+)
 
 
 def oracles(source):
@@ -120,7 +129,7 @@ def test_kept_axes_and_the_transpose(form, axis, name):
 def test_groups_of_rows(form, shape, dtype):
     groups, kind = form(s := matrix(shape, dtype)).groupby("kind"), kinds(s.shape[0])
     keys, sizes = np.unique(kind, return_counts=True)
-    check_dense(groups.keys, keys)
+    assert computed(groups.keys).tolist() == keys.tolist()
     check_dense(groups.size(), sizes)
     for name, oracle in list(oracles(s).items())[:8]:
         expected = np.array(

@@ -24,7 +24,7 @@ def latest():
 
 def test_create_append_and_replace():
     reader = write(OLD, "w-")
-    with pytest.raises(FileExistsError, match="mode='w' to replace"):
+    with pytest.raises(FileExistsError, match="mode 'w' to replace"):
         write(NEW, "w-")
     assert_same(write(NEW, "a").compute(), dr.concatenate([OLD, NEW]))
     assert_same(write(OTHER.astype("int8"), "w").compute(), OTHER.astype("int8"))

@@ -2,6 +2,7 @@ import warnings
 
 import awkward as ak
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.special
@@ -202,3 +203,14 @@ def test_numpy_functions_and_result_devices(form, device):
 def test_bad_input(form, call, error, message):
     with pytest.raises(error, match=message):
         call(form(ragged(0, 2)))
+
+
+def test_dask_does_not_cut_lazy_keys_short():
+    rows = dr.Ragged.from_rows([[1], [2], [3]], row_attrs={"name": ["anna", "bo", "bertha"]})
+    keys = dr.from_ragged(rows, npartitions=2).groupby("name").keys
+    assert da.concatenate([keys, np.array(["zz"])]).compute().tolist() == [
+        "anna",
+        "bertha",
+        "bo",
+        "zz",
+    ]

@@ -7,6 +7,8 @@ import itertools
 import os
 import re
 import struct
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import itemgetter, methodcaller
 from pathlib import Path
@@ -77,6 +79,7 @@ def write_kaldi(
         records = _compressed(rows, codec)
     else:
         records = (_sparse if rows._is_sparse else _arrays)(parts_of(rows), kind, text)
+    counts: Counter[str] = Counter()
     with contextlib.ExitStack() as stack:
         script = script_path and stack.enter_context(writing(script_path))
         file = stack.enter_context(writing(target))
@@ -85,10 +88,19 @@ def write_kaldi(
                 raise ValueError(
                     f"Expected keys of 1 to 250 characters and no space, got {key!r:.200}."
                 )
+            counts[key] += 1
             file.write(f"{key} ".encode())
             if script:
                 script.write(f"{key} {target}:{file.tell()}\n".encode())
             file.writelines(pieces)
+    if counts.total() > len(counts):
+        warnings.warn(
+            f"{target} has {counts.total():,} records under {len(counts):,} keys, and a lookup of "
+            f"{counts.most_common(1)[0][0]!r} finds only one. Give each row its own key with "
+            "with_row_attrs.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _kind_of(rows: Any, kind: str | None) -> str:

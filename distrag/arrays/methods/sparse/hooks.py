@@ -98,5 +98,6 @@ def require_sparse(matrix: Any) -> None:
     """Refuse all but distrag's sparse matrices."""
     if not isinstance(matrix, SparseHooks):
         raise TypeError(
-            f"Expected a CSR or a CSRCollection, got {type(matrix).__name__}. See CSR.from_scipy."
+            f"Expected a CSR or a CSRCollection, got {type(matrix).__name__}. See CSR.from_scipy "
+            "and CSR.from_dense."
         )

@@ -1,4 +1,4 @@
-"""Nearest neighbours under DTW, as CSV."""
+"""The nearest rows, or spans of rows, under DTW, as CSV."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,23 +18,36 @@ import distrag as dr
 from distrag.cli import sources
 from distrag.formats.output import writing
 from distrag.formats.spreadsheets import write_csv
+from distrag.kernels.dtw import METRICS
+
+_WINDOWS = "a radius in frames, as 10, or a fraction, as 0.1"
 
 
 def knn(options: argparse.Namespace) -> None:
     """Write each query's nearest rows under DTW as CSV, and report any labels' error rate."""
+    _report(dr.dtw.knn, options, window=options.window)
+
+
+def search(options: argparse.Namespace) -> None:
+    """Write each query's best matches inside rows as CSV, with their starts and stops."""
+    _report(dr.dtw.search, options)
+
+
+def _report(find: Callable[..., Any], options: argparse.Namespace, **own: Any) -> None:
     with _output(options) as file:
         with sources.with_progress(options):
             sides = sources.opened([options.queries, options.corpus], options)
             queries, corpus = (_prepared(side, options) for side in sides)
-            wanted = ("k", "metric", "window", "root", "normalize", "exclude_self", "exclude_same")
-            found = dr.dtw.knn(queries, corpus, **{key: getattr(options, key) for key in wanted})
-            distances, indices = dask.compute(*found)
+            wanted = ("k", "metric", "root", "normalize", "exclude_self", "exclude_same")
+            found = find(queries, corpus, **own, **{key: getattr(options, key) for key in wanted})
+            distances, indices, *span = dask.compute(*found)
             label = options.label or "label"
             numbers, ranks = np.indices(indices.shape).reshape(2, -1)
             columns = {
                 **_columns("query", queries, numbers, label),
                 "rank": ranks + 1,
                 **_columns("neighbour", corpus, indices.ravel(), label),
+                **dict(zip(("start", "stop"), map(np.ravel, span), strict=False)),
                 "distance": distances.ravel(),
             }
         write_csv(columns, file)
@@ -63,18 +76,29 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", help="the default is standard output")
     add("--mode", choices=("w-", "w"), default="w-", help="create (default) or replace that file")
     add("--label", metavar="NAME", help="the attribute that holds the classes (default: label)")
-    add("--metric", default="sqeuclidean", help="or euclidean, cityblock or cosine")
-    add("--window", type=_window, help="a radius in frames, as 10, or a fraction, as 0.1")
+    add("--metric", choices=METRICS, default="sqeuclidean", help="(default: %(default)s)")
     add("--standardize", action="store_true", help="give each row's channels mean 0, variance 1")
     add("--root", action="store_true", help="take each distance's square root")
-    add("--normalize", action="store_true", help="divide it by the two lengths together")
+    add(
+        "--normalize",
+        action="store_true",
+        help="divide it by both lengths, or in a search the query's",
+    )
     add("--exclude-self", action="store_true", help="keep query i from row i")
     add("--exclude-same", metavar="NAME", help="keep it from rows that share this attribute")
     sources.add_options(parser)
 
 
+def _add_knn_options(parser: argparse.ArgumentParser) -> None:
+    _add_options(parser)
+    parser.add_argument("--window", type=_window, help=_WINDOWS)
+
+
 def _window(text: str) -> float:
-    return int(text) if text.isdecimal() else float(text)
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected {_WINDOWS}, got {text!r}") from None
 
 
 def _prepared(rows: Any, options: argparse.Namespace) -> Any:
@@ -104,4 +128,4 @@ def _output(options: argparse.Namespace) -> Iterator[TextIO]:
         yield text
 
 
-COMMANDS = {knn: _add_options}
+COMMANDS = {knn: _add_knn_options, search: _add_options}
