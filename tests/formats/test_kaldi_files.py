@@ -328,7 +328,7 @@ def test_any_line_ending_parts_the_frames_of_a_text_matrix(newline):
         (b"a [\n 1,2\n 3,4 ]\n", "between spaces"),
         (b"a [\n 1;2\n 3;4 ]\n", "semicolons"),
         (b"a [\n 1e999 ]\n", "too large"),
-        (gzip.compress(b"a 1\n"), "gzipped"),
+        (gzip.compress(b"a 1\n", mtime=0), "gzipped"),
     ],
 )
 def test_text_that_would_be_misread_is_refused(content, message):

@@ -181,7 +181,9 @@ def test_mutated_files_give_a_matrix_or_an_error_that_names_them(name):
                     archive.writestr(own, mutated(content) if own == victim else content)
         else:
             Path(name).write_bytes(
-                mutated((gzip.compress if ".gz" in name else bytes)(text.getvalue()))
+                mutated(
+                    gzip.compress(text.getvalue(), mtime=0) if ".gz" in name else text.getvalue()
+                )
             )
         try:
             read(name).head(3)
