@@ -12,7 +12,6 @@ from dataclasses import astuple
 from typing import Any, TypeAlias
 
 import numpy as np
-from dask.base import tokenize
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged
@@ -26,6 +25,7 @@ from distrag.graph.calls import Call, Fusion
 from distrag.graph.plan import Plan
 from distrag.graph.scratch import Kept, Scratch
 from distrag.graph.selection import EVERYTHING, VALUES_ONLY
+from distrag.graph.tokens import token_of
 from distrag.store import Depth
 
 _MOST_PARTITIONS_IN_MEMORY = 4
@@ -38,7 +38,7 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
     dtype, size = work_dtype(x.dtype, x.dtype), len(x)
     most_values = max(settings.partition_bytes() // dtype.itemsize, 1)
     bands = regroup.with_divisions(x._plan, cuts := _cuts(x._plan, math.isqrt(most_values)))
-    token, count = tokenize(bands.token, astuple(options)), bands.npartitions
+    token, count = token_of(bands.token, astuple(options)), bands.npartitions
     scratch = Scratch.lasting() if size**2 > _MOST_PARTITIONS_IN_MEMORY * most_values else None
     sides = [bands.call(band, VALUES_ONLY) for band in range(count)]
     tiles = {

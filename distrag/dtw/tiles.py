@@ -9,7 +9,6 @@ from dataclasses import astuple
 from typing import Any
 
 import numpy as np
-from dask.base import tokenize
 
 from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, join
 from distrag.device import to_host
@@ -22,6 +21,7 @@ from distrag.graph import CSRCollection, DenseCollection, RaggedCollection, regr
 from distrag.graph.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
 from distrag.graph.plan import Opaque, Plan
 from distrag.graph.selection import EVERYTHING, VALUES_ONLY, Selection
+from distrag.graph.tokens import token_of
 from distrag.kernels import csr
 from distrag.store import Depth
 
@@ -122,7 +122,7 @@ class _Table:
         self._function, self._arguments = function, (options, *extra)
         self._identity = x.token, y.token, function.__name__, astuple(options), extra
         sides = (self.x.plan.token, self.x.shares, right.plan.token, right.shares)
-        self.token = tokenize(sides, self._identity)
+        self.token = token_of(sides, self._identity)
         self._name = f"{right.plan.name}-dtw"
 
     def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:

@@ -9,10 +9,10 @@ import gc
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import dask.threaded
-from dask.base import get_scheduler, tokenize
+from dask.base import get_scheduler
 from dask.core import get_dependencies
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
@@ -24,6 +24,7 @@ from distrag.arrays import Chunk
 from distrag.graph import settings, workers
 from distrag.graph.program import Program, Slot
 from distrag.graph.scratch import Scratch
+from distrag.graph.tokens import token_of
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -71,12 +72,22 @@ class Call:
         return replace(self, fusion=Fusion.NEVER)
 
 
+class Origin(NamedTuple):
+    """A version of a store that rows are made from."""
+
+    store: str
+    version: int
+    is_pinned: bool
+    """Whether it was asked for by its number, and not as the latest."""
+
+
 @dataclass(frozen=True, eq=False)
 class External:
     """An argument that a Dask graph supplies, such as a persisted partition."""
 
     key: Key
     graph: Mapping[Any, Any]
+    origins: frozenset[Origin] = frozenset()
 
 
 def identity(value: Any) -> Any:
@@ -242,7 +253,7 @@ def _dask_key(call: Call, device: str) -> Key:
 
 @functools.lru_cache(maxsize=256)
 def _group_name(name: str, token: str, device: str) -> str:
-    return f"{name}-{tokenize(token, device)}"
+    return f"{name}-{token_of(token, device)}"
 
 
 def inputs_first(

@@ -60,7 +60,7 @@ class Store:
 
     def open(self, version: int | None = None) -> Any:
         """Return a version's collection; by default, the latest's."""
-        return collection_of(Stored(self._folder, open_version(self._folder, version)))
+        return collection_of(Stored.open(self._folder, version))
 
     def verify(self, version: int | None = None) -> int:
         """Read every byte of one version, or of all, on the workers. Return the partitions read.

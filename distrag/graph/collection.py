@@ -30,7 +30,7 @@ from distrag.graph.calls import Call, Key
 from distrag.graph.derived import Derived
 from distrag.graph.labelled import Labelled
 from distrag.graph.operands import Pending
-from distrag.graph.plan import Plan
+from distrag.graph.plan import Plan, on_host
 from distrag.graph.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.take import Take
 from distrag.kernels.gather import lengths_to_splits
@@ -218,7 +218,7 @@ class Collection(DaskMethodsMixin, Indexing):
         # Joined here: dask.compute would first gather the partitions on one worker.
         selection = EVERYTHING if self._schema.ragged_axes else VALUES_ONLY
         return _joined(
-            calls.run(self._plan.each("host", _on_host, selection), **options), self._schema
+            calls.run(self._plan.each("host", on_host, selection), **options), self._schema
         )
 
     def head(self, n: int = 5) -> Any:
@@ -288,7 +288,8 @@ class Collection(DaskMethodsMixin, Indexing):
             empty folder or a distrag store.
         mode
             ``"w-"`` creates the store, ``"w"`` replaces its rows and ``"a"`` appends to them. The
-            last two create it if need be, and leave earlier versions as they are.
+            last two create it if need be, and leave earlier versions as they are. Rows that are
+            made from the store may replace it only if nothing has been written since it was opened.
         codec
             ``"zstd"``, which is lossless; or a `KaldiCodec` or a `FixedRange`, whose values come
             back as float32. It applies to the rows of this write.
@@ -356,7 +357,7 @@ class Collection(DaskMethodsMixin, Indexing):
     @property
     def _outputs(self) -> list[Call]:
         # Dask gathers a collection's keys on one worker, whose GPU could not hold them all.
-        return self._to_persist[0] if self._to_persist else self._plan.each("host", _on_host)
+        return self._to_persist[0] if self._to_persist else self._plan.each("host", on_host)
 
     @property
     def _public_outputs(self) -> list[Call]:
@@ -451,14 +452,10 @@ def _joined(chunks: Sequence[Chunk], schema: Schema) -> Any:
     return _public_on_host(join(chunks), schema)
 
 
-def _on_host(chunk: Chunk) -> Chunk:
-    return chunk.to("cpu")
-
-
 def _public_on_host(chunk: Chunk, schema: Schema) -> Any:
     if isinstance(chunk, SparseChunk):
         chunk = chunk._with_col_attrs(schema.col_attrs.loaded())
-    return public_form(_on_host(chunk))
+    return public_form(on_host(chunk))
 
 
 def _public_copy(chunk: Chunk, schema: Schema) -> Any:
@@ -466,7 +463,7 @@ def _public_copy(chunk: Chunk, schema: Schema) -> Any:
 
 
 def _only_row(chunk: Chunk) -> Any:
-    return public_form(join([_on_host(chunk)]))[0]
+    return public_form(join([on_host(chunk)]))[0]
 
 
 def _values_on_host(chunk: Chunk) -> NDArray[Any]:

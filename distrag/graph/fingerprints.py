@@ -33,10 +33,8 @@ _LIBRARIES = (
     f"{Path(__file__).parents[1]}{os.sep}",
 )
 _CONSTANTS = (str, bytes, int, float, type(None))
-_WRAPPERS = (
-    "CPUDispatcher",
-    "_lru_cache_wrapper",
-)  # Numba's holds a random id, and the other a name
+# Numba's holds a random id, and the other a name.
+_WRAPPERS = ("CPUDispatcher", "_lru_cache_wrapper")
 _BOOKKEEPING = {
     *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__dataclass_fields__", "__dataclass_params__"),
@@ -80,8 +78,13 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return value.__name__, self._hash_of(value.__name__)
         if isinstance(value, set | frozenset):
             return type(value), sorted(value, key=fingerprint)
-        if isinstance(value, np.ndarray) or hasattr(type(value), "__dask_tokenize__"):
+        # Dask's token joins an array's strings with hyphens, and has only the bytes of a memmap.
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return value.shape, repr(value.dtype), token_of(value)
+        if hasattr(type(value), "__dask_tokenize__"):
             return token_of(value)
+        if isinstance(value, functools.cached_property):  # which holds a lock
+            return value.func
         if type(value).__name__ in _WRAPPERS:
             return value.__wrapped__, getattr(value, "targetoptions", None)
         return None
@@ -91,9 +94,8 @@ def _of_function(function: Any) -> Any:
     known = function.__globals__
     used = {name: known[name] for name in _names_in(function.__code__) if name in known}
     is_installed = function.__code__.co_filename.startswith(_LIBRARIES)
-    if is_installed and _travels_by_name(
-        function
-    ):  # its other globals lead through a whole library
+    if is_installed and _travels_by_name(function):
+        # Its other globals lead through a whole library.
         used = {
             name: value
             for name, value in used.items()
@@ -113,7 +115,9 @@ def _travels_by_name(value: Any) -> bool:
 
 
 def _of_class(kind: Any) -> Any:
-    if _travels_by_name(kind) or kind.__module__ == "builtins":
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_installed = file is None or file.startswith(_LIBRARIES) or not file.endswith(".py")
+    if (is_installed and _travels_by_name(kind)) or kind.__module__ == "builtins":
         return None
     return kind.__bases__, [item for item in vars(kind).items() if item[0] not in _BOOKKEEPING]
 

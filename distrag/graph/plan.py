@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from dask.base import tokenize
-from dask.utils import funcname
 from numpy.typing import NDArray
 
 from distrag._version import __version__
@@ -134,7 +132,7 @@ class Plan(abc.ABC):
         self, purpose: str, function: Callable[[Chunk], Any], selection: Selection = EVERYTHING
     ) -> list[Call]:
         """Return a call of `function` on every partition. `purpose` tells functions apart."""
-        token = tokenize(self.token, purpose, selection.position)
+        token = token_of(self.token, purpose, selection.position)
         return [
             Call((self.name, token, index), function, (self.call(index, selection),))
             for index in range(self.npartitions)
@@ -216,6 +214,11 @@ def as_partition(chunk: Chunk) -> Chunk:
     return chunk._with_col_attrs(NO_COL_ATTRS) if isinstance(chunk, SparseChunk) else chunk
 
 
+def on_host(chunk: Chunk) -> Chunk:
+    """Return a chunk in host memory."""
+    return chunk.to("cpu")
+
+
 def kaldi_codes(chunk: Chunk) -> Chunk:
     """Compress the plain matrices that lie among compressed ones."""
     return KaldiCodec()._encode_checked(chunk.to(settings.device()))[0]
@@ -223,7 +226,11 @@ def kaldi_codes(chunk: Chunk) -> Chunk:
 
 def dashboard_name(function: Callable[..., Any]) -> str:
     """Name a function in words that Dask keeps when it groups tasks."""
-    return "-".join(re.findall("[A-Za-z]+", funcname(function))) or "map"
+    while isinstance(function, functools.partial):
+        function = function.func
+    # An object's repr may hold its address, and the name goes into tokens.
+    name = getattr(function, "__name__", type(function).__name__)
+    return "-".join(re.findall("[A-Za-z]+", str(name))) or "map"
 
 
 def _descend(method: Callable[..., Result], *arguments: Any) -> Result:

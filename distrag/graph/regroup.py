@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.base import tokenize
 from dask.utils import format_bytes
 from numpy.typing import NDArray
 
@@ -20,6 +19,7 @@ from distrag.graph import settings
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan, Sizes
 from distrag.graph.selection import Picks, Rows, Selection, numbers_of
+from distrag.graph.tokens import token_of
 from distrag.store import Depth
 from distrag.store.limits import MOST_PARTITIONS
 
@@ -76,7 +76,7 @@ class Regroup(Plan):
         super().__init__(name, (identity, schema), schema, sizes)
         self._groups = groups
         self.has_codes = any(piece.plan.has_codes for group in groups for piece in group)
-        self.lineage = tokenize(
+        self.lineage = token_of(
             repr([[(p.plan.lineage, *p[1:]) for p in group] for group in groups])
         )
 

@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 
 from distrag.arrays import Chunk
 from distrag.graph.plan import Plan
-from distrag.graph.stored import Stored, reads_from
-from distrag.graph.tokens import token_of
+from distrag.graph.stored import Stored, origins_of
+from distrag.graph.tokens import content_of
 from distrag.store import ConflictError, Folder, Part, Write, open_version, resuming
 from distrag.store.manifest import total_sizes
-from distrag.store.records import APPEND
+from distrag.store.records import APPEND, UNKNOWN
 
 _ROUNDING = 1e-4
 _NAME_IT = "name the write, as in resume='batch-17'"
 
 
-def identity_of(plan: Plan, folder: Folder, token: str, resume: bool | str) -> str | None:
-    """Return what a version must carry to count as this write, or None if none does."""
+def checked_resume(resume: bool | str, plan: Plan, folder: Folder) -> bool | str:
+    """Return the option, if a second run could know the write by it."""
     if not isinstance(resume, bool | np.bool_ | str) or resume == "":
         raise TypeError(f"Expected resume to be True, False or a name, got {resume!r}.")
     if isinstance(resume, str):
-        return token_of("named", resume)
-    if resume and reads_from(folder, list(map(plan.call, range(plan.npartitions)))):
+        return str(resume)
+    if resume and any(origin.store == str(folder) for origin in origins_of(plan)):
         raise ValueError(
             f"These rows are made from {folder} itself, so a second run would have another input, "
             f"and would write again. To resume, {_NAME_IT}."
         )
-    return token if resume else None
+    return bool(resume)
 
 
 def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
@@ -39,9 +40,10 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
     its source may have been compacted.
     """
     record, sizes = write.record, total_sizes(parts)
-    if not (parts and record.mode == APPEND and record.is_once and write.identity == record.token):
+    if not (parts and record.mode == APPEND and record.resume and write.resume is True):
         return
-    others = (other for other in resuming.in_effect(write.folder) if other.token != record.token)
+    known = itertools.takewhile(lambda h: h.mode != UNKNOWN, resuming.in_effect(write.folder))
+    others = (other for other in known if not other.settles(record.token, write.resume))
     if not (suspects := [other for other in others if other.appended[1:] == sizes]):
         return
     latest = open_version(write.folder)
@@ -59,11 +61,16 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
 
 def _are_alike(a: Chunk, b: Chunk) -> bool:
     """Compare rows up to rounding, which may depend on the partitions and on the device."""
-    outlines = [
-        repr((row.ragged_shape.sizes, {name: v.tolist() for name, v in row.row_attrs.items()}))
-        for row in (a, b)
-    ]
-    if outlines[0] != outlines[1] or a.dtype.kind not in "fc":
-        return outlines[0] == outlines[1] and np.array_equal(a.values, b.values)
+    if _outline(a) != _outline(b):
+        return False
+    if a.dtype.kind not in "fc":
+        return np.array_equal(a.values, b.values)
     scale = abs(a.values[np.isfinite(a.values)]).max(initial=0)
     return np.allclose(a.values, b.values, 0, _ROUNDING * scale, equal_nan=True)
+
+
+def _outline(row: Chunk) -> str:
+    """Spell out all but the values."""
+    _, layers, attrs, *columns = content_of(row)
+    arrays = *layers, *(attrs[name] for name in sorted(attrs)), *columns[:1]
+    return repr([array.tolist() for array in arrays])

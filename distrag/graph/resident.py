@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec, Schema, join
 from distrag.graph import calls, settings
-from distrag.graph.calls import Call, External, Key
+from distrag.graph.calls import Call, External, Key, Origin
+from distrag.graph.coding import encoded, keeps_codes
 from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Opaque, Plan, Sizes, kaldi_codes
 from distrag.graph.selection import AS_CODES, Selection
-from distrag.graph.stored import Stored
-from distrag.graph.storing import encoded, keeps_codes
+from distrag.graph.stored import Stored, origins_of
 from distrag.graph.tokens import token_of
 from distrag.store import Depth
 
@@ -26,18 +26,25 @@ class Residence:
     schema: Schema
     sizes: Sizes
     codecs: Sequence[LossyCodec | None]
+    origins: frozenset[Origin]
 
     @classmethod
     def of_values(cls, plan: Plan) -> Residence:
         """Describe partitions that are held as they are."""
-        return cls(plan.schema, plan.sizes, [None] * plan.npartitions)
+        return cls(plan.schema, plan.sizes, [None] * plan.npartitions, origins_of(plan))
+
+    def under(self, codec: LossyCodec) -> Residence:
+        """Describe the same partitions, held as codes."""
+        schema = codec._decoded_schema(self.schema)
+        return replace(self, schema=schema, codecs=[codec] * len(self.codecs))
 
 
 class Persisted(Opaque):
     """Partitions that Dask holds. Each task that needs one of codes decodes it for itself."""
 
     def __init__(self, residence: Residence, graph: Mapping[Any, Any], keys: Sequence[Key]) -> None:
-        self._held, self.lossy_codecs = [External(key, graph) for key in keys], residence.codecs
+        self._held = [External(key, graph, residence.origins) for key in keys]
+        self.lossy_codecs = residence.codecs
         frame = residence.schema.dense_shape
         recipes = [
             (calls.identity, held) if codec is None else (codec._decode, held, frame)
@@ -66,22 +73,18 @@ def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], Reside
     residence, indices = Residence.of_values(plan), range(plan.npartitions)
     recipes: list[tuple[Any, ...]]
     if keeps_codes(plan, codec):
-        residence = Residence(
-            KaldiCodec()._decoded_schema(plan.schema), plan.sizes, [codec] * len(indices)
-        )
+        residence = residence.under(KaldiCodec())
         recipes = [(_compact, plan.call(index, AS_CODES)) for index in indices]
     elif codec is not None:
         if not isinstance(codec, LossyCodec):
             raise ValueError(f"Expected KaldiCodec() or FixedRange(...) to persist, got {codec!r}.")
-        residence = Residence(
-            codec._decoded_schema(plan.schema), plan.sizes, [codec] * len(indices)
-        )
+        residence = residence.under(codec)
         encode = functools.partial(encoded, codec=codec, where="a persisted partition")
         recipes = [
             (InPartition.of(plan, index, encode), on_device(plan.call(index))) for index in indices
         ]
     elif isinstance(plan, Stored | Persisted) and any(plan.lossy_codecs):
-        residence = Residence(plan.schema, plan.sizes, plan.lossy_codecs)
+        residence = replace(residence, codecs=plan.lossy_codecs)
         recipes = [(_compact, plan.undecoded(index)) for index in indices]
     else:
         recipes = [(_compact, plan.call(index)) for index in indices]

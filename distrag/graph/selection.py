@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from dask.base import tokenize
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, assemble
 from distrag.device import namespace, to_host
+from distrag.graph.tokens import token_of
 from distrag.store import Depth
 
 
@@ -43,7 +43,7 @@ class Picks:
     @classmethod
     def of(cls, numbers: NDArray[np.int64]) -> Picks:
         """Wrap row numbers, so that they can be part of a key."""
-        return cls(numbers, tokenize(np.ascontiguousarray(numbers)))
+        return cls(numbers, token_of(np.ascontiguousarray(numbers)))
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -28,7 +28,7 @@ from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, as_partition, dash
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
 from distrag.graph.tokens import content_of, state_of
-from distrag.store import folder_at, open_version
+from distrag.store import folder_at
 
 _GUESSED_LENGTH = 1000
 
@@ -45,8 +45,7 @@ def from_zarr(
     `url` is a path, or an fsspec URL with its `storage_options`. The collection stays on the
     version that it opened, by default the latest.
     """
-    folder = folder_at(url, storage_options)
-    return collection_of(Stored(folder, open_version(folder, version)))
+    return collection_of(Stored.open(folder_at(url, storage_options), version))
 
 
 def from_ragged(
@@ -140,7 +139,7 @@ def from_map(
         Returns an array whose first axis is the ragged one. It must give the same array for the
         same item, since Dask reuses results that it still holds.
     items
-        One for each row.
+        One for each row. Paths should be absolute, since a worker has its own working directory.
     meta
         A `Ragged` with the rows' type and dense axes.
     row_attrs

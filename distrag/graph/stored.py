@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk, naming
 from distrag.arrays.steps.operands import require_fit
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph import settings
-from distrag.graph.calls import Call, identity, inputs_first
+from distrag.graph.calls import Call, External, Origin, building, identity, inputs_first
 from distrag.graph.plan import Plan, Sizes, kaldi_codes
 from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
 from distrag.store import (
@@ -23,6 +23,7 @@ from distrag.store import (
     Manifest,
     Part,
     col_attrs_in,
+    open_version,
     read_partition,
     read_row_splits,
 )
@@ -32,7 +33,7 @@ from distrag.store.versions import reading_version
 class Stored(Plan):
     """One version of a store. A selection reads only the chunks that it touches."""
 
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    def __init__(self, folder: Folder, manifest: Manifest, *, is_pinned: bool = False) -> None:
         nothing = empty_chunk(manifest.schema).ragged_shape.sizes
         sizes = Sizes.exactly([part.sizes for part in manifest.parts] or [nothing])
         version = (str(folder), manifest.version, manifest.write)
@@ -40,11 +41,17 @@ class Stored(Plan):
             manifest.schema, col_attrs=col_attrs_in(folder, manifest.col_attrs, manifest.version)
         )
         super().__init__("read", version, schema, sizes)
-        self._folder, self._version, self._parts = folder, manifest.version, manifest.parts
+        self._folder, self._parts = folder, manifest.parts
+        self._origin = Origin(str(folder), manifest.version, is_pinned)
         self.lossy_codecs = [
             p.codec if isinstance(p.codec, LossyCodec) else None for p in self._parts
         ]
         self.has_codes = any(isinstance(codec, KaldiCodec) for codec in self.lossy_codecs)
+
+    @classmethod
+    def open(cls, folder: Folder, version: int | None) -> Stored:
+        """Read a version's manifest; by default, the latest's."""
+        return cls(folder, open_version(folder, version), is_pinned=version is not None)
 
     def _row_items(self, index: int) -> NDArray[Any]:
         if not self._parts or not self.schema.ragged_axes:
@@ -82,20 +89,27 @@ class Stored(Plan):
 
     def _place(self, index: int) -> _Place:
         part, first_row = self._parts[index], int(self.divisions[index])
-        return _Place(self._folder, self._version, part, first_row, self.schema.item_bytes)
+        return _Place(self._folder, self._origin, part, first_row, self.schema.item_bytes)
 
 
-def reads_from(folder: Folder, outputs: Sequence[Call]) -> bool:
-    """Tell whether any of the calls behind `outputs` reads a store."""
-    places = (call.arguments[0] for call in inputs_first(outputs) if call.function is _read)
-    return any(str(place.folder) == str(folder) for place in places)
+@building()
+def origins_of(plan: Plan) -> frozenset[Origin]:
+    """Return the versions that a plan reads, or that its persisted partitions were made from."""
+    outputs = list(map(plan.call, range(plan.npartitions)))
+    origins = set[Origin]()
+    for argument in (argument for call in inputs_first(outputs) for argument in call.arguments):
+        if isinstance(argument, _Place):
+            origins.add(argument.origin)
+        elif isinstance(argument, External):
+            origins |= argument.origins
+    return frozenset(origins)
 
 
 class _Place(NamedTuple):
     """A part, and where it belongs."""
 
     folder: Folder
-    version: int
+    origin: Origin
     part: Part
     first_row: int
     item_bytes: int
@@ -104,12 +118,12 @@ class _Place(NamedTuple):
 def _read(
     place: _Place, selection: Selection, decode: Callable[[Chunk], Chunk] = identity
 ) -> Chunk:
-    folder, version, part, first_row, item_bytes = place
+    folder, origin, part, first_row, item_bytes = place
     rows = range(part.sizes[0]) if selection.rows is None else selection.rows or range(0)
     names = part.row_attrs if selection.row_attrs is None else selection.row_attrs
     device = resolve_device(settings.device()) if selection.depth is Depth.VALUES else "cpu"
     wanted: Any = numbers_of(rows) if isinstance(rows, Picks) or rows.step != 1 else rows
-    with reading_version(folder, version):
+    with reading_version(folder, origin.version):
         if selection.share is not None and isinstance(wanted, range):
             share = selection.share.of(read_row_splits(folder, part, wanted))
             wanted, selection = wanted[share.start : share.stop], selection._replace(share=None)

@@ -7,18 +7,18 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import distributed
-
-from distrag.arrays import Chunk, KaldiCodec, LossyCodec
+from distrag.arrays import LossyCodec
 from distrag.graph import calls, repeats
 from distrag.graph.calls import Call, building
+from distrag.graph.coding import keeps_codes, warn_of_clamping
 from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Plan
 from distrag.graph.selection import AS_CODES, EVERYTHING
-from distrag.graph.stored import Stored
+from distrag.graph.stored import Stored, origins_of
 from distrag.graph.tokens import token_of
-from distrag.store import ClampingWarning, Codec, Folder, Manifest, Part, Write, resuming
+from distrag.store import Codec, Folder, Manifest, Part, Write, resuming
 from distrag.store.folder import random_id
+from distrag.store.records import REPLACE
 from distrag.store.versions import latest_version
 
 
@@ -34,46 +34,32 @@ class Storing(NamedTuple):
     ) -> Storing:
         """Begin a write, or take one up."""
         token = token_of(plan.token, mode, repr(codec))
-        identity, done = repeats.identity_of(plan, folder, token, resume), {}
-        seen = latest_version(folder) if identity else 0
-        earlier = resuming.earlier_attempt(folder, token, identity) if identity else None
+        resume, done = repeats.checked_resume(resume, plan, folder), {}
+        seen = latest_version(folder) if resume else 0
+        earlier = resuming.earlier_attempt(folder, token, resume) if resume else None
         if isinstance(earlier, Manifest):
             return cls([], functools.partial(Stored, folder, earlier))
         if earlier is None:
-            if identity:
+            if resume:
                 _warn_of_other_attempts(folder, mode)
-            options = {"token": token, "partitions": plan.npartitions, "identity": identity}
-            write = Write.begin(folder, mode, plan.schema, codec=codec, **options)  # type: ignore[arg-type]
-            if identity and any(h.token == identity for h in resuming.in_effect(folder, seen)):
+            write = Write.begin(
+                folder,
+                mode,
+                plan.schema,
+                token=token,
+                partitions=plan.npartitions,
+                codec=codec,
+                resume=resume,
+                made_from=_read_as_latest(plan, folder) if mode == REPLACE else None,
+            )
+            if resume and resuming.published_as(folder, token, resume, after=seen):
                 folder.remove(write.record.node)  # a twin has published since the first look
                 return cls.of(plan, folder, mode, codec, resume=resume)
         else:
-            write = Write.under(earlier, plan.schema, codec, identity)
+            write = Write.under(earlier, plan.schema, codec, resume)
             done = earlier.receipts(write.schema)
         missing = [index for index in range(plan.npartitions) if index not in done]
         return cls(_calls(plan, write, missing), functools.partial(_commit, write, done, missing))
-
-
-def keeps_codes(plan: Plan, codec: Codec) -> bool:
-    """Tell whether matrices that are compressed already can be written with no second loss."""
-    return plan.has_codes and codec == KaldiCodec()
-
-
-def encoded(chunk: Chunk, *, codec: LossyCodec, where: str) -> Chunk:
-    """Encode a partition that is to be kept, and warn of what is clamped."""
-    codes, clamped = codec._encode_checked(chunk)
-    warn_of_clamping(clamped, codec, where)
-    return codes
-
-
-def warn_of_clamping(count: int, codec: Codec, where: object) -> None:
-    """Warn, from a worker too, if any values were clamped."""
-    if count:
-        distributed.warn(
-            f"{count:,} value(s) in {where} lay outside the range of {codec}, and were clamped.",
-            ClampingWarning,
-            stacklevel=5,
-        )
 
 
 @building()
@@ -108,10 +94,16 @@ def _commit(
     return Stored(write.folder, write.commit(parts))
 
 
+def _read_as_latest(plan: Plan, folder: Folder) -> int | None:
+    own = (origin for origin in origins_of(plan) if origin.store == str(folder))
+    last = max(own, default=None)
+    return last.version if last and not last.is_pinned else None
+
+
 def _warn_of_other_attempts(folder: Folder, mode: str) -> None:
     if any(record.mode == mode for record in resuming.unfinished(folder)):
         warnings.warn(
-            f"{folder} has an unfinished write, but of another input, plan, partitioning or codec, "
-            "so this one starts afresh.",
+            f"{folder} has an unfinished write, but of another name, input, plan, partitioning or "
+            "codec, so this one starts afresh.",
             stacklevel=4,
         )

@@ -16,7 +16,7 @@ from distrag.graph import calls
 from distrag.graph.calls import Call, External, Fusion
 from distrag.graph.derived import Derived, InPartition, on_device
 from distrag.graph.operands import Operands, Pending
-from distrag.graph.plan import Plan
+from distrag.graph.plan import Plan, on_host
 from distrag.graph.selection import VALUES_ONLY, Selection
 from distrag.graph.tokens import token_of
 
@@ -59,7 +59,7 @@ def fold(action: Fold, given: Sequence[Any]) -> Pending:
     leaves = [
         Call(
             (name, token, index),
-            InPartition(action.start, index, None, _on_host),
+            InPartition(action.start, index, None, _state_on_host),
             tuple(operands.arguments(index, VALUES_ONLY, wrap=on_device)),
             Fusion.NEVER,
         )
@@ -100,19 +100,15 @@ class AcrossRows(Plan):
         sizes = source.sizes.of_the_same_rows(schema)
         super().__init__(digests.name, (digests.token, step), schema, sizes)
         self.lineage = source.lineage
-        parts = [call.as_task() for call in digests.each("host", _chunk_on_host, VALUES_ONLY)]
+        parts = [call.as_task() for call in digests.each("host", on_host, VALUES_ONLY)]
         self._results = Call(("compare", self.token), _compared, (step, *parts), Fusion.BARRIER)
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         return self._step(index, selection, _own_result, self._results, index, selection)
 
 
-def _on_host(state: State) -> State:
+def _state_on_host(state: State) -> State:
     return tuple(map(to_host, state))
-
-
-def _chunk_on_host(chunk: Chunk) -> Chunk:
-    return chunk.to("cpu")
 
 
 def _compared(step: Step, *parts: Chunk) -> list[Chunk]:

@@ -107,9 +107,17 @@ class Heading:
     mode: str
     token: str
     published: datetime.datetime | None
+    name: str | None = field(default=None, kw_only=True)
+    """What the write was given as `resume`, if that was a name."""
     appended: tuple[int, ...] = field(default=(), kw_only=True)
     """For an append: its first row, and then its number of items on each axis."""
     is_expired: bool = field(default=False, kw_only=True)
+
+    def settles(self, token: str, resume: bool | str) -> bool:
+        """Tell whether a write with this token and `resume` has nothing left to do."""
+        if isinstance(resume, str):
+            return self.name == resume
+        return resume and self.name is None and self.token == token
 
     def to_json(self) -> dict[str, Any]:
         """Return the content."""
@@ -119,6 +127,7 @@ class Heading:
             "write": self.write,
             "mode": self.mode,
             "token": self.token,
+            "name": self.name,
             "published": self.published and self.published.isoformat(),
             "appended": self.appended,
         }
@@ -134,9 +143,13 @@ class Heading:
             raise NewerFormatError(f"format version {content['format']}")
         texts = str(content["write"]), str(content["mode"]), str(content.get("token", ""))
         time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
-        appended, is_expired = map(_count, content.get("appended", ())), content.get("expired")
         return Heading(
-            content["version"], *texts, time, appended=tuple(appended), is_expired=bool(is_expired)
+            content["version"],
+            *texts,
+            time,
+            name=content.get("name"),
+            appended=tuple(map(_count, content.get("appended", ()))),
+            is_expired=bool(content.get("expired")),
         )
 
 
@@ -169,8 +182,7 @@ class Manifest(Heading):
             name: _array(entry, _attr_type(entry["dtype"]), (schema.columns or 0,))
             for name, entry in content["col_attrs"].items()
         }
-        heading = own.version, own.write, own.mode, own.token, own.published
-        return cls(*heading, schema, parts, col_attrs, appended=own.appended)
+        return cls(**vars(own), schema=schema, parts=parts, col_attrs=col_attrs)
 
 
 def total_sizes(parts: Iterable[Part]) -> tuple[int, ...]:
@@ -219,7 +231,8 @@ def _attr_type(name: str) -> str:
 
 
 def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
-    array = StoredArray(**{**entry, "shape": tuple(entry["shape"])})
+    layout = tuple(entry["shape"]), entry["chunk_rows"], entry.get("zstd", False)
+    array = StoredArray(entry["path"], entry["dtype"], *layout)
     if not _ARRAY_PATH.fullmatch(array.path):
         raise ValueError(f"the path {array.path!r}, which is not among the store's parts")
     if (array.dtype, array.shape) != (dtype, shape) or not _count(array.chunk_rows):

@@ -18,6 +18,7 @@ from distrag.store.stored_array import read_array
 from distrag.store.versions import latest_version, read_heading
 
 CREATE, REPLACE, APPEND, COMPACT, VACUUM = "w-", "w", "a", "compact", "vacuum"
+UNKNOWN = "unknown"  # the mode of a version that was damaged when it expired
 
 WRITE_ID = re.compile("[0-9a-f]{32}")
 
@@ -27,7 +28,7 @@ _GIVES_WAY_TO = {
     REPLACE: (COMPACT, VACUUM),
     APPEND: (APPEND, COMPACT, VACUUM),
     COMPACT: (VACUUM,),
-    VACUUM: (CREATE, REPLACE, APPEND, COMPACT, VACUUM),
+    VACUUM: (CREATE, REPLACE, APPEND, COMPACT, VACUUM, UNKNOWN),
 }
 _READS_AT_ONCE = 16
 
@@ -45,8 +46,8 @@ class Record:
     """The latest version when the write began; 0 for none."""
     partitions: int
     started: datetime.datetime
-    is_once: bool
-    """Whether it began with `resume`. If not, it may repeat an earlier write on purpose."""
+    resume: bool | str
+    """What it began with. If false, it may repeat an earlier write on purpose."""
 
     @classmethod
     def create(
@@ -56,12 +57,12 @@ class Record:
         mode: str,
         base_version: int,
         partitions: int,
-        is_once: bool = False,
+        resume: bool | str = False,
     ) -> Record:
         """Record a new write."""
-        record = cls(folder, random_id(), token, mode, base_version, partitions, now(), is_once)
-        fields = {"token": token, "mode": mode, "base_version": base_version}
-        fields |= {"partitions": partitions, "started": record.started.isoformat(), "once": is_once}
+        record = cls(folder, random_id(), token, mode, base_version, partitions, now(), resume)
+        fields = {"token": token, "resume": resume, "mode": mode, "base_version": base_version}
+        fields |= {"partitions": partitions, "started": record.started.isoformat()}
         documents.publish(folder, record.node, {"format": FORMAT_VERSION, **fields}, "writes")
         return record
 
@@ -85,11 +86,10 @@ class Record:
                 "base_version": int(base),
                 "partitions": int(count),
                 "started": str(time),
+                "resume": bool(resume) | str(resume),
             } if mode in _GIVES_WAY_TO:
                 started = datetime.datetime.fromisoformat(time)
-                return cls(
-                    folder, write, token, mode, base, count, started, bool(content.get("once"))
-                )
+                return cls(folder, write, token, mode, base, count, started, resume)
         raise folder.damaged(f"{node}/{documents.METADATA}", "is no record that this distrag knows")
 
     @property

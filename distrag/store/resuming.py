@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from distrag.store.errors import CorruptStoreError
+from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folder import Folder
 from distrag.store.manifest import Heading, Manifest
-from distrag.store.records import CREATE, REPLACE, Record, write_ids
+from distrag.store.records import CREATE, REPLACE, UNKNOWN, Record, write_ids
 from distrag.store.versions import is_store, latest_version, read_heading, read_latest
 
 
@@ -21,25 +21,43 @@ def unfinished(folder: Folder) -> Iterator[Record]:
                 yield record
 
 
-def earlier_attempt(folder: Folder, token: str, identity: str) -> Manifest | Record | None:
-    """Return the store as a write of this identity left it; or else the furthest record of a token.
-
-    A write's identity is its name, or else its token.
-    """
+def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> Manifest | Record | None:
+    """Return the store as this write left it, or else the furthest record that it may take over."""
     if not is_store(folder):
         return None
     # Records come first, since a writer that is still alive removes its own once it has published.
-    records = [record for record in unfinished(folder) if record.token == token]
-    if version := next((h.version for h in in_effect(folder) if h.token == identity), 0):
-        on_purpose = (r for r in records if r.base_version >= version and not r.is_once)
-        records = list(on_purpose) if identity == token else []
+    records = [
+        record
+        for record in unfinished(folder)
+        if record.token == token and record.resume in (False, True, resume)
+    ]
+    if version := published_as(folder, token, resume):
+        on_purpose = (r for r in records if r.base_version >= version and not r.resume)
+        records = list(on_purpose) if resume is True else []
     if records:
         return max(records, key=lambda record: len(record.finished()))
     return read_latest(folder, version) if version else None
 
 
+def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0) -> int:
+    """Return the version in effect that settles a write, or 0."""
+    unknown = None
+    for heading in in_effect(folder, after):
+        if heading.mode == UNKNOWN:
+            unknown = heading.version
+        elif heading.settles(token, resume):
+            if unknown:
+                raise ConflictError(
+                    f"Version {heading.version} of {folder} was this write, but version {unknown} "
+                    "was damaged, and may have replaced its rows. If the store lacks them, write "
+                    "under a new name."
+                )
+            return heading.version
+    return 0
+
+
 def in_effect(folder: Folder, after: int = 0) -> Iterator[Heading]:
-    """Yield the versions whose rows have not been replaced, from the latest back to `after`."""
+    """Yield the versions that are not known to be replaced, from the latest back to `after`."""
     for version in range(latest_version(folder), after, -1):
         yield (heading := read_heading(folder, version))
         if heading.mode in (CREATE, REPLACE):

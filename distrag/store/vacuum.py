@@ -17,7 +17,7 @@ from distrag.store import documents, records
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError
 from distrag.store.folder import Folder
 from distrag.store.manifest import Heading, Manifest
-from distrag.store.records import REPLACE, VACUUM, WRITE_ID, Record
+from distrag.store.records import UNKNOWN, VACUUM, WRITE_ID, Record
 from distrag.store.versions import (
     open_version,
     read_heading,
@@ -29,7 +29,7 @@ from distrag.store.versions import (
 from distrag.store.write import Write
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Vacuumed:
     """What a vacuum removed, or in a dry run would."""
 
@@ -76,8 +76,13 @@ def vacuum(folder: Folder, *, keep: int, abandon: bool, dry_run: bool) -> Vacuum
         for key in [*(f"writes/{write}" for write in writes if write not in spared), *garbage]:
             folder.remove(key)
         size -= sum(map(folder.size, garbage))  # what may not be removed is not reported
-    versions = tuple(sorted(heading.version for heading in old))
-    return Vacuumed(versions, len(garbage), size, len(ended), len(spared))
+    return Vacuumed(
+        versions=tuple(sorted(heading.version for heading in old)),
+        parts=len(garbage),
+        nbytes=size,
+        abandoned=len(ended),
+        spared=len(spared),
+    )
 
 
 def _abandon(folder: Folder, writes: Iterable[str], latest: Manifest) -> None:
@@ -133,7 +138,7 @@ def _heading_or_guess(folder: Folder, version: int) -> Heading:
     try:
         return read_heading(folder, version)
     except CorruptStoreError:
-        return Heading(version, "", REPLACE, "", None)  # which no writer follows
+        return Heading(version, "", UNKNOWN, "", None)
 
 
 def _groups_of(manifest: Manifest) -> Iterator[str]:

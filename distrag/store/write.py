@@ -14,11 +14,12 @@ from distrag.store.errors import ConflictError, CorruptStoreError, ExpiredVersio
 from distrag.store.folder import Folder, random_id
 from distrag.store.manifest import Heading, Manifest, Part, now, total_sizes
 from distrag.store.partition import col_attrs_in, write_codes, write_col_attrs, write_partition
-from distrag.store.records import APPEND, CREATE, REPLACE, VACUUM, Record
+from distrag.store.records import APPEND, COMPACT, CREATE, REPLACE, VACUUM, Record
 from distrag.store.stored_array import StoredArray
 from distrag.store.versions import (
     claim,
     latest_version,
+    read_heading,
     read_latest,
     read_manifest,
     version_node,
@@ -34,8 +35,8 @@ class Write:
     """What the rows will be read as."""
     codec: Codec = None
     col_attrs: Mapping[str, StoredArray] = field(default_factory=dict)
-    identity: str | None = None
-    """If it is given, it is the version's token, and any version with it counts as this one."""
+    resume: bool | str = False
+    """It may differ from the record's, which an earlier process may have made."""
 
     @classmethod
     def begin(
@@ -47,9 +48,13 @@ class Write:
         token: str,
         partitions: int,
         codec: Codec = None,
-        identity: str | None = None,
+        resume: bool | str = False,
+        made_from: int | None = None,
     ) -> Write:
-        """Check that the write can succeed, and record it."""
+        """Check that the write can succeed, and record it.
+
+        `made_from` is a version that was read as the latest, which alone the write may replace.
+        """
         if mode not in (CREATE, REPLACE, APPEND):
             raise ValueError(
                 f"Expected the mode 'w-' (create), 'w' (replace) or 'a' (append), got {mode!r}."
@@ -58,13 +63,15 @@ class Write:
         limits.check_partitions(partitions)
         claim(folder)
         base = _checked_base(folder, mode, stored, codec)
-        record = Record.create(folder, token, mode, base, partitions, is_once=bool(identity))
-        return cls.under(record, schema, codec, identity)
+        if mode == REPLACE and made_from is not None:
+            _require_same_rows(folder, made_from, base)
+        record = Record.create(folder, token, mode, base, partitions, resume)
+        return cls.under(record, schema, codec, resume)
 
     @classmethod
-    def under(cls, record: Record, schema: Schema, codec: Codec, identity: str | None) -> Write:
+    def under(cls, record: Record, schema: Schema, codec: Codec, resume: bool | str) -> Write:
         """Go on from a record, which may be that of an earlier process."""
-        write = cls(record, codecs.stored_schema(codec, schema).for_tasks, codec, identity=identity)
+        write = cls(record, codecs.stored_schema(codec, schema).for_tasks, codec, resume=resume)
         if record.mode == APPEND and record.base_version:
             return write
         attrs = write_col_attrs(record.folder, write._new_group(), schema.col_attrs)
@@ -74,6 +81,11 @@ class Write:
     def folder(self) -> Folder:
         """The store."""
         return self.record.folder
+
+    @property
+    def name(self) -> str | None:
+        """What the user calls it, if anything."""
+        return self.resume if isinstance(self.resume, str) else None
 
     def add(self, index: int, chunk: Chunk) -> Part | None:
         """Write partition `index` and leave its receipt. An empty one is left out."""
@@ -143,7 +155,9 @@ class Write:
         """Return any later version that is this write's, and the last one that was looked at."""
         record = self.record
         for other in record.later_versions(seen):
-            if other.write == record.id or other.token == self.identity:
+            # Writes of several names may have taken over one record.
+            is_own = other.write == record.id and self.name is None
+            if is_own or other.settles(record.token, self.resume):
                 return other, other.version
             if not record.can_follow(other):
                 raise self._conflict(other.version)
@@ -171,10 +185,10 @@ class Write:
                 raise self._conflict(version)
             schema, parts, col_attrs = last.schema, last.parts + added, last.col_attrs
         limits.check_partitions(len(parts))
-        heading = version + 1, record.id, record.mode, self.identity or record.token, now()
+        heading = version + 1, record.id, record.mode, record.token, now()
         first_row = sum(part.sizes[0] for part in parts[: len(parts) - len(added)])
         appended = (first_row, *total_sizes(added)) if record.mode == APPEND else ()
-        return Manifest(*heading, schema, parts, col_attrs, appended=appended)
+        return Manifest(*heading, schema, parts, col_attrs, name=self.name, appended=appended)
 
     def _matches(self, other: Manifest) -> bool:
         mine, theirs = (col_attrs_in(self.folder, write.col_attrs) for write in (self, other))
@@ -191,6 +205,16 @@ class Write:
             "so nothing of this one was published. Look at that version, and write again if it "
             "should give way."
         )
+
+
+def _require_same_rows(folder: Folder, read: int, latest: int) -> None:
+    for version in range(read + 1, latest + 1):
+        if read_heading(folder, version).mode not in (COMPACT, VACUUM):
+            raise ConflictError(
+                f"These rows are made from version {read} of {folder}, and would replace what "
+                f"version {version} has written since. Open the store again; or, to go back on "
+                f"purpose, open it with version={read}."
+            )
 
 
 def _checked_base(folder: Folder, mode: str, schema: Schema, codec: Codec) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import toolz
 
+import distrag as dr
 from distrag.graph.fingerprints import fingerprint
 
 SCRIPT = """
@@ -90,3 +91,29 @@ def test_a_modules_globals_show(monkeypatch):
 
 def test_what_cannot_be_described_counts_as_new():
     assert fingerprint(lock := threading.Lock()) != fingerprint(lock)
+
+
+def test_arrays_that_dask_confuses_differ():
+    np.arange(6, dtype=np.int32).tofile("m.bin")
+    mapped = np.memmap("m.bin", np.int32, "r")
+    words = [np.array(own, object) for own in (["a-b", "c"], ["a", "b-c"])]
+    arrays = *words, mapped.reshape(2, 3), mapped.reshape(3, 2), mapped, mapped.view(np.float32)
+    assert len(set(map(fingerprint, arrays))) == len(arrays)
+    assert fingerprint(words[0]) == fingerprint(words[0].copy())
+
+
+class Loader:
+    def __call__(self, item):
+        return [gained(item)]
+
+    @functools.cached_property
+    def table(self):
+        return {}
+
+
+@pytest.mark.parametrize("bind", [lambda own: own, lambda own: own.__call__, functools.partial])
+def test_an_object_is_known_by_its_code_and_not_its_address(monkeypatch, bind):
+    *equal, last = [Loader() for _ in range(20)]
+    (before,) = {dr.from_map(bind(loader), [1]).name for loader in equal}
+    monkeypatch.setitem(OPTIONS, "gain", 2)
+    assert dr.from_map(bind(last), [1]).name != before

@@ -72,8 +72,8 @@ def test_a_vacuum_removes_what_its_dry_run_says_and_tells_readers(device):
     assert files() == before
     assert store.vacuum(keep=2) == planned
     gone = sum(size for path, size in before.items() if not path.exists())
-    assert planned == dr.Vacuumed((1,), 2, gone, 0, 0)
-    assert store.vacuum() == dr.Vacuumed((2,), 0, 0, 0, 0)
+    assert planned == dr.Vacuumed(versions=(1,), parts=2, nbytes=gone, abandoned=0, spared=0)
+    assert store.vacuum() == dr.Vacuumed(versions=(2,), parts=0, nbytes=0, abandoned=0, spared=0)
     for read in (first.compute, lambda: first.row_attrs["key"], lambda: store.open(2)):
         with pytest.raises(dr.ExpiredVersionError, match="a vacuum removed it"):
             read()
@@ -89,7 +89,7 @@ def test_unfinished_writes_are_spared_until_they_are_abandoned_or_have_lost():
 
     write(A)
     store, append, replacement = dr.Store("s.zarr"), half_done("a"), half_done("w")
-    assert store.vacuum() == dr.Vacuumed((), 0, 0, 0, 2)
+    assert store.vacuum() == dr.Vacuumed(versions=(), parts=0, nbytes=0, abandoned=0, spared=2)
     write(C)
     assert (store.vacuum().parts, store.vacuum(abandon=True).abandoned, groups()) == (2, 1, 4)
     with pytest.raises(dr.ConflictError):

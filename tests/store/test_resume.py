@@ -1,5 +1,6 @@
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -160,6 +161,60 @@ def test_a_named_append_lands_once_whatever_changes(written):
             new().to_zarr("s.zarr", mode="a", resume=bad)
 
 
+def test_a_name_takes_nothing_from_the_attempt_of_another(written):
+    crash(written, new(), mode="a", resume="monday")
+    with pytest.warns(UserWarning, match="another name"):
+        new().to_zarr("s.zarr", mode="a", resume="tuesday")
+    assert len(written) == 4
+    assert len(new().to_zarr("s.zarr", mode="a", resume="monday")) == 2 * len(NEW)
+    assert written[4:] == [2]
+
+
+@pytest.mark.filterwarnings("ignore:.*starts afresh")
+def test_the_same_rows_land_once_for_each_name():
+    dask.compute([new().to_zarr("s.zarr", mode="a", resume=n, compute=False) for n in "ab"])
+    assert len(dr.from_zarr("s.zarr")) == 2 * len(NEW)
+
+
+def test_of_two_names_that_take_over_one_attempt_the_later_is_told(written):
+    crash(written, new(), mode="a")
+    first, second = (new().to_zarr("s.zarr", mode="a", resume=n, compute=False) for n in "ab")
+    first.compute()
+    with pytest.raises(dr.ConflictError):
+        second.compute()
+    assert len(new().to_zarr("s.zarr", mode="a", resume="b")) == 2 * len(NEW)
+
+
+def test_a_name_before_a_damaged_version_is_neither_doubled_nor_dropped():
+    def append(name):
+        return len(new().to_zarr("s.zarr", mode="a", resume=name)) // len(NEW)
+
+    assert list(map(append, "abc")) == [1, 2, 3]
+    Path("s.zarr/versions/0000000002/zarr.json").write_text("{")
+    dr.Store("s.zarr").vacuum()
+    with pytest.raises(dr.ConflictError, match="version 2 was damaged"):
+        append("a")
+    assert list(map(append, "cd")) == [3, 4]
+
+
+def test_the_names_in_a_store_of_format_1_hold():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1-names.zarr", "s.zarr")
+    x = dr.from_ragged(dr.Ragged.from_nested([[9]]))
+    for name in ("expired", "día 2", "new"):
+        stored = x.to_zarr("s.zarr", mode="a", resume=name)
+    assert stored.compute().tolist() == [[1, 2], [3], [9]]
+
+
+def test_rows_that_differ_only_in_their_columns_or_lists_are_no_repeat():
+    for url, pair in {
+        "sparse.zarr": [dr.from_csr(dr.CSR.from_indices(np.array([c]), 9)) for c in (2, 7)],
+        "nested.zarr": [
+            dr.from_ragged(dr.Ragged.from_nested([row])) for row in ([[1], []], [[], [1]])
+        ],
+    }.items():
+        assert [len(x.to_zarr(url, mode="a", resume=True)) for x in pair] == [1, 2]
+
+
 @pytest.mark.parametrize("codec", [None, dr.FixedRange("int16", 8.0)])
 def test_an_append_that_is_cut_differently_is_not_doubled(written, codec):
     def append(x, resume=True):
@@ -177,8 +232,9 @@ def test_an_append_that_is_cut_differently_is_not_doubled(written, codec):
 
 def test_a_write_from_its_own_store_needs_a_name():
     new().to_zarr("s.zarr")
-    with pytest.raises(ValueError, match=r"made from .* itself"):
-        (dr.from_zarr("s.zarr") * 2).to_zarr("s.zarr", mode="w", resume=True)
+    for x in (dr.from_zarr("s.zarr"), (dr.from_zarr("s.zarr").persist() + 1).persist()):
+        with pytest.raises(ValueError, match=r"made from .* itself"):
+            (x * 2).to_zarr("s.zarr", mode="w", resume=True)
     for _ in range(2):
         stored = (dr.from_zarr("s.zarr") * 2).to_zarr("s.zarr", mode="w", resume="doubled")
         assert_same(stored.compute(), NEW * 2)
@@ -187,7 +243,7 @@ def test_a_write_from_its_own_store_needs_a_name():
 def test_the_record_of_a_twin_that_died_is_no_second_append():
     new().to_zarr("s.zarr", mode="a", resume=True)
     token = open_version(folder := folder_at("s.zarr")).token
-    Write.begin(folder, "a", NEW.schema, token=token, partitions=4, identity=token)
+    Write.begin(folder, "a", NEW.schema, token=token, partitions=4, resume=True)
     assert len(new().to_zarr("s.zarr", mode="a", resume=True)) == len(NEW)
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.store import Write, folder_at, limits
+from distrag.store import Write, documents, folder_at, limits
 from tests.samples import assert_same, keyed
 
 OLD, NEW, OTHER = keyed(0, 6), keyed(1, 5), keyed(2, 4)
@@ -176,3 +177,27 @@ def test_what_could_not_be_opened_is_not_written(monkeypatch):
     with pytest.raises(ValueError, match=r"at most 1,000 bytes .* in a row, got 2,400"):
         write(dr.Ragged(np.ones(300), [0, 300]), "w")
     assert_same(latest(), OLD)
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_a_rewrite_does_not_drop_what_was_written_since_its_rows_were_opened(mode):
+    opened = dr.from_ragged(OLD, npartitions=2).to_zarr("s.zarr")
+    dr.Store("s.zarr").compact()
+    opened = (opened * 2).to_zarr("s.zarr", mode="w")
+    expected = dr.from_ragged(NEW).to_zarr("s.zarr", mode=mode).compute()
+    for rows in (opened, opened.persist()):
+        with pytest.raises(dr.ConflictError, match=r"version 4 has written since.*version=3"):
+            (rows + 1).to_zarr("s.zarr", mode="w")
+    assert_same(dr.from_zarr("s.zarr").compute(), expected)
+    assert_same(dr.from_zarr("s.zarr", version=1).to_zarr("s.zarr", mode="w").compute(), OLD)
+
+
+def test_unknown_keys_in_a_manifest_are_ignored():
+    dr.from_ragged(OLD).to_zarr("s.zarr")
+    file = Path("s.zarr/versions/0000000001/zarr.json")
+    content = json.loads(file.read_text())["attributes"]["distrag"]
+    part = content["parts"][0]
+    for level in (content, content["schema"], part, part["arrays"]["values"]):
+        level["note"] = "later"
+    file.write_bytes(documents.canonical(documents.sealed(content)))
+    assert_same(dr.from_zarr("s.zarr").compute(), OLD)

@@ -10,7 +10,7 @@ import struct
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +33,9 @@ from distrag.formats.kaldi.records import (
 from distrag.formats.output import writing
 from distrag.formats.parts import parts_of
 from distrag.graph import CSRCollection, RaggedCollection, views
+from distrag.graph.coding import encoded, keeps_codes
+from distrag.graph.plan import on_host
 from distrag.graph.selection import AS_CODES
-from distrag.graph.storing import encoded, keeps_codes
 
 _KEY = re.compile(r"[^\s\x00-\x1f\x7f]{1,250}")
 
@@ -143,7 +144,7 @@ def _arrays(parts: Iterable[Ragged], kind: str, text: bool) -> Iterator[tuple[An
 
 def _compressed(rows: Any, codec: KaldiCodec) -> Iterator[tuple[Any, list[Any]]]:
     if rows._is_lazy and keeps_codes(rows._plan, codec):
-        calls = rows._plan.each("host", methodcaller("to", "cpu"), AS_CODES)
+        calls = rows._plan.each("host", on_host, AS_CODES)
         parts = views.results_in_order(calls, prefetch=2)
     else:
         parts = parts_of(rows._apply(Effect.ROWWISE, encoded, codec=codec, where="an archive"))
