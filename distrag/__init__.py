@@ -15,6 +15,8 @@ from distrag.arrays import (
     Ragged,
     RaggedShape,
 )
+from distrag.arrays.methods import GroupBy
+from distrag.arrays.methods.sparse.reductions import SparseGroupBy
 from distrag.cluster import local_cluster
 from distrag.formats import (
     cut_segments,
@@ -82,12 +84,14 @@ __all__ = [
     "DenseCollection",
     "ExpiredVersionError",
     "FixedRange",
+    "GroupBy",
     "KaldiCodec",
     "KeyReport",
     "Packed",
     "Ragged",
     "RaggedCollection",
     "RaggedShape",
+    "SparseGroupBy",
     "Store",
     "Vacuumed",
     "Version",

@@ -176,3 +176,13 @@ def test_search_gives_spans_and_leaves_no_key_for_a_missing_match(run, device):
         ["2", "low", "0", "2", "1.0"],
         ["-1", "", "0", "0", "inf"],
     ]
+
+
+def test_a_file_at_a_url_is_replaced_only_when_that_is_asked_for(run):
+    pytest.importorskip("pyarrow")
+    dr.from_ragged(rows := labelled()).to_zarr("a.zarr")
+    (file := Path("b.parquet").absolute()).write_text("precious")
+    assert "exists already" in run(f"convert a.zarr {file.as_uri()}", 1).err
+    assert file.read_text() == "precious"
+    run(f"convert a.zarr {file.as_uri()} --mode w")
+    assert_same(dr.read_parquet(file).compute(), rows)

@@ -12,6 +12,10 @@ import distrag as dr
 
 PINNED = Path(__file__).with_name("fixtures") / "public-api.txt"
 
+# Users get the other classes' objects from distrag, and never make one.
+MADE_BY_USERS = {"ArrayOfRagged", "Batches", "CSR", "Ragged", "RaggedShape", "Store"}
+MADE_BY_USERS |= {"FixedRange", "KaldiCodec"}
+
 
 def signature(function):
     own = inspect.signature(function)
@@ -23,9 +27,10 @@ def members(name, value):
     is_ours = getattr(value, "__module__", "").startswith("distrag")
     yield f"{name}{signature(value) if is_ours and inspect.isroutine(value) else ''}"
     if inspect.isclass(value):
+        constructor = "__init__" if value.__name__ in MADE_BY_USERS else None
         for base in (base for base in value.__mro__ if base.__module__.startswith("distrag")):
             for own in {*vars(base), *inspect.get_annotations(base)}:
-                if own == "__init__" or not own.startswith("_"):
+                if own == constructor or not own.startswith("_"):
                     member = getattr(value, own, None)
                     is_method = inspect.isfunction(member) or inspect.ismethod(member)
                     yield f"{name}.{own}{signature(member) if is_method else ''}"

@@ -235,6 +235,8 @@ def checked_values(values: Any) -> Array:
         raise TypeError("Expected a plain array, got a masked one. Use its filled(np.nan).")
     if device_of(values) == "cpu":
         values = np.asarray(values)
+    if values.ndim == 0 and hasattr(values.item(), "__dask_graph__"):
+        raise TypeError("Expected an array in memory, got a lazy one. Compute it first.")
     if values.ndim == 0:
         raise ValueError(f"Expected an array with at least one axis, got the scalar {values}.")
     return values.astype(checked_dtype(values.dtype), copy=False)
@@ -254,12 +256,14 @@ def checked_attrs(
                 f"Expected {label}[{name!r}] to have one value per {of}, shape ({count},), "
                 f"got shape {attr.shape}."
             )
+        if attr.dtype.kind == "U" and isinstance(given, list | tuple):
+            attr = np.array(given, object)  # NumPy would make text of a NaN among strings
         if attr.dtype.kind in "OT" and all(isinstance(value, str) for value in attr):
             attr = np.array(attr.tolist(), dtype=str)
         if attr.dtype.kind not in "biufUMm" or attr.dtype.type is np.longdouble:
             raise TypeError(
                 f"Expected {label}[{name!r}] to be all strings, numbers, booleans or times, got "
-                f"dtype {attr.dtype}. Decode bytes, and replace None, first."
+                f"dtype {attr.dtype}. Decode bytes, and replace None and NaN, first."
             )
         checked[name] = attr.astype(attr.dtype.newbyteorder("="), copy=False)
     return checked

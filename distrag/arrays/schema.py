@@ -85,7 +85,7 @@ class Schema:
             ("kind", self.kind, other.kind, ""),
             ("number of columns", self.columns, other.columns, ""),
             ("dense axes", self.dense_shape, other.dense_shape, ""),
-            ("dtype", self.dtype, other.dtype, f" Convert it with astype('{self.dtype}')."),
+            ("dtype", self.dtype, other.dtype, " Convert one of them with astype."),
             (
                 "row_attrs",
                 dict(self.row_attrs),

@@ -7,8 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+import fsspec
+
 import distrag as dr
 from distrag.cli import sources
+from distrag.formats.files import local_path
 from distrag.store import Codec
 
 _CODEC = re.compile(r"none|zstd|kaldi(:[1-7])?|u?int(8|16)(:[\d.e+-]+)?")
@@ -107,8 +110,15 @@ def _check_files(kind: str, options: argparse.Namespace) -> None:
     if kind == "kaldi" and not (options.codec or "kaldi").startswith("kaldi"):
         raise ValueError(f"An ark takes only --codec kaldi, not {options.codec}.")
     for name in filter(None, (options.target, options.scp)):
-        if options.mode == "w-" and Path(re.sub("^(ark|scp):", "", name)).expanduser().exists():
+        if options.mode == "w-" and _exists(name, kind):
             raise FileExistsError(f"{name} exists already. Pass --mode w to replace it.")
+
+
+def _exists(name: str, kind: str) -> bool:
+    if kind == "parquet":
+        system, path = fsspec.url_to_fs(name)
+        return bool(system.exists(path))
+    return local_path(re.sub("^(ark|scp):", "", name)).exists()
 
 
 def _labelled(collections: list[Any], options: argparse.Namespace) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from dask.base import is_dask_collection
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays import Ragged
+from distrag.arrays import Ragged, join
 from distrag.arrays.indices import is_integer, real_number
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.arrays.schema import named_dtype
@@ -106,7 +106,8 @@ def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
         )
     if isinstance(x, Ragged) and isinstance(y, Ragged):
         return x, y
-    x, y = (from_ragged(side) if isinstance(side, Ragged) else side for side in (x, y))
+    # Copied, since a caller may fill the same buffer again before it computes.
+    x, y = (from_ragged(join([side])) if isinstance(side, Ragged) else side for side in (x, y))
     return x.resolve_sizes(), y.resolve_sizes()
 
 

@@ -30,7 +30,7 @@ _ROWS_FOR_SEEDING, _ROWS_PER_SEED = 512, 16
 _BYTES_PER_STEP = 128  # of a path and what is derived from it, beside the channels
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class KMeans:
     """What `kmeans` found."""
 
@@ -122,7 +122,8 @@ def kmeans(
     distances, indices = knn(lloyd.x, centres, window=window)
     labels = (indices[:, 0] + 1) * (distances[:, 0] < np.inf) - 1
     values = distances.compute() if lloyd.x._is_lazy else to_host(distances)
-    return KMeans(centres, labels, float(values[values < np.inf].mean(dtype=float)), iterations)
+    inertia = float(values[values < np.inf].mean(dtype=float))
+    return KMeans(centres=centres, labels=labels, inertia=inertia, iterations=iterations)
 
 
 class _Lloyd:

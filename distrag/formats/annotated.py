@@ -21,7 +21,7 @@ from distrag.arrays.steps.sparse.making import checked_shape
 from distrag.device import phase
 from distrag.formats.arrow import attr_of, names_to_keep
 from distrag.formats.extras import required
-from distrag.formats.files import File, Location, naming_file
+from distrag.formats.files import File, Location, local_path, naming_file
 from distrag.formats.output import replacing
 from distrag.formats.parts import parts_of
 from distrag.graph import CSRCollection
@@ -132,12 +132,14 @@ def write_anndata(matrix: Any, path: Location) -> None:
     """Write a sparse matrix as ``X``, with its attributes as ``obs`` and ``var``.
 
     The partitions pass through this process in turn. A path that ends in ``.h5ad`` is replaced once
-    the new file is whole, and one that ends in ``.zarr`` must be new. The attributes ``obs_names``
-    and ``var_names`` become the indices, which are else numbers. Times are written as text.
+    the new file is whole, unless it holds more than ``X``, ``obs`` and ``var``; one that ends in
+    ``.zarr`` must be new. The attributes ``obs_names`` and ``var_names`` become the indices, which
+    are else numbers. Times are written as text.
     """
     require_sparse(matrix)
     if (suffix := Path(path).suffix.lower()) not in (".h5ad", ".zarr"):
         raise ValueError(f"Expected a path that ends in .h5ad or .zarr, got {path}.")
+    _require_nothing_to_lose(local_path(path))
     write, schema = required("anndata.io").write_elem, matrix._schema
     with replacing(path) as temporary, _created(temporary, suffix) as root:
         root.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
@@ -158,6 +160,21 @@ def write_anndata(matrix: Any, path: Location) -> None:
         )
         obs = {name: np.concatenate([own[name] for own in labels]) for name in labels[0]}
         write(root, "obs", _frame(obs, "obs_names", shape[0]))
+
+
+def _require_nothing_to_lose(path: Path) -> None:
+    """Refuse to replace layers and the like, which `read_anndata` would have left behind."""
+    h5py = required("h5py")
+    if not h5py.is_hdf5(path):
+        return
+    with naming_file(path), h5py.File(path) as root:
+        others = (key for key in root if key not in ("X", "obs", "var"))
+        lost = [key for key in others if isinstance(root[key], h5py.Group) and len(root[key])]
+    if lost:
+        raise FileExistsError(
+            f"{path} holds {', '.join(lost)}, which the new file would lack. Write to another "
+            "path, or remove it first."
+        )
 
 
 def _matrix_in(root: Any, key: str) -> Any:

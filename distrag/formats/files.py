@@ -19,6 +19,8 @@ GZIP_ERRORS = EOFError, gzip.BadGzipFile, zlib.error
 
 def local_path(path: Location) -> Path:
     """Return a path that means the same in a worker's working directory."""
+    if isinstance(path, list | tuple):
+        raise TypeError("Expected one path, got several. Read each, and concatenate the results.")
     if "://" in os.fspath(path):
         raise ValueError(f"Expected a path, got the URL {path}. Only stores and Parquet take URLs.")
     return Path(path).expanduser().absolute()

@@ -13,7 +13,6 @@ from urllib.parse import unquote
 
 import fsspec
 import numpy as np
-from dask.base import tokenize
 
 from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, empty_chunk
 from distrag.device import is_array, phase
@@ -28,6 +27,7 @@ from distrag.graph.collection import collection_of
 from distrag.graph.plan import Opaque, Sizes
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.scratch import Kept, Scratch
+from distrag.graph.tokens import token_of
 
 _STATE = ("size", "mtime", "ETag", "etag", "generation", "last_modified")
 _BUFFER_BYTES = 1 << 20
@@ -64,7 +64,7 @@ class _File:
 
 def read_parquet(
     path: Location | Sequence[Location],
-    column: str,
+    column: str = "values",
     *,
     row_attrs: Iterable[str] | None = None,
     npartitions: int | None = None,
@@ -228,7 +228,7 @@ def _partitions(
     before = offsets[:, 1] * schema.dtype.itemsize + 8 * offsets[:, 0]
     cuts = choose_divisions(np.arange(len(offsets)), before, partition_size=most_bytes).tolist()
     for start, stop in itertools.pairwise(cuts):
-        source, name = (file, range(start, stop), column, schema), tokenize(file.path, start)
+        source, name = (file, range(start, stop), column, schema), token_of(file.path, start)
         rows, values = (offsets[stop] - offsets[start]).tolist()
         if (count := min(int(before[stop] - before[start]) // most_bytes, rows)) < 2:
             yield (_read, *source), rows, values

@@ -43,8 +43,7 @@ class Operands:
             operands = [cut_like(like, op) if isinstance(op, Chunk) else op for op in operands]
             self.plans = [operand for operand in operands if isinstance(operand, Plan)]
         self.first = self.plans[0]
-        # Arrays are kept as they are now.
-        self._operands = [to_host(op).copy() if is_array(op) else op for op in operands]
+        self._operands = list(map(_as_it_is_now, operands))
         self.tokens = [_token(operand) for operand in self._operands]
 
     def samples(self, make: Callable[[Schema], Chunk] = empty_chunk) -> list[Any]:
@@ -103,6 +102,12 @@ def only_attr(chunk: Chunk) -> Any:
     """Return the one attribute that a chunk was loaded with."""
     (attr,) = chunk.row_attrs.values()
     return attr
+
+
+def _as_it_is_now(operand: Any) -> Any:
+    if is_array(operand):
+        return to_host(operand).copy()
+    return operand.copy() if type(operand) in (dict, list, set) else operand
 
 
 def _token(operand: Any) -> str:

@@ -139,3 +139,9 @@ def test_axes_count_from_the_end_and_are_no_booleans():
         assert np.array_equal(method(-1), method(2))
         with pytest.raises(TypeError, match="axis to be an integer"):
             method(True)
+
+
+@pytest.mark.parametrize("odd", [np.nan, None, 1, b"b"])
+def test_text_with_anything_else_in_it_is_refused(odd):
+    with pytest.raises(TypeError, match="all strings"):
+        dr.Ragged.from_nested([[1], [2]], row_attrs={"key": ["a", odd]})

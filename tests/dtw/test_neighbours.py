@@ -204,3 +204,11 @@ def test_more_pairs_than_int32_counts():
             matrix = dr.dtw.cdist(cupy.asarray(corpus[:47_000]), window=window)
             expected = oracles.cdist(corpus[46_990:47_000], corpus[:5], window=window)
             np.testing.assert_allclose(matrix[-10:, :5].get(), expected, rtol=1e-5)
+
+
+def test_a_buffer_of_queries_may_be_filled_again_before_the_jobs_run(device):
+    corpus = dr.from_ragged(dr.Ragged.from_rows([[0.0], [5.0], [9.0]]))
+    queries, jobs = np.empty((1, 2)), []
+    for queries[:] in (0, 5, 9):
+        jobs.append(dr.dtw.knn(queries, corpus)[1])
+    assert [job.compute().item() for job in jobs] == [0, 1, 2]

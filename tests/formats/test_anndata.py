@@ -145,3 +145,14 @@ def test_a_transpose_swaps_the_indices():
 def test_columns_to_keep_are_no_mapping(option, name):
     with pytest.raises(TypeError, match=f"with_{option}"):
         dr.read_anndata(saved(cells(), "x.h5ad"), **{option: {name: [1]}})
+
+
+def test_a_file_that_holds_more_than_would_be_written_is_not_replaced():
+    counts = np.eye(2, dtype=np.float32)
+    ad.AnnData(counts).write_h5ad("plain.h5ad")
+    dr.write_anndata(dr.read_anndata("plain.h5ad") * 2, "plain.h5ad")
+    np.testing.assert_array_equal(ad.read_h5ad("plain.h5ad").X.toarray(), 2 * counts)
+    ad.AnnData(counts, layers={"counts": counts}, uns={"seed": 1}).write_h5ad("rich.h5ad")
+    with pytest.raises(FileExistsError, match="holds layers, uns"):
+        dr.write_anndata(dr.read_anndata("rich.h5ad") * 2, "rich.h5ad")
+    assert "counts" in ad.read_h5ad("rich.h5ad").layers

@@ -207,3 +207,18 @@ def test_what_is_handed_out_is_not_what_is_held(device):
         partition.values[:] = 0
     x[1].compute()[:] = 0
     assert x.compute().tolist() == [[1, 2], [3]]
+
+
+def test_arithmetic_has_the_attributes_of_its_ragged_operand_as_in_memory(device):
+    r = dr.Ragged.from_nested([[1, 2], [3]], row_attrs={"key": ["a", "b"]})
+    for x in (r, dr.from_ragged(r)):
+        per_row = x.sum(axis=1, keepdims=True)[::-1]
+        for result in (per_row * x, dr.where(per_row > 2, x, 0)):
+            assert result.row_attrs["key"].tolist() == ["a", "b"]
+
+
+def test_a_lazy_row_is_refused_as_an_index_and_as_a_sequence():
+    x = dr.from_ragged(dr.Ragged.from_nested([[0, 1], [1]]))
+    for use in (lambda: x[x[0]], lambda: dr.dtw.knn([x[0]], x)):
+        with pytest.raises(TypeError, match="Compute it first"):
+            use()

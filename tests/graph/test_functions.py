@@ -115,3 +115,10 @@ def test_from_map_with_a_loader_that_reuses_its_buffer():
     buffer = np.zeros(2)
     x = dr.from_map(lambda item: np.add(0, item, out=buffer), [1, 2, 3])
     assert x.compute().tolist() == [[1, 1], [2, 2], [3, 3]]
+
+
+def test_a_dict_among_the_arguments_is_taken_as_it_is_at_the_call(device):
+    x, options, jobs = dr.from_ragged(dr.Ragged.from_nested([[1]])), {}, []
+    for options["gain"] in (2, 3):
+        jobs.append(x.map_partitions(lambda part, options: part * options["gain"], options))
+    assert dr.concatenate(jobs).compute().tolist() == [[2], [3]]

@@ -58,10 +58,13 @@ class Arithmetic(Hooks, NDArrayOperatorsMixin):
 
 
 def elementwise(ufunc: Any, inputs: Sequence[Any]) -> Any:
-    """Call a ufunc, or what acts as one. The result has the attributes of the first `Hooks`."""
+    """Call a ufunc, or what acts as one. The result has the first ragged operand's attributes."""
     operands = _operands(inputs)
     ndim = _checked_ndim(operands)
-    lead = next(at for at, operand in enumerate(operands) if isinstance(operand, Hooks))
+    # A dense collection leads only among its like, since in memory it would be a plain array.
+    _, lead = min(
+        (None not in op.shape[1:], at) for at, op in enumerate(operands) if isinstance(op, Hooks)
+    )
     operands.insert(0, operands.pop(lead))
     operands = [_by_row_if_it_has_rows(operand, ndim) for operand in operands]
     first, *others = (op.shape[1:].count(None) for op in operands if isinstance(op, Hooks))

@@ -57,7 +57,7 @@ class Indexing(Hooks):
             return self._index_by_rows(index)
         if not hasattr(index, "__dask_graph__"):
             index = index_array(index)
-        if getattr(index, "dtype", None) == np.bool_ and is_array(index):
+        if is_array(index) and index.dtype == np.bool_:
             if index.shape != (rows := self._count_rows(),):
                 raise IndexError(f"Expected a mask of {rows} rows, got the shape {index.shape}.")
             with using_device_of(index):
