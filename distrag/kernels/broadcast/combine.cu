@@ -26,7 +26,7 @@ OPERATION(Maximum, a > b || a != a ? a : b);
 OPERATION(Minimum, a < b || a != a ? a : b);
 OPERATION(Rescale, (a - b.x) * b.y);
 
-constexpr int BATCH = 4;  // loads that a lane has in flight
+constexpr int BATCH = 2;  // loads that a lane has in flight
 
 template <class T, Layout LAYOUT, int AXES, int N>
 struct Operand {
@@ -96,11 +96,15 @@ __global__ void combine(const void* a_data, ConstantShape a_shape, const void* b
             b.load_line(slot, i, i + 1, dims[i], found.at[i]);
           }
         }
+      }
+      // Apart, so that one slot does not wait for its operands before the next asks for its own.
+#pragma unroll
+      for (int slot = 0; slot < BATCH; ++slot) {
         Pack<Out, N> result;
 #pragma unroll
         for (int i = 0; i < N; ++i)
           result.at[i] = Op::apply(a.batch[slot].at[i], b.batch[slot].at[i]);
-        store(out + position, result, count - at - own - slot * STEP);
+        store(out + first + at + own + slot * STEP, result, count - at - own - slot * STEP);
       }
     }
   }
