@@ -167,9 +167,12 @@ def _require_nothing_to_lose(path: Path) -> None:
     h5py = required("h5py")
     if not h5py.is_hdf5(path):
         return
-    with naming_file(path), h5py.File(path) as root:
-        others = (key for key in root if key not in ("X", "obs", "var"))
-        lost = [key for key in others if isinstance(root[key], h5py.Group) and len(root[key])]
+    try:
+        with h5py.File(path) as root:
+            others = (key for key in root if key not in ("X", "obs", "var"))
+            lost = [key for key in others if isinstance(root[key], h5py.Group) and len(root[key])]
+    except OSError as error:
+        lost = [f"something unreadable ({error})"]
     if lost:
         raise FileExistsError(
             f"{path} holds {', '.join(lost)}, which the new file would lack. Write to another "

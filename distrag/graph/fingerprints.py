@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import io
 import os
-import pickle
 import site
 import sys
 import sysconfig
@@ -45,7 +45,7 @@ def fingerprint(value: Any) -> str:
     """Hash a value with the code that it would run."""
     try:
         _Describer(description := io.BytesIO()).dump(value)
-    except (pickle.PicklingError, RecursionError, TypeError, ValueError):
+    except Exception:  # an object may refuse to be pickled with any error
         return random_id()  # it will count as new each time
     return hashlib.sha256(description.getbuffer()).hexdigest()
 
@@ -81,6 +81,10 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
         # Dask's token joins an array's strings with hyphens, and has only the bytes of a memmap.
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return value.shape, repr(value.dtype), token_of(value)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):  # whose pickle holds an address
+            flat = value.detach().cpu().contiguous().reshape(-1)
+            return str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy()
         if hasattr(type(value), "__dask_tokenize__"):
             return token_of(value)
         if isinstance(value, functools.cached_property):  # which holds a lock
@@ -115,11 +119,33 @@ def _travels_by_name(value: Any) -> bool:
 
 
 def _of_class(kind: Any) -> Any:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_installed = file is None or file.startswith(_LIBRARIES) or not file.endswith(".py")
-    if (is_installed and _travels_by_name(kind)) or kind.__module__ == "builtins":
+    if kind.__module__ == "builtins":
         return None
-    return kind.__bases__, [item for item in vars(kind).items() if item[0] not in _BOOKKEEPING]
+    members = {name: own for name, own in vars(kind).items() if name not in _BOOKKEEPING}
+    if not _travels_by_name(kind):
+        return kind.__bases__, members
+    known = vars(sys.modules[kind.__module__])
+    if not (file := known.get("__file__") or "").endswith(".py") or file.startswith(_LIBRARIES):
+        return None
+    # Its module's hash covers its text. Locks, caches and the like would differ in each process.
+    methods = map(_function_in, members.values())
+    codes = (own.__code__ for own in methods if getattr(own, "__globals__", None) is known)
+    used = {name: known[name] for code in codes for name in _names_in(code) if name in known}
+    return (
+        kind.__bases__,
+        {name: own for name, own in members.items() if type(own) in _CONSTANTS},
+        {name: own for name, own in used.items() if _is_code_or_data(own)},
+    )
+
+
+def _function_in(member: Any) -> Any:
+    """Look inside a property or a decorator."""
+    return inspect.unwrap(getattr(member, "fget", None) or getattr(member, "func", member))
+
+
+def _is_code_or_data(value: Any) -> bool:
+    kinds = FunctionType, type, ModuleType, dict, list, tuple, set, np.ndarray, *_CONSTANTS
+    return isinstance(value, kinds) or type(value).__name__ in _WRAPPERS
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -107,7 +108,7 @@ def only_attr(chunk: Chunk) -> Any:
 def _as_it_is_now(operand: Any) -> Any:
     if is_array(operand):
         return to_host(operand).copy()
-    return operand.copy() if type(operand) in (dict, list, set) else operand
+    return copy.copy(operand) if isinstance(operand, dict | list | set) else operand
 
 
 def _token(operand: Any) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +12,7 @@ from distrag.graph.stored import Stored, origins_of
 from distrag.graph.tokens import content_of
 from distrag.store import ConflictError, Folder, Part, Write, open_version, resuming
 from distrag.store.manifest import total_sizes
-from distrag.store.records import APPEND, UNKNOWN
+from distrag.store.records import APPEND
 
 _ROUNDING = 1e-4
 _NAME_IT = "name the write, as in resume='batch-17'"
@@ -42,16 +41,19 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
     record, sizes = write.record, total_sizes(parts)
     if not (parts and record.mode == APPEND and record.resume and write.resume is True):
         return
-    known = itertools.takewhile(lambda h: h.mode != UNKNOWN, resuming.in_effect(write.folder))
-    others = (other for other in known if not other.settles(record.token, write.resume))
+    published = resuming.in_effect(write.folder)
+    others = (other for other in published if not other.settles(record.token, write.resume))
     if not (suspects := [other for other in others if other.appended[1:] == sizes]):
         return
     latest = open_version(write.folder)
     stored, new = Stored(write.folder, latest), Stored(write.folder, replace(latest, parts=parts))
     samples = {row: new.read_row(row) for row in (0, sizes[0] // 2, sizes[0] - 1)}
     for other in suspects:
-        first = other.appended[0]
+        # A version that was damaged may have replaced its rows.
+        if (first := other.appended[0]) + sizes[0] > stored.divisions[-1]:
+            continue
         if all(_are_alike(own, stored.read_row(first + row)) for row, own in samples.items()):
+            write.folder.remove(record.node)
             raise ConflictError(
                 f"Version {other.version} of {write.folder} seems to have appended these rows "
                 "already, from another source version, plan or partitioning. Nothing was "

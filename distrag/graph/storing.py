@@ -96,8 +96,7 @@ def _commit(
 
 def _read_as_latest(plan: Plan, folder: Folder) -> int | None:
     own = (origin for origin in origins_of(plan) if origin.store == str(folder))
-    last = max(own, default=None)
-    return last.version if last and not last.is_pinned else None
+    return min((origin.version for origin in own if not origin.is_pinned), default=None)
 
 
 def _warn_of_other_attempts(folder: Folder, mode: str) -> None:

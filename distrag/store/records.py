@@ -98,6 +98,11 @@ class Record:
         return f"writes/{self.id}"
 
     @property
+    def name(self) -> str | None:
+        """What the user calls the write, if anything."""
+        return self.resume if isinstance(self.resume, str) else None
+
+    @property
     def is_open(self) -> bool:
         """Whether it has been neither removed nor abandoned."""
         return Record.read(self.folder, self.id) is not None

@@ -26,14 +26,10 @@ def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> Manifest 
     if not is_store(folder):
         return None
     # Records come first, since a writer that is still alive removes its own once it has published.
-    records = [
-        record
-        for record in unfinished(folder)
-        if record.token == token and record.resume in (False, True, resume)
-    ]
+    name = resume if isinstance(resume, str) else None
+    records = [r for r in unfinished(folder) if (r.token, r.name) == (token, name)]
     if version := published_as(folder, token, resume):
-        on_purpose = (r for r in records if r.base_version >= version and not r.resume)
-        records = list(on_purpose) if resume is True else []
+        records = [r for r in records if r.base_version >= version and not r.resume]  # on purpose
     if records:
         return max(records, key=lambda record: len(record.finished()))
     return read_latest(folder, version) if version else None

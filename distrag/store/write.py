@@ -36,7 +36,7 @@ class Write:
     codec: Codec = None
     col_attrs: Mapping[str, StoredArray] = field(default_factory=dict)
     resume: bool | str = False
-    """It may differ from the record's, which an earlier process may have made."""
+    """It is true, and the record's false, if this takes over an attempt that had none."""
 
     @classmethod
     def begin(
@@ -81,11 +81,6 @@ class Write:
     def folder(self) -> Folder:
         """The store."""
         return self.record.folder
-
-    @property
-    def name(self) -> str | None:
-        """What the user calls it, if anything."""
-        return self.resume if isinstance(self.resume, str) else None
 
     def add(self, index: int, chunk: Chunk) -> Part | None:
         """Write partition `index` and leave its receipt. An empty one is left out."""
@@ -133,6 +128,8 @@ class Write:
             part = write(self.folder, group, chunk) if len(chunk) else None
         except OSError:
             self.folder.remove(group)  # a full disk needs the room
+            if not self.record.is_open:  # a vacuum has removed the files under it
+                return self._add(index, chunk, write)
             raise
         with self._while_open():
             self.record.leave_receipt(index, part)
@@ -155,9 +152,7 @@ class Write:
         """Return any later version that is this write's, and the last one that was looked at."""
         record = self.record
         for other in record.later_versions(seen):
-            # Writes of several names may have taken over one record.
-            is_own = other.write == record.id and self.name is None
-            if is_own or other.settles(record.token, self.resume):
+            if other.write == record.id or other.settles(record.token, self.resume):
                 return other, other.version
             if not record.can_follow(other):
                 raise self._conflict(other.version)
@@ -188,7 +183,7 @@ class Write:
         heading = version + 1, record.id, record.mode, record.token, now()
         first_row = sum(part.sizes[0] for part in parts[: len(parts) - len(added)])
         appended = (first_row, *total_sizes(added)) if record.mode == APPEND else ()
-        return Manifest(*heading, schema, parts, col_attrs, name=self.name, appended=appended)
+        return Manifest(*heading, schema, parts, col_attrs, name=record.name, appended=appended)
 
     def _matches(self, other: Manifest) -> bool:
         mine, theirs = (col_attrs_in(self.folder, write.col_attrs) for write in (self, other))

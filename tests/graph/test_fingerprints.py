@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -90,7 +91,8 @@ def test_a_modules_globals_show(monkeypatch):
 
 
 def test_what_cannot_be_described_counts_as_new():
-    assert fingerprint(lock := threading.Lock()) != fingerprint(lock)
+    for lock in (threading.Lock(), multiprocessing.Lock()):
+        assert fingerprint(lock) != fingerprint(lock)
 
 
 def test_arrays_that_dask_confuses_differ():
@@ -102,18 +104,35 @@ def test_arrays_that_dask_confuses_differ():
     assert fingerprint(words[0]) == fingerprint(words[0].copy())
 
 
+LOCK = multiprocessing.Lock()
+
+
 class Loader:
     def __call__(self, item):
         return [gained(item)]
 
-    @functools.cached_property
-    def table(self):
-        return {}
+    lock, cache = threading.Lock(), {}
+
+    def unused(self):
+        return LOCK
 
 
 @pytest.mark.parametrize("bind", [lambda own: own, lambda own: own.__call__, functools.partial])
 def test_an_object_is_known_by_its_code_and_not_its_address(monkeypatch, bind):
     *equal, last = [Loader() for _ in range(20)]
     (before,) = {dr.from_map(bind(loader), [1]).name for loader in equal}
+    monkeypatch.setitem(Loader.cache, 1, [1])
+    assert dr.from_map(bind(last), [1]).name == before
     monkeypatch.setitem(OPTIONS, "gain", 2)
     assert dr.from_map(bind(last), [1]).name != before
+
+
+def test_a_model_is_known_by_its_weights():
+    torch = pytest.importorskip("torch")
+
+    def model(seed):
+        torch.manual_seed(seed)
+        return torch.nn.Linear(3, 2, dtype=torch.bfloat16)
+
+    first, same, other = [model(seed) for seed in (0, 0, 1)]
+    assert fingerprint(first) == fingerprint(same) != fingerprint(other)

@@ -1,5 +1,6 @@
 """Users' functions: from_map and map_partitions."""
 
+import collections
 import itertools
 
 import dask
@@ -118,7 +119,7 @@ def test_from_map_with_a_loader_that_reuses_its_buffer():
 
 
 def test_a_dict_among_the_arguments_is_taken_as_it_is_at_the_call(device):
-    x, options, jobs = dr.from_ragged(dr.Ragged.from_nested([[1]])), {}, []
+    x, options, jobs = dr.from_ragged(dr.Ragged.from_nested([[1]])), collections.OrderedDict(), []
     for options["gain"] in (2, 3):
         jobs.append(x.map_partitions(lambda part, options: part * options["gain"], options))
     assert dr.concatenate(jobs).compute().tolist() == [[2], [3]]

@@ -262,3 +262,15 @@ def test_a_job_that_pauses_at_any_step_loses_nothing_to_another(at_every_step, s
             assert keys_now() == keys_after(slow)
         else:
             assert keys_now() in (keys_after(slow, quick), keys_after(quick, slow))
+
+
+def test_a_task_whose_files_a_vacuum_removes_says_so(monkeypatch):
+    def cut_off(*arguments, **options):
+        dr.Store("s.zarr").vacuum(abandon=True)
+        raise FileNotFoundError
+
+    write(A)
+    monkeypatch.setattr("distrag.store.write.write_partition", cut_off)
+    with dask.config.set(scheduler="sync"), pytest.raises(FileNotFoundError, match="abandons"):
+        write(B)
+    assert_same(dr.from_zarr("s.zarr").compute(), A)

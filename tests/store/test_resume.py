@@ -161,7 +161,7 @@ def test_a_named_append_lands_once_whatever_changes(written):
             new().to_zarr("s.zarr", mode="a", resume=bad)
 
 
-def test_a_name_takes_nothing_from_the_attempt_of_another(written):
+def test_a_name_goes_on_from_its_own_attempt_after_another_has_landed(written):
     crash(written, new(), mode="a", resume="monday")
     with pytest.warns(UserWarning, match="another name"):
         new().to_zarr("s.zarr", mode="a", resume="tuesday")
@@ -176,13 +176,22 @@ def test_the_same_rows_land_once_for_each_name():
     assert len(dr.from_zarr("s.zarr")) == 2 * len(NEW)
 
 
-def test_of_two_names_that_take_over_one_attempt_the_later_is_told(written):
-    crash(written, new(), mode="a")
-    first, second = (new().to_zarr("s.zarr", mode="a", resume=n, compute=False) for n in "ab")
-    first.compute()
-    with pytest.raises(dr.ConflictError):
-        second.compute()
-    assert len(new().to_zarr("s.zarr", mode="a", resume="b")) == 2 * len(NEW)
+@pytest.mark.parametrize(("first", "second"), [("a", "b"), (False, "b"), (True, "b"), ("a", True)])
+def test_a_write_takes_nothing_from_an_attempt_of_another_name(written, first, second):
+    crash(written, new(), mode="a", resume=first)
+    with pytest.warns(UserWarning, match="another name"):
+        assert len(new().to_zarr("s.zarr", mode="a", resume=second)) == len(NEW)
+    assert len(written) == 4
+
+
+def test_a_likely_repeat_is_seen_past_a_damaged_version():
+    new(4).to_zarr("s.zarr", mode="a", resume=True)
+    for _ in range(2):
+        dr.from_ragged(OLD).to_zarr("s.zarr", mode="a")
+    Path("s.zarr/versions/0000000002/zarr.json").write_text("{")
+    dr.Store("s.zarr").vacuum()
+    with pytest.raises(dr.ConflictError, match="seems to have appended"):
+        new(3).to_zarr("s.zarr", mode="a", resume=True)
 
 
 def test_a_name_before_a_damaged_version_is_neither_doubled_nor_dropped():
@@ -224,9 +233,8 @@ def test_an_append_that_is_cut_differently_is_not_doubled(written, codec):
     dr.Store("s.zarr").compact(), dr.Store("s.zarr").vacuum()
     with pytest.raises(dr.ConflictError, match=r"Version 2 .* seems to have appended"):
         append(new(3))
-    written.clear()
+    assert dr.Store("s.zarr").vacuum().parts == 3
     assert append(new(3), "again") == len(OLD) + 2 * len(NEW)
-    assert not written
     assert append(new() * 2) == len(OLD) + 3 * len(NEW)  # the same sizes, but other values
 
 

@@ -185,7 +185,7 @@ def test_a_rewrite_does_not_drop_what_was_written_since_its_rows_were_opened(mod
     dr.Store("s.zarr").compact()
     opened = (opened * 2).to_zarr("s.zarr", mode="w")
     expected = dr.from_ragged(NEW).to_zarr("s.zarr", mode=mode).compute()
-    for rows in (opened, opened.persist()):
+    for rows in (opened, opened.persist(), opened - dr.from_zarr("s.zarr").max()):
         with pytest.raises(dr.ConflictError, match=r"version 4 has written since.*version=3"):
             (rows + 1).to_zarr("s.zarr", mode="w")
     assert_same(dr.from_zarr("s.zarr").compute(), expected)
