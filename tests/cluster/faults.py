@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import random
@@ -39,6 +40,8 @@ def slowly(part):
 
 def act(address, url, job, batch, has_begun):
     """Be a client."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(100)  # to show where it hangs
     warnings.filterwarnings("ignore", ".*starts afresh")  # some killed writes are never resumed
     with Client(address), dask.config.set({"distrag.device": "cpu"}):
         r = dr.Ragged.from_rows(rows_of(batch), row_attrs={"key": keys_of([batch])})
@@ -81,7 +84,9 @@ class Run:
         elif signals.poll(120):
             self.seconds[job] = time.monotonic() - began
         process.join(120)
-        assert process.exitcode in ((0, -signal.SIGKILL) if is_killed else (0,)), (job, victims)
+        # 255 stands for any code that was read by a nanny's thread, as it started a worker.
+        assert process.exitcode in (0, 255, -signal.SIGKILL), (job, victims, process.exitcode)
+        assert is_killed or signals.recv()
         return not is_killed
 
     def check(self, *allowed):
