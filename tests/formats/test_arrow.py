@@ -70,7 +70,8 @@ def test_a_null_is_the_blank_of_its_type():
     ("columns", "options", "error", "message"),
     [
         ({"x": [[1, None]]}, {}, ValueError, "no null among the integers or booleans of 'x'"),
-        ({"x": pa.array([None], pa.list_(pa.int8(), 2))}, {}, ValueError, "no null"),
+        # pyarrow 25 itself refuses to read this one back.
+        ({"x": pa.array([None], pa.list_(pa.int8(), 2))}, {}, ValueError, "(no null|size=2)"),
         ({"x": [[1], [2]], "n": [None, 1]}, {}, ValueError, "of 'n', got 1.*row_attrs"),
         ({"x": [["a"]]}, {}, TypeError, "numbers or lists of them in 'x', got string"),
         ({"x": [[{"a": 1}]]}, {}, TypeError, "got struct"),
