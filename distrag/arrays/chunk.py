@@ -235,9 +235,9 @@ def checked_values(values: Any) -> Array:
         raise TypeError("Expected a plain array, got a masked one. Use its filled(np.nan).")
     if device_of(values) == "cpu":
         values = np.asarray(values)
-    if values.ndim == 0 and hasattr(values.item(), "__dask_graph__"):
-        raise TypeError("Expected an array in memory, got a lazy one. Compute it first.")
     if values.ndim == 0:
+        if hasattr(values.item(), "__dask_graph__"):
+            raise TypeError("Expected an array in memory, got a lazy one. Compute it first.")
         raise ValueError(f"Expected an array with at least one axis, got the scalar {values}.")
     return values.astype(checked_dtype(values.dtype), copy=False)
 

@@ -23,7 +23,7 @@ UNKNOWN = "unknown"  # the mode of a version that was damaged when it expired
 WRITE_ID = re.compile("[0-9a-f]{32}")
 
 # For each mode, those of the versions that others may publish while such a write runs.
-_GIVES_WAY_TO = {
+GIVES_WAY_TO = {
     CREATE: (),
     REPLACE: (COMPACT, VACUUM),
     APPEND: (APPEND, COMPACT, VACUUM),
@@ -87,7 +87,7 @@ class Record:
                 "partitions": int(count),
                 "started": str(time),
                 "resume": bool(resume) | str(resume),
-            } if mode in _GIVES_WAY_TO:
+            } if mode in GIVES_WAY_TO:
                 started = datetime.datetime.fromisoformat(time)
                 return cls(folder, write, token, mode, base, count, started, resume)
         raise folder.damaged(f"{node}/{documents.METADATA}", "is no record that this distrag knows")
@@ -114,7 +114,7 @@ class Record:
 
     def can_follow(self, other: Heading) -> bool:
         """Tell whether the write can still be published after a later version."""
-        return other.write != self.id and other.mode in _GIVES_WAY_TO[self.mode]
+        return other.write != self.id and other.mode in GIVES_WAY_TO[self.mode]
 
     @property
     def may_be_published(self) -> bool:

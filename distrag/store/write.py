@@ -14,7 +14,7 @@ from distrag.store.errors import ConflictError, CorruptStoreError, ExpiredVersio
 from distrag.store.folder import Folder, random_id
 from distrag.store.manifest import Heading, Manifest, Part, now, total_sizes
 from distrag.store.partition import col_attrs_in, write_codes, write_col_attrs, write_partition
-from distrag.store.records import APPEND, COMPACT, CREATE, REPLACE, VACUUM, Record
+from distrag.store.records import APPEND, CREATE, GIVES_WAY_TO, REPLACE, VACUUM, Record
 from distrag.store.stored_array import StoredArray
 from distrag.store.versions import (
     claim,
@@ -116,11 +116,7 @@ class Write:
     def _add(
         self, index: int, chunk: Chunk, write: Callable[[Folder, str, Chunk], Part]
     ) -> Part | None:
-        if not self.record.is_open:
-            self._found_instead(
-                "Or else this worker cannot see the store: every worker needs it at the same path, "
-                "on a shared file system, or on a server."
-            )
+        if self._is_over():
             return None  # a task run again, after the commit
         limits.check_part(chunk.ragged_shape.sizes, chunk.schema)
         group = self._new_group()
@@ -128,12 +124,22 @@ class Write:
             part = write(self.folder, group, chunk) if len(chunk) else None
         except OSError:
             self.folder.remove(group)  # a full disk needs the room
-            if not self.record.is_open:  # a vacuum has removed the files under it
-                return self._add(index, chunk, write)
+            if self._is_over():  # and a vacuum has removed the files under it
+                return None
             raise
         with self._while_open():
             self.record.leave_receipt(index, part)
         return part
+
+    def _is_over(self) -> bool:
+        """Tell a task whether the write has been published. Raise if it has been abandoned."""
+        if self.record.is_open:
+            return False
+        self._found_instead(
+            "Or else this worker cannot see the store: every worker needs it at the same path, "
+            "on a shared file system, or on a server."
+        )
+        return True
 
     @contextlib.contextmanager
     def _while_open(self) -> Iterator[None]:
@@ -204,7 +210,7 @@ class Write:
 
 def _require_same_rows(folder: Folder, read: int, latest: int) -> None:
     for version in range(read + 1, latest + 1):
-        if read_heading(folder, version).mode not in (COMPACT, VACUUM):
+        if read_heading(folder, version).mode not in GIVES_WAY_TO[REPLACE]:
             raise ConflictError(
                 f"These rows are made from version {read} of {folder}, and would replace what "
                 f"version {version} has written since. Open the store again; or, to go back on "
