@@ -6,6 +6,7 @@ they miss an edit to a function that it knows by name.
 
 from __future__ import annotations
 
+import enum
 import functools
 import hashlib
 import inspect
@@ -33,6 +34,7 @@ _LIBRARIES = (
     f"{Path(__file__).parents[1]}{os.sep}",
 )
 _CONSTANTS = (str, bytes, int, float, type(None))
+_DATA = dict, list, tuple, set, frozenset, complex, enum.Enum, Path, np.ndarray, np.generic
 # Numba's holds a random id, and the other a name.
 _WRAPPERS = ("CPUDispatcher", "_lru_cache_wrapper")
 _BOOKKEEPING = {
@@ -127,13 +129,13 @@ def _of_class(kind: Any) -> Any:
     known = vars(sys.modules[kind.__module__])
     if not (file := known.get("__file__") or "").endswith(".py") or file.startswith(_LIBRARIES):
         return None
-    # Its module's hash covers its text. Locks, caches and the like would differ in each process.
+    # Its module's hash covers its text. Locks and private caches would differ in each process.
     methods = map(_function_in, members.values())
     codes = (own.__code__ for own in methods if getattr(own, "__globals__", None) is known)
     used = {name: known[name] for code in codes for name in _names_in(code) if name in known}
     return (
         kind.__bases__,
-        {name: own for name, own in members.items() if type(own) in _CONSTANTS},
+        {name: own for name, own in members.items() if _is_setting(name, own)},
         {name: own for name, own in used.items() if _is_code_or_data(own)},
     )
 
@@ -143,8 +145,12 @@ def _function_in(member: Any) -> Any:
     return inspect.unwrap(getattr(member, "fget", None) or getattr(member, "func", member))
 
 
+def _is_setting(name: str, value: Any) -> bool:
+    return isinstance(value, _CONSTANTS if name.startswith("_") else (*_CONSTANTS, *_DATA))
+
+
 def _is_code_or_data(value: Any) -> bool:
-    kinds = FunctionType, type, ModuleType, dict, list, tuple, set, np.ndarray, *_CONSTANTS
+    kinds = FunctionType, type, ModuleType, *_DATA, *_CONSTANTS
     return isinstance(value, kinds) or type(value).__name__ in _WRAPPERS
 
 

@@ -111,7 +111,7 @@ class Loader:
     def __call__(self, item):
         return [gained(item)]
 
-    lock, cache = threading.Lock(), {}
+    lock, _cache = threading.Lock(), {}
 
     def unused(self):
         return LOCK
@@ -121,10 +121,19 @@ class Loader:
 def test_an_object_is_known_by_its_code_and_not_its_address(monkeypatch, bind):
     *equal, last = [Loader() for _ in range(20)]
     (before,) = {dr.from_map(bind(loader), [1]).name for loader in equal}
-    monkeypatch.setitem(Loader.cache, 1, [1])
+    monkeypatch.setitem(Loader._cache, 1, [1])
     assert dr.from_map(bind(last), [1]).name == before
     monkeypatch.setitem(OPTIONS, "gain", 2)
     assert dr.from_map(bind(last), [1]).name != before
+
+
+def test_a_classs_settings_show(monkeypatch):
+    values = False, True, (0, 1), (0, 2), [0, 1], {"a": 1}, Path("a"), np.float32(1), np.ones(1)
+    seen = set()
+    for value in values * 2:
+        monkeypatch.setattr(Loader, "setting", value, raising=False)
+        seen.add(fingerprint(Loader))
+    assert len(seen) == len(values)
 
 
 def test_a_model_is_known_by_its_weights():
