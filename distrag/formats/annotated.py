@@ -170,7 +170,7 @@ def _require_nothing_to_lose(path: Path) -> None:
     try:
         with h5py.File(path) as root:
             others = (key for key in root if key not in ("X", "obs", "var"))
-            lost = [key for key in others if isinstance(root[key], h5py.Group) and len(root[key])]
+            lost = [key for key in others if not _is_blank(root[key])]
     except OSError as error:
         lost = [f"something unreadable ({error})"]
     if lost:
@@ -178,6 +178,12 @@ def _require_nothing_to_lose(path: Path) -> None:
             f"{path} holds {', '.join(lost)}, which the new file would lack. Write to another "
             "path, or remove it first."
         )
+
+
+def _is_blank(node: Any) -> bool:
+    """Tell whether a node is what anndata writes for no layers, no `raw` and the like."""
+    is_group = isinstance(node, required("h5py").Group)
+    return not len(node) if is_group else node.attrs.get("encoding-type") == "null"
 
 
 def _matrix_in(root: Any, key: str) -> Any:

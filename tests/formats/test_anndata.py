@@ -156,3 +156,7 @@ def test_a_file_that_holds_more_than_would_be_written_is_not_replaced():
     with pytest.raises(FileExistsError, match="holds layers, uns"):
         dr.write_anndata(dr.read_anndata("rich.h5ad") * 2, "rich.h5ad")
     assert "counts" in ad.read_h5ad("rich.h5ad").layers
+    with h5py.File("plain.h5ad", "a") as root:
+        root["spatial"] = counts
+    with pytest.raises(FileExistsError, match="holds spatial,"):
+        dr.write_anndata(dr.read_anndata("plain.h5ad"), "plain.h5ad")
