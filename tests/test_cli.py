@@ -153,6 +153,12 @@ def test_long_work_shows_a_bar(capsys, monkeypatch):
     assert capsys.readouterr().err.split("\r")[-1].startswith(f"sums [{'#' * 30}] 3 of 3 tasks")
 
 
+def test_a_repeated_write_reports_the_rows_that_the_store_has_now(run):
+    Path("a.csv").write_text("x,1,2\n")
+    said = [run(f"convert a.csv x.zarr --mode a --resume-as {name}").out for name in "aba"]
+    assert said == [f"x.zarr has {rows} rows\n" for rows in (1, 2, 2)]
+
+
 def test_looking_after_a_store(run):
     Path("a.csv").write_text("x,1,2\n")
     for resume in ("", "", "--resume"):

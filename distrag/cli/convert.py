@@ -36,9 +36,10 @@ def convert(options: argparse.Namespace) -> None:
         also = ("kind",) if kind == "kaldi" else ()
         rows = _labelled(sources.opened(options.sources, options, also), options)
         if kind == "store":
-            rows = rows.to_zarr(
+            rows.to_zarr(
                 target, mode=options.mode, codec=_codec(options.codec, rows), resume=options.resume
             )
+            rows = dr.from_zarr(target)  # a write that had landed before returns its own version
         elif kind == "kaldi":
             method = getattr(_codec(options.codec, rows), "method", None)
             # Under --dtype, integers have become floats.
