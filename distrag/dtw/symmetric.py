@@ -63,7 +63,7 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
         band = np.searchsorted(cuts, start, side="right") - 1
         rows = range(start - cuts[band], stop - cuts[band])
         recipes.append((_rows_of, rows_of_blocks[band], rows, result.call(index, labels)))
-    tiled = dense_result(result, "dtw-join", (token, ends), dtype, (size,), recipes)._plan
+    tiled = dense_result([result], "dtw-join", (token, ends), dtype, (size,), recipes)._plan
     return DenseCollection(regroup.Settled(tiled, (x._plan.token, astuple(options)), divisions))
 
 

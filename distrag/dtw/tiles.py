@@ -33,15 +33,15 @@ _THREADS_FOR_PAIRS = 16  # not the cluster's: these tiles are the result's parti
 
 def pairs(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
     """Plan the value of each row of `x` against the same row of `y`."""
-    left, identity, recipes = _row_by_row(x, y, _pairs_tile, options)
-    return dense_result(left, "dtw", identity, work_dtype(x.dtype, y.dtype), (), recipes)
+    sides, identity, recipes = _row_by_row(x, y, _pairs_tile, options)
+    return dense_result(sides, "dtw", identity, work_dtype(x.dtype, y.dtype), (), recipes)
 
 
 def paths(x: RaggedCollection, y: RaggedCollection, options: Options) -> RaggedCollection:
     """Plan their paths."""
-    left, identity, recipes = _row_by_row(x, y, alignment.paths, options)
-    schema = Schema(np.dtype(np.int64), 1, (2,), left.schema.row_attrs)
-    return RaggedCollection(_Result(left, "dtw-paths", identity, schema, recipes))
+    sides, identity, recipes = _row_by_row(x, y, alignment.paths, options)
+    schema = Schema(np.dtype(np.int64), 1, (2,), x._schema.row_attrs)
+    return RaggedCollection(_Result(sides, "dtw-paths", identity, schema, recipes))
 
 
 def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
@@ -90,16 +90,16 @@ def within(
 
 
 def dense_result(
-    x: Plan,
+    sides: Sequence[Plan],
     name: str,
     identity: object,
     dtype: np.dtype[Any],
     columns: tuple[int, ...],
     recipes: Sequence[tuple[Any, ...]],
 ) -> DenseCollection:
-    """Wrap a recipe for each partition of `x`."""
-    schema = Schema(dtype, 0, columns, x.schema.row_attrs)
-    return DenseCollection(_Result(x, name, identity, schema, recipes))
+    """Wrap a recipe for each partition of the first side."""
+    schema = Schema(dtype, 0, columns, sides[0].schema.row_attrs)
+    return DenseCollection(_Result(sides, name, identity, schema, recipes))
 
 
 class _Table:
@@ -118,6 +118,7 @@ class _Table:
         self._fields = Selection(row_attrs=row_attrs)
         self._divisions, most_rows = result_divisions(x, y, most_rows)
         self.x, right = cut_table(x, y, most_rows)
+        self._sides = self.x.plan, y
         self._y_bands = right.all_bands(self._fields)
         self._function, self._arguments = function, (options, *extra)
         self._identity = x.token, y.token, function.__name__, astuple(options), extra
@@ -127,7 +128,7 @@ class _Table:
 
     def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:
         """Wrap a recipe for each partition of the tiles' `x`."""
-        tiled = _Result(self.x.plan, name, self.token, schema, recipes)
+        tiled = _Result(self._sides, name, self.token, schema, recipes)
         return regroup.Settled(tiled, self._identity, self._divisions)
 
     def tiles(self, partition: int) -> list[list[Call]]:
@@ -156,8 +157,8 @@ class _Table:
 
 def _row_by_row(
     x: RaggedCollection, y: RaggedCollection, function: Callable[..., Chunk], options: Options
-) -> tuple[Plan, object, list[tuple[Any, ...]]]:
-    """Cut both sides alike, by their work. Return the first, an identity and the recipes."""
+) -> tuple[Sequence[Plan], object, list[tuple[Any, ...]]]:
+    """Cut both sides alike, by their work. Return them, an identity and the recipes."""
     left, right = regroup.align([x._plan, y._plan])
     channels = math.prod(left.schema.dense_shape)
     rows, work = regroup.running_cost(
@@ -172,23 +173,23 @@ def _row_by_row(
         (function, left.call(index), right.call(index, VALUES_ONLY), options)
         for index in range(left.npartitions)
     ]
-    return left, (left.token, right.token, astuple(options)), recipes
+    return (left, right), (left.token, right.token, astuple(options)), recipes
 
 
 class _Result(Opaque):
-    """Something for each row of `x`, whose attributes it takes without waiting for any tile."""
+    """Something for each row of the first side, whose attributes need not wait for any tile."""
 
     def __init__(
         self,
-        x: Plan,
+        sides: Sequence[Plan],
         name: str,
         identity: object,
         schema: Schema,
         recipes: Sequence[tuple[Any, ...]],
     ) -> None:
-        sizes = x.sizes.of_the_same_rows(schema)
+        sizes = sides[0].sizes.of_the_same_rows(schema)
         super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
-        self._x = x
+        self._x, self.origins = sides[0], sides[0].origins | sides[-1].origins
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if selection.depth is Depth.ATTRS and selection.share is None:

@@ -9,7 +9,7 @@ import gc
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import dask.threaded
 from dask.base import get_scheduler
@@ -72,22 +72,12 @@ class Call:
         return replace(self, fusion=Fusion.NEVER)
 
 
-class Origin(NamedTuple):
-    """A version of a store that rows are made from."""
-
-    store: str
-    version: int
-    is_pinned: bool
-    """Whether it was asked for by its number, and not as the latest."""
-
-
 @dataclass(frozen=True, eq=False)
 class External:
     """An argument that a Dask graph supplies, such as a persisted partition."""
 
     key: Key
     graph: Mapping[Any, Any]
-    origins: frozenset[Origin] = frozenset()
 
 
 def identity(value: Any) -> Any:

@@ -296,7 +296,7 @@ class Collection(DaskMethodsMixin, Indexing):
         resume
             Whether to go on from an earlier write of the same plan, with the same mode and codec.
             Only the partitions that it lacks are computed, and none if it was published. A string
-            also names the write, which then counts as published if any of that name was.
+            also names the write, which then lands once, until other rows replace the store's.
         storage_options
             Passed to fsspec.
         compute

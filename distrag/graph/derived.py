@@ -40,6 +40,7 @@ class Derived(Plan):
             sizes = first.sizes if effect is Effect.VALUES else first.sizes.of_the_same_rows(schema)
         name = f"{first.name}-{dashboard_name(step.function)}"
         super().__init__(name, (step, self._operands.tokens), schema, sizes)
+        self.origins = self._operands.origins
         if effect.keeps_rows:
             self.lineage = first.lineage
         elif effect is Effect.FILTER:

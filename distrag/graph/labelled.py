@@ -41,7 +41,7 @@ class Labelled(Plan):
             source.name, (list(attrs), schema, operands.tokens), schema, self._source.sizes
         )
         self.lineage, self.is_summary = self._source.lineage, source.is_summary
-        self.has_codes = source.has_codes
+        self.has_codes, self.origins = source.has_codes, operands.origins
 
     def _row_items(self, index: int) -> NDArray[Any]:
         return self._source.row_items(index)

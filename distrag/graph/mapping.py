@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -65,6 +66,7 @@ def map_partitions(
         Fusion.UNLESS_SHARED,
     )
     plan.lineage = first.lineage if same_rows else plan.token
+    plan.origins = operands.origins
     return plan
 
 
@@ -147,7 +149,7 @@ def _on_device(operand: Any) -> Any:
     if is_array(operand) and operand.dtype.kind in "biufc":
         moved = to_device(operand, settings.device())
         return moved.copy() if moved is operand else moved
-    return operand
+    return copy.copy(operand) if isinstance(operand, dict | list | set | np.ndarray) else operand
 
 
 def _sample(schema: Schema) -> Chunk:

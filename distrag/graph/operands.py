@@ -16,7 +16,7 @@ from distrag.device import is_array, to_host
 from distrag.graph import regroup
 from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.fingerprints import fingerprint
-from distrag.graph.plan import InMemory, Plan
+from distrag.graph.plan import InMemory, Origin, Plan
 from distrag.graph.selection import Selection
 from distrag.graph.tokens import content_of, token_of
 from distrag.store import Depth
@@ -30,6 +30,7 @@ class Pending:
 
     call: Call
     sample: Any
+    origins: frozenset[Origin] = frozenset()
 
 
 class Operands:
@@ -44,6 +45,8 @@ class Operands:
             operands = [cut_like(like, op) if isinstance(op, Chunk) else op for op in operands]
             self.plans = [operand for operand in operands if isinstance(operand, Plan)]
         self.first = self.plans[0]
+        lazy = (operand for operand in given if isinstance(operand, Plan | Pending))
+        self.origins = frozenset(origin for operand in lazy for origin in operand.origins)
         self._operands = list(map(_as_it_is_now, operands))
         self.tokens = [_token(operand) for operand in self._operands]
 

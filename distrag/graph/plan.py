@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +61,15 @@ class Sizes:
         return Sizes(self.rows, self.items, is_guess=self.is_guess)
 
 
+class Origin(NamedTuple):
+    """A version of a store that rows are made from."""
+
+    store: str
+    version: int
+    is_pinned: bool
+    """Whether it was asked for by its number, and not as the latest."""
+
+
 class Plan(abc.ABC):
     """A recipe for one or more partitions."""
 
@@ -72,6 +81,8 @@ class Plan(abc.ABC):
         self.sizes = sizes
         self.lineage = self.token
         """Plans with equal lineages have the same rows in each partition, known or not."""
+        self.origins = frozenset[Origin]()
+        """All that it is made from, even if it reads no row of one."""
         self.is_summary = False
         """Whether it is made of reductions alone, and so is far smaller than what it reads."""
         self.has_codes = False
@@ -198,7 +209,7 @@ class Resolved(Plan):
     def __init__(self, source: Plan, table: NDArray[np.int64]) -> None:
         super().__init__(source.name, (source.token, table), source.schema, Sizes.exactly(table))
         self._source, self.lineage, self.is_summary = source, source.lineage, source.is_summary
-        self.has_codes = source.has_codes
+        self.has_codes, self.origins = source.has_codes, source.origins
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if selection != selection.fields:

@@ -60,11 +60,17 @@ class Piece(NamedTuple):
 
 
 class Regroup(Plan):
-    """Each partition is a list of pieces, joined."""
+    """Each partition is a list of pieces of some sources, joined."""
 
     def __init__(
-        self, name: str, schema: Schema, groups: Sequence[Sequence[Piece]], *, total_is_exact: bool
+        self,
+        name: str,
+        sources: Sequence[Plan],
+        groups: Sequence[Sequence[Piece]],
+        *,
+        total_is_exact: bool,
     ) -> None:
+        schema = sources[0].schema
         counts = [[piece.row_count for piece in group] for group in groups]
         rows = None
         if not any(None in group for group in counts):
@@ -75,6 +81,7 @@ class Regroup(Plan):
         sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
         super().__init__(name, (identity, schema), schema, sizes)
         self._groups = groups
+        self.origins = frozenset(origin for source in sources for origin in source.origins)
         self.has_codes = any(piece.plan.has_codes for group in groups for piece in group)
         self.lineage = token_of(
             repr([[(p.plan.lineage, *p[1:]) for p in group] for group in groups])
@@ -111,6 +118,7 @@ class Settled(Plan):
     def __init__(self, source: Plan, identity: object, divisions: Sequence[int]) -> None:
         self._source = with_divisions(source, divisions)
         super().__init__(source.name, (identity, divisions), source.schema, self._source.sizes)
+        self.origins = source.origins
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         return self._source.call(index, selection)
@@ -123,7 +131,7 @@ def slice_rows(plan: Plan, index: slice) -> Plan:
     overlaps = _overlaps(divisions, range(divisions[-1])[index])
     groups = [[Piece(plan, partition).narrowed(rows)] for partition, rows in overlaps]
     is_exact = plan.sizes.total_is_exact and not plan.schema.ragged_axes
-    return Regroup(plan.name, plan.schema, groups or [[]], total_is_exact=is_exact)
+    return Regroup(plan.name, [plan], groups or [[]], total_is_exact=is_exact)
 
 
 def with_divisions(plan: Plan, divisions: Sequence[int] | NDArray[np.int64]) -> Plan:
@@ -136,7 +144,7 @@ def with_divisions(plan: Plan, divisions: Sequence[int] | NDArray[np.int64]) -> 
         [Piece(plan, i).narrowed(rows) for i, rows in _overlaps(old, range(start, stop))]
         for start, stop in itertools.pairwise(new)
     ]
-    return Regroup(plan.name, plan.schema, groups, total_is_exact=plan.sizes.total_is_exact)
+    return Regroup(plan.name, [plan], groups, total_is_exact=plan.sizes.total_is_exact)
 
 
 def concatenate(plans: Sequence[Plan]) -> Plan:
@@ -145,14 +153,14 @@ def concatenate(plans: Sequence[Plan]) -> Plan:
         plans[0].schema.require(plan.schema, here="source 0", there=f"source {index}")
     groups = [[Piece(plan, index)] for plan in plans for index in range(plan.npartitions)]
     is_exact = all(plan.sizes.total_is_exact for plan in plans)
-    return Regroup("concatenate", plans[0].schema, groups, total_is_exact=is_exact)
+    return Regroup("concatenate", plans, groups, total_is_exact=is_exact)
 
 
 def pick_partitions(plan: Plan, groups: Sequence[Sequence[int]]) -> Plan:
     """Make a partition of each group of whole partitions. Sizes may be unknown."""
     pieces = [[Piece(plan, index) for index in group] for group in groups]
     is_exact = plan.sizes.table is not None
-    return Regroup(plan.name, plan.schema, pieces or [[]], total_is_exact=is_exact)
+    return Regroup(plan.name, [plan], pieces or [[]], total_is_exact=is_exact)
 
 
 def align(plans: Sequence[Plan]) -> list[Plan]:

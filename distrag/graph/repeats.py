@@ -8,7 +8,7 @@ import numpy as np
 
 from distrag.arrays import Chunk
 from distrag.graph.plan import Plan
-from distrag.graph.stored import Stored, origins_of
+from distrag.graph.stored import Stored, origins_in
 from distrag.graph.tokens import content_of
 from distrag.store import ConflictError, Folder, Part, Write, open_version, resuming
 from distrag.store.manifest import total_sizes
@@ -24,7 +24,7 @@ def checked_resume(resume: bool | str, plan: Plan, folder: Folder) -> bool | str
         raise TypeError(f"Expected resume to be True, False or a name, got {resume!r}.")
     if isinstance(resume, str):
         return str(resume)
-    if resume and any(origin.store == str(folder) for origin in origins_of(plan)):
+    if resume and origins_in(folder, plan):
         raise ValueError(
             f"These rows are made from {folder} itself, so a second run would have another input, "
             f"and would write again. To resume, {_NAME_IT}."
@@ -49,7 +49,7 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
     stored, new = Stored(write.folder, latest), Stored(write.folder, replace(latest, parts=parts))
     samples = {row: new.read_row(row) for row in (0, sizes[0] // 2, sizes[0] - 1)}
     for other in suspects:
-        # A version that was damaged may have replaced its rows.
+        # A rewrite, or a version that was damaged, may have dropped its rows.
         if (first := other.appended[0]) + sizes[0] > stored.divisions[-1]:
             continue
         if all(_are_alike(own, stored.read_row(first + row)) for row, own in samples.items()):

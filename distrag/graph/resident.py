@@ -9,12 +9,12 @@ from typing import Any
 
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec, Schema, join
 from distrag.graph import calls, settings
-from distrag.graph.calls import Call, External, Key, Origin
+from distrag.graph.calls import Call, External, Key
 from distrag.graph.coding import encoded, keeps_codes
 from distrag.graph.derived import InPartition, on_device
-from distrag.graph.plan import Opaque, Plan, Sizes, kaldi_codes
+from distrag.graph.plan import Opaque, Origin, Plan, Sizes, kaldi_codes
 from distrag.graph.selection import AS_CODES, Selection
-from distrag.graph.stored import Stored, origins_of
+from distrag.graph.stored import Stored
 from distrag.graph.tokens import token_of
 from distrag.store import Depth
 
@@ -31,7 +31,7 @@ class Residence:
     @classmethod
     def of_values(cls, plan: Plan) -> Residence:
         """Describe partitions that are held as they are."""
-        return cls(plan.schema, plan.sizes, [None] * plan.npartitions, origins_of(plan))
+        return cls(plan.schema, plan.sizes, [None] * plan.npartitions, plan.origins)
 
     def under(self, codec: LossyCodec) -> Residence:
         """Describe the same partitions, held as codes."""
@@ -43,7 +43,7 @@ class Persisted(Opaque):
     """Partitions that Dask holds. Each task that needs one of codes decodes it for itself."""
 
     def __init__(self, residence: Residence, graph: Mapping[Any, Any], keys: Sequence[Key]) -> None:
-        self._held = [External(key, graph, residence.origins) for key in keys]
+        self._held = [External(key, graph) for key in keys]
         self.lossy_codecs = residence.codecs
         frame = residence.schema.dense_shape
         recipes = [
@@ -51,6 +51,7 @@ class Persisted(Opaque):
             for held, codec in zip(self._held, self.lossy_codecs, strict=True)
         ]
         super().__init__("persisted", keys[0], residence.schema, residence.sizes, recipes)
+        self.origins = residence.origins
         self.has_codes = any(isinstance(codec, KaldiCodec) for codec in self.lossy_codecs)
 
     def _make_call(self, index: int, selection: Selection) -> Call:

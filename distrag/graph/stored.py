@@ -14,14 +14,15 @@ from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk, naming
 from distrag.arrays.steps.operands import require_fit
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph import settings
-from distrag.graph.calls import Call, External, Origin, building, identity, inputs_first
-from distrag.graph.plan import Plan, Sizes, kaldi_codes
+from distrag.graph.calls import Call, identity
+from distrag.graph.plan import Origin, Plan, Sizes, kaldi_codes
 from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
 from distrag.store import (
     Depth,
     Folder,
     Manifest,
     Part,
+    address_of,
     col_attrs_in,
     open_version,
     read_partition,
@@ -41,8 +42,8 @@ class Stored(Plan):
             manifest.schema, col_attrs=col_attrs_in(folder, manifest.col_attrs, manifest.version)
         )
         super().__init__("read", version, schema, sizes)
-        self._folder, self._parts = folder, manifest.parts
-        self._origin = Origin(str(folder), manifest.version, is_pinned)
+        self._folder, self._version, self._parts = folder, manifest.version, manifest.parts
+        self.origins = frozenset([Origin(address_of(folder), manifest.version, is_pinned)])
         self.lossy_codecs = [
             p.codec if isinstance(p.codec, LossyCodec) else None for p in self._parts
         ]
@@ -89,27 +90,20 @@ class Stored(Plan):
 
     def _place(self, index: int) -> _Place:
         part, first_row = self._parts[index], int(self.divisions[index])
-        return _Place(self._folder, self._origin, part, first_row, self.schema.item_bytes)
+        return _Place(self._folder, self._version, part, first_row, self.schema.item_bytes)
 
 
-@building()
-def origins_of(plan: Plan) -> frozenset[Origin]:
-    """Return the versions that a plan reads, or that its persisted partitions were made from."""
-    outputs = list(map(plan.call, range(plan.npartitions)))
-    origins = set[Origin]()
-    for argument in (argument for call in inputs_first(outputs) for argument in call.arguments):
-        if isinstance(argument, _Place):
-            origins.add(argument.origin)
-        elif isinstance(argument, External):
-            origins |= argument.origins
-    return frozenset(origins)
+def origins_in(folder: Folder, plan: Plan) -> list[Origin]:
+    """Return the versions of one store that a plan is made from."""
+    address = address_of(folder)
+    return [origin for origin in plan.origins if origin.store == address]
 
 
 class _Place(NamedTuple):
     """A part, and where it belongs."""
 
     folder: Folder
-    origin: Origin
+    version: int
     part: Part
     first_row: int
     item_bytes: int
@@ -118,12 +112,12 @@ class _Place(NamedTuple):
 def _read(
     place: _Place, selection: Selection, decode: Callable[[Chunk], Chunk] = identity
 ) -> Chunk:
-    folder, origin, part, first_row, item_bytes = place
+    folder, version, part, first_row, item_bytes = place
     rows = range(part.sizes[0]) if selection.rows is None else selection.rows or range(0)
     names = part.row_attrs if selection.row_attrs is None else selection.row_attrs
     device = resolve_device(settings.device()) if selection.depth is Depth.VALUES else "cpu"
     wanted: Any = numbers_of(rows) if isinstance(rows, Picks) or rows.step != 1 else rows
-    with reading_version(folder, origin.version):
+    with reading_version(folder, version):
         if selection.share is not None and isinstance(wanted, range):
             share = selection.share.of(read_row_splits(folder, part, wanted))
             wanted, selection = wanted[share.start : share.stop], selection._replace(share=None)

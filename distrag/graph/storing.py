@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from distrag.arrays import LossyCodec
@@ -14,7 +15,7 @@ from distrag.graph.coding import keeps_codes, warn_of_clamping
 from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Plan
 from distrag.graph.selection import AS_CODES, EVERYTHING
-from distrag.graph.stored import Stored, origins_of
+from distrag.graph.stored import Stored, origins_in
 from distrag.graph.tokens import token_of
 from distrag.store import Codec, Folder, Manifest, Part, Write, resuming
 from distrag.store.folder import random_id
@@ -39,6 +40,7 @@ class Storing(NamedTuple):
         earlier = resuming.earlier_attempt(folder, token, resume) if resume else None
         if isinstance(earlier, Manifest):
             return cls([], functools.partial(Stored, folder, earlier))
+        replaced = origins_in(folder, plan) if mode == REPLACE else []
         if earlier is None:
             if resume:
                 _warn_of_other_attempts(folder, mode)
@@ -50,7 +52,7 @@ class Storing(NamedTuple):
                 partitions=plan.npartitions,
                 codec=codec,
                 resume=resume,
-                made_from=_read_as_latest(plan, folder) if mode == REPLACE else None,
+                read_as_latest=min((o.version for o in replaced if not o.is_pinned), default=None),
             )
             if resume and resuming.published_as(folder, token, resume, after=seen):
                 folder.remove(write.record.node)  # a twin has published since the first look
@@ -58,6 +60,7 @@ class Storing(NamedTuple):
         else:
             write = Write.under(earlier, plan.schema, codec, resume)
             done = earlier.receipts(write.schema)
+        write = replace(write, made_from=tuple(sorted({origin.version for origin in replaced})))
         missing = [index for index in range(plan.npartitions) if index not in done]
         return cls(_calls(plan, write, missing), functools.partial(_commit, write, done, missing))
 
@@ -92,11 +95,6 @@ def _commit(
     # The warning comes first, so that nothing is published where it is made an error.
     warn_of_clamping(sum(part.clamped for part in parts if part), write.codec, write.folder)
     return Stored(write.folder, write.commit(parts))
-
-
-def _read_as_latest(plan: Plan, folder: Folder) -> int | None:
-    own = (origin for origin in origins_of(plan) if origin.store == str(folder))
-    return min((origin.version for origin in own if not origin.is_pinned), default=None)
 
 
 def _warn_of_other_attempts(folder: Folder, mode: str) -> None:

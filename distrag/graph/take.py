@@ -44,6 +44,7 @@ class Take(Plan):
             name, (source.token, step, content, cuts), schema, sizes.of_the_same_rows(schema)
         )
         self.has_codes = source.has_codes and not (bounds or allow_fill)
+        self.origins = source.origins
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         own, rows = range(*self.divisions[index : index + 2]), Selection(rows=selection.rows)

@@ -16,7 +16,7 @@ from distrag.graph import calls
 from distrag.graph.calls import Call, External, Fusion
 from distrag.graph.derived import Derived, InPartition, on_device
 from distrag.graph.operands import Operands, Pending
-from distrag.graph.plan import Plan, on_host
+from distrag.graph.plan import Origin, Plan, on_host
 from distrag.graph.selection import VALUES_ONLY, Selection
 from distrag.graph.tokens import token_of
 
@@ -25,14 +25,17 @@ class Total(da.Array):
     """A Dask array of one block, whose graph is not to be optimised again."""
 
     _source: tuple[str, Call]
+    _origins: frozenset[Origin]
 
     @classmethod
-    def _of(cls, call: Call, shape: Sequence[float], dtype: np.dtype[Any]) -> Total:
+    def _of(
+        cls, call: Call, shape: Sequence[float], dtype: np.dtype[Any], origins: frozenset[Origin]
+    ) -> Total:
         """Wrap a call whose key ends in a 0 for each axis."""
         ((name, *_),) = calls.dask_keys([call])
         graph, meta = calls.lower([call], share_origins=True), np.empty((0,) * len(shape), dtype)
         total: Total = cls(graph, name, [(size,) for size in shape], meta=meta)
-        total._source = name, call
+        total._source, total._origins = (name, call), origins
         return total
 
     @property
@@ -65,9 +68,8 @@ def fold(action: Fold, given: Sequence[Any]) -> Pending:
         )
         for index in range(operands.first.npartitions)
     ]
-    return Pending(
-        calls.merge_tree(leaves, ("merge", token), action.merge), action.start(*operands.samples())
-    )
+    merged = calls.merge_tree(leaves, ("merge", token), action.merge)
+    return Pending(merged, action.start(*operands.samples()), operands.origins)
 
 
 def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total:
@@ -78,14 +80,14 @@ def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total
     key = ("total", token_of(state.call.key, function, options), *[0] * len(shape))
     # The width of text is not known yet, and Dask would cut it to any that was declared.
     dtype = np.dtype(object) if sample.dtype.kind == "U" else sample.dtype
-    return Total._of(Call(key, function, (state.call, *options)), shape, dtype)
+    return Total._of(Call(key, function, (state.call, *options)), shape, dtype, state.origins)
 
 
 def as_pending(array: da.Array) -> Pending:
     """Plan a Dask array as one block, which every partition gets."""
     sample = np.broadcast_to(np.ones((), array.dtype), array.shape)
     if isinstance(array, Total) and array._call is not None:
-        return Pending(array._call, sample)
+        return Pending(array._call, sample, array._origins)
     whole = array.rechunk(-1)
     block = External((whole.name, *[0] * whole.ndim), whole.dask)
     return Pending(Call(("operand", whole.name), to_host, (block,)), sample)
@@ -99,7 +101,7 @@ class AcrossRows(Plan):
         schema = step(empty_chunk(digests.schema)).schema.without_attrs()
         sizes = source.sizes.of_the_same_rows(schema)
         super().__init__(digests.name, (digests.token, step), schema, sizes)
-        self.lineage = source.lineage
+        self.lineage, self.origins = source.lineage, source.origins
         parts = [call.as_task() for call in digests.each("host", on_host, VALUES_ONLY)]
         self._results = Call(("compare", self.token), _compared, (step, *parts), Fusion.BARRIER)
 

@@ -45,6 +45,7 @@ class Transposition(Plan):
         cuts = regroup.choose_divisions(rows, schema.nbytes(rows, splits))
         sizes = Sizes.exactly(np.column_stack([np.diff(cuts), np.diff(splits[cuts])]))
         super().__init__(f"{source.name}-transpose", (source.token, cuts), schema, sizes)
+        self.origins = source.origins
 
         scratch = Scratch.lasting()
         shared = Call(("cuts", self.token), identity, (cuts,), Fusion.NEVER)

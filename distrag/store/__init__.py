@@ -9,7 +9,7 @@ from distrag.store.errors import (
 )
 from distrag.store.folder import Folder
 from distrag.store.history import Version
-from distrag.store.locations import folder_at
+from distrag.store.locations import address_of, folder_at
 from distrag.store.manifest import Manifest, Part
 from distrag.store.partition import (
     Depth,
@@ -35,6 +35,7 @@ __all__ = [
     "Vacuumed",
     "Version",
     "Write",
+    "address_of",
     "col_attrs_in",
     "folder_at",
     "open_version",

@@ -30,3 +30,8 @@ def folder_at(
             f"{path!r}."
         )
     return LocalFolder(Path(path).expanduser().resolve(), is_durable)
+
+
+def address_of(folder: Folder) -> str:
+    """Return what a store is known by, whether it is read through a cache or not."""
+    return str(folder_at(re.sub(r"^\w*cache::", "", str(folder))))

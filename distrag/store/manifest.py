@@ -111,6 +111,8 @@ class Heading:
     """What the write was given as `resume`, if that was a name."""
     appended: tuple[int, ...] = field(default=(), kw_only=True)
     """For an append: its first row, and then its number of items on each axis."""
+    made_from: tuple[int, ...] = field(default=(), kw_only=True)
+    """For a rewrite: the versions of this store that its rows are made from."""
     is_expired: bool = field(default=False, kw_only=True)
 
     def settles(self, token: str, resume: bool | str) -> bool:
@@ -130,6 +132,7 @@ class Heading:
             "name": self.name,
             "published": self.published and self.published.isoformat(),
             "appended": self.appended,
+            "made_from": self.made_from,
         }
 
     def tombstone(self) -> dict[str, Any]:
@@ -149,6 +152,7 @@ class Heading:
             time,
             name=content.get("name"),
             appended=tuple(map(_count, content.get("appended", ()))),
+            made_from=tuple(map(_count, content.get("made_from", ()))),
             is_expired=bool(content.get("expired")),
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
 from distrag.store.errors import ConflictError, CorruptStoreError
@@ -37,24 +38,35 @@ def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> Manifest 
 
 def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0) -> int:
     """Return the version in effect that settles a write, or 0."""
-    unknown = None
+    damaged = rewritten = 0
     for heading in in_effect(folder, after):
         if heading.mode == UNKNOWN:
-            unknown = heading.version
+            damaged = heading.version
         elif heading.settles(token, resume):
-            if unknown:
-                raise ConflictError(
-                    f"Version {heading.version} of {folder} was this write, but version {unknown} "
-                    "was damaged, and may have replaced its rows. If the store lacks them, write "
-                    "under a new name."
-                )
-            return heading.version
-    return 0
+            break
+        elif heading.mode == REPLACE:
+            rewritten = heading.version
+    else:
+        return 0
+    found = f"Version {heading.version} of {folder} was this write"
+    advice = "If the store lacks its rows, write them under a new name."
+    if damaged:
+        raise ConflictError(f"{found}, but version {damaged} was damaged. {advice}")
+    if rewritten and resume is True and heading.mode == REPLACE:
+        return 0  # it reads nothing of the store, so it can do no harm by running again
+    if rewritten:
+        warnings.warn(
+            f"{found}, which still counts as published after the rewrite in version {rewritten}. "
+            f"{advice}",
+            stacklevel=5,
+        )
+    return heading.version
 
 
 def in_effect(folder: Folder, after: int = 0) -> Iterator[Heading]:
-    """Yield the versions that are not known to be replaced, from the latest back to `after`."""
-    for version in range(latest_version(folder), after, -1):
-        yield (heading := read_heading(folder, version))
-        if heading.mode in (CREATE, REPLACE):
-            return
+    """Yield the latest version and those that its rows may come from, back to `after`."""
+    wanted = {latest := latest_version(folder)}
+    for version in range(latest, after, -1):
+        if version in wanted:
+            yield (heading := read_heading(folder, version))
+            wanted.update(heading.made_from if heading.mode in (CREATE, REPLACE) else [version - 1])

@@ -37,6 +37,7 @@ class Write:
     col_attrs: Mapping[str, StoredArray] = field(default_factory=dict)
     resume: bool | str = False
     """It is true, and the record's false, if this takes over an attempt that had none."""
+    made_from: tuple[int, ...] = ()
 
     @classmethod
     def begin(
@@ -49,11 +50,11 @@ class Write:
         partitions: int,
         codec: Codec = None,
         resume: bool | str = False,
-        made_from: int | None = None,
+        read_as_latest: int | None = None,
     ) -> Write:
         """Check that the write can succeed, and record it.
 
-        `made_from` is a version that was read as the latest, which alone the write may replace.
+        `read_as_latest` is a version that the rows are made from, which alone they may replace.
         """
         if mode not in (CREATE, REPLACE, APPEND):
             raise ValueError(
@@ -63,8 +64,8 @@ class Write:
         limits.check_partitions(partitions)
         claim(folder)
         base = _checked_base(folder, mode, stored, codec)
-        if mode == REPLACE and made_from is not None:
-            _require_same_rows(folder, made_from, base)
+        if read_as_latest is not None:
+            _require_same_rows(folder, read_as_latest, base)
         record = Record.create(folder, token, mode, base, partitions, resume)
         return cls.under(record, schema, codec, resume)
 
@@ -189,7 +190,15 @@ class Write:
         heading = version + 1, record.id, record.mode, record.token, now()
         first_row = sum(part.sizes[0] for part in parts[: len(parts) - len(added)])
         appended = (first_row, *total_sizes(added)) if record.mode == APPEND else ()
-        return Manifest(*heading, schema, parts, col_attrs, name=record.name, appended=appended)
+        return Manifest(
+            *heading,
+            schema,
+            parts,
+            col_attrs,
+            name=record.name,
+            appended=appended,
+            made_from=self.made_from,
+        )
 
     def _matches(self, other: Manifest) -> bool:
         mine, theirs = (col_attrs_in(self.folder, write.col_attrs) for write in (self, other))

@@ -66,6 +66,10 @@ def test_a_cache_hides_no_later_version(bucket):
     with pytest.raises(ValueError, match="no cache in it to write to"):
         write(NEW, cached, mode="a")
     assert_same(latest(cached).compute(), dr.concatenate([OLD, NEW]))
+    opened = latest(cached)
+    write(NEW, bucket, mode="a")
+    with pytest.raises(dr.ConflictError, match="made from version 2"):
+        opened.to_zarr(bucket[0], mode="w", storage_options=bucket[1])
 
 
 def test_two_writers_race_to_commit(bucket, monkeypatch):

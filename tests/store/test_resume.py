@@ -214,6 +214,13 @@ def test_the_names_in_a_store_of_format_1_hold():
     assert stored.compute().tolist() == [[1, 2], [3], [9]]
 
 
+def test_a_rewrite_in_a_store_of_format_1_keeps_its_names():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1-rewritten.zarr", "s.zarr")
+    x = dr.from_ragged(dr.Ragged.from_nested([[9]]))
+    with pytest.warns(UserWarning, match="Version 1 .* rewrite in version 2"):
+        assert x.to_zarr("s.zarr", mode="a", resume="first").compute().tolist() == [[11, 21]]
+
+
 def test_rows_that_differ_only_in_their_columns_or_lists_are_no_repeat():
     for url, pair in {
         "sparse.zarr": [dr.from_csr(dr.CSR.from_indices(np.array([c]), 9)) for c in (2, 7)],
@@ -246,6 +253,40 @@ def test_a_write_from_its_own_store_needs_a_name():
     for _ in range(2):
         stored = (dr.from_zarr("s.zarr") * 2).to_zarr("s.zarr", mode="w", resume="doubled")
         assert_same(stored.compute(), NEW * 2)
+
+
+def test_a_program_that_rewrites_its_store_can_be_run_again():
+    def program():
+        new().to_zarr("s.zarr", mode="a", resume=True)
+        dr.from_ragged(OLD).to_zarr("s.zarr", mode="a", resume="old")
+        (dr.from_zarr("s.zarr") * 2).to_zarr("s.zarr", mode="w", resume="doubled")
+        (dr.from_zarr("s.zarr") + 1).to_zarr("s.zarr", mode="w", resume="shifted")
+        dr.Store("s.zarr").vacuum()
+        assert_same(dr.from_zarr("s.zarr").compute(), dr.concatenate([NEW, OLD]) * 2 + 1)
+
+    program()
+    with pytest.warns(UserWarning, match="still counts as published") as caught:
+        program()
+    assert [warning.filename for warning in caught] == [__file__] * 3
+
+
+def test_going_back_forgets_later_names_and_other_rows_forget_all():
+    def append(name):
+        new().to_zarr("s.zarr", mode="a", resume=name)
+        return len(dr.from_zarr("s.zarr")) // len(NEW)
+
+    assert list(map(append, "ab")) == [1, 2]
+    dr.from_zarr("s.zarr", version=1).to_zarr("s.zarr", mode="w")
+    with pytest.warns(UserWarning, match="rewrite in version 3"):
+        assert list(map(append, "ab")) == [1, 2]
+    new().to_zarr("s.zarr", mode="w")
+    assert list(map(append, "ab")) == [2, 3]
+
+
+def test_an_unnamed_replacement_runs_again_after_a_rewrite():
+    (new().to_zarr("s.zarr", mode="w", resume=True) * 2).to_zarr("s.zarr", mode="w")
+    new().to_zarr("s.zarr", mode="w", resume=True)
+    assert_same(dr.from_zarr("s.zarr").compute(), NEW)
 
 
 def test_the_record_of_a_twin_that_died_is_no_second_append():

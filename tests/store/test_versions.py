@@ -192,6 +192,25 @@ def test_a_rewrite_does_not_drop_what_was_written_since_its_rows_were_opened(mod
     assert_same(dr.from_zarr("s.zarr", version=1).to_zarr("s.zarr", mode="w").compute(), OLD)
 
 
+@pytest.mark.parametrize("rows", [0, 3])
+def test_every_way_to_make_rows_remembers_the_store(rows):
+    series = dr.Ragged.from_nested([[1.0, 2.0], [3.0], [4.0]])
+    x, other = dr.from_ragged(series[:rows]).to_zarr("s.zarr"), dr.from_ragged(series)
+    other.to_zarr("s.zarr", mode="a")
+    both = dr.concatenate([other, x])
+    for made in (
+        *(x, both, x[:0], x.partitions[:0], both[[0]], both.repartition(npartitions=3)),
+        *(both[both.sum(axis=1) > 3].resolve_sizes(), both.unique(), dr.stack([both, both])),
+        *(other - both.max(), other.with_row_attrs(total=both[:3].sum(axis=1))),
+        *(other.map_partitions(lambda a, b: a, both[:3]), both.persist()),
+        *(dr.dtw.cdist(both), dr.dtw.pairs(other, both[:3]), dr.dtw.knn(other, both)[0]),
+        dr.dtw.radius_neighbors(other, both, 1).T,
+        dr.concatenate([dr.from_zarr("s.zarr", version=1), x]),
+    ):
+        with pytest.raises(dr.ConflictError, match="made from version 1"):
+            made.to_zarr("s.zarr", mode="w")
+
+
 def test_unknown_keys_in_a_manifest_are_ignored():
     dr.from_ragged(OLD).to_zarr("s.zarr")
     file = Path("s.zarr/versions/0000000001/zarr.json")
