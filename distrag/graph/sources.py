@@ -139,7 +139,8 @@ def from_map(
         Returns an array whose first axis is the ragged one. It must give the same array for the
         same item, since Dask reuses results that it still holds.
     items
-        One for each row. Paths should be absolute, since a worker has its own working directory.
+        One for each row. They are not copied, and must not change while the collection is in use.
+        Paths should be absolute, since a worker has its own working directory.
     meta
         A `Ragged` with the rows' type and dense axes.
     row_attrs
@@ -149,7 +150,7 @@ def from_map(
         loaded here, and taken as typical.
     """
     items = list(items)
-    attrs = checked_attrs(row_attrs, len(items))
+    attrs = {name: attr.copy() for name, attr in checked_attrs(row_attrs, len(items)).items()}
     if meta is None and not items:
         raise ValueError("Expected at least one item, or meta= to give the type of no rows.")
     if meta is not None and not (isinstance(meta, Ragged) and meta.schema.ragged_axes == 1):

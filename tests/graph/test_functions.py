@@ -123,3 +123,22 @@ def test_a_dict_among_the_arguments_is_taken_as_it_is_at_the_call(device):
     for options["gain"] in (2, 3):
         jobs.append(x.map_partitions(lambda part, options: part * options["gain"], options))
     assert dr.concatenate(jobs).compute().tolist() == [[2], [3]]
+
+
+def test_each_call_gets_its_own_copy_of_a_dict(device):
+    x = dr.from_ragged(dr.Ragged.from_nested([[1], [2], [3]]), npartitions=3)
+    y = x.map_partitions(lambda part, options: part * options.pop("gain", 1), {"gain": 10})
+    assert y.compute().tolist() == [[10], [20], [30]]
+
+
+def test_buffers_may_be_filled_again_before_the_jobs_run(device):
+    buffer, jobs = np.zeros(1), []
+    rows, matrix = dr.Ragged(buffer, [0, 1]), dr.CSR(buffer, [0], [0, 1], shape=(1, 1))
+    for buffer[0] in (1, 2):
+        jobs += [
+            dr.concatenate([dr.from_ragged(rows)[:0], rows]),
+            dr.concatenate([dr.from_csr(matrix)[:0], matrix]),
+            dr.from_map(np.ones, [1], row_attrs={"weight": buffer}),
+        ]
+    ragged, sparse, loaded = (job.compute() for job in jobs[:3])
+    assert [ragged.values[0], sparse.values[0], loaded.row_attrs["weight"][0]] == [1, 1, 1]
