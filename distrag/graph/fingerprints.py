@@ -45,19 +45,27 @@ _BOOKKEEPING = {
 
 def fingerprint(value: Any) -> str:
     """Hash a value with the code that it would run."""
+    return _hashed(value, depth=0)
+
+
+def _hashed(value: Any, depth: int) -> str:
     try:
-        _Describer(description := io.BytesIO()).dump(value)
+        _Describer(description := io.BytesIO(), depth).dump(value)
     except Exception:  # an object may refuse to be pickled with any error
         return random_id()  # it will count as new each time
     return hashlib.sha256(description.getbuffer()).hexdigest()
 
 
 class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a description of whatever would differ by process. The result is never loaded."""
+    """Pickles a description of whatever would differ by process. The result is never loaded.
 
-    def __init__(self, file: io.BytesIO) -> None:
+    At a `depth` above 0 it only orders the members of a set, and so stops short of whatever may
+    lead back to that set.
+    """
+
+    def __init__(self, file: io.BytesIO, depth: int) -> None:
         super().__init__(file)
-        self._seen: dict[Any, int] = {}
+        self._depth, self._seen = depth, dict[Any, int]()
         self._hash_of = functools.cache(_hash_of_module)
 
     def persistent_id(self, value: Any) -> Any:
@@ -66,6 +74,8 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, _CONSTANTS):
             return None
         if isinstance(value, FunctionType | type):
+            if self._depth:
+                return value.__module__, value.__qualname__, getattr(value, "__code__", None)
             if value in self._seen:
                 return "again", self._seen[value]
             self._seen[value] = len(self._seen)
@@ -79,7 +89,8 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, ModuleType):
             return value.__name__, self._hash_of(value.__name__)
         if isinstance(value, set | frozenset):
-            return type(value), sorted(value, key=fingerprint)
+            order = functools.partial(_hashed, depth=self._depth + 1)
+            return type(value), sorted(value, key=order) if self._depth < 2 else len(value)
         # Dask's token joins an array's strings with hyphens, and has only the bytes of a memmap.
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return value.shape, repr(value.dtype), token_of(value)

@@ -136,6 +136,22 @@ def test_a_classs_settings_show(monkeypatch):
     assert len(seen) == len(values)
 
 
+class Step:
+    registry = frozenset()
+
+
+def test_sets_that_lead_back_to_themselves(monkeypatch):
+    steps = [Step() for _ in range(30)]
+    kinds = {type(f"Step{number}", (Step,), {}) for number in range(30)}
+    monkeypatch.setattr(Step, "registry", kinds)
+    for number, step in enumerate(steps):
+        step.number, step.others = number, set(steps[:3])
+    before = fingerprint(steps)
+    assert fingerprint(steps) == before
+    kinds.pop()
+    assert fingerprint(steps) != before
+
+
 def test_a_model_is_known_by_its_weights():
     torch = pytest.importorskip("torch")
 
