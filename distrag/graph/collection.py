@@ -255,7 +255,8 @@ class Collection(DaskMethodsMixin, Indexing):
         known = sizes.rows if not schema.ragged_axes else None
         known = known if sizes.table is None else sizes.table[:, -1]
         blocks = self._plan.each("values", _values_on_host, VALUES_ONLY)
-        return views.as_dask_array(blocks, known, schema.dense_shape, empty_chunk(schema).values)
+        meta = empty_chunk(schema).values
+        return views.as_dask_array(blocks, known, schema.dense_shape, meta, self._plan.origins)
 
     def persist(self, *, codec: LossyCodec | None = None, **options: Any) -> Self:
         """Compute the partitions and keep them on the workers' devices.

@@ -28,6 +28,7 @@ from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, as_partition, dash
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
 from distrag.graph.tokens import content_of, state_of
+from distrag.graph.views import origins_of
 from distrag.store import folder_at
 
 _GUESSED_LENGTH = 1000
@@ -118,7 +119,7 @@ def from_dask_blocks(array: da.Array, like: Plan) -> Any:
             External(key, array.dask) if array.size else np.empty(shape, schema.dtype),
         )
     plan = Opaque("operand", (array.name, rows), schema, Sizes.exactly(rows[:, None]), recipes)
-    plan.lineage = like.lineage
+    plan.lineage, plan.origins = like.lineage, origins_of(array)
     return collection_of(plan)
 
 

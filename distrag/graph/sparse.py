@@ -106,7 +106,9 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
         """Return a Dask array with a ``scipy.sparse.csr_array`` for each partition."""
         blocks = self._plan.each("scipy", _to_scipy, VALUES_ONLY)
         meta = _to_scipy(empty_chunk(self._schema))
-        return as_dask_array(blocks, self._plan.sizes.rows, (self._width,), meta)
+        return as_dask_array(
+            blocks, self._plan.sizes.rows, (self._width,), meta, self._plan.origins
+        )
 
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
         return CSRCollection(Labelled(self._plan, {}, col_attrs))

@@ -16,26 +16,24 @@ from distrag.graph import calls
 from distrag.graph.calls import Call, External, Fusion
 from distrag.graph.derived import Derived, InPartition, on_device
 from distrag.graph.operands import Operands, Pending
-from distrag.graph.plan import Origin, Plan, on_host
+from distrag.graph.plan import Plan, on_host
 from distrag.graph.selection import VALUES_ONLY, Selection
 from distrag.graph.tokens import token_of
+from distrag.graph.views import note_origins, origins_of
 
 
 class Total(da.Array):
     """A Dask array of one block, whose graph is not to be optimised again."""
 
     _source: tuple[str, Call]
-    _origins: frozenset[Origin]
 
     @classmethod
-    def _of(
-        cls, call: Call, shape: Sequence[float], dtype: np.dtype[Any], origins: frozenset[Origin]
-    ) -> Total:
+    def _of(cls, call: Call, shape: Sequence[float], dtype: np.dtype[Any]) -> Total:
         """Wrap a call whose key ends in a 0 for each axis."""
         ((name, *_),) = calls.dask_keys([call])
         graph, meta = calls.lower([call], share_origins=True), np.empty((0,) * len(shape), dtype)
         total: Total = cls(graph, name, [(size,) for size in shape], meta=meta)
-        total._source, total._origins = (name, call), origins
+        total._source = name, call
         return total
 
     @property
@@ -80,17 +78,19 @@ def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total
     key = ("total", token_of(state.call.key, function, options), *[0] * len(shape))
     # The width of text is not known yet, and Dask would cut it to any that was declared.
     dtype = np.dtype(object) if sample.dtype.kind == "U" else sample.dtype
-    return Total._of(Call(key, function, (state.call, *options)), shape, dtype, state.origins)
+    total = Total._of(Call(key, function, (state.call, *options)), shape, dtype)
+    note_origins(total, state.origins)
+    return total
 
 
 def as_pending(array: da.Array) -> Pending:
     """Plan a Dask array as one block, which every partition gets."""
     sample = np.broadcast_to(np.ones((), array.dtype), array.shape)
     if isinstance(array, Total) and array._call is not None:
-        return Pending(array._call, sample, array._origins)
+        return Pending(array._call, sample, origins_of(array))
     whole = array.rechunk(-1)
     block = External((whole.name, *[0] * whole.ndim), whole.dask)
-    return Pending(Call(("operand", whole.name), to_host, (block,)), sample)
+    return Pending(Call(("operand", whole.name), to_host, (block,)), sample, origins_of(array))
 
 
 class AcrossRows(Plan):

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from distrag.graph import calls, settings
 from distrag.graph.calls import Call
 from distrag.graph.operands import only_attr
-from distrag.graph.plan import Plan
+from distrag.graph.plan import Origin, Plan
 from distrag.graph.progress import in_turns
 from distrag.graph.selection import Selection
 from distrag.kernels.host import read_only
@@ -89,10 +89,27 @@ def results_in_order(
 
 
 def as_dask_array(
-    blocks: Sequence[Call], lengths: NDArray[np.int64] | None, row_shape: Sequence[int], meta: Any
+    blocks: Sequence[Call],
+    lengths: NDArray[np.int64] | None,
+    row_shape: Sequence[int],
+    meta: Any,
+    origins: frozenset[Origin],
 ) -> da.Array:
     """Wrap calls that each give a block of rows. Lengths that are unknown become NaN."""
     blocks = [replace(call, key=(*call.key, *[0] * len(row_shape))) for call in blocks]
     rows = (np.nan,) * len(blocks) if lengths is None else tuple(lengths.tolist())
     name, chunks = calls.dask_keys(blocks[:1])[0][0], (rows, *((size,) for size in row_shape))
-    return da.Array(calls.lower(blocks), name, chunks, meta=meta)
+    array = da.Array(calls.lower(blocks), name, chunks, meta=meta)
+    note_origins(array, origins)
+    return array
+
+
+def note_origins(array: da.Array, origins: frozenset[Origin]) -> None:
+    """Leave them on an array's layer, which all arrays that are made from it share."""
+    array.dask.layers[array.name].distrag_origins = origins
+
+
+def origins_of(array: da.Array) -> frozenset[Origin]:
+    """Return all that have been noted on an array's layers."""
+    layers = array.dask.layers.values()
+    return frozenset(own for layer in layers for own in getattr(layer, "distrag_origins", ()))

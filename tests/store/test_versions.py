@@ -197,11 +197,13 @@ def test_every_way_to_make_rows_remembers_the_store(rows):
     series = dr.Ragged.from_nested([[1.0, 2.0], [3.0], [4.0]])
     x, other = dr.from_ragged(series[:rows]).to_zarr("s.zarr"), dr.from_ragged(series)
     other.to_zarr("s.zarr", mode="a")
-    both = dr.concatenate([other, x])
+    both, unit = dr.concatenate([other, x]), dr.from_csr(dr.CSR.from_indices(np.arange(3), 3))
+    sums = both[:3].sum(axis=1)
     for made in (
         *(x, both, x[:0], x.partitions[:0], both[[0]], both.repartition(npartitions=3)),
         *(both[both.sum(axis=1) > 3].resolve_sizes(), both.unique(), dr.stack([both, both])),
-        *(other - both.max(), other.with_row_attrs(total=both[:3].sum(axis=1))),
+        *(other - both.max(), other - both.max() * 2, other.with_row_attrs(total=sums)),
+        *(unit @ sums, unit @ (unit.T @ sums), unit.multiply(sums.to_dask_array()[:, None])),
         *(other.map_partitions(lambda a, b: a, both[:3]), both.persist()),
         *(dr.dtw.cdist(both), dr.dtw.pairs(other, both[:3]), dr.dtw.knn(other, both)[0]),
         dr.dtw.radius_neighbors(other, both, 1).T,
