@@ -6,8 +6,9 @@ import contextlib
 import gzip
 import io
 import os
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -24,6 +25,16 @@ def local_path(path: Location) -> Path:
     if "://" in os.fspath(path):
         raise ValueError(f"Expected a path, got the URL {path}. Only stores and Parquet take URLs.")
     return Path(path).expanduser().absolute()
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sort names with their numbers compared by value, so that ``part.2`` precedes ``part.10``."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        pieces = re.split(r"([0-9]+)", name)  # text and numbers in turn
+        return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
+
+    return sorted(names, key=key)
 
 
 def is_gzipped(path: Location) -> bool:

@@ -1,55 +1,86 @@
-"""Writing a file so that it takes the place of an old one only once it is whole."""
+"""Writing a file so that it appears under its name only once it is whole.
+
+Each file is made inside a private, hidden folder beside its final place, and then renamed. So
+nobody else can read it meanwhile, and it is still created with the usual permissions.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import gzip
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from distrag.formats.files import Location, is_gzipped, local_path
+from distrag.formats.compression import compressing
+from distrag.formats.files import Location, local_path
 from distrag.store.folder import TEMPORARY_PREFIX, random_id
 from distrag.store.local import sync
 
-_GZIP_LEVEL = 6
+_may_replace = ContextVar("may_replace", default=True)
+
+
+@contextlib.contextmanager
+def only_new_files() -> Iterator[None]:
+    """Make every writer in the block fail if its path exists, or appears while it writes."""
+    token = _may_replace.set(False)
+    try:
+        yield
+    finally:
+        _may_replace.reset(token)
+
+
+def name_is_taken(name: object) -> FileExistsError:
+    """Make the error for a file that is in the way under `only_new_files`."""
+    return FileExistsError(f"{name} exists already. Pass --mode w to replace it.")
 
 
 @contextlib.contextmanager
 def replacing(path: Location) -> Iterator[Path]:
     """Yield where to make a file or a folder, which takes the place of `path` once it is whole."""
-    target = local_path(path).resolve()
-    if local_path(path).exists() and not target.is_file():
-        raise FileExistsError(f"Expected a new path or a plain file to replace, got {target}.")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Expected a folder at {target.parent} to write {target.name} in.")
-    temporary = target.with_name(TEMPORARY_PREFIX + random_id())
-    try:
-        yield temporary
-        for made in (*temporary.rglob("*"), temporary):
-            sync(made)
-        if target.exists():
-            shutil.copymode(target, temporary)
-        temporary.replace(target)
-        sync(target.parent)
-    finally:
-        shutil.rmtree(temporary) if temporary.is_dir() else temporary.unlink(missing_ok=True)
+    with _Draft(path) as draft:
+        yield draft.path
+        draft.finish()
+        draft.publish(may_replace=_may_replace.get())
 
 
 @contextlib.contextmanager
 def writing(path: Location) -> Iterator[Any]:
-    """Yield a binary file by way of `replacing`. It is gzipped if its name says so."""
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        if not is_gzipped(path):
-            yield file
-            return
-        with gzip.GzipFile(Path(path).name, "wb", _GZIP_LEVEL, file) as packed:
-            yield packed
+    """Yield a binary file by way of `replacing`. It is compressed if its name says so."""
+    with replacing(path) as temporary, _opened(temporary, path) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def writing_with_index(path: Location, index_path: Location) -> Iterator[tuple[Any, Any]]:
+    """Do as `writing` does for a file and for an index of offsets into it.
+
+    Both are on the disk before either is renamed. The old index is taken away first and the new one
+    comes last, so that even a killed process leaves no index that points into the wrong file. After
+    an error, both old files are put back.
+    """
+    with _Draft(path) as data, _Draft(index_path) as index:
+        with _opened(data.path, path) as file, _opened(index.path, index_path) as index_file:
+            yield file, index_file
+        data.finish()
+        index.finish()
+        try:
+            if _may_replace.get():
+                index.move_old_aside()
+                data.link_old_aside()
+            data.publish(may_replace=_may_replace.get())
+            index.publish(may_replace=False)  # one that is there now is another writer's
+        except BaseException:
+            if not index.is_published:
+                data.restore_old()
+                index.restore_old()
+            raise
 
 
 @contextlib.contextmanager
@@ -64,9 +95,141 @@ def writing_at_url(url: Location, storage_options: Mapping[str, Any]) -> Iterato
         raise FileExistsError(f"Expected a new URL or a file to replace, got the folder {target}.")
     temporary = f"{system._parent(target)}/{TEMPORARY_PREFIX}{random_id()}"
     try:
-        with system.open(temporary, "wb") as file:
+        with system.open(temporary, "wb") as raw, compressing(raw, target) as file:
             yield file
-        system.mv(temporary, target)
+        with contextlib.nullcontext() if _may_replace.get() else _reserving(system, target):
+            try:
+                system.cp_file(temporary, target)  # fsspec's generic mv expands [1], * and ?
+            except NotImplementedError:  # as on SFTP and FTP, whose mv is a plain rename
+                system.mv(temporary, target)
     finally:
         if system.exists(temporary):
             system.rm_file(temporary)
+
+
+class _Draft:
+    """A file or a folder in the making. What is not published is removed at the block's end."""
+
+    def __init__(self, path: Location) -> None:
+        self._target = target = local_path(path).resolve()
+        if local_path(path).exists() and not target.is_file():
+            raise FileExistsError(f"Expected a new path or a plain file to replace, got {target}.")
+        if not target.parent.is_dir():
+            raise FileNotFoundError(
+                f"Expected a folder at {target.parent} to write {target.name} in."
+            )
+        self._folder = target.with_name(TEMPORARY_PREFIX + random_id())
+        self.path, self._old = self._folder / "new", self._folder / "old"
+        self._status: os.stat_result | None = None
+
+    def __enter__(self) -> _Draft:
+        self._folder.mkdir(mode=0o700)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    @property
+    def is_published(self) -> bool:
+        """Whether the target is this very file."""
+        return self._status is not None and _is_at(self._target, self._status)
+
+    def finish(self) -> None:
+        """Wait until all is on the disk, and take over the permissions of any old file."""
+        for made in (*self.path.rglob("*"), self.path):
+            sync(made)
+        self._status = self.path.stat()
+        if self._target.is_file():
+            old = self._target.stat()
+            mode = stat.S_IMODE(old.st_mode)
+            if old.st_gid != self._status.st_gid:
+                try:
+                    os.chown(self.path, -1, old.st_gid)
+                except OSError:  # what the old group was allowed must not pass to another
+                    mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+            self.path.chmod(mode)
+
+    def publish(self, *, may_replace: bool) -> None:
+        """Give it the target's name."""
+        if self.path.is_dir():
+            try:
+                _rename(self.path, self._target)  # which never replaces a folder that has files
+            except OSError as error:
+                if self._target.exists():
+                    raise FileExistsError(f"{self._target} exists already.") from error
+                raise
+        elif may_replace:
+            _rename(self.path, self._target)
+        else:
+            try:
+                _give_name(os.link, self.path, self._target)
+            except FileExistsError:
+                raise name_is_taken(self._target) from None
+            except OSError:  # a file system without hard links
+                with _reserving(LocalFileSystem(), str(self._target)):
+                    _rename(self.path, self._target)
+
+    def move_old_aside(self) -> None:
+        """Take away the file that is to be replaced, and keep it for `restore_old`."""
+        with contextlib.suppress(FileNotFoundError):
+            _rename(self._target, self._old)
+
+    def link_old_aside(self) -> None:
+        """Keep the file that is to be replaced for `restore_old`, if possible in its place too."""
+        try:
+            os.link(self._target, self._old)
+        except OSError:
+            self.move_old_aside()
+
+    def restore_old(self) -> None:
+        """Undo `publish`, and put back the file that was set aside."""
+        if self._old.exists() and (self.is_published or not self._target.exists()):
+            _rename(self._old, self._target)
+        elif self.is_published:
+            self._target.unlink()
+
+
+@contextlib.contextmanager
+def _opened(temporary: Path, name: Location) -> Iterator[Any]:
+    with temporary.open("wb") as raw, compressing(raw, name) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _reserving(system: Any, path: str) -> Iterator[None]:
+    """Take a new name with an empty file, which the block then replaces."""
+    system.invalidate_cache(path)
+    try:
+        if system.exists(path):  # for servers that ignore the condition below
+            raise FileExistsError
+        if isinstance(system, LocalFileSystem):
+            Path(path).touch(exist_ok=False)
+        else:
+            system.pipe_file(path, b"", mode="create")
+    except FileExistsError:
+        raise name_is_taken(path) from None
+    try:
+        yield
+    except BaseException:
+        system.rm_file(path)
+        raise
+
+
+def _rename(source: Path, target: Path) -> None:
+    _give_name(os.replace, source, target)
+
+
+def _give_name(call: Callable[[Path, Path], None], source: Path, target: Path) -> None:
+    """Rename or link, and wait for the disk."""
+    status = source.stat()
+    try:
+        call(source, target)
+    except OSError:
+        # NFS repeats a request whose reply was lost, and reports the failure of the repeat.
+        if not _is_at(target, status):
+            raise
+    sync(target.parent)
+
+
+def _is_at(path: Path, status: os.stat_result) -> bool:
+    return path.exists() and os.path.samestat(path.stat(), status)
