@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import html
+from distrag.arrays.attrs import Attrs
 from distrag.arrays.schema import Schema, dtype_name
 from distrag.arrays.shape import RaggedShape
 from distrag.device import (
@@ -22,9 +22,9 @@ from distrag.device import (
     using_device_of,
 )
 from distrag.kernels.gather import Runs
-from distrag.kernels.host import read_only
 
 _ROWS_IN_A_PREVIEW = 5
+_NO_ATTRS = Attrs({})
 
 KINDS: dict[str, type[Chunk]] = {}
 
@@ -68,7 +68,7 @@ class Chunk:
     @property
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
         """Names, each with one value per row. They are on the host, and read-only."""
-        return MappingProxyType({name: read_only(attr) for name, attr in self._row_attrs.items()})
+        return Attrs(self._row_attrs) if self._row_attrs else _NO_ATTRS
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -3,46 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.attrs import Attrs, Source
 from distrag.arrays.indices import first_true
-from distrag.kernels.host import read_only
-
-Source: TypeAlias = NDArray[Any] | Callable[[], NDArray[Any]]
 
 
-class ColAttrs(Mapping[str, NDArray[Any]]):
-    """Names, each with one value per column. One in a store is read when it is first looked up."""
+class ColAttrs(Attrs):
+    """Names, in sorted order, each with one value per column."""
+
+    __slots__ = ()
+
+    _label = "col_attrs"
 
     def __init__(self, sources: Mapping[str, Source] | None = None) -> None:
-        self.sources = dict(sorted((sources or {}).items()))
-        self._loaded: dict[str, NDArray[Any]] = {}
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        if name not in self.sources:
-            raise KeyError(f"Expected one of the col_attrs {list(self)}, got {name!r}.")
-        if name not in self._loaded:
-            self._loaded[name] = read_only(_load(self.sources[name]))
-        return self._loaded[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.sources
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.sources)
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    def __repr__(self) -> str:
-        return f"<col_attrs {list(self)}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.sources,)  # so that a token does not depend on what has been read
+        super().__init__(dict(sorted((sources or {}).items())))
 
     def loaded(self) -> ColAttrs:
         """Return the same attributes, with no tie to a store."""
@@ -83,8 +62,8 @@ class ColAttrs(Mapping[str, NDArray[Any]]):
 NO_COL_ATTRS = ColAttrs()
 
 
-def _load(source: Source, columns: Any = ...) -> NDArray[Any]:
-    return np.asarray((source() if callable(source) else source)[columns])
+def _load(source: Callable[[], NDArray[Any]], columns: NDArray[np.int64]) -> NDArray[Any]:
+    return source()[columns]
 
 
 def _first_difference(mine: NDArray[Any], theirs: NDArray[Any]) -> int | None:

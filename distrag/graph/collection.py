@@ -88,7 +88,7 @@ class Collection(DaskMethodsMixin, Indexing):
     @functools.cached_property
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
         """Names, each with one value per row. Looking one up computes it, once, as an array."""
-        return views.RowAttrs(self._plan)
+        return views.row_attrs_of(self._plan)
 
     def __len__(self) -> int:
         if not self.known_divisions:

@@ -7,10 +7,14 @@ import os
 from typing import Any
 
 import numpy as np
-from dask.base import tokenize
+from dask.tokenize import normalize_object, normalize_token, tokenize
 
 from distrag.arrays import Chunk
+from distrag.arrays.attrs import Attrs
 from distrag.arrays.sparse import SparseChunk
+
+# Dask would tokenize it as a dict, and so load every lazy attribute.
+normalize_token.register(Attrs, normalize_object)
 
 
 def token_of(*values: Any) -> str:
@@ -39,7 +43,7 @@ def state_of(item: object) -> tuple[int, int] | None:
 def _axis_orders(value: Any) -> list[Any]:
     if isinstance(value, np.ndarray):
         return [] if value.flags.c_contiguous else [value.strides]
-    if isinstance(value, dict):
+    if type(value) is dict:
         value = list(value.values())
     if isinstance(value, list | tuple):
         return [(index, order) for index, item in enumerate(value) if (order := _axis_orders(item))]

@@ -25,7 +25,7 @@ from distrag.graph.derived import on_device
 from distrag.graph.plan import Plan, Sizes
 from distrag.graph.scratch import Kept, Scratch
 from distrag.graph.selection import VALUES_ONLY, Selection
-from distrag.graph.views import RowAttrs
+from distrag.graph.views import row_attrs_of
 from distrag.kernels import csr
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 from distrag.store import Depth
@@ -40,7 +40,7 @@ class Transposition(Plan):
     def __init__(self, source: Plan, counts: NDArray[np.int64]) -> None:
         splits, rows = lengths_to_splits(counts), np.arange(len(counts) + 1)
         self._outline = assemble(np.empty((splits[-1], 0), bool), [splits], source.schema.col_attrs)
-        columns, labels = int(source.divisions[-1]), ColAttrs(dict(RowAttrs(source)))
+        columns, labels = int(source.divisions[-1]), ColAttrs(dict(row_attrs_of(source)))
         schema = Schema(source.schema.dtype, 1, (), self._outline.schema.row_attrs, columns, labels)
         cuts = regroup.choose_divisions(rows, schema.nbytes(rows, splits))
         sizes = Sizes.exactly(np.column_stack([np.diff(cuts), np.diff(splits[cuts])]))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -15,45 +16,26 @@ import numpy as np
 from dask.base import get_scheduler
 from numpy.typing import NDArray
 
+from distrag.arrays.attrs import Attrs
 from distrag.graph import calls, settings
 from distrag.graph.calls import Call
 from distrag.graph.operands import only_attr
 from distrag.graph.plan import Origin, Plan
 from distrag.graph.progress import in_turns
 from distrag.graph.selection import Selection
-from distrag.kernels.host import read_only
 from distrag.store import Depth
 
 
-class RowAttrs(Mapping[str, NDArray[Any]]):
-    """A plan's attributes, each computed when it is first looked up."""
+def row_attrs_of(plan: Plan) -> Attrs:
+    """Return a plan's attributes, each of which is computed when it is first looked up."""
+    names = dict(plan.schema.row_attrs)
+    return Attrs({name: functools.partial(_computed_attr, plan, name) for name in names})
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._types = plan, dict(plan.schema.row_attrs)
-        self._loaded: dict[str, NDArray[Any]] = {}
 
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        if name not in self._types:
-            raise KeyError(f"Expected one of the row_attrs {list(self._types)}, got {name!r}.")
-        if name not in self._loaded:
-            selection = Selection(depth=Depth.ATTRS, row_attrs=(name,))
-            parts = calls.run(
-                self._plan.each("attribute", only_attr, selection), action="row_attrs"
-            )
-            self._loaded[name] = read_only(np.concatenate(parts))
-        return self._loaded[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._types
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._types)
-
-    def __len__(self) -> int:
-        return len(self._types)
-
-    def __repr__(self) -> str:
-        return f"<lazy row_attrs {self._types}>"
+def _computed_attr(plan: Plan, name: str) -> NDArray[Any]:
+    selection = Selection(depth=Depth.ATTRS, row_attrs=(name,))
+    parts = calls.run(plan.each("attribute", only_attr, selection), action="row_attrs")
+    return np.concatenate(parts)
 
 
 def results_in_order(

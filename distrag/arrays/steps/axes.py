@@ -16,7 +16,7 @@ def lengths(chunk: Chunk, *, axis: int) -> Chunk:
 def remove_axis(chunk: Chunk, *, axis: int) -> Chunk:
     """Move the children of the items on `axis` up. New rows get their old row's attributes."""
     layers = chunk.ragged_shape._layers_without(axis)
-    if axis or not chunk.row_attrs:
+    if axis or not chunk._row_attrs:
         return chunk._like(chunk.values, layers)
     return assemble(chunk.values, layers, chunk._attrs_of(chunk.ragged_shape.row_ids(1)))
 

@@ -58,4 +58,4 @@ def _arranged(sources: ArrayOfRagged, joined: Chunk, axis: int, new_axis: bool) 
         by_row = xp.arange(rows)[:, None] + xp.arange(count) * rows
         values, (lists, *inner) = joined._items(0, Runs.single(by_row.ravel()))
         outer = [xp.arange(rows + 1) * count, lists] if new_axis else [lists[::count].copy()]
-    return assemble(values, [*outer, *inner], sources[0].row_attrs if sources._has_values else {})
+    return assemble(values, [*outer, *inner], sources[0]._row_attrs if sources._has_values else {})

@@ -76,4 +76,4 @@ def pick_columns(chunk: SparseChunk, wanted: Array) -> Any:
     tables = beside(chunk, lengths_to_splits(counts)), beside(chunk, targets)
     matrix = csr.spread(matrix, *tables, len(wanted))
     matrix = csr.canonical(matrix) if np.any(wanted[1:] < wanted[:-1]) else matrix
-    return assemble_sparse(matrix, chunk.row_attrs, chunk._col_attrs.picked(wanted))
+    return assemble_sparse(matrix, chunk._row_attrs, chunk._col_attrs.picked(wanted))

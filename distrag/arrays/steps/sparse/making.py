@@ -80,7 +80,7 @@ def from_dense(chunk: Chunk) -> Any:
     if chunk.ragged_axes or chunk.ndim != 2:
         raise ValueError(f"Expected a matrix, with two dense axes, got the shape {chunk.shape}.")
     checked_sparse_dtype(chunk.dtype)
-    return assemble_sparse(csr.from_dense(chunk.values, chunk.values != 0), chunk.row_attrs)
+    return assemble_sparse(csr.from_dense(chunk.values, chunk.values != 0), chunk._row_attrs)
 
 
 def one_hot(chunk: Chunk, weights: Chunk | None = None, *, columns: int) -> Any:
@@ -103,7 +103,7 @@ def one_hot(chunk: Chunk, weights: Chunk | None = None, *, columns: int) -> Any:
     kept = indices >= 0
     indices = indices[kept].astype(index_type(columns))
     matrix = Matrix(values[kept], indices, lengths_to_splits(kept), columns)
-    return assemble_sparse(matrix, chunk.row_attrs)
+    return assemble_sparse(matrix, chunk._row_attrs)
 
 
 @dataclass(frozen=True)
