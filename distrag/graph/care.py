@@ -32,7 +32,7 @@ from distrag.store import (
 from distrag.store.folder import random_id
 from distrag.store.records import COMPACT, Record
 from distrag.store.vacuum import vacuum
-from distrag.store.versions import checked_latest, reading_version
+from distrag.store.versions import checked_latest, claim, reading_version
 
 _MOST_PROBLEMS_SHOWN = 20
 
@@ -100,6 +100,7 @@ class Store:
         groups = _runs(old, settings.partition_bytes(partition_size))
         if len(groups) == len(old.parts):
             return collection_of(Stored(folder, old))
+        claim(folder, is_single_writer=settings.single_writer())
         record = Record.create(folder, "", COMPACT, old.version, len(groups))
         write = Write(record, old.schema, col_attrs=old.col_attrs)
         joins = [

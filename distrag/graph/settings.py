@@ -14,7 +14,14 @@ from dask.utils import parse_bytes
 from distrag.graph import workers
 
 dask.config.update_defaults(
-    {"distrag": {"device": "auto", "partition-size": "auto", "scratch": None}}
+    {
+        "distrag": {
+            "device": "auto",
+            "partition-size": "auto",
+            "scratch": None,
+            "single-writer": False,
+        }
+    }
 )
 
 _device_of_task: ContextVar[str | None] = ContextVar("device_of_task", default=None)
@@ -42,6 +49,14 @@ def scratch() -> str:
     """Return ``distrag.scratch``; by default, Dask's temporary folder, or the system's."""
     given = dask.config.get("distrag.scratch") or dask.config.get("temporary-directory", None)
     return str(os.fspath(given or tempfile.gettempdir()))
+
+
+def single_writer() -> bool:
+    """Return ``distrag.single-writer``, the user's promise that writes to a store never overlap."""
+    setting = dask.config.get("distrag.single-writer")
+    if setting not in (True, False):
+        raise ValueError(f"Expected distrag.single-writer to be True or False, got {setting!r}.")
+    return bool(setting)
 
 
 def partition_bytes(partition_size: int | str | None = None) -> int:

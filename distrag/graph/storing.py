@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from distrag.arrays import LossyCodec
-from distrag.graph import calls, repeats
+from distrag.graph import calls, repeats, settings
 from distrag.graph.calls import Call, building
 from distrag.graph.coding import keeps_codes, warn_of_clamping
 from distrag.graph.derived import InPartition, on_device
@@ -53,12 +53,15 @@ class Storing(NamedTuple):
                 codec=codec,
                 resume=resume,
                 read_as_latest=min((o.version for o in replaced if not o.is_pinned), default=None),
+                is_single_writer=settings.single_writer(),
             )
             if resume and resuming.published_as(folder, token, resume, after=seen):
                 folder.remove(write.record.node)  # a twin has published since the first look
                 return cls.of(plan, folder, mode, codec, resume=resume)
         else:
-            write = Write.under(earlier, plan.schema, codec, resume)
+            write = Write.under(
+                earlier, plan.schema, codec, resume, is_single_writer=settings.single_writer()
+            )
             done = earlier.receipts(write.schema)
         write = replace(write, made_from=tuple(sorted({origin.version for origin in replaced})))
         missing = [index for index in range(plan.npartitions) if index not in done]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -23,6 +24,13 @@ class OpenFile(NamedTuple):
     size: int
     read_into: Transfer
     local_path: Path | None = None
+
+
+class Upload(NamedTuple):
+    """An unfinished multipart upload. It takes up room on S3, but shows in no listing of files."""
+
+    key: str
+    id: str
 
 
 def random_id() -> str:
@@ -80,5 +88,26 @@ class Folder(abc.ABC):
         """
 
     @abc.abstractmethod
+    def creates_atomically(self) -> bool:
+        """Tell whether `create_if_absent` lets only one of several racing writers succeed."""
+
+    @abc.abstractmethod
+    def delete(self, key: str) -> None:
+        """Delete a file or a folder, if it is there. What a writer adds meanwhile may stay."""
+
     def remove(self, key: str) -> None:
-        """Remove a folder that nothing refers to, as far as that is possible."""
+        """Delete as much as possible and ignore errors, to tidy up."""
+        with contextlib.suppress(Exception):  # each file system's client has errors of its own
+            self.delete(key)
+
+    def temporaries(self) -> list[str]:
+        """Return the keys of the temporary files and folders, in use or left over."""
+        return [name for name in self.names() if name.startswith(TEMPORARY_PREFIX)]
+
+    def uploads(self) -> list[Upload]:
+        """Return the unfinished uploads below the root."""
+        return []
+
+    def abort(self, upload: Upload) -> None:
+        """End one of `uploads`, and free its room."""
+        raise NotImplementedError

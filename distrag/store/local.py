@@ -15,6 +15,9 @@ from distrag.store.folder import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, r
 
 _MOST_BUFFERS_IN_A_CALL = 1024
 
+# A file may be gone already, a writer may add to a folder, and NFS keeps a file that is open.
+_HARMLESS_IN_A_DELETE = (errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY)
+
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):
@@ -84,7 +87,7 @@ class LocalFolder(Folder):
         temporary = path.with_name(TEMPORARY_PREFIX + random_id())
         try:
             self.write(str(temporary), content)
-            temporary.replace(path)
+            _rename(temporary, path, is_done=lambda: _holds(path, content))
         finally:
             temporary.unlink(missing_ok=True)
         self._sync(path.parent)
@@ -93,19 +96,46 @@ class LocalFolder(Folder):
         # Renaming a folder is atomic, and fails if the target holds anything.
         path = self.root / key
         staged = self.root / staging / (TEMPORARY_PREFIX + random_id())
-        self.write(str(staged / path.name), content)
         try:
-            staged.rename(path.parent)
+            self.write(str(staged / path.name), content)
+            _rename(staged, path.parent, is_done=lambda: _holds(path, content))
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
-            shutil.rmtree(staged)
-            return False
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST) and path.parent.is_dir():
+                return False
+            raise
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
         self._sync(path.parent.parent)
         return True
 
-    def remove(self, key: str) -> None:
-        shutil.rmtree(self.root / key, ignore_errors=True)
+    def creates_atomically(self) -> bool:
+        return True
+
+    def delete(self, key: str) -> None:
+        errors: list[OSError] = []
+
+        def attempt(operation: Callable[[], None]) -> None:
+            try:
+                operation()
+            except OSError as error:
+                errors.append(error)
+
+        path = self.root / key
+        if path.is_dir() and not path.is_symlink():
+            for parent, _, names in os.walk(path, topdown=False, onerror=errors.append):
+                for name in names:
+                    attempt(Path(parent, name).unlink)
+                attempt(Path(parent).rmdir)
+        else:
+            attempt(path.unlink)
+        for error in errors:
+            if error.errno not in _HARMLESS_IN_A_DELETE:
+                raise error
+
+    def temporaries(self) -> list[str]:
+        places = "", "*/", "versions/*/", "backups/*/"
+        paths = (path for place in places for path in self.root.glob(f"{place}{TEMPORARY_PREFIX}*"))
+        return [str(path.relative_to(self.root)) for path in paths]
 
     def _make_folder(self, path: Path) -> None:
         if not path.is_dir():
@@ -120,8 +150,28 @@ class LocalFolder(Folder):
     def _opened(self, key: str) -> BinaryIO:
         try:
             return (self.root / key).open("rb", buffering=0)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             raise self.damaged(key, "is missing") from None
+
+
+def _rename(source: Path, target: Path, is_done: Callable[[], bool]) -> None:
+    """Rename, and look before believing an error.
+
+    If the reply to a rename is lost, NFS sends the request again and reports that one's error,
+    although the first succeeded. See BUGS in rename(2).
+    """
+    try:
+        source.rename(target)
+    except OSError:
+        if not is_done():
+            raise
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.read_bytes() == content
+    except OSError:
+        return False
 
 
 def _transfer(

@@ -21,7 +21,7 @@ def folder_at(
     """Locate a store by a path, or by an fsspec URL and its options."""
     path = re.sub("^(file|local)://", "", os.fspath(url))
     if "://" in path:
-        from distrag.store.remote import RemoteFolder  # Zarr is slow to import
+        from distrag.store.remote import RemoteFolder  # fsspec is slow to import
 
         return RemoteFolder(path, storage_options or {})
     if storage_options:

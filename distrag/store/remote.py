@@ -1,30 +1,42 @@
-"""A store at an fsspec URL, through Zarr's store interface."""
+"""A store at an fsspec URL.
+
+fsspec's bulk methods (``rm``, ``cat``, ``pipe``, ``copy``) read a path as a glob pattern, and could
+touch another store's files. Only methods that take one literal path are used here.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import errno
 import functools
 import os
 import pickle
 import posixpath
 import random
 import re
+import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import fsspec.asyn
 import numpy as np
-from zarr.abc.store import RangeByteRequest
-from zarr.buffer import default_buffer_prototype
-from zarr.buffer.cpu import Buffer
-from zarr.storage import FsspecStore
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.cached import CachingFileSystem
 
 from distrag.store import documents
-from distrag.store.folder import Folder, OpenFile, Transfer
+from distrag.store.folder import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, Upload, random_id
 
 _MOST_SECONDS_BEFORE_A_RETRY = 0.5
 _MOST_BYTES_TO_FETCH_WHOLE = 1 << 19  # in one request, where the label, index and data take three
+_DELETES_AT_ONCE = 64
+
+# Their clients send a conditional request for mode="create". Others look, and then write.
+_CONDITIONAL_PROTOCOLS = {"s3", "gs", "abfs"}
+
+# fsspec's memory file system is not safe for threads, so calls to it take turns.
+_memory_lock = threading.Lock()
 
 
 class RemoteFolder(Folder):
@@ -34,38 +46,39 @@ class RemoteFolder(Folder):
         self._url, self._options = url.rstrip("/"), pickle.dumps(dict(storage_options))
 
     def __str__(self) -> str:
-        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", self._url)  # less any password
+        return _without_password(self._url)
+
+    def __repr__(self) -> str:
+        return f"RemoteFolder({str(self)!r})"  # the options may hold credentials
 
     def exists(self, key: str = "") -> bool:
-        return bool(_wait_for(self._store.exists, key))
+        return bool(self._server.call("exists", self._path(key)))
 
     def names(self, key: str = "") -> list[str]:
-        async def listed() -> list[str]:
-            return [name async for name in self._store.list_dir(key)]
-
-        # Some tools make a folder as an empty object, which is listed with no name.
-        names = [posixpath.basename(name.rstrip("/")) for name in _wait_for(listed)]
-        if not any(names) and _wait_for(
-            self._store.fs._isfile, path := self._path(key).rstrip("/")
-        ):
-            return [posixpath.basename(path)]
-        return list(filter(None, names))
+        path = self._path(key)
+        try:
+            entries = self._server.call("ls", path, detail=True)
+        except FileNotFoundError:
+            return []
+        # Some tools make a folder as an empty object, whose name is the folder's and a slash.
+        names = (entry["name"] for entry in entries if entry["name"] != f"{path}/")
+        return [posixpath.basename(name.rstrip("/")) for name in names]
 
     def size(self, key: str) -> int:
-        files = _wait_for(self._store.fs._find, self._path(key), detail=True)
-        return sum(file["size"] for file in files.values())
+        files = self._server.call("find", self._path(key), detail=True)
+        return sum(file.get("size") or 0 for file in files.values())
 
     def read(self, key: str) -> bytes:
-        return self._get(key).tobytes()  # type: ignore[no-any-return]
+        return bytes(self._fetch("cat_file", key))
 
     @contextlib.contextmanager
     def open(self, key: str) -> Iterator[OpenFile]:
         def read_into(offset: int, buffers: Sequence[Any]) -> None:
             end = offset + sum(map(len, buffers))
             if whole is None:
-                content = self._get(key, RangeByteRequest(offset, end))
+                content = memoryview(self._fetch("cat_file", key, start=offset, end=end))
             else:
-                content = whole[offset:end]
+                content = memoryview(whole)[offset:end]
             if len(content) < end - offset:
                 raise self.damaged(key, "is cut short")
             if len(content) > end - offset:
@@ -73,12 +86,9 @@ class RemoteFolder(Folder):
             for buffer in buffers:
                 buffer[:], content = content[: len(buffer)], content[len(buffer) :]
 
-        try:
-            size = _wait_for(self._store.getsize, key)
-        except FileNotFoundError:
-            raise self.damaged(key, "is missing") from None
-        whole: Any = self._get(key) if size <= _MOST_BYTES_TO_FETCH_WHOLE else None
-        yield OpenFile(size, read_into)
+        size = self._fetch("info", key).get("size")  # which not every server tells
+        whole = self.read(key) if size is None or size <= _MOST_BYTES_TO_FETCH_WHOLE else None
+        yield OpenFile(size if whole is None else len(whole), read_into)
 
     @contextlib.contextmanager
     def create(self, key: str, size: int) -> Iterator[Transfer]:
@@ -88,19 +98,17 @@ class RemoteFolder(Folder):
 
         content = np.empty(size, np.uint8)
         yield write_at
-        self.write(key, content.data)
+        self.write(key, content.tobytes())
 
-    def write(self, key: str, content: bytes | memoryview) -> None:
-        if "cache::" in self._url:  # which might hold a manifest of an earlier store at this URL
-            raise ValueError(f"Expected a URL with no cache in it to write to, got {self}.")
-        self._make_folder_for(key)
-        _wait_for(self._store.set, key, Buffer.from_bytes(content))
+    def write(self, key: str, content: bytes) -> None:
+        self._prepare_to_write(key)
+        self._server.call("pipe_file", self._path(key), content)
 
     def replace(self, key: str, content: bytes) -> None:
         self.write(key, content)
 
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
-        self._make_folder_for(key)
+        self._prepare_to_write(key)
         is_ours = self._create(key, content)
         # An object store has no empty folders. The file is published, so nothing may fail now.
         if not key.startswith(staging):
@@ -109,59 +117,184 @@ class RemoteFolder(Folder):
                 self.write(witness, documents.canonical(documents.group()))
         return is_ours
 
-    def remove(self, key: str) -> None:
-        with contextlib.suppress(Exception):  # each file system's client has errors of its own
-            _wait_for(self._store.delete_dir, key)
-
-    def _create(self, key: str, content: bytes, retries: int = 5) -> bool:
-        # Zarr's set_if_not_exists looks and then writes. This is one conditional request.
+    def creates_atomically(self) -> bool:
+        self._require_no_cache()
+        if "memory" in self._server.protocols:
+            return True
+        if not self._server.protocols & _CONDITIONAL_PROTOCOLS:
+            return False
+        # Some servers accept the condition and ignore it. Only a try can tell.
+        key = TEMPORARY_PREFIX + random_id()
         try:
-            _wait_for(self._store.fs._pipe_file, self._path(key), content, mode="create")
+            self._create_conditionally(key, b"first")
+            return not self._create_conditionally(key, b"second")
+        except NotImplementedError:
+            return False
+        finally:
+            with contextlib.suppress(Exception):
+                self._server.call("rm_file", self._path(key))
+
+    def delete(self, key: str) -> None:
+        self._require_no_cache()
+        server = self._server
+        entries = server.call("find", self._path(key), withdirs=server.has_folders, detail=True)
+        folders = {path for path, entry in entries.items() if entry.get("type") == "directory"}
+        # One request for each file: s3fs drops the errors of a bulk delete.
+        files = [path for path in entries if path not in folders]
+        for first in range(0, len(files), _DELETES_AT_ONCE):
+            for error in server.failures("rm_file", files[first : first + _DELETES_AT_ONCE]):
+                if not isinstance(error, FileNotFoundError):
+                    raise error
+        for path in sorted(folders, reverse=True):
+            with contextlib.suppress(OSError):  # it is gone, or a writer has added to it
+                server.call("rmdir", path)
+
+    def uploads(self) -> list[Upload]:
+        if "s3" not in self._server.protocols:
+            return []
+        bucket, _, root = self._path("").partition("/")
+        prefix, uploads, position = posixpath.join(root, ""), list[Upload](), dict[str, str]()
+        while True:
+            page = self._server.call(
+                "call_s3", "list_multipart_uploads", Bucket=bucket, Prefix=prefix, **position
+            )
+            uploads += [
+                Upload(upload["Key"].removeprefix(prefix), upload["UploadId"])
+                for upload in page.get("Uploads", ())
+                if upload["Key"].startswith(prefix)
+            ]
+            if not page.get("IsTruncated"):
+                return uploads
+            position = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
+
+    def abort(self, upload: Upload) -> None:
+        self._require_no_cache()
+        bucket, _, key = self._path(upload.key).partition("/")
+        with contextlib.suppress(FileNotFoundError):
+            self._server.call(
+                "call_s3", "abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload.id
+            )
+
+    def _create(self, key: str, content: bytes) -> bool:
+        try:
+            return self._create_conditionally(key, content)
+        except NotImplementedError:  # so `creates_atomically` is false
+            if self.exists(key):
+                return False
+            self.write(key, content)
+            return True
+
+    def _create_conditionally(self, key: str, content: bytes, retries: int = 5) -> bool:
+        """Return False if the file exists, which may be after a try whose reply was lost."""
+        try:
+            self._server.call("pipe_file", self._path(key), content, mode="create")
         except FileExistsError:
             return False
         except Exception as error:
-            # S3 may fail requests that overlap, a reply may be lost, and not all servers say that
-            # the file exists.
-            with contextlib.suppress(Exception):
-                if self.exists(key):
-                    return False
-            if not retries or isinstance(error, PermissionError):
+            if getattr(error, "errno", None) == errno.ENOSYS:
+                raise NotImplementedError(f"{self} takes no conditional writes.") from error
+            if _http_status(error) == 412:  # s3fs knows only Amazon's wording of this
+                return False
+            if not retries or isinstance(error, PermissionError | FileNotFoundError):
                 raise
+            # S3 may fail requests that overlap, and a reply may be lost.
             time.sleep(random.uniform(0, _MOST_SECONDS_BEFORE_A_RETRY))
-            return self._create(key, content, retries - 1)
+            return self._create_conditionally(key, content, retries - 1)
         return True
 
     @property
-    def _store(self) -> FsspecStore:
-        return _connect(self._url, self._options)
+    def _server(self) -> _Connection:
+        return _connect(self._url, self._options).uncached
 
     def _path(self, key: str) -> str:
-        return posixpath.join(self._store.path, key)
+        return posixpath.join(self._server.root, key).rstrip("/")
 
-    def _get(self, key: str, part: RangeByteRequest | None = None) -> Any:
-        if (content := _wait_for(self._store.get, key, default_buffer_prototype(), part)) is None:
-            raise self.damaged(key, "is missing")
-        return content.as_numpy_array().view(np.uint8)
+    def _fetch(self, method: str, key: str, **options: Any) -> Any:
+        # Parts have random names and never change, so they alone are safe to take from a cache.
+        source = _connect(self._url, self._options) if key.startswith("parts/") else self._server
+        try:
+            return source.call(method, self._path(key), **options)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise self.damaged(key, "is missing") from None
 
-    def _make_folder_for(self, key: str) -> None:
-        # Blocking file systems, such as SFTP, have real folders. On S3, this would make a bucket.
-        if blocking := getattr(self._store.fs, "sync_fs", None):
-            blocking.makedirs(posixpath.dirname(self._path(key)), exist_ok=True)
+    def _prepare_to_write(self, key: str) -> None:
+        self._require_no_cache()
+        if self._server.has_folders:  # on S3, this would make a bucket
+            parent = posixpath.dirname(self._path(key))
+            for _ in parent.split("/"):  # another task may be first to make each level
+                with contextlib.suppress(OSError):
+                    self._server.call("makedirs", parent, exist_ok=True)
+                    break
+
+    def _require_no_cache(self) -> None:
+        if "cache::" in self._url:
+            raise ValueError(f"Expected a URL with no cache in it to write to, got {self}.")
+
+
+class _Connection:
+    """A file system, whose methods are run on fsspec's event loop."""
+
+    def __init__(self, fs: Any, root: str) -> None:
+        self.root = root
+        self.protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
+        self.has_folders = not fs.async_impl
+        """Blocking file systems, such as SFTP, have real folders. Object stores have none."""
+        self.uncached: _Connection = self
+        if isinstance(fs, CachingFileSystem):
+            self.uncached = _Connection(fs.fs, root).uncached
+        self._fs = fs if fs.async_impl else AsyncFileSystemWrapper(fs, asynchronous=True)
+        self._lock = _memory_lock if "memory" in self.protocols else contextlib.nullcontext()
+
+    def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call a method of the file system, and wait for its result."""
+        request = getattr(self._fs, f"_{method}")
+        with self._lock:
+            return fsspec.asyn.sync(fsspec.asyn.get_loop(), request, *arguments, **options)
+
+    def failures(self, method: str, paths: Sequence[str]) -> list[BaseException]:
+        """Call a method for several paths at once, and return the errors."""
+
+        async def call_all() -> list[Any]:
+            requests = map(getattr(self._fs, f"_{method}"), paths)
+            return await asyncio.gather(*requests, return_exceptions=True)
+
+        with self._lock:
+            results = fsspec.asyn.sync(fsspec.asyn.get_loop(), call_all)
+        return [result for result in results if isinstance(result, BaseException)]
 
 
 @functools.lru_cache
-def _connect(url: str, options: bytes) -> FsspecStore:
-    # A remembered listing would hide other writers, and Zarr's own instance has another event loop.
+def _connect(url: str, options: bytes) -> _Connection:
+    # A remembered listing would hide other writers, and a shared instance may have another loop.
     fresh = {"use_listings_cache": False, "skip_instance_cache": True}
     given = pickle.loads(options)
     for link in url.split("::")[1:]:  # such as S3 behind a cache
         protocol = link.partition("://")[0]
         given[protocol] = given.get(protocol, {}) | fresh
-    return FsspecStore.from_url(url, storage_options=given | fresh)
+    fs, root = fsspec.url_to_fs(url, **given | fresh)
+    if "?versionId=" in url or ("?" in url and "?" not in root):
+        raise ValueError(
+            f"fsspec takes what follows {_without_password(url).partition('?')[0]}? for a query, "
+            "and would use another path. Choose a name without '?', and pass any options as "
+            "storage_options."
+        )
+    return _Connection(fs, root)
 
 
-def _wait_for(request: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> Any:
-    return fsspec.asyn.sync(fsspec.asyn.get_loop(), request, *arguments, **options)
+def _without_password(url: str) -> str:
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+
+
+def _http_status(error: Exception) -> int | None:
+    match getattr(error.__cause__, "response", None):
+        case {"ResponseMetadata": {"HTTPStatusCode": int(status)}}:
+            return status
+    return None
 
 
 os.register_at_fork(after_in_child=_connect.cache_clear)
+os.register_at_fork(
+    before=_memory_lock.acquire,
+    after_in_parent=_memory_lock.release,
+    after_in_child=_memory_lock.release,
+)

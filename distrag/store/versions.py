@@ -34,16 +34,24 @@ def is_store(folder: Folder) -> bool:
     return False
 
 
-def claim(folder: Folder) -> None:
-    """Make `folder` a store, unless it holds something else."""
+def claim(folder: Folder, *, is_single_writer: bool) -> None:
+    """Make `folder` a store that can be written to, or raise and leave it as it is."""
     # Listed before the check: a writer racing with us makes the root's metadata first.
-    if all(name.startswith(TEMPORARY_PREFIX) for name in folder.names()):
-        folder.replace(documents.METADATA, documents.canonical(ROOT))
-    elif not is_store(folder):
+    is_new = all(name.startswith(TEMPORARY_PREFIX) for name in folder.names())
+    if not is_new and not is_store(folder):
         raise FileExistsError(
             f"{folder} exists and is not a distrag store, so it was left as it is. "
             "Choose a new path or an empty folder."
         )
+    if not is_single_writer and not folder.creates_atomically():
+        raise OSError(
+            f"The file system of {folder} has no conditional write, or ignores the condition, so "
+            "two writers at once could lose each other's rows. Nothing was written. If only one "
+            "write, compaction or vacuum runs on this store at a time, say so with "
+            "dask.config.set({'distrag.single-writer': True}) or DASK_DISTRAG__SINGLE_WRITER=True."
+        )
+    if is_new:
+        folder.replace(documents.METADATA, documents.canonical(ROOT))
     for group in ("versions", "parts", "writes"):
         if not folder.exists(key := f"{group}/{documents.METADATA}"):
             folder.replace(key, documents.canonical(documents.group()))

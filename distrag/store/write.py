@@ -51,10 +51,12 @@ class Write:
         codec: Codec = None,
         resume: bool | str = False,
         read_as_latest: int | None = None,
+        is_single_writer: bool = False,
     ) -> Write:
         """Check that the write can succeed, and record it.
 
         `read_as_latest` is a version that the rows are made from, which alone they may replace.
+        `is_single_writer` allows a file system on which racing writers would not be safe.
         """
         if mode not in (CREATE, REPLACE, APPEND):
             raise ValueError(
@@ -62,16 +64,29 @@ class Write:
             )
         limits.check_schema(stored := codecs.stored_schema(codec, schema))
         limits.check_partitions(partitions)
-        claim(folder)
+        claim(folder, is_single_writer=is_single_writer)
         base = _checked_base(folder, mode, stored, codec)
         if read_as_latest is not None:
             _require_same_rows(folder, read_as_latest, base)
         record = Record.create(folder, token, mode, base, partitions, resume)
-        return cls.under(record, schema, codec, resume)
+        return cls._of(record, schema, codec, resume)
 
     @classmethod
-    def under(cls, record: Record, schema: Schema, codec: Codec, resume: bool | str) -> Write:
-        """Go on from a record, which may be that of an earlier process."""
+    def under(
+        cls,
+        record: Record,
+        schema: Schema,
+        codec: Codec,
+        resume: bool | str,
+        *,
+        is_single_writer: bool = False,
+    ) -> Write:
+        """Take over the record of an earlier attempt."""
+        claim(record.folder, is_single_writer=is_single_writer)
+        return cls._of(record, schema, codec, resume)
+
+    @classmethod
+    def _of(cls, record: Record, schema: Schema, codec: Codec, resume: bool | str) -> Write:
         write = cls(record, codecs.stored_schema(codec, schema).for_tasks, codec, resume=resume)
         if record.mode == APPEND and record.base_version:
             return write
