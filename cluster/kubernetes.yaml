@@ -12,13 +12,13 @@ spec:
       containers:
         - name: job
           image: &image distrag:latest # replace it with the name that you pushed
-          args: [python, /opt/distrag/cluster/smoke.py, /shared, --workers, "2"]
-          env: &env
+          args: [python, /opt/distrag/cluster/smoke.py, /shared]
+          env:
             # The operator's own value begins with tcp://.
-            - name: DASK_SCHEDULER_ADDRESS
-              value: tls://distrag-scheduler:8786
-            - name: DASK_DISTRAG__DEVICE
-              value: cuda
+            - &address { name: DASK_SCHEDULER_ADDRESS, value: "tls://distrag-scheduler:8786" }
+            - &device { name: DASK_DISTRAG__DEVICE, value: cuda }
+            # The job starts once the scheduler is up and has this many workers: `replicas` below.
+            - { name: DISTRAG_WORKERS, value: "2" }
           volumeMounts: &mounts
             - { name: shared, mountPath: /shared }
             - { name: tls, mountPath: /tls, readOnly: true }
@@ -57,14 +57,14 @@ spec:
           ports:
             - { name: tcp-comm, protocol: TCP, port: 8786 }
       worker:
-        replicas: 2
+        replicas: 2 # change DISTRAG_WORKERS with it
         spec:
           automountServiceAccountToken: false
           containers:
             - name: worker
               image: *image
               args: [worker, --name, $(DASK_WORKER_NAME)]
-              env: *env
+              env: [*address, *device]
               volumeMounts: *mounts
               securityContext: *unprivileged
               resources:

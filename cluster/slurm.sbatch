@@ -3,7 +3,8 @@
 #
 #   DISTRAG_SHARED=/data sbatch --nodes=2 --gpus-per-node=4 cluster/slurm.sbatch [COMMAND...]
 #
-# The default is the smoke job. The scheduler and the command run on the first node.
+# The default is the smoke job. The scheduler and the command run on the first node, and the
+# command starts once every worker has joined.
 #
 #SBATCH --job-name=distrag
 #SBATCH --time=1:00:00
@@ -41,8 +42,31 @@ DASK_SCHEDULER_ADDRESS=$(grep -om1 'tls://[^"]*' "$file")
 export DASK_SCHEDULER_ADDRESS
 
 # Whatever the site's defaults, one node's exit must not end the other nodes' workers.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 --cpu-bind=none cluster/run.sh worker &
+on_each_node=(srun --no-kill --kill-on-bad-exit=0 --wait=0 --cpu-bind=none)
 
-workers=$((SLURM_JOB_NUM_NODES * ${SLURM_GPUS_ON_NODE:-1}))
-(($#)) || set -- python cluster/smoke.py "$DISTRAG_SHARED" --workers "$workers"
-cluster/run.sh "$@"
+# This script sees all the GPUs of its node, but a step gets only those that were asked for, and
+# nodes may differ. So the workers are counted by a step like the one that starts them.
+workers=$("${on_each_node[@]}" cluster/run.sh count-workers | awk '{ n += $1 } END { print n }')
+echo "distrag: starting $workers worker(s) on $SLURM_JOB_NUM_NODES node(s)" >&2
+
+# srun lasts as long as any node's workers do, so a node whose workers end says so in a file.
+ended=$DISTRAG_TLS/ended
+{
+    # shellcheck disable=SC2016 # the node's shell expands it
+    "${on_each_node[@]}" bash -c 'cluster/run.sh worker; touch "$0"' "$ended" || true
+    touch "$ended" 2>/dev/null
+} &
+
+DISTRAG_WORKERS=$workers cluster/run.sh true &
+waiting=$!
+while kill -0 "$waiting" 2>/dev/null; do
+    if [[ -e $ended ]]; then
+        echo "distrag: the job was not started, since a node's workers failed. See above." >&2
+        exit 1
+    fi
+    sleep 1
+done
+wait "$waiting"
+
+(($#)) || set -- python cluster/smoke.py "$DISTRAG_SHARED"
+DISTRAG_WORKERS='' cluster/run.sh "$@"

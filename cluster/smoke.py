@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
+import collections
 import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import dask
@@ -51,12 +52,26 @@ def smoke(folder: Path, rows: int) -> None:
             sys.exit(f"smoke: the stored {name} are wrong")
 
 
-def describe_worker(setting: str) -> str:
-    """Say which host this is, and which device its tasks use."""
-    device = resolve_device(setting)
-    if device == "cuda":  # dask-cuda puts each worker's own GPU first
-        device += ":" + os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    return f"on {socket.gethostname()} uses {device}"
+def host_and_device(setting: str) -> tuple[str, str]:
+    """Return this worker's host, and ``"cpu"`` or the UUID of the GPU that its tasks use."""
+    if resolve_device(setting) == "cpu":
+        return socket.gethostname(), "cpu"
+    import cupy
+
+    properties = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
+    # CuPy reads the 16 bytes as a C string, so it can give more, or stop early at a zero byte.
+    digits = properties["uuid"][:16].hex().ljust(32, "?")
+    groups = digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]
+    return socket.gethostname(), "cuda GPU-" + "-".join(groups)
+
+
+def describe_workers(places: dict[str, tuple[str, str]]) -> Iterator[str]:
+    """Yield a line for each worker's host and device, and one for each GPU that is shared."""
+    for worker, (host, device) in places.items():
+        yield f"{worker} on {host} uses {device}"
+    for (host, device), count in collections.Counter(places.values()).items():
+        if device != "cpu" and count > 1:
+            yield f"{count} workers on {host} share {device}"
 
 
 def connect(scheduler: str | None, timeout: float) -> Client:
@@ -95,8 +110,9 @@ def main() -> None:
         connect(options.scheduler, options.timeout) as client,
     ):
         client.wait_for_workers(options.workers, timeout=options.timeout)
-        for worker, text in client.run(describe_worker, dask.config.get("distrag.device")).items():
-            print(f"smoke: {worker} {text}", flush=True)
+        places = client.run(host_and_device, dask.config.get("distrag.device"))
+        for line in describe_workers(places):
+            print(f"smoke: {line}", flush=True)
         start = time.perf_counter()
         smoke(Path(folder), options.rows)
         print(f"smoke: passed, {options.rows} rows in {time.perf_counter() - start:.1f} s")
