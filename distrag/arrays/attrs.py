@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -12,8 +12,13 @@ from distrag.kernels.host import read_only
 Source: TypeAlias = NDArray[Any] | Callable[[], NDArray[Any]]
 """An attribute's values, or a function that loads them."""
 
+if TYPE_CHECKING:  # which has dict inherit from Mapping, and so refuses this order of bases
+    _Dict = object
+else:
+    _Dict = dict
 
-class Attrs(Mapping[str, NDArray[Any]], dict[str, Any]):  # type: ignore[misc]
+
+class Attrs(Mapping[str, NDArray[Any]], _Dict):
     """Attribute names, each with a read-only array. A lazy one is loaded at its first lookup.
 
     It is a ``dict`` because pandas takes any other mapping for a list of its names. All its
@@ -25,7 +30,7 @@ class Attrs(Mapping[str, NDArray[Any]], dict[str, Any]):  # type: ignore[misc]
     _label: ClassVar[str] = "row_attrs"
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
-        dict.update(self, sources)
+        _Dict.__init__(self, sources)  # type: ignore[call-arg]
         self.sources = sources
         self._loaded: dict[str, NDArray[Any]] = {}
 
@@ -65,5 +70,5 @@ class Attrs(Mapping[str, NDArray[Any]], dict[str, Any]):  # type: ignore[misc]
             "the attribute, and name=None one that lacks it."
         )
 
-    __setitem__ = __delitem__ = __ior__ = _refuse_change  # type: ignore[assignment]
+    __setitem__ = __delitem__ = __ior__ = _refuse_change
     clear = pop = popitem = setdefault = update = _refuse_change

@@ -24,7 +24,7 @@ def round_trip(codec, matrix, device):
 
 
 def test_range_0_keeps_whether_a_value_is_above_0(device):
-    special = np.array([0, -0.0, 1e-45, -1e-45, np.inf, -np.inf, np.nan, -np.nan], "float32")
+    special = np.array([0, -0.0, 1e-45, -1e-45, np.inf, -np.inf], "float32")
     for matrix in (special, *(matrix for _, matrix in matrices("int8"))):
         assert np.array_equal(round_trip(dr.FixedRange("uint8", 0), matrix, device), matrix > 0)
 
@@ -45,7 +45,7 @@ def test_the_error_is_half_a_step_plus_what_is_clamped(device, dtype, truncate, 
 def test_codes_follow_the_formula_in_any_layout(device, dtype, truncate):
     limits, rng = np.iinfo(dtype), np.random.default_rng(0)
     matrix = rng.normal(0, 3, (70, 301)).astype("float32")
-    matrix[1, :6] = [np.nan, np.inf, -np.inf, 1e30, -1e30, 1]
+    matrix[1, :5] = [np.inf, -np.inf, 1e30, -1e30, 1]
     scale = np.float32(2) / np.float32(limits.max)
     wide = np.nan_to_num(np.rint(matrix * np.float32(1 / float(scale))).astype(float))
     wide = wide.clip(*((limits.min, limits.max) if truncate else (-(2**31), 2**31 - 1)))
@@ -96,6 +96,46 @@ def test_fit_takes_the_least_range_that_clamps_nothing(device):
             dr.FixedRange.fit(data * np.nan)
     assert dr.FixedRange.fit(np.array([-128], "int8")).range == 128
     assert [dr.FixedRange.fit(data, "uint8").range for data in (np.zeros(3), r[:0])] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "codec",
+    [
+        dr.FixedRange("int8", 2),
+        dr.FixedRange("uint16", 2, truncate=False),
+        dr.FixedRange("uint8", 0),
+    ],
+    ids=repr,
+)
+def test_nan_is_refused_in_every_form(device, codec):
+    for at in (0, 299_999, 600_002):  # in any core's share, and in a last, partial pack
+        values = np.ones(600_003, "float32")
+        values[at] = np.nan
+        with pytest.raises(ValueError, match=r"no code for NaN.*nan_to_num"):
+            codec.encode(to_device(values, device))
+    matrix = np.array([[1, 0], [0, 1], [np.nan, 1]])
+    r, m = dr.Ragged.from_rows(matrix), dr.CSR.from_dense(matrix)
+    for rows in (r.to(device), m.to(device)):
+        with pytest.raises(ValueError, match="row 2 has nan"):
+            codec.encode(rows)
+    for lazy in (dr.from_ragged(r, npartitions=2), dr.from_csr(m), da.from_array(matrix, chunks=1)):
+        codes = codec.encode(lazy)
+        with pytest.raises(ValueError, match="no code for NaN"):
+            codes.compute()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize(("scale", "outlier"), [(1, -1e10), (1, 1e5), (1e-9, -1.0)])
+def test_fit_refuses_an_outlier_that_would_take_all_codes(device, dtype, scale, outlier):
+    matrix = np.random.default_rng(0).normal(0, scale, (30, 4))
+    assert dr.FixedRange.fit(matrix * 1e6, dtype).range == abs(matrix * 1e6).max()
+    matrix[7, 1] = outlier
+    r, m = dr.Ragged.from_rows(matrix), dr.CSR.from_dense(matrix)
+    lazy = dr.from_ragged(r, npartitions=3), dr.from_csr(m), da.from_array(matrix, chunks=7)
+    for data in (to_device(matrix, device), r.to(device), m.to(device), *lazy):
+        with pytest.raises(ValueError, match=r"no outliers.*clip\(low, high\)"):
+            dr.FixedRange.fit(data, dtype)
+    assert dr.FixedRange.fit([0, 0, outlier], dtype).range == abs(outlier)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from distrag.arrays.chunk import Chunk, checked_values
+from distrag.arrays.codecs import outliers
 from distrag.arrays.codecs.base import FLOAT32, LossyCodec, as_float32, refuse_first, require_finite
 from distrag.arrays.methods import Hooks
 from distrag.arrays.ragged import Ragged
@@ -19,9 +21,11 @@ from distrag.arrays.steps.operands import require_real
 from distrag.device import Array, is_array, namespace, to_host, using_device_of
 from distrag.kernels import fixed_range
 
+_FLOAT64 = np.dtype(np.float64)
 _TYPES = ("int8", "uint8", "int16", "uint16")
 # Between these, neither the step nor any decoded value is subnormal or infinite.
 _LEAST_RANGE, _GREATEST_RANGE = 1e-30, 3e38
+_NAN_REMEDY = "FixedRange has no code for NaN. Replace it first, as np.nan_to_num does."
 
 
 @dataclass(frozen=True, init=False)
@@ -67,13 +71,16 @@ class FixedRange(LossyCodec):
 
     @classmethod
     def fit(cls, data: Any, dtype: DTypeLike = "int16", *, truncate: bool = True) -> FixedRange:
-        """Return the codec with the least range that holds `data`. Lazy data is read once."""
+        """Return the codec with the least range that holds `data`.
+
+        Outliers that would leave the other values almost no codes are refused. Lazy data is read
+        once, and again if its extremes suggest that it has some.
+        """
         dtype, data = _checked_type(dtype), _rows_or_array(data)
         require_real(data, "FixedRange")
         rows = Ragged(data, [0, len(data)]) if is_array(data) else data
         options: dict[str, Any] = {"initial": 0} if isinstance(rows, Hooks) else {}
-        # As one array, lazy extremes come from one pass.
-        low, high = to_host(np.stack([rows.min(**options), rows.max(**options)])).astype(float)
+        low, high = _together(rows.min(**options), rows.max(**options))
         if not max(-low, high) <= _GREATEST_RANGE:
             raise ValueError(
                 f"Expected finite float32 values to fit, got some from {low} to {high}."
@@ -82,15 +89,20 @@ class FixedRange(LossyCodec):
             raise ValueError(
                 f"Expected no negative values for {dtype}, got {low:.7g}. Use {dtype.name[1:]}."
             )
+        gap = outliers.GREATEST_GAP[8 * dtype.itemsize]
+        if outliers.may_have_outliers(low, high, gap):
+            _require_no_outliers(rows, max(low, high, key=abs), gap)
         return cls(dtype, max(-low, high, _LEAST_RANGE) if low or high else 1, truncate=truncate)
 
     def encode(self, data: Any) -> Any:
         """Return the codes of an array, a `Ragged` or a collection, in the same form.
 
-        Values are converted to float32 first. NaN gets the code 0.
+        Values are converted to float32 first. NaN, which has no code, is refused.
         """
         data = _rows_or_array(data)
         require_real(data, "FixedRange")
+        if isinstance(data, Hooks):
+            return data._apply(Effect.VALUES, self._encode)
         return _mapped(data, self._codes_of, self.dtype)
 
     def decode(self, codes: Any) -> Any:
@@ -111,6 +123,12 @@ class FixedRange(LossyCodec):
         return np.float32(1 / float(self._scale))
 
     def _codes_of(self, values: Array) -> Array:
+        codes, has_nan = self._codes_and_nan(values)
+        if has_nan:
+            raise ValueError(f"Expected no NaN among the values. {_NAN_REMEDY}")
+        return codes
+
+    def _codes_and_nan(self, values: Array) -> tuple[Array, bool]:
         if self.range == 0:
             return fixed_range.signs(values)
         return fixed_range.encode(values, self.dtype, self._inverse, clamp=self.truncate)
@@ -119,7 +137,10 @@ class FixedRange(LossyCodec):
         return fixed_range.decode(codes, self._scale)
 
     def _encode(self, chunk: Chunk) -> Chunk:
-        return chunk._like(self._codes_of(chunk.values))
+        codes, has_nan = self._codes_and_nan(chunk.values)
+        if has_nan:
+            refuse_first(chunk, chunk.values != chunk.values, "no NaN", _NAN_REMEDY)
+        return chunk._like(codes)
 
     def _decode(self, codes: Chunk, frame_shape: tuple[int, ...]) -> Chunk:
         return codes._like(self._values_of(codes.values))
@@ -158,6 +179,35 @@ def _checked_type(dtype: DTypeLike) -> np.dtype[Any]:
     return np.dtype(dtype)
 
 
+def _together(*scalars: Any) -> Any:
+    """Return scalars as floats. Lazy ones are computed in one pass."""
+    return to_host(np.stack(scalars)).astype(float)
+
+
+def _require_no_outliers(rows: Any, peak: float, gap: int) -> None:
+    limit = abs(peak) / gap
+    small = _mapped(rows, functools.partial(_sizes_up_to, limit), _FLOAT64)
+    # As reciprocals, the least of the large sizes is a maximum, which zeros do not disturb.
+    large = _mapped(rows, functools.partial(_reciprocal_sizes_above, limit), _FLOAT64)
+    greatest_small, reciprocal, count = _together(small.max(), large.max(), (small > 0).sum())
+    if outliers.is_wide_gap(greatest_small, 1 / reciprocal, count, gap):
+        raise ValueError(
+            f"Expected no outliers in the values to fit, but they reach {peak:.7g}, while all but "
+            f"the largest lie within {greatest_small:.7g} of zero and would be lost in that range. "
+            "Limit the values with clip(low, high), or give FixedRange a range yourself."
+        )
+
+
+def _sizes_up_to(limit: float, values: Array) -> Array:
+    sizes = abs(values.astype(_FLOAT64))
+    return namespace(sizes).where(sizes <= limit, sizes, 0)
+
+
+def _reciprocal_sizes_above(limit: float, values: Array) -> Array:
+    sizes = abs(values.astype(_FLOAT64))
+    return 1 / namespace(sizes).where(sizes > limit, sizes, np.inf)
+
+
 def _rows_or_array(data: Any) -> Any:
     is_ready = isinstance(data, Hooks) or hasattr(data, "map_blocks")
     return data if is_ready else checked_values(data)
@@ -170,5 +220,5 @@ def _mapped(data: Any, function: Callable[[Array], Array], dtype: np.dtype[Any])
 
 
 def convert(chunk: Chunk, *, conversion: Callable[[Array], Array]) -> Chunk:
-    """Replace the values by their codes, or the codes by their values."""
+    """Replace the values by what an element-wise function makes of them."""
     return chunk._like(conversion(chunk.values))

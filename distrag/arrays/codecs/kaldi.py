@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.chunk import Chunk, assemble, checked_values
+from distrag.arrays.codecs import outliers
 from distrag.arrays.codecs.base import LossyCodec, as_float32, refuse_first, require_finite
 from distrag.arrays.indices import at_least, first_true, is_integer
 from distrag.arrays.methods import Hooks
@@ -22,6 +22,7 @@ from distrag.kernels.kaldi.layout import HEADER, Form, Layout
 
 _AUTOMATIC = 1
 _MOST_FRAMES_FOR_CM2 = 8
+_CODES_IN_A_BYTE = 256
 _GREATEST_SAFE_VALUE = 1e36  # decoding multiplies a span by up to 128 in float32
 # Each method's form, and its lowest and highest value if they are fixed.
 _METHODS = {
@@ -103,32 +104,28 @@ class KaldiCodec(LossyCodec):
 
     def _encode_checked(self, chunk: Chunk) -> tuple[Chunk, int]:
         with using_device_of(chunk.values):
-            return self._encode_counting(chunk, self._count_clamped)
+            matrices = _Matrices.of(chunk)
+            if fixed := _METHODS[self.method][1]:
+                return self._codes_of(matrices), matrices.count_outside(*fixed)
+            matrices.require_safe_sizes()
+            matrices.require_no_rounding(chunk.values)
+            matrices.require_no_outliers(bits=8 if _METHODS[self.method][0] is Form.CM3 else 16)
+            return self._codes_of(matrices), 0
 
     def _encode(self, chunk: Chunk) -> Chunk:
-        return self._encode_counting(chunk, lambda *_: 0)[0]
+        return self._codes_of(_Matrices.of(chunk))
 
-    def _encode_counting(self, chunk: Chunk, count: Callable[..., int]) -> tuple[Chunk, int]:
-        chunk, (*outer, splits) = chunk._like(as_float32(chunk.values)), chunk.ragged_shape.layers
-        frames = chunk.values.reshape(len(chunk.values), math.prod(chunk.values.shape[1:]))
-        lengths = np.diff(to_host(splits))
-        if (longest := max(lengths.max(initial=0), frames.shape[1])) >= 2**31:
-            raise ValueError(f"Expected fewer than 2**31 frames and channels, got {longest}.")
-        lows, highs = (np.where(lengths > 0, bound, 0) for bound in kaldi.bounds(frames, splits))
-        if not np.isfinite([lows, highs]).all():
-            require_finite(chunk)
-        clamped = count(chunk, np.float32(lows.min(initial=0)), np.float32(highs.max(initial=0)))
-
+    def _codes_of(self, matrices: _Matrices) -> Chunk:
+        chunk, frames, lengths, lows, highs = matrices
         form, fixed = _METHODS[self.method]
         headers = _headers(fixed or (lows, highs), lengths, frames.shape[1])
         if (at := first_true(np.isinf(headers["range"]))) is not None:
-            is_bad = abs(chunk.values) == max(-lows[at], highs[at])
-            is_bad[: int(splits[at])] = False
-            refuse_first(chunk, is_bad, "a range that float32 holds", "Scale it down.")
+            matrices.refuse_peak(at, "a range that float32 holds", "Scale it down.")
         is_short = (lengths <= _MOST_FRAMES_FOR_CM2) & (self.method == _AUTOMATIC)
         forms = np.select([lengths == 0, is_short], [Form.EMPTY, Form.CM2], form)
         layout = Layout.of(forms, headers, chunk.device)
-        return chunk._like(kaldi.encode(frames, layout), [*outer, layout.code_splits]), clamped
+        outer = chunk.ragged_shape.layers[:-1]
+        return chunk._like(kaldi.encode(frames, layout), [*outer, layout.code_splits])
 
     def _decode(self, codes: Chunk, frame_shape: tuple[int, ...] | None) -> Chunk:
         *outer, code_splits = codes.ragged_shape.layers
@@ -142,16 +139,78 @@ class KaldiCodec(LossyCodec):
         frames = kaldi.decode(codes.values, layout, math.prod(frame_shape))
         return codes._like(frames.reshape(len(frames), *frame_shape), [*outer, layout.splits])
 
-    def _count_clamped(self, chunk: Chunk, low: np.float32, high: np.float32) -> int:
-        fixed = _METHODS[self.method][1]
-        if not fixed and max(-low, high) > _GREATEST_SAFE_VALUE:
-            expected = f"values up to {_GREATEST_SAFE_VALUE:g} in size"
-            remedy = "Kaldi's arithmetic may make infinities of its whole matrix. Clip it."
-            refuse_first(chunk, abs(chunk.values) > _GREATEST_SAFE_VALUE, expected, remedy)
-        least, most = fixed or (low, high)
-        if least <= low and high <= most:
+
+class _Matrices(NamedTuple):
+    """A chunk's innermost lists as float32 matrices, with the facts that go into their headers."""
+
+    chunk: Chunk
+    frames: Array
+    lengths: NDArray[np.int64]
+    lows: NDArray[np.float32]
+    highs: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> _Matrices:
+        """Measure the matrices, which must be finite."""
+        chunk, splits = chunk._like(as_float32(chunk.values)), chunk.ragged_shape.layers[-1]
+        frames = chunk.values.reshape(len(chunk.values), math.prod(chunk.values.shape[1:]))
+        lengths = np.diff(to_host(splits))
+        if (longest := max(lengths.max(initial=0), frames.shape[1])) >= 2**31:
+            raise ValueError(f"Expected fewer than 2**31 frames and channels, got {longest}.")
+        lows, highs = (np.where(lengths > 0, bound, 0) for bound in kaldi.bounds(frames, splits))
+        if not np.isfinite([lows, highs]).all():
+            require_finite(chunk)
+        return cls(chunk, frames, lengths, lows, highs)
+
+    @property
+    def peaks(self) -> Any:
+        """Each matrix's largest absolute value."""
+        return np.maximum(-self.lows, self.highs)
+
+    def count_outside(self, least: int, most: int) -> int:
+        """Return how many values lie outside a range."""
+        if least <= self.lows.min(initial=0) and self.highs.max(initial=0) <= most:
             return 0
-        return int(((chunk.values < least) | (chunk.values > most)).sum())
+        return int(((self.frames < least) | (self.frames > most)).sum())
+
+    def require_safe_sizes(self) -> None:
+        """Refuse values so large that decoding would overflow."""
+        if (at := first_true(self.peaks > _GREATEST_SAFE_VALUE)) is not None:
+            remedy = "Kaldi's arithmetic may make infinities of its whole matrix. Clip it."
+            self.refuse_peak(at, f"values up to {_GREATEST_SAFE_VALUE:g} in size", remedy)
+
+    def require_no_rounding(self, original: Array) -> None:
+        """Refuse large, close numbers, such as time stamps, that float32 cannot tell apart."""
+        spacings = np.spacing(self.peaks)
+        is_coarse = (spacings > 1) & (self.highs - self.lows < _CODES_IN_A_BYTE * spacings)
+        if not is_coarse.any():
+            return
+        is_at_risk = namespace(original).asarray(np.repeat(is_coarse, self.lengths))
+        is_rounded = (original != self.chunk.values) & is_at_risk.reshape(
+            -1, *[1] * (original.ndim - 1)
+        )
+        if is_rounded.any():
+            remedy = "Subtract an offset first, or store the rows with no lossy codec."
+            expected = "values that float32 tells apart, since the codec works in it"
+            refuse_first(self.chunk._like(original), is_rounded, expected, remedy)
+
+    def require_no_outliers(self, bits: int) -> None:
+        """Refuse a value so far out that the others in its matrix would share a few codes."""
+        splits, gap = self.chunk.ragged_shape.layers[-1], outliers.GREATEST_GAP[bits]
+        for at in outliers.matrices_with_outliers(self.frames, splits, self.lows, self.highs, gap):
+            self.refuse_peak(
+                at,
+                f"no value that is over {gap} times the others in its matrix",
+                "KaldiCodec spreads its codes over the matrix's whole range, so the others would "
+                "be lost. Limit the values with clip(low, high), give the channels one scale, or "
+                "use no lossy codec.",
+            )
+
+    def refuse_peak(self, matrix: int, expected: str, remedy: str) -> NoReturn:
+        """Raise an error that names a matrix's largest value."""
+        is_peak = abs(self.chunk.values) == self.peaks[matrix]
+        is_peak[: int(self.lengths[:matrix].sum())] = False
+        refuse_first(self.chunk, is_peak, expected, remedy)
 
 
 def _headers(bounds: tuple[Any, Any], lengths: NDArray[np.int64], columns: int) -> NDArray[Any]:

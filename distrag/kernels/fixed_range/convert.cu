@@ -1,4 +1,5 @@
 // Converts values one by one. Each warp takes a span of packs of N.
+// `has_nan` is set if any value is NaN. It may be null for a source of integers.
 
 #include "../warp.cuh"
 
@@ -21,8 +22,9 @@ struct Decode {
 
 template <class Op, class In, class Out, int N>
 __global__ void convert(const In* __restrict__ source, int64 size, float factor, int low, int high,
-                        int span, Out* __restrict__ out) {
+                        int span, Out* __restrict__ out, bool* has_nan) {
   constexpr int STEP = WARP * N, BATCH = 8;  // packs that a lane has in flight
+  bool saw_nan = false;
   for (int64 first = first_warp() * span * N; first < size; first += all_warps() * span * N) {
     const int count = min(int64(span) * N, size - first);
     for (int at = this_lane() * N; at < count; at += BATCH * STEP) {
@@ -34,9 +36,14 @@ __global__ void convert(const In* __restrict__ source, int64 size, float factor,
       for (int slot = 0; slot < BATCH; ++slot) {
         Pack<Out, N> result;
 #pragma unroll
-        for (int i = 0; i < N; ++i) result.at[i] = Op::apply(batch[slot].at[i], factor, low, high);
+        for (int i = 0; i < N; ++i) {
+          const In value = batch[slot].at[i];
+          saw_nan |= value != value;
+          result.at[i] = Op::apply(value, factor, low, high);
+        }
         store(out + first + at + slot * STEP, result, count - at - slot * STEP);
       }
     }
   }
+  if (saw_nan) *has_nan = true;
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distrag.device import Array, Kernel, KernelTemplate
+from distrag.device import Array, Kernel, KernelTemplate, namespace
 from distrag.kernels.spans import launch_in_spans
 
 _CONVERT = KernelTemplate(Path(__file__).with_name("convert.cu"), "convert")
@@ -16,19 +16,23 @@ _VALUES_IN_A_PACK = 4
 _STEPS_PER_SPAN = 8
 
 
-def encode(values: Array, out: Array, inverse: np.float32, low: int, high: int) -> None:
-    """Write the rounded products, held between `low` and `high`."""
-    _convert("Encode", values, out, inverse, low, high)
+def encode(values: Array, out: Array, inverse: np.float32, low: int, high: int) -> bool:
+    """Write the rounded products, held between `low` and `high`. Tell whether any is NaN."""
+    has_nan = namespace(out).zeros((), bool)
+    _convert("Encode", values, out, has_nan, inverse, low, high)
+    return bool(has_nan)
 
 
-def signs(values: Array, out: Array) -> None:
-    """Write whether each value is above 0."""
-    _convert("Sign", values, out, 0)
+def signs(values: Array, out: Array) -> bool:
+    """Write whether each value is above 0. Tell whether any is NaN."""
+    has_nan = namespace(out).zeros((), bool)
+    _convert("Sign", values, out, has_nan, 0)
+    return bool(has_nan)
 
 
 def decode(codes: Array, out: Array, scale: np.float32) -> None:
     """Write the products."""
-    _convert("Decode", codes, out, scale)
+    _convert("Decode", codes, out, None, scale)
 
 
 def instances() -> Iterator[Kernel]:
@@ -40,7 +44,7 @@ def instances() -> Iterator[Kernel]:
 
 
 def _convert(
-    name: str, source: Array, out: Array, factor: Any, low: int = 0, high: int = 0
+    name: str, source: Array, out: Array, has_nan: Array, factor: Any, low: int = 0, high: int = 0
 ) -> None:
     pack = 1 if source.data.ptr % (_VALUES_IN_A_PACK * source.itemsize) else _VALUES_IN_A_PACK
     launch_in_spans(
@@ -53,4 +57,5 @@ def _convert(
         low=low,
         high=high,
         out=out,
+        has_nan=has_nan,
     )
