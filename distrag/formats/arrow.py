@@ -1,34 +1,51 @@
-"""Arrow's list arrays and tables, and Awkward's arrays by way of them.
-
-A null becomes the blank of its type: an empty list, NaN, NaT or empty text. Integers and booleans
-have none, so a null among them is an error.
-"""
+"""Convert between rows in memory and Arrow's arrays and tables, or Awkward's arrays."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, Ragged, public_form
+from distrag.arrays import Dense, Ragged, public_form
 from distrag.device import is_array, to_host
+from distrag.formats.arrow_schema import Chosen, Column, FrameShape, common_schema, names_to_keep
+from distrag.formats.arrow_values import chunk_of, items_of
 from distrag.formats.extras import required
-from distrag.kernels.gather import lengths_to_splits
+
+_ARROW_TIME_UNITS = ("s", "ms", "us", "ns")
 
 
 def from_arrow(
-    data: Any, column: str | None = None, *, row_attrs: Iterable[str] | None = None
+    data: Any,
+    column: str | None = None,
+    *,
+    frame_shape: FrameShape = None,
+    row_attrs: Iterable[str] | None = None,
 ) -> Any:
-    """Convert an Arrow array, or a table's `column`, by default ``"values"``, to a `Ragged`.
+    """Convert an Arrow array, or a column of a table, to a `Ragged`.
 
-    Lists are ragged axes, and innermost lists of a fixed size are dense ones; with only those, the
-    result is a NumPy array. The values are shared if they are one run of numbers with no nulls.
+    Lists are ragged axes. Tensors, and innermost lists of a fixed size, are dense axes; with only
+    those, the result is a NumPy array. The values are shared if they are one run of numbers with no
+    nulls. A null becomes an empty list, NaN, NaT or empty text.
 
-    `row_attrs` names the table's columns to keep beside them. The default is all that hold
-    numbers, booleans, text or times.
+    Parameters
+    ----------
+    data
+        A table, a record batch or an array.
+    column
+        The column that holds the values, by default ``"values"``. A struct's field is named as in
+        ``"audio.array"``.
+    frame_shape
+        The sizes of the innermost lists, which then become the dense axes; all lists around them
+        are ragged. With ``(13,)``, lists of lists give the shape (rows, ragged, 13). A list of
+        another size is an error.
+    row_attrs
+        The columns to keep beside the values. The default is all that hold numbers, booleans, text
+        or times, and such fields of the struct that holds the values. Integers or booleans with a
+        null become float64.
 
     Examples
     --------
@@ -36,17 +53,23 @@ def from_arrow(
     >>> rows = from_arrow(pyarrow.table({"x": [[1, 2], None], "key": ["a", "b"]}), "x")
     >>> rows.tolist(), rows.row_attrs["key"].tolist()
     ([[1, 2], []], ['a', 'b'])
+    >>> from_arrow(pyarrow.array([[[1, 2], [3, 4]], [[5, 6]]]), frame_shape=(2,)).shape
+    (2, None, 2)
     """
-    pa, row_attrs = required("pyarrow"), names_to_keep(row_attrs, "row_attrs")
-    if isinstance(data, pa.Table | pa.RecordBatch):
-        column = "values" if column is None else column
-        return public_form(chunk_of(data, column, attr_names(data.schema, column, row_attrs)))
-    if not isinstance(data, pa.Array | pa.ChunkedArray) or column or row_attrs:
-        raise TypeError(
-            f"Expected an Arrow table with a column's name, or an Arrow array alone, got "
-            f"{type(data).__name__}."
-        )
-    return public_form(chunk_of(pa.table({"values": data}), "values", []))
+    table = _as_table(data, is_named=bool(column or row_attrs))
+    column, row_attrs = (
+        "values" if column is None else column,
+        names_to_keep(row_attrs, "row_attrs"),
+    )
+
+    def with_nulls(own: Column) -> Column:
+        has_nulls = own.can_be_attr and items_of(table, own).null_count > 0
+        return replace(own, has_nulls=has_nulls, is_blank=own.type == required("pyarrow").null())
+
+    chosen = Chosen.of(table.schema, column, row_attrs, with_nulls)
+    schema = common_schema({"the table": chosen}, frame_shape, needs_all_attrs=True)
+    chunk = chunk_of(table, column, schema)  # whose attributes are sorted by name
+    return public_form(chunk._labelled({name: chunk.row_attrs[name] for name in chosen.attrs}))
 
 
 def to_arrow(rows: Any, column: str = "values") -> Any:
@@ -68,18 +91,29 @@ def to_arrow(rows: Any, column: str = "values") -> Any:
     for splits in reversed(chunk.ragged_shape.layers):
         kind = pa.large_list(pa.field("item", array.type, nullable=False))
         array = pa.LargeListArray.from_arrays(splits, array, type=kind)
-    arrays = {column: array} | {name: _attr_array(attr) for name, attr in chunk.row_attrs.items()}
+    arrays = {column: array} | {name: _arrow_of(own, name) for name, own in chunk.row_attrs.items()}
     fields = [pa.field(name, own.type, nullable=name != column) for name, own in arrays.items()]
     return pa.table(list(arrays.values()), pa.schema(fields))
 
 
 def from_awkward(
-    array: Any, column: str | None = None, *, row_attrs: Iterable[str] | None = None
+    array: Any,
+    column: str | None = None,
+    *,
+    frame_shape: FrameShape = None,
+    row_attrs: Iterable[str] | None = None,
 ) -> Any:
     """Convert an Awkward array of lists, or one field of its records, as `from_arrow` does."""
     ak = required("awkward")
-    convert = ak.to_arrow_table if ak.fields(array) else ak.to_arrow
-    return from_arrow(convert(array, extensionarray=False), column, row_attrs=row_attrs)
+    if fields := ak.fields(array):
+        # Arrow has no complex numbers, which must not matter in a field that is not read.
+        root = ("values" if column is None else column).partition(".")[0]
+        kept = (name for name in fields if name == root or not _has_complex(array[name]))
+        arrays = {name: ak.to_arrow(array[name], extensionarray=False) for name in kept}
+        data = required("pyarrow").table(arrays)
+    else:
+        data = ak.to_arrow(array, extensionarray=False)
+    return from_arrow(data, column, frame_shape=frame_shape, row_attrs=row_attrs)
 
 
 def to_awkward(rows: Any, column: str | None = None) -> Any:
@@ -90,103 +124,40 @@ def to_awkward(rows: Any, column: str | None = None) -> Any:
     return records if column else records["values"]
 
 
-def names_to_keep(given: Iterable[str] | None, option: str) -> list[str] | None:
-    """Return the columns that an option lists. Constructors take values under the same name."""
-    if isinstance(given, Mapping):
-        raise TypeError(
-            f"Expected {option} to list the columns to keep, got a mapping. To add attributes, "
-            f"call with_{option} on the result."
-        )
-    return None if given is None else [given] if isinstance(given, str) else list(given)
-
-
-def attr_names(schema: Any, column: str, wanted: Iterable[str] | None) -> list[str]:
-    """Check a table's column of values, and return those that become attributes."""
-    names = list(wanted or [])
-    for name in (column, *names):
-        if schema.names.count(name) != 1:
-            raise KeyError(f"Expected the name of one of the columns {schema.names}, got {name!r}.")
-    if wanted is None:
-        return [field.name for field in schema if field.name != column and _is_attr(field.type)]
-    for name in (name for name in names if not _is_attr(schema.field(name).type)):
-        raise TypeError(
-            f"Expected numbers, booleans, text or times for row_attrs, but the column {name!r} is "
-            f"{schema.field(name).type}."
-        )
-    return names
-
-
-def chunk_of(table: Any, column: str, attrs: Iterable[str]) -> Chunk:
-    """Convert a table whose names have passed `attr_names`."""
-    pa, compute = required("pyarrow"), required("pyarrow.compute")
-    array, layers = table[column], []
-    while _is_ragged(array.type):
-        lengths = compute.list_value_length(array).fill_null(0).to_numpy()
-        layers.append(lengths_to_splits(lengths))
-        array = compute.list_flatten(array)
-    labels = {name: attr_of(table[name], name) for name in attrs}
-    if pa.types.is_null(array.type):  # the type of lists that are all empty
-        array = array.cast(pa.float64())
-    values = _dense(array, column)
-    return Ragged(values, layers, row_attrs=labels) if layers else Dense(values, row_attrs=labels)
-
-
-def _is_ragged(kind: Any) -> bool:
-    """Tell whether this is a list of any length, or a fixed-size one around such lists."""
-    is_fixed = required("pyarrow").types.is_fixed_size_list(kind)
-    return _is_ragged(kind.value_type) if is_fixed else hasattr(kind, "value_field")
-
-
-def _is_number(kind: Any) -> bool:
-    types = required("pyarrow").types
-    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
-
-
-def _is_text(kind: Any) -> bool:
+def _as_table(data: Any, *, is_named: bool) -> Any:
+    """Return a table for any input. `is_named` says whether the caller has named columns."""
     pa = required("pyarrow")
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        if pa.types.is_struct(data.type):
+            return pa.table(data.flatten(), [field.name for field in data.type])
+        if not is_named:
+            return pa.table({"values": data})
+    raise TypeError(
+        f"Expected an Arrow table with a column's name, or an Arrow array alone, got "
+        f"{type(data).__name__}."
+    )
 
 
-def _is_attr(kind: Any) -> bool:
-    types = required("pyarrow").types
-    kind = kind.value_type if types.is_dictionary(kind) else kind
-    is_time = types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind)
-    return bool(_is_number(kind) or _is_text(kind) or is_time)
+def _has_complex(array: Any) -> bool:
+    return any(getattr(own, "kind", "") == "c" for own in array.layout.form.column_types())
 
 
-def _dense(array: Any, name: object) -> NDArray[Any]:
-    if not required("pyarrow").types.is_fixed_size_list(array.type):
-        if not _is_number(array.type):
-            raise TypeError(f"Expected numbers or lists of them in {name!r}, got {array.type}.")
-        return attr_of(array, name)
-    inner = _dense(required("pyarrow.compute").list_flatten(array), name)
-    present = inner.reshape(len(array) - array.null_count, array.type.list_size, *inner.shape[1:])
-    if not array.null_count:
-        return present
-    _require_blank(inner.dtype.kind == "f", array, name)
-    values = np.full((len(array), *present.shape[1:]), math.nan, inner.dtype)
-    values[np.asarray(array.is_valid())] = present
-    return values
-
-
-def attr_of(array: Any, name: object) -> NDArray[Any]:
-    """Convert a column of numbers, booleans, text or times."""
+def _arrow_of(attr: NDArray[Any], name: str) -> Any:
     pa = required("pyarrow")
-    array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
-    if _is_text(array.type) or pa.types.is_null(array.type):
-        return np.array([text or "" for text in array.to_pylist()], str)
-    _require_blank(not (pa.types.is_integer(array.type) or array.type == pa.bool_()), array, name)
-    return np.asarray(array.to_numpy(zero_copy_only=False))
+    if attr.dtype.kind == "U":
+        return pa.array(attr.tolist(), pa.large_string())
+    return pa.array(_in_arrow_units(attr, name) if attr.dtype.kind in "Mm" else attr)
 
 
-def _attr_array(attr: NDArray[Any]) -> Any:
-    pa = required("pyarrow")
-    return pa.array(attr.tolist(), pa.large_string()) if attr.dtype.kind == "U" else pa.array(attr)
-
-
-def _require_blank(has_blank: bool, array: Any, name: object) -> None:
-    if array.null_count and not has_blank:
-        raise ValueError(
-            f"Expected no null among the integers or booleans of {name!r}, got {array.null_count}. "
-            "Fill them, make them floats, or leave the column out of row_attrs or col_attrs."
-        )
+def _in_arrow_units(times: NDArray[Any], name: str) -> NDArray[Any]:
+    """Express times in the coarsest of Arrow's units that holds them exactly."""
+    kind = times.dtype.kind
+    for unit in ("D", *_ARROW_TIME_UNITS) if kind == "M" else _ARROW_TIME_UNITS:
+        if np.can_cast(times.dtype, dtype := np.dtype(f"{kind}8[{unit}]")):
+            return times.astype(dtype)
+    raise TypeError(
+        f"Expected times that are a whole number of nanoseconds, as Arrow holds them, but "
+        f"row_attrs[{name!r}] is {times.dtype}. Convert it with astype."
+    )

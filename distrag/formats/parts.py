@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from distrag.graph import Collection, views
@@ -13,3 +13,11 @@ def parts_of(rows: Any) -> Iterator[Any]:
     is_lazy = isinstance(rows, Collection)
     parts = views.results_in_order(rows._outputs, prefetch=2) if is_lazy else [rows.to("cpu")]
     return (part for part in parts if len(part))
+
+
+def would_lose(path: object, lost: Iterable[str]) -> FileExistsError:
+    """Make the error for replacing a file that holds more than the rows do."""
+    return FileExistsError(
+        f"{path} holds {', '.join(lost)}, which the new file would lack. Write to another path, or "
+        "remove it first."
+    )

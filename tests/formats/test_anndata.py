@@ -110,8 +110,8 @@ def test_a_failed_write_loses_nothing():
 
 def test_bad_files_are_named():
     data = cells()
-    data.obs["age"] = pd.array([None, *range(29)], "Int64")
-    with pytest.raises(ValueError, match=r"x\.h5ad.*null.*'age'"):
+    data.obs["age"] = pd.array([None, 2**53 + 1, *range(28)], "Int64")
+    with pytest.raises(ValueError, match=r"x\.h5ad.*'age'.*null.*9007199254740993"):
         dr.read_anndata(saved(data, "x.h5ad"))
     with pytest.raises(KeyError, match=r"x\.h5ad.*\['twice'\]"):
         dr.read_anndata("x.h5ad", layer="counts")
@@ -160,3 +160,39 @@ def test_a_file_that_holds_more_than_would_be_written_is_not_replaced():
         root["spatial"] = counts
     with pytest.raises(FileExistsError, match="holds spatial,"):
         dr.write_anndata(dr.read_anndata("plain.h5ad"), "plain.h5ad")
+
+
+@pytest.mark.parametrize(
+    ("options", "lost"),
+    [
+        ({"row_attrs": ["kind", "score"]}, r"obs\['batch'\]"),
+        ({"col_attrs": []}, r"var\['varies'\]"),
+    ],
+)
+def test_a_file_with_columns_that_were_left_out_is_not_replaced(options, lost):
+    del (data := cells()).layers["twice"]
+    before = Path(saved(data, "x.h5ad")).read_bytes()
+    with pytest.raises(FileExistsError, match=f"holds {lost}, which"):
+        dr.write_anndata(dr.read_anndata("x.h5ad", **options) * 2, "x.h5ad")
+    with pytest.raises(FileExistsError, match="holds obs_names, which"):
+        dr.write_anndata(dr.read_anndata("x.h5ad").with_row_attrs(obs_names=None), "x.h5ad")
+    assert Path("x.h5ad").read_bytes() == before
+    for _ in range(2):
+        dr.write_anndata(dr.read_anndata("x.h5ad")[1:] * 2, "x.h5ad")
+    np.testing.assert_array_equal(dense(ad.read_h5ad("x.h5ad").X), 4 * dense(data.X)[2:])
+
+
+@pytest.mark.parametrize("name", ["x.h5ad", "x.zarr"])
+def test_integers_or_booleans_with_an_na_become_floats(name):
+    columns = {
+        "integers": pd.array([1, None, 0], "Int8"),
+        "booleans": pd.array([True, None, False], "boolean"),
+        "categories": pd.Categorical([1, None, 0]),
+        "whole": pd.array([1, 2, 2**60 + 1], "Int64"),
+    }
+    frame = pd.DataFrame(columns, pd.Index(list("abc"), object))
+    m = dr.read_anndata(saved(ad.AnnData(np.eye(3), frame, frame), name))
+    for attrs in (m.row_attrs, m.col_attrs):
+        for own in ("integers", "booleans", "categories"):
+            np.testing.assert_array_equal(attrs[own], [1, np.nan, 0], strict=True)
+        assert attrs["whole"].tolist() == [1, 2, 2**60 + 1]

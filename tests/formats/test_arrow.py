@@ -72,7 +72,7 @@ def test_a_null_is_the_blank_of_its_type():
         ({"x": [[1, None]]}, {}, ValueError, "no null among the integers or booleans of 'x'"),
         # pyarrow 25 itself refuses to read this one back.
         ({"x": pa.array([None], pa.list_(pa.int8(), 2))}, {}, ValueError, "(no null|size=2)"),
-        ({"x": [[1], [2]], "n": [None, 1]}, {}, ValueError, "of 'n', got 1.*row_attrs"),
+        ({"x": [[1], [2]], "n": [None, 2**53 + 1]}, {}, ValueError, "'n' has to become.*row_attrs"),
         ({"x": [["a"]]}, {}, TypeError, "numbers or lists of them in 'x', got string"),
         ({"x": [[{"a": 1}]]}, {}, TypeError, "got struct"),
         ({"y": [[1]]}, {}, KeyError, r"columns \[.?'y.?'\], got .?'x"),

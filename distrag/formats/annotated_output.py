@@ -1,0 +1,127 @@
+"""Create the HDF5 file or the Zarr folder of AnnData, so that a full disk is one plain error.
+
+Neither library recovers from a failed write. HDF5 cannot close its file, and crashes the process
+when that exits. Zarr goes on writing other chunks in the background, into a folder that is being
+removed. So both are told that every write succeeds, and the first error is raised outside them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import zarr
+from zarr.storage import LocalStore
+
+from distrag.formats.annotated_chunks import EVERY_CHUNK_IS_STORED
+from distrag.formats.extras import required
+
+
+@contextlib.contextmanager
+def new_hdf5(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
+    """Yield the root, and a function to call often, which raises the error of any write so far."""
+    with (
+        _FirstError() as errors,
+        _File(path, errors) as file,
+        required("h5py").File(file, "w") as root,
+    ):
+        yield root, errors.check
+
+
+@contextlib.contextmanager
+def new_zarr(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
+    """Do as `new_hdf5` does. Every chunk is stored, so that a reader can tell if one is lost."""
+    with (
+        _FirstError() as errors,
+        warnings.catch_warnings(),
+        zarr.config.set({"array.write_empty_chunks": True}),
+    ):
+        # It speaks of anndata's future default for sharding, which Zarr's second format lacks.
+        warnings.filterwarnings("ignore", "zarr v3 autosharding")
+        # Every release of anndata opens that format.
+        root = zarr.create_group(_Store(path, errors), zarr_format=2)
+        yield root, errors.check
+        for _, node in root.members(max_depth=None):
+            if isinstance(node, zarr.Array):
+                node.attrs[EVERY_CHUNK_IS_STORED] = True
+
+
+class _FirstError:
+    """The error of the first write that failed. It is raised at the block's end at the latest."""
+
+    def __init__(self) -> None:
+        self.error: OSError | None = None
+
+    def __enter__(self) -> _FirstError:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):  # any other error follows from this one
+            self.check()
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Keep an error of the block for later."""
+        try:
+            yield
+        except OSError as error:
+            # Its frames would hold on to a buffer that HDF5 frees.
+            self.error = self.error or error.with_traceback(None)
+
+    def check(self) -> None:
+        """Raise the error, if there is one."""
+        if self.error:
+            raise self.error
+
+
+class _Store(LocalStore):
+    def __init__(self, path: Path, errors: _FirstError) -> None:
+        super().__init__(path)
+        self._errors = errors
+
+    async def set(self, key: str, value: Any) -> None:
+        with self._errors.deferred():
+            await super().set(key, value)
+
+    async def set_if_not_exists(self, key: str, value: Any) -> None:
+        with self._errors.deferred():
+            await super().set_if_not_exists(key, value)
+
+
+class _File(io.FileIO):
+    """A new file. What cannot be written is kept in memory, since HDF5 may read it back."""
+
+    def __init__(self, path: Path, errors: _FirstError) -> None:
+        super().__init__(path, "x+")
+        self._errors = errors
+        self._unwritten: list[tuple[int, bytes]] = []
+
+    def write(self, data: Any, /) -> int:
+        start, whole = self.tell(), memoryview(data).cast("B")
+        written = 0
+        with self._errors.deferred():
+            while written < len(whole) and not self._errors.error:
+                written += super().write(whole[written:])
+        if written < len(whole):
+            self._unwritten.append((start, bytes(whole)))
+            self.seek(start + len(whole))
+        return len(whole)
+
+    def readinto(self, buffer: Any, /) -> int:
+        start, target = self.tell(), memoryview(buffer).cast("B")
+        count = super().readinto(target) or 0
+        target[count:] = bytes(len(target) - count)
+        for offset, data in self._unwritten:
+            first, end = max(offset, start), min(offset + len(data), start + len(target))
+            if first < end:
+                target[first - start : end - start] = data[first - offset : end - offset]
+        return len(target)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        with self._errors.deferred():
+            super().truncate(size)
+        return self.tell() if size is None else size
