@@ -24,14 +24,8 @@ _GZIP_LEVEL = 6  # that of the gzip program. Python's default is several times s
 
 
 def is_compressed(name: str | os.PathLike[str]) -> bool:
-    """Tell whether a name has one of the `ENDINGS`. Other kinds of compression are an error."""
-    ending = Path(name).suffix.lower()
-    if ending in _OTHER_ENDINGS:
-        raise ValueError(
-            f"Expected a plain file, or one that ends in {', '.join(ENDINGS)}, got {name}. Other "
-            "compressions and archives are neither read nor written."
-        )
-    return ending in ENDINGS
+    """Tell whether a name has one of the `ENDINGS`."""
+    return Path(name).suffix.lower() in ENDINGS
 
 
 def format_ending(name: str | os.PathLike[str]) -> str:
@@ -49,6 +43,11 @@ def decompressing(file: Any, name: str | os.PathLike[str]) -> AbstractContextMan
 
 def compressing(file: Any, name: str | os.PathLike[str]) -> AbstractContextManager[Any]:
     """Wrap an open binary file so that what is written is compressed as the name says."""
+    if Path(name).suffix.lower() in _OTHER_ENDINGS:
+        raise ValueError(
+            f"Expected a plain file, or one that ends in {', '.join(ENDINGS)}, got {name}. Other "
+            "compressions and archives are not written."
+        )
     if not is_compressed(name):
         return contextlib.nullcontext(file)
     if (method := infer_compression(os.fspath(name))) == "gzip":

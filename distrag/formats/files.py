@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import gzip
-import io
 import os
+import platform
 import re
-import zlib
+import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
+from distrag.formats.compression import DAMAGE_ERRORS, decompressing, is_compressed
+
 Location: TypeAlias = str | os.PathLike[str]
 
-GZIP_ERRORS = EOFError, gzip.BadGzipFile, zlib.error
+_SECOND_NS, _CLOCK_TICK_NS = 10**9, 10**7
 
 
 def local_path(path: Location) -> Path:
@@ -37,11 +38,6 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def is_gzipped(path: Location) -> bool:
-    """Tell whether a name ends in ``.gz``."""
-    return Path(path).suffix.lower() == ".gz"
-
-
 @dataclass(frozen=True)
 class File:
     """A local file as it was when it was opened."""
@@ -49,25 +45,54 @@ class File:
     path: Path
     size: int
     modified_ns: int
+    changed_ns: int
+    """Its ``ctime``, which no program can set back, as ``cp -p`` and ``tar`` do the ``mtime``."""
+    circumstances: tuple[object, ...] = field(compare=False, repr=False)
+    """What else gives it another ``ctime``: being another host's copy, ``chmod`` and the like."""
 
     @classmethod
     def at(cls, path: Location, **fields: Any) -> Self:
         """Locate a file."""
         status = (located := local_path(path)).stat()
-        return cls(located, status.st_size, status.st_mtime_ns, **fields)
+        # File times move in ticks. Once this one is over, any further write will show.
+        tick = _CLOCK_TICK_NS if status.st_ctime_ns % _SECOND_NS else _SECOND_NS
+        if 0 <= (age := time.time_ns() - status.st_ctime_ns) < tick:
+            time.sleep((tick - age) / _SECOND_NS)
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(located, status.st_size, *times, _circumstances(status), **fields)
+
+    def __dask_tokenize__(self) -> object:
+        return [str(getattr(self, own.name)) for own in fields(self) if own.compare]
 
     def require_unchanged(self) -> None:
-        """Refuse a file whose size or time is not what it was."""
+        """Raise OSError if the file has been written or replaced since it was located."""
         status = self.path.stat()
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns) or (
+            status.st_ctime_ns != self.changed_ns and _circumstances(status) == self.circumstances
+        ):
             raise OSError(f"{self.path} has changed since it was opened. Open it again.")
 
-    def open(self) -> io.BufferedReader[Any]:
-        """Open it for its bytes, which are unpacked if it is gzipped."""
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        """Open it for its bytes, which are decompressed if its name says so.
+
+        It must be unchanged both before the block and after it.
+        """
         self.require_unchanged()
-        if is_gzipped(self.path):
-            return io.BufferedReader(gzip.GzipFile(self.path))
-        return self.path.open("rb")
+        with self.path.open("rb") as raw, decompressing(raw, self.path) as stream:
+            try:
+                yield stream
+            except Exception as error:
+                self.require_unchanged()
+                is_damage = is_compressed(self.path) and isinstance(error, DAMAGE_ERRORS)
+                if is_damage and str(self.path) not in str(error):
+                    raise ValueError(f"{self.path} cannot be decompressed: {error}") from None
+                raise
+        self.require_unchanged()
+
+
+def _circumstances(status: os.stat_result) -> tuple[object, ...]:
+    return platform.node(), status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
 @contextlib.contextmanager

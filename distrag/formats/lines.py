@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,19 +25,18 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class TextFile(File):
-    """A UTF-8 file."""
+    """A UTF-8 file. If it is compressed, offsets count the bytes of the text."""
 
     comment_marks: tuple[bytes, ...] = ()
 
     def lines(self, start: int = 0, stop: int | None = None, number: int = 1) -> Iterator[Line]:
         """Yield the lines between two byte offsets, the first of which begins line `number`."""
-        self.require_unchanged()
         # Latin-1 has a character for each byte, which keeps offsets while any line end is accepted.
-        with self.path.open(encoding="latin-1", newline="") as file:
+        with self.open() as stream, io.TextIOWrapper(stream, "latin-1", newline="") as file:
             file.seek(start)
             for line_number, text in enumerate(file, number):
                 if stop is not None and start >= stop:
-                    return
+                    break
                 content = text.encode("latin-1").removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
                 if content.strip(_BLANK) and not content.lstrip().startswith(self.comment_marks):
                     yield Line(line_number, start, start + len(text), content)

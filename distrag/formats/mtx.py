@@ -21,9 +21,12 @@ from numpy.typing import NDArray
 
 from distrag.arrays.methods.sparse.hooks import require_sparse
 from distrag.arrays.steps.sparse.making import MOST_COLUMNS
-from distrag.formats.files import File, Location, is_gzipped, naming_file
+from distrag.formats.compression import is_compressed
+from distrag.formats.files import File, Location, local_path, naming_file
 from distrag.formats.output import writing
 from distrag.formats.parts import parts_of
+from distrag.formats.sparse_shapes import require_rows_in_proportion
+from distrag.formats.whole_numbers import FLOAT64, converted, exact_limit
 from distrag.graph import CSRCollection
 from distrag.graph.entries import Entries, Scattered
 from distrag.kernels.gather import lengths_to_splits
@@ -43,7 +46,6 @@ _BANNER = re.compile(
 )
 _ENTRY_LINE = re.compile(rb"^[ \t]*[^%\s]", re.MULTILINE)
 _HEADER = re.compile(rb"(?:%.*\n)+.*\n")
-_MOST_LINES_IN_A_BYTE = 1000  # beyond what gzip can pack
 _BLOCK_BYTES = 32 << 20
 _LONGEST_LINE = 1 << 20
 _LINES_IN_A_WRITE = 1 << 20
@@ -56,7 +58,7 @@ def read_mtx(
     npartitions: int | None = None,
     partition_size: int | str | None = None,
 ) -> CSRCollection:
-    """Read a ``.mtx`` or ``.mtx.gz`` file, with the values and the type that SciPy gives it.
+    """Read a ``.mtx`` file, with the values and the type that SciPy gives it.
 
     The entries may come in any order, so this call passes over the file to count each row's. A job
     on more than one partition's worth of them sorts them through ``distrag.scratch``.
@@ -64,19 +66,20 @@ def read_mtx(
     Parameters
     ----------
     path
-        The file.
+        The file, which may end in ``.gz``, ``.bz2`` or ``.xz``.
     transpose
         Whether its columns become the rows, as the cells of a 10x Genomics matrix should.
     npartitions, partition_size
         How to cut the rows.
     """
     source = _Source.of(file := File.at(path), transpose)
-    is_splittable = not (source.is_dense or is_gzipped(file.path))
+    is_splittable = not (source.is_dense or is_compressed(file.path))
     starts = range(source.start, file.size, _BLOCK_BYTES)[1:] if is_splittable else ()
     spans: Iterator[Any] = itertools.pairwise([source.start, *starts, math.inf])
     streams = [functools.partial(source.entries, *span) for span in spans]
     with naming_file(file.path):
         shape = source.shape[::-1] if transpose else source.shape
+        require_rows_in_proportion(shape[0], source.lines * (2 if source.mirror else 1))
         matrix = Scattered("read-mtx", source, shape, np.dtype(_FIELDS[source.field]), streams)
     marks, before, lines = matrix.count()
     if lines != source.lines:
@@ -89,9 +92,10 @@ def read_mtx(
 
 
 def write_mtx(matrix: Any, path: Location) -> None:
-    """Write the values, gzipped if `path` ends in ``.gz``. The format has no attributes.
+    """Write the values, compressed if `path` ends in ``.gz``, ``.bz2`` or ``.xz``.
 
-    The partitions pass through this process in turn, after a pass for any sizes that are unknown.
+    The format has no attributes. A file that is replaced keeps the comments in its header. The
+    partitions pass through this process in turn, after a pass for any sizes that are unknown.
     """
     from scipy.io import mmwrite  # slow to import
     from scipy.sparse import coo_array
@@ -100,8 +104,10 @@ def write_mtx(matrix: Any, path: Location) -> None:
     matrix = matrix.resolve_sizes() if matrix._is_lazy else matrix
     field = {"f": b"real", "u": b"unsigned-integer"}.get(matrix.dtype.kind, b"integer")
     field = b"integer" if matrix.dtype.kind == "u" and matrix.dtype.itemsize < 8 else field
+    comments = _comments_of_old(path)
     with writing(path) as file:
         file.write(b"%%%%MatrixMarket matrix coordinate %b general\n" % field)
+        file.writelines(comments)
         file.write(b"%d %d %d\n" % (*matrix.shape, matrix.nnz))
         first = 0
         for part in parts_of(matrix):
@@ -113,6 +119,19 @@ def write_mtx(matrix: Any, path: Location) -> None:
                 mmwrite(text, coo_array(entries, shape=matrix.shape), symmetry="general")
                 file.write(_HEADER.sub(b"", text.getvalue(), 1))
             first += len(part)
+
+
+def _comments_of_old(path: Location) -> list[bytes]:
+    """Return the comment lines of a Matrix Market file, if there is one at `path`."""
+    if not local_path(path).is_file():
+        return []
+    try:
+        source = _Source.of(File.at(path), transpose=False)
+    except (OSError, ValueError):
+        return []
+    with _opened(source.file) as stream:
+        lines = stream.read(source.start).split(b"\n")
+    return [line.strip() + b"\n" for line in lines if b"%" in line[:4] and line.strip(b"% \r")][1:]
 
 
 @dataclass(frozen=True)
@@ -151,8 +170,10 @@ class _Source:
             if (mirror and rows != columns) or (is_dense and banner[2] == b"pattern"):
                 raise ValueError(f"no matrix of {rows} by {columns} is {banner[0].decode()!r}.")
             count.append(rows * (rows + mirror) // 2 if mirror else rows * columns)
-            if is_dense and max(sizes) > _MOST_LINES_IN_A_BYTE * file.size:
+            if is_dense and (count[0] > MOST_COLUMNS or _is_too_short(file, count[0])):
                 raise ValueError(f"the file is too short for {rows} by {columns} values.")
+            if mirror < 0 and banner[2] == b"unsigned-integer":
+                raise ValueError("no skew-symmetric matrix is unsigned. Declare it as 'integer'.")
             start = stream.tell()
         return cls(file, banner[2], mirror, is_dense, (rows, columns), count[0], start, transpose)
 
@@ -184,22 +205,27 @@ class _Source:
     def _checked(self, block: bytes, offset: int) -> NDArray[Any]:
         """Parse lines. If that fails, halve them until the bad one is alone."""
         try:
-            return self._parsed(block)
+            table = self._parsed(block)
         except ValueError:
             if len(lines := block.split(b"\n")) > 1:
                 half = b"\n".join(lines[: len(lines) // 2])
                 self._checked(half, offset)
                 self._checked(block[len(half) + 1 :], offset + len(half) + 1)
-        value = {b"pattern": "nothing else"}.get(self.field, f"one {self.field.decode()} value")
+        else:
+            if self.field in (b"real", b"double"):
+                _require_exact(table["value"], block)
+            return table
         place = "a row from 1 to {}, a column from 1 to {} and ".format(*self.shape)
+        value = {b"pattern": "nothing else"}.get(self.field, f"one {self.field.decode()} value")
         raise ValueError(
-            f"expected {place * (not self.is_dense)}{value} on the line at offset {offset}, with "
-            f"only spaces between, got {block[:70]!r}."
+            f"expected {'' if self.is_dense else place}{value} on the line at offset {offset}, "
+            f"with only spaces between, got {block[:70]!r}."
         )
 
     def _parsed(self, block: bytes) -> NDArray[Any]:
-        fields: list[Any] = [("cell", "int64", (2,))] * (not self.is_dense)
-        fields += [("value", _FIELDS[self.field], ())] * (self.field != b"pattern")
+        fields: list[Any] = [] if self.is_dense else [("cell", "int64", (2,))]
+        if self.field != b"pattern":
+            fields.append(("value", _FIELDS[self.field], ()))
         if not _ENTRY_LINE.search(block):
             return np.empty(0, fields)
         table = np.loadtxt(io.BytesIO(block), fields, comments="%", ndmin=1, encoding="latin-1")
@@ -212,11 +238,35 @@ class _Source:
         if not self.is_dense:
             return *(table["cell"] - 1).T, values
         # A dense file lists each column in turn, or its part from the diagonal down.
-        firsts = np.arange(self.shape[1]) * abs(self.mirror) + (self.mirror < 0)
-        starts = lengths_to_splits(self.shape[0] - firsts)
         kept = np.flatnonzero(values[: max(self.lines - before, 0)])
+        if not self.mirror:
+            columns, rows = np.divmod(before + kept, max(self.shape[0], 1))
+            return rows, columns, values[kept]
+        # Each column but the last has a line, so those that are yet to come need no place here.
+        firsts = np.arange(min(self.shape[1], before + len(values))) + (self.mirror < 0)
+        starts = lengths_to_splits(self.shape[0] - firsts)
         columns = np.searchsorted(starts, before + kept, side="right") - 1
         return before + kept - starts[columns] + firsts[columns], columns, values[kept]
+
+
+def _is_too_short(file: File, lines: int) -> bool:
+    return lines > file.size and not is_compressed(file.path)
+
+
+def _require_exact(values: NDArray[np.float64], block: bytes) -> None:
+    """Refuse text that float64 has rounded from a whole number, or has made infinite."""
+    if not (np.abs(values) >= exact_limit(FLOAT64)).any():
+        return
+    words = [own[-1] for line in block.split(b"\n") if (own := line.partition(b"%")[0].split())]
+    for at in np.flatnonzero(np.isinf(values)):
+        if b"inf" not in words[at].lower():
+            raise ValueError(f"{words[at][:40]!r} is too large for float64.")
+    try:
+        converted(values, FLOAT64, words)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Declare the matrix as 'integer', or write the number with an exponent."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -16,12 +16,16 @@ from numpy.typing import NDArray
 from distrag.arrays.methods.sparse.hooks import require_sparse
 from distrag.arrays.shape import checked_splits
 from distrag.arrays.steps.sparse.making import checked_shape
-from distrag.formats.files import File, Location, naming_file
-from distrag.formats.output import writing
+from distrag.formats.compression import ENDINGS
+from distrag.formats.files import File, Location, local_path, naming_file
+from distrag.formats.output import replacing, would_lose
+from distrag.formats.sparse_shapes import require_rows_in_proportion
 from distrag.graph import CSRCollection
 from distrag.graph.entries import Entries, Scattered
 
 _ENTRIES_IN_A_BLOCK = 1 << 22
+# All that save_npz writes, in any layout.
+_MEMBERS = {"format", "shape", "data", "indices", "indptr", "row", "col", "offsets", "_is_array"}
 
 
 def read_npz(
@@ -42,6 +46,7 @@ def read_npz(
             checked_shape(_Member(archive, "shape").whole().tolist()),
             _Member(archive, "data"),
         )
+        require_rows_in_proportion(shape[0], data.size)
         stream = functools.partial(_entries, file, layout, shape)
         matrix = Scattered("read-npz", file, shape, data.dtype.newbyteorder("="), [stream])
         splits = _splits(archive, shape[0], data.size) if layout == "csr" else None
@@ -52,11 +57,20 @@ def read_npz(
 
 
 def write_npz(matrix: Any, path: Location) -> None:
-    """Write the values as ``save_npz`` does, which needs the whole matrix in memory."""
+    """Write the values as ``save_npz`` does, which needs the whole matrix in memory.
+
+    A file that holds other arrays, such as names beside the matrix, is not replaced.
+    """
     from scipy.sparse import save_npz  # slow to import
 
     require_sparse(matrix)
-    with writing(path) as file:
+    if (target := local_path(path)).suffix.lower() in ENDINGS:
+        raise ValueError(f"Expected a name such as m.npz, which is compressed already, got {path}.")
+    if target.is_file() and zipfile.is_zipfile(target):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(target) as old:
+            if others := {name.removesuffix(".npy") for name in old.namelist()} - _MEMBERS:
+                raise would_lose(path, f"the arrays {sorted(others)!r:.200}")
+    with replacing(path) as temporary, temporary.open("wb") as file:
         save_npz(file, (matrix.compute() if matrix._is_lazy else matrix).to_scipy())
 
 

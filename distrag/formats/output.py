@@ -41,6 +41,14 @@ def name_is_taken(name: object) -> FileExistsError:
     return FileExistsError(f"{name} exists already. Pass --mode w to replace it.")
 
 
+def would_lose(path: object, what: str) -> FileExistsError:
+    """Make the error for an old file that holds something which its replacement would not."""
+    return FileExistsError(
+        f"{path} holds {what}, which the new file would lack. Write to another path, or remove it "
+        "first."
+    )
+
+
 @contextlib.contextmanager
 def replacing(path: Location) -> Iterator[Path]:
     """Yield where to make a file or a folder, which takes the place of `path` once it is whole."""
@@ -77,9 +85,13 @@ def writing_with_index(path: Location, index_path: Location) -> Iterator[tuple[A
             data.publish(may_replace=_may_replace.get())
             index.publish(may_replace=False)  # one that is there now is another writer's
         except BaseException:
-            if not index.is_published:
-                data.restore_old()
-                index.restore_old()
+            try:
+                if not index.is_published:
+                    data.restore_old()
+                    index.restore_old()
+            except OSError as error:
+                error.add_note(f"Any old files are kept at {data.keep()} and {index.keep()}.")
+                raise
             raise
 
 
@@ -121,13 +133,15 @@ class _Draft:
         self._folder = target.with_name(TEMPORARY_PREFIX + random_id())
         self.path, self._old = self._folder / "new", self._folder / "old"
         self._status: os.stat_result | None = None
+        self._is_kept = False
 
     def __enter__(self) -> _Draft:
         self._folder.mkdir(mode=0o700)
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if not self._is_kept:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
     def is_published(self) -> bool:
@@ -187,6 +201,11 @@ class _Draft:
             _rename(self._old, self._target)
         elif self.is_published:
             self._target.unlink()
+
+    def keep(self) -> Path:
+        """Spare the file that was set aside, since it cannot be put back, and return its path."""
+        self._is_kept = self._old.exists()
+        return self._old
 
 
 @contextlib.contextmanager

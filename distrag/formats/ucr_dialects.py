@@ -1,65 +1,123 @@
-"""The two ways in which the archives write a series on a line."""
+"""Series in delimited text: ``.tsv``, ``.txt`` and ``.csv``. For ``.ts``, see `ucr_ts`."""
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from distrag.formats.lines import Line, TextFile
+from distrag.formats.ucr_fields import Fields, Labels, are_numbers, is_number, numbers
+from distrag.formats.ucr_headers import (
+    INDEX_HEADINGS,
+    LABEL_HEADINGS,
+    Role,
+    Row,
+    is_monotonic,
+    names_labels,
+    role_of,
+)
 
-_MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A")
-_LINES_TO_DETECT_FROM = 20
-_LABEL_HEADINGS = ("label", "labels", "class", "target")
-_LEAST_NUMBERED_COLUMNS = 8
-
-_Series: TypeAlias = tuple[str, NDArray[np.float64]]
+_LINES_TO_DETECT_FROM = 30
+_BYTES_TO_DETECT_FROM = 1 << 18
+_MOST_CLASSES_THAT_ARE_FRACTIONS = 10
 
 
 @dataclass(frozen=True)
 class Delimited:
-    """A label and then the values of one channel."""
+    """On each line, a label and the values of one channel."""
 
-    COMMENT_MARKS: ClassVar[tuple[bytes, ...]] = ()
-    has_labels: ClassVar[bool] = True
-    frame_shape: ClassVar[tuple[int, ...]] = ()
+    channels: ClassVar[int] = 1
 
+    labels: Labels
     delimiter: str | None
     """None for runs of white space."""
+    label_column: int = 0
+    has_index: bool = False
+    """Whether the first column holds neither labels nor values, but the rows' numbers or names."""
+    has_keys: bool = False
+    """Whether that column holds names, which are kept."""
 
     @classmethod
-    def detect(cls, file: TextFile) -> tuple[Delimited, Line]:
-        """Return the file's dialect and its first series."""
-        lines = list(itertools.islice(file.lines(), _LINES_TO_DETECT_FROM))
-        if not lines:
+    def detect(cls, file: TextFile, labels: Labels, header: bool | None) -> tuple[Delimited, Line]:
+        """Return the file's layout, and the line of its first series."""
+        if not (lines := _first_lines(file)):
             raise ValueError(f"Expected one series on each line of {file.path}, but it is empty.")
-        texts = [file.text(line).strip() for line in lines]
-        # Commas come last, since beside the others they are decimal or inside a label.
-        common = (mark for mark in "\t;," if 2 * sum(mark in text for text in texts) > len(texts))
-        dialect = cls(next(common, None))
-        if _is_header(dialect._fields(texts[0]), texts[1:]):
-            raise file.error(
-                lines[0], "expected a series, got headings. Remove the header or title."
-            )
-        return dialect, lines[0]
+        texts = [file.text(line) for line in lines]
+        dialect, rows = cls(labels, _delimiter_of(texts)), []
+        for line, text in zip(lines, texts, strict=True):
+            try:
+                rows.append([field.strip() for field in dialect._fields(text)] or [""])
+            except ValueError as error:
+                raise file.error(line, error) from None
 
-    def parse(self, text: str) -> _Series:
-        """Return a line's label and values."""
-        label, *fields = self._fields(text)
-        if not any(field.strip() for field in fields):
-            raise ValueError(
-                f"expected a label and then values, got only {label[:40]!r}. Remove any title "
-                "row, and use one delimiter throughout; an empty series is a label and NaN."
+        start, headings = (0, None) if header is False else _top(file, lines, rows, labels, header)
+        if start == len(rows):
+            raise file.error(
+                lines[-1],
+                "expected series, got only what looks like titles or a header. A series is a label "
+                "and then numbers; see labels= and header=.",
             )
-        return label.strip(), _numbers(
-            fields, "Remove any header or title row, and write a missing value as NaN."
-        )
+        if headings is not None:
+            dialect = dialect._with_headings(headings, rows[start:])
+        if labels is True and dialect._lacks_labels(headings, rows[start:]):
+            raise file.error(
+                lines[start],
+                f"expected a label first, but {rows[start][0][:40]} and those below it look like "
+                "values. Pass labels=False if the series have no labels, or labels='targets' if "
+                "these are the targets of a regression.",
+            )
+        return dialect, lines[start]
+
+    def split(self, text: str) -> Fields:
+        """Cut a line into its label and its values."""
+        fields = self._fields(text) or [""]
+        if len(fields) <= self.label_column:
+            raise ValueError(
+                f"expected a label in column {self.label_column + 1}, as in the header."
+            )
+        label = fields.pop(self.label_column).strip() if self.labels else ""
+        key = fields.pop(0).strip() if self.has_index else ""
+        if self.labels and not any(map(str.strip, fields)):
+            raise ValueError(
+                f"expected a label and then values, got only {label[:40]!r}. Use one delimiter "
+                "throughout, write an empty series as a label and NaN, or pass labels=False."
+            )
+        return Fields(label, [fields], key)
+
+    def _with_headings(self, headings: Row, rows: Sequence[Row]) -> Delimited:
+        """Find the labels by their heading, and any index such as pandas writes before them."""
+        names = [heading.lower() for heading in headings]
+        if not self.labels:
+            column, has_index = 0, names[0] in INDEX_HEADINGS
+        elif names[0] in LABEL_HEADINGS or len(names) < max(3, *map(len, rows)):
+            return self
+        else:
+            is_second_text = not any(is_number(row[1]) for row in rows if len(row) > 1)
+            named = (at for at, name in enumerate(names) if name in LABEL_HEADINGS)
+            column = next(named, 1 if is_second_text else 0)
+            has_index = column == 1 or (column > 1 and names[0] in {*INDEX_HEADINGS, "id", "key"})
+        is_numbered = names[0] in INDEX_HEADINGS and all(row[0].isdecimal() for row in rows)
+        has_keys = has_index and not is_numbered
+        return replace(self, label_column=column, has_index=has_index, has_keys=has_keys)
+
+    def _lacks_labels(self, headings: Row | None, rows: Sequence[Row]) -> bool:
+        """Tell whether the first column looks like the series' first values."""
+        firsts = [row[0] for row in rows]
+        if self.label_column or not are_numbers(firsts):
+            return False
+        if headings is not None and names_labels(headings[0]):
+            return False
+        distinct = len(np.unique(values := numbers(firsts)))
+        stems = {heading.rstrip("0123456789") for heading in headings or ()}
+        if len(stems) == 1 and stems != {""} and distinct == len(rows) > 2:
+            return True  # under a header such as "t0,t1,t2"
+        are_many = 4 * distinct > 3 * len(rows) or distinct > _MOST_CLASSES_THAT_ARE_FRACTIONS
+        return are_many and bool((values[np.isfinite(values)] % 1).any())
 
     def _fields(self, text: str) -> list[str]:
         if '"' not in text:
@@ -71,117 +129,41 @@ class Delimited:
             raise ValueError(f"expected quotes around single fields ({error}).") from None
 
 
-@dataclass(frozen=True)
-class Ts:
-    """The ``.ts`` format: ``@`` tags, then channels and a label with colons between them."""
-
-    COMMENT_MARKS: ClassVar[tuple[bytes, ...]] = (b"#", b"%")
-
-    has_labels: bool
-    classes: frozenset[str]
-    channels: int
-    length: int | None
-
-    @classmethod
-    def detect(cls, file: TextFile) -> tuple[Ts, Line]:
-        """Return the file's dialect and its first series."""
-        lines, tags = file.lines(), dict[str, list[str]]()
-        for line in lines:
-            tag, *words = file.text(line).lower().split() or [""]
-            if tag == "@data":
-                break
-            if not tag.startswith("@"):
-                raise file.error(line, f"expected an @ tag or @data, got {tag[:40]!r}.")
-            if tag == "@timestamps" and words[:1] == ["true"]:
-                raise file.error(line, "time stamps are not read. Save the values alone.")
-            tags[tag] = words
-        first = next(lines, None)
-        if first is None:
-            raise ValueError(f"Expected series after a line '@data' in {file.path}, found none.")
-
-        def is_set(tag: str) -> bool:
-            return tags.get(tag, [])[:1] == ["true"]
-
-        def count(tag: str) -> int | None:
-            words = tags.get(tag, [])
-            return int(words[0]) if words and words[0].isdecimal() else None
-
-        has_labels = is_set("@classlabel") or is_set("@targetlabel")
-        channels = count("@dimensions") or count("@dimension") or int(is_set("@univariate"))
-        channels = channels or max(first.content.rstrip(b": ").count(b":") + 1 - has_labels, 1)
-        length = count("@serieslength") if is_set("@equallength") else None
-        return cls(has_labels, frozenset(tags.get("@classlabel", [])[1:]), channels, length), first
-
-    @property
-    def frame_shape(self) -> tuple[int, ...]:
-        """The dense axes: none for one channel."""
-        return () if self.channels == 1 else (self.channels,)
-
-    def parse(self, text: str) -> _Series:
-        """Return a line's label and frames."""
-        parts = text.strip().split(":")
-        if len(parts) != self.channels + self.has_labels:
-            raise ValueError(
-                f"expected {self.channels} channel(s){' and a label' * self.has_labels} with "
-                f"colons between them, got {len(parts)} part(s). Check the @ tags, and whether "
-                "the file is cut short."
+def _top(
+    file: TextFile, lines: Sequence[Line], rows: Sequence[Row], labels: Labels, header: bool | None
+) -> tuple[int, Row | None]:
+    """Return how many of the first lines are titles or the header, and the header if any."""
+    for at, (line, row) in enumerate(zip(lines, rows, strict=True)):
+        role = role_of(row, rows[at + 1 :], has_labels=bool(labels))
+        if role is Role.TITLE:
+            continue
+        shown = f"cannot tell whether {file.text(line)[:60]!r} is a header or title, or a series."
+        if role is Role.SERIES and header and at:  # the user may have meant the title
+            if are_numbers(row[1:]) and len(row) > 2 and is_monotonic(row[1:]):
+                raise file.error(line, f"{shown} Remove the title above it, and pass header=.")
+            return at, None
+        if role is Role.HEADER or header:
+            return at + 1, row
+        if role is Role.UNCLEAR:
+            raise file.error(
+                line, f"{shown} Pass header=True to skip it, or header=False to read it."
             )
-        label = parts.pop().strip() if self.has_labels else ""
-        if self.classes and label.lower() not in self.classes:
-            raise ValueError(f"expected a label listed under @classLabel, got {label[:40]!r}.")
-        channels = [_numbers(part.split(","), "Put commas between values.") for part in parts]
-        lengths = sorted({len(channel) for channel in channels})
-        if len(lengths) > 1:
-            raise ValueError(f"expected channels of one length, got {lengths}. Pad them with '?'.")
-        if self.length not in (None, lengths[0]):
-            raise ValueError(
-                f"expected {self.length} values, as @seriesLength says, got {lengths[0]}."
-            )
-        return label, channels[0] if self.channels == 1 else np.column_stack(channels)
+        return at, None
+    return len(rows), None
 
 
-Dialect: TypeAlias = Delimited | Ts
+def _first_lines(file: TextFile) -> list[Line]:
+    lines: list[Line] = []
+    for line in itertools.islice(file.lines(), _LINES_TO_DETECT_FROM):
+        lines.append(line)
+        if line.stop > _BYTES_TO_DETECT_FROM and len(lines) > 5:
+            break
+    return lines
 
 
-def _numbers(fields: Sequence[str], remedy: str) -> NDArray[np.float64]:
-    if "_" not in "".join(fields):  # Python reads 1_0 as 10
-        with contextlib.suppress(ValueError):
-            numbers = np.array(fields, np.float64)
-            if not np.isinf(numbers).any():
-                return numbers
-    return np.array([_number(field, place, remedy) for place, field in enumerate(fields, 1)])
-
-
-def _number(field: str, place: int, remedy: str) -> float:
-    if field.strip() in _MISSING:
-        return np.nan
-    try:
-        number = float(field.replace("_", "?"))
-    except ValueError:
-        if "," in field:
-            remedy = "Write numbers with a decimal point and no thousands separator."
-        elif place > 1 or field.strip()[:1] in "(\N{MINUS SIGN}":
-            remedy = "Write numbers as -1.5 or 2e-3, and a missing value as NaN."
-        raise ValueError(
-            f"expected a number as value {place}, got {field[:40]!r}. {remedy}"
-        ) from None
-    if np.isinf(number) and "inf" not in field.lower():
-        raise ValueError(f"value {place}, {field[:40]}, is too large for float64.")
-    return number
-
-
-def _is_header(fields: Sequence[str], later_lines: Sequence[str]) -> bool:
-    """Tell whether these are column numbers or times, which would parse as a series."""
-    label, *others = (field.strip() for field in fields)
-    is_unique = not any(text.startswith(label) for text in later_lines)
-    if len(others) < 2:  # a title such as "Experiment 2", above longer series
-        is_title = label.isalpha() and len(label) > 3 and is_unique and "".join(others).isdecimal()
-        return is_title and min((len(text.split()) for text in later_lines), default=0) > 3
-    if label.lower() in _LABEL_HEADINGS and is_unique:
-        with contextlib.suppress(ValueError):
-            return bool(np.all(np.diff(np.array(others, np.float64)) > 0))
-    numberings = [[str(first + i) for i in range(len(others))] for first in (0, 1)]
-    if label.lower() in ("", "y"):
-        return others in numberings
-    is_unlikely = len(others) >= _LEAST_NUMBERED_COLUMNS or "." in "".join(later_lines)
-    return label == "0" and is_unlikely and others == numberings[1]
+def _delimiter_of(texts: Sequence[str]) -> str | None:
+    """Return the mark that most lines have. The first half, with any title, does not count."""
+    texts = [text.strip() for text in texts[len(texts) // 2 :]]
+    # Commas come last, since beside the others they are decimal or inside a label.
+    common = (mark for mark in "\t;," if 2 * sum(mark in text for text in texts) >= len(texts))
+    return next(common, None)

@@ -170,12 +170,56 @@ def test_forms_mix_in_a_file_and_files_in_a_list_or_glob():
         )
 
 
-def test_a_relative_path_is_tried_from_here_and_then_beside_the_scp():
+def test_a_relative_path_is_from_here_or_beside_the_scp_but_not_both():
     Path("data").mkdir()
     Path("data/x.scp").write_text("k x.ark:2\n")
-    for value, path in enumerate(["data/x.ark", "x.ark"]):
-        Path(path).write_text(f"k {value}\n")
-        assert dr.read_kaldi("data/x.scp").compute().tolist() == [[value]]
+    Path("data/x.ark").write_text("k 0\n")
+    assert dr.read_kaldi("data/x.scp").compute().tolist() == [[0]]
+    Path("x.ark").write_text("k 1\n")
+    with pytest.raises(ValueError, match="another beside the scp"):
+        dr.read_kaldi("data/x.scp")
+    Path("data/x.ark").unlink()
+    assert dr.read_kaldi("data/x.scp").compute().tolist() == [[1]]
+
+
+def test_shards_come_in_the_order_of_their_numbers():
+    for number in range(1, 12):
+        Path(f"feats.{number}.ark").write_text(f"k{number} {number}\n")
+    assert dr.read_kaldi("feats.*.ark").compute().values.tolist() == list(range(1, 12))
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_posteriors_with_no_frames_are_written_back(text):
+    Path("a.ark").write_text("a \nb [ 1 0.5 ] [ 0 1 ]\nc \nd \ne [ ]\nf \n")
+    m = dr.read_kaldi("a.ark", kind="posterior", npartitions=3).to_zarr("store")
+    dr.write_kaldi(m, "b.ark", "b.scp", text=text)
+    assert kaldis("scp:b.scp", "posterior") == kaldis("ark:a.ark", "posterior")
+    Path("a.ark").write_text("a \n")
+    with pytest.raises(ValueError, match=r"No record in .*a\.ark has a frame"):
+        dr.read_kaldi("a.ark", kind="posterior")
+
+
+@pytest.mark.parametrize(
+    ("content", "direct", "listed"),
+    [
+        (b"RIFF$\0\0\0WAVEfmt \x10\0\0\0", "an audio file", "an audio file"),
+        (b"k \0BFV \4\0\0\0\0", None, "a whole archive.*offset"),
+        (b"k  [\n 1 2 ]\n", None, "a whole archive"),
+        (b"1 10 20\n2 30\n", None, "a whole archive"),
+        (b"\0BDV \4\0\0\0\0", "single object with no key.*read an scp", None),
+        (b" [\n 1 2 ]\n", "single object with no key", None),
+        (b"k feats.ark:12\n", "script file.*'scp:'", "a whole archive"),
+    ],
+)
+def test_a_file_of_another_kind_is_named_as_such(content, direct, listed):
+    Path("x.ark").write_bytes(content)
+    Path("x.scp").write_text("key x.ark\n")
+    for path, message in (("x.ark", direct), ("x.scp", listed)):
+        if message:
+            with pytest.raises(ValueError, match=rf"x\.ark.*{message}"):
+                dr.read_kaldi(path)
+        else:
+            dr.read_kaldi(path).compute()
 
 
 def test_keys_and_slices_read_only_what_they_need():
@@ -213,7 +257,7 @@ def test_text_as_people_save_it():
         (b"k  [\n 1 2\n", "cut short"),
         (b"k  [\n 1e99 ]\n", "too large for float32"),
         (b"a  [\n 1 ]\nb  [\n 1 2 ]\n", "key 'b'.*expected 1 columns"),
-        (b"k 1 3000000000\n", "3000000000"),
+        (b"k 1 30000000000000000000\n", "int64.*30000000000000000000"),
         ("k 1 2\n".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -277,7 +321,7 @@ def test_mutations_give_rows_or_an_error_that_names_the_file(kind, text):
 def test_a_write_that_fails_leaves_the_old_files():
     dr.write_kaldi(rows := utterances(), "x.ark", "x.scp")
     for bad, message in (
-        (rows.with_row_attrs(key=["a"] * 11 + ["b c"]), "no space"),
+        (rows.with_row_attrs(key=[*"abcdefghijk", "b c"]), "no space"),
         (utterances((), "int64") * 2**31, "int32"),
         (utterances((2, 2)), "a kind"),
     ):
@@ -292,7 +336,7 @@ def test_tables_join_and_segments_cut(form):
     x = form(dr.Ragged(np.arange(150), [0, 100, 150], row_attrs={"key": ["r1", "r2"]}))
     Path("segments").write_text("u1 r2 0.07 0.10\nu2 r1 0.98 1.02\nu3\tr2 0.48 -1 A\n")
     Path("text").write_text("u3 three  words here \r\n\nu2\nu1 =one\nu9 unused\n")
-    cut = dr.with_tables(dr.cut_segments(x, "segments"), text="text").head(9)
+    cut = dr.with_tables(dr.cut_segments(x, "segments", frame_shift=0.01), text="text").head(9)
     assert cut.tolist() == [[107, 108, 109], [98, 99], [148, 149]]
     assert cut.row_attrs["text"].tolist() == ["=one", "", "three  words here"]
     assert cut.row_attrs["recording"].tolist() == ["r2", "r1", "r2"]
@@ -305,7 +349,7 @@ def test_tables_join_and_segments_cut(form):
     ):
         Path("segments").write_text(line)
         with pytest.raises(ValueError, match=f"segments, line 1: .*{message}"):
-            dr.cut_segments(x, "segments")
+            dr.cut_segments(x, "segments", frame_shift=0.01)
     Path("segments").write_text("\n")
     with pytest.raises(ValueError, match="segments, but it is empty"):
         dr.cut_segments(x, "segments")
@@ -328,7 +372,7 @@ def test_any_line_ending_parts_the_frames_of_a_text_matrix(newline):
         (b"a [\n 1,2\n 3,4 ]\n", "between spaces"),
         (b"a [\n 1;2\n 3;4 ]\n", "semicolons"),
         (b"a [\n 1e999 ]\n", "too large"),
-        (gzip.compress(b"a 1\n", mtime=0), "gzipped"),
+        (gzip.compress(b"a 1\n", mtime=0), "ends in .gz"),
     ],
 )
 def test_text_that_would_be_misread_is_refused(content, message):
@@ -368,8 +412,45 @@ def test_tables_name_a_wrong_argument():
         dr.cut_segments(utterances(), "segments", frame_shift="a")
 
 
-def test_repeated_keys_are_written_with_a_warning():
+def test_repeated_keys_are_not_written():
     rows = dr.Ragged.from_rows([[1.0, 2.0], [3.0]], row_attrs={"key": ["a", "b"]}).windows(1)
-    with pytest.warns(RuntimeWarning, match="3 records under 2 keys, and a lookup of 'a'"):
+    with pytest.raises(ValueError, match=r"'a' repeats.*with_row_attrs"):
         dr.write_kaldi(rows, "x.ark")
-    assert dr.read_kaldi("x.ark").compute().tolist() == [[1], [2], [3]]
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("name", ["x.scp", "data/feats.scp"])
+def test_an_ark_is_not_replaced_under_an_scp_that_would_go_wrong(name):
+    Path("data").mkdir()
+    dr.write_kaldi(rows := utterances(), "x.ark", name)
+    with pytest.raises(FileExistsError, match=f"{name} points into .*scp="):
+        dr.write_kaldi(dr.read_kaldi(name)[::-1], "x.ark")
+    dr.write_kaldi(dr.read_kaldi(name) * 2, "x.ark")  # which moves no record
+    assert_same(dr.read_kaldi(name).compute(), rows * 2)
+
+
+@pytest.mark.parametrize("form", [lambda rows: rows, lambda r: dr.from_ragged(r, npartitions=2)])
+def test_segments_of_waveforms_need_a_shift_and_pick_their_channel(form, device):
+    samples = np.arange(64_000, dtype="float32").reshape(-1, 2)
+    stereo = form(dr.Ragged(samples, [0, 16_000, 32_000], row_attrs={"key": ["r", "s"]}))
+    Path("plain").write_text("u s 0.5 1.5\n")
+    Path("sides").write_text("u s 0.5 1.5 1\nv r 0 0.25 A\nw s 1 -1 0\n")
+    for waves in (stereo, stereo[:, :, 0]):
+        with pytest.raises(ValueError, match="frame_shift=1 / 16000"):
+            dr.cut_segments(waves, "plain")
+    cut = dr.cut_segments(stereo, "sides", frame_shift=1 / 8000).head(3)
+    expected = samples[20_000:28_000, 1], samples[:2000, 0], samples[24_000:, 0]
+    assert cut.tolist() == [own.tolist() for own in expected]
+    with pytest.raises(ValueError, match="line 1: expected a channel from 0 to 0"):
+        dr.cut_segments(stereo[:, :, 0], "sides", frame_shift=1 / 8000)
+
+
+@pytest.mark.parametrize(("frames", "width"), [(200, 3), (20_000, 13)])
+def test_segments_of_features_need_no_shift(frames, width):
+    values = np.arange(frames * width, dtype="float32").reshape(frames, width)
+    features = dr.Ragged(values, [0, frames], row_attrs={"key": ["r"]})
+    Path("segments").write_text("u r 0.5 1.5 1\n")
+    assert dr.cut_segments(features, "segments").tolist() == [values[50:150].tolist()]
+    Path("segments").write_text("u r 0.5 1.5 1\nv r 0 1 0\n")
+    with pytest.raises(ValueError, match="line 2: expected one channel"):
+        dr.cut_segments(features, "segments")

@@ -99,6 +99,7 @@ def test_text_as_people_save_it(saved):
     [
         (CLEAN.replace(b"1.5", b"1,5"), "offset 61.*3 1 1,5"),
         (CLEAN.replace(b"1.5", b"?"), r"offset 61.*3 1 \?"),
+        (CLEAN.replace(b"1.5", b"1e999"), "1e999.* is too large"),
         (CLEAN.replace(b"-2e3", b"2D3"), "offset 69.*2D3"),
         (CLEAN.replace(b"real", b"integer"), "one integer value.*1.5"),
         (CLEAN.replace(b"real", b"pattern"), "nothing else.*1.5"),
@@ -153,10 +154,26 @@ def test_other_npz_files_are_refused():
             dr.read_npz("m.npz").compute()
 
 
-def test_a_vast_shape_is_refused_before_anything_is_allocated():
-    Path("m.mtx").write_bytes(CLEAN.replace(b"3 2 3", b"9000000000000000 2 3"))
-    with pytest.raises(ValueError, match="at most 1,000,000 partitions"):
-        dr.read_mtx("m.mtx")
+@pytest.mark.parametrize("rows", [2 * 10**9, 10**12, 9 * 10**15])
+def test_a_vast_shape_is_refused_before_anything_is_allocated(rows):
+    Path("m.mtx").write_bytes(CLEAN.replace(b"3 2 3", b"%d 2 3" % rows))
+    sp.save_npz("m.npz", sp.coo_array(([1.0], ([0], [0])), shape=(rows, 2)))
+    for read, name in ((dr.read_mtx, "m.mtx"), (dr.read_npz, "m.npz")):
+        with pytest.raises(ValueError, match=f"{name}.*got {rows:,} rows for"):
+            read(name)
+    assert dr.read_mtx("m.mtx", transpose=True).compute().shape == (2, rows)
+
+
+def test_what_an_old_file_holds_beside_its_matrix_is_not_lost():
+    Path("m.mtx").write_bytes(CLEAN)
+    dr.write_mtx(m := dr.read_mtx("m.mtx").compute(), "m.mtx")
+    assert Path("m.mtx").read_text().splitlines()[1:3] == ["% a note", "3 2 3"]
+    for _ in range(2):
+        dr.write_npz(m, "m.npz")
+    with np.load("m.npz") as arrays:
+        np.savez("named.npz", **arrays, genes=["a", "b"])
+    with pytest.raises(FileExistsError, match=r"genes.*would lack"):
+        dr.write_npz(dr.read_npz("named.npz") * 2, "named.npz")
 
 
 @pytest.mark.parametrize("name", ["m.mtx", "dense.mtx", "m.mtx.gz", "m.npz"])

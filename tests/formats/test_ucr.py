@@ -76,14 +76,8 @@ def test_ts_file_with_one_channel_and_no_labels():
         ("a.tsv", TSV + "\n2\t1\t1.2.3\n", r"a.tsv, line 6: .* value 2, got '1.2.3'"),
         ("a.tsv", TSV + "2\t1_0\n", "line 5: .*got '1_0'"),
         ("a.tsv", TSV + "2\t1e39\n", "line 5: 1e.39 is too large for float32"),
-        ("a.tsv", "label\tt0\tt1\n" + TSV, "line 1: .*Remove any header"),
-        ("a.csv", "label,0,1\n1,5,6\n", "line 1: .*Remove the header"),
-        ("a.csv", "label,0.0,0.1,0.2\n1,5,6\n", "line 1: .*Remove the header"),
         ("a.tsv", TSV + "2\t1e999\n", "line 5: value 1, 1e999, is too large"),
         ("a.tsv", TSV + "2\t1\tx\n", "line 5: .*got 'x'. Write numbers as"),
-        ("a.csv", "0,1,2,3,4,5,6,7,8\n1,5,6\n", "line 1: .*Remove the header"),
-        ("a.tsv", "Export 2024\n" + TSV, "line 1: .*Remove any title"),
-        ("a.tsv", "Export\t\t\t\n" + TSV, "line 1: .*Remove any title"),
         ("a.csv", "1;0,5;2,5\n", "line 1: .*decimal point"),
         ("a.tsv", TSV.encode("utf-16"), "line 1: .*UTF-8"),
         ("a.tsv", (TSV + "é\t1\n").encode("latin-1"), "line 5: .*UTF-8"),
@@ -92,7 +86,7 @@ def test_ts_file_with_one_channel_and_no_labels():
         ("a.ts", TS + "1,2:3,4\n", "line 11: expected 2 channel.*cut short"),
         ("a.ts", TS + "1,2:3:up\n", r"line 11: .*one length, got \[1, 2\]"),
         ("a.ts", TS + "1:3:Do\n", "line 11: .*listed under @classLabel"),
-        ("a.ts", TS.replace("Stamps false", "Stamps true"), "line 3: time stamps"),
+        ("a.ts", TS.replace("Stamps false", "Stamps true"), "line 9: expected pairs"),
         ("a.ts", TS.replace("Length false", "Length true\n@seriesLength 4"), "expected 4 values"),
         ("a.ts", TS.replace("@data\n", ""), "line 8: expected an @ tag or @data"),
     ],
@@ -140,11 +134,131 @@ def test_what_is_written_reads_back(name, frame):
     assert back.row_attrs["label"].tolist() == ["-1", "é", "B"]
 
 
-@pytest.mark.parametrize("content", ["0,1,2\n1,5.5,6.5\n", "Experiment 2\na 5 6 7\n"])
-def test_short_headings_are_refused(content):
-    Path("x.txt").write_text(content)
-    with pytest.raises(ValueError, match=r"line 1: .*header or title"):
-        dr.read_ucr("x.txt")
+@pytest.mark.parametrize(
+    "top",
+    [
+        "id,0,1,2",
+        "country,2001,2002,2003",
+        "label,t1,t2,t3",
+        "label,0.0,0.1,0.2",
+        ",0,1,2",
+        "0,1,2,3",
+        '"Site","2020-01-01","2020-01-02","2020-01-03"',
+        "# written by NumPy",
+        "Export 2024",
+        "Export,,,\n\nMade by,Ada\nclass,1,2,3",
+    ],
+)
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_a_header_or_title_changes_no_row(top, delimiter):
+    content = f"{top}\n0,0.5,7.0,1.5\n1,4.0,2.5,\n0,1.0,2.0,3.0\n".replace(",", delimiter)
+    r = read(content, "a.csv", npartitions=2).compute()
+    assert r.tolist() == [[0.5, 7, 1.5], [4, 2.5], [1, 2, 3]]
+    assert attrs_of(r) == {"label": ["0", "1", "0"]}
+
+
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize("place", [0, 3, None])
+@pytest.mark.parametrize("labels", [["a", "b", "a"], [2, 1, 2]])
+@pytest.mark.parametrize("columns", [None, ["t1", "t2", "t3"]])
+def test_frames_as_pandas_writes_them(index, place, labels, columns):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame(values := np.random.default_rng(0).random((3, 3)), columns=columns)
+    if place is not None:
+        frame.insert(place, "label", labels)
+    frame.to_csv("a.csv", index=index)
+    r = dr.read_ucr("a.csv", labels=place is not None, dtype="float64").compute()
+    assert r.tolist() == values.tolist()
+    assert attrs_of(r) == ({} if place is None else {"label": list(map(str, labels))})
+
+
+def test_names_before_the_labels_are_kept_as_keys():
+    r = read("id,label,t1,t2\nu1,a,5,3\nu2,b,4,8\n", "a.csv").compute()
+    assert r.tolist() == [[5, 3], [4, 8]]
+    assert attrs_of(r) == {"key": ["u1", "u2"], "label": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["0,1,2,3", "Wales,2001,2002,2003", "depth,1,2,3", "Experiment,2", "q,1,x,3", "k,-,-,-"],
+)
+def test_a_first_line_that_may_be_either_is_the_users_to_name(first):
+    content = f"{first}\na,5,9,6\nb,7,2,8\n"
+    with pytest.raises(ValueError, match=r"a.csv, line 1: .*header=True.*header=False"):
+        read(content, "a.csv")
+    assert read(content, "a.csv", header=True).compute().tolist() == [[5, 9, 6], [7, 2, 8]]
+    if first[0] not in "qk":
+        assert read(content, "a.csv", header=False).row_attrs["label"][0] == first.split(",")[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "up,1,2,3\ndown,3,2,1\n",
+        "s1,0,1,2\ns2,0.5,0.1,0.7\n",
+        "1,2,3\n2,5,4\n",
+        "target,4,1,3\nb,1,2,2\n",
+    ],
+)
+def test_a_first_series_that_rises_is_still_a_series(content):
+    assert len(read(content, "a.csv")) == 2
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (5, 4), (400, 4)])
+@pytest.mark.parametrize("options", [{}, {"fmt": "%.2f", "delimiter": ",", "header": "a,b,c,d"}])
+def test_series_with_no_labels(shape, options):
+    np.savetxt("a.txt", np.random.default_rng(0).normal(size=shape), **options)
+    table = np.loadtxt("a.txt", "float32", delimiter=options.get("delimiter"), ndmin=2)
+    with pytest.raises(ValueError, match=r"a\.txt.*labels=False"):
+        dr.read_ucr("a.txt")
+    r = dr.read_ucr("a.txt", labels=False).compute()
+    assert (r.tolist(), attrs_of(r)) == (table.tolist(), {})
+    r = dr.read_ucr("a.txt", labels="targets").compute()
+    np.testing.assert_allclose(r.row_attrs["label"], table[:, 0], rtol=1e-6)
+    assert r.tolist() == table[:, 1:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("tags", "lines", "expected"),
+    [
+        ("@univariate true\n@targetlabel false", "1.0,2.0:\n3.0:", [[1, 2], [3]]),
+        ("@univariate false\n@classLabel false", "1,2:3,4:\n5:6:", [[[1, 3], [2, 4]], [[5, 6]]]),
+        ("@timeStamps true", "(0,1.5),(1,2.5)\n(10,4), (9,3)", [[1.5, 2.5], [3, 4]]),
+        (
+            "@timeStamps True\n@classLabel true a",
+            "(2007-01-01 00:00:00,-1e2),(2007-01-01 00:01:00,2):(2007-01-01 00:01:00,7):a",
+            [[[-100, np.nan], [2, 7]]],
+        ),
+    ],
+)
+def test_ts_files_as_aeon_and_sktime_have_them(tags, lines, expected):
+    np.testing.assert_equal(read(f"{tags}\n@data\n{lines}\n", "a.ts").compute().tolist(), expected)
+
+
+def test_a_regression_file_stays_one():
+    x = read("@targetLabel true\n@data\n1,2:3\n4:-0.25\n5:1700000001\n", "a.ts")
+    dr.write_ucr(x.to_zarr("store"), "b.ts")
+    assert "@targetLabel true" in Path("b.ts").read_text()
+    assert "@classLabel" not in Path("b.ts").read_text()
+    assert attrs_of(dr.read_ucr("b.ts").compute()) == {"label": [3, -0.25, 1700000001]}
+
+
+def test_a_rewritten_ts_file_keeps_its_name_and_comments():
+    dr.write_ucr(read(TS, "a.ts") * 2, "a.ts")
+    assert Path("a.ts").read_text().startswith("# A comment\n@problemName Sample\n@time")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "lost"),
+    [
+        ("a.ts", "@timeStamps true\n@data\n(5,1),(8,2)\n", "time stamps"),
+        ("a.csv", "country,2001,2002\nChad,5,3\n", "a header"),
+    ],
+)
+def test_a_file_is_not_replaced_by_one_that_lacks_its_times(name, content, lost):
+    with pytest.raises(FileExistsError, match=f"{lost}.*another path"):
+        dr.write_ucr(read(content, name) * 2, name)
+    assert Path(name).read_text() == content
 
 
 @pytest.mark.parametrize("name", ["x.tsv", "x.ts", "x.scp"])

@@ -9,13 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distrag.formats.files import Location
+from distrag.formats.compression import format_ending
+from distrag.formats.files import Location, natural_order
 from distrag.formats.lines import TextFile
 
 SPECIFIER = re.compile(r"(?:\w+,)*(ark|scp)(?:,\w+)*:")
-_LOCATION = re.compile(r"(.*?)(?::(\d+))?(?:\[([\d:,]*)\])?")
+_LOCATION = re.compile(r"(.*?)(?::(\d{1,18}))?(?:\[([\d:,]*)\])?")
 _RANGE = re.compile(r"(\d+):(\d+)|:")
 _ROWS_OF_SLACK = 3  # by which Kaldi lets a range pass the last row
+
+scripts_read: dict[Path, set[Path]] = {}
+"""For each ark, the scp files that this process has read it through. Writers check them."""
 
 
 class Entry(NamedTuple):
@@ -24,6 +28,7 @@ class Entry(NamedTuple):
     key: str
     file: TextFile
     offset: int
+    """0 if the object is all of the file, with no key before it."""
     ranges: tuple[slice, ...] = ()
 
     def cut(self, array: Any) -> Any:
@@ -42,9 +47,9 @@ def files_named(given: Location) -> Iterator[tuple[TextFile, bool]]:
     prefix = SPECIFIER.match(text := os.fspath(given))
     require_plain(text := text[prefix.end() :].strip() if prefix else text)
     path = str(Path(text).expanduser())
-    matches = [] if Path(path).exists() else sorted(glob.glob(path))  # noqa: PTH207
+    matches = [] if Path(path).exists() else natural_order(glob.glob(path))  # noqa: PTH207
     for name in matches or [path]:
-        is_script = prefix[1] == "scp" if prefix else Path(name).suffix.lower() == ".scp"
+        is_script = prefix[1] == "scp" if prefix else format_ending(name) == ".scp"
         yield TextFile.at(name), is_script
 
 
@@ -69,17 +74,41 @@ def entries_in(script: TextFile) -> Iterator[Entry]:
             path, offset, ranges = _LOCATION.fullmatch(location).groups()  # type: ignore[union-attr]
             if path not in files:
                 files[path] = _found(Path(path), script.path.parent)
+                if offset:
+                    scripts_read.setdefault(files[path].path.resolve(), set()).add(script.path)
             parts = () if ranges is None else tuple(map(_slice, ranges.split(",")))
         except (OSError, ValueError) as error:
             raise script.error(line, error) from None
         yield Entry(key, files[path], int(offset or 0), parts)
 
 
+def offsets_into(ark: Path, script: TextFile) -> Iterator[tuple[str, int]]:
+    """Yield the key and the offset on each line of an scp that may point into `ark`."""
+    is_the_ark: dict[str, bool] = {}
+    for line in script.lines():
+        key, *rest = line.content.decode(errors="replace").split(None, 1) or [""]
+        path, offset, _ = _LOCATION.fullmatch("".join(rest).strip()).groups()  # type: ignore[union-attr]
+        if offset and path not in is_the_ark:
+            found = _candidates(Path(path), script.path.parent)
+            is_the_ark[path] = any(own.resolve() == ark.resolve() for own in found)
+        if offset and is_the_ark[path]:
+            yield key, int(offset)
+
+
+def _candidates(path: Path, beside: Path) -> list[Path]:
+    """Return the files that a path may mean: from the working directory, or beside its scp."""
+    return [own for own in (path, beside / path) if os.path.isfile(own)]  # noqa: PTH113, no errors
+
+
 def _found(path: Path, beside: Path) -> TextFile:
-    for candidate in (path, beside / path):
-        if candidate.is_file():
-            return TextFile.at(candidate)
-    raise ValueError(f"there is no file {path}, from the working directory or beside the scp.")
+    if not (found := _candidates(path, beside)):
+        raise ValueError(f"there is no file {path}, from the working directory or beside the scp.")
+    if not found[0].samefile(found[-1]):
+        raise ValueError(
+            f"{path} is one file from the working directory, {found[0].absolute()}, and another "
+            f"beside the scp, {found[-1]}. Write the absolute path of the one that is meant."
+        )
+    return TextFile.at(found[0])
 
 
 def _slice(text: str) -> slice:

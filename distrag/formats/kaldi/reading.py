@@ -26,6 +26,7 @@ from distrag.arrays.indices import at_least, one_of
 from distrag.arrays.schema import TEXT
 from distrag.device import phase
 from distrag.formats.files import Location
+from distrag.formats.kaldi.frameless import frameless_attrs
 from distrag.formats.kaldi.locations import Entry, entries_in, files_named
 from distrag.formats.kaldi.records import (
     INTEGERS,
@@ -37,6 +38,7 @@ from distrag.formats.kaldi.records import (
     KaldiObject,
 )
 from distrag.formats.lines import TextFile
+from distrag.formats.whole_numbers import FLOAT32, converted, type_needed
 from distrag.graph import settings
 from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.collection import collection_of
@@ -62,17 +64,22 @@ def read_kaldi(
     """Read a row for each record, with its key in ``row_attrs["key"]``.
 
     This call scans an archive's headers, or reads a few of a script file's objects. Posteriors and
-    sparse matrices are parsed in full, and give a `CSRCollection` with a row for each frame.
+    sparse matrices are parsed in full, and give a `CSRCollection` with a row for each frame. The
+    keys of those that have no frames are kept in ``row_attrs["empty_before"]`` and
+    ``row_attrs["empty_after"]`` of the frames next to them, from where `write_kaldi` restores them.
 
     Parameters
     ----------
     path
-        An ark or an scp, with or without ``ark:`` or ``scp:`` before it; a glob; or a list.
+        An ark or an scp, with or without ``ark:`` or ``scp:`` before it; a glob, whose files
+        come in the order of their numbers; or a list.
     kind
         ``"matrix"``, ``"vector"``, ``"integers"``, ``"posterior"`` or ``"sparse"``. It is needed
         for binary integers and posteriors, and for text in brackets on one line.
     dtype
-        For floats. The default is float32, or float64 if the scan meets a double.
+        float32 or float64 for floats, and int32 or int64 for integers. The default is the narrower
+        one, unless the scan meets a double, or a whole number that needs the wider one. A type that
+        would round a whole number is an error.
     columns
         The width of posteriors, whose default is their highest id and one, or of sparse matrices.
     npartitions, partition_size
@@ -98,16 +105,23 @@ def read_kaldi(
             _Records(source, reader, groups, sizes, lengths, scan.may_be_compressed)
         )
     sizes, recipes = Sizes(np.diff(rows[cuts]), np.diff(items[cuts])), [(reader, g) for g in groups]
-    return collection_of(
+    frames = collection_of(
         Opaque("read-kaldi", source, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
     )
+    if all(scan.rows):
+        return frames
+    if not any(scan.rows):
+        raise ValueError(
+            f"No record in {scan.entries[0].file.path} has a frame, so no row could keep its keys."
+        )
+    return frames.with_row_attrs(**frameless_attrs([e.key for e in scan.entries], scan.rows))
 
 
 class _Scan:
     """Every record's place and size, and what they have in common."""
 
     def __init__(self, kind: str | None) -> None:
-        self.kind, self._width, self._is_double = kind, 0, False
+        self.kind, self._width, self._is_wide = kind, 0, False
         self.may_be_compressed = False
         self.entries: list[Entry] = []
         self.rows: list[int] = []
@@ -133,12 +147,13 @@ class _Scan:
             raise ValueError(
                 "Expected records, but the files are empty. To allow that, give kind=."
             )
-        own = np.int32 if self.kind == INTEGERS else np.float64 if self._is_double else np.float32
-        if dtype is not None and (self.kind == INTEGERS or np.dtype(dtype).char not in "fd"):
+        narrow, wide = ("int32", "int64") if self.kind == INTEGERS else ("float32", "float64")
+        own = wide if self._is_wide else narrow
+        if dtype is not None and np.dtype(dtype) not in (narrow, wide):
             raise TypeError(
-                f"Expected dtype to be float32 or float64, and for floats, got {dtype}."
+                f"Expected dtype to be {narrow} or {wide} for the kind {self.kind!r}, got {dtype}."
             )
-        frame, width = (self._width,) * (self.kind == MATRIX), None
+        frame, width = (self._width,) if self.kind == MATRIX else (), None
         if self.kind in (POSTERIOR, SPARSE):
             width = self._width if columns is None else at_least(self._width, columns, "columns")
         elif columns is not None:
@@ -168,8 +183,8 @@ class _Scan:
             choices = " or ".join(map(repr, kinds))
             raise ValueError(f"the bytes do not tell what this is. Pass kind={choices}.")
         self.kind = self.kind or kinds[0]
-        shape, data, is_double = record = archive.read(self.kind, with_data=False)
-        self._is_double |= is_double
+        shape, data, *_ = record = archive.read(self.kind, with_data=False)
+        self._is_wide = self._is_wide or self._needs_wide_type(record)
         self.may_be_compressed |= record.is_compressed
         if self.kind in (POSTERIOR, SPARSE):
             if entry.ranges:
@@ -181,6 +196,14 @@ class _Scan:
             self._width = self._width or (width[0] if items and width else 0)
         self.rows.append(rows)
         self.items.append(items)
+
+    def _needs_wide_type(self, record: KaldiObject) -> bool:
+        if self.kind == INTEGERS:
+            return not _fits_int32(record.data)
+        if record.words is None:
+            return record.is_double
+        values = record.data[0] if self.kind in (POSTERIOR, SPARSE) else record.data
+        return type_needed(values, record.words) != FLOAT32
 
 
 @dataclass(frozen=True)
@@ -231,11 +254,13 @@ class _Reader:
         return join([plain, coded])._take_rows(order)._labelled(attrs)
 
     def _converted(self, record: KaldiObject, entry: Entry) -> Any:
-        shape, data, is_double = record
+        shape, data, is_double, words = record
         if is_double and self.schema.dtype != np.float64 and not self.may_round:
             raise ValueError("expected floats, like the first objects, got doubles. Pass dtype=.")
         if self.schema.columns is not None:
-            return self._rounded(data[0]), *data[1:]
+            return converted(data[0], self.schema.dtype, words), *data[1:]
+        if words is not None:
+            data = converted(data, self.schema.dtype, words)
         if entry.ranges:
             data = entry.cut(KaldiCodec().decode(data) if record.is_compressed else data)
             shape = data.shape
@@ -243,14 +268,15 @@ class _Reader:
             raise ValueError(f"expected {frame[0]} columns, like the first matrix, got {shape[1]}.")
         if isinstance(data, bytes):
             return data
-        return self._rounded(data).reshape(len(data), *self.schema.dense_shape)
+        if self.kind != INTEGERS:
+            return converted(data, self.schema.dtype).reshape(len(data), *self.schema.dense_shape)
+        if self.schema.dtype == np.int32 and not _fits_int32(data):
+            raise ValueError("a value is too large for int32. Pass dtype='int64'.")
+        return data.astype(self.schema.dtype, copy=False)
 
-    def _rounded(self, values: NDArray[Any]) -> NDArray[Any]:
-        try:
-            with np.errstate(over="raise", invalid="ignore"):
-                return values.astype(self.schema.dtype, copy=False)
-        except FloatingPointError:
-            raise ValueError("a value is too large for float32. Pass dtype='float64'.") from None
+
+def _fits_int32(values: NDArray[Any]) -> bool:
+    return values.itemsize == 4 or bool((values.astype(np.int32) == values).all())
 
 
 class _Records(Plan):

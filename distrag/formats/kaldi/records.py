@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import itertools
 import re
 import struct
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.formats.files import GZIP_ERRORS, File, is_gzipped
+from distrag.formats.compression import DAMAGE_ERRORS, is_compressed
+from distrag.formats.files import File
 
 SparseRow = tuple[NDArray[Any], NDArray[Any]]  # Ids and weights.
 
@@ -30,7 +32,22 @@ _TOKENS = {b"FM": MATRIX, b"DM": MATRIX, b"CM": MATRIX, b"FV": VECTOR, b"DV": VE
 _KEY = re.compile(rb"\s*([^\x00-\x20\x7f]+)(?:[ \t]|(?=[\r\n]))")
 _FRAME = re.compile(rb"\s*(?:dim=(\d+)\s*)?\[([^][]*)\]")
 _LINE_END = re.compile(rb"\n|\r(?=[^\n])")
+_AUDIO = re.compile(
+    rb"RIF[FX].{4}WAVE|RF64.{4}WAVE|fLaC[\0\x80]|OggS\0|NIST_1A\n|ID3[\2-\4]\0", re.DOTALL
+)
+_COMPRESSIONS = {b"\x1f\x8b": ".gz", b"BZh91AY&SY": ".bz2", b"\xfd7zXZ\0": ".xz"}
+_SCRIPT_LINE = re.compile(rb"[^\s\0]*(/|\.ark|\.wav|:\d)")
+_RECORD = re.compile(rb"(?!rows=)[^\x00-\x20[]+[ \t]+(\0B|\[|rows=)|(?!rows=)[A-Za-z]\S*[ \t]")
 _LONGEST_KEY, _BYTES_AHEAD, _LONGEST_READ = 1024, 4096, 1 << 24
+
+_A_WHOLE_ARCHIVE = (
+    "the scp gives no offset, but this file is a whole archive and not a single object. Read the "
+    "archive itself, or give each record's offset in the scp, as in feats.ark:12."
+)
+_AUDIO_INSTEAD = (
+    "this is an audio file (WAV or the like), as a wav.scp lists them, and no Kaldi matrix. Read "
+    "the feats.scp of its features, or load the samples with an audio library and from_map."
+)
 
 
 class KaldiObject(NamedTuple):
@@ -39,6 +56,8 @@ class KaldiObject(NamedTuple):
     shape: tuple[int, ...]
     data: Any = None
     is_double: bool = False
+    words: list[bytes] | None = None
+    """The text of the floats, if they were parsed from text."""
 
     @property
     def is_compressed(self) -> bool:
@@ -51,20 +70,24 @@ class Archive:
 
     def __init__(self, stream: Any, size: int | None) -> None:
         self._stream, self._size = stream, size
-        self._ahead = b""  # read from the stream, and not yet taken: gzip cannot step back
+        self._ahead = (
+            b""  # read from the stream, and not yet taken: a decompressor cannot step back
+        )
         self.key, self.start = "", 0
         """The record under way, for errors."""
 
     @classmethod
     @contextlib.contextmanager
     def opened(cls, file: File) -> Iterator[Archive]:
-        """Open a file, plain or gzipped. An error in the block names it, the key and the offset."""
+        """Open a file. An error in the block names it, the key and the offset."""
         with file.open() as stream:
-            archive = cls(stream, None if is_gzipped(file.path) else file.size)
+            archive = cls(stream, None if is_compressed(file.path) else file.size)
             try:
                 yield archive
-            except (OverflowError, ValueError, *GZIP_ERRORS) as error:
-                key = f"key {archive.key!r}, " * bool(archive.key)
+            except (OverflowError, ValueError, *DAMAGE_ERRORS) as error:
+                if isinstance(error, OSError) and error.errno:  # the disk's fault, not the file's
+                    raise
+                key = f"key {archive.key!r}, " if archive.key else ""
                 raise ValueError(f"{file.path}, {key}offset {archive.start}: {error}") from None
 
     @property
@@ -78,11 +101,17 @@ class Archive:
         self._go_to(offset)
         if not self._peek(1):
             raise ValueError("the file ends before this object.")
+        if (
+            not offset
+            and _RECORD.match(ahead := self._peek(_LONGEST_KEY))
+            and not _AUDIO.match(ahead)
+        ):
+            raise ValueError(_A_WHOLE_ARCHIVE)
 
     def next_key(self) -> bool:
         """Go past a key to its object, unless the file has ended."""
-        if (is_first := not self.offset) and self._peek(2) == b"\x1f\x8b":
-            raise ValueError("the file is gzipped. Give it a name that ends in .gz.")
+        if is_first := not self.offset:
+            self._require_archive()
         if is_first and self._peek(3) == codecs.BOM_UTF8:
             self._take(3)
         while self._peek(1).isspace():
@@ -105,6 +134,8 @@ class Archive:
     def kinds(self) -> tuple[str, ...]:
         """Return what the next object may be."""
         ahead = self._peek(64)
+        if _AUDIO.match(ahead):
+            raise ValueError(_AUDIO_INSTEAD)
         if b"PKL" in ahead[:5]:
             raise ValueError(
                 "this is a pickled object, which could run any code, and so is not read. If you "
@@ -117,16 +148,39 @@ class Archive:
         line = re.split(rb"[\r\n]", ahead)[0].strip()
         if line.startswith(b"["):
             return (MATRIX,) if line == b"[" else (MATRIX, VECTOR, POSTERIOR)
-        return (
-            (SPARSE,)
-            if line.startswith(b"rows=")
-            else (INTEGERS,)
-            if line
-            else (INTEGERS, POSTERIOR)
-        )
+        if line.startswith(b"rows="):
+            return (SPARSE,)
+        if _SCRIPT_LINE.match(line):
+            raise ValueError(
+                f"expected values, got {line[:40]!r}, which looks like a line of a script file. If "
+                "this is one, put 'scp:' before its path."
+            )
+        return (INTEGERS,) if line else (INTEGERS, POSTERIOR)
 
     def read(self, kind: str, *, with_data: bool = True) -> KaldiObject:
         """Read the next object. Without its data, a binary array is passed over."""
+        is_whole_file = not self.offset
+        found = self._object(kind, with_data)
+        if is_whole_file and self._peek(_LONGEST_KEY).strip():
+            raise ValueError(_A_WHOLE_ARCHIVE)
+        return found
+
+    def _require_archive(self) -> None:
+        """Say what the file is, if its first bytes show that it is no archive."""
+        ahead = self._peek(64)
+        for magic, ending in _COMPRESSIONS.items():
+            if ahead.startswith(magic):
+                raise ValueError(f"the file is compressed. Give it a name that ends in {ending}.")
+        if _AUDIO.match(ahead):
+            raise ValueError(_AUDIO_INSTEAD)
+        if ahead.startswith(BINARY) or re.match(rb"\s*\[\s", ahead):
+            raise ValueError(
+                "the file is a single object with no key, as a global cmvn.ark or a .mat is, and "
+                "not an archive. To read it as one row, read an scp whose one line is a key, a "
+                "space and this file's path."
+            )
+
+    def _object(self, kind: str, with_data: bool) -> KaldiObject:
         if kind not in (kinds := self.kinds()):
             raise ValueError(f"expected the kind {kind!r}, got {' or '.join(map(repr, kinds))}.")
         if self._peek(2) != BINARY:
@@ -170,7 +224,8 @@ class Archive:
     def _binary_rows(self, kind: str) -> KaldiObject:
         rows: list[SparseRow] = []
         widths: set[int] = set()
-        self._expect(b"SM " * (kind == SPARSE))
+        if kind == SPARSE:
+            self._expect(b"SM ")
         for _ in range(self._count()):
             if kind == SPARSE:
                 self._expect(b"SV ")
@@ -187,7 +242,13 @@ class Archive:
     def _text_array(self, kind: str) -> KaldiObject:
         lines = [self._line()]
         if kind == INTEGERS:
-            values = np.array([int(word) for word in lines[0].split()], np.int32)
+            try:
+                values = np.array([int(word) for word in lines[0].split()], np.int64)
+            except (OverflowError, ValueError):
+                raise ValueError(
+                    "expected integers that the dtype int64 holds, or floats in square brackets, "
+                    f"got {lines[0].strip()[:70]!r}."
+                ) from None
             return KaldiObject(values.shape, values)
         while b"]" not in lines[-1]:
             lines.append(self._line())
@@ -200,19 +261,22 @@ class Archive:
         if len(widths := set(map(len, rows))) > 1 or (kind == VECTOR and len(rows) > 1):
             raise ValueError(f"expected a {kind}, got rows of the lengths {sorted(widths)}.")
         shape = (len(rows), max(widths, default=0))
-        values = _floats(rows).reshape(shape if kind == MATRIX else shape[1:])
-        return KaldiObject(values.shape, values)
+        words = list(itertools.chain.from_iterable(rows))
+        values = _floats(words).reshape(shape if kind == MATRIX else shape[1:])
+        return KaldiObject(values.shape, values, words=words)
 
     def _text_rows(self, kind: str) -> KaldiObject:
         line = self._line()
         rows: list[SparseRow] = []
         widths: set[int] = set()
+        weights: list[bytes] = []
         declared = re.match(rb"\s*rows=(\d+)", line)
         at = declared.end() if declared else 0
         while frame := _FRAME.match(line, at):
             if len(words := frame[2].split()) % 2 or bool(frame[1]) != (kind == SPARSE):
                 raise ValueError(f"expected pairs of an integer and a float in row {len(rows)}.")
             rows.append((np.array(list(map(int, words[::2])), np.int32), _floats(words[1::2])))
+            weights += words[1::2]
             at, widths = frame.end(), widths | {int(width) for width in [frame[1]] if width}
         if line[at:].strip() or (
             kind == SPARSE and (not declared or int(declared[1]) != len(rows))
@@ -220,7 +284,7 @@ class Archive:
             raise ValueError(
                 f"expected rows in brackets, got {line[at : at + 24]!r} after {len(rows)}."
             )
-        return _sparse(rows, widths, is_double=False)
+        return _sparse(rows, widths, is_double=False)._replace(words=weights)
 
     def _line(self) -> bytes:
         """Take a line, up to a line feed or a carriage return that has none after it."""
@@ -264,7 +328,7 @@ class Archive:
             self._go_to(self.offset + count)
             return b""
         pieces, self._ahead = [self._ahead[:count]], self._ahead[count:]
-        # How much a gzipped file has left is known only by reading it.
+        # How much a compressed file has left is known only by reading it.
         missing = count - len(pieces[0])
         while count <= left and (piece := self._stream.read(min(missing, _LONGEST_READ))):
             pieces.append(piece if is_wanted else b"")
@@ -276,7 +340,7 @@ class Archive:
         return b"".join(pieces)
 
 
-def _floats(words: list[Any]) -> NDArray[np.float64]:
+def _floats(words: list[bytes]) -> NDArray[np.float64]:
     values = np.array(words, np.float64)
     if np.isinf(values).any() and any(
         b"inf" not in w.lower() for w in np.array(words)[np.isinf(values)]

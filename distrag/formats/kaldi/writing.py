@@ -7,9 +7,7 @@ import itertools
 import os
 import re
 import struct
-import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -19,8 +17,10 @@ from numpy.typing import NDArray
 
 from distrag.arrays import CSR, KaldiCodec, Ragged
 from distrag.arrays.steps import Effect
-from distrag.formats.files import Location, is_gzipped, local_path
-from distrag.formats.kaldi.locations import SPECIFIER, require_plain
+from distrag.formats.compression import format_ending, is_compressed
+from distrag.formats.files import Location, local_path
+from distrag.formats.kaldi.frameless import AFTER, BEFORE
+from distrag.formats.kaldi.locations import SPECIFIER, offsets_into, require_plain, scripts_read
 from distrag.formats.kaldi.records import (
     BINARY,
     INTEGERS,
@@ -30,8 +30,10 @@ from distrag.formats.kaldi.records import (
     SPARSE,
     VECTOR,
 )
-from distrag.formats.output import writing
+from distrag.formats.lines import TextFile
+from distrag.formats.output import writing, writing_with_index
 from distrag.formats.parts import parts_of
+from distrag.formats.whole_numbers import as_words, converted
 from distrag.graph import CSRCollection, RaggedCollection, views
 from distrag.graph.coding import encoded, keeps_codes
 from distrag.graph.plan import on_host
@@ -49,9 +51,11 @@ def write_kaldi(
     text: bool = False,
     kind: str | None = None,
 ) -> None:
-    """Write a record for each row, under its ``row_attrs["key"]``.
+    """Write a record for each row, under its ``row_attrs["key"]``, which must not repeat.
 
-    The partitions pass through this process in turn. Old files are replaced once the new are whole.
+    The partitions pass through this process in turn. Old files are replaced once both new ones are
+    whole. An ark is not replaced if that would leave another scp pointing at the wrong records: one
+    in its folder, or one that this process has read.
 
     Parameters
     ----------
@@ -59,8 +63,8 @@ def write_kaldi(
         Ragged rows give matrices if they have channels, and else vectors of floats or integers. In
         a sparse matrix, each run of rows with one key is a posterior.
     ark, scp
-        Paths. An ark that ends in ``.gz`` is gzipped, and has no scp. The scp holds the ark's
-        absolute path.
+        Paths. An ark that ends in ``.gz``, ``.bz2`` or ``.xz`` is compressed, and has no scp. The
+        scp holds the ark's absolute path.
     compression
         One of Kaldi's methods, 1 to 7, for binary matrices. Under 1, those that come compressed
         from an archive or a store keep their bytes.
@@ -74,34 +78,56 @@ def write_kaldi(
     codec = None if compression is None else KaldiCodec(compression)
     if codec and (text or kind != MATRIX):
         raise ValueError("Expected binary matrices for compression.")
-    if script_path and (is_gzipped(target) or script_path.resolve() == target.resolve()):
-        raise ValueError("Expected an scp to point into another file, which is not gzipped.")
+    if script_path and (is_compressed(target) or script_path.resolve() == target.resolve()):
+        raise ValueError("Expected an scp to point into another file, which is not compressed.")
     if codec:
         records = _compressed(rows, codec)
     else:
         records = (_sparse if rows._is_sparse else _arrays)(parts_of(rows), kind, text)
-    counts: Counter[str] = Counter()
+    offsets: dict[str, int] = {}
     with contextlib.ExitStack() as stack:
-        script = script_path and stack.enter_context(writing(script_path))
-        file = stack.enter_context(writing(target))
+        if script_path:
+            file, script = stack.enter_context(writing_with_index(target, script_path))
+        else:
+            file, script = stack.enter_context(writing(target)), None
         for key, pieces in records:
             if not _KEY.fullmatch(key := str(key)):
                 raise ValueError(
                     f"Expected keys of 1 to 250 characters and no space, got {key!r:.200}."
                 )
-            counts[key] += 1
+            if key in offsets:
+                raise ValueError(
+                    f"Expected each key once in {target}, since a lookup finds only one record, "
+                    f"but {key!r} repeats. Give each record its own key with with_row_attrs."
+                )
             file.write(f"{key} ".encode())
+            offsets[key] = file.tell()
             if script:
-                script.write(f"{key} {target}:{file.tell()}\n".encode())
+                script.write(f"{key} {target}:{offsets[key]}\n".encode())
             file.writelines(pieces)
-    if counts.total() > len(counts):
-        warnings.warn(
-            f"{target} has {counts.total():,} records under {len(counts):,} keys, and a lookup of "
-            f"{counts.most_common(1)[0][0]!r} finds only one. Give each row its own key with "
-            "with_row_attrs.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        if target.exists():
+            _require_no_stale_script(target, offsets, script_path)
+
+
+def _require_no_stale_script(ark: Path, offsets: dict[str, int], rewritten: Path | None) -> None:
+    """Refuse to replace an ark if an scp points into it, and its offsets would then be wrong."""
+    beside = (path for path in ark.parent.iterdir() if ".scp" in path.name.lower()[-8:])
+    for path in sorted({*beside, *scripts_read.get(ark.resolve(), ())}):
+        if not path.is_file() or not os.access(path, os.R_OK):
+            continue
+        if rewritten and path.resolve() == rewritten.resolve():
+            continue
+        try:
+            is_stale = any(
+                offsets.get(key) != at for key, at in offsets_into(ark, TextFile.at(path))
+            )
+        except ValueError:  # it is no scp that could be read
+            continue
+        if is_stale:
+            raise FileExistsError(
+                f"{path} points into {ark}, and would give the wrong records from the new one. "
+                "Write it anew with scp=, remove it first, or write the ark to another path."
+            )
 
 
 def _kind_of(rows: Any, kind: str | None) -> str:
@@ -113,7 +139,7 @@ def _kind_of(rows: Any, kind: str | None) -> str:
             f"An archive needs the attribute 'key', but the rows have {list(rows.row_attrs)}."
         )
     if schema.columns is not None:
-        kinds = (POSTERIOR, SPARSE) * (schema.columns < 2**31)
+        kinds: tuple[str, ...] = (POSTERIOR, SPARSE) if schema.columns < 2**31 else ()
     elif schema.ragged_axes > 1 or schema.dtype.kind == "c" or len(schema.dense_shape) > 1:
         kinds = ()
     else:
@@ -127,7 +153,7 @@ def _kind_of(rows: Any, kind: str | None) -> str:
 
 def _path_of(given: Location, role: str) -> Path:
     require_plain(text := os.fspath(given).removeprefix(f"{role}:"))
-    if SPECIFIER.match(text) or Path(text).suffix.lower() == {"ark": ".scp", "scp": ".ark"}[role]:
+    if SPECIFIER.match(text) or format_ending(text) == {"ark": ".scp", "scp": ".ark"}[role]:
         raise ValueError(
             f"Expected the path of an {role}, got {given!r}. The ark, the scp and text are each "
             "asked for apart."
@@ -158,9 +184,18 @@ def _compressed(rows: Any, codec: KaldiCodec) -> Iterator[tuple[Any, list[Any]]]
 
 def _as_kaldis(values: NDArray[Any], may_be_integers: bool) -> NDArray[Any]:
     if values.dtype.kind == "f" or not may_be_integers:
-        return values.astype(np.result_type(values.dtype, np.float32), copy=False)
+        try:
+            return converted(values, np.result_type(values.dtype, np.float32))  # type: ignore[no-any-return]
+        except ValueError as error:
+            raise ValueError(
+                f"Kaldi's matrices are floats, and {error} "
+                "Round them with astype, or write Parquet."
+            ) from None
     if ((narrow := values.astype(np.int32)) != values).any():
-        raise ValueError(f"Expected integers that int32 holds, got {values[narrow != values][0]}.")
+        raise ValueError(
+            f"Expected integers that Kaldi's dtype int32 holds, got {values[narrow != values][0]}. "
+            "To write them as floats, convert them with astype('float64')."
+        )
     return narrow
 
 
@@ -173,8 +208,9 @@ def _binary(row: NDArray[Any]) -> list[Any]:
         cells = np.empty(len(row), SIZED_INT)
         cells["size"], cells["value"] = 4, row
         return [BINARY, _sized(len(row)), cells.tobytes()]
+    shape = row.shape if row.size else (0,) * row.ndim
     token = f"{'D' if row.itemsize == 8 else 'F'}{'M' if row.ndim == 2 else 'V'} ".encode()
-    return [BINARY, token, _sized(*(size * bool(row.size) for size in row.shape)), row.tobytes()]
+    return [BINARY, token, _sized(*shape), row.tobytes()]
 
 
 def _words(values: Iterable[Any]) -> str:
@@ -183,18 +219,20 @@ def _words(values: Iterable[Any]) -> str:
 
 def _text(row: NDArray[Any]) -> bytes:
     if row.dtype.kind == "i":
-        return f"{_words(row)}\n".encode()
+        return f"{_words(as_words(row))}\n".encode()
     content = (
-        "".join(f"\n  {_words(line)}" for line in row)
+        "".join(f"\n  {_words(line)}" for line in as_words(row))
         if row.ndim == 2 and row.size
-        else f" {_words(row.ravel())}"
+        else f" {_words(as_words(row.ravel()))}"
     )
     return f" [{content}]\n".encode()
 
 
 def _text_frame(ids: NDArray[Any], weights: NDArray[Any], width: int | None) -> bytes:
     head = "" if width is None else f"dim={width} "
-    return f"{head}[ {_words(itertools.chain(*zip(ids, weights, strict=True)))}] ".encode()
+    return (
+        f"{head}[ {_words(itertools.chain(*zip(ids, as_words(weights), strict=True)))}] ".encode()
+    )
 
 
 def _binary_frame(ids: NDArray[Any], weights: NDArray[Any], width: int | None) -> bytes:
@@ -203,20 +241,28 @@ def _binary_frame(ids: NDArray[Any], weights: NDArray[Any], width: int | None) -
     return b"".join([head, _sized(len(ids)), *entries])
 
 
-def _frames(parts: Iterable[CSR], kind: str, text: bool) -> Iterator[tuple[Any, bytes]]:
+def _frames(parts: Iterable[CSR], kind: str, text: bool) -> Iterator[tuple[Any, bytes, str, str]]:
+    """Yield each row's key, its bytes, and the keys of the empty records before and after it."""
     encode = _text_frame if text else _binary_frame
     for part in parts:
         weights = _as_kaldis(part.data, may_be_integers=False)
         width = part.shape[1] if kind == SPARSE else None  # a posterior has none
-        bounds = itertools.pairwise(part.indptr)
-        for key, (start, stop) in zip(part.row_attrs["key"], bounds, strict=True):
-            yield key, encode(part.indices[start:stop], weights[start:stop], width)
+        contents = (
+            encode(part.indices[start:stop], weights[start:stop], width)
+            for start, stop in itertools.pairwise(part.indptr)
+        )
+        empties = (part.row_attrs.get(name, [""] * len(part)) for name in (BEFORE, AFTER))
+        yield from zip(part.row_attrs["key"], contents, *empties, strict=True)
 
 
 def _sparse(parts: Iterable[CSR], kind: str, text: bool) -> Iterator[tuple[Any, list[Any]]]:
-    for key, own in itertools.groupby(_frames(parts, kind, text), itemgetter(0)):
-        rows = [content for _, content in own]
+    def record(rows: Sequence[bytes]) -> list[Any]:
         if text:
-            yield key, [f"rows={len(rows)} ".encode() * (kind == SPARSE), *rows, b"\n"]
-        else:
-            yield key, [BINARY, b"SM " * (kind == SPARSE), _sized(len(rows)), *rows]
+            return [f"rows={len(rows)} ".encode() if kind == SPARSE else b"", *rows, b"\n"]
+        return [BINARY, b"SM " if kind == SPARSE else b"", _sized(len(rows)), *rows]
+
+    for key, frames in itertools.groupby(_frames(parts, kind, text), itemgetter(0)):
+        _, rows, before, after = zip(*frames, strict=True)
+        yield from ((empty, record([])) for empty in " ".join(before).split())
+        yield key, record(rows)
+        yield from ((empty, record([])) for empty in " ".join(after).split())
