@@ -1,6 +1,9 @@
 import csv
 import io
 import shlex
+import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.cli import main
+from distrag.cli import main, sources
 from distrag.graph import progress
 from tests.samples import assert_same, keyed
 
@@ -122,6 +125,7 @@ def test_keys_stay_text_in_a_spreadsheet(run):
         ("convert a.csv x.zarr --cod zstd", 2, "--cod zstd"),
         ("convert a.csv x.zarr --codec lz4", 2, "lz4"),
         ("convert b.csv x.ts", 1, "b.csv, line 2"),
+        ("convert a.csv x.zarr --header", 1, "--header or --no-header"),
         ("knn a.csv a.csv -o b.csv", 1, "b.csv exists already"),
         ("knn a.csv a.csv --window 10%", 2, "or a fraction"),
         ("search a.csv a.csv --window 3", 2, "unrecognized"),
@@ -192,3 +196,78 @@ def test_a_file_at_a_url_is_replaced_only_when_that_is_asked_for(run):
     assert file.read_text() == "precious"
     run(f"convert a.zarr {file.as_uri()} --mode w")
     assert_same(dr.read_parquet(file).compute(), rows)
+
+
+@pytest.mark.parametrize(
+    ("line", "taken"),
+    [
+        ("convert a.ark b.ts", "b.ts"),
+        ("convert a.ark b.ark --scp b.scp", "b.ark"),
+        ("convert a.ark b.ark --scp b.scp", "b.scp"),
+        ("convert a.ark b.parquet", "b.parquet"),
+        ("knn a.ark a.ark -o b.csv", "b.csv"),
+    ],
+)
+def test_a_file_that_appears_meanwhile_is_not_replaced(run, monkeypatch, line, taken):
+    pytest.importorskip("pyarrow")
+    dr.write_kaldi(labelled(), "a.ark")
+
+    def opened(*arguments, original=sources.opened):
+        Path(taken).write_text("the other command's")
+        return original(*arguments)
+
+    monkeypatch.setattr(sources, "opened", opened)
+    assert f"{taken} exists already" in run(line, status=1).err
+    assert sorted(path.name for path in Path().iterdir()) == ["a.ark", taken]
+    assert Path(taken).read_text() == "the other command's"
+
+
+TERMINATED_WHILE_WRITING = """
+import os, signal, sys, time
+from pathlib import Path
+from distrag.cli import main
+from distrag.formats import mtx
+
+def parts_of(rows, original=mtx.parts_of):
+    for part in original(rows):
+        if any(Path("scratch").iterdir()) and any(Path().glob(".distrag-*")):
+            os.kill(os.getpid(), signal.SIGTERM)
+        yield part
+
+mtx.parts_of = parts_of
+sys.exit(main("convert a.mtx b.mtx --partition-size 1kB --device cpu".split()))
+"""
+
+
+def test_a_terminated_command_leaves_no_file(monkeypatch):
+    dr.write_mtx(dr.CSR.random((50, 50), 0.2, seed=0), "a.mtx")
+    Path("scratch").mkdir()
+    monkeypatch.setenv("DASK_DISTRAG__SCRATCH", str(Path("scratch").absolute()))
+    ended = subprocess.run([sys.executable, "-c", TERMINATED_WHILE_WRITING], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (-signal.SIGTERM, b"")
+    assert sorted(map(str, Path().rglob("*"))) == ["a.mtx", "scratch"]
+
+
+def test_options_for_headers_labels_and_targets(run):
+    Path("a.csv").write_text("0.5,1,2\n1.25,3,4\n")
+    assert "--no-labels; --targets" in run("convert a.csv b", status=1).err
+    run("convert a.csv b --no-labels --header")
+    assert dr.from_zarr("b").compute().tolist() == [[1.25, 3, 4]]
+    run("convert a.csv c.ts.bz2 --targets")
+    run("convert c.ts.bz2 d")
+    run("convert d e.ts")
+    assert "@targetLabel true\n@data\n1.0,2.0:0.5\n" in Path("e.ts").read_text()
+
+
+def test_an_attribute_that_was_asked_for_is_not_left_out(run):
+    Path("a.ark").write_text("k 1 2\n")
+    Path("utt2spk").write_text("k s\n")
+    assert "['speaker']" in run("convert a.ark b.ark --table speaker=utt2spk", status=1).err
+    assert "no place for the attributes ['key']" in run("convert a.ark b.ts").err
+
+
+def test_a_file_may_be_converted_onto_itself(run):
+    dr.write_kaldi(rows := labelled(), "a.ark", "a.scp")
+    assert "a.scp points into" in run("convert a.scp a.ark --text --mode w", status=1).err
+    run("convert a.scp a.ark --scp a.scp --text --mode w")
+    assert_same(dr.read_kaldi("a.scp").compute(), rows)

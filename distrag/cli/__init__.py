@@ -16,6 +16,19 @@ from distributed import Client
 
 import distrag as dr
 from distrag.cli import convert, nearest, stores
+from distrag.cli.signals import run_until_signalled
+from distrag.formats.output import only_new_files
+
+# The library's errors name its own arguments.
+_OPTIONS_FOR_ARGUMENTS = {
+    "header=": "--header or --no-header",
+    "labels=False": "--no-labels",
+    "labels='targets'": "--targets",
+    "dtype=": "--dtype",
+    "kind=": "--kind",
+    "frame_shift=": "--frame-shift",
+    "scp=": "--scp",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,6 +43,10 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = _parser().parse_args(arguments)
+    return run_until_signalled(lambda: _run(options))
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         with _running_as(options):
             options.run(options)
@@ -37,15 +54,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except KeyboardInterrupt:
-        # At once: a plain exit would wait for the threads that are in the middle of kernels.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
     except Exception as error:
         if options.traceback:
             raise
         message = error.args[0] if isinstance(error, KeyError) else str(error) or repr(error)
         words = " ".join([str(message), *getattr(error, "__notes__", ())]).split()
+        if flags := [own for name, own in _OPTIONS_FOR_ARGUMENTS.items() if name in str(message)]:
+            words.append(f"(On the command line: {'; '.join(flags)}.)")
         print("distrag: error:", *map(stores.printable, words), file=sys.stderr)
         return 1
     return 0
@@ -85,6 +100,8 @@ def _running_as(options: argparse.Namespace) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda text, *_: print(f"distrag: warning: {text}", file=sys.stderr)
         stack.enter_context(dask.config.set({k: v for k, v in given.items() if v is not None}))
+        if getattr(options, "mode", None) == "w-":
+            stack.enter_context(only_new_files())
         if options.scheduler == "local":
             stack.enter_context(dr.local_cluster())
         elif options.scheduler:

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import fsspec
+import numpy as np
 
 import distrag as dr
 from distrag.cli import sources
 from distrag.formats.files import local_path
+from distrag.formats.kaldi.frameless import AFTER, BEFORE
+from distrag.formats.output import name_is_taken
 from distrag.store import Codec
 
 _CODEC = re.compile(r"none|zstd|kaldi(:[1-7])?|u?int(8|16)(:[\d.e+-]+)?")
 # The options that each format takes.
 _OWN_OPTIONS = {"store": ("codec", "resume"), "kaldi": ("codec", "scp", "text")}
+# The only attributes that some formats have a place for.
+_ATTRS_HELD = {"kaldi": ("key", BEFORE, AFTER), "ucr": ("label",), "mtx": (), "npz": ()}
 
 
 def convert(options: argparse.Namespace) -> None:
@@ -35,6 +41,7 @@ def convert(options: argparse.Namespace) -> None:
     with sources.with_progress(options):
         also = ("kind",) if kind == "kaldi" else ()
         rows = _labelled(sources.opened(options.sources, options, also), options)
+        left_out = _attrs_left_out(rows, kind, options)
         if kind == "store":
             rows.to_zarr(
                 target, mode=options.mode, codec=_codec(options.codec, rows), resume=options.resume
@@ -43,7 +50,7 @@ def convert(options: argparse.Namespace) -> None:
         elif kind == "kaldi":
             method = getattr(_codec(options.codec, rows), "method", None)
             # Under --dtype, integers have become floats.
-            own = None if options.dtype and options.kind == "integers" else options.kind
+            own = None if rows.dtype.kind == "f" and options.kind == "integers" else options.kind
             dr.write_kaldi(
                 rows, target, options.scp, compression=method, text=options.text, kind=own
             )
@@ -52,6 +59,8 @@ def convert(options: argparse.Namespace) -> None:
         else:
             getattr(dr, f"write_{kind}")(rows, target)
     print(f"{target} has {len(rows):,} rows")
+    if left_out:
+        print(f"distrag: its format has no place for the attributes {left_out}", file=sys.stderr)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +71,12 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     sources.add_options(parser)
     add = parser.add_argument_group("Kaldi's tables").add_argument
     add("--segments", metavar="FILE", help="cut recordings into utterances")
-    add("--frame-shift", type=float, metavar="SECONDS", help="for --segments (default: 0.01)")
+    add(
+        "--frame-shift",
+        type=float,
+        metavar="SECONDS",
+        help="for --segments: one over a waveform's sample rate; the default for features is 0.01",
+    )
     add("--table", action="append", default=[], metavar="NAME=FILE", help="such as speaker=utt2spk")
     add = parser.add_argument_group("writing").add_argument
     add("--to", choices=sources.FORMATS, help="the default goes by the name; .zarr is a store")
@@ -112,7 +126,7 @@ def _check_files(kind: str, options: argparse.Namespace) -> None:
         raise ValueError(f"An ark takes only --codec kaldi, not {options.codec}.")
     for name in filter(None, (options.target, options.scp)):
         if options.mode == "w-" and _exists(name, kind):
-            raise FileExistsError(f"{name} exists already. Pass --mode w to replace it.")
+            raise name_is_taken(name)  # before any work; the writer checks again at its end
 
 
 def _exists(name: str, kind: str) -> bool:
@@ -122,11 +136,29 @@ def _exists(name: str, kind: str) -> bool:
     return local_path(re.sub("^(ark|scp):", "", name)).exists()
 
 
+def _attrs_left_out(rows: Any, kind: str, options: argparse.Namespace) -> list[str]:
+    """List the attributes that the target cannot hold. One that was asked for is an error."""
+    if kind not in _ATTRS_HELD:
+        return []
+    left_out = [name for name in rows.row_attrs if name not in _ATTRS_HELD[kind]]
+    left_out += rows._schema.col_attrs
+    tables = (table.partition("=")[0] for table in options.table)
+    asked_for = {*tables, *(options.row_attrs or ()), *(options.col_attrs or ())}
+    if lost := [name for name in left_out if name in asked_for]:
+        raise ValueError(
+            f"{options.target} has no place for the attributes {lost}. Convert to a store, which "
+            "holds any, or do not ask for them."
+        )
+    return left_out
+
+
 def _labelled(collections: list[Any], options: argparse.Namespace) -> Any:
+    if all(own.dtype.kind == "f" for own in collections):  # one file may have needed float64
+        dtype = np.result_type(*(own.dtype for own in collections))
+        collections = [sources.converted(own, dtype) for own in collections]
     rows = dr.concatenate(collections) if len(collections) > 1 else collections[0]
     if options.segments:
-        shift = {} if options.frame_shift is None else {"frame_shift": options.frame_shift}
-        rows = dr.cut_segments(rows, options.segments, **shift)
+        rows = dr.cut_segments(rows, options.segments, frame_shift=options.frame_shift)
     for table in options.table:
         name, _, path = table.partition("=")
         if not (name and path):

@@ -7,22 +7,28 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import distrag as dr
+from distrag.arrays.steps import Effect, Step
+from distrag.formats.compression import is_compressed
 from distrag.formats.kaldi.locations import SPECIFIER
 from distrag.formats.kaldi.records import KINDS
+from distrag.formats.whole_numbers import chunk_converted
 from distrag.store import folder_at
 from distrag.store.versions import is_store
 
 _ENDINGS = {
-    "kaldi": (".ark", ".ark.gz", ".scp"),
+    "kaldi": (".ark", ".scp"),
     "parquet": (".parquet", ".pq"),
     "anndata": (".h5ad", ".zarr.zip"),
-    "mtx": (".mtx", ".mtx.gz"),
+    "mtx": (".mtx",),
     "npz": (".npz",),
     "ucr": (".tsv", ".txt", ".csv", ".ts"),
     "store": (".zarr",),
 }
 FORMATS = tuple(_ENDINGS)
+_MAY_BE_COMPRESSED = "kaldi", "mtx", "ucr"
 
 # The options that each reader takes.
 _READERS: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -31,7 +37,7 @@ _READERS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "anndata": (dr.read_anndata, ("layer", "raw", "row_attrs", "col_attrs")),
     "mtx": (dr.read_mtx, ("transpose",)),
     "npz": (dr.read_npz, ()),
-    "ucr": (dr.read_ucr, ("dtype",)),
+    "ucr": (dr.read_ucr, ("dtype", "labels", "header")),
     "store": (dr.from_zarr, ("version",)),
 }
 
@@ -48,12 +54,29 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--transpose", action="store_true", default=None, help="make a sparse matrix's columns rows"
     )
-    add("--dtype", choices=("float32", "float64"), help="convert the values")
+    add(
+        "--dtype",
+        choices=("float32", "float64", "int64"),
+        help="convert the values; it is an error if that would round a whole number",
+    )
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether delimited text has a line of headings; by default its first lines tell",
+    )
+    add("--no-labels", dest="labels", action="store_false", default=None, help="series have none")
+    add(
+        "--targets",
+        dest="labels",
+        action="store_const",
+        const="targets",
+        help="the labels of series are numbers, for a regression",
+    )
     for name, where in (("row", "Parquet or of AnnData's obs"), ("col", "AnnData's var")):
         about = f"the columns of {where} to keep (default: all)"
         add(
             f"--{name}-attrs",
-            type=lambda text: text.split(",") * bool(text),
+            type=lambda text: text.split(",") if text else [],
             metavar="A,B",
             help=about,
         )
@@ -63,9 +86,10 @@ def format_by_name(name: str) -> str | None:
     """Return the format that a name's ending, or Kaldi's prefix, stands for."""
     if SPECIFIER.match(name):
         return "kaldi"
-    return next(
-        (f for f, ends in _ENDINGS.items() if name.lower().rstrip("/").endswith(ends)), None
-    )
+    name, formats = name.lower().rstrip("/"), FORMATS
+    if is_compressed(name):
+        name, formats = name.rpartition(".")[0], _MAY_BE_COMPRESSED
+    return next((own for own in formats if name.endswith(_ENDINGS[own])), None)
 
 
 def format_of(name: str, options: argparse.Namespace) -> str:
@@ -103,22 +127,34 @@ def opened(names: list[str], options: argparse.Namespace, also: tuple[str, ...] 
     }
     known = {"dtype", "transpose", *also}.union(*(keys for _, keys in readers))
     for key in given.keys() - known:
-        raise ValueError(f"--{key.replace('_', '-')} does not apply to {' or '.join(names)}.")
+        flag = "no-labels or --targets" if key == "labels" else key.replace("_", "-")
+        raise ValueError(f"--{flag} does not apply to {' or '.join(names)}.")
     given.setdefault("column", "values")
     collections = []
     for name, (read, keys) in zip(names, readers, strict=True):
         own = {key: given[key] for key in keys if key in given}
-        if options.kind == "integers":
+        if options.kind == "integers" and options.dtype != "int64":
             own.pop("dtype", None)
         rows = read(name, **own)
         if options.transpose and "transpose" not in own:
             if not isinstance(rows, dr.CSRCollection):
                 raise ValueError(f"--transpose is for sparse matrices, and {name} is not one.")
             rows = rows.T
-        collections.append(
-            rows if rows.dtype == (options.dtype or rows.dtype) else rows.astype(options.dtype)
-        )
+        collections.append(rows if options.dtype is None else converted(rows, options.dtype))
     return collections
+
+
+def converted(rows: Any, dtype: Any) -> Any:
+    """Return a collection with values of another type, in which no whole number is rounded."""
+    if rows.dtype == (dtype := np.dtype(dtype)):
+        return rows
+    if dtype.kind != "f":
+        if not np.can_cast(rows.dtype, dtype):
+            raise ValueError(f"--dtype {dtype} cannot hold all values of the type {rows.dtype}.")
+        return rows.astype(dtype)
+    if rows._is_sparse:
+        return rows._on_entries(Step(Effect.VALUES, chunk_converted, {"dtype": dtype}))
+    return rows._apply(Effect.VALUES, chunk_converted, dtype=dtype)
 
 
 def with_progress(options: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
