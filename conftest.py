@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     """Add the options that turn skipped tests into failures, and those for GPU runs."""
     parser.addoption("--require-gpu", action="store_true", help="fail if there is no usable GPU")
     parser.addoption("--require-data", action="store_true", help=f"fail if {DATA} is missing")
+    parser.addoption("--require-s3", action="store_true", help="fail if SeaweedFS is missing")
     parser.addoption(
         "--no-pool", action="store_true", help="give each GPU array its own allocation"
     )

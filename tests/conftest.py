@@ -1,5 +1,4 @@
 import collections
-import threading
 import uuid
 
 import fsspec
@@ -7,6 +6,7 @@ import pytest
 
 from distrag.device import staging
 from distrag.store import stored_array
+from tests import s3_servers
 
 
 @pytest.fixture
@@ -17,30 +17,54 @@ def set_piece_bytes(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def s3_options():
-    """Run an S3 server on loopback, and return the options that reach it."""
+def moto_server():
+    """Run an imitation of S3 on loopback, into which tests can inject faults."""
     pytest.importorskip("s3fs")
-    moto = pytest.importorskip("moto.moto_server.werkzeug_app")
-    from werkzeug.serving import make_server
+    pytest.importorskip("moto.moto_server.werkzeug_app")
+    with s3_servers.moto() as server:
+        yield server
 
-    # One request at a time, which makes a conditional write atomic, as it is on S3.
-    server = make_server("127.0.0.1", 0, moto.create_backend_app("s3"), threaded=False)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.port}"
-    # With keys and a region given, the client looks for neither elsewhere.
-    region = {"region_name": "us-east-1"}
-    yield {"endpoint_url": endpoint, "key": "test", "secret": "test", "client_kwargs": region}
-    server.shutdown()
-    server.server_close()
+
+@pytest.fixture(scope="session")
+def s3_options(moto_server):
+    return moto_server.options
+
+
+@pytest.fixture
+def s3_faults(moto_server):
+    """Return a list of functions, each of which may change or answer a request to `bucket`."""
+    yield moto_server.faults
+    moto_server.faults.clear()
+
+
+@pytest.fixture(scope="session")
+def real_s3_options(request, tmp_path_factory):
+    """Run SeaweedFS on loopback, and return the options that reach it."""
+    pytest.importorskip("s3fs")
+    if not (program := s3_servers.find_seaweedfs()):
+        end = pytest.fail if request.config.option.require_s3 else pytest.skip
+        end("SeaweedFS is missing. .ci/run shows how to install it.")
+    with s3_servers.seaweedfs(program, tmp_path_factory.mktemp("seaweedfs")) as options:
+        yield options
+
+
+def _in_new_bucket(options, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    name = uuid.uuid4().hex
+    fsspec.filesystem("s3", **options).call_s3("create_bucket", Bucket=name)
+    return f"s3://{name}/s.zarr", options
 
 
 @pytest.fixture
 def bucket(s3_options, monkeypatch):
     """Return the URL of a store in a new bucket, and its options."""
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    name = uuid.uuid4().hex
-    fsspec.filesystem("s3", **s3_options).call_s3("create_bucket", Bucket=name)
-    return f"s3://{name}/s.zarr", s3_options
+    return _in_new_bucket(s3_options, monkeypatch)
+
+
+@pytest.fixture
+def real_bucket(real_s3_options, monkeypatch):
+    """Return the same on a real server."""
+    return _in_new_bucket(real_s3_options, monkeypatch)
 
 
 @pytest.fixture

@@ -29,10 +29,11 @@ from distrag.store import (
     open_version,
     read_partition,
 )
+from distrag.store.claiming import claim, require_no_stray_parts
 from distrag.store.folder import random_id
 from distrag.store.records import COMPACT, Record
 from distrag.store.vacuum import vacuum
-from distrag.store.versions import checked_latest, claim, reading_version
+from distrag.store.versions import reading_version, require_store
 
 _MOST_PROBLEMS_SHOWN = 20
 
@@ -44,7 +45,7 @@ class Store:
         self, url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         self._folder = folder_at(url, storage_options)
-        checked_latest(self._folder)
+        require_store(self._folder)
 
     def __repr__(self) -> str:
         return f"<Store {self._folder}>"
@@ -75,6 +76,10 @@ class Store:
             parts |= {repr(part): (manifest.version, part) for part in manifest.parts}
             arrays = {array.path: array for array in manifest.col_attrs.values()}
             columns |= col_attrs_in(folder, arrays, manifest.version).sources
+            problems += history.check_backup(folder, manifest.version)
+        if version is None:
+            with history.noting_damage(problems):
+                require_no_stray_parts(folder)
         for read in columns.values():
             with history.noting_damage(problems):
                 read()
@@ -123,12 +128,17 @@ class Store:
             How many of the latest versions stay.
         abandon
             Whether to end unfinished writes too, which are else left to go on or to be resumed.
-            One that is still running then fails, and publishes nothing.
+            One that is still running then fails, and publishes nothing. Their temporary files and
+            open uploads go too. This also works in a store whose first write never finished.
         dry_run
             Only report what would go.
         """
         return vacuum(
-            self._folder, keep=at_least(1, keep, "keep"), abandon=abandon, dry_run=dry_run
+            self._folder,
+            keep=at_least(1, keep, "keep"),
+            abandon=abandon,
+            dry_run=dry_run,
+            is_single_writer=settings.single_writer(),
         )
 
 

@@ -13,6 +13,10 @@ class ExpiredVersionError(FileNotFoundError):
     """A vacuum has removed this version."""
 
 
+class NoVersionError(FileNotFoundError):
+    """No write to this store has finished."""
+
+
 class NewerFormatError(ValueError):
     """A manifest uses something that this release does not know."""
 

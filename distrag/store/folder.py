@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from distrag.store.errors import CorruptStoreError
 
 TEMPORARY_PREFIX = ".distrag-"
+ADVICE_ON_DAMAGE = "Restore it from a copy, or open an earlier version."
 
 Transfer: TypeAlias = Callable[[int, Sequence[Any]], None]
 """Moves a file's bytes from an offset on, to or from arrays of bytes. Any thread may call it."""
@@ -43,9 +44,7 @@ class Folder(abc.ABC):
 
     def damaged(self, key: str, problem: str) -> CorruptStoreError:
         """Make the error for a file that is not as it was written."""
-        return CorruptStoreError(
-            f"{self}/{key} {problem}. Restore it from a copy, or open an earlier version."
-        )
+        return CorruptStoreError(f"{self}/{key} {problem}. {ADVICE_ON_DAMAGE}")
 
     @abc.abstractmethod
     def exists(self, key: str = "") -> bool:
@@ -100,9 +99,9 @@ class Folder(abc.ABC):
         with contextlib.suppress(Exception):  # each file system's client has errors of its own
             self.delete(key)
 
+    @abc.abstractmethod
     def temporaries(self) -> list[str]:
         """Return the keys of the temporary files and folders, in use or left over."""
-        return [name for name in self.names() if name.startswith(TEMPORARY_PREFIX)]
 
     def uploads(self) -> list[Upload]:
         """Return the unfinished uploads below the root."""

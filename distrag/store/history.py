@@ -11,13 +11,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrag.device import Device, memory_bytes
+from distrag.store import documents
 from distrag.store.codecs import Codec
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError
 from distrag.store.folder import Folder
 from distrag.store.manifest import Manifest, Part
 from distrag.store.partition import Depth, read_partition
 from distrag.store.stored_array import read_array
-from distrag.store.versions import read_latest, read_manifest, reading_version, version_numbers
+from distrag.store.versions import (
+    backup_node,
+    checked_latest,
+    read_heading,
+    read_latest,
+    read_manifest,
+    reading_version,
+    version_numbers,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +59,7 @@ class Version:
 
 def manifests(folder: Folder, problems: list[str] | None = None) -> Iterator[Manifest]:
     """Yield those that have not expired, oldest first. Damage is an error, or joins `problems`."""
+    checked_latest(folder)
     numbers = version_numbers(folder)
     after_gaps = {number + 1 for number in [0, *numbers[:-1]]}  # which are missing, if not listed
     for version in sorted({*numbers, *after_gaps}):
@@ -68,6 +78,16 @@ def noting_damage(problems: list[str] | None) -> Iterator[None]:
         if problems is None:
             raise
         problems.append(str(error))
+
+
+def check_backup(folder: Folder, version: int) -> list[str]:
+    """Return the damage to a version's backup, if any. A killed writer may have left none."""
+    if folder.exists(key := f"{backup_node(version)}/{documents.METADATA}"):
+        try:
+            read_heading(folder, version, from_backup=True)
+        except CorruptStoreError:
+            return [f"{folder}/{key} is damaged. It is a backup, which a vacuum writes again."]
+    return []
 
 
 def check_part(folder: Folder, version: int, part: Part, device: Device) -> list[str]:

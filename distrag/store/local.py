@@ -133,8 +133,10 @@ class LocalFolder(Folder):
                 raise error
 
     def temporaries(self) -> list[str]:
-        places = "", "*/", "versions/*/", "backups/*/"
-        paths = (path for place in places for path in self.root.glob(f"{place}{TEMPORARY_PREFIX}*"))
+        # A folder at the top is the draft of some exported file, and no part of a store.
+        paths = [path for path in self.root.glob(f"{TEMPORARY_PREFIX}*") if path.is_file()]
+        for place in ("versions", "versions/*", "backups", "backups/*", "parts", "writes"):
+            paths += self.root.glob(f"{place}/{TEMPORARY_PREFIX}*")
         return [str(path.relative_to(self.root)) for path in paths]
 
     def _make_folder(self, path: Path) -> None:

@@ -22,6 +22,9 @@ from distrag.store.stored_array import StoredArray
 
 FORMAT_VERSION = 1
 
+EMPTY = "empty"
+"""The mode of a tombstone that only takes up a number, in a store that has no version yet."""
+
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/\w+", re.ASCII)
 
 

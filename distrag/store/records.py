@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,20 +13,21 @@ from distrag.arrays import Schema
 from distrag.store import documents
 from distrag.store.errors import CorruptStoreError
 from distrag.store.folder import Folder, random_id
-from distrag.store.manifest import FORMAT_VERSION, Heading, Part, now
+from distrag.store.manifest import EMPTY, FORMAT_VERSION, Heading, Part, now
 from distrag.store.stored_array import read_array
 from distrag.store.versions import latest_version, read_heading
 
 CREATE, REPLACE, APPEND, COMPACT, VACUUM = "w-", "w", "a", "compact", "vacuum"
 UNKNOWN = "unknown"  # the mode of a version that was damaged when it expired
 
-WRITE_ID = re.compile("[0-9a-f]{32}")
+_WRITE_ID = re.compile("[0-9a-f]{32}")
+_IN_A_PART = re.compile(f"parts/({_WRITE_ID.pattern})-")
 
 # For each mode, those of the versions that others may publish while such a write runs.
 GIVES_WAY_TO = {
-    CREATE: (),
-    REPLACE: (COMPACT, VACUUM),
-    APPEND: (APPEND, COMPACT, VACUUM),
+    CREATE: (EMPTY,),
+    REPLACE: (COMPACT, VACUUM, EMPTY),
+    APPEND: (APPEND, COMPACT, VACUUM, EMPTY),
     COMPACT: (VACUUM,),
     VACUUM: (CREATE, REPLACE, APPEND, COMPACT, VACUUM, UNKNOWN),
 }
@@ -149,13 +150,25 @@ class Record:
 
 def write_ids(folder: Folder) -> list[str]:
     """Return the ids of all records, and of what is left of any."""
-    return list(filter(WRITE_ID.fullmatch, folder.names("writes")))
+    return list(filter(_WRITE_ID.fullmatch, folder.names("writes")))
 
 
-def drop_receipts(folder: Folder, write: str) -> None:
-    """Remove a record's receipts, which only a resume needs."""
-    for name in filter(str.isdecimal, folder.names(f"writes/{write}")):
-        folder.remove(f"writes/{write}/{name}")
+def write_of(key: str) -> str | None:
+    """Return the id of the write that made a part or a file in it; for any other key, None."""
+    return found[1] if (found := _IN_A_PART.match(key)) else None
+
+
+def part_groups(folder: Folder) -> dict[str, str]:
+    """Return the key of every part, with the id of the write that made it."""
+    keys = (f"parts/{name}" for name in folder.names("parts"))
+    return {key: write for key in keys if (write := write_of(key))}
+
+
+def drop_receipts(folder: Folder, writes: Iterable[str]) -> None:
+    """Remove the receipts of some records, which only a resume needs."""
+    for write in writes:
+        for name in filter(str.isdecimal, folder.names(f"writes/{write}")):
+            folder.remove(f"writes/{write}/{name}")
 
 
 def abandon(folder: Folder, write: str) -> None:

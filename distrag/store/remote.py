@@ -26,6 +26,7 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.cached import CachingFileSystem
 
 from distrag.store import documents
+from distrag.store.errors import CorruptStoreError
 from distrag.store.folder import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, Upload, random_id
 
 _MOST_SECONDS_BEFORE_A_RETRY = 0.5
@@ -108,8 +109,11 @@ class RemoteFolder(Folder):
         self.write(key, content)
 
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
+        if self._server.can_rename:
+            return self._create_by_renaming(key, content, staging)
         self._prepare_to_write(key)
-        is_ours = self._create(key, content)
+        # If a reply is lost, the repeated request finds the file that the first one made.
+        is_ours = self._create(key, content) or self._holds(key, content)
         # An object store has no empty folders. The file is published, so nothing may fail now.
         if not key.startswith(staging):
             with contextlib.suppress(Exception):
@@ -149,6 +153,10 @@ class RemoteFolder(Folder):
             with contextlib.suppress(OSError):  # it is gone, or a writer has added to it
                 server.call("rmdir", path)
 
+    def temporaries(self) -> list[str]:
+        keys = [*self.names(), *(f"writes/{name}" for name in self.names("writes"))]
+        return [key for key in keys if posixpath.basename(key).startswith(TEMPORARY_PREFIX)]
+
     def uploads(self) -> list[Upload]:
         if "s3" not in self._server.protocols:
             return []
@@ -174,6 +182,25 @@ class RemoteFolder(Folder):
             self._server.call(
                 "call_s3", "abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload.id
             )
+
+    def _create_by_renaming(self, key: str, content: bytes, staging: str) -> bool:
+        """Let no reader, and no crash, come between making a folder and filling it."""
+        node, name = posixpath.split(key)
+        staged = f"{staging}/{TEMPORARY_PREFIX}{random_id()}"
+        try:
+            self.write(f"{staged}/{name}", content)
+            if self.exists(node):
+                return False
+            self._server.call("mv", self._path(staged), self._path(node))
+            return True
+        finally:
+            self.remove(staged)
+
+    def _holds(self, key: str, content: bytes) -> bool:
+        try:
+            return self.read(key) == content
+        except CorruptStoreError:  # it has been removed since
+            return False
 
     def _create(self, key: str, content: bytes) -> bool:
         try:
@@ -237,8 +264,10 @@ class _Connection:
     def __init__(self, fs: Any, root: str) -> None:
         self.root = root
         self.protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
-        self.has_folders = not fs.async_impl
-        """Blocking file systems, such as SFTP, have real folders. Object stores have none."""
+        self.has_folders = not fs.async_impl and "memory" not in self.protocols
+        """Blocking file systems, such as SFTP, have real folders. Object stores need none."""
+        self.can_rename = self.has_folders and type(fs).mv is not fsspec.AbstractFileSystem.mv
+        """fsspec's own ``mv`` only copies and deletes."""
         self.uncached: _Connection = self
         if isinstance(fs, CachingFileSystem):
             self.uncached = _Connection(fs.fs, root).uncached

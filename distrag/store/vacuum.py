@@ -10,23 +10,27 @@ from __future__ import annotations
 import contextlib
 import errno
 import posixpath
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from distrag.store import documents, records
-from distrag.store.errors import CorruptStoreError, ExpiredVersionError
-from distrag.store.folder import Folder
-from distrag.store.manifest import Heading, Manifest
-from distrag.store.records import UNKNOWN, VACUUM, WRITE_ID, Record
+from distrag.store.claiming import begin_backups, claim, require_no_stray_parts
+from distrag.store.errors import CorruptStoreError, ExpiredVersionError, NoVersionError
+from distrag.store.folder import Folder, Upload, random_id
+from distrag.store.manifest import EMPTY, Heading, Manifest, now
+from distrag.store.records import UNKNOWN, VACUUM, Record
 from distrag.store.versions import (
-    open_version,
+    back_up,
+    backup_node,
+    backup_numbers,
+    latest_version,
+    publish,
     read_heading,
     read_latest,
     read_manifest,
+    require_store,
     version_node,
-    version_numbers,
 )
-from distrag.store.write import Write
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,38 +48,44 @@ class Vacuumed:
     """Those that were left to go on or to be resumed."""
 
 
-def vacuum(folder: Folder, *, keep: int, abandon: bool, dry_run: bool) -> Vacuumed:
+def vacuum(
+    folder: Folder, *, keep: int, abandon: bool, dry_run: bool, is_single_writer: bool = False
+) -> Vacuumed:
     """Expire all but the last `keep` versions. With `abandon`, end unfinished writes too."""
-    latest = open_version(folder)  # a damaged store is left as it is
-    groups = [name for name in folder.names("parts") if WRITE_ID.fullmatch(name.partition("-")[0])]
-    writes = records.write_ids(folder)
-    running = set(filter(lambda write: _may_be_published(folder, write), writes))
+    require_store(folder)
+    _latest(folder)  # a damaged store is left as it is
+    require_no_stray_parts(folder)
+    # Whose a temporary file is cannot be told, so it stays unless all writes are to end.
+    temporaries = folder.temporaries() if abandon else []
+    uploads, refusal = _uploads(folder)
+    groups, writes = records.part_groups(folder), records.write_ids(folder)
+    running = {write for write in writes if _may_be_published(folder, write)}
     ended, spared = (running, set[str]()) if abandon else (set[str](), running)
-    closed = [w for w in writes if w not in running and _is_abandoned(folder, w)]
+    closed = [write for write in writes if write not in running and _is_abandoned(folder, write)]
     if not dry_run and (ended or closed):
-        try:
-            _abandon(folder, ended, latest)
-        except OSError as error:
-            _require_full_disk(error)
-            for write in ended:
-                records.drop_receipts(folder, write)
-            _abandon(folder, ended, latest)
+        _making_room(
+            lambda: _abandon(folder, ended, is_single_writer),
+            by=lambda: records.drop_receipts(folder, ended),
+        )
 
-    old, needed = _sorted_out(folder, keep)
-    garbage = [f"parts/{name}" for name in groups if name.partition("-")[0] not in spared]
-    garbage = [group for group in garbage if group not in needed]
+    kept, old, needed = _sorted_out(folder, keep)
+    garbage = [key for key, write in groups.items() if write not in spared and key not in needed]
     size = sum(map(folder.size, garbage))
     if not dry_run:
-        try:
-            _expire(folder, old)
-        except OSError as error:  # so for a moment, their readers find them damaged
-            _require_full_disk(error)
-            for group in garbage:
-                folder.remove(group)
-            _expire(folder, old)
-        for key in [*(f"writes/{write}" for write in writes if write not in spared), *garbage]:
-            folder.remove(key)
-        size -= sum(map(folder.size, garbage))  # what may not be removed is not reported
+        # If the parts must go first, readers of the old versions find them damaged for a moment.
+        _making_room(lambda: _expire(folder, old), by=lambda: _delete(folder, garbage))
+        _delete(folder, [*garbage, *temporaries])
+        with contextlib.suppress(OSError):  # the disk may still be full
+            _complete_backups(folder, kept)
+        _delete(folder, (f"writes/{write}" for write in writes if write not in spared))
+        for upload in uploads:
+            # An upload that is no part's is a manifest's, and may be any writer's.
+            if (write := records.write_of(upload.key)) not in spared and (write or abandon):
+                with _explaining_refusal(f"abort the upload of {folder}/{upload.key}"):
+                    folder.abort(upload)
+    if refusal and abandon:
+        with _explaining_refusal(f"list the unfinished multipart uploads under {folder}"):
+            raise refusal
     return Vacuumed(
         versions=tuple(sorted(heading.version for heading in old)),
         parts=len(garbage),
@@ -85,22 +95,89 @@ def vacuum(folder: Folder, *, keep: int, abandon: bool, dry_run: bool) -> Vacuum
     )
 
 
-def _abandon(folder: Folder, writes: Iterable[str], latest: Manifest) -> None:
+def _latest(folder: Folder) -> Manifest | None:
+    """Read the latest manifest, or return None if no write has finished."""
+    with contextlib.suppress(NoVersionError):
+        if latest := latest_version(folder):
+            return read_latest(folder, latest)
+    return None
+
+
+def _uploads(folder: Folder) -> tuple[list[Upload], PermissionError | None]:
+    """Return this store's unfinished uploads, and any refusal to list them."""
+    try:
+        uploads = folder.uploads()
+    except PermissionError as error:
+        return [], error
+    # Another store may lie below this one.
+    manifests = (
+        f"{node(version)}/{documents.METADATA}"
+        for version in range(1, latest_version(folder) + 2)
+        for node in (version_node, backup_node)
+    )
+    keys = set(manifests) if uploads else set()
+    return [own for own in uploads if records.write_of(own.key) or own.key in keys], None
+
+
+def _abandon(folder: Folder, writes: Iterable[str], is_single_writer: bool) -> None:
+    """Make sure that these writes, and any that were abandoned before, are never published."""
+    claim(folder, is_single_writer=is_single_writer)
     for write in writes:
         records.abandon(folder, write)
-    # A writer may be just past its last look at its record, so its number is taken from it.
-    Write(Record.create(folder, "", VACUUM, latest.version, 0), latest.schema).commit([])
+    # A writer may be just past its last look at its record, so the next number is taken from it.
+    # If anyone else takes that number first, that serves as well.
+    number, latest = latest_version(folder) + 1, _latest(folder)
+    if latest is None:
+        content = Heading(number, random_id(), EMPTY, "", now()).tombstone()
+    else:
+        heading = latest.version + 1, random_id(), VACUUM, "", now()
+        content = Manifest(*heading, latest.schema, latest.parts, latest.col_attrs).to_json()
+    publish(folder, content, staging="writes")
 
 
 def _expire(folder: Folder, versions: Iterable[Heading]) -> None:
     for heading in versions:
-        key = f"{version_node(heading.version)}/{documents.METADATA}"
-        folder.replace(key, documents.canonical(documents.sealed(heading.tombstone())))
+        tombstone = documents.canonical(documents.sealed(heading.tombstone()))
+        # The backup comes first: if this is killed between the two, the next vacuum does both.
+        for node in (backup_node, version_node):
+            folder.replace(f"{node(heading.version)}/{documents.METADATA}", tombstone)
 
 
-def _require_full_disk(error: OSError) -> None:
-    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-        raise error
+def _complete_backups(folder: Folder, kept: list[int]) -> None:
+    """Write the backups that are missing, and renew those of the versions that stay."""
+    missing = set(range(1, max(kept, default=0))) - set(backup_numbers(folder))
+    for version in sorted({*missing, *kept}, reverse=True):
+        back_up(folder, version)
+    if kept:
+        begin_backups(folder)
+
+
+def _delete(folder: Folder, keys: Iterable[str]) -> None:
+    for key in keys:
+        with _explaining_refusal(f"delete {folder}/{key}"):
+            folder.delete(key)
+
+
+@contextlib.contextmanager
+def _explaining_refusal(action: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise PermissionError(
+            f"The vacuum is not allowed to {action} ({error}). The versions that it keeps are "
+            "whole. Run it again with that permission."
+        ) from error
+
+
+def _making_room(step: Callable[[], None], by: Callable[[], None]) -> None:
+    """Run a step. If the disk is full, free some of it and run the step again."""
+    try:
+        step()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        by()
+        step()
 
 
 def _may_be_published(folder: Folder, write: str) -> bool:
@@ -114,31 +191,40 @@ def _may_be_published(folder: Folder, write: str) -> bool:
 def _is_abandoned(folder: Folder, write: str) -> bool:
     """Tell whether an earlier vacuum closed this record, and perhaps got no further."""
     with contextlib.suppress(CorruptStoreError):
-        return "abandoned" in documents.read_sealed(folder, f"writes/{write}")
+        match documents.read_sealed(folder, f"writes/{write}"):
+            case {"abandoned": True}:
+                return True
     return False
 
 
-def _sorted_out(folder: Folder, keep: int) -> tuple[list[Heading], set[str]]:
-    """Return the versions to expire, and the groups that the others need."""
-    *earlier, last = version_numbers(folder)
+def _sorted_out(folder: Folder, keep: int) -> tuple[list[int], list[Heading], set[str]]:
+    """Return the versions to keep, those to expire, and the groups that the kept ones need."""
     # Another vacuum may expire any version meanwhile. Later ones then hold what remains of it.
-    latest, old = read_latest(folder, last), []
-    needed, keep = set(_groups_of(latest)), keep - (latest.mode != VACUUM)
-    for version in reversed(earlier):
+    if (latest := _latest(folder)) is None:
+        return [], [], set()
+    kept, old, needed = [latest.version], [], set(_groups_of(latest))
+    if latest.mode != VACUUM:  # which only repeats the version before it
+        keep -= 1
+    for version in range(latest.version - 1, 0, -1):
         if keep > 0:
             with contextlib.suppress(ExpiredVersionError):
                 needed.update(_groups_of(manifest := read_manifest(folder, version)))
-                keep -= manifest.mode != VACUUM
+                kept.append(version)
+                if manifest.mode != VACUUM:
+                    keep -= 1
         elif not (heading := _heading_or_guess(folder, version)).is_expired:
             old.append(heading)
-    return old, needed
+    return kept, old, needed
 
 
 def _heading_or_guess(folder: Folder, version: int) -> Heading:
-    try:
+    """Read a heading. If it is damaged, keep what its backup tells, such as the write's name."""
+    with contextlib.suppress(CorruptStoreError):
         return read_heading(folder, version)
-    except CorruptStoreError:
-        return Heading(version, "", UNKNOWN, "", None)
+    with contextlib.suppress(CorruptStoreError):
+        backup = read_heading(folder, version, from_backup=True)
+        return replace(backup, mode=UNKNOWN, is_expired=False)
+    return Heading(version, "", UNKNOWN, "", None)
 
 
 def _groups_of(manifest: Manifest) -> Iterator[str]:

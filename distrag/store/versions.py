@@ -1,16 +1,26 @@
-"""Telling a store from anything else, and finding its versions."""
+"""Telling a store from anything else, and finding and publishing its versions.
+
+Each manifest has a backup, which is written only after the version is published. So a backup
+without its version means a loss, and never a writer that is slow or was killed.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
 from distrag.store import documents
-from distrag.store.errors import CorruptStoreError, ExpiredVersionError, NewerFormatError
-from distrag.store.folder import TEMPORARY_PREFIX, Folder
-from distrag.store.manifest import FORMAT_VERSION, Heading, Manifest
+from distrag.store.errors import (
+    CorruptStoreError,
+    ExpiredVersionError,
+    NewerFormatError,
+    NoVersionError,
+)
+from distrag.store.folder import ADVICE_ON_DAMAGE, TEMPORARY_PREFIX, Folder
+from distrag.store.manifest import EMPTY, FORMAT_VERSION, Heading, Manifest
 
 ROOT = documents.group(distrag="store")
 
@@ -18,6 +28,16 @@ ROOT = documents.group(distrag="store")
 def version_node(version: int) -> str:
     """Return the group whose attributes are a version's manifest."""
     return f"versions/{version:010d}"
+
+
+def backup_node(version: int) -> str:
+    """Return the group whose attributes are the backup of a version's manifest."""
+    return f"backups/{version:010d}"  # which sorts first, so a copy that breaks off early has it
+
+
+def is_blank(folder: Folder) -> bool:
+    """Tell whether a folder is missing, or holds nothing but temporary files."""
+    return all(name.startswith(TEMPORARY_PREFIX) for name in folder.names())
 
 
 def is_store(folder: Folder) -> bool:
@@ -29,37 +49,25 @@ def is_store(folder: Folder) -> bool:
     match root:
         case {"zarr_format": 3, "node_type": "group", "attributes": {"distrag": "store"}}:
             return True
-    if folder.exists(version_node(1)):
+    if folder.exists(version_node(1)) or folder.exists(backup_node(1)):
         raise folder.damaged(documents.METADATA, "is missing or changed")
     return False
 
 
-def claim(folder: Folder, *, is_single_writer: bool) -> None:
-    """Make `folder` a store that can be written to, or raise and leave it as it is."""
-    # Listed before the check: a writer racing with us makes the root's metadata first.
-    is_new = all(name.startswith(TEMPORARY_PREFIX) for name in folder.names())
-    if not is_new and not is_store(folder):
-        raise FileExistsError(
-            f"{folder} exists and is not a distrag store, so it was left as it is. "
-            "Choose a new path or an empty folder."
-        )
-    if not is_single_writer and not folder.creates_atomically():
-        raise OSError(
-            f"The file system of {folder} has no conditional write, or ignores the condition, so "
-            "two writers at once could lose each other's rows. Nothing was written. If only one "
-            "write, compaction or vacuum runs on this store at a time, say so with "
-            "dask.config.set({'distrag.single-writer': True}) or DASK_DISTRAG__SINGLE_WRITER=True."
-        )
-    if is_new:
-        folder.replace(documents.METADATA, documents.canonical(ROOT))
-    for group in ("versions", "parts", "writes"):
-        if not folder.exists(key := f"{group}/{documents.METADATA}"):
-            folder.replace(key, documents.canonical(documents.group()))
+def require_store(folder: Folder) -> None:
+    """Raise unless this is a store, or what is left of a first write that got nowhere."""
+    if not (folder.exists() and is_blank(folder)):
+        _require_root(folder)
 
 
 def version_numbers(folder: Folder) -> list[int]:
-    """Return those that are taken, in order."""
-    return sorted(int(name) for name in folder.names("versions") if name.isdecimal())
+    """Return those that are taken, in order. A lost version's is among them if it has a backup."""
+    return sorted({*backup_numbers(folder), *_numbers_in(folder, "versions")} - {0})
+
+
+def backup_numbers(folder: Folder) -> list[int]:
+    """Return the versions that have a backup."""
+    return _numbers_in(folder, "backups")
 
 
 def latest_version(folder: Folder) -> int:
@@ -69,19 +77,9 @@ def latest_version(folder: Folder) -> int:
 
 def checked_latest(folder: Folder) -> int:
     """Return the highest version number of what must be a store with a version."""
-    if not folder.exists():
-        raise FileNotFoundError(f"Expected a distrag store at {folder}, but nothing is there.")
-    if not is_store(folder):
-        raise ValueError(
-            f"Expected a distrag store at {folder}, but it is some other file or folder. Stores "
-            "are made by to_zarr."
-        )
-    latest = latest_version(folder)
-    if not latest:
-        raise FileNotFoundError(
-            f"The store {folder} has no version, since no write to it has finished. "
-            "Run to_zarr again, with resume=True to keep what was written; or delete the folder."
-        )
+    _require_root(folder)
+    if not (latest := latest_version(folder)):
+        raise _no_version(folder)
     return latest
 
 
@@ -100,9 +98,11 @@ def read_latest(folder: Folder, latest: int) -> Manifest:
     try:
         return read_manifest(folder, latest)
     except ExpiredVersionError:
-        if (now := latest_version(folder)) == latest:
-            raise
-        return read_latest(folder, now)
+        if (now := latest_version(folder)) != latest:
+            return read_latest(folder, now)
+        if read_heading(folder, latest).mode == EMPTY:
+            raise _no_version(folder) from None
+        raise
 
 
 def read_manifest(folder: Folder, version: int) -> Manifest:
@@ -113,10 +113,28 @@ def read_manifest(folder: Folder, version: int) -> Manifest:
         return Manifest.from_json(content)
 
 
-def read_heading(folder: Folder, version: int) -> Heading:
+def read_heading(folder: Folder, version: int, *, from_backup: bool = False) -> Heading:
     """Read what a version tells even once it has expired."""
-    with _content_of(folder, version) as content:
+    with _content_of(folder, version, from_backup) as content:
         return Heading.from_json(content)
+
+
+def publish(folder: Folder, content: dict[str, Any], staging: str) -> bool:
+    """Make a manifest its version, and return False if that number is taken."""
+    try:
+        return documents.publish(folder, version_node(content["version"]), content, staging)
+    except Exception:
+        # The failure may have come after the deciding step. Raising then would invite a repeat.
+        with contextlib.suppress(Exception):
+            if read_heading(folder, content["version"]).write == content["write"]:
+                return True
+        raise
+
+
+def back_up(folder: Folder, version: int) -> None:
+    """Copy a published manifest, or its tombstone, to its backup."""
+    content = folder.read(f"{version_node(version)}/{documents.METADATA}")
+    folder.replace(f"{backup_node(version)}/{documents.METADATA}", content)
 
 
 @contextlib.contextmanager
@@ -136,6 +154,29 @@ def reading_version(folder: Folder, version: int) -> Iterator[None]:
         raise
 
 
+def _require_root(folder: Folder) -> None:
+    if is_store(folder):
+        return
+    if not folder.exists():
+        raise FileNotFoundError(f"Expected a distrag store at {folder}, but nothing is there.")
+    raise ValueError(
+        f"Expected a distrag store at {folder}, but it is some other file or folder. Stores "
+        "are made by to_zarr."
+    )
+
+
+def _numbers_in(folder: Folder, group: str) -> list[int]:
+    return [int(name) for name in folder.names(group) if re.fullmatch("[0-9]{10}", name)]
+
+
+def _no_version(folder: Folder) -> NoVersionError:
+    return NoVersionError(
+        f"The store {folder} has no version, since no write to it has finished. Run to_zarr "
+        "again, with resume=True to keep what was written; or free the room with "
+        "vacuum(abandon=True)."
+    )
+
+
 def _expired(folder: Folder, version: int) -> ExpiredVersionError:
     return ExpiredVersionError(
         f"Version {version} of {folder} has expired: a vacuum removed it. Open a later one."
@@ -143,10 +184,16 @@ def _expired(folder: Folder, version: int) -> ExpiredVersionError:
 
 
 @contextlib.contextmanager
-def _content_of(folder: Folder, version: int) -> Iterator[Any]:
+def _content_of(folder: Folder, version: int, from_backup: bool = False) -> Iterator[Any]:
     """Yield a manifest's JSON, and name its file in what goes wrong with it."""
-    key = f"{version_node(version)}/{documents.METADATA}"
-    content = documents.read_sealed(folder, version_node(version))
+    node = backup_node(version) if from_backup else version_node(version)
+    key = f"{node}/{documents.METADATA}"
+    try:
+        content = documents.read_sealed(folder, node)
+    except CorruptStoreError as error:
+        if from_backup or not _has_backup(folder, version):
+            raise
+        raise _recoverable(folder, version, error) from None
     try:
         if (found := Heading.from_json(content).version) != version:
             raise folder.damaged(key, f"is the manifest of version {found}")
@@ -158,3 +205,20 @@ def _content_of(folder: Folder, version: int) -> Iterator[Any]:
         ) from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise folder.damaged(key, f"is no valid manifest ({error})") from None
+
+
+def _has_backup(folder: Folder, version: int) -> bool:
+    with contextlib.suppress(CorruptStoreError):
+        read_heading(folder, version, from_backup=True)
+        return True
+    return False
+
+
+def _recoverable(folder: Folder, version: int, damage: CorruptStoreError) -> CorruptStoreError:
+    return CorruptStoreError(
+        f"{str(damage).removesuffix(ADVICE_ON_DAMAGE)}To restore it, copy the folder "
+        f"{backup_node(version)} to {version_node(version)} inside the store, and likewise for any "
+        "other version that is lost. If the store is a copy that broke off, copy it again. To give "
+        "the version up, open an earlier one with version=, write that back with mode='w', and "
+        "vacuum."
+    )

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from distrag.arrays import Chunk, LossyCodec, Schema
-from distrag.store import codecs, documents, limits
+from distrag.store import codecs, limits
+from distrag.store.claiming import claim
 from distrag.store.codecs import Codec
-from distrag.store.errors import ConflictError, CorruptStoreError, ExpiredVersionError
+from distrag.store.errors import (
+    ConflictError,
+    CorruptStoreError,
+    ExpiredVersionError,
+    NoVersionError,
+)
 from distrag.store.folder import Folder, random_id
-from distrag.store.manifest import Heading, Manifest, Part, now, total_sizes
+from distrag.store.manifest import EMPTY, Heading, Manifest, Part, now, total_sizes
 from distrag.store.partition import col_attrs_in, write_codes, write_col_attrs, write_partition
-from distrag.store.records import APPEND, CREATE, GIVES_WAY_TO, REPLACE, VACUUM, Record
+from distrag.store.records import APPEND, CREATE, GIVES_WAY_TO, REPLACE, Record
 from distrag.store.stored_array import StoredArray
 from distrag.store.versions import (
-    claim,
+    back_up,
     latest_version,
+    publish,
     read_heading,
     read_latest,
     read_manifest,
-    version_node,
 )
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -123,11 +132,36 @@ class Write:
                 if latest_version(self.folder) == seen:
                     raise
                 continue
-            node, content = version_node(manifest.version), manifest.to_json()
-            with self._while_open():
-                if own or documents.publish(self.folder, node, content, record.node):
-                    self.folder.remove(record.node)
-                    return manifest
+            if own is not None:
+                return self._finish(manifest)
+            with self._while_open(), self._in_doubt(manifest.version):
+                if publish(self.folder, manifest.to_json(), record.node):
+                    return self._finish(manifest)
+
+    @contextlib.contextmanager
+    def _in_doubt(self, version: int) -> Iterator[None]:
+        """Warn against a blind repeat, in an error that leaves open whether a version is out."""
+        try:
+            yield
+        except Exception as error:
+            error.add_note(
+                f"This write may have been published as version {version} of {self.folder}. Look "
+                "at its versions before writing again, or write again with resume=True."
+            )
+            raise
+
+    def _finish(self, manifest: Manifest) -> Manifest:
+        """Tidy up. The version is published, so an error here would only invite a repeat."""
+        try:
+            back_up(self.folder, manifest.version)
+        except Exception as error:  # the record stays, and keeps the parts if the version is lost
+            _logger.warning(
+                "Version %d of %s is published, but has no backup until the next vacuum: %s",
+                *(manifest.version, self.folder, error),
+            )
+        else:
+            self.folder.remove(self.record.node)
+        return manifest
 
     def _add(
         self, index: int, chunk: Chunk, write: Callable[[Folder, str, Chunk], Part]
@@ -196,7 +230,7 @@ class Write:
     def _after(self, version: int, added: tuple[Part, ...]) -> Manifest:
         """Return the manifest that would follow a version."""
         record, schema, parts, col_attrs = self.record, self.schema, added, self.col_attrs
-        if version and record.mode in (APPEND, VACUUM):
+        if record.mode == APPEND and (record.base_version or _is_version(self.folder, version)):
             last = read_manifest(self.folder, version)
             if not record.base_version and not self._matches(last):
                 raise self._conflict(version)
@@ -232,6 +266,11 @@ class Write:
         )
 
 
+def _is_version(folder: Folder, version: int) -> bool:
+    """Tell whether a write published this number. A vacuum may only have taken it up."""
+    return version > 0 and read_heading(folder, version).mode != EMPTY
+
+
 def _require_same_rows(folder: Folder, read: int, latest: int) -> None:
     for version in range(read + 1, latest + 1):
         if read_heading(folder, version).mode not in GIVES_WAY_TO[REPLACE]:
@@ -246,17 +285,21 @@ def _checked_base(folder: Folder, mode: str, schema: Schema, codec: Codec) -> in
     """Return the latest version, if such a write may follow it."""
     if not (latest := latest_version(folder)):
         return 0
+    try:
+        base = read_latest(folder, latest)
+    except NoVersionError:
+        return 0
+    except CorruptStoreError:
+        if mode == REPLACE:  # a damaged version may be replaced; one in a newer format may not
+            return latest
+        raise
     if mode == CREATE:
         raise FileExistsError(
             f"The store {folder} exists already. Pass the mode 'w' to replace its rows with a new "
             "version, or 'a' to append."
         )
     if mode == REPLACE:
-        # A damaged version may be replaced; one in a newer format may not.
-        with contextlib.suppress(CorruptStoreError):
-            return read_latest(folder, latest).version
-        return latest
-    base = read_latest(folder, latest)
+        return base.version
     if isinstance(codec, LossyCodec) and base.schema.dtype != schema.dtype:
         raise ValueError(
             f"Expected no lossy codec in an append to {folder}, which holds {base.schema.dtype}, "

@@ -2,29 +2,33 @@
 
 import asyncio
 import re
+import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fsspec
 import pytest
 import zarr
+from distributed import Client
 
 import distrag as dr
-from distrag.store import remote, stored_array
+from distrag.store import folder_at, remote, stored_array
+from tests.s3_servers import SECRET
 from tests.samples import assert_same, keyed
+from tests.store.places import Place, at
 
 OLD, NEW = keyed(0, 20, (3,)), keyed(1, 5, (3,))
 
 
-@pytest.fixture(params=["s3", "memory"])
-def place(request, monkeypatch, set_piece_bytes):
-    """Return a new store's URL and options."""
+EVERYWHERE = at("moto", "seaweedfs", "memory")
+
+
+@pytest.fixture(autouse=True)
+def _small_requests(monkeypatch, set_piece_bytes):
     monkeypatch.setattr(stored_array, "CHUNK_BYTES", 200)
     monkeypatch.setattr(remote, "_MOST_BYTES_TO_FETCH_WHOLE", 300)
     set_piece_bytes(500)
-    if request.param == "s3":
-        return request.getfixturevalue("bucket")
-    return f"memory://{uuid.uuid4().hex}/s.zarr", {}
 
 
 def write(r, place, **options):
@@ -35,6 +39,7 @@ def latest(place):
     return dr.from_zarr(place[0], storage_options=place[1])
 
 
+@EVERYWHERE
 def test_create_append_read_and_replace(device, place):
     with pytest.raises(FileNotFoundError, match="nothing is there"):
         latest(place)
@@ -57,7 +62,42 @@ def test_zarr_alone_reads_it_and_finds_nothing_foreign():
     assert arrays["values"][:].tolist() == OLD.values.tolist()
 
 
-@pytest.mark.filterwarnings("ignore:fs .* was not created with")
+@pytest.mark.parametrize("cache", ["filecache", "simplecache"])
+@at("memory", "moto")
+def test_a_cache_shows_nothing_of_an_earlier_store_at_the_same_url(place, cache):
+    protocol = place.url.partition(":")[0]
+    cached = f"{cache}::{place.url}", {protocol: place.options, "cache_storage": "cache"}
+    for rows in (OLD[:2], NEW[:2]):
+        place.lose("")
+        write(rows, place)
+        assert_same(latest(cached).compute(), rows)
+    assert list(Path("cache").iterdir())
+
+
+@pytest.mark.cluster
+def test_credentials_show_in_no_key_message_or_file(bucket):
+    place = Place(*bucket)
+    loopback = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with Client(processes=False, **loopback) as client:
+        stored, delayed = place.write(NEW), place.write(NEW, compute=False)
+        held = stored.persist()
+        held.compute()
+        tasks = client.cluster.scheduler.tasks.values()
+        shown = [(task.key, task.run_spec, task.annotations) for task in tasks]
+    shown += [stored, stored._repr_html_(), stored.name, place.store, place.files()]
+    shown += [*dict(stored.__dask_graph__()).items(), *dict(delayed.dask).items()]
+    place.lose("parts")
+    with pytest.raises(dr.CorruptStoreError) as raised:
+        stored.compute()
+    assert SECRET not in repr(shown) + "".join(traceback.format_exception(raised.value))
+
+
+def test_a_password_in_a_url_is_not_shown():
+    folder = folder_at("sftp://me:p@ss:word@127.0.0.1/s.zarr")
+    assert str(folder) == "sftp://me@127.0.0.1/s.zarr"
+    assert "word" not in repr(folder)
+
+
 def test_a_cache_hides_no_later_version(bucket):
     cached = f"simplecache::{bucket[0]}", {"s3": bucket[1], "cache_storage": "cache"}
     write(OLD, bucket)
@@ -72,7 +112,8 @@ def test_a_cache_hides_no_later_version(bucket):
         opened.to_zarr(bucket[0], mode="w", storage_options=bucket[1])
 
 
-def test_two_writers_race_to_commit(bucket, monkeypatch):
+@at("moto", "seaweedfs")
+def test_two_writers_race_to_commit(place, monkeypatch):
     import s3fs
 
     both_ready, pipe_file = asyncio.Barrier(2), s3fs.S3FileSystem._pipe_file
@@ -91,13 +132,13 @@ def test_two_writers_race_to_commit(bucket, monkeypatch):
             return 0
 
     with ThreadPoolExecutor(2) as pool:
-        racing = [write(r, bucket, mode="w", compute=False) for r in (OLD, NEW)]
+        racing = [write(r, place, mode="w", compute=False) for r in (OLD, NEW)]
         rows = list(pool.map(commit, racing))
         assert rows in ([20, 0], [0, 5])
-        assert_same(latest(bucket).compute(), winner := OLD if rows[0] else NEW)
-        list(pool.map(commit, [write(r, bucket, mode="a", compute=False) for r in (OLD, NEW)]))
+        assert_same(latest(place).compute(), winner := OLD if rows[0] else NEW)
+        list(pool.map(commit, [write(r, place, mode="a", compute=False) for r in (OLD, NEW)]))
     keys = [key for r in (winner, OLD, NEW) for key in r.row_attrs["key"]]
-    assert sorted(latest(bucket).row_attrs["key"]) == sorted(keys)
+    assert sorted(latest(place).row_attrs["key"]) == sorted(keys)
 
 
 @pytest.mark.parametrize(
@@ -123,6 +164,7 @@ def test_an_append_lands_once_though_a_request_fails(bucket, monkeypatch, key, l
     assert_same(latest(bucket).compute(), dr.concatenate([OLD, NEW]))
 
 
+@EVERYWHERE
 def test_damage_is_named(place):
     write(NEW, place), write(NEW, place, mode="a")
     fs, root = fsspec.url_to_fs(place[0], use_listings_cache=False, **place[1])
@@ -137,6 +179,7 @@ def test_damage_is_named(place):
         fs.pipe_file(path, content)
 
 
+@EVERYWHERE
 @pytest.mark.parametrize("key", ["", "/thesis.tex"])
 def test_nothing_but_a_store_is_touched(place, key):
     fs, root = fsspec.url_to_fs(place[0], use_listings_cache=False, **place[1])

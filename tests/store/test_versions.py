@@ -64,7 +64,7 @@ def test_a_failed_write_leaves_the_last_version(mode):
     assert_same(latest(), OLD)
 
 
-def test_a_full_disk_at_any_sync_leaves_the_old_or_the_new_version(monkeypatch):
+def test_a_full_disk_at_any_sync_fails_a_write_only_if_it_is_not_published(monkeypatch):
     versions = []
     for allowed in range(200):
         path, syncs = f"{allowed}.zarr", iter(range(allowed))
@@ -82,8 +82,8 @@ def test_a_full_disk_at_any_sync_leaves_the_old_or_the_new_version(monkeypatch):
         except OSError:
             versions.append(dr.from_zarr(path).compute().tolist())
     assert len(versions) > 10
-    assert versions[:-1] == [OLD.tolist()] * (len(versions) - 1)
-    assert versions[-1] == OLD.tolist() + NEW.tolist()  # the sync after publishing
+    assert versions == [OLD.tolist()] * len(versions)
+    assert dr.from_zarr(path).compute().tolist() == OLD.tolist() + NEW.tolist()
 
 
 def test_a_delayed_write_happens_once():
