@@ -194,7 +194,9 @@ def _column(frame: Any, name: str, chunks: ChunkFiles | None) -> NDArray[Any]:
     try:
         return attr_of(pa.array(values, from_pandas=True), name)
     except pa.ArrowException as error:
-        raise TypeError(f"the column {name!r} cannot be an attribute: {error}") from error
+        raise TypeError(
+            f"the column {name!r} cannot be an attribute ({error}). Leave it out."
+        ) from error
 
 
 @phase("read")

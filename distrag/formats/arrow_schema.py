@@ -278,6 +278,8 @@ def _common_axes(
     if frame_shape is not None:
         sizes = frame_shape if isinstance(frame_shape, Iterable) else [frame_shape]
         shape = tuple(at_least(1, size, "each size in frame_shape") for size in sizes)
+        if first.type == required("pyarrow").null():  # empty lists do not show how deep they go
+            return max(len(first.axes) - len(shape), 1), shape
         if len(shape) > len(first.axes):
             raise ValueError(
                 f"Expected frame_shape to have no more axes than {first.name!r} has levels of "

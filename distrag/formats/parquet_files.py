@@ -20,6 +20,7 @@ from distrag.graph.plan import Origin
 _STATE = ("size", "mtime", "ETag", "etag", "generation", "last_modified")
 _BUFFER_BYTES = 1 << 20
 _SUMMARY_FILES = ("_SUCCESS", "_metadata", "_common_metadata")
+_TABLE_LOGS = ("_delta_log", ".hoodie")
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,11 @@ def _shards_in(system: Any, path: str) -> list[Shard]:
     if not system.isdir(path):
         return [Shard.at(system, path)]
     below = {name: name[len(path) :].strip("/").split("/") for name in system.find(path)}
+    if any(folder in _TABLE_LOGS for parts in below.values() for folder in parts):
+        raise ValueError(
+            f"{path} is a Delta Lake or Hudi table, whose files also hold deleted and older rows. "
+            "Pass a list of its current files, such as deltalake's DeltaTable(path).file_uris()."
+        )
     return [
         Shard.at(system, name, below[name][:-1])
         for name in natural_order(below)

@@ -87,6 +87,11 @@ def test_a_frame_of_another_size_names_its_row(odd, read):
     )
 
 
+def test_rows_without_frames_have_the_frame_shape(read):
+    rows = read({"x": [[], []]}, "x", frame_shape=(3, 2))
+    assert (rows.shape, rows.tolist()) == ((2, None, 3, 2), [[], []])
+
+
 def test_a_frame_shape_that_cannot_fit_is_refused(read):
     with pytest.raises(ValueError, match="no more axes than 'x' has levels of lists, 1"):
         read({"x": [[1.0]]}, "x", frame_shape=(1, 1))

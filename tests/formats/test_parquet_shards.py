@@ -138,6 +138,13 @@ def test_shards_come_in_the_order_of_their_numbers():
         assert dr.read_parquet(path, "x").compute().values.tolist() == list(range(12))
 
 
+def test_a_table_that_keeps_its_old_files_is_not_read_as_a_folder():
+    Path(shards({"x": [[0]]}), "_delta_log").mkdir()
+    Path("set/_delta_log/0.json").touch()
+    with pytest.raises(ValueError, match=r"Delta Lake.*current files"):
+        dr.read_parquet("set", "x")
+
+
 @pytest.fixture(params=["local", "s3"])
 def place(request):
     """Return a folder's URL, its options and its file system."""
