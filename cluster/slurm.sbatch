@@ -62,6 +62,7 @@ waiting=$!
 while kill -0 "$waiting" 2>/dev/null; do
     if [[ -e $ended ]]; then
         echo "distrag: the job was not started, since a node's workers failed. See above." >&2
+        kill "$waiting"
         exit 1
     fi
     sleep 1

@@ -50,6 +50,9 @@ def local_cluster(**options: Any) -> Client:
 
     GPU workers have two threads.
 
+    Other users of the machine can connect to the cluster, and so run code as you. On a shared
+    machine pass ``security=True``, which adds TLS and needs the package ``cryptography``.
+
     Parameters
     ----------
     **options
