@@ -6,12 +6,14 @@ import itertools
 import os
 import pickle
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import cloudpickle
 import dask
 import numpy as np
+from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
@@ -20,7 +22,9 @@ from distrag.formats.files import Location
 from distrag.graph import RaggedCollection, calls, from_zarr, regroup, settings, views
 from distrag.graph.plan import Plan
 from distrag.graph.selection import VALUES_ONLY, Picks, Selection
+from distrag.graph.tokens import token_of
 from distrag.torch.exchange import to_torch, torch
+from distrag.torch.ranks import LoopState, Place
 from distrag.torch.schedule import Draw, Schedule, even_cuts
 
 
@@ -53,13 +57,14 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         Whether rows longer than that are left out. They are else an error.
     shuffle, seed
         Blocks of neighbouring rows are shuffled into buffers, whose rows are sorted into batches,
-        which are shuffled. All ranks need the same seed.
+        which are shuffled. Ranks that differ in their seed, options or rows are an error.
     block_size, buffer_size
         Their sizes, once decoded. A worker holds two buffers. Where partitions can only be made
         whole, as after a filter or from Parquet, they are the blocks.
     rank, world_size
-        By default, those of ``torch.distributed`` if it has started. The largest batches are halved
-        until all ranks have equally many; if there are too few rows for that, some repeat.
+        By default, those of ``torch.distributed`` when the batches are used, or else the variables
+        ``RANK`` and ``WORLD_SIZE``. The largest batches are halved until all ranks have equally
+        many; if there are too few rows for that, some repeat.
     fill_value
         The padding.
     """
@@ -81,14 +86,19 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         rows = from_zarr(source) if isinstance(source, str | os.PathLike) else source
         if not isinstance(rows, RaggedCollection) or rows._schema.ragged_axes != 1:
             raise TypeError(f"Expected a collection with one ragged axis, got {rows!r:.200}.")
-        self._rank, world_size = _place(rank, world_size)
+        given = None if rank is None and world_size is None else Place.checked(rank, world_size)
         frames, self._fill_value = at_least(1, frames, "frames"), fill_value
         rows._meta.to_padded(fill_value=fill_value)
-        rows = rows.resolve_sizes()
+        # Dask's shared threads are gone in a rank that was forked, and it would wait for ever.
+        with (
+            ThreadPoolExecutor(CPU_COUNT) as pool,
+            dask.config.set(pool=pool),
+            settings.task_device("cpu"),
+        ):
+            rows = rows.resolve_sizes()
+            lengths = rows.lengths().compute()
         # Each epoch gets a new copy, since a plan remembers every selection that is made of it.
         self._pickled = cloudpickle.dumps(rows._plan)
-        with settings.task_device("cpu"):
-            lengths = rows.lengths().compute()
         if not drop_longer and (at := first_true(lengths > frames)) is not None:
             raise ValueError(
                 f"Expected rows of at most frames={frames}, but row {at} has {lengths[at]}. Raise "
@@ -98,34 +108,32 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
             at_least(1, parse_bytes(size), name) // max(rows._schema.item_bytes, 1) + 1
             for name, size in (("block_size", block_size), ("buffer_size", buffer_size))
         )
-        seed = at_least(0, seed, "seed")
-        lengths, plan = lengths.clip(1), rows._plan
-        blocks = even_cuts(lengths, block) if _gives_some_rows(plan) else plan.divisions[1:-1]
-        self._schedule = Schedule(lengths, frames, blocks, buffer, shuffle, seed, world_size)
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # for persistent workers
+        seed = at_least(0, seed, "seed") if shuffle else 0
+        slots, plan = lengths.clip(1), rows._plan  # an empty row takes room in a batch too
+        blocks = even_cuts(slots, block) if _gives_some_rows(plan) else plan.divisions[1:-1]
+        self._schedule = Schedule(slots, frames, blocks, buffer, shuffle, seed)
+        self._lengths = lengths
+        stores = token_of(sorted({origin.store for origin in plan.origins}))
+        self._loop = LoopState(given, stores, token_of(*vars(self._schedule).values()))
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the shuffle. Call it before each epoch, on every rank."""
-        self._epoch.fill_(at_least(0, epoch, "epoch"))
+        """Choose the shuffle. Call it before each epoch, on every rank.
+
+        If it is never called, each pass has the batches of epoch 0 in a new order.
+        """
+        self._loop.set_epoch(at_least(0, epoch, "epoch"))
 
     def __len__(self) -> int:
         return len(self._draws())
 
     def __iter__(self) -> Iterator[Batch]:
-        draws = self._draws()
-        if worker := torch.utils.data.get_worker_info():
-            start, stop = (len(draws) * (worker.id + at) // worker.num_workers for at in (0, 1))
-            draws = draws[start:stop]
-        buffers = [
-            [d.rows for d in own] for _, own in itertools.groupby(draws, attrgetter("buffer"))
-        ]
+        buffers = self._own_buffers()
         held = [np.unique(np.concatenate(batches)) for batches in buffers]
-        whole = regroup.with_divisions(
-            pickle.loads(self._pickled), [0, len(self._schedule.lengths)]
-        )
+        whole = regroup.with_divisions(pickle.loads(self._pickled), [0, len(self._lengths)])
         reads = [whole.call(0, Selection(rows=Picks.of(rows))) for rows in held]
         chunks = views.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
         for batches, numbers, chunk in zip(buffers, held, chunks, strict=True):
+            self._require_measured_lengths(numbers, chunk.lengths())
             for rows in batches:
                 own = chunk._take_rows(np.searchsorted(numbers, rows))
                 attrs = {name: _tensor_if_numbers(attr) for name, attr in own.row_attrs.items()}
@@ -133,7 +141,35 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 yield Batch(values, lengths, to_torch(rows.copy()), attrs)
 
     def _draws(self) -> list[Draw]:
-        return self._schedule.draws(int(self._epoch), self._rank)
+        rank, world_size = self._loop.place()
+        return self._schedule.draws(self._loop.epoch or 0, rank, world_size)
+
+    def _own_buffers(self) -> list[list[NDArray[np.int64]]]:
+        """Return the rows of each batch in this worker's next pass, grouped by buffer."""
+        draws, info = self._draws(), torch.utils.data.get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        draws = draws[len(draws) * worker // workers : len(draws) * (worker + 1) // workers]
+        buffers = [
+            [d.rows for d in own] for _, own in itertools.groupby(draws, attrgetter("buffer"))
+        ]
+        # Passes cannot stand in for epochs: one rank may make more of them than another, and the
+        # ranks' shares would then overlap. A new order within a share is always safe.
+        if self._loop.epoch is None and self._schedule.shuffle:
+            earlier_passes = self._loop.count_pass(worker)
+            if earlier_passes:
+                rng = np.random.default_rng([self._schedule.seed, earlier_passes, worker])
+                rng.shuffle(buffers)
+                for batches in buffers:
+                    rng.shuffle(batches)
+        return buffers
+
+    def _require_measured_lengths(self, rows: NDArray[np.int64], lengths: NDArray[Any]) -> None:
+        if (at := first_true(lengths != self._lengths[rows])) is not None:
+            raise ValueError(
+                f"Row {rows[at]} had {self._lengths[rows[at]]} frames when Batches measured it, "
+                f"and has {lengths[at]} now, so the source gives other rows each time it runs. "
+                "Store it with to_zarr first, or apply random cuts to each batch instead."
+            )
 
 
 def _gives_some_rows(plan: Plan) -> bool:
@@ -142,16 +178,6 @@ def _gives_some_rows(plan: Plan) -> bool:
     selections = VALUES_ONLY, VALUES_ONLY._replace(rows=range(min(plan.divisions[-1], 1)))
     whole, some = (calls.sources_of(plan.call(index, selection)) for selection in selections)
     return not whole & some
-
-
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is None and world_size is None:
-        group = torch.distributed
-        has_started = group.is_available() and group.is_initialized()
-        return (group.get_rank(), group.get_world_size()) if has_started else (0, 1)
-    if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise ValueError(f"Expected a rank below a world_size, got {rank} and {world_size}.")
-    return at_least(0, rank, "rank"), at_least(1, world_size, "world_size")
 
 
 def _tensor_if_numbers(attr: NDArray[Any]) -> Any:

@@ -35,9 +35,8 @@ class Schedule:
     buffer_frames: int
     shuffle: bool
     seed: int
-    world_size: int
 
-    def draws(self, epoch: int, rank: int) -> list[Draw]:
+    def draws(self, epoch: int, rank: int, world_size: int) -> list[Draw]:
         """Return one rank's batches. All ranks have equally many, and together every row."""
         rng, draws = np.random.default_rng([self.seed, epoch]), list[Draw]()
         blocks = np.split(np.arange(len(self.lengths)), self.blocks)
@@ -47,8 +46,8 @@ class Schedule:
         for buffer, rows in enumerate(buffers):
             batches = self._bucketed(rows, rng)
             draws += [Draw(buffer, batches[at]) for at in self._order(len(batches), rng)]
-        share = -(-len(draws) // self.world_size)
-        return _filled(draws, share * self.world_size)[rank * share : (rank + 1) * share]
+        share = -(-len(draws) // world_size)
+        return _filled(draws, share * world_size)[rank * share : (rank + 1) * share]
 
     def _order(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
         return rng.permutation(count) if self.shuffle else np.arange(count)

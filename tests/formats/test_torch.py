@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -137,6 +139,85 @@ def test_a_loaders_workers_share_an_epoch(start):
         ours, alone = (sorted(own, key=lambda b: b.rows[0]) for own in (loader, batches))
         assert numbers(ours) == numbers(alone)
         assert all(torch.equal(a.values, b.values) for a, b in zip(ours, alone, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.cluster)])
+def test_without_set_epoch_each_pass_has_the_same_share_in_a_new_order(workers):
+    x = dr.from_ragged(utterances(), npartitions=3)
+
+    def passes(epoch=None, **options):
+        batches = dr.torch.Batches(x, **SMALL, rank=1, world_size=2, **options)
+        if epoch is not None:
+            batches.set_epoch(epoch)
+        start = {"multiprocessing_context": "fork"} if workers else {}
+        loader = DataLoader(batches, batch_size=None, num_workers=workers, **start)
+        return [numbers(loader) for _ in range(3)]
+
+    first, second, third = passes()
+    assert first != second != third
+    assert sorted(first) == sorted(second) == sorted(third)
+    assert passes() == [first, second, third]
+    assert passes(epoch=0) == [first] * 3
+    assert len(set(map(str, passes(shuffle=False)))) == 1
+
+
+def test_before_the_group_starts_torchruns_variables_give_the_share(monkeypatch):
+    x = dr.from_ragged(utterances())
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in (0, 1):
+        monkeypatch.setenv("RANK", str(rank))
+        share = dr.torch.Batches(x, **SMALL, rank=rank, world_size=2)
+        assert numbers(dr.torch.Batches(x, **SMALL)) == numbers(share)
+
+
+@pytest.mark.parametrize("name", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
+def test_one_of_several_processes_must_know_its_rank(name, monkeypatch):
+    x = dr.from_ragged(utterances(5))
+    monkeypatch.setenv("SLURM_NTASKS", "2")  # as in a batch script, which is one process
+    assert numbers(dr.torch.Batches(x, frames=999))
+    monkeypatch.setenv(name, "2")
+    batches = dr.torch.Batches(x, frames=999)  # the group may yet start
+    for use in (len, numbers):
+        with pytest.raises(RuntimeError, match=f"{name}=2.*init_process_group"):
+            use(batches)
+    assert numbers(dr.torch.Batches(x, frames=999, rank=0, world_size=1))
+
+
+@pytest.mark.cluster
+def test_two_ranks_of_a_real_group():
+    x = dr.from_ragged(utterances(), npartitions=3).to_zarr("x.zarr")
+    x[:5].to_zarr("x.zarr", mode="a")
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    script = Path(__file__).with_name("two_ranks.py")
+    done = subprocess.run([sys.executable, script], env=env, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_source_whose_lengths_change_is_an_error():
+    def cropped(part):
+        rng = np.random.default_rng()
+        return dr.Ragged.from_rows([row[: rng.integers(60)] for row in part])
+
+    def noisy(part):
+        return part + np.float32(np.random.default_rng().random())
+
+    x = dr.from_ragged(utterances(), npartitions=3)
+    with pytest.raises(ValueError, match=r"to_zarr|persist"):
+        list(dr.torch.Batches(x.map_partitions(cropped, same_rows=True), **SMALL))
+    batches = dr.torch.Batches(x.map_partitions(noisy, same_rows=True), **SMALL)
+    assert sorted(row for own in numbers(batches) for row in own) == list(range(200))
+
+
+def test_changing_a_batch_changes_no_later_one():
+    r = dr.Ragged.from_rows([[1.0, 2.0], [3.0, 4.0]], row_attrs={"speaker": [5, 6]})
+    batches = dr.torch.Batches(dr.from_ragged(r), frames=4, shuffle=False)
+    for _ in range(2):
+        ((values, lengths, rows, attrs),) = batches
+        tensors = values, lengths, rows, attrs["speaker"]
+        assert [own.tolist() for own in tensors] == [r.tolist(), [2, 2], [0, 1], [5, 6]]
+        for tensor in tensors:
+            tensor.zero_()
 
 
 def test_an_epoch_reads_each_partition_about_once(read):
