@@ -19,6 +19,9 @@ from distrag.arrays.steps.sparse.products import TransposedProduct
 from distrag.device import Array, namespace, to_host
 from distrag.ops.eigen import Solver, basis_width
 
+_ENOUGH_PASSES = 100
+_SAFE_VARIANCES = 1e-200, 1e200  # whose products neither overflow nor underflow
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PCA:
@@ -58,7 +61,7 @@ def pca(
     n_components: int,
     *,
     tol: float = 1e-6,
-    max_passes: int = 100,
+    max_passes: int = _ENOUGH_PASSES,
     seed: int | None = 0,
 ) -> PCA:
     """Find the leading principal components of a `CSR` or a `CSRCollection`, now.
@@ -76,7 +79,8 @@ def pca(
         A component v with the variance s is done when the covariance takes it to ``s * v``, within
         `tol` times the last component's variance, or as nearly as rounding allows.
     max_passes
-        After so many, the components are returned as they are, with a warning.
+        Components that are not done after so many are an error. A limit below the default asks for
+        an approximation, which is then returned as it is, with a warning.
     seed
         For the starting vectors.
 
@@ -106,10 +110,15 @@ def pca(
             "infinity or values whose squares overflow."
         )
 
+    # Scaling by a power of two is exact.
+    scaled, exponent = matrix, 0
+    if matrix.dtype == wide and not _SAFE_VARIANCES[0] < variance.max() < _SAFE_VARIANCES[1]:
+        exponent = math.frexp(float(abs(matrix).max()))[1]
+        _, mean, variance = _moments(scaled := np.ldexp(matrix, -exponent))
     unit, scatter = float(variance.sum()) or 1.0, _Scatter()
 
     def times(vectors: NDArray[np.float64]) -> Any:
-        product = matrix._finish(matrix._fold(scatter, mean, vectors), scatter.finish, False)
+        product = scaled._finish(scaled._fold(scatter, mean, vectors), scatter.finish, False)
         return to_host(product.compute() if matrix._is_lazy else product) / ((rows - 1) * unit)
 
     scale = math.hypot(1, *(mean / math.sqrt(unit)))
@@ -117,16 +126,18 @@ def pca(
     values, vectors = solver.leading(count)
     if not solver.has_converged:
         message = f"PCA had not reached tol={tol} after {most} passes. Raise tol or max_passes."
+        if most >= _ENOUGH_PASSES:
+            raise np.linalg.LinAlgError(message)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     values, components = values.clip(0) * unit * variance.any(), vectors.T
     components = components * np.sign(components[range(count), abs(components).argmax(1), None])
     dtype = np.float32 if matrix.dtype == np.float32 else wide
     return PCA(
         components=np.ascontiguousarray(components, dtype),
-        explained_variance=values.astype(dtype),
+        explained_variance=np.ldexp(values, 2 * exponent).astype(dtype),
         explained_variance_ratio=(values / unit).astype(dtype),
-        singular_values=np.sqrt(values * (rows - 1)).astype(dtype),
-        mean=mean,
+        singular_values=np.ldexp(np.sqrt(values * (rows - 1)), exponent).astype(dtype),
+        mean=np.ldexp(mean, exponent),
         passes=solver.products,
         _matrix=matrix,
     )

@@ -263,3 +263,9 @@ def test_float16_is_worked_in_float32(form):
     check_sparse(m * halves, s * np.float32(0.5))
     check_dense(m + halves, s.toarray() + halves)
     check_dense(m.toarray("float16"), s.toarray().astype("float16"))
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_rows_are_normalized_at_any_scale(device, scale):
+    m = dr.CSR.from_dense(np.array([[3, 4], [0, 0], [0, -2]]) * scale).to(device)
+    np.testing.assert_allclose(m.normalize("l2").toarray().tolist(), [[0.6, 0.8], [0, 0], [0, -1]])

@@ -6,6 +6,7 @@ from sklearn.decomposition import PCA
 
 import distrag as dr
 from distrag.device import to_host
+from distrag.ops import decomposition
 from tests.sparse.matrices import computed, dense, labelled
 
 
@@ -79,6 +80,26 @@ def test_components_beyond_the_rank_are_orthonormal_and_explain_nothing(rank):
     np.testing.assert_allclose(found.components @ found.components.T, np.eye(4), atol=1e-9)
     np.testing.assert_allclose(found.explained_variance[rank:], 0, atol=1e-7)
     assert found.explained_variance_ratio.sum() == pytest.approx(min(rank, 1))
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-160, 1e-20, 1e20, 1e150])
+def test_the_components_are_the_same_at_any_scale(form, scale):
+    array = counts(30, 12).astype(float)
+    _, values, vectors = np.linalg.svd(array.toarray() - array.mean(axis=0))
+    found = dr.pca(form(array * scale), 2)
+    np.testing.assert_allclose(abs(found.components), abs(vectors[:2]), atol=1e-9)
+    np.testing.assert_allclose(found.singular_values / scale, values[:2])
+    np.testing.assert_allclose(found.mean / scale, array.mean(axis=0))
+
+
+def test_components_that_are_not_done_are_an_error_by_default(monkeypatch):
+    # Products that are too noisy for the residuals ever to be small.
+    rng, exact = np.random.default_rng(0), decomposition._centred_product
+    monkeypatch.setattr(
+        decomposition, "_centred_product", lambda *given: exact(*given) * rng.uniform(1, 2, (30, 1))
+    )
+    with pytest.raises(np.linalg.LinAlgError, match=r"after 100 passes\. Raise tol or max_passes"):
+        dr.pca(dr.CSR.from_scipy(counts(30, 200)), 2)
 
 
 def test_pca_says_what_is_wrong(form):

@@ -22,6 +22,9 @@ class Values(Indexing):
         A constant channel becomes zeros, and one with a NaN or an infinity becomes NaN. The result
         is float64 for float64 and for integers of 32 bits or more, and else float32.
 
+        Channels are dense axes. All ragged axes of a row are pooled, unless the innermost lists all
+        have one length: those are frames, and are refused until `to_padded` has made them dense.
+
         Parameters
         ----------
         by

@@ -14,7 +14,8 @@ from distrag.arrays.chunk import Chunk
 from distrag.arrays.indices import checked_axis
 from distrag.arrays.steps import State
 from distrag.arrays.steps.lines import Lines
-from distrag.arrays.steps.statistics import Position, Statistic, statistic
+from distrag.arrays.steps.operands import require_no_lists_of_channels
+from distrag.arrays.steps.statistics import Position, Statistic, spread_of, statistic
 from distrag.device import Array, device_of, namespace, to_device
 from distrag.kernels import segments
 from distrag.kernels.gather import lengths_to_splits
@@ -74,7 +75,7 @@ class Reduction:
 class Groups:
     """The `Fold` of each channel's values in the rows that share a key.
 
-    Its state is the sorted keys, then each group's rows, sums, counts, means and spreads.
+    Its state is the sorted keys, then each group's rows, sums, and state of the variance.
     """
 
     dtype: np.dtype[Any]
@@ -86,9 +87,10 @@ class Groups:
 
     def start(self, chunk: Chunk, keys: NDArray[Any]) -> State:
         """Reduce each row, and merge the rows of each group."""
+        require_no_lists_of_channels(chunk)
         frames = chunk.values.reshape(len(chunk.values), math.prod(self.channels))
         splits, rows = chunk._value_splits(), namespace(frames).ones((len(chunk), 1), np.int64)
-        moments = statistic("var", self.dtype).start(frames, splits)
+        moments = spread_of(self.dtype).start(frames, splits)
         return self._grouped(keys, rows, segments.total(frames, splits), *moments)
 
     def merge(self, *states: State) -> State:
@@ -97,18 +99,19 @@ class Groups:
 
     def finish(self, state: State, name: str, dtype: Any = None, ddof: float = 0) -> Array:
         """Return the keys, or one statistic of each group."""
-        keys, rows, sums, counts, means, spreads = state
+        keys, rows, sums, moments, counts = *state[:3], state[3:], state[-3]
         if name in ("keys", "size", "count"):
             return {"keys": keys, "size": rows[:, 0], "count": counts[:, 0]}[name]
         if name == "mean" and self.dtype.kind != "f":
-            sums = means * counts  # a sum of integers may have wrapped around
-        parts = {"sum": (sums,), "mean": (sums, counts)}.get(name, (counts, means, spreads))
+            # A sum of integers may have wrapped around.
+            sums = spread_of(self.dtype).means(moments) * counts
+        parts = {"sum": (sums,), "mean": (sums, counts)}.get(name, moments)
         results = statistic(name, self.dtype, dtype=dtype, ddof=ddof).finish(parts)
         return results.reshape(len(keys), *self.channels)
 
     def _grouped(self, keys: NDArray[Any], *members: Array) -> State:
         distinct, (rows, sums, *moments), splits = grouped(keys, *members)
-        merged = statistic("var", self.dtype).merge(tuple(moments), splits)
+        merged = spread_of(self.dtype).merge(tuple(moments), splits)
         return distinct, segments.total(rows, splits), segments.total(sums, splits), *merged
 
 

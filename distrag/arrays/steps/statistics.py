@@ -16,8 +16,11 @@ import numpy as np
 from distrag.arrays.indices import checked_scalar
 from distrag.arrays.steps import State
 from distrag.device import Array, namespace
-from distrag.kernels import segments
+from distrag.kernels import broadcast, segments
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
+
+_SAFE_EXPONENT = 400  # squares of such sizes, and of their rounding errors, fit in float64
+_EXPONENT_OF_ZERO = -2000  # below that of any float64, so that zeros never set a group's scale
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,24 @@ class Mean(Sum):
 
 
 class Spread(Statistic):
-    """The variance or the standard deviation."""
+    """The variance or the standard deviation.
+
+    Its state ends in the counts, the means and the sums of squared deviations. Where float64 cannot
+    hold those of the values themselves, a subclass puts each line's *reference* first, and they are
+    those of the values `relative` to it.
+    """
 
     def start(self, frames: Array, splits: Array) -> State:
         """Return the counts, the means and the sums of squared deviations."""
         return counts_of(splits), *segments.moments(frames, splits)
+
+    def relative(self, frames: Array, splits: Array, state: State) -> Array:
+        """Return the values whose means and deviations a state has, as floats."""
+        return frames.astype(np.result_type(frames.dtype, np.float32), copy=False)
+
+    def means(self, state: State) -> Array:
+        """Return the means of the values themselves."""
+        return state[-2]
 
     def merge(self, members: State, splits: Array) -> State:
         """Merge about one member's mean, so that an offset costs no precision."""
@@ -121,6 +137,74 @@ class Spread(Statistic):
             (counts > self.ddof) & (counts > 0), counts - self.ddof, np.nan
         )
         return (xp.sqrt(variances) if self.name == "std" else variances).astype(self.dtype)
+
+
+class LongIntegerSpread(Spread):
+    """That of 64-bit integers, which float64 would round. The reference is a line's minimum."""
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the minima, and the state of the distances from them."""
+        minima = segments.extreme(frames, splits, largest=False)
+        return minima, *super().start(self.relative(frames, splits, (minima,)), splits)
+
+    def relative(self, frames: Array, splits: Array, state: State) -> Array:
+        """Subtract the minima."""
+        return _as_distances(_per_line(np.subtract, frames, state[0], splits))
+
+    def means(self, state: State) -> Array:
+        """Add the minima."""
+        return state[0] + state[-2]
+
+    def merge(self, members: State, splits: Array) -> State:
+        """Refer all members to their group's minimum."""
+        minima, counts, means, spreads = members
+        least = segments.extreme(minima, splits, largest=False)
+        shifts = _as_distances(_per_line(np.subtract, minima, least, splits))
+        return least, *super().merge((counts, means + shifts, spreads), splits)
+
+    def finish(self, state: State) -> Array:
+        """Ignore the minima."""
+        return super().finish(state[1:])
+
+
+class DoubleSpread(Spread):
+    """That of float64 values, whose squares may not fit. The reference is a power of two."""
+
+    def start(self, frames: Array, splits: Array) -> State:
+        """Return the exponents, which are 0 for lines of ordinary size, and the scaled state."""
+        xp, (counts, means, spreads) = namespace(frames), super().start(frames, splits)
+        sizes = xp.maximum(abs(means), xp.sqrt(spreads))
+        is_safe = (sizes > 2.0**-_SAFE_EXPONENT) & (sizes < 2.0**_SAFE_EXPONENT)
+        exponents = xp.where(is_safe, 0, _EXPONENT_OF_ZERO).astype(np.int32)
+        if (is_safe | (counts == 0)).all():
+            return exponents, counts, means, spreads
+        peaks = segments.extreme(abs(frames), splits, largest=True)
+        exponents = xp.where(is_safe | (peaks <= 0), exponents, xp.frexp(peaks)[1])
+        return exponents, *super().start(self.relative(frames, splits, (exponents,)), splits)
+
+    def relative(self, frames: Array, splits: Array, state: State) -> Array:
+        """Divide by the powers of two, which is exact."""
+        is_scaled = (state[0] != 0) & (state[0] != _EXPONENT_OF_ZERO)
+        return _per_line(np.ldexp, frames, -state[0], splits) if is_scaled.any() else frames
+
+    def means(self, state: State) -> Array:
+        """Multiply by the powers of two."""
+        return namespace(state[0]).ldexp(state[-2], state[0])
+
+    def merge(self, members: State, splits: Array) -> State:
+        """Refer all members to their group's largest power of two."""
+        exponents, counts, means, spreads = members
+        xp, largest = namespace(means), segments.extreme(exponents, splits, largest=True)
+        shifts = _per_line(np.subtract, exponents, largest, splits)
+        scaled = counts, xp.ldexp(means, shifts), xp.ldexp(spreads, 2 * shifts)
+        return largest, *super().merge(scaled, splits)
+
+    def finish(self, state: State) -> Array:
+        """Scale the result back."""
+        results = Spread(self.name, np.dtype(np.float64), ddof=self.ddof).finish(state[1:])
+        exponents = state[0] if self.name == "std" else 2 * state[0]
+        with np.errstate(over="ignore"):
+            return namespace(results).ldexp(results, exponents).astype(self.dtype, copy=False)
 
 
 class Extreme(Statistic):
@@ -190,6 +274,27 @@ def counts_of(splits: Array) -> Array:
     return (splits[1:] - splits[:-1])[:, None]
 
 
+def _per_line(ufunc: np.ufunc, frames: Array, operands: Array, splits: Array) -> Array:
+    """Call a ufunc on each frame and its line's operand."""
+    return broadcast.apply(ufunc, [frames, broadcast.PerRow(operands, splits)], len(frames))[0]
+
+
+def _as_distances(differences: Array) -> Array:
+    """Convert differences of 0 or more, which may have wrapped around in int64, to floats."""
+    return differences.view(np.uint64).astype(np.float64)
+
+
+def spread_of(source: np.dtype[Any]) -> Spread:
+    """Return the variance of values of a type."""
+    return _spread_class(source)("var", np.dtype(np.float64))
+
+
+def _spread_class(source: np.dtype[Any]) -> type[Spread]:
+    if source.itemsize < 8 or source.kind == "c":
+        return Spread
+    return DoubleSpread if source.kind == "f" else LongIntegerSpread
+
+
 def statistic(
     name: str, source: np.dtype[Any], *, dtype: Any = None, initial: Any = None, ddof: float = 0
 ) -> Statistic:
@@ -210,15 +315,16 @@ def statistic(
 def _kind_and_type(name: str, source: np.dtype[Any]) -> tuple[type[Statistic], np.dtype[Any]]:
     inexact = source if source.kind in "fc" else np.dtype(np.float64)
     total = source if source.kind in "fc" else segments.accumulator_for(source)
-    kind, result = {
+    kinds: dict[str, tuple[type[Statistic], np.dtype[Any]]] = {
         "sum": (Sum, total),
         "mean": (Mean, inexact),
         "logsumexp": (LogSumExp, inexact),
-        **dict.fromkeys(("var", "std"), (Spread, inexact)),
+        **dict.fromkeys(("var", "std"), (_spread_class(source), inexact)),
         **dict.fromkeys(("min", "max"), (Extreme, source)),
         **dict.fromkeys(("any", "all"), (Extreme, np.dtype(bool))),
         **dict.fromkeys(("argmin", "argmax"), (Position, np.dtype(np.int64))),
-    }[name]
+    }
+    kind, result = kinds[name]
     if source.kind == "c" and not (kind.takes_complex or result.kind == "b"):
         raise TypeError(
             f"Expected real values for {name}, got {source}. Take their magnitudes first."

@@ -12,7 +12,7 @@ from distrag.arrays.methods.reductions import Axes, GroupBy, Statistics
 from distrag.arrays.methods.sparse.hooks import SparseHooks
 from distrag.arrays.steps import Attr, Effect, axes
 from distrag.arrays.steps.sparse import reducing
-from distrag.arrays.steps.statistics import Statistic, statistic
+from distrag.arrays.steps.statistics import Spread, Statistic, statistic
 
 
 class SparseReductions(SparseHooks, Statistics):
@@ -124,4 +124,6 @@ def _statistic(name: str, source: np.dtype[Any], **options: Any) -> Statistic:
         return reducing.Norm(name, source if source.kind == "f" else np.dtype(np.float64))
     if name in ("getnnz", "count_nonzero"):
         return reducing.Count(name, np.dtype(np.int64))
-    return statistic(name, source, **options)
+    found = statistic(name, source, **options)
+    # The kernels for columns take the values as they are, and not relative to a reference.
+    return Spread(name, found.dtype, ddof=found.ddof) if isinstance(found, Spread) else found

@@ -17,6 +17,7 @@ from distrag.kernels.gather import lengths_to_splits
 NORMS = ("l1", "l2", "max")
 
 _MOST_COLUMNS_IN_A_TABLE = 1 << 24
+_LEAST_SAFE_NORM = 1e-120
 
 
 def scale(chunk: SparseChunk, dense: Chunk | Array, *, ufunc: np.ufunc) -> Any:
@@ -38,14 +39,27 @@ def normalize(chunk: SparseChunk, *, norm: str, total: float) -> Any:
     """Scale each row to a norm, in float64."""
     frames = chunk.values.astype(np.result_type(chunk.dtype, np.float32), copy=False)[:, None]
     xp, splits = namespace(frames), chunk.ragged_shape.row_splits()
-    if norm == "l1":
-        norms = segments.total(abs(frames), splits)
-    elif norm == "l2":
-        norms = xp.sqrt(segments.total_of_squares(frames, splits))
-    else:
-        norms = segments.extreme(abs(frames), splits, largest=True).astype(np.float64)
+    norms = _norms(frames, splits, norm)
+    if norm == "l2" and chunk.dtype == np.float64 and _may_be_spoiled(norms, splits):
+        exponents = broadcast.PerRow(-xp.frexp(_norms(frames, splits, "max"))[1], splits)
+        (frames,) = broadcast.apply(np.ldexp, [frames, exponents], len(frames))
+        norms = _norms(frames, splits, norm)
     factors = total / xp.where(norms == 0, 1, norms)
     return chunk._like(broadcast.rescale(frames, splits, xp.zeros_like(factors), factors)[:, 0])
+
+
+def _norms(frames: Array, splits: Array, norm: str) -> Array:
+    if norm == "l1":
+        return segments.total(abs(frames), splits)
+    if norm == "l2":
+        return namespace(frames).sqrt(segments.total_of_squares(frames, splits))
+    return segments.extreme(abs(frames), splits, largest=True).astype(np.float64)
+
+
+def _may_be_spoiled(norms: Array, splits: Array) -> bool:
+    """Tell whether the squares of some row's values may have overflowed or underflowed."""
+    is_extreme = (norms[:, 0] < _LEAST_SAFE_NORM) | (norms[:, 0] == np.inf)
+    return bool((is_extreme & (splits[1:] > splits[:-1])).any())
 
 
 def eliminate_zeros(chunk: SparseChunk) -> Any:
