@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import html
+from distrag.arrays.attr_values import checked_attrs as checked_attrs
 from distrag.arrays.attrs import Attrs
+from distrag.arrays.exact import exact_array
+from distrag.arrays.pandas_input import is_pandas
 from distrag.arrays.schema import Schema, dtype_name
 from distrag.arrays.shape import RaggedShape
 from distrag.device import (
@@ -233,37 +236,16 @@ def checked_values(values: Any) -> Array:
     """Return `values` as a NumPy or CuPy array of numbers with at least one axis."""
     if np.ma.is_masked(values):
         raise TypeError("Expected a plain array, got a masked one. Use its filled(np.nan).")
-    if device_of(values) == "cpu":
+    if isinstance(values, list | tuple) or is_pandas(values):
+        values = exact_array(values)
+    elif device_of(values) == "cpu":
         values = np.asarray(values)
     if values.ndim == 0:
         if hasattr(values.item(), "__dask_graph__"):
             raise TypeError("Expected an array in memory, got a lazy one. Compute it first.")
+        if hasattr(values.item(), "asformat"):
+            raise TypeError(
+                "Expected a dense array, got a sparse one. Use its toarray(), or CSR.from_scipy."
+            )
         raise ValueError(f"Expected an array with at least one axis, got the scalar {values}.")
     return values.astype(checked_dtype(values.dtype), copy=False)
-
-
-def checked_attrs(
-    attrs: Mapping[str, ArrayLike] | None, count: int, of: str = "row"
-) -> dict[str, NDArray[Any]]:
-    """Return attributes as 1-D NumPy arrays with one value for each of `count` rows or columns."""
-    checked, label = {}, f"{of[:3]}_attrs"
-    for name, given in ({} if attrs is None else attrs).items():
-        if not isinstance(name, str):
-            raise TypeError(f"Expected {label} to have strings as names, got {name!r}.")
-        attr = to_host(given)
-        if attr.shape != (count,):
-            raise ValueError(
-                f"Expected {label}[{name!r}] to have one value per {of}, shape ({count},), "
-                f"got shape {attr.shape}."
-            )
-        if attr.dtype.kind == "U" and isinstance(given, list | tuple):
-            attr = np.array(given, object)  # NumPy would make text of a NaN among strings
-        if attr.dtype.kind in "OT" and all(isinstance(value, str) for value in attr):
-            attr = np.array(attr.tolist(), dtype=str)
-        if attr.dtype.kind not in "biufUMm" or attr.dtype.type is np.longdouble:
-            raise TypeError(
-                f"Expected {label}[{name!r}] to be all strings, numbers, booleans or times, got "
-                f"dtype {attr.dtype}. Decode bytes, and replace None and NaN, first."
-            )
-        checked[name] = attr.astype(attr.dtype.newbyteorder("="), copy=False)
-    return checked

@@ -18,7 +18,7 @@ from distrag.arrays.schema import Schema
 from distrag.arrays.sparse import SparseChunk, assemble_sparse
 from distrag.arrays.steps import Effect, Step
 from distrag.arrays.steps.sparse import making
-from distrag.device import Array, Device
+from distrag.device import Array, Device, using_device_of
 from distrag.kernels import csr
 
 
@@ -34,7 +34,9 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
     shape
         The numbers of rows and columns.
     row_attrs, col_attrs
-        Names, each with one value per row, or per column.
+        Names, each with one value per row, or per column; or DataFrames, such as AnnData's ``obs``
+        and ``var``. An index is kept too, unless it is just row numbers: under its name, or else
+        as ``obs_names`` or ``var_names``.
 
     Examples
     --------
@@ -65,8 +67,13 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         *,
         row_attrs: Mapping[str, ArrayLike] | None = None,
         col_attrs: Mapping[str, ArrayLike] | None = None,
+        copy: bool = True,
     ) -> CSR:
-        """Convert any sparse matrix of SciPy or of ``cupyx.scipy.sparse``, on its own device."""
+        """Convert any sparse matrix of SciPy or of ``cupyx.scipy.sparse``, on its own device.
+
+        With ``copy=False``, the result shares the arrays of a matrix in compressed rows. SciPy's
+        in-place methods, such as ``eliminate_zeros``, would then corrupt it.
+        """
         if not hasattr(matrix, "asformat"):
             raise TypeError(
                 f"Expected a sparse matrix of SciPy or CuPy, got {type(matrix).__name__}. For an "
@@ -79,6 +86,9 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         else:
             rows = matrix.tocsr()
             data, indices, indptr = rows.data, rows.indices, rows.indptr
+            if copy and matrix.format == "csr":  # any other has just been converted
+                with using_device_of(data):
+                    data, indices, indptr = data.copy(), indices.copy(), indptr.copy()
         return CSR(data, indices, indptr, shape=shape, **attrs, col_attrs=col_attrs)
 
     @classmethod
@@ -160,18 +170,29 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         """The transpose. Products and reductions use this matrix; all else builds it, once."""
         return TransposedCSR(self)
 
-    def to_scipy(self) -> Any:
-        """Return a ``scipy.sparse.csr_array``. On the host it shares the values and indices."""
-        return csr.in_library(self.to("cpu")._matrix)
+    def to_scipy(self, *, copy: bool = True) -> Any:
+        """Return a ``scipy.sparse.csr_array``.
 
-    def to_cupyx(self) -> Any:
-        """Return a ``cupyx.scipy.sparse.csr_array``. On a GPU it shares the values and indices."""
+        With ``copy=False``, it shares the values and indices of a matrix on the host. SciPy's
+        in-place methods, such as ``eliminate_zeros``, would then corrupt this matrix.
+        """
+        return self._in_library("cpu", copy)
+
+    def to_cupyx(self, *, copy: bool = True) -> Any:
+        """Return a ``cupyx.scipy.sparse.csr_array``. `copy` is as in `to_scipy`."""
         if self.dtype.kind in "iu":
             raise TypeError(
                 f"Expected floats or booleans, which are all that cupyx holds, got {self.dtype}. "
                 "Convert with astype('float32')."
             )
-        return csr.in_library(self.to("cuda")._matrix)
+        return self._in_library("cuda", copy)
+
+    def _in_library(self, device: Device, copy: bool) -> Any:
+        matrix = self.to(device)._matrix
+        if copy and self.device == device:
+            with using_device_of(matrix.values):
+                matrix = matrix._replace(values=matrix.values.copy(), indices=matrix.indices.copy())
+        return csr.in_library(matrix)
 
     def _become(self, other: CSR) -> None:
         for name in _FIELDS:

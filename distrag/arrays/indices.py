@@ -7,6 +7,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
+from distrag.arrays.exact import require_exact_number
 from distrag.device import Array, is_array, namespace, using_device_of
 
 
@@ -45,11 +46,13 @@ def one_of(choices: tuple[str, ...], value: str, name: str) -> str:
 def checked_scalar(given: Any, dtype: np.dtype[Any], name: str) -> Any:
     """Return an option that must be one value of `dtype`. Only a float may be rounded."""
     try:
-        value = dtype.type(given)
-    except (OverflowError, TypeError, ValueError):
+        with np.errstate(over="raise"):
+            value = dtype.type(given)
+    except (ArithmeticError, TypeError, ValueError):
         value = None
     if value is None or np.ndim(value) or (dtype.kind in "biu" and value != given):
         raise ValueError(f"Expected {name} to be one value that {dtype} holds, got {given!r}.")
+    require_exact_number(given, dtype, f"Give {name} as a float to have it rounded.")
     return value
 
 

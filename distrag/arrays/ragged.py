@@ -16,8 +16,10 @@ from distrag.arrays.chunk import (
     checked_values,
 )
 from distrag.arrays.eager import Eager
+from distrag.arrays.exact import exact_array, require_exact
 from distrag.arrays.indices import checked_axis, one_of
 from distrag.arrays.methods import RaggedMethods
+from distrag.arrays.pandas_input import is_pandas
 from distrag.arrays.shape import RaggedShape
 from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import Array, device_of, namespace, using_device_of
@@ -40,7 +42,8 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
         Where each row starts, and where the last one ends; or a list of such arrays, one per
         ragged axis, outermost first.
     row_attrs
-        Names, each with one value per row.
+        Names, each with one value per row; or a DataFrame. Its index is kept too, unless it is
+        just row numbers: under its name, or else as ``obs_names``.
 
     Examples
     --------
@@ -80,9 +83,14 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
         dtype: DTypeLike | None = None,
         row_attrs: Mapping[str, ArrayLike] | None = None,
     ) -> Ragged:
-        """Join arrays whose first axis is the ragged one and whose other axes are equal."""
-        given = list(rows)
-        arrays = [checked_values(row) for row in given]
+        """Join arrays whose first axis is the ragged one and whose other axes are equal.
+
+        With a `dtype`, the values are converted as NumPy converts them. Without one they take
+        their common type, and an integer that it would round is refused.
+        """
+        given = _listed_rows(rows)
+        arrays = [_row_values(row, index, dtype) for index, row in enumerate(given)]
+        _require_same_columns(given)
         # An empty list has no type or channels of its own.
         typed = {
             index: array
@@ -96,6 +104,9 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
             values = namespace(first).concatenate(
                 list(typed.values()), dtype=dtype, casting="unsafe"
             )
+            if dtype is None:
+                for row in (row for row in typed.values() if row.dtype != values.dtype):
+                    require_exact(row, values.dtype)
         return cls(values, lengths_to_splits([len(row) for row in arrays]), row_attrs=row_attrs)
 
     @classmethod
@@ -106,17 +117,18 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
         dtype: DTypeLike | None = None,
         row_attrs: Mapping[str, ArrayLike] | None = None,
     ) -> Ragged:
-        """Convert nested lists, making every axis ragged."""
-        items, layers = list(lists), list[Array]()
+        """Convert nested lists, making every axis ragged. `dtype` is as in `from_rows`."""
+        items, layers = _listed_rows(lists), list[Array]()
         while not layers or any(map(_is_list, items)):
             for item in itertools.filterfalse(_is_list, items):
                 raise ValueError(
                     f"Expected only lists at depth {len(layers) + 1}, got {item!r}. Every value "
                     "must lie at the same depth, inside a row."
                 )
+            items = [exact_array(item) if is_pandas(item) else item for item in items]
             layers.append(lengths_to_splits([len(item) for item in items]))
             items = list(itertools.chain.from_iterable(items))
-        return cls(np.array(items, dtype=dtype), layers, row_attrs=row_attrs)
+        return cls(items if dtype is None else np.array(items, dtype), layers, row_attrs=row_attrs)
 
     @classmethod
     def from_padded(
@@ -203,6 +215,49 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
         return step(self)
 
 
+def _listed_rows(rows: Iterable[Any]) -> list[Any]:
+    """List the rows, but refuse the containers that iterate over their names."""
+    if is_pandas(rows, "DataFrame"):
+        raise TypeError(
+            "Expected a list of rows, got a DataFrame. If each of its rows is a sequence, pass "
+            "frame.to_numpy(); if each column is, frame.to_numpy().T; and if a column holds lists, "
+            "frame[name]."
+        )
+    if isinstance(rows, Mapping):
+        raise TypeError(
+            "Expected a list of rows, got a mapping. Pass its values(), and its keys as "
+            "row_attrs={'key': list(mapping)}."
+        )
+    return list(rows)
+
+
+def _row_values(row: Any, index: int, dtype: DTypeLike | None) -> Array:
+    try:
+        # A list goes straight into dtype, since the common type of its items might round them.
+        is_mixed = isinstance(row, list | tuple) or is_pandas(row)
+        return checked_values(
+            np.asarray(row, dtype) if is_mixed and dtype is not None and len(row) else row
+        )
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            f"This is row {index}. Each row is an array of numbers whose first axis is the ragged "
+            "one. For lists of uneven lists, use Ragged.from_nested."
+        )
+        raise
+
+
+def _require_same_columns(rows: Sequence[Any]) -> None:
+    """Refuse DataFrames that name their channels in different orders."""
+    frames = [(index, row) for index, row in enumerate(rows) if is_pandas(row, "DataFrame")]
+    for index, frame in frames[1:]:
+        first, names = frames[0][0], frames[0][1].columns
+        if not frame.columns.equals(names) and frame.columns.isin(names).any():
+            raise ValueError(
+                f"Expected the columns of row {first}, {names.tolist()}, but row {index} has "
+                f"{frame.columns.tolist()}. Select the same ones from each, as frame[names]."
+            )
+
+
 def _is_list(item: object) -> bool:
     return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
 
@@ -211,12 +266,11 @@ def _require_alike(rows: Mapping[int, Array]) -> None:
     first_index, first = next(iter(rows.items()))
     for index, row in rows.items():
         if row.shape[1:] != first.shape[1:]:
-            transposed = row.ndim == first.ndim == 2 and len(row) == len(first)
+            is_transposed = row.ndim == first.ndim == 2 and len(row) == len(first)
             raise ValueError(
                 f"Expected rows to differ only in their first axis, but row {first_index} has "
                 f"shape {first.shape} and row {index} has {row.shape}."
-                + CHANNELS_FIRST_HINT
-                * transposed
+                + (CHANNELS_FIRST_HINT if is_transposed else "")
             )
         if device_of(row) != device_of(first):
             raise ValueError(

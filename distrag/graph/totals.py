@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import dask.array as da
@@ -47,6 +47,26 @@ class Total(da.Array):
         if self._call is None or options.keys() - {"scheduler"}:
             return da.Array.compute(self, **options)
         return calls.run([self._call], **options)[0]
+
+    def tolist(self) -> Any:
+        """Compute it, and return it as nested lists, as the result of rows in memory would."""
+        return self.compute().tolist()
+
+    def item(self) -> Any:
+        """Compute it, and return its only value as a Python scalar."""
+        return self.compute().item()
+
+    def __len__(self) -> int:
+        if self._has_unknown_length:
+            raise TypeError("The number of groups is unknown until computed. Call compute() first.")
+        return int(da.Array.__len__(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.compute() if self._has_unknown_length else da.Array.__iter__(self))
+
+    @property
+    def _has_unknown_length(self) -> bool:
+        return bool(self.ndim and np.isnan(self.shape[0]))
 
     def __dask_optimize__(self, graph: Any, keys: Any, **options: Any) -> Any:
         # Dask's own would fuse a read into its reduction, where no other collection can share it.

@@ -65,14 +65,23 @@ def test_any_of_scipys_formats_converts(kind):
     check_dense(dr.from_scipy(s, npartitions=3).toarray(), s.toarray())
 
 
-def test_conversion_shares_memory(device):
+def test_a_change_in_scipy_leaves_the_matrix_as_it_was():
+    source = sp.csr_array([[1.0, 2.0], [0.0, 3.0]])
+    m = dr.CSR.from_scipy(source)
+    for theirs in (source, m.to_scipy(), m[:1].to_scipy()):
+        theirs.data[0] = 0
+        theirs.eliminate_zeros()
+        assert m.toarray().tolist() == [[1, 2], [0, 3]]
+
+
+def test_conversion_shares_memory_if_it_is_asked_to(device):
     def address(array):
         return array.ctypes.data if device == "cpu" else array.data.ptr
 
     m = labelled(s := matrix()).to(device)
-    theirs = m.to_scipy() if device == "cpu" else m.to_cupyx()
+    theirs = m.to_scipy(copy=False) if device == "cpu" else m.to_cupyx(copy=False)
     assert np.array_equal(to_host(theirs.toarray()), s.toarray())
-    check_sparse(back := dr.CSR.from_scipy(theirs), s)
+    check_sparse(back := dr.CSR.from_scipy(theirs, copy=False), s)
     for name in ("data", "indices"):
         assert len({address(getattr(x, name)) for x in (m, theirs, back)}) == 1
     check_sparse(dr.CSR.from_scipy(theirs.T), s.T)

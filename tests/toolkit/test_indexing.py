@@ -158,7 +158,11 @@ def test_sample_head_and_attributes(form):
         (lambda x: x[:, :, :, 0], IndexError, "at most 3 axes"),
         (lambda x: x[:, ::0], ValueError, "step cannot be zero"),
         (lambda x: x[:, [0]], IndexError, "ragged index or spans"),
-        (lambda x: x[x > 0], IndexError, r"\(., ragged, 2\) does not fit"),
+        (
+            lambda x: x[x > 0],
+            IndexError,
+            r"\(., ragged, 2\), which has one for each channel.*all\(axis=-1\)",
+        ),
         (lambda x: x[x[:, 1:, 0] > 0], ValueError, "items in one and"),
         (lambda x: x[x.argsort() + 1], IndexError, "out of range for row"),
         (lambda x: x.select(["row 1", "x"]), KeyError, r"1 missing \('x'\)"),

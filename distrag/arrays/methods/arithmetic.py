@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from distrag.arrays.chunk import Dense, checked_dtype
 from distrag.arrays.methods.hooks import Hooks, run
+from distrag.arrays.pandas_input import is_pandas, require_same_order
 from distrag.arrays.schema import describe_shape
 from distrag.arrays.steps import Effect, Step, broadcasting
 from distrag.device import is_array
@@ -65,6 +66,9 @@ def elementwise(ufunc: Any, inputs: Sequence[Any]) -> Any:
     _, lead = min(
         (None not in op.shape[1:], at) for at, op in enumerate(operands) if isinstance(op, Hooks)
     )
+    for given in inputs:
+        if is_pandas(given) and given.ndim == ndim:
+            require_same_order(given, operands[lead].row_attrs)
     operands.insert(0, operands.pop(lead))
     operands = [_by_row_if_it_has_rows(operand, ndim) for operand in operands]
     first, *others = (op.shape[1:].count(None) for op in operands if isinstance(op, Hooks))

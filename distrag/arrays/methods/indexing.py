@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,20 @@ from distrag.arrays.indices import (
 )
 from distrag.arrays.keys import find_keys
 from distrag.arrays.methods.hooks import Hooks
+from distrag.arrays.pandas_input import is_pandas, require_same_order
 from distrag.arrays.schema import describe_shape
 from distrag.arrays.steps import Effect, Step, picking
 from distrag.device import is_array, namespace, to_host, using_device_of
 
 _ALL = slice(None)
+_BOUNDS_PER_ROW = (
+    "Expected arrays as the bounds of a slice only along a ragged axis 1 of all rows, as in "
+    "x[:, starts:stops]. Pick rows in a step of their own, or see spans()."
+)
+_POSITIONS_IN_ROWS = (
+    "For positions within each row, use np.take_along_axis(x, positions, axis=1), a ragged index "
+    "or spans(). A ragged mask or index stands alone, as in x[mask]."
+)
 
 
 class Indexing(Hooks):
@@ -34,8 +44,9 @@ class Indexing(Hooks):
     def __getitem__(self, index: Any) -> Any:
         """Index as NumPy does, with an entry for each axis; or with one ragged mask or index.
 
-        A slice along a ragged axis applies to each list. A ragged mask keeps the marked items of
-        each list, and a ragged index picks by position within each list. On a collection,
+        A slice along a ragged axis applies to each list. Along axis 1, its start and stop may have
+        a value for each row, as in ``x[:, : x.lengths() // 2]``. A ragged mask keeps the marked
+        items of each list, and a ragged index picks by position within each list. On a collection,
         ``x[i]`` gives a ``Delayed``.
 
         Examples
@@ -50,12 +61,15 @@ class Indexing(Hooks):
         if isinstance(index, tuple):
             return self._index_axes(index)
         if isinstance(index, slice):
+            if _has_bounds_per_row(index):
+                raise IndexError(_BOUNDS_PER_ROW)
             return self._slice(index)
         if is_integer(index):
             return self._row(row_position(index, self._count_rows()))
         if isinstance(index, Hooks):
             return self._index_by_rows(index)
         if not hasattr(index, "__dask_graph__"):
+            require_mask_in_order(index, self, "row")
             index = index_array(index)
         if is_array(index) and index.dtype == np.bool_:
             if index.shape != (rows := self._count_rows(),):
@@ -133,15 +147,20 @@ class Indexing(Hooks):
             raise TypeError(f"Expected booleans or integers in a ragged index, got {theirs.dtype}.")
         by_channel = not is_mask and mine.shape(0) == theirs.shape(0)
         if theirs.ragged_axes > mine.ragged_axes or (theirs.dense_shape and not by_channel):
-            raise IndexError(
-                f"A ragged index of the shape {describe_shape(index.shape)} does not fit rows of "
-                f"the shape {describe_shape(self.shape)}. Reduce it first, as any(axis=-1) does."
-            )
+            raise IndexError(_misfit(self, index))
         effect = Effect.ROWWISE if theirs.dense_shape else Effect.LISTS
         return self._apply(effect, picking.filter_items if is_mask else picking.take_within, index)
 
     def _index_axes(self, index: tuple[Any, ...]) -> Any:
         rows, *inner = one_entry_per_axis(index, len(self.shape))
+        if rows is not None and any(map(_has_bounds_per_row, inner)):
+            first, *others = inner
+            is_valid = is_all(rows) and self._schema.ragged_axes
+            if not is_valid or any(map(_has_bounds_per_row, others)):
+                raise IndexError(_BOUNDS_PER_ROW)
+            start, stop = (self._slice_bound(bound) for bound in (first.start, first.stop))
+            cut = self._apply(Effect.LISTS, picking.slice_each_row, start, stop, step=first.step)
+            return cut[:, :, *others]
         if rows is None:
             result = self[tuple(inner)]
             return result._as_one_row() if isinstance(result, Hooks) else result[None]
@@ -154,7 +173,7 @@ class Indexing(Hooks):
         ):
             raise IndexError(
                 "Expected an array in an index either for the rows or for dense axes, got "
-                f"{index!r:.200}. For positions within rows, use a ragged index or spans()."
+                f"{index!r:.200}. {_POSITIONS_IN_ROWS}"
             )
         if isinstance(rows, Hooks) and rows._schema.ragged_axes:
             raise IndexError("Expected a ragged index to stand alone, as in x[mask][..., :2].")
@@ -169,6 +188,51 @@ class Indexing(Hooks):
             result = result._apply(Effect.LISTS, picking.index_lists, index=lists)
         return result[0] if is_integer(rows) else result
 
+    def _slice_bound(self, bound: Any) -> Any:
+        """Return a start or a stop: None, one integer, or rows that each have an integer."""
+        if not _is_per_row(bound):
+            return None if bound is None else operator.index(bound)
+        require_same_order(bound, self.row_attrs)
+        bounds = bound if isinstance(bound, Hooks) else Dense(bound)
+        if len(bounds.shape) != 1 or bounds.dtype.kind not in "iu":
+            raise TypeError(
+                "Expected one integer for each row as a bound of a slice, got the shape "
+                f"{describe_shape(bounds.shape)} and the type {bounds.dtype}. Divide with //, or "
+                "convert with astype(int)."
+            )
+        return bounds
+
+
+def _is_per_row(bound: Any) -> bool:
+    return isinstance(bound, list) or getattr(bound, "ndim", 0) > 0
+
+
+def _has_bounds_per_row(entry: Any) -> bool:
+    return isinstance(entry, slice) and (_is_per_row(entry.start) or _is_per_row(entry.stop))
+
+
+def _misfit(rows: Hooks, index: Hooks) -> str:
+    """Explain why a ragged mask or index does not suit the rows, and what to do instead."""
+    mine, theirs = describe_shape(rows.shape), describe_shape(index.shape)
+    depth = index._schema.ragged_axes
+    if depth > rows._schema.ragged_axes:
+        return (
+            f"Expected an index with no more ragged axes than the rows {mine}, got the shape "
+            f"{theirs}. To replace each index by a whole row, use distrag.take."
+        )
+    if index.dtype != np.bool_:
+        return (
+            f"Expected an index with the channels of the rows {mine} or with none, got the shape "
+            f"{theirs}. See np.take_along_axis."
+        )
+    channels = tuple(range(depth + 1, len(index.shape)))
+    axis = -1 if len(channels) == 1 else channels
+    return (
+        f"Expected a mask with one value for each frame, got the shape {theirs}, which has one for "
+        f"each channel. Only whole frames can be dropped: x[mask.all(axis={axis})] keeps those in "
+        f"which every channel is marked. To replace single values, use distrag.where."
+    )
+
 
 def keys_of(rows: object, name: str) -> NDArray[Any]:
     """Return the attribute by which a user's rows are matched."""
@@ -180,6 +244,12 @@ def keys_of(rows: object, name: str) -> NDArray[Any]:
     return rows.row_attrs[rows._require_attr(name)]
 
 
+def require_mask_in_order(index: Any, rows: Any, of: str) -> None:
+    """Refuse a pandas mask whose labels are not in the order of the rows, or of the columns."""
+    if is_pandas(index, "Series") and index.dtype.kind == "b":
+        require_same_order(index, rows.row_attrs if of == "row" else rows.col_attrs, of)
+
+
 def is_all(entry: Any) -> bool:
     """Tell whether an entry of an index is ``:``."""
     return isinstance(entry, slice) and entry == _ALL
@@ -187,11 +257,13 @@ def is_all(entry: Any) -> bool:
 
 def index_array(index: Any) -> Any:
     """Return an array of integers or booleans."""
+    if is_pandas(index, "Series") and index.dtype.kind == "b":
+        index = index.to_numpy(bool, na_value=False)  # as pandas takes a missing mark
     array = index if is_array(index) else np.asarray(index)
     if not array.ndim or (array.size and array.dtype.kind not in "biu"):
         raise TypeError(
             f"Expected an integer or a slice, or an array of integers or booleans, got "
-            f"{index!r:.200}. For keys, use select()."
+            f"{index!r:.200}. For rows by key, use select(), and for an attribute, row_attrs."
         )
     return array if array.size or array.dtype.kind == "b" else array.astype(np.int64)
 
@@ -211,8 +283,16 @@ def one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
             return entry
         if is_integer(entry):
             return int(entry)
+        if isinstance(entry, Hooks):
+            raise IndexError(
+                f"Expected a 1-D array in memory as an index, got {entry!r:.200}. "
+                f"{_POSITIONS_IN_ROWS}"
+            )
         if hasattr(entry, "__dask_graph__") or np.ndim(array := index_array(entry)) != 1:
-            raise IndexError(f"Expected a 1-D array in memory as an index, got {entry!r:.200}.")
+            raise IndexError(
+                f"Expected a 1-D array in memory as an index, got {entry!r:.200}. For some columns "
+                "of some rows, use x[rows][:, columns]."
+            )
         return to_host(array).copy()
 
     return [first, *map(plain, others)]

@@ -18,12 +18,13 @@ from distrag.arrays.indices import (
     one_of,
 )
 from distrag.arrays.methods.indexing import Indexing
+from distrag.arrays.methods.numpy_functions import NO_RAGGED_ARRAY, NumPyFunctions
 from distrag.arrays.shape import ONLY_RAGGED_AXES
 from distrag.arrays.steps import Effect, Step, axes, framing, padding
 from distrag.device import to_host
 
 
-class Structure(Indexing):
+class Structure(Indexing, NumPyFunctions):
     """Measuring, regrouping, cutting along time, and padding."""
 
     __slots__ = ()
@@ -32,11 +33,7 @@ class Structure(Indexing):
     def _transposed(self, step: Step) -> Any: ...
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError(
-            "Ragged rows make no NumPy array, and of NumPy's functions they take only ufuncs, "
-            "reductions and clip. See their methods, distrag's where, take and concatenate, "
-            "to_padded, and the flat values."
-        )
+        raise TypeError(f"Ragged rows make no NumPy array by themselves. {NO_RAGGED_ARRAY}")
 
     def lengths(self, axis: int = 1) -> Any:
         """Return the length of each row, or, in their parents' shape, of each list along `axis`."""

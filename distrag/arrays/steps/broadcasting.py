@@ -9,10 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from distrag.arrays.chunk import Chunk, checked_dtype
+from distrag.arrays.exact import require_exact
+from distrag.arrays.indices import checked_scalar
 from distrag.arrays.schema import describe_shape
 from distrag.arrays.steps.operands import beside, require_same_lists
 from distrag.device import Array, is_array, namespace
 from distrag.kernels import broadcast
+
+_ONE_TYPE = "Choose between integers of one type, or convert them to floats with astype."
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,28 @@ class Elementwise:
 def where(condition: Any, chosen: Any, other: Any, out: tuple[Array] | None = None) -> Array:
     """Act as a ufunc that `numpy.where` would be."""
     if out is None:
-        return np.where(condition, chosen, other)
-    out[0][...] = namespace(out[0]).where(namespace(out[0]).asarray(condition), chosen, other)
+        sample = np.where(condition, chosen, other)
+        for number in (choice for choice in (chosen, other) if isinstance(choice, int)):
+            # np.where would wrap around an integer that the result's type lacks.
+            checked_scalar(number, sample.dtype, "an integer choice")
+        return sample
+    xp = namespace(out[0])
+    condition = xp.asarray(condition)
+    out[0][...] = xp.where(condition, chosen, other)
+    if out[0].dtype.kind in "fc":
+        if _has_long_integers(chosen):
+            require_exact(xp.where(condition, chosen, 0), out[0].dtype, _ONE_TYPE)
+        if _has_long_integers(other):
+            require_exact(xp.where(condition, 0, other), out[0].dtype, _ONE_TYPE)
     return out[0]
 
 
 where.nout = 1  # type: ignore[attr-defined]
+
+
+def _has_long_integers(operand: Any) -> bool:
+    """Tell whether an operand has the only integers that NumPy promotes to too narrow a float."""
+    return is_array(operand) and operand.dtype.kind in "iu" and operand.itemsize == 8
 
 
 def require_broadcast(shapes: list[tuple[Any, ...]], ndim: int) -> None:
@@ -86,6 +106,11 @@ def require_broadcast(shapes: list[tuple[Any, ...]], ndim: int) -> None:
 def astype(chunk: Chunk, *, dtype: DTypeLike) -> Chunk:
     """Convert the values."""
     return chunk._like(chunk.values.astype(checked_dtype(np.dtype(dtype))))
+
+
+def call_numpy(chunk: Chunk, *, name: str, **options: Any) -> Chunk:
+    """Call an element-wise function that NumPy and CuPy both have, and that is no ufunc."""
+    return chunk._like(getattr(namespace(chunk.values), name)(chunk.values, **options))
 
 
 def matmul(chunk: Chunk, matrix: Array) -> Chunk:

@@ -64,15 +64,53 @@ def filter_items(chunk: Chunk, mask: Chunk) -> Chunk:
 def take_within(chunk: Chunk, index: Chunk) -> Chunk:
     """Take, from each list along the index's innermost axis, the positions in its own list."""
     index = index.to(chunk.device)
-    axis, shape = index.ragged_axes, index.ragged_shape
+    axis, shape, xp = index.ragged_axes, index.ragged_shape, namespace(chunk.values)
     require_same_lists(chunk, index, axis - 1)
     lists = shape.row_ids(axis).reshape(-1, *[1] * (index.values.ndim - 1))
     items = _items_at(chunk, axis, lists, as_int64(index.values, "indices"))
     if items.ndim == 1:
         return with_items(chunk, axis, Runs.single(items), shape.layers[-1:])
     if not items.size:
-        return chunk._like(items.astype(chunk.dtype), shape.layers)
-    return chunk._like(namespace(items).take_along_axis(chunk.values, items, 0), shape.layers)
+        return chunk._like(
+            xp.empty((len(items), *chunk.values.shape[1:]), chunk.dtype), shape.layers
+        )
+    return chunk._like(xp.take_along_axis(chunk.values, items, 0), shape.layers)
+
+
+def take_along_axis(chunk: Chunk, index: Chunk, *, axis: int) -> Chunk:
+    """Do as NumPy's function does, along the innermost ragged axis or a dense one."""
+    index, depth, xp = index.to(chunk.device), chunk.ragged_axes, namespace(chunk.values)
+    if axis > depth:
+        require_same_lists(chunk, index, depth)
+        positions, size = as_int64(index.values, "indices"), chunk.shape[axis] or 0
+        if (at := first_true(((positions >= size) | (positions < -size)).ravel())) is not None:
+            raise IndexError(  # CuPy would wrap it around
+                f"Index {int(positions.ravel()[at])} is out of range for axis {axis}, whose size "
+                f"is {size}."
+            )
+        return chunk._like(xp.take_along_axis(chunk.values, positions, axis - depth))
+    if index.ragged_axes == depth:
+        return take_within(chunk, index)
+    # Equally many positions for each list, so the result is dense along this axis too.
+    (lists, count, *channels), outer = index.values.shape, index.ragged_shape.layers
+    positions = index.values.reshape(lists * count, *channels)
+    taken = take_within(chunk, index._like(positions, [*outer, xp.arange(lists + 1) * count]))
+    return chunk._like(taken.values.reshape(lists, count, *chunk.values.shape[1:]), outer)
+
+
+def slice_each_row(chunk: Chunk, start: Any, stop: Any, *, step: int | None) -> Chunk:
+    """Slice along axis 1. The start and the stop may each be a chunk with a value for every row."""
+    items = chunk.ragged_shape.sizes[1]
+
+    def checked(bound: Chunk | int | None) -> Any:
+        if not isinstance(bound, Chunk):
+            return _basic(slice(bound), items).stop
+        require_same_lists(chunk, bound, 0)
+        return as_int64(to_device(bound.values, chunk.device), "the bounds of a slice")
+
+    index = slice(checked(start), checked(stop), _basic(slice(None, None, step), items).step)
+    runs = _sliced(chunk.ragged_shape.row_splits(1), index)
+    return with_items(chunk, 1, runs, [runs.splits])
 
 
 def index_channels(chunk: Chunk, *, index: tuple[Any, ...]) -> Chunk:
@@ -103,7 +141,7 @@ def index_lists(chunk: Chunk, *, index: tuple[Any, ...]) -> Chunk:
             items = _items_at(chunk, axis, xp.arange(lists), xp.full(lists, entry, np.int64))
             chunk, axis = with_items(chunk, axis, Runs.single(items), []), axis - 1
         elif entry != slice(None):
-            runs = _sliced(layers[axis - 1], entry, chunk.ragged_shape.sizes[axis])
+            runs = _sliced(layers[axis - 1], _basic(entry, chunk.ragged_shape.sizes[axis]))
             chunk = with_items(chunk, axis, runs, [runs.splits])
         axis += 1
     return chunk
@@ -153,16 +191,19 @@ def _basic(entry: Any, longest: int) -> Any:
     return slice(*(None if n is None else max(min(operator.index(n), most), -most) for n in parts))
 
 
-def _sliced(splits: Array, index: slice, items: int) -> Runs:
-    """Slice every list as Python would."""
+def _sliced(splits: Array, index: slice) -> Runs:
+    """Slice every list as Python would. A bound is None, an integer, or one for each list."""
     xp, lengths = namespace(splits), splits[1:] - splits[:-1]
-    index = _basic(index, items)
     start, stop, step = index.start, index.stop, index.step or 1
     lowest, highest = (0, lengths) if step > 0 else (-1, lengths - 1)
 
-    def place(bound: int | None, default: Array) -> Array:
+    def place(bound: Any, default: Array) -> Array:
         if bound is None:
             return default
+        if not isinstance(bound, int):
+            return xp.minimum(
+                xp.maximum(xp.where(bound < 0, lengths + bound, bound), lowest), highest
+            )
         return xp.maximum(lengths + bound, lowest) if bound < 0 else xp.minimum(highest, bound)
 
     first = place(start, lowest if step > 0 else highest)

@@ -14,6 +14,7 @@ from distrag.arrays.indices import one_of
 from distrag.arrays.methods.arithmetic import Arithmetic, as_operand
 from distrag.arrays.methods.hooks import Hooks, run
 from distrag.arrays.methods.sparse.hooks import SparseHooks
+from distrag.arrays.pandas_input import is_pandas, require_same_order
 from distrag.arrays.schema import describe_shape
 from distrag.arrays.sparse import checked_sparse_dtype
 from distrag.arrays.steps import Effect, Step, broadcasting
@@ -111,6 +112,8 @@ class SparseAlgebra(SparseHooks, Arithmetic):
         other = operands[-1 - lead]
         if further:
             return operands[0]._with_sparse(ufunc, operands[1])
+        if is_pandas(given := inputs[-1 - lead]):
+            self._require_labels_in_order(given, ufunc)
         if ufunc is np.matmul:
             return self._matmul(other, is_on_left=bool(lead))
         scales = ufunc is np.multiply or (ufunc is np.divide and not lead)
@@ -127,6 +130,14 @@ class SparseAlgebra(SparseHooks, Arithmetic):
         pieces = self._in_pieces_for(np.result_type(self.dtype, other.dtype))
         negate = 1 - lead if ufunc is np.subtract else None
         return pieces._apply(Effect.ROWWISE, products.add, dense, negate=negate)
+
+    def _require_labels_in_order(self, given: Any, ufunc: np.ufunc) -> None:
+        """Check each axis of a pandas operand against the axis of this matrix that it meets."""
+        if ufunc is np.matmul or given.ndim == 1:
+            require_same_order(given, self.col_attrs, "column")
+        else:
+            require_same_order(given, self.row_attrs)
+            require_same_order(given.T, self.col_attrs, "column")
 
     def _operand(self, value: Any) -> Any:
         if hasattr(value, "asformat"):

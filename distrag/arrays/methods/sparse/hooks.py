@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from distrag.arrays.chunk import checked_attrs, checked_dtype
 from distrag.arrays.col_attrs import ColAttrs
-from distrag.arrays.methods.hooks import Hooks
+from distrag.arrays.methods.numpy_functions import NO_SPARSE_ARRAY, NumPyFunctions
+from distrag.arrays.pandas_input import require_same_order
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.sparse import products
 
 
-class SparseHooks(Hooks):
+class SparseHooks(NumPyFunctions):
     """The hooks, and the methods that all others build on."""
 
     __slots__ = ()
@@ -79,15 +80,14 @@ class SparseHooks(Hooks):
                 )
         kept = {name: old for name, old in schema.col_attrs.sources.items() if name not in attrs}
         new = {name: attr for name, attr in attrs.items() if attr is not None}
+        for attr in new.values():
+            require_same_order(attr, schema.col_attrs, "column")
         for name, attr in checked_attrs(new, self._width, "column").items():
             kept[name] = attr.copy()
         return self._with_col_attrs(ColAttrs(kept))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError(
-            "A sparse matrix makes no NumPy array by itself. Use toarray(), or to_scipy() for a "
-            "function that takes SciPy's matrices."
-        )
+        raise TypeError(f"A sparse matrix makes no NumPy array by itself. {NO_SPARSE_ARRAY}")
 
     @property
     def _width(self) -> int:

@@ -10,7 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 from distrag.arrays.indices import checked_axis, integers, is_integer, row_position
 from distrag.arrays.keys import find_keys
 from distrag.arrays.methods.hooks import Hooks
-from distrag.arrays.methods.indexing import Indexing, index_array, is_all, one_entry_per_axis
+from distrag.arrays.methods.indexing import (
+    Indexing,
+    index_array,
+    is_all,
+    one_entry_per_axis,
+    require_mask_in_order,
+)
 from distrag.arrays.methods.sparse.hooks import SparseHooks
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.operands import require_room
@@ -54,6 +60,8 @@ class SparseIndexing(SparseHooks, Indexing):
     def _index_axes(self, index: tuple[Any, ...]) -> Any:
         if any(entry is None for entry in index):
             raise IndexError("Expected no None in the index, since a sparse matrix has two axes.")
+        if len(index) > 1:
+            require_mask_in_order(index[-1], self, "column")
         rows, columns = one_entry_per_axis(index, 2)
         if isinstance(columns, np.ndarray) and not (isinstance(rows, slice) or is_integer(rows)):
             raise IndexError(

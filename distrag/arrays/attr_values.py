@@ -1,0 +1,109 @@
+"""Convert what users give as attributes, from lists to DataFrames, to plain NumPy arrays."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from distrag.arrays import pandas_input
+from distrag.arrays.exact import exact_array, require_exact
+from distrag.arrays.pandas_input import is_pandas, require_same_order
+from distrag.device import to_host
+
+_BLANKS = {"U": "", "f": np.nan, "M": "NaT", "m": "NaT"}
+
+
+def checked_attrs(
+    attrs: Mapping[str, ArrayLike] | None, count: int, of: str = "row"
+) -> dict[str, NDArray[Any]]:
+    """Return attributes as 1-D NumPy arrays with one value for each of `count` rows or columns."""
+    if attrs is None:
+        return {}
+    checked, label = {}, f"{of[:3]}_attrs"
+    if is_pandas(attrs, "DataFrame"):
+        attrs = pandas_input.columns_and_index(attrs, of)
+    elif is_pandas(attrs) or not hasattr(attrs, "items"):
+        raise TypeError(
+            f"Expected {label} to be a DataFrame or a dict, such as {{'key': values}}, got "
+            f"{type(attrs).__name__}."
+        )
+    for name, given in attrs.items():
+        if not isinstance(name, str):
+            raise TypeError(f"Expected {label} to have strings as names, got {name!r}.")
+        attr = _as_array(given, f"{label}[{name!r}]")
+        if attr.shape != (count,):
+            raise ValueError(
+                f"Expected {label}[{name!r}] to have one value per {of}, shape ({count},), "
+                f"got shape {attr.shape}."
+            )
+        if attr.dtype.kind not in "biufUMm" or attr.dtype.type is np.longdouble:
+            raise TypeError(
+                f"Expected {label}[{name!r}] to be all strings, numbers, booleans or times, got "
+                f"dtype {attr.dtype}. Decode bytes, replace None and NaN among strings, and "
+                "convert other objects with astype(str)."
+            )
+        checked[name] = attr.astype(attr.dtype.newbyteorder("="), copy=False)
+    pandas_input.require_one_order(attrs, of)
+    for given in attrs.values():
+        require_same_order(given, checked, of)
+    return checked
+
+
+def _as_array(given: Any, name: str) -> NDArray[Any]:
+    remedy = f"Give {name} as integers alone, with none missing, or as text."
+    if pandas_input.is_column(given):
+        present, is_missing = pandas_input.present_and_missing(given)
+    elif np.ma.is_masked(given):
+        present, is_missing = given.compressed(), given.mask
+    elif isinstance(given, list | tuple):
+        array = exact_array(given, remedy)
+        # As objects, since NumPy would make text of a NaN among strings.
+        return _typed(np.array(given, object) if array.dtype.kind == "U" else array, remedy)
+    else:
+        return _typed(to_host(given), remedy)
+    return _with_blanks(_typed(present, remedy), is_missing, remedy)
+
+
+def _typed(array: NDArray[Any], remedy: str) -> NDArray[Any]:
+    """Convert objects that are all of one kind. Return any other array as it is."""
+    if array.dtype.kind not in "OT" or array.ndim != 1:
+        return array
+    items = array.tolist()
+    types = set(map(type, items))
+
+    def all_are(*kinds: Any) -> bool:
+        return all(issubclass(own, kinds) for own in types)
+
+    if all_are(str):
+        return np.array(items, str)
+    if all_are(datetime.date, np.datetime64):
+        if len({getattr(item, "tzinfo", None) is None for item in items}) > 1:
+            raise ValueError("Expected times that all have a time zone, or all lack one, got both.")
+        return np.array([_as_datetime64(item) for item in items])
+    if all_are(datetime.timedelta):
+        return np.array([getattr(item, "asm8", item) for item in items], "timedelta64")
+    return exact_array(items, remedy) if all_are(Real, np.bool_) else array
+
+
+def _as_datetime64(time: Any) -> Any:
+    """Convert a date or a time. One with a time zone comes in UTC."""
+    if hasattr(time, "to_datetime64"):  # pandas' Timestamp, which has nanoseconds
+        return time.to_datetime64()
+    if getattr(time, "tzinfo", None) is not None:
+        time = time.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(time)
+
+
+def _with_blanks(present: NDArray[Any], is_missing: NDArray[np.bool_], remedy: str) -> NDArray[Any]:
+    """Fill in what is missing as empty text, NaT or NaN. For NaN, integers become floats."""
+    dtype = present.dtype
+    if dtype.kind in "biu" and is_missing.any():
+        require_exact(present, dtype := np.dtype(np.float64), remedy)
+    attr = np.full(is_missing.shape, _BLANKS.get(dtype.kind, 0), dtype)
+    attr[~is_missing] = present
+    return attr
