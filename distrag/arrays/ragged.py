@@ -134,16 +134,26 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
     def from_padded(
         cls,
         padded: ArrayLike,
-        lengths: ArrayLike,
+        lengths: ArrayLike | None = None,
         *,
         side: str = "right",
+        channels_first: bool = False,
         row_attrs: Mapping[str, ArrayLike] | None = None,
     ) -> Ragged:
-        """Drop the padding, which is on `side`, from an array of the shape (rows, length, ...)."""
-        step = Step(
-            Effect.ROWWISE, padding.from_padded, {"side": one_of(padding.SIDES, side, "side")}
-        )
-        rows = step(Dense(padded), Dense(lengths))
+        """Drop the padding, which is on `side`, from an array of the shape (rows, length, ...).
+
+        Without `lengths`, the padding is the frames on that side that are NaN in every channel.
+        With `channels_first`, the array is (rows, ..., length), as in aeon. The result has time
+        first either way.
+
+        Examples
+        --------
+        >>> Ragged.from_padded([[1, 2, 3], [4, np.nan, np.nan]]).tolist()
+        [[1.0, 2.0, 3.0], [4.0]]
+        """
+        options = {"side": one_of(padding.SIDES, side, "side"), "channels_first": channels_first}
+        step = Step(Effect.ROWWISE, padding.from_padded, options)
+        rows = step(Dense(padded), None if lengths is None else Dense(lengths))
         return cls(rows.values, rows.ragged_shape, row_attrs=row_attrs)
 
     @classmethod

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
 from numpy.typing import DTypeLike, NDArray
@@ -27,15 +29,31 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
     """
 
     @classmethod
-    def from_padded(cls, padded: DenseCollection, lengths: Any, *, side: str = "right") -> Any:
-        """Drop the padding, which is on `side`, from lazy rows of the shape (length, ...)."""
-        if not isinstance(padded, DenseCollection):
+    def from_padded(
+        cls,
+        padded: DenseCollection | da.Array,
+        lengths: Any = None,
+        *,
+        side: str = "right",
+        channels_first: bool = False,
+    ) -> Any:
+        """Drop the padding from a lazy array. The options are those of `Ragged.from_padded`."""
+        from distrag.graph.dask_arrays import from_dask_array  # which imports this module
+
+        dense = from_dask_array(padded) if isinstance(padded, da.Array) else padded
+        if not isinstance(dense, DenseCollection):
             raise TypeError(
-                f"Expected a DenseCollection, got {padded!r:.200}. See Ragged.from_padded."
+                f"Expected a DenseCollection or a Dask array, got {padded!r:.200}. For an array "
+                "in memory, use Ragged.from_padded."
             )
-        lengths = lengths if isinstance(lengths, Collection) else Dense(lengths)
-        side = one_of(padding.SIDES, side, "side")
-        return padded._apply(Effect.ROWWISE, padding.from_padded, lengths, side=side)
+        if not (lengths is None or isinstance(lengths, Collection)):
+            lengths = Dense(lengths)
+        options = {"side": one_of(padding.SIDES, side, "side"), "channels_first": channels_first}
+        rows = dense._apply(Effect.ROWWISE, padding.from_padded, lengths, **options)
+        # Work is cut by the number of frames, and the step's own estimate is one for each row.
+        sizes, length = rows._plan.sizes, dense.shape[-1 if channels_first else 1]
+        rows._plan.sizes = replace(sizes, items=sizes.items * length)
+        return rows
 
     def meta_row_splits(self, axis: int | None = None) -> NDArray[np.int64]:
         """Return where each partition starts on `axis`, and where the last one ends.

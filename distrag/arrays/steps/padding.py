@@ -9,7 +9,7 @@ import numpy as np
 from distrag.arrays.chunk import Chunk
 from distrag.arrays.indices import first_true
 from distrag.arrays.naming import list_name, row_name
-from distrag.device import namespace, to_device
+from distrag.device import Array, namespace, to_device
 from distrag.kernels.gather import Runs
 
 SIDES = ("right", "left")
@@ -40,22 +40,46 @@ def to_padded(
     return chunk._like(values, outer)
 
 
-def from_padded(padded: Chunk, lengths: Chunk, *, side: str) -> Chunk:
-    """Keep so many of each row's entries along axis 1."""
-    if padded.ragged_axes or padded.ndim < 2 or lengths.shape != (len(padded),):
+def from_padded(
+    padded: Chunk, lengths: Chunk | None = None, *, side: str, channels_first: bool
+) -> Chunk:
+    """Keep so many frames of each row; without `lengths`, all but the NaN frames on `side`."""
+    if padded.ragged_axes or padded.ndim < 2:
         raise ValueError(
-            "Expected a padded array of the shape (rows, length, ...) and one length for each row, "
-            f"got the shapes {padded.shape} and {lengths.shape}."
+            f"Expected a padded array of the shape (rows, length, ...), got {padded.shape}."
         )
-    if len(lengths) and lengths.dtype.kind not in "iu":
+    xp = namespace(padded.values)
+    values = xp.moveaxis(padded.values, -1, 1) if channels_first else padded.values
+    rows, length, *channels = values.shape
+    if lengths is None:
+        is_padding = nan_frames(values if side == "left" else values[:, ::-1])
+        # Each row gets a last frame that is real, so that argmin finds one.
+        is_padding = xp.concatenate([is_padding, xp.zeros((rows, 1), bool)], axis=1)
+        counts = length - is_padding.argmin(axis=1)
+    else:
+        counts = _checked_lengths(lengths, rows, length, padded.device)
+    starts = xp.arange(rows) * length
+    runs = Runs.of(starts + length - counts if side == "left" else starts, counts)
+    return padded._like(runs.gather(values.reshape(rows * length, *channels)), [runs.splits])
+
+
+def nan_frames(values: Array) -> Array:
+    """Tell which frames of an array of the shape (rows, length, ...) are NaN in every channel."""
+    is_nan = namespace(values).isnan(values)
+    return is_nan.all(axis=tuple(range(2, values.ndim))) if values.ndim > 2 else is_nan
+
+
+def _checked_lengths(lengths: Chunk, rows: int, length: int, device: str) -> Array:
+    if lengths.shape != (rows,):
+        raise ValueError(
+            f"Expected one length for each row of the padded {rows}, got the shape {lengths.shape}."
+        )
+    if rows and lengths.dtype.kind not in "iu":
         raise TypeError(f"Expected integers in lengths, got {lengths.dtype}.")
-    rows, length, *channels = padded.values.shape
-    counts = to_device(lengths.values, padded.device).astype(np.int64, copy=False)
+    counts = to_device(lengths.values, device).astype(np.int64, copy=False)
     if (at := first_true((counts < 0) | (counts > length))) is not None:
         raise ValueError(
             f"Expected lengths from 0 to the padded {length}, but {row_name(at)} has "
             f"{int(counts[at])}."
         )
-    starts = namespace(counts).arange(rows) * length + (length - counts) * (side == "left")
-    runs = Runs.of(starts, counts)
-    return padded._like(runs.gather(padded.values.reshape(rows * length, *channels)), [runs.splits])
+    return counts
