@@ -1,0 +1,28 @@
+"""The range of magnitudes on the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.kernels.host import read_only
+
+
+def maxima(bits: NDArray[Any], infinity: Any, out: NDArray[Any]) -> None:
+    """Write the three maxima that maxima.cu describes."""
+    _maxima(read_only(bits), bits.dtype.type(np.iinfo(bits.dtype).max >> 1), infinity, out)
+
+
+@numba.njit(nogil=True, cache=True)
+def _maxima(bits: NDArray[Any], all_but_sign: Any, infinity: Any, out: NDArray[Any]) -> None:
+    narrow = bits.dtype.type  # Numba widens integers, which would halve the speed
+    negated = finite = largest = zero = narrow(0)
+    for i in range(len(bits)):
+        magnitude = narrow(bits[i] & all_but_sign)
+        negated = max(negated, narrow(zero - magnitude))
+        finite = max(finite, magnitude if magnitude < infinity else zero)
+        largest = max(largest, magnitude)
+    out[0], out[1], out[2] = negated, finite, largest
