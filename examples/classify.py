@@ -40,11 +40,15 @@ def classify(train: Path, test: Path, store: Path) -> None:
         seconds = time.perf_counter() - started
 
         print(f"{len(queries):,} queries against {len(corpus):,} stored series in {seconds:.1f} s")
-        print(f"query 0 is nearest to series {indices[0, 0]}, at {distances[0, 0]:.4g}")
-        if undefined := np.isnan(distances).sum():
-            print(f"{undefined:,} queries have no distance, because of NaN inside series")
+        nearest = indices[:, 0]
+        found = nearest < len(corpus)  # a query that is empty or holds NaN has no neighbour
+        if found[0]:
+            print(f"query 0 is nearest to series {nearest[0]}, at {distances[0, 0]:.4g}")
+        if lost := np.count_nonzero(~found):
+            print(f"{lost:,} queries have no neighbour, because of NaN or empty series")
         if "label" in corpus.row_attrs and "label" in queries.row_attrs:
-            wrong = (corpus.row_attrs["label"][indices[:, 0]] != queries.row_attrs["label"]).sum()
+            predicted = corpus.row_attrs["label"][nearest[found]]
+            wrong = lost + (predicted != queries.row_attrs["label"][found]).sum()
             print(f"{wrong:,} of {len(queries):,} labels wrong ({wrong / len(queries):.2%})")
             if not np.isin(queries.row_attrs["label"], corpus.row_attrs["label"]).any():
                 print("the files share no label; labels are text, so 1 and 1.0 differ")

@@ -54,18 +54,20 @@ def _report(find: Callable[..., Any], options: argparse.Namespace, **own: Any) -
     if (label in queries.row_attrs) != (label in corpus.row_attrs):
         print(f"no error rate, since only one side has {label!r}", file=sys.stderr)
     if label in queries.row_attrs and label in corpus.row_attrs and len(indices):
-        own, nearest = queries.row_attrs[label], corpus.row_attrs[label][indices[:, 0]]
-        if "U" in (own.dtype.kind, nearest.dtype.kind):
-            own, nearest = own.astype(str), nearest.astype(str)
-        is_lost = ~np.isfinite(distances[:, 0])
-        wrong = np.sum((own != nearest) | is_lost)
-        lost = f", {is_lost.sum():,} of them for want of a finite distance" * int(is_lost.any())
-        print(f"{wrong:,} of {len(own):,} wrong ({wrong / len(own):.2%}){lost}", file=sys.stderr)
-        if (
-            wrong == len(own)
-            and not np.isin(own, corpus.row_attrs[label].astype(nearest.dtype)).any()
-        ):
-            print("the two sides share no label; as text, 1 and 1.0 differ", file=sys.stderr)
+        _print_error_rate(queries.row_attrs[label], corpus.row_attrs[label], indices[:, 0])
+
+
+def _print_error_rate(own: NDArray[Any], labels: NDArray[Any], nearest: NDArray[np.int64]) -> None:
+    """Compare the queries' own labels with their nearest rows'. A query with none is wrong."""
+    if "U" in (own.dtype.kind, labels.dtype.kind):
+        own, labels = own.astype(str), labels.astype(str)
+    is_found = nearest < len(labels)
+    lost = np.count_nonzero(~is_found)
+    wrong = lost + np.count_nonzero(own[is_found] != labels[nearest[is_found]])
+    reason = f", {lost:,} of them for want of a finite distance" if lost else ""
+    print(f"{wrong:,} of {len(own):,} wrong ({wrong / len(own):.2%}){reason}", file=sys.stderr)
+    if wrong == len(own) and not np.isin(own, labels).any():
+        print("the two sides share no label; as text, 1 and 1.0 differ", file=sys.stderr)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -110,10 +112,12 @@ def _prepared(rows: Any, options: argparse.Namespace) -> Any:
 
 
 def _columns(side: str, rows: Any, numbers: NDArray[np.int64], label: str) -> dict[str, Any]:
-    """Return row numbers, with their keys and labels. Those of row -1 are blank."""
+    """Return row numbers, with their keys and labels. All are blank where there is no such row."""
     names = [name for name in dict.fromkeys(("key", label)) if name in rows.row_attrs]
     attrs = {f"{side}_{name}": np.append(rows.row_attrs[name].astype(str), "") for name in names}
-    return {side: numbers} | {name: attr[numbers] for name, attr in attrs.items()}
+    is_missing = numbers == len(rows)
+    cells = np.where(is_missing, "", numbers.astype(str)) if is_missing.any() else numbers
+    return {side: cells} | {name: attr[numbers] for name, attr in attrs.items()}
 
 
 @contextlib.contextmanager

@@ -2,11 +2,14 @@
 
 The value of a pair is the least sum of local costs over paths with the steps (1, 0), (0, 1) and
 (1, 1). A sequence is (time,) or (time, channels). The work runs on the device that the setting
-``distrag.device`` names, in float64 if either side is float64 and else in float32.
+``distrag.device`` names. Its type is NumPy's promotion of both sides with float32, except that
+integers in memory beside float32 stay in float32 if it holds them exactly. No integer is rounded,
+and a value that overflows or underflows the type is an error.
 
-A batch is a `Ragged`, a `RaggedCollection`, a list of sequences, or an array of sequences of equal
-length. If either batch is lazy the result is lazy, and unknown sizes are resolved first. Otherwise
-it is an array: on the GPU if either batch is, and else on the host.
+A batch is a `Ragged`, a `RaggedCollection`, a list of sequences, or an array of the shape
+(rows, time, ...), in memory or lazy. In an array, or a list of sequences of one length, NaN frames
+at the end of a row are padding. If either batch is lazy the result is lazy, and unknown sizes are
+resolved first. Otherwise it is an array: on the GPU if either batch is, and else on the host.
 
 The functions share these options:
 

@@ -11,6 +11,7 @@ from distrag.arrays import Ragged, RaggedShape, join
 from distrag.device import Array, memory_bytes, namespace, to_host, using_device_of, working_bytes
 from distrag.dtw.arguments import Options
 from distrag.dtw.job import Job, even_runs, home_of
+from distrag.dtw.precision import checked
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw import Sequences
 from distrag.kernels.dtw.matching import usual_reach
@@ -23,7 +24,9 @@ def paths(x: Ragged, y: Ragged, options: Options) -> Ragged:
         job, xp = Job(x, y, options), namespace(home)
         parts = [Ragged(xp.empty((0, 2), np.int64), [0])]
         for rows in job.cut(job.x_splits + job.y_splits, len(x)):
-            for _, steps, splits in _traced(job, job.x_rows(rows), job.y_rows(rows)):
+            for left, right in _runs(job, job.x_rows(rows), job.y_rows(rows)):
+                sums, steps, splits = kernels.paths(left, right)
+                checked(job, left, right, sums)
                 shape = RaggedShape._unchecked([job.deliver(splits)], len(steps))
                 parts.append(Ragged(job.deliver(steps).astype(np.int64), shape))
         return join(parts)._labelled(x.row_attrs)
@@ -52,10 +55,10 @@ def starts_of(
             own = pending[run]
             firsts, queries = np.maximum(stops[own] - reaches[own], 0), x.take(own // shape[1])
             spans = y.take(rows[own], firsts, stops[own])
-            results = [
-                (sums, xp.append(steps[:, 1], 0)[splits[:-1]])
-                for sums, steps, splits in _traced(job, queries, spans, starts_anywhere=True)
-            ]
+            results = []
+            for sides in _runs(job, queries, spans, starts_anywhere=True):
+                sums, steps, splits = kernels.paths(*sides, starts_anywhere=True)
+                results.append((sums, xp.append(steps[:, 1], 0)[splits[:-1]]))
             sums, offsets = map(xp.concatenate, zip(*results, strict=True))
             starts[own] = firsts + to_host(offsets)
             is_equal = to_host(job.finish(sums, queries.lengths)) == values[own]
@@ -65,15 +68,14 @@ def starts_of(
     return xp.asarray(starts.reshape(shape))
 
 
-def _traced(
+def _runs(
     job: Job, x: Sequences, y: Sequences, *, starts_anywhere: bool = False
-) -> Iterator[tuple[Array, Array, Array]]:
-    """Yield the sums, the steps and the splits of one run of pairs after another."""
+) -> Iterator[tuple[Sequences, Sequences]]:
+    """Cut pairs into runs whose paths can be traced within the working memory."""
     sizes = _checked_bytes(job, x, y, starts_anywhere)
     for run in even_runs(np.append(0, np.cumsum(sizes + 1)), working_bytes(job.device)):
         rows = np.arange(run.start, run.stop)
-        sides = (x, y) if len(rows) == len(x) else (x.take(rows), y.take(rows))
-        yield kernels.paths(*sides, starts_anywhere=starts_anywhere)
+        yield (x, y) if len(rows) == len(x) else (x.take(rows), y.take(rows))
 
 
 def _checked_bytes(job: Job, x: Sequences, y: Sequences, starts_anywhere: bool) -> Array:

@@ -9,6 +9,7 @@ from distrag.arrays.steps.operands import require_room
 from distrag.device import Array, namespace, using_device_of
 from distrag.dtw.arguments import Options
 from distrag.dtw.job import Job, home_of
+from distrag.dtw.precision import checked
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw import Sequences
 
@@ -26,7 +27,8 @@ def pairs(x: Ragged, y: Ragged, options: Options) -> Array:
             kernels.row_pairs(
                 left, right, sums := namespace(left.frames).empty(len(left), job.dtype)
             )
-            out[rows] = job.deliver(job.finish(sums, left.lengths, right.lengths))
+            values = job.finish(sums, left.lengths, right.lengths)
+            out[rows] = job.deliver(checked(job, left, right, values))
         return out
 
 
@@ -36,7 +38,7 @@ def cdist(x: Ragged, y: Ragged, options: Options) -> Array:
         out = _matrix_for(job := Job(x, y, options))
         for rows, left, runs in job.table():
             for columns, right in runs:
-                out[rows, columns] = job.deliver(job.all_pairs(left, right))
+                out[rows, columns] = _block(job, left, right)
         return out
 
 
@@ -47,11 +49,15 @@ def self_cdist(x: Ragged, options: Options) -> Array:
         height = min(max(len(x) // _BANDS, _LEAST_BAND_ROWS), _MOST_BAND_ROWS)
         for rows in job.cut(job.x_splits, height):
             band = job.x_rows(rows)
-            out[rows, rows] = job.deliver(_triangle(job, band))
+            out[rows, rows] = job.deliver(checked(job, band, band, _triangle(job, band)))
             for columns in job.cut(job.y_splits, job.most_values // len(band), rows.stop):
-                out[rows, columns] = block = job.deliver(job.all_pairs(band, job.y_rows(columns)))
+                out[rows, columns] = block = _block(job, band, job.y_rows(columns))
                 out[columns, rows] = block.T
         return out
+
+
+def _block(job: Job, x: Sequences, y: Sequences) -> Array:
+    return job.deliver(checked(job, x, y, job.all_pairs(x, y)))
 
 
 def _matrix_for(job: Job) -> Array:

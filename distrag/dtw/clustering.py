@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
+import uuid
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,12 +18,14 @@ from distrag.arrays import Ragged
 from distrag.arrays.indices import at_least, real_number
 from distrag.arrays.steps import State
 from distrag.device import namespace, resolve_device, to_host, working_bytes
-from distrag.dtw import alignment, blocks, nearest
-from distrag.dtw.arguments import Batch, Options, Wanted, as_batch, batches, work_dtype
+from distrag.dtw import alignment, blocks, nearest, precision
+from distrag.dtw.arguments import Options, Wanted, work_dtype
+from distrag.dtw.batching import Batch, as_rows
 from distrag.dtw.functions import knn
 from distrag.dtw.job import even_runs
-from distrag.graph import settings
+from distrag.graph import calls, settings
 from distrag.kernels import csr
+from distrag.kernels.dtw import require_exact
 
 Progress: TypeAlias = bool | Callable[[int, float], object]
 
@@ -37,7 +41,8 @@ class KMeans:
     centres: Ragged
     """On the host."""
     labels: Any
-    """Each row's nearest centre, or -1 if none is at a finite distance; lazy, if the rows are."""
+    """Each row's nearest centre, or ``n_clusters`` for a row that took no part. It is lazy if the
+    rows are."""
     inertia: float
     """The mean value of a row against its centre."""
     iterations: int
@@ -61,13 +66,13 @@ def barycenter(
     Examples
     --------
     >>> barycenter([[0, 2, 2], [0, 0, 4]], init=[0, 1]).tolist()
-    [0.0, 2.6666667461395264]
+    [0.0, 2.6666666666666665]
     """
-    lloyd = _Lloyd(x, window, max_iter, tol, progress)
-    if init is None:
+    lloyd = _Lloyd(x, None if init is None else [init], window, max_iter, tol, progress)
+    if (first := lloyd.init) is None:
         sample = lloyd.sample(_ROWS_FOR_A_MEDOID, 1, np.random.default_rng(seed))
-        init = sample[int(blocks.self_cdist(sample, lloyd.options).sum(axis=1).argmin())]
-    return lloyd.iterate([init])[0][0]  # type: ignore[no-any-return]
+        first = lloyd.choose(_medoid, sample)
+    return lloyd.iterate(first)[0][0]  # type: ignore[no-any-return]
 
 
 def kmeans(
@@ -83,8 +88,8 @@ def kmeans(
 ) -> KMeans:
     """Cluster the rows under ``sqeuclidean``, now. An iteration is a step of DBA for each centre.
 
-    Rows that are empty or hold a NaN or an infinity take no part, with a warning. A centre with
-    no rows stays.
+    Rows that are empty or hold a NaN or an infinity take no part, with a warning, and get the
+    label `n_clusters`, which indexes no centre. A centre with no rows stays where it is.
 
     Parameters
     ----------
@@ -97,47 +102,55 @@ def kmeans(
     window
         See `distrag.dtw`.
     max_iter, tol
-        It stops after so many iterations, or when the inertia falls by less than `tol`. As in
-        tslearn that is absolute, so lower it for small values.
+        It stops after so many iterations, or when the inertia falls by less than the fraction
+        `tol` of itself.
     seed
         For the sample and the picks. One seed gives the same ones in any partitions.
     progress
         True to print each iteration's inertia to standard error, or a function to call with the
         iteration's number and its inertia.
     """
-    lloyd, count = _Lloyd(x, window, max_iter, tol, progress), at_least(1, n_clusters, "n_clusters")
+    if isinstance(init, str):
+        raise TypeError(f"Expected init to be sequences, or None for k-means++, got {init!r}.")
+    count = at_least(1, n_clusters, "n_clusters")
+    lloyd = _Lloyd(x, init, window, max_iter, tol, progress)
     if count > len(lloyd.x):
         raise ValueError(
             f"Expected no more clusters than the {len(lloyd.x)} rows, got n_clusters={count}."
         )
-    if init is None:
+    if (first := lloyd.init) is None:
         rng = np.random.default_rng(seed)
         sample = lloyd.sample(max(_ROWS_FOR_SEEDING, _ROWS_PER_SEED * count), count, rng)
-        init = sample[_spread_out(sample, count, lloyd.options, rng)]
-    elif isinstance(init, str):
-        raise TypeError(f"Expected init to be sequences, or None for k-means++, got {init!r}.")
-    elif len(init := as_batch(init)) != count:
-        raise ValueError(f"Expected init to have n_clusters={count} rows, got {len(init)}.")
-    centres, iterations = lloyd.iterate(init)
+        first = lloyd.choose(_spread_out, sample, count, rng)
+    elif len(first) != count:
+        raise ValueError(f"Expected init to have n_clusters={count} rows, got {len(first)}.")
+    centres, iterations = lloyd.iterate(first)
     distances, indices = knn(lloyd.x, centres, window=window)
-    labels = (indices[:, 0] + 1) * (distances[:, 0] < np.inf) - 1
     values = distances.compute() if lloyd.x._is_lazy else to_host(distances)
     inertia = float(values[values < np.inf].mean(dtype=float))
-    return KMeans(centres=centres, labels=labels, inertia=inertia, iterations=iterations)
+    return KMeans(centres=centres, labels=indices[:, 0], inertia=inertia, iterations=iterations)
 
 
 class _Lloyd:
     """The rows and the options, checked."""
 
     def __init__(
-        self, x: Batch, window: float | None, max_iter: int, tol: float, progress: Progress
+        self,
+        x: Batch,
+        init: Batch | None,
+        window: float | None,
+        max_iter: int,
+        tol: float,
+        progress: Progress,
     ) -> None:
-        self.x, _ = batches(x, x)
+        rows, first = as_rows(x, x if init is None else init)
         self.options, self._most = Options(window=window), at_least(1, max_iter, "max_iter")
         if not real_number(tol, "tol") >= 0:
             raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
         if not (isinstance(progress, bool) or callable(progress)):
             raise TypeError(f"Expected progress to be True, False or a function, got {progress!r}.")
+        self.x = rows.resolve_sizes() if rows._is_lazy else rows
+        self.init = None if init is None else _on_host(first)
         self._left_out = 0
         self._tol, self._progress = tol, _print_progress if progress is True else progress
 
@@ -145,8 +158,7 @@ class _Lloyd:
         """Return up to `size` random rows that can be centres, and no fewer than `least`."""
         drawn = size
         while True:
-            rows = self.x.sample(min(drawn, len(self.x)), seed=int(rng.integers(2**63)))
-            rows = rows.compute() if rows._is_lazy else rows.to("cpu")
+            rows = _on_host(self.x.sample(min(drawn, len(self.x)), seed=int(rng.integers(2**63))))
             if len(usable := rows[_can_be_centres(rows)]) >= least:
                 return usable[:size]  # type: ignore[no-any-return]
             if drawn >= len(self.x):
@@ -156,27 +168,35 @@ class _Lloyd:
                 )
             drawn *= 4
 
-    def iterate(self, init: Batch) -> tuple[Ragged, int]:
+    def choose(self, pick: Callable[..., list[int]], sample: Ragged, *arguments: Any) -> Any:
+        """Return the rows of a sample that ``pick(sample, options, *arguments)`` gives.
+
+        For a collection it runs as a task, since the client may lack the workers' GPU.
+        """
+        arguments = sample, self.options, *arguments
+        if not self.x._is_lazy:
+            return sample[pick(*arguments)]
+        (picks,) = calls.run([calls.Call(("dtw-seeds", uuid.uuid4().hex), pick, arguments)])
+        return sample[picks]
+
+    def iterate(self, first: Ragged) -> tuple[Ragged, int]:
         """Return the last centres, and the number of iterations."""
-        given: Any = as_batch(init)
-        given = given.compute() if given._is_lazy else given.to("cpu")
-        batches(given, self.x)
-        if not _can_be_centres(given).all():
+        if not _can_be_centres(first).all():
             raise ValueError("Expected each sequence in init to have frames, all finite.")
-        values = given.values.astype(work_dtype(self.x.dtype, self.x.dtype))
-        centres = Ragged(values.reshape(-1, *self.x._schema.dense_shape), given.ragged_shape)
+        values = _as_centres(first.values, work_dtype(self.x.dtype, self.x.dtype))
+        centres = Ragged(values.reshape(-1, *self.x._schema.dense_shape), first.ragged_shape)
         iteration, before = 0, math.inf
         while iteration < self._most:
             (centres, inertia), iteration = self.step(centres), iteration + 1
             if self._progress:
                 self._progress(iteration, inertia)
-            if before - inertia < self._tol:
+            if before - inertia < self._tol * inertia or inertia == 0:
                 break
             before = inertia
         if self._left_out:
             warnings.warn(
                 f"{self._left_out:,} of {len(self.x):,} rows took no part, since they are empty or "
-                "not finite. If they are padded with NaN, use Ragged.from_padded.",
+                "not finite. Fill in or drop their missing values to include them.",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -189,6 +209,8 @@ class _Lloyd:
         table = table.compute() if self.x._is_lazy else to_host(table)
         if not table[-1, -1]:
             raise ValueError("Expected a row at a finite distance from a centre, got none.")
+        if not np.isfinite(table).all():
+            raise precision.overflow_error(table.dtype)
         self._left_out = len(self.x) - int(table[-1, -1])
         sums, counts = table[:-1, :-1], table[:-1, -1:]
         means = np.where(counts, sums / counts.clip(1), centres.values.reshape(sums.shape))
@@ -218,11 +240,13 @@ class _Meeting:
         table = namespace(centres.values).zeros((len(centres.values) + 1, channels + 1))
         steps = to_host(chunk.row_splits()) + np.arange(len(chunk) + 1) * given[0].max_size()
         for run in even_runs(steps * (_BYTES_PER_STEP + 8 * channels), 8 * working_bytes(device)):
-            self._add(chunk[run].to(device), centres, table)
+            with np.errstate(over="ignore"):
+                self._add(chunk[run].to(device), centres, table)
         return (table[None],)
 
     def merge(self, *states: State) -> State:
-        return (sum(table for (table,) in states),)
+        with np.errstate(over="ignore"):  # which `_Lloyd.step` reports
+            return (sum(table for (table,) in states),)
 
     def finish(self, state: State) -> Any:
         return state[0][0]
@@ -247,23 +271,49 @@ class _Meeting:
         table[:-1, -1] += csr.by_column("Count", matrix, None, 1)[0]
 
 
+def _on_host(rows: Any) -> Any:
+    return rows.compute() if rows._is_lazy else rows.to("cpu")
+
+
+def _as_centres(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Convert to the rows' work type, or to float64 if that type would round a whole number."""
+    if values.dtype.kind in "iu":
+        require_exact(values)
+    wide = values.astype(np.float64)
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(dtype)
+    return wide if (narrow != wide)[abs(wide) > 2**24].any() else narrow
+
+
 def _can_be_centres(rows: Ragged) -> NDArray[np.bool_]:
     is_finite: Any = np.isfinite(rows)
     return np.asarray((rows.lengths() > 0) & is_finite.all(axis=tuple(range(1, rows.ndim))))
 
 
-def _spread_out(rows: Ragged, count: int, options: Options, rng: np.random.Generator) -> list[int]:
+def _medoid(rows: Ragged, options: Options) -> list[int]:
+    """Pick the row that is nearest to all others."""
+    return [_least_row(blocks.self_cdist(rows, options))]
+
+
+def _spread_out(rows: Ragged, options: Options, count: int, rng: np.random.Generator) -> list[int]:
     """Pick rows by greedy k-means++."""
+    rng = copy.deepcopy(rng)  # Dask may run a task again
     picks = [int(rng.integers(len(rows)))]
     distances = blocks.cdist(rows[picks], rows, options)[0].astype(np.float64)
     while len(picks) < count:
-        weights = np.minimum(distances, np.finfo(np.float32).max) + np.finfo(np.float32).tiny
+        weights = distances / distances.max() if distances.any() else np.ones(len(rows))
         weights[picks] = 0
         trials = rng.choice(len(rows), 2 + int(math.log(count)), p=weights / weights.sum())
         outcomes = np.minimum(blocks.cdist(rows[trials], rows, options), distances)
-        best = outcomes.sum(axis=1).argmin()
+        best = _least_row(outcomes)
         picks, distances = [*picks, int(trials[best])], outcomes[best]
     return picks
+
+
+def _least_row(matrix: NDArray[Any]) -> int:
+    """Return the row with the least sum."""
+    with np.errstate(over="ignore"):  # the first iteration reports sums that are too large
+        return int(matrix.sum(axis=1, dtype=np.float64).argmin())
 
 
 def _print_progress(iteration: int, inertia: float) -> None:

@@ -8,15 +8,9 @@ from numpy.typing import ArrayLike
 
 from distrag.arrays import Ragged
 from distrag.dtw import alignment, blocks, nearest, symmetric, tiles
-from distrag.dtw.arguments import (
-    Batch,
-    Options,
-    Wanted,
-    batches,
-    check_radius,
-    check_same_rows,
-    check_sequence,
-)
+from distrag.dtw.arguments import Options, Wanted, check_radius, check_same_rows
+from distrag.dtw.batching import Batch, batches, single_rows
+from distrag.dtw.own_rows import require_own_rows
 
 
 def distance(
@@ -37,9 +31,8 @@ def distance(
     >>> distance([9, 0, 3, 1, 4], [1, 0, 2, 7, 4, 4], metric="cityblock")
     13.0
     """
-    check_sequence(a)
-    check_sequence(b)
-    return float(pairs([a], [b], metric=metric, window=window, root=root, normalize=normalize)[0])
+    options = Options(metric, window, root, normalize)
+    return float(blocks.pairs(*single_rows(a, b), options)[0])
 
 
 def pairs(
@@ -123,12 +116,14 @@ def knn(
 ) -> tuple[Any, ...]:
     """Return the distances to each query's `k` nearest rows of `corpus`, and those rows' indices.
 
-    Both have the shape (queries, k), nearest first. Ties go to the lower row, and NaN ranks last.
-    Pass lazy results to one ``dask.compute``, so that they share the work.
+    Both have the shape (queries, k), nearest first, and ties go to the lower row. Pass lazy results
+    to one ``dask.compute``, so that they share the work.
 
-    With `exclude_self`, query i is not matched with row i. With `exclude_same`, the name of an
-    attribute, it is not matched with rows that share its value. If that leaves fewer than `k`, the
-    last are row -1 at infinity.
+    With `exclude_self`, the queries must be the corpus, and query i is not matched with row i. With
+    `exclude_same`, the name of an attribute, a query is not matched with rows that share its value.
+
+    If fewer than `k` rows are at a finite distance from a query, the remaining indices are
+    ``len(corpus)``, as in SciPy's ``KDTree``, and their distances are infinity or NaN.
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
@@ -203,5 +198,7 @@ def _nearest(queries: Batch, corpus: Batch, options: Options, wanted: Wanted) ->
     x, y = batches(queries, corpus)
     wanted.check(x, y)
     if isinstance(x, Ragged):
+        if wanted.exclude_self:
+            require_own_rows(x, y)
         return nearest.nearest(x, y, options, wanted).results(wanted)
     return tiles.nearest(x, y, options, wanted)

@@ -10,7 +10,7 @@ import numpy as np
 from distrag.arrays import CSR, Ragged, Schema, empty_chunk, join
 from distrag.arrays.sparse import assemble_sparse
 from distrag.device import Array, namespace, to_device, using_device_of
-from distrag.dtw import alignment
+from distrag.dtw import alignment, precision
 from distrag.dtw.arguments import Options, Wanted
 from distrag.dtw.job import Job, home_of
 from distrag.dtw.neighbours import Neighbours
@@ -26,21 +26,23 @@ def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -
         job, xp, k = Job(queries, corpus, options), namespace(home), wanted.candidates
         shape, pruner = (len(queries), min(k, len(corpus))), Pruner(job)
         types = job.dtype, *[np.int64] * (3 if wanted.spans else 1)
-        out = Neighbours(tuple(xp.empty(shape, dtype) for dtype in types), len(corpus))
+        fields, ceiling = tuple(xp.empty(shape, dtype) for dtype in types), np.inf
         groups = _groups(job, wanted.exclude_same)
         for rows, x, runs in job.table():
             found: list[Neighbours] = []
             for columns, y in runs:
                 skip = groups[0][rows, None] == groups[1][columns] if groups else None
                 if wanted.spans:
-                    found.append(_best_matches(job, x, y, k, skip))
+                    best = _best_matches(job, x, y, k, skip)
                 else:
                     block = pruner.block(x, y, _limits(x, found, k), k=k, skip=skip)
-                    found.append(Neighbours.among(block, k, skip))
-                found = [Neighbours.merge(k, *found)]
-            for target, field in zip(out.fields, found[0].fields, strict=True):
+                    best = Neighbours.among(block, k, skip)
+                precision.refuse_underflow(job, x, y, *best.fields)
+                ceiling = min(ceiling, precision.ceiling_of(job, x, y))
+                found = [Neighbours.merge(k, *found, best)]
+            for target, field in zip(fields, found[0].fields, strict=True):
                 target[rows] = job.deliver(field)
-        return out
+        return Neighbours(fields, len(corpus), ceiling)
 
 
 def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> CSR:
@@ -49,11 +51,16 @@ def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> 
         pruner = Pruner(job := Job(queries, corpus, options))
         radius = min(radius, float(np.finfo(job.dtype).max)) if radius < np.inf else radius
         nothing: Any = empty_chunk(Schema(job.dtype, 1, (), columns=len(corpus)))
-        bands = [nothing.take([-1] * len(queries) * (not len(corpus)), allow_fill=True)]
+        bands = [nothing if len(corpus) else nothing.take([-1] * len(queries), allow_fill=True)]
         for _, x, runs in job.table():
             limits = namespace(x.frames).full((len(x), 1), radius, job.dtype)
-            blocks = (pruner.block(x, y, limits) for _, y in runs)
-            pieces = [csr.from_dense(block, block <= limits) for block in blocks]
+            pieces = []
+            for _, y in runs:
+                block = pruner.block(x, y, limits)
+                if (ceiling := precision.ceiling_of(job, x, y)) <= radius:
+                    precision.refuse_overflow(block, ceiling)
+                precision.refuse_underflow(job, x, y, block)
+                pieces.append(csr.from_dense(block, block <= limits))
             bands.append(assemble_sparse(csr.side_by_side(pieces), {}))
         matrix: CSR = join([band.to(job.result_device) for band in bands])
         return matrix._labelled(queries.row_attrs)
@@ -76,9 +83,11 @@ def _limits(x: Sequences, found: list[Neighbours], k: int) -> Array:
 
 def _best_matches(job: Job, x: Sequences, y: Sequences, k: int, skip: Array | None) -> Neighbours:
     sums, all_stops = kernels.matches(x, y)
-    best, xp = Neighbours.among(job.finish(sums, x.lengths[:, None]), k, skip), namespace(sums)
+    values, ceiling = job.finish(sums, x.lengths[:, None]), precision.ceiling_of(job, x, y)
+    precision.cap(x, y, values, ceiling)
+    best, xp = Neighbours.among(values, k, skip), namespace(values)
     distances, rows = best.fields
-    has_match = xp.isfinite(distances) & xp.asarray(x.lengths[:, None] > 0)
+    has_match = (distances < ceiling) & xp.asarray(x.lengths[:, None] > 0)
     stops = (xp.take_along_axis(all_stops, rows, axis=1) * has_match).astype(np.int64)
     starts = alignment.starts_of(job, x, y, rows, stops, distances)
     return replace(best, fields=(distances, rows, starts, stops))

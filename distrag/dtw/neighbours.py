@@ -8,6 +8,7 @@ import numpy as np
 
 from distrag.device import Array, namespace, to_device, using_device_of
 from distrag.dtw.arguments import Wanted
+from distrag.dtw.precision import refuse_overflow
 from distrag.kernels.dtw import leave_out, left_out, smallest
 
 FIELDS = ("distances", "indices", "starts", "stops")
@@ -20,6 +21,9 @@ class Neighbours:
     fields: tuple[Array, ...]
     """Matrices with a row for each query: the first two of `FIELDS`, or all."""
     corpus_rows: int
+    ceiling: float = np.inf
+    """A finite distance from here on may have overflowed. It is refused if it is still among the
+    nearest after the last merge."""
 
     @classmethod
     def among(cls, matrix: Array, k: int, skip: Array | None) -> Neighbours:
@@ -40,7 +44,8 @@ class Neighbours:
             offset += stretch.corpus_rows
         joined = [xp.concatenate(field, axis=1) for field in zip(*shifted, strict=True)]
         _, columns = smallest(joined[0], k)
-        return cls(tuple(xp.take_along_axis(field, columns, axis=1) for field in joined), offset)
+        fields = tuple(xp.take_along_axis(field, columns, axis=1) for field in joined)
+        return cls(fields, offset, min(stretch.ceiling for stretch in stretches))
 
     @property
     def distances(self) -> Array:
@@ -55,11 +60,13 @@ class Neighbours:
                 is_own = fields[1] == first_query + xp.arange(len(self.distances))[:, None]
                 is_past_own = is_own.cumsum(axis=1)[:, :-1] > 0
                 fields = tuple(xp.where(is_past_own, f[:, 1:], f[:, :-1]) for f in fields)
+            distances, indices, *spans = fields
+            refuse_overflow(distances, self.ceiling)
             if wanted.exclude_same is not None:
-                is_lacking = left_out(xp.ascontiguousarray(fields[0]))
-                fills = zip(fields, (np.inf, -1, 0, 0), strict=False)
-                fields = tuple(xp.where(is_lacking, f.dtype.type(fill), f) for f, fill in fills)
-        return fields
+                is_left_out = left_out(xp.ascontiguousarray(distances))
+                distances = xp.where(is_left_out, distances.dtype.type(np.inf), distances)
+            # An index past the last row fails when it is used, where 0 or -1 would find a label.
+            return distances, xp.where(xp.isfinite(distances), indices, self.corpus_rows), *spans
 
     def to(self, device: str) -> Neighbours:
         """Return the same neighbours on `device`."""

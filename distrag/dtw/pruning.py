@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from distrag.device import Array, namespace
+from distrag.dtw import precision
 from distrag.dtw.job import Job
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw import Sequences
@@ -30,13 +31,16 @@ class Pruner:
     ) -> Array:
         """`limits` has one for each row; or, with `k`, the row's k nearest values so far.
 
-        Entries that `skip` marks are not wanted.
+        Entries that `skip` marks are not wanted. Those that overflow are capped.
         """
-        if self._pays and self._may_pay(x, y):
+        ceiling = precision.ceiling_of(self._job, x, y)
+        # A pruned entry could not be told from one that has overflowed.
+        if ceiling == np.inf and self._pays and self._may_pay(x, y):
             if (block := self._pruned(x, y, limits, k, skip)) is not None:
                 return block
             self._pays = False
-        return self._job.all_pairs(x, y)
+        precision.cap(x, y, block := self._job.all_pairs(x, y), ceiling)
+        return block
 
     def _may_pay(self, x: Sequences, y: Sequences) -> bool:
         if x.radii is None or not kernels.has_lower_bounds(x, y):

@@ -16,6 +16,7 @@ from distrag.dtw import alignment, blocks
 from distrag.dtw import nearest as in_memory
 from distrag.dtw.arguments import Options, Wanted, work_dtype
 from distrag.dtw.neighbours import FIELDS, Neighbours
+from distrag.dtw.own_rows import require_own_rows
 from distrag.dtw.tiling import cut_table, result_divisions, tile_count
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection, regroup, settings
 from distrag.graph.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
@@ -60,8 +61,10 @@ def nearest(
     k, fields = wanted.candidates, FIELDS[: 4 if wanted.spans else 2]
     most_rows = max(settings.partition_bytes() // (8 * len(fields) * k * MERGE_FAN_IN), 1)
     attrs = () if wanted.exclude_same is None else (wanted.exclude_same,)
+    x, y = queries._plan, corpus._plan
+    numbered = wanted.exclude_self and x.token != y.token
     table = _Table(
-        queries._plan, corpus._plan, most_rows, _nearest_tile, options, wanted, row_attrs=attrs
+        x, y, most_rows, _nearest_tile, options, wanted, row_attrs=attrs, numbered=numbered
     )
     plan, distances = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
     merged = [
@@ -103,7 +106,10 @@ def dense_result(
 
 
 class _Table:
-    """The calls of `function(x band, y band, options, *extra)` for every tile."""
+    """The calls of `function(x band, y band, options, *extra)` for every tile.
+
+    With `numbered`, each call gets two more arguments: the first row of either band.
+    """
 
     def __init__(
         self,
@@ -114,10 +120,14 @@ class _Table:
         options: Options,
         *extra: Any,
         row_attrs: tuple[str, ...] = (),
+        numbered: bool = False,
     ) -> None:
         self._fields = Selection(row_attrs=row_attrs)
         self._divisions, most_rows = result_divisions(x, y, most_rows)
         self.x, right = cut_table(x, y, most_rows)
+        if numbered:
+            self.x, right = self.x.with_known_rows(), right.with_known_rows()
+        self._first_rows = (self.x.plan.divisions, right.plan.divisions) if numbered else None
         self._sides = self.x.plan, y
         self._y_bands = right.all_bands(self._fields)
         self._function, self._arguments = function, (options, *extra)
@@ -139,7 +149,7 @@ class _Table:
                 Call(
                     (self._name, self.token, partition, band, column),
                     self._function,
-                    (others[band] if column else first[band], y, *self._arguments),
+                    (others[band] if column else first[band], y, *self._rest(partition, column)),
                     Fusion.NEVER,
                 )
                 for column, y in enumerate(self._y_bands)
@@ -153,6 +163,13 @@ class _Table:
             (_join_tiles, side_by_side, len(rows[0]), *itertools.chain.from_iterable(rows))
             for rows in map(self.tiles, range(self.x.plan.npartitions))
         ]
+
+    def _rest(self, partition: int, column: int) -> tuple[Any, ...]:
+        """Return a tile's arguments after its two bands."""
+        if self._first_rows is None:
+            return self._arguments
+        x_firsts, y_firsts = self._first_rows
+        return *self._arguments, int(x_firsts[partition]), int(y_firsts[column])
 
 
 def _row_by_row(
@@ -221,7 +238,11 @@ def _join_sparse(tiles: Sequence[CSR]) -> Any:
     return tiles[0]._with_entries(csr.side_by_side([tile._matrix for tile in tiles]))
 
 
-def _nearest_tile(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -> _Labelled:
+def _nearest_tile(
+    queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted, *first_rows: int
+) -> _Labelled:
+    if first_rows:
+        require_own_rows(queries, corpus, *first_rows)
     labels = Dense(np.empty((len(queries), 0)), row_attrs=queries.row_attrs)
     return in_memory.nearest(queries, corpus, options, wanted).to("cpu"), labels
 

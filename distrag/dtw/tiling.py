@@ -39,6 +39,17 @@ class Side:
         shares = np.minimum(np.rint(plan.sizes.items / most_items), np.diff(plan.divisions))
         return cls(plan, tuple(np.maximum(shares, 1).astype(int).tolist()))
 
+    def with_known_rows(self) -> Side:
+        """Make a partition of each share, so that the client knows which rows each band has."""
+        cuts = [0]
+        for index, count in enumerate(self.shares):
+            first, stop = self.plan.divisions[index : index + 2].tolist()
+            if count > 1:
+                splits = np.append(0, np.cumsum(self.plan.row_items(index))).astype(np.int64)
+                cuts += [first + Share(i, count).of(splits).start for i in range(1, count)]
+            cuts.append(stop)
+        return Side(regroup.with_divisions(self.plan, cuts), (1,) * (len(cuts) - 1))
+
     def bands(self, partition: int, fields: Selection) -> list[Call]:
         """Return the calls that load each share of a partition."""
         count = self.shares[partition]

@@ -1,10 +1,12 @@
+import dask
 import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import distrag as dr
-from distrag.device import to_host
+from distrag.device import placement, to_host
 from distrag.dtw import clustering
+from distrag.graph import settings
 from tests import oracles
 from tests.samples import assert_close, series
 
@@ -40,7 +42,7 @@ def test_kmeans_finds_the_shapes_in_any_partitions(device, frame):
     found = dr.dtw.kmeans(x.to(device), 3, seed=1, progress=lambda *step: history.append(step))
     labels = to_host(found.labels)
     assert adjusted_rand_score(labels[:60], kinds) == 1
-    assert labels[60:].tolist() == [-1, -1]
+    assert labels[60:].tolist() == [3, 3]
     numbers, inertias = zip(*history, strict=True)
     assert numbers == tuple(range(1, found.iterations + 1))
     assert np.all(np.diff([*inertias, found.inertia]) < 1e-12)
@@ -49,6 +51,34 @@ def test_kmeans_finds_the_shapes_in_any_partitions(device, frame):
     lazy = dr.dtw.kmeans(dr.from_ragged(x, npartitions=4).to_zarr("x"), 3, seed=1)
     assert lazy.labels.compute().tolist() == labels.tolist()
     assert_close(lazy.centres.values, found.centres.values, atol=1e-9)
+
+
+@pytest.mark.parametrize(("dtype", "power"), [("f4", -17), ("f4", 40), ("f8", -200), ("f8", 200)])
+def test_the_scale_of_the_values_changes_nothing(device, dtype, power):
+    x = dr.Ragged.from_rows(series(0, [20] * 80, dtype=dtype)).cumsum()
+    plain, scaled = dr.dtw.kmeans(x, 6), dr.dtw.kmeans(x * 2.0**power, 6)
+    assert scaled.iterations == plain.iterations > 5
+    assert scaled.labels.tolist() == plain.labels.tolist()
+    assert_close(scaled.centres.values / 2.0**power, plain.centres.values, atol=1e-12)
+    assert_close(dr.dtw.barycenter(x * 2.0**power) / 2.0**power, dr.dtw.barycenter(x), atol=1e-12)
+
+
+def test_a_client_needs_no_gpu_when_the_workers_have_one(monkeypatch):
+    x = dr.from_ragged(dr.Ragged.from_rows(shapes(30)[0]), npartitions=2)
+
+    def results():
+        return dr.dtw.kmeans(x, 3).labels.compute().tolist(), dr.dtw.barycenter(x).tolist()
+
+    with dask.config.set({"distrag.device": "cpu"}):
+        expected = results()
+    # Inside tasks, and only there, the CPU stands in for a GPU.
+    task_device = settings.task_device
+    monkeypatch.setattr(settings, "task_device", lambda *_: task_device("cpu"))
+    monkeypatch.setattr(placement, "gpu_problem", lambda: "this client has none")
+    with dask.config.set({"distrag.device": "cuda"}):
+        assert results() == expected
+        with pytest.raises(RuntimeError, match="this client has none"):
+            dr.dtw.cdist([[1.0]])
 
 
 def test_a_barycentre_starts_from_a_medoid_and_reports(device, capsys):
@@ -60,7 +90,7 @@ def test_a_barycentre_starts_from_a_medoid_and_reports(device, capsys):
 
 def test_equal_rows_and_a_centre_that_no_row_wants(device):
     assert dr.dtw.kmeans([[1, 2]] * 4, 4).labels.tolist() == [0] * 4
-    assert sorted(dr.dtw.kmeans([[]] * 3000 + [[1], [5]], 2).labels[-3:].tolist()) == [-1, 0, 1]
+    assert sorted(dr.dtw.kmeans([[]] * 3000 + [[1], [5]], 2).labels[-3:].tolist()) == [0, 1, 2]
     found = dr.dtw.kmeans([[1, 2], [3, 4]], 2, init=[[0, 0], [99]])
     assert found.centres.tolist() == [[2, 3], [99]]
 
@@ -88,8 +118,8 @@ def test_bad_input_is_refused(form, call, message):
 
 
 def test_rows_that_take_no_part_are_counted_in_a_warning(device):
-    with pytest.warns(RuntimeWarning, match="1 of 2 rows took no part.*from_padded"):
-        assert dr.dtw.barycenter([[1, 2, 3], [7, 8, np.nan]]).tolist() == [1, 2, 3]
+    with pytest.warns(RuntimeWarning, match="1 of 2 rows took no part"):
+        assert dr.dtw.barycenter([[1, 2, 3], [7, np.nan, 8]]).tolist() == [1, 2, 3]
 
 
 def test_a_path_too_large_is_refused_before_any_value(device):

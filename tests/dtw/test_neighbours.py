@@ -4,21 +4,11 @@ import pytest
 from sklearn.cluster import DBSCAN
 
 import distrag as dr
-from distrag.device import to_host
-from distrag.dtw import job, pruning, symmetric, tiling
+from distrag.dtw import pruning, symmetric, tiling
 from distrag.kernels import dtw as kernels
 from tests import oracles
-from tests.samples import attrs_of, keyed, with_ties
-
-
-@pytest.fixture(params=["memory", "blocks", "tiles"])
-def form(request, device, monkeypatch):
-    if request.param != "memory":
-        monkeypatch.setattr(job, "working_bytes", lambda device: 4000)
-        monkeypatch.setattr(tiling, "tile_count", lambda work: 9)
-    if request.param == "tiles":
-        return lambda rows: dr.from_ragged(rows, divisions=[0, 0, len(rows) // 3, len(rows)])
-    return lambda rows: rows.to(device)
+from tests.dtw.expected import computed, nearest
+from tests.samples import attrs_of, keyed, series, with_ties
 
 
 @pytest.fixture
@@ -54,13 +44,14 @@ def walks(seed, rows, frame=(), dtype="float32"):
 
 
 def check_knn(found, matrix, k, is_left_out=False):
-    distances, indices = map(to_host, dask.compute(*found))
+    distances, indices = computed(*found)
     for row, values in enumerate(matrix):
         allowed = np.flatnonzero(~np.broadcast_to(is_left_out, matrix.shape)[row])
         best, columns = oracles.nearest(values[None, allowed], min(k, len(allowed)))
         lacking = k - best.size
         np.testing.assert_array_equal(distances[row], [*best[0], *[np.inf] * lacking])
-        assert indices[row].tolist() == [*allowed[columns[0]], *[-1] * lacking]
+        rows = np.where(np.isfinite(best[0]), allowed[columns[0]], len(values))
+        assert indices[row].tolist() == [*rows, *[len(values)] * lacking]
 
 
 @pytest.mark.parametrize("k", [1, 5, 20])
@@ -74,6 +65,55 @@ def test_a_query_may_leave_out_itself_and_its_group(form, k):
     for also_self in (False, True):
         found = dr.dtw.knn(form(x), x, k=k, exclude_same="speaker", exclude_self=also_self)
         check_knn(found, matrix, k, is_same)
+
+
+@pytest.mark.parametrize("find", [dr.dtw.knn, dr.dtw.search])
+def test_a_missing_neighbour_has_an_index_past_the_corpus(form, find):
+    rows = [[np.nan, 1], [], [1, 2], [np.inf], [5]]
+    corpus = dr.Ragged.from_rows(rows, row_attrs={"take": [0, 0, 0, 0, 1]})
+    queries = form(corpus[[0, 4]])
+    distances, indices, *_ = computed(*find(queries, form(corpus), k=3))
+    assert indices.tolist() == [[5, 5, 5], [4, 2, 5]]
+    assert np.isnan(distances[0]).all()
+    assert distances[1, 2] == np.inf
+    _, indices, *_ = computed(*find(queries, form(corpus), k=5, exclude_same="take"))
+    assert indices.tolist() == [[5] * 5, [2, 5, 5, 5, 5]]
+
+
+@pytest.mark.parametrize("find", [dr.dtw.knn, dr.dtw.search])
+@pytest.mark.parametrize("lengths", [[6] * 30, range(1, 31)], ids=["equal", "unequal"])
+def test_exclude_self_refuses_other_rows(form, find, lengths):
+    x = dr.Ragged.from_rows(series(0, lengths))
+    for others, row in ((x[::-1], r"\d+"), (x + 1e-3, r"\d+"), (x[[*range(28), 29, 28]], "2[89]")):
+        with pytest.raises(ValueError, match=f"query {row} differs from row .*exclude_same"):
+            computed(*find(form(others), form(x), exclude_self=True))
+
+
+def test_exclude_self_takes_the_same_rows_by_any_route(device, monkeypatch):
+    monkeypatch.setattr(tiling, "tile_count", lambda work: 12)
+    x = dr.Ragged.from_rows([*series(0, range(20), dtype="float64"), [np.nan, 1], [np.inf, 0]])
+    matrix = oracles.cdist(list(x), list(x))
+    expected = nearest(np.where(np.eye(22), np.nan, matrix), 2)[1]
+    stored = dr.from_ragged(x, npartitions=2).to_zarr("x")
+    rounded = dr.Ragged(
+        np.nextafter(x.values, 0, where=np.isfinite(x.values), out=x.values.copy()), x.ragged_shape
+    )
+    routes = [x, list(x), dr.from_zarr("x"), stored.repartition(npartitions=5), stored[::-1][::-1]]
+    for queries in (*routes, x.astype("float32"), rounded):
+        for corpus in (x.to(device), stored):
+            _, indices = computed(*dr.dtw.knn(queries, corpus, k=2, exclude_self=True))
+            assert indices.tolist() == expected.tolist()
+
+
+def test_exclude_self_reads_no_more_than_the_job_does(read, monkeypatch):
+    monkeypatch.setattr(tiling, "tile_count", lambda work: 4)
+    x = dr.from_ragged(dr.Ragged.from_rows(series(0, [9] * 40)), npartitions=2)
+    a, b = x.to_zarr("a"), x.to_zarr("b")
+    plain, checked = (
+        read(lambda flag=flag: computed(*dr.dtw.knn(a, b, exclude_self=flag)))["values"]
+        for flag in (False, True)
+    )
+    assert checked == plain > 0
 
 
 @pytest.mark.parametrize("k", [1, 11])

@@ -1,5 +1,6 @@
 import itertools
 
+import dask
 import numpy as np
 import pytest
 
@@ -44,6 +45,16 @@ def test_paths_are_the_same_in_small_runs_and_lazily(device, monkeypatch):
     monkeypatch.setattr(alignment, "working_bytes", lambda device: 3000)
     assert_same(dr.dtw.paths(x, y), whole)
     assert dr.dtw.paths(x[:0], y[:0]).shape == (0, None, 2)
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, dr.from_ragged], ids=["in memory", "lazy"])
+def test_rows_with_different_keys_are_paired_by_position(device, wrap):
+    x = keyed(0, 9)
+    both = list(zip(x, x[::-1], strict=True))
+    for y in (wrap(x)[::-1], wrap(x[::-1]), x[::-1]):
+        values, paths = dask.compute(dr.dtw.pairs(wrap(x), y), dr.dtw.paths(wrap(x), y))
+        assert_close(values, [oracles.dtw(a, b) for a, b in both])
+        assert paths.tolist() == [oracles.path(a, b) for a, b in both]
 
 
 def test_a_path_too_large_for_memory_is_refused_and_a_window_mends_it(device):

@@ -8,6 +8,7 @@ import distrag as dr
 from distrag.dtw import tiles, tiling
 from distrag.graph import calls
 from tests import oracles
+from tests.dtw.expected import nearest
 from tests.samples import assert_close, attrs_of, keyed, series
 
 
@@ -48,7 +49,7 @@ def test_lazy_equals_in_memory(device, tile_count, left, right):
 
     lazy = dr.dtw.cdist(x, y, **options), dr.dtw.pairs(x, y, **options)
     lazy += dr.dtw.knn(x, y, k=5, **options)
-    expected = matrix, matrix.diagonal(), *oracles.nearest(matrix, 5)
+    expected = matrix, matrix.diagonal(), *nearest(matrix, 5)
     for result, computed, array in zip(lazy, dask.compute(*lazy), expected, strict=True):
         np.testing.assert_array_equal(computed, array, strict=True)
         assert (result.shape, result.dtype) == (array.shape, array.dtype)

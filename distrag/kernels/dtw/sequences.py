@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, device_of, namespace, to_device, to_host
 from distrag.kernels import twin_for
+from distrag.kernels.dtw.integers import require_exact
 from distrag.kernels.gather import Runs, lengths_to_splits
+from distrag.kernels.magnitudes import Magnitudes, magnitudes
 
 METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine", "hypot")
 
@@ -34,6 +36,8 @@ class Sequences:
     """A pair's window is the larger of its two radii."""
     penalties: NDArray[np.float32]
     """NaN for a row that holds one; infinity for a row that holds one or is empty; else 0."""
+    magnitudes: Magnitudes
+    """Of the values that were given. Rows that are taken from these keep the same bounds."""
 
     @classmethod
     def prepare(
@@ -47,13 +51,17 @@ class Sequences:
     ) -> Sequences:
         """Convert (frames, channels) of any real type and layout. An int `window` is in cells."""
         with twin_for(frames, __package__) as twin:
-            frames = namespace(frames).ascontiguousarray(frames, dtype=dtype)
-            penalties = _penalties(frames, row_splits)
+            given, frames = frames, namespace(frames).ascontiguousarray(frames, dtype=dtype)
+            found = magnitudes(frames)
+            if given.dtype.kind in "iu" and found.largest >= 2**53:
+                require_exact(given)
+            penalties = _penalties(frames, row_splits, found.all_finite)
             if metric == "cosine":
-                frames = twin.unit_frames(frames, _ZERO_FRAME_MARK)
+                frames = twin.unit_frames(_without_subnormals(frames, found), _ZERO_FRAME_MARK)
             elif metric == "euclidean" and frames.shape[1] == 1:
                 metric = "cityblock"  # the same cost, with no square to overflow
-        return cls(frames, row_splits, metric, _radii(np.diff(row_splits), window), penalties)
+        radii = _radii(np.diff(row_splits), window)
+        return cls(frames, row_splits, metric, radii, penalties, found)
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
@@ -83,11 +91,27 @@ class Sequences:
         )
 
 
-def _penalties(frames: Array, row_splits: NDArray[np.int64]) -> NDArray[np.float32]:
+def _without_subnormals(frames: Array, found: Magnitudes) -> Array:
+    """Enlarge frames that are so small that a GPU would take some of their values for zero.
+
+    The factor is a power of two, which changes no frame's direction.
+    """
+    limits, xp = np.finfo(frames.dtype), namespace(frames)
+    if found.smallest >= limits.smallest_normal:
+        return frames
+    small = xp.flatnonzero(abs(frames).max(axis=1) < limits.smallest_normal / limits.eps)
+    frames = frames.copy()
+    frames[small] = xp.asarray(to_host(frames[small]) / limits.eps)
+    return frames
+
+
+def _penalties(
+    frames: Array, row_splits: NDArray[np.int64], all_finite: bool
+) -> NDArray[np.float32]:
     xp = namespace(frames)
     penalties = np.zeros(len(row_splits) - 1, np.float32)
     penalties[row_splits[1:] == row_splits[:-1]] = np.inf
-    if not xp.isfinite(frames).all():
+    if not all_finite:
         for is_special, penalty in ((xp.isinf, np.inf), (xp.isnan, np.nan)):
             special = to_host(xp.flatnonzero(is_special(frames).any(axis=1)))
             penalties[np.searchsorted(row_splits, special, side="right") - 1] = penalty

@@ -1,0 +1,251 @@
+"""Turn the kinds of input that the DTW functions accept into ragged batches."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import dask.array as da
+import numpy as np
+from dask.base import is_dask_collection
+from numpy.typing import ArrayLike
+
+from distrag.arrays import Ragged, assemble, join
+from distrag.arrays.chunk import checked_values
+from distrag.arrays.ragged import CHANNELS_FIRST_HINT
+from distrag.arrays.steps.padding import nan_frames
+from distrag.device import device_of, is_array, to_device, to_host, using_device_of
+from distrag.graph import DenseCollection, RaggedCollection, from_ragged
+from distrag.kernels.dtw import holds_exactly, integer_error
+
+Batch: TypeAlias = Ragged | RaggedCollection | DenseCollection | Sequence[ArrayLike] | ArrayLike
+
+_Rows: TypeAlias = Ragged | RaggedCollection
+
+# For other libraries' containers that NumPy cannot convert.
+_ADVICE_BY_LIBRARY = {
+    "awkward": "Convert it with distrag.from_awkward.",
+    "pandas": (
+        "If each row is a series, drop the columns that are not its values, and pass "
+        "to_numpy(float, na_value=np.nan). If one column holds the series, pass that column."
+    ),
+    "torch": "Convert it with distrag.torch.from_torch.",
+}
+
+
+def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
+    """Return two comparable `Ragged`, or, if either is lazy, two collections of known sizes."""
+    sides = _narrowed(*as_rows(x, y))
+    if all(isinstance(side, Ragged) for side in sides):
+        return sides
+    # Copied, since a caller may fill the same buffer again before it computes.
+    left, right = (from_ragged(join([s])) if isinstance(s, Ragged) else s for s in sides)
+    return left.resolve_sizes(), right.resolve_sizes()
+
+
+def as_rows(x: Batch, y: Batch) -> tuple[Any, Any]:
+    """Return two batches as ragged rows with the same channels. Lazy ones stay lazy."""
+    given = [x] if x is y else [x, y]
+    plain = list(map(_rows_or_array, given))
+    _require_known_time_axis(plain, has_list=any(isinstance(b, list | tuple) for b in given))
+    return _comparable(plain)
+
+
+def single_rows(a: ArrayLike, b: ArrayLike) -> tuple[Ragged, Ragged]:
+    """Return each of two sequences as a batch of one row."""
+    for sequence in (a, b):
+        if isinstance(sequence, Ragged) or is_dask_collection(sequence):
+            raise TypeError(
+                f"Expected one sequence in memory, got a {type(sequence).__name__}. For batches, "
+                "lazy or not, use pairs or cdist."
+            )
+    plain = [_joined([a]), _joined([b])]
+    if all(_is_wide(side) and side.shape[1] == 1 for side in plain):
+        raise ValueError(
+            f"Cannot tell which axis is time in sequences of the shapes {plain[0].shape[1:]} and "
+            f"{plain[1].shape[1:]}. If they are (channel, time), as in aeon, transpose them. If "
+            "each is one frame, call pairs on Ragged.from_padded([a], channels_first=False)."
+        )
+    return _narrowed(*_comparable(plain))
+
+
+def _comparable(sides: Sequence[Any]) -> tuple[_Rows, _Rows]:
+    """Return two sides, or one side twice, as ragged rows with the same channels."""
+    rows = list(map(_without_padding, sides))
+    _require_same_channels(rows[0], rows[-1], sides)
+    return rows[0], rows[-1]
+
+
+def _rows_or_array(batch: Any) -> Any:
+    """Return ragged rows as they are, and anything rectangular as an array, lazy or not."""
+    if isinstance(batch, Ragged | RaggedCollection):
+        return batch
+    kind = type(batch)
+    if hasattr(batch, "__array__") and not (is_array(batch) or is_dask_collection(batch)):
+        batch = _as_numpy(batch)
+    if is_array(batch) and batch.dtype == object:
+        batch = batch.tolist()
+    if isinstance(batch, list | tuple) and not any(map(np.isscalar, batch[:1])):
+        return _joined(batch)
+    if is_array(batch) and batch.ndim > 1:
+        return checked_values(batch)
+    if isinstance(batch, DenseCollection | da.Array) and batch.ndim > 1:
+        return batch
+    raise _not_a_batch(
+        kind, "Put one sequence in a list, or, for two sequences' value, use distance."
+    )
+
+
+def _as_numpy(batch: Any) -> Any:
+    library = type(batch).__module__.partition(".")[0]
+    refusal = _not_a_batch(type(batch), _ADVICE_BY_LIBRARY.get(library, "Convert it to one."))
+    if library == "pandas" and batch.ndim == 2:
+        types = set(batch.dtypes)
+        # A column of another type than the rest is likely to hold labels.
+        if len(types) > 1 or not all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):
+            raise refusal
+    try:
+        return np.asarray(batch)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise refusal from error
+
+
+def _not_a_batch(kind: type, advice: str) -> TypeError:
+    return TypeError(
+        "Expected a batch of sequences: a Ragged, a RaggedCollection, a list, or an array of one "
+        f"type with two or more axes, got {kind.__name__}. {advice}"
+    )
+
+
+def _joined(sequences: Sequence[Any]) -> Any:
+    """Join sequences: into an array if they have one length, and otherwise into a `Ragged`."""
+    rows = Ragged.from_rows(sequences)
+    if rows.dtype == np.float64:
+        _require_unrounded(sequences, rows)
+    if not len(rows.values) or len(set(map(len, sequences))) > 1:
+        return rows
+    return rows.values.reshape(len(rows), -1, *rows.values.shape[1:])
+
+
+def _require_unrounded(sequences: Sequence[Any], rows: Ragged) -> None:
+    """Refuse integers that NumPy rounded when it joined them with floats."""
+    if all(is_array(sequence) and sequence.dtype.kind == "f" for sequence in sequences):
+        return
+    is_large = (abs(to_host(rows.values)) >= 2**53).any(axis=tuple(range(1, rows.values.ndim)))
+    owners = np.searchsorted(to_host(rows.row_splits()), np.flatnonzero(is_large), side="right")
+    for row in np.unique(owners - 1):
+        given = to_host(sequences[row]) if is_array(sequences[row]) else sequences[row]
+        # A DataFrame keeps its columns' integers only through astype.
+        items = np.asarray(given.astype(object) if hasattr(given, "astype") else given, object)
+        if any(isinstance(n, numbers.Integral) and int(n) != float(n) for n in items.flat):
+            raise integer_error()
+
+
+def _is_wide(batch: Any) -> bool:
+    """Tell whether this is an array of three axes that has fewer frames than channels."""
+    if isinstance(batch, Ragged | RaggedCollection) or batch.ndim != 3:
+        return False
+    return bool(0 < batch.shape[1] < batch.shape[2])
+
+
+def _require_known_time_axis(sides: Sequence[Any], *, has_list: bool) -> None:
+    """Refuse arrays that may as well be (rows, channels, time) as (rows, time, channels)."""
+    if not all(map(_is_wide, sides)):
+        return
+    if has_list and len({side.shape[1] for side in sides}) > 1:
+        return  # sequences that differ along their first axis have time there
+    raise ValueError(
+        f"Cannot tell which axis is time in a batch of the shape {sides[0].shape}, which would "
+        "have fewer frames than channels. Pass Ragged.from_padded(X, channels_first=True) if X is "
+        "(rows, channel, time), as in aeon, or channels_first=False if it is (rows, time, "
+        "channel). For a lazy X, use RaggedCollection.from_padded."
+    )
+
+
+def _without_padding(batch: Any) -> _Rows:
+    """Return checked rows. In an array, NaN frames at the end of a row are padding."""
+    if isinstance(batch, DenseCollection | da.Array):
+        batch = RaggedCollection.from_padded(batch)
+    elif is_array(batch) and _ends_in_nan(batch):
+        batch = Ragged.from_padded(batch)
+    elif is_array(batch):  # which needs no copy
+        rows, length, *frame = batch.shape
+        with using_device_of(batch):
+            splits = to_device(np.arange(rows + 1) * length, device_of(batch))
+            batch = assemble(batch.reshape(rows * length, *frame), [splits], {})
+    _require_sequences(batch)
+    return batch  # type: ignore[no-any-return]
+
+
+def _ends_in_nan(array: Any) -> bool:
+    with using_device_of(array):
+        return array.dtype.kind == "f" and bool(nan_frames(array[:, -1:]).any())
+
+
+def _require_sequences(batch: _Rows) -> None:
+    schema = batch._schema
+    if schema.ragged_axes != 1:
+        raise ValueError(
+            f"Expected one ragged axis, time, got {schema.ragged_axes}. If the inner lists are "
+            "frames of one size, make them dense: read them with read_parquet(..., frame_shape="
+            "(channels,)), build them with Ragged.from_rows, or call to_padded(channels)."
+        )
+    if schema.dtype.kind == "c":
+        raise TypeError(f"Expected real values, got {schema.dtype}. Take their magnitudes first.")
+    if not math.prod(schema.dense_shape):
+        raise ValueError(
+            f"Expected at least one channel, got frames of shape {schema.dense_shape}."
+        )
+
+
+def _require_same_channels(x: _Rows, y: _Rows, given: Sequence[Any]) -> None:
+    shapes = [side._schema.dense_shape or (1,) for side in (x, y)]
+    if shapes[0] == shapes[1] or _has_no_frames(x) or _has_no_frames(y):
+        return
+    # One side's "length" is the other's channels, or both have the same "length".
+    lengths = _mean_length(x), _mean_length(y)
+    is_transposed = (lengths[0],) == shapes[1] or (lengths[1],) == shapes[0]
+    is_transposed |= lengths[0] == lengths[1] and x.ndim == y.ndim == 3
+    if any(is_array(side) and side.ndim == 2 and side.shape[1:] in shapes for side in given):
+        hint = " An array of two axes is a batch of one channel. Put one sequence in a list."
+    elif is_transposed:
+        hint = CHANNELS_FIRST_HINT
+    else:
+        hint = " A sequence is (time, channel)."
+    if any(map(_is_wide, given)):
+        hint += " If an array has time last, use from_padded(X, channels_first=True)."
+    x_channels, y_channels = (" x ".join(map(str, shape)) for shape in shapes)
+    raise ValueError(
+        f"Expected equally many channels on both sides, got {x_channels} and {y_channels}.{hint}"
+    )
+
+
+def _has_no_frames(batch: _Rows) -> bool:
+    """Tell whether this is what a list of empty lists gives, which fits any number of channels."""
+    return isinstance(batch, Ragged) and batch.values.shape == (0,)
+
+
+def _mean_length(batch: _Rows) -> float:
+    if isinstance(batch, Ragged):
+        return len(batch.values) / max(len(batch), 1)
+    sizes = batch._plan.sizes
+    return math.nan if sizes.rows is None else float(sizes.items.sum() / max(sizes.rows.sum(), 1))
+
+
+def _narrowed(x: _Rows, y: _Rows) -> tuple[Any, Any]:
+    """Make float32 of wide integers in memory, if that is exact and keeps the work in float32."""
+
+    def narrow(side: _Rows, other: _Rows) -> Any:
+        is_wide_integer = side.dtype.kind in "iu" and side.dtype.itemsize > 2
+        if (
+            isinstance(side, Ragged)
+            and is_wide_integer
+            and other.dtype in (np.float16, np.float32)
+            and holds_exactly(np.dtype(np.float32), side.values)
+        ):
+            return side.astype(np.float32)
+        return side
+
+    return narrow(x, y), narrow(y, x)

@@ -1,0 +1,51 @@
+"""Check that the queries are the corpus, as ``exclude_self`` requires."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distrag.arrays import Ragged
+
+# Rows that were computed twice, in other partitions or on another device, may differ by rounding.
+_ROUNDINGS = 64
+
+
+def require_own_rows(
+    queries: Ragged, corpus: Ragged, first_query: int = 0, first_row: int = 0
+) -> None:
+    """Raise unless query i has the values of row i, for each i that both runs of rows hold.
+
+    `first_query` and `first_row` are the numbers at which the runs begin.
+    """
+    start = max(first_query, first_row)
+    stop = min(first_query + len(queries), first_row + len(corpus))
+    if (queries is corpus and first_query == first_row) or start >= stop:
+        return
+    x = queries[start - first_query : stop - first_query]
+    y = corpus[start - first_row : stop - first_row]
+    if x.equals(y):
+        return
+    if len(others := _rows_that_differ(x.to("cpu"), y.to("cpu"))):
+        raise ValueError(
+            f"Expected the queries to be the corpus with exclude_self, but query "
+            f"{start + others[0]} differs from row {start + others[0]}. To match rows by a key, "
+            "use exclude_same."
+        )
+
+
+def _rows_that_differ(x: Ragged, y: Ragged) -> list[int]:
+    """Return rows whose lengths differ or, if none do, whose values differ beyond rounding."""
+    rows = np.flatnonzero(x.lengths() != y.lengths())
+    if len(rows) or not len(x.values):
+        return list(rows)
+    floats = [side.dtype for side in (x, y) if side.dtype.kind == "f"]
+    dtype = min(floats, key=lambda own: own.itemsize, default=np.dtype(np.float64))
+    lengths, firsts = x.lengths()[x.lengths() > 0], x.row_splits()[:-1][x.lengths() > 0]
+    with np.errstate(all="ignore"):
+        a, b = (side.values.astype(dtype).reshape(len(x.values), -1) for side in (x, y))
+        # Relative to the channel's range in the row, since rows may share a large offset.
+        ranges = (np.fmax.reduceat(a, firsts) - np.fmin.reduceat(a, firsts)).repeat(lengths, axis=0)
+        slack = np.finfo(dtype).eps * (_ROUNDINGS * ranges + abs(a))
+        is_alike = (a == b) | (abs(a - b) <= np.where(np.isfinite(slack), slack, 0))
+    is_alike |= np.isnan(a) & np.isnan(b)
+    return list(x.row_ids()[~is_alike.all(axis=1)][:1])
