@@ -11,6 +11,8 @@ from typing import Any
 from distrag.store.folder import Folder
 from distrag.store.local import LocalFolder
 
+_SAME_PROTOCOL = {"s3a": "s3", "gcs": "gs", "az": "abfs", "ssh": "sftp"}
+
 
 def folder_at(
     url: str | os.PathLike[str],
@@ -33,5 +35,7 @@ def folder_at(
 
 
 def address_of(folder: Folder) -> str:
-    """Return what a store is known by, whether it is read through a cache or not."""
-    return str(folder_at(re.sub(r"^\w*cache::", "", str(folder))))
+    """Return what a store is known by, with or without a cache and by any name of its protocol."""
+    plain = str(folder_at(re.sub(r"^\w*cache::", "", str(folder))))
+    protocol, is_url, path = plain.partition("://")
+    return f"{_SAME_PROTOCOL.get(protocol, protocol)}://{path.lstrip('/')}" if is_url else plain

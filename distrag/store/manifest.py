@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import re
+import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,9 @@ FORMAT_VERSION = 1
 
 EMPTY = "empty"
 """The mode of a tombstone that only takes up a number, in a store that has no version yet."""
+
+MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+"""What the parsers here raise for content that has the wrong form."""
 
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/\w+", re.ASCII)
 
@@ -144,19 +148,19 @@ class Heading:
 
     @classmethod
     def from_json(cls, content: Any) -> Heading:
-        """Parse a manifest or a tombstone. Malformed content raises what indexing it raises."""
+        """Parse a manifest or a tombstone."""
         if content["format"] != FORMAT_VERSION:
             raise NewerFormatError(f"format version {content['format']}")
         texts = str(content["write"]), str(content["mode"]), str(content.get("token", ""))
         time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
         return Heading(
-            content["version"],
+            _count(content["version"]),
             *texts,
             time,
-            name=content.get("name"),
+            name=_of_type(str | None, content.get("name")),
             appended=tuple(map(_count, content.get("appended", ()))),
             made_from=tuple(map(_count, content.get("made_from", ()))),
-            is_expired=bool(content.get("expired")),
+            is_expired=_of_type(bool, content.get("expired", False)),
         )
 
 
@@ -180,7 +184,7 @@ class Manifest(Heading):
     def from_json(cls, content: Any) -> Manifest:
         """Parse a manifest."""
         own = Heading.from_json(content)
-        limits.check_partitions(len(content["parts"]))
+        limits.check_partitions(len(_of_type(list, content["parts"])))
         schema = _schema_from_json(content["schema"])
         if content["col_attrs"] and schema.columns is None:
             raise NewerFormatError(f"column attributes for the kind {schema.kind!r}")
@@ -238,17 +242,26 @@ def _attr_type(name: str) -> str:
 
 
 def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
-    layout = tuple(entry["shape"]), entry["chunk_rows"], entry.get("zstd", False)
-    array = StoredArray(entry["path"], entry["dtype"], *layout)
+    layout = tuple(map(_count, entry["shape"])), entry["chunk_rows"]
+    zstd = _of_type(bool, entry.get("zstd", False))
+    array = StoredArray(entry["path"], entry["dtype"], *layout, zstd)
     if not _ARRAY_PATH.fullmatch(array.path):
         raise ValueError(f"the path {array.path!r}, which is not among the store's parts")
-    if (array.dtype, array.shape) != (dtype, shape) or not _count(array.chunk_rows):
+    if (array.dtype, array.shape) != (dtype, shape):
         raise ValueError(f"{array}, where {dtype} of shape {shape} belongs")
+    if not _count(array.chunk_rows, max(shape[0], 1)):
+        raise ValueError(f"the chunks of {array}")
     limits.require_at_most(limits.MOST_CHUNKS_IN_AN_ARRAY, array.chunk_count, "chunks in an array")
     return array
 
 
+def _of_type(kind: Any, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{reprlib.repr(value)} in a place for another type")
+    return value
+
+
 def _count(value: Any, most: int = limits.MOST_BYTES_IN_AN_ARRAY) -> int:
-    if not isinstance(value, int) or not 0 <= value <= most:
+    if type(value) is not int or not 0 <= value <= most:
         raise ValueError(f"the size {value!r}")
     return value

@@ -13,9 +13,9 @@ from distrag.arrays import Schema
 from distrag.store import documents
 from distrag.store.errors import CorruptStoreError
 from distrag.store.folder import Folder, random_id
-from distrag.store.manifest import EMPTY, FORMAT_VERSION, Heading, Part, now
+from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Heading, Part, now
 from distrag.store.stored_array import read_array
-from distrag.store.versions import latest_version, read_heading
+from distrag.store.versions import latest_version, read_heading, version_node
 
 CREATE, REPLACE, APPEND, COMPACT, VACUUM = "w-", "w", "a", "compact", "vacuum"
 UNKNOWN = "unknown"  # the mode of a version that was damaged when it expired
@@ -88,9 +88,10 @@ class Record:
                 "partitions": int(count),
                 "started": str(time),
                 "resume": bool(resume) | str(resume),
-            } if mode in GIVES_WAY_TO:
-                started = datetime.datetime.fromisoformat(time)
-                return cls(folder, write, token, mode, base, count, started, resume)
+            } if mode in GIVES_WAY_TO and min(base, count) >= 0:
+                with contextlib.suppress(ValueError):
+                    started = datetime.datetime.fromisoformat(time)
+                    return cls(folder, write, token, mode, base, count, started, resume)
         raise folder.damaged(f"{node}/{documents.METADATA}", "is no record that this distrag knows")
 
     @property
@@ -120,6 +121,8 @@ class Record:
     @property
     def may_be_published(self) -> bool:
         """Whether no later version is its own, or in conflict with it."""
+        if self.base_version > latest_version(self.folder):
+            raise self.folder.damaged(version_node(self.base_version), "is missing")
         return all(map(self.can_follow, self.later_versions()))
 
     def leave_receipt(self, index: int, part: Part | None) -> None:
@@ -129,16 +132,17 @@ class Record:
 
     def finished(self) -> list[int]:
         """Return the partitions that have receipts."""
-        return [int(name) for name in self.folder.names(self.node) if name.isdecimal()]
+        indices = (int(name) for name in self.folder.names(self.node) if name.isdecimal())
+        return [index for index in indices if index < self.partitions]
 
     def receipts(self, schema: Schema) -> dict[int, Part | None]:
         """Read the receipts, and pass over any that is damaged or whose files are gone or cut."""
         parts: dict[int, Part | None] = {}
 
         def read(index: int) -> None:
-            with contextlib.suppress(CorruptStoreError):
+            with contextlib.suppress(CorruptStoreError, *MALFORMED):
                 entry = documents.read_sealed(self.folder, f"{self.node}/{index}")["part"]
-                part = entry and Part.from_json(entry, schema)
+                part = None if entry is None else Part.from_json(entry, schema)
                 for array in part.arrays if part else ():
                     read_array(self.folder, array, max(array.shape[0] - 1, 0), array.shape[0])
                 parts[index] = part

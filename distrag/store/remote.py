@@ -31,13 +31,14 @@ from distrag.store.folder import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, U
 
 _MOST_SECONDS_BEFORE_A_RETRY = 0.5
 _MOST_BYTES_TO_FETCH_WHOLE = 1 << 19  # in one request, where the label, index and data take three
-_DELETES_AT_ONCE = 64
+_REQUESTS_AT_ONCE = 64
 
 # Their clients send a conditional request for mode="create". Others look, and then write.
 _CONDITIONAL_PROTOCOLS = {"s3", "gs", "abfs"}
 
-# fsspec's memory file system is not safe for threads, so calls to it take turns.
-_memory_lock = threading.Lock()
+# These are not safe for threads, so calls to them take turns.
+_SERIAL_PROTOCOLS = {"memory", "sftp", "ftp", "tar"}
+_turn = threading.Lock()
 
 
 class RemoteFolder(Folder):
@@ -145,10 +146,9 @@ class RemoteFolder(Folder):
         folders = {path for path, entry in entries.items() if entry.get("type") == "directory"}
         # One request for each file: s3fs drops the errors of a bulk delete.
         files = [path for path in entries if path not in folders]
-        for first in range(0, len(files), _DELETES_AT_ONCE):
-            for error in server.failures("rm_file", files[first : first + _DELETES_AT_ONCE]):
-                if not isinstance(error, FileNotFoundError):
-                    raise error
+        for error in server.failures("rm_file", files):
+            if not isinstance(error, FileNotFoundError):
+                raise error
         for path in sorted(folders, reverse=True):
             with contextlib.suppress(OSError):  # it is gone, or a writer has added to it
                 server.call("rmdir", path)
@@ -271,8 +271,12 @@ class _Connection:
         self.uncached: _Connection = self
         if isinstance(fs, CachingFileSystem):
             self.uncached = _Connection(fs.fs, root).uncached
+        else:
+            fs.dircache.use_listings_cache = False  # a remembered listing would hide other writers
         self._fs = fs if fs.async_impl else AsyncFileSystemWrapper(fs, asynchronous=True)
-        self._lock = _memory_lock if "memory" in self.protocols else contextlib.nullcontext()
+        is_serial = bool(self.uncached.protocols & _SERIAL_PROTOCOLS)
+        self._lock = _turn if is_serial else contextlib.nullcontext()
+        self._at_once = 1 if is_serial else _REQUESTS_AT_ONCE
 
     def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         """Call a method of the file system, and wait for its result."""
@@ -280,27 +284,31 @@ class _Connection:
         with self._lock:
             return fsspec.asyn.sync(fsspec.asyn.get_loop(), request, *arguments, **options)
 
-    def failures(self, method: str, paths: Sequence[str]) -> list[BaseException]:
-        """Call a method for several paths at once, and return the errors."""
+    def failures(self, method: str, paths: Sequence[str]) -> Iterator[BaseException]:
+        """Call a method for each path, for several at a time, and yield the errors."""
 
-        async def call_all() -> list[Any]:
-            requests = map(getattr(self._fs, f"_{method}"), paths)
+        async def call_all(batch: Sequence[str]) -> list[Any]:
+            requests = map(getattr(self._fs, f"_{method}"), batch)
             return await asyncio.gather(*requests, return_exceptions=True)
 
-        with self._lock:
-            results = fsspec.asyn.sync(fsspec.asyn.get_loop(), call_all)
-        return [result for result in results if isinstance(result, BaseException)]
+        for first in range(0, len(paths), self._at_once):
+            with self._lock:
+                batch = paths[first : first + self._at_once]
+                results = fsspec.asyn.sync(fsspec.asyn.get_loop(), call_all, batch)
+            yield from (result for result in results if isinstance(result, BaseException))
 
 
 @functools.lru_cache
 def _connect(url: str, options: bytes) -> _Connection:
-    # A remembered listing would hide other writers, and a shared instance may have another loop.
-    fresh = {"use_listings_cache": False, "skip_instance_cache": True}
-    given = pickle.loads(options)
-    for link in url.split("::")[1:]:  # such as S3 behind a cache
-        protocol = link.partition("://")[0]
+    # Other code may share a cached instance, and run it on another event loop.
+    fresh = {"skip_instance_cache": True}
+    given = pickle.loads(options) | fresh
+    first, *others = (link.partition("://")[0] for link in url.split("::"))
+    for protocol in others:  # such as S3 behind a cache
         given[protocol] = given.get(protocol, {}) | fresh
-    fs, root = fsspec.url_to_fs(url, **given | fresh)
+    if fsspec.get_filesystem_class(first).async_impl:
+        given["asynchronous"] = True
+    fs, root = fsspec.url_to_fs(url, **given)
     if "?versionId=" in url or ("?" in url and "?" not in root):
         raise ValueError(
             f"fsspec takes what follows {_without_password(url).partition('?')[0]}? for a query, "
@@ -323,7 +331,7 @@ def _http_status(error: Exception) -> int | None:
 
 os.register_at_fork(after_in_child=_connect.cache_clear)
 os.register_at_fork(
-    before=_memory_lock.acquire,
-    after_in_parent=_memory_lock.release,
-    after_in_child=_memory_lock.release,
+    before=_turn.acquire,
+    after_in_parent=_turn.release,
+    after_in_child=_turn.release,
 )

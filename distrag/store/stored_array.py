@@ -6,6 +6,7 @@ several times as long.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from dataclasses import dataclass
@@ -158,7 +159,8 @@ def _read_chunks(
     with folder.open(stored.shard_key) as file:
         shard = Shard(folder, stored.shard_key, file, stored.label, stored.chunk_count)
         if stored.dtype == TEXT:
-            return np.concatenate(list(map(VLenUTF8().decode, shard.read(chunks)))).astype(str)
+            texts = [_decoded_text(shard, own, stored.chunk_rows) for own in shard.read(chunks)]
+            return np.concatenate(texts).astype(str)
         size = math.prod(shape) // len(chunks) * dtype.itemsize
         if stored.zstd:
             content = empty((len(chunks), size), np.dtype(np.uint8), device)
@@ -168,13 +170,21 @@ def _read_chunks(
     return content.view(dtype).reshape(shape)
 
 
+def _decoded_text(shard: Shard, content: NDArray[np.uint8], count: int) -> Any:
+    # The decoder would allocate whatever count the chunk begins with. Each text takes 4 bytes.
+    if int.from_bytes(content[:4].tobytes(), "little") == count and len(content) > 4 * count:
+        with contextlib.suppress(ValueError):
+            return VLenUTF8().decode(content)
+    raise shard.damaged(f"has a chunk that is not {count:,} texts in UTF-8")
+
+
 def _decompress(
     shard: Shard, chunks: NDArray[np.int64], first: int, piece: NDArray[np.uint8]
 ) -> None:
     for target, content in zip(piece, shard.read(chunks[first : first + len(piece)]), strict=True):
         try:
             target.data[:] = _ZSTD.decode(content)
-        except (RuntimeError, ValueError):
+        except (MemoryError, OverflowError, RuntimeError, ValueError):  # a frame may claim any size
             raise shard.damaged("does not decompress to the size in the manifest") from None
 
 

@@ -20,7 +20,7 @@ from distrag.store.errors import (
     NoVersionError,
 )
 from distrag.store.folder import ADVICE_ON_DAMAGE, TEMPORARY_PREFIX, Folder
-from distrag.store.manifest import EMPTY, FORMAT_VERSION, Heading, Manifest
+from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Heading, Manifest
 
 ROOT = documents.group(distrag="store")
 
@@ -203,7 +203,7 @@ def _content_of(folder: Folder, version: int, from_backup: bool = False) -> Iter
             f"{folder}/{key} uses {error}, which this distrag (format version "
             f"{FORMAT_VERSION}) cannot read. Upgrade distrag."
         ) from None
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         raise folder.damaged(key, f"is no valid manifest ({error})") from None
 
 
@@ -217,7 +217,7 @@ def _has_backup(folder: Folder, version: int) -> bool:
 def _recoverable(folder: Folder, version: int, damage: CorruptStoreError) -> CorruptStoreError:
     return CorruptStoreError(
         f"{str(damage).removesuffix(ADVICE_ON_DAMAGE)}To restore it, copy the folder "
-        f"{backup_node(version)} to {version_node(version)} inside the store, and likewise for any "
+        f"{backup_node(version)} into the store's folder 'versions', and likewise for any "
         "other version that is lost. If the store is a copy that broke off, copy it again. To give "
         "the version up, open an earlier one with version=, write that back with mode='w', and "
         "vacuum."

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 
@@ -103,6 +104,54 @@ def test_a_chunk_missing_from_an_intact_index(files):
     assert_named(shard)
 
 
+@pytest.mark.parametrize(
+    ("array", "codec", "start"),
+    [
+        ("row_attr_0", None, b"\xff\xff\xff\x7f"),  # the number of texts
+        ("row_attr_0", None, b"\1\0\0\0\xff\xff"),  # the length of one
+        ("row_attr_0", None, b"\1\0\0\0\1\0\0\0\xff"),  # no UTF-8
+        (
+            "values",
+            "zstd",
+            b"\x28\xb5\x2f\xfd\xe0" + (2**50).to_bytes(8, "little"),
+        ),  # a frame's size
+    ],
+)
+def test_a_chunk_with_a_good_checksum_and_bad_content(array, codec, start):
+    rows = dr.Ragged.from_rows([np.arange(9.0)], row_attrs={"key": ["some text"]})
+    dr.from_ragged(rows).to_zarr("s.zarr", codec=codec)
+    (shard,) = Path("s.zarr/parts").glob(f"*/{array}/c.0")
+    label, _, rest = shard.read_bytes().partition(b"\n")
+    chunk, index = start + rest[len(start) : -24], rest[-20:]
+    checksum = crc32c(np.frombuffer(chunk, np.uint8)[None]).tobytes()
+    shard.write_bytes(label + b"\n" + chunk + checksum + index)
+    with pytest.raises(dr.CorruptStoreError, match=r"c\.0 (has a chunk that|does not decompress)"):
+        dr.from_zarr("s.zarr").compute()
+
+
+@pytest.mark.filterwarnings("ignore:.*starts afresh")
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        *(("0/zarr.json", {"part": entry}) for entry in (0, {}, "text", {"sizes": [1]})),
+        *(("zarr.json", {"started": "never"}), ("zarr.json", {"base_version": 7})),
+    ],
+)
+def test_a_record_or_receipt_with_a_good_checksum_and_bad_content_is_passed_over(file, change):
+    rows = dr.from_ragged(keyed(0, 3))
+    delayed = rows.to_zarr("s.zarr", compute=False)
+    dask.get(delayed.dask, [key for key in delayed.dask if key != delayed.key])
+    (path,) = Path("s.zarr/writes").glob(f"*/{file}")
+    content = json.loads(path.read_text())["attributes"]["distrag"]
+    path.write_bytes(documents.canonical(documents.sealed(content | change)))
+    assert_same(rows.to_zarr("s.zarr", resume=True).compute(), keyed(0, 3))
+    assert dr.Store("s.zarr").vacuum(abandon=True).versions == ()
+
+
+def values_of(manifest):
+    return manifest["parts"][0]["arrays"]["values"]
+
+
 def test_a_damaged_version_can_be_passed_over_or_replaced(files):
     MANIFEST.write_text("{")
     assert_same(dr.from_zarr("s.zarr", version=1).compute(), keyed(0, 9))
@@ -118,6 +167,15 @@ def test_a_damaged_version_can_be_passed_over_or_replaced(files):
         (lambda m: m["schema"].update(kind="coo"), ValueError, "the kind 'coo'"),
         (lambda m: m["parts"][0].update(codec={"name": "new"}), ValueError, "the codec 'new'"),
         (lambda m: m.update(expired=True), FileNotFoundError, "has expired"),
+        (lambda m: m.update(version=2.0), dr.CorruptStoreError, "the size 2.0"),
+        (lambda m: m.update(parts={}), dr.CorruptStoreError, "no valid manifest"),
+        (lambda m: values_of(m).update(zstd=2**31), dr.CorruptStoreError, "no valid manifest"),
+        (lambda m: values_of(m).update(chunk_rows=2**39), dr.CorruptStoreError, "the size 549"),
+        (
+            lambda m: values_of(m).update(shape=[float(values_of(m)["shape"][0])]),
+            dr.CorruptStoreError,
+            "no valid manifest",
+        ),
         (lambda m: m.update(version=1), dr.CorruptStoreError, "manifest of version 1"),
         (lambda m: m["parts"][0].update(sizes=[9, -1]), dr.CorruptStoreError, "size -1"),
         (lambda m: m["parts"][0].update(sizes=[9, 2**60]), dr.CorruptStoreError, "size 1152"),

@@ -41,7 +41,7 @@ def test_lost_versions_stop_everything_until_they_are_restored_from_their_backup
     place.write(A), place.write(B), place.store.vacuum(), place.write(C)
     for name in lost:
         place.lose(f"versions/{name}")
-    assert_all_refuse(place, r"copy the folder backups/(\d+) to versions/\1")
+    assert_all_refuse(place, r"copy the folder backups/\d+ into the store's folder 'versions'")
     for name in lost:
         place.put(place.files(f"backups/{name}"), f"versions/{name}")
     assert (place.store.vacuum().parts, place.store.verify()) == (0, 3)

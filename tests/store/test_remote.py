@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,23 @@ def test_credentials_show_in_no_key_message_or_file(bucket):
     with pytest.raises(dr.CorruptStoreError) as raised:
         stored.compute()
     assert SECRET not in repr(shown) + "".join(traceback.format_exception(raised.value))
+
+
+def test_a_store_is_the_same_under_another_name_of_its_protocol(bucket):
+    opened = write(NEW[:1], bucket)
+    write(NEW[1:2], bucket, mode="a")
+    with pytest.raises(dr.ConflictError, match="made from version 1"):
+        opened.to_zarr(bucket[0].replace("s3:", "s3a:"), mode="w", storage_options=bucket[1])
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_a_store_is_read_from_an_archive_by_many_threads(kind):
+    dr.from_ragged(OLD, npartitions=8).to_zarr("s.zarr")
+    archive = shutil.make_archive("archive", kind, ".", "s.zarr")
+    assert_same(
+        dr.from_zarr(f"{kind}://s.zarr::file://{Path(archive).resolve()}").compute(num_workers=8),
+        OLD,
+    )
 
 
 def test_a_password_in_a_url_is_not_shown():
