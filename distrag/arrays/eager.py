@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from distrag.arrays.chunk import Chunk, assemble, checked_attrs, public_form
 from distrag.arrays.indices import at_least
+from distrag.arrays.keys import require_same_keys
 from distrag.arrays.methods import Hooks
 from distrag.arrays.schema import Schema
 from distrag.arrays.steps import Attr, Effect, Fold, State, Step, axes
@@ -44,6 +45,7 @@ class Eager(Chunk, Hooks):
         return len(self)
 
     def _run(self, step: Step, *operands: Any) -> Any:
+        require_same_keys(operands)
         return public_form(step(*self._with_attrs(operands)))
 
     def _row(self, position: int) -> Any:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.indices import first_true
 from distrag.device import to_host
+
+KEY_NAMES = ("key", "obs_names", "var_names")
+"""The attributes that name rows: distrag's own, and AnnData's for cells and for genes."""
 
 _MOST_KEYS_SHOWN = 5
 
@@ -48,6 +52,32 @@ class KeyReport:
         )
         found = zip(what, (getattr(self, field.name) for field in fields(self)), strict=True)
         return "; ".join(_listed(keys, how) for how, keys in found if len(keys)) or "all keys match"
+
+
+def require_same_keys(operands: Iterable[Any]) -> None:
+    """Refuse to pair the rows of chunks by position if their keys say that they are other rows."""
+    attrs = [own for operand in operands if (own := getattr(operand, "_row_attrs", None))]
+    if len(attrs) < 2:
+        return
+    for name in KEY_NAMES:
+        first, *others = [own[name] for own in attrs if name in own] or [None]
+        for keys in others:
+            if keys is not first and (at := _first_difference(first, keys)) is not None:
+                by = "" if name == "key" else f", by={name!r}"
+                raise ValueError(
+                    f"Expected operands with the same row_attrs[{name!r}] in the same order, but "
+                    f"{first[at].item()!r} would be paired with {keys[at].item()!r}. Match them "
+                    f"with dr.align(a, b{by}); or, to pair rows by position, drop one side's keys "
+                    f"with with_row_attrs({name}=None)."
+                )
+
+
+def _first_difference(left: NDArray[Any], right: NDArray[Any]) -> int | None:
+    if len(left) != len(right):  # which has an error of its own
+        return None
+    if (left.dtype.kind == "U") != (right.dtype.kind == "U"):
+        left, right = left.astype(str), right.astype(str)
+    return first_true(left != right)
 
 
 def find_keys(keys: NDArray[Any], given: Any, name: str) -> NDArray[np.int64]:

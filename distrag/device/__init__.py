@@ -24,6 +24,7 @@ from distrag.device.placement import (
     wait_for_kernels,
     working_bytes,
 )
+from distrag.device.turns import current_gpu, taking_turns_on_gpu
 
 __all__ = [
     "Array",
@@ -31,6 +32,7 @@ __all__ = [
     "Kernel",
     "KernelTemplate",
     "core_count",
+    "current_gpu",
     "device_of",
     "empty",
     "from_dlpack",
@@ -48,6 +50,7 @@ __all__ = [
     "phase",
     "resolve_device",
     "single_core",
+    "taking_turns_on_gpu",
     "to_device",
     "to_host",
     "using_device_of",

@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -31,6 +31,9 @@ _NO_CHANGE = contextlib.nullcontext()
 _LEAST_METERED_BYTES = 1 << 20
 
 _limits: ContextVar[Mapping[Device, int] | None] = ContextVar("limits", default=None)
+
+before_gpu_use: ContextVar[Callable[[], None] | None] = ContextVar("before_gpu_use", default=None)
+"""What `resolve_device` calls before it lets this thread use a GPU."""
 
 
 def device_of(array: object) -> Device:
@@ -187,6 +190,8 @@ def resolve_device(device: str) -> Device:
         return "cpu"
     problem = gpu_problem()
     if problem is None:
+        if prepare := before_gpu_use.get():
+            prepare()
         return "cuda"
     if device == "cuda":
         raise RuntimeError(f"The device 'cuda' was asked for, but {problem}.")

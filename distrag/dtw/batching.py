@@ -12,7 +12,7 @@ import numpy as np
 from dask.base import is_dask_collection
 from numpy.typing import ArrayLike
 
-from distrag.arrays import Ragged, assemble, join
+from distrag.arrays import Ragged, assemble
 from distrag.arrays.chunk import checked_values
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.arrays.steps.padding import nan_frames
@@ -41,7 +41,7 @@ def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
     if all(isinstance(side, Ragged) for side in sides):
         return sides
     # Copied, since a caller may fill the same buffer again before it computes.
-    left, right = (from_ragged(join([s])) if isinstance(s, Ragged) else s for s in sides)
+    left, right = (from_ragged(s) if isinstance(s, Ragged) else s for s in sides)
     return left.resolve_sizes(), right.resolve_sizes()
 
 

@@ -64,7 +64,7 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
         rows = range(start - cuts[band], stop - cuts[band])
         recipes.append((_rows_of, rows_of_blocks[band], rows, result.call(index, labels)))
     tiled = dense_result([result], "dtw-join", (token, ends), dtype, (size,), recipes)._plan
-    return DenseCollection(regroup.Settled(tiled, (x._plan.token, astuple(options)), divisions))
+    return DenseCollection(regroup.Settled(tiled, astuple(options), divisions, [x._plan]))
 
 
 def _cuts(plan: Plan, most_rows: int) -> list[int]:

@@ -131,7 +131,7 @@ class _Table:
         self._sides = self.x.plan, y
         self._y_bands = right.all_bands(self._fields)
         self._function, self._arguments = function, (options, *extra)
-        self._identity = x.token, y.token, function.__name__, astuple(options), extra
+        self._inputs, self._identity = (x, y), (function.__name__, astuple(options), extra)
         sides = (self.x.plan.token, self.x.shares, right.plan.token, right.shares)
         self.token = token_of(sides, self._identity)
         self._name = f"{right.plan.name}-dtw"
@@ -139,7 +139,7 @@ class _Table:
     def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:
         """Wrap a recipe for each partition of the tiles' `x`."""
         tiled = _Result(self._sides, name, self.token, schema, recipes)
-        return regroup.Settled(tiled, self._identity, self._divisions)
+        return regroup.Settled(tiled, self._identity, self._divisions, self._inputs)
 
     def tiles(self, partition: int) -> list[list[Call]]:
         """Return a row of tiles for each band of one partition. The first carries attributes."""
@@ -190,7 +190,7 @@ def _row_by_row(
         (function, left.call(index), right.call(index, VALUES_ONLY), options)
         for index in range(left.npartitions)
     ]
-    return (left, right), (left.token, right.token, astuple(options)), recipes
+    return (left, right), astuple(options), recipes
 
 
 class _Result(Opaque):
@@ -205,8 +205,11 @@ class _Result(Opaque):
         recipes: Sequence[tuple[Any, ...]],
     ) -> None:
         sizes = sides[0].sizes.of_the_same_rows(schema)
-        super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
-        self._x, self.origins = sides[0], sides[0].origins | sides[-1].origins
+        inputs = [side.provenance for side in sides]
+        super().__init__(
+            name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED, inputs=inputs
+        )
+        self._x = sides[0]
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if selection.depth is Depth.ATTRS and selection.share is None:

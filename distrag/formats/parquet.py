@@ -82,9 +82,11 @@ def read_parquet(
     files = [(str(f.shard.system.protocol), f.shard.path, f.shard.state) for f in footers]
     identity = files, column, schema, repr(sizes)
     known = Sizes(*np.array(sizes, np.int64).T).of_the_same_rows(schema)
-    plan = Opaque("read-parquet", identity, schema, known, recipes, Fusion.UNLESS_SHARED)
     # So that write_parquet does not put the rows of a whole folder in the place of one shard.
-    plan.origins = frozenset(own.origin for shards in data_sets if shards[1:] for own in shards)
+    origins = [own.origin for shards in data_sets if shards[1:] for own in shards]
+    plan = Opaque(
+        "read-parquet", identity, schema, known, recipes, Fusion.UNLESS_SHARED, origins=origins
+    )
     whole = collection_of(plan)
     return whole if npartitions is None else whole.repartition(npartitions=npartitions)
 

@@ -81,7 +81,7 @@ def _require_nothing_to_lose(
     if not system.isfile(located):
         return
     old = Shard.at(system, located)
-    if isinstance(rows, Collection) and old.origin in rows._plan.origins:
+    if isinstance(rows, Collection) and old.origin in rows._plan.provenance.origins:
         raise FileExistsError(
             f"{path} is one of several files that these rows are read from, so replacing it would "
             "lose its rows or repeat those of the others. Write to a path outside their folder."

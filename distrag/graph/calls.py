@@ -5,24 +5,25 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import gc
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import dask.threaded
 from dask.base import get_scheduler
 from dask.core import get_dependencies
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
-from distributed import span
+from distributed import Client, span
 
 from distrag._version import __version__
 from distrag.arrays import Chunk
-from distrag.graph import settings, workers
+from distrag.device import current_gpu
+from distrag.graph import settings, task_annotations, workers
 from distrag.graph.program import Program, Slot
+from distrag.graph.provenance import Provenance
 from distrag.graph.scratch import Scratch
 from distrag.graph.tokens import token_of
 
@@ -37,7 +38,11 @@ class Fusion(enum.Enum):
     ALWAYS = enum.auto()
     """It is cheaper to repeat than to send, as is a read from a store."""
     UNLESS_SHARED = enum.auto()
-    """It is costly, as are parsing and users' functions, so it runs once."""
+    """It is costly, as parsing is, so the tasks of one graph share it."""
+    ONCE = enum.auto()
+    """It may be random, as a user's function may, so all graphs of a job must share it."""
+    PRECONDITION = enum.auto()
+    """It is a check that is costly on the client and free on a cluster, and that gives nothing."""
     NEVER = enum.auto()
     ORIGIN = enum.auto()
     """It brings a partition to the device. It is a task only where `lower` shares origins."""
@@ -54,11 +59,12 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     fusion: Fusion = Fusion.ALWAYS
-    inputs: list[Call] = field(init=False)
-    """The calls among the arguments."""
+    annotations: Mapping[str, Any] | None = field(default_factory=task_annotations.current)
 
-    def __post_init__(self) -> None:
-        self.inputs = [argument for argument in self.arguments if isinstance(argument, Call)]
+    @property
+    def inputs(self) -> list[Call]:
+        """The calls among the arguments."""
+        return [argument for argument in self.arguments if type(argument) is Call]
 
     def then(
         self, purpose: str, function: Callable[..., Any], fusion: Fusion = Fusion.ALWAYS
@@ -85,31 +91,24 @@ def identity(value: Any) -> Any:
     return value
 
 
-@contextlib.contextmanager
-def building() -> Iterator[None]:
-    """Pause the cycle collector, which would else take half the time and find nothing to free."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def dask_keys(outputs: Sequence[Call]) -> list[Key]:
     """Return the keys that `lower` gives to `outputs`."""
-    device = settings.device()
-    return [_dask_key(call, device) for call in outputs]
+    return [_dask_key(call) for call in outputs]
 
 
-def lower(outputs: Sequence[Call], *, share_origins: bool = False) -> HighLevelGraph:
-    """Make a task of each output and of each call that is not fused.
+def lower(
+    outputs: Sequence[Call], provenance: Provenance, *, share_origins: bool = False
+) -> HighLevelGraph:
+    """Make a graph that Dask may merge with others, and may run at any later time.
 
     ``dask.compute`` merges graphs that were lowered apart, and runs a task that they have in common
     once. `share_origins` makes tasks of the reads, so that several reductions share them.
     """
-    return _lower(outputs, share_origins, plain_keys=True)[0]
+    # The setting is left open, to be read when the graph is submitted.
+    job = _Job(None, callers_gpu(), workers.active_client() is not None, is_whole=False)
+    graph, _ = _lower(outputs, job, share_origins)
+    provenance.note_on(graph)
+    return graph
 
 
 def run(
@@ -117,14 +116,25 @@ def run(
     scheduler: Any = None,
     *,
     action: str | None = "compute",
+    gpu: int | None = None,
     **options: Any,
 ) -> list[Any]:
-    """Compute calls on the active client, or else on Dask's threads."""
+    """Compute calls on the active client, or else on Dask's threads.
+
+    `action` names their span. `gpu` is the one that the threads use; by default, the caller's.
+    """
     if not outputs:
         return []
     get = get_scheduler(scheduler=scheduler) or dask.threaded.get
-    with own_scratch(outputs) as job, as_action(action) if action else contextlib.nullcontext():
-        return list(get(*_lower(job, share_origins=False, plain_keys=False), **options))
+    on_cluster = isinstance(getattr(get, "__self__", None), Client)
+    job = _Job(settings.device(), callers_gpu() if gpu is None else gpu, on_cluster, is_whole=True)
+    with own_scratch(outputs) as own, as_action(action) if action else contextlib.nullcontext():
+        return list(get(*_lower(own, job, share_origins=False), **options))
+
+
+def callers_gpu() -> int | None:
+    """Return the GPU that this thread has chosen, if it has and a job may use one."""
+    return None if settings.device() == "cpu" else current_gpu()
 
 
 def as_action(name: str) -> contextlib.AbstractContextManager[object]:
@@ -132,9 +142,9 @@ def as_action(name: str) -> contextlib.AbstractContextManager[object]:
     return span(f"distrag.{name}")
 
 
-def to_delayed(outputs: Sequence[Call]) -> list[Delayed]:
+def to_delayed(outputs: Sequence[Call], provenance: Provenance) -> list[Delayed]:
     """Wrap calls for `dask.compute`."""
-    graph, keys = lower(outputs), dask_keys(outputs)
+    graph, keys = lower(outputs, provenance), dask_keys(outputs)
     return [Delayed(key, graph, layer=keys[0][0]) for key in keys]
 
 
@@ -150,16 +160,6 @@ def merge_tree(leaves: Sequence[Call], key: Key, merge: Callable[..., Any], *opt
     return level[0]
 
 
-def past_barriers(outputs: Sequence[Call], scheduler: Any) -> list[Call]:
-    """Compute the barriers now, so that the outputs can be run one at a time."""
-    calls = inputs_first(outputs, lambda call: call.fusion is Fusion.BARRIER)
-    barriers = {i.key: i for call in calls for i in call.inputs if i.fusion is Fusion.BARRIER}
-    if not barriers:
-        return list(outputs)
-    results = zip(barriers, run(list(barriers.values()), scheduler), strict=True)
-    return _replaced(outputs, {key: Call(key, identity, (result,)) for key, result in results})
-
-
 @contextlib.contextmanager
 def own_scratch(outputs: Sequence[Call]) -> Iterator[Sequence[Call]]:
     """Give a job's calls scratch folders that go when the job ends, however it ends."""
@@ -167,7 +167,7 @@ def own_scratch(outputs: Sequence[Call]) -> Iterator[Sequence[Call]]:
         call
         for call in inputs_first(outputs)
         for first in call.arguments[:1]
-        if isinstance(first, Scratch) and not first.has_sign
+        if isinstance(first, Scratch) and first.is_lasting
     ]
     if not writers:
         yield outputs
@@ -179,7 +179,7 @@ def own_scratch(outputs: Sequence[Call]) -> Iterator[Sequence[Call]]:
             new, (_, *others) = folders[call.arguments[0]], call.arguments
             # Under a new key, since Dask may still hold a result that is in an earlier job's files.
             changes[call.key] = replace(call, key=(*call.key, new.name), arguments=(new, *others))
-        yield _replaced(outputs, changes)
+        yield replaced(outputs, changes)
 
 
 def is_costly(output: Call) -> bool:
@@ -200,50 +200,93 @@ def sources_of(output: Call) -> set[Key]:
     return {call.key for call in own if not call.inputs}
 
 
-def _replaced(outputs: Sequence[Call], changes: Mapping[Key, Call]) -> list[Call]:
+def replaced(outputs: Sequence[Call], changes: Mapping[Key, Call]) -> list[Call]:
     """Return the outputs with other calls in the place of those that have certain keys."""
     made: dict[Key, Call] = {}
-    for old in inputs_first(outputs):
+
+    def is_replaced_whole(call: Call) -> bool:
+        return call.key in changes and not changes[call.key].inputs
+
+    def new(argument: Any) -> Any:
+        if not isinstance(argument, Call):
+            return argument
+        return made.get(argument.key) or changes[argument.key]
+
+    for old in inputs_first(outputs, leave_out=is_replaced_whole):
         call = changes.get(old.key, old)
-        arguments = tuple(made[a.key] if isinstance(a, Call) else a for a in call.arguments)
-        made[old.key] = replace(call, arguments=arguments)
+        made[old.key] = replace(call, arguments=tuple(map(new, call.arguments)))
     return [made[call.key] for call in outputs]
 
 
-@building()
+class _Job(NamedTuple):
+    """What is known of how a graph will be run."""
+
+    device: str | None
+    gpu: int | None
+    on_cluster: bool
+    is_whole: bool
+    """Whether the graph is the whole job, and so will be merged with no other."""
+
+
+class _UnfusableTask(Task):
+    """A task that Dask's optimisers must leave under its key, where other graphs share it."""
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+
 def _lower(
-    outputs: Sequence[Call], share_origins: bool, plain_keys: bool
+    outputs: Sequence[Call], job: _Job, share_origins: bool
 ) -> tuple[HighLevelGraph, list[Key]]:
     workers.survey()
-    device, calls = settings.device(), inputs_first(outputs)
-    # A shared partition would be held from one pass to the next.
-    share_origins &= not any(call.fusion is Fusion.BARRIER for call in calls)
-    own_tasks = _task_keys(calls, outputs, share_origins)
-    plain = {call.key for call in outputs if plain_keys}
-    graph: dict[Any, Any] = {}
-    keys: dict[Key, Key] = {}
+    calls, graph = inputs_first(outputs), dict[Any, Any]()
     for call in calls:
-        if call.key in own_tasks:
-            program, dependencies = _fuse(call, keys, device)
-            # Another graph may fuse the same call differently, and Dask allows one recipe to a key.
-            recipe = () if call.key in plain else (zlib.crc32(repr(dependencies).encode()),)
-            key = keys[call.key] = (*_dask_key(call, device), *recipe)
-            graph[key] = Task(key, program, *map(TaskRef, dependencies))
         for argument in call.arguments:
-            if isinstance(argument, External):
+            if type(argument) is External:
                 _copy_subgraph(argument, graph)
+    # A shared partition would be held from one pass to the next.
+    share_origins = share_origins and not any(call.fusion is Fusion.BARRIER for call in calls)
+
+    def is_task(call: Call, is_shared: bool) -> bool:
+        match call.fusion:
+            case Fusion.UNLESS_SHARED:
+                return is_shared or share_origins
+            case Fusion.ONCE:
+                return is_shared or not job.is_whole or _dask_key(call) in graph
+            case Fusion.PRECONDITION:  # as a task, it would draw its dependents to one worker
+                return not job.on_cluster
+            case Fusion.ORIGIN:
+                return share_origins and not is_shared
+        return True
+
+    tasks, keys = own_tasks(calls, outputs, is_task), dict[Key, Key]()
+    promised = set() if job.is_whole else {call.key for call in outputs}
+    annotations: dict[Key, Mapping[str, Any]] = {}
+    for call in (call for call in calls if call.key in tasks):
+        fused = inputs_first([call], lambda source: source.key in keys)
+        program, dependencies = _program(fused, keys, job)
+        key = _dask_key(call)
+        if call.key not in promised and call.fusion is not Fusion.ONCE:
+            # Another graph may fuse the same call differently, and Dask allows one recipe to a key.
+            key = (*key, zlib.crc32(repr((job.device, dependencies)).encode()))
+        kind = _UnfusableTask if call.fusion is Fusion.ONCE else Task
+        keys[call.key], graph[key] = key, kind(key, program, *map(TaskRef, dependencies))
+        if of_steps := [step.annotations for step in fused if step.annotations]:
+            annotations[key] = task_annotations.fused(key, of_steps)
     results = [keys[call.key] for call in outputs]
-    return HighLevelGraph.from_collections(results[0][0], graph), results
+    layer = MaterializedLayer(graph, task_annotations.for_layer(annotations))
+    return HighLevelGraph({results[0][0]: layer}, {results[0][0]: set()}), results
 
 
-def _dask_key(call: Call, device: str) -> Key:
+def _dask_key(call: Call) -> Key:
     name, token, *position = call.key
-    return (_group_name(name, token, device), *position)
+    return (_group_name(name, token), *position)
 
 
 @functools.lru_cache(maxsize=256)
-def _group_name(name: str, token: str, device: str) -> str:
-    return f"{name}-{token_of(token, device)}"
+def _group_name(name: str, token: str) -> str:
+    return f"{name}-{token_of(token)}"
 
 
 def inputs_first(
@@ -265,17 +308,19 @@ def inputs_first(
     return ordered
 
 
-def _task_keys(calls: Sequence[Call], outputs: Sequence[Call], share_origins: bool) -> set[Key]:
+def own_tasks(
+    calls: Sequence[Call], outputs: Sequence[Call], is_task: Callable[[Call, bool], bool]
+) -> set[Key]:
+    """Return the calls that become tasks: the outputs, and those for which `is_task` holds.
+
+    `calls` are as `inputs_first` lists them. `is_task` gets each that is not always fused, and
+    whether several tasks need it.
+    """
     tasks = {call.key for call in outputs}
     needed_by: dict[Key, Key | None] = {}  # the one task that needs a call, or None for several
     for call in reversed(calls):
         owner = needed_by.get(call.key, call.key)
-        is_shared = owner is None
-        if call.fusion is not Fusion.ALWAYS and (
-            call.fusion in (Fusion.NEVER, Fusion.BARRIER)
-            or (call.fusion is Fusion.UNLESS_SHARED and (is_shared or share_origins))
-            or (call.fusion is Fusion.ORIGIN and share_origins and not is_shared)
-        ):
+        if call.fusion is not Fusion.ALWAYS and is_task(call, owner is None):
             tasks.add(call.key)
         if call.key in tasks:
             owner = call.key
@@ -301,8 +346,10 @@ def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
             pending.extend(get_dependencies(external.graph, key))
 
 
-def _fuse(output: Call, tasks: Mapping[Key, Key], device: str) -> tuple[Program, list[Key]]:
-    fused = inputs_first([output], lambda call: call.key in tasks)
+def _program(
+    fused: Sequence[Call], tasks: Mapping[Key, Key], job: _Job
+) -> tuple[Program, list[Key]]:
+    """Return what runs some calls as one task, and the keys of the tasks that it needs."""
     slots: dict[Key, Slot] = {}
     dependencies: list[Key] = []
 
@@ -317,4 +364,5 @@ def _fuse(output: Call, tasks: Mapping[Key, Key], device: str) -> tuple[Program,
         arguments = [slot_of(a) if isinstance(a, (Call, External)) else a for a in call.arguments]
         steps.append((call.function, tuple(arguments)))
         slots[call.key] = Slot(step)
-    return Program(output.key[0], tuple(steps), device, __version__), dependencies
+    name = fused[-1].key[0]
+    return Program(name, tuple(steps), job.device, job.gpu, __version__), dependencies

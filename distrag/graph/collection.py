@@ -33,6 +33,7 @@ from distrag.graph.operands import Pending
 from distrag.graph.plan import Plan, on_host
 from distrag.graph.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.take import Take
+from distrag.graph.turns import results_in_order
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Codec, Part, folder_at
 from distrag.store.folder import random_id
@@ -187,10 +188,11 @@ class Collection(DaskMethodsMixin, Indexing):
             numbers are passed whole, on the worker's device.
         meta
             A result with the right type, dense axes and attributes. Without it,
-            `function` is called once here, on two made-up rows.
+            `function` is tried here, on a few made-up rows.
         same_rows
-            A promise, which is checked, that each row in gives one row out. The result then has
-            known sizes, and keeps this collection's `row_attrs` unless it brings its own.
+            A promise, which is checked, that each row in gives one row out, in the same order. The
+            result then has known sizes, and keeps this collection's `row_attrs` unless it brings
+            its own.
         """
         plan = mapping.map_partitions(
             function,
@@ -209,12 +211,7 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def compute(self, **options: Any) -> Any:
         """Compute all partitions and join them in host memory. `options` go to the scheduler."""
-        size = int(self._plan.nbytes.sum())
-        if self._plan.sizes.total_is_exact and size > system.MEMORY_LIMIT:
-            raise MemoryError(
-                f"The result would take {format_bytes(size)}, and this machine has "
-                f"{format_bytes(system.MEMORY_LIMIT)}. Write it with to_zarr, or compute a slice."
-            )
+        self._require_room()
         # Joined here: dask.compute would first gather the partitions on one worker.
         selection = EVERYTHING if self._schema.ragged_axes else VALUES_ONLY
         return _joined(
@@ -226,7 +223,7 @@ class Collection(DaskMethodsMixin, Indexing):
         if self.known_divisions:
             return self[: at_least(0, n, "n")].compute()
         chunks, missing = [], at_least(0, n, "n")
-        for chunk in views.results_in_order(self._outputs, prefetch=0):
+        for chunk in results_in_order(self._outputs, prefetch=0):
             chunks.append(chunk._rows(range(len(chunk))[:missing]))
             if not (missing := missing - len(chunks[-1])):
                 break
@@ -237,14 +234,14 @@ class Collection(DaskMethodsMixin, Indexing):
 
         Up to `prefetch` later ones are computed meanwhile, and no others are held.
         """
-        return views.results_in_order(self._public_outputs, at_least(0, prefetch, "prefetch"))
+        return results_in_order(self._public_outputs, at_least(0, prefetch, "prefetch"))
 
     def __iter__(self) -> Iterator[Any]:
         return (row for partition in self.iter_partitions() for row in partition)
 
     def to_delayed(self) -> list[Delayed]:
         """Return a ``Delayed`` for each partition, which gives it in host memory."""
-        return calls.to_delayed(self._public_outputs)
+        return calls.to_delayed(self._public_outputs, self._plan.provenance)
 
     def to_dask_array(self) -> da.Array:
         """Return the values as a Dask array on the host, with a block for each partition.
@@ -256,7 +253,7 @@ class Collection(DaskMethodsMixin, Indexing):
         known = known if sizes.table is None else sizes.table[:, -1]
         blocks = self._plan.each("values", _values_on_host, VALUES_ONLY)
         meta = empty_chunk(schema).values
-        return views.as_dask_array(blocks, known, schema.dense_shape, meta, self._plan.origins)
+        return views.as_dask_array(blocks, known, schema.dense_shape, meta, self._plan.provenance)
 
     def persist(self, *, codec: LossyCodec | None = None, **options: Any) -> Self:
         """Compute the partitions and keep them on the workers' devices.
@@ -308,7 +305,21 @@ class Collection(DaskMethodsMixin, Indexing):
         if compute:
             return _stored(job.finish, *calls.run(job.calls, action="to_zarr"))
         tasks = [call.as_task() for call in job.calls]
-        return calls.to_delayed([Call(("commit", random_id()), _stored, (job.finish, *tasks))])[0]
+        commit = Call(("commit", random_id()), _stored, (job.finish, *tasks))
+        return calls.to_delayed([commit], self._plan.provenance)[0]
+
+    def _require_room(self) -> None:
+        """Refuse to bring more into this process than the machine has memory for."""
+        plan, rows = self._plan, self._plan.sizes.rows
+        if plan.sizes.total_is_exact:
+            size = plan.nbytes.sum(dtype=float)
+        else:  # the row splits alone
+            size = 0 if rows is None else plan.schema.nbytes(rows.sum(dtype=float), 0)
+        if size > system.MEMORY_LIMIT:
+            raise MemoryError(
+                f"The result would take at least {format_bytes(int(size))}, and this machine has "
+                f"{format_bytes(system.MEMORY_LIMIT)}. Write it with to_zarr, or compute a slice."
+            )
 
     # The hooks, all of which plan
 
@@ -333,7 +344,7 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def _row(self, position: int) -> Delayed:
         plan = regroup.slice_rows(self._plan, slice(position, position + 1))
-        return calls.to_delayed(plan.each("row", _only_row, VALUES_ONLY))[0]
+        return calls.to_delayed(plan.each("row", _only_row, VALUES_ONLY), plan.provenance)[0]
 
     def _slice(self, rows: slice) -> Self:
         return self._of_its_kind(regroup.slice_rows(self._plan, rows))
@@ -377,7 +388,9 @@ class Collection(DaskMethodsMixin, Indexing):
         return str(self.__dask_keys__()[0][0])
 
     def __dask_graph__(self) -> HighLevelGraph:
-        return calls.lower(self._outputs, share_origins=self._plan.is_summary)
+        return calls.lower(
+            self._outputs, self._plan.provenance, share_origins=self._plan.is_summary
+        )
 
     def __dask_keys__(self) -> list[Key]:
         return calls.dask_keys(self._outputs)

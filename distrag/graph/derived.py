@@ -39,16 +39,24 @@ class Derived(Plan):
         else:
             sizes = first.sizes if effect is Effect.VALUES else first.sizes.of_the_same_rows(schema)
         name = f"{first.name}-{dashboard_name(step.function)}"
-        super().__init__(name, (step, self._operands.tokens), schema, sizes)
-        self.origins = self._operands.origins
+        identity, inputs = (step, self._operands.identity), self._operands.inputs
+        super().__init__(name, identity, schema, sizes, inputs=inputs)
         if effect.keeps_rows:
             self.lineage = first.lineage
         elif effect is Effect.FILTER:
-            self.lineage = token_of(first.lineage, self._operands.tokens[1:])
-            self.has_codes = first.has_codes
+            (mask,) = self._operands.plans[1:]
+            self.lineage, self.has_codes = token_of(first.lineage, mask.token), first.has_codes
+            for function in mask.provenance.functions:
+                function.values_pick_rows = True
         self.is_summary = effect is Effect.SUMMARY or all(
             p.is_summary for p in self._operands.plans
         )
+
+    def _measure(self) -> NDArray[np.int64]:
+        if self._action.effect.keeps_rows and not self.schema.ragged_axes:
+            # All results for the same rows then share one run of their source.
+            return np.diff(self._operands.first.resolved.divisions)[:, None]
+        return super()._measure()
 
     def _row_items(self, index: int) -> NDArray[Any]:
         if self._action.effect is Effect.VALUES:

@@ -1,21 +1,20 @@
-"""Tokens of users' functions and objects, which are equal across processes.
+"""Hashes of users' functions and objects, which are equal across processes.
 
-Dask's own are not, for a script's classes, for sets, or once a function has moved in its file. And
-they miss an edit to a function that it knows by name.
+Dask's own tokens are not, for a script's classes, for sets, or once a function has moved in its
+file. They also miss an edit to a function that can be imported by name.
 """
 
 from __future__ import annotations
 
-import enum
+import contextlib
+import dis
 import functools
 import hashlib
-import inspect
 import io
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -33,67 +32,90 @@ _LIBRARIES = (
     "<frozen",
     f"{Path(__file__).parents[1]}{os.sep}",
 )
-_CONSTANTS = (str, bytes, int, float, type(None))
-_DATA = dict, list, tuple, set, frozenset, complex, enum.Enum, Path, np.ndarray, np.generic
-# Numba's holds a random id, and the other a name.
-_WRAPPERS = ("CPUDispatcher", "_lru_cache_wrapper")
 _BOOKKEEPING = {
     *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__dataclass_fields__", "__dataclass_params__"),
 }
+_SAMPLED_ELEMENTS = 1 << 16
 
 
 def fingerprint(value: Any) -> str:
-    """Hash a value with the code that it would run."""
-    return _hashed(value, depth=0)
+    """Hash a value with the code that it would run. One that cannot be hashed counts as new."""
+    description = describe(value)
+    return random_id() if description is None else hashlib.sha256(description).hexdigest()
 
 
-def _hashed(value: Any, depth: int) -> str:
+def describe(value: Any, *, sample_arrays: bool = False) -> bytes | None:
+    """Return bytes that change when the value does, or None if it cannot be described."""
     try:
-        _Describer(description := io.BytesIO(), depth).dump(value)
-    except Exception:  # an object may refuse to be pickled with any error
-        return random_id()  # it will count as new each time
-    return hashlib.sha256(description.getbuffer()).hexdigest()
+        _Describer(file := io.BytesIO(), sample_arrays).dump(value)
+    except Exception:  # pickling runs the objects' own code
+        return None
+    return file.getvalue()
+
+
+def is_users_code(value: FunctionType | type | ModuleType) -> bool:
+    """Tell a user's function, class or module from one of Python, of a library or of distrag."""
+    if isinstance(value, FunctionType):
+        return not value.__code__.co_filename.startswith(_LIBRARIES)
+    module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+    if module is None or module.__name__ == "__main__":
+        return True
+    file = getattr(module, "__file__", None) or ""
+    return file.endswith(".py") and not file.startswith(_LIBRARIES)
+
+
+def unwrapped(value: Any) -> Any:
+    """Return the function inside Numba's ``njit`` or `functools.cache`, or else the value."""
+    is_wrapper = type(value).__name__ in ("CPUDispatcher", "_lru_cache_wrapper")
+    return value.__wrapped__ if is_wrapper else value
+
+
+@functools.lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the globals that code reads, and all names in it, with those of inner functions."""
+    loads = (step for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    global_names, all_names = [step.argval for step in loads], list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner_globals, inner_names = names_in(constant)
+            global_names += inner_globals
+            all_names += inner_names
+    return tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(all_names))
 
 
 class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a description of whatever would differ by process. The result is never loaded.
+    """Pickles a description in the place of whatever differs by process. It is never loaded."""
 
-    At a `depth` above 0 it only orders the members of a set, and so stops short of whatever may
-    lead back to that set.
-    """
-
-    def __init__(self, file: io.BytesIO, depth: int) -> None:
+    def __init__(self, file: io.BytesIO, sample_arrays: bool) -> None:
         super().__init__(file)
-        self._depth, self._seen = depth, dict[Any, int]()
-        self._hash_of = functools.cache(_hash_of_module)
+        self._sample_arrays = sample_arrays
+        self._seen: dict[int, tuple[int, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is str:  # a copy, since a pickle tells equal strings from identical ones
             return value.encode(errors="surrogatepass")
-        if isinstance(value, _CONSTANTS):
+        if isinstance(value, bytes | int | float | None):
             return None
-        if isinstance(value, FunctionType | type):
-            if self._depth:
-                return value.__module__, value.__qualname__, getattr(value, "__code__", None)
-            if value in self._seen:
-                return "again", self._seen[value]
-            self._seen[value] = len(self._seen)
-            describe = _of_class if isinstance(value, type) else _of_function
-            source = self._hash_of(value.__module__)
-            return value.__module__, value.__qualname__, source, describe(value)
+        if isinstance(value, FunctionType | type | set | frozenset):
+            if id(value) in self._seen:  # these can lead back to themselves
+                return "again", self._seen[id(value)][0]
+            self._seen[id(value)] = len(self._seen), value
+            return _parts_of(value)
         if isinstance(value, CodeType):
             counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
             text = value.co_code, value.co_exceptiontable, value.co_consts
             return *counts, *text, value.co_names, value.co_varnames
         if isinstance(value, ModuleType):
-            return value.__name__, self._hash_of(value.__name__)
-        if isinstance(value, set | frozenset):
-            order = functools.partial(_hashed, depth=self._depth + 1)
-            return type(value), sorted(value, key=order) if self._depth < 2 else len(value)
+            return value.__name__
         # Dask's token joins an array's strings with hyphens, and has only the bytes of a memmap.
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return value.shape, repr(value.dtype), token_of(value)
+            step = value.size // _SAMPLED_ELEMENTS + 1 if self._sample_arrays else 1
+            return (
+                value.shape,
+                repr(value.dtype),
+                token_of(value.flat[::step] if step > 1 else value),
+            )
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):  # whose pickle holds an address
             flat = value.detach().cpu().contiguous().reshape(-1)
@@ -102,78 +124,42 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return token_of(value)
         if isinstance(value, functools.cached_property):  # which holds a lock
             return value.func
-        if type(value).__name__ in _WRAPPERS:
-            return value.__wrapped__, getattr(value, "targetoptions", None)
+        if unwrapped(value) is not value:
+            return unwrapped(value), getattr(value, "targetoptions", None)
         return None
 
-
-def _of_function(function: Any) -> Any:
-    known = function.__globals__
-    used = {name: known[name] for name in _names_in(function.__code__) if name in known}
-    is_installed = function.__code__.co_filename.startswith(_LIBRARIES)
-    if is_installed and _travels_by_name(function):
-        # Its other globals lead through a whole library.
-        used = {
-            name: value
-            for name, value in used.items()
-            if isinstance(value, _CONSTANTS) or getattr(value, "__globals__", None) is known
-        }
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    defaults = function.__defaults__, function.__kwdefaults__
-    return function.__code__, used, cells, defaults, vars(function)
+    def reducer_override(self, value: Any) -> Any:
+        reduce = self.dispatch_table.get(type(value))
+        try:
+            return reduce(value) if reduce else value.__reduce_ex__(self.proto)
+        except Exception:  # a lock or an open file, which is known by its type alone
+            return str, (type(value).__name__,)
 
 
-def _travels_by_name(value: Any) -> bool:
-    found = sys.modules.get(module := value.__module__)
-    for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    return found is value and not {module, module.partition(".")[0]} & by_value
+def _parts_of(value: FunctionType | type | set[Any] | frozenset[Any]) -> Any:
+    if isinstance(value, set | frozenset):
+        return type(value), sorted(value, key=repr)
+    name = value.__module__, value.__qualname__
+    if isinstance(value, type):
+        if not is_users_code(value):
+            return name
+        members = {name: own for name, own in vars(value).items() if name not in _BOOKKEEPING}
+        return name, value.__bases__, members
+    cells = []
+    for cell in value.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            cells.append(cell.cell_contents)
+    defaults = value.__defaults__, value.__kwdefaults__
+    return name, value.__code__, cells, defaults, _globals_of(value) if is_users_code(value) else {}
 
 
-def _of_class(kind: Any) -> Any:
-    if kind.__module__ == "builtins":
-        return None
-    members = {name: own for name, own in vars(kind).items() if name not in _BOOKKEEPING}
-    if not _travels_by_name(kind):
-        return kind.__bases__, members
-    known = vars(sys.modules[kind.__module__])
-    if not (file := known.get("__file__") or "").endswith(".py") or file.startswith(_LIBRARIES):
-        return None
-    # Its module's hash covers its text. Locks and private caches would differ in each process.
-    methods = map(_function_in, members.values())
-    codes = (own.__code__ for own in methods if getattr(own, "__globals__", None) is known)
-    used = {name: known[name] for code in codes for name in _names_in(code) if name in known}
-    return (
-        kind.__bases__,
-        {name: own for name, own in members.items() if _is_setting(name, own)},
-        {name: own for name, own in used.items() if _is_code_or_data(own)},
-    )
-
-
-def _function_in(member: Any) -> Any:
-    """Look inside a property or a decorator."""
-    return inspect.unwrap(getattr(member, "fget", None) or getattr(member, "func", member))
-
-
-def _is_setting(name: str, value: Any) -> bool:
-    return isinstance(value, _CONSTANTS if name.startswith("_") else (*_CONSTANTS, *_DATA))
-
-
-def _is_code_or_data(value: Any) -> bool:
-    kinds = FunctionType, type, ModuleType, *_DATA, *_CONSTANTS
-    return isinstance(value, kinds) or type(value).__name__ in _WRAPPERS
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-
-
-def _hash_of_module(name: str) -> str | None:
-    path = Path(getattr(sys.modules.get(name), "__file__", None) or "")
-    if name == "__main__" or not (path.suffix == ".py" and path.is_file()):
-        return None
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def _globals_of(function: FunctionType) -> dict[str, Any]:
+    """Return the globals that a function reads, and what it names in the user's other modules."""
+    global_names, all_names = names_in(function.__code__)
+    used = {
+        name: function.__globals__[name] for name in global_names if name in function.__globals__
+    }
+    for name, module in list(used.items()):
+        if isinstance(module, ModuleType) and is_users_code(module):
+            used |= {f"{name}.{own}": vars(module)[own] for own in all_names if own in vars(module)}
+    return used

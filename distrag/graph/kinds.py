@@ -76,7 +76,9 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
     def to_packed(self) -> list[Delayed]:
         """Return each partition as a batch of time-major sequences on the host."""
         packed.pack(self._meta)
-        return calls.to_delayed(self._plan.each("packed", _packed, VALUES_ONLY))
+        return calls.to_delayed(
+            self._plan.each("packed", _packed, VALUES_ONLY), self._plan.provenance
+        )
 
     def _transposed(self, step: Step) -> Any:
         return collection_of(turning.transpose(self._plan, step, int(self.max_size().compute())))

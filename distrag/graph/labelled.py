@@ -37,11 +37,10 @@ class Labelled(Plan):
         types |= {name: _as_attr(name, sample) for name, sample in zip(new, samples, strict=True)}
         schema = kept._labelled(types).schema
         schema = schema if col_attrs is None else replace(schema, col_attrs=col_attrs)
-        super().__init__(
-            source.name, (list(attrs), schema, operands.tokens), schema, self._source.sizes
-        )
+        identity, sizes = (list(attrs), schema, operands.identity), self._source.sizes
+        super().__init__(source.name, identity, schema, sizes, inputs=operands.inputs)
         self.lineage, self.is_summary = self._source.lineage, source.is_summary
-        self.has_codes, self.origins = source.has_codes, operands.origins
+        self.has_codes = source.has_codes
 
     def _row_items(self, index: int) -> NDArray[Any]:
         return self._source.row_items(index)

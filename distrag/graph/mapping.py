@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,22 +16,19 @@ from distrag.arrays import (
     Dense,
     Ragged,
     Schema,
-    assemble,
     empty_chunk,
     join,
     public_form,
 )
 from distrag.arrays.col_attrs import ColAttrs
-from distrag.arrays.schema import named_dtype
-from distrag.device import is_array, to_device
-from distrag.graph import settings
-from distrag.graph.calls import Fusion
+from distrag.device import is_array, resolve_device, to_device
+from distrag.graph import row_order, settings
+from distrag.graph.captures import Watch
 from distrag.graph.fingerprints import fingerprint
-from distrag.graph.operands import Operands
-from distrag.graph.plan import Opaque, Plan, Sizes, as_partition, dashboard_name
+from distrag.graph.operands import Operands, as_it_is_now
+from distrag.graph.plan import Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.selection import EVERYTHING
-
-_SAMPLE_LENGTH = 16
+from distrag.graph.user_code import UserCode
 
 
 def map_partitions(
@@ -46,27 +42,34 @@ def map_partitions(
     """Plan a call on each partition. Operands that are plans, as the first is, are aligned."""
     operands = Operands([*arguments, *keywords.values()], chunks_have_rows=False)
     first = operands.first
-    samples = operands.samples(_sample)
+    samples = operands.samples(row_order.made_up_rows)
     labels = {
         at: s._col_attrs for at, s in enumerate(samples) if isinstance(s, CSR) and s.col_attrs
     }
     user = _UserFunction(function, tuple(keywords), same_rows, labels)
-    schema = user.infer_schema(samples, meta)
+    # Both come before the trial, which may fill a cache. Arrays and containers have been copied.
+    identity = fingerprint(function), tuple(keywords), same_rows, operands.identity
+    uncopied = [operand for operand in operands.plain if not is_array(operand)]
+    watch = Watch(functools.partial(function, *uncopied), funcname(function))
+    with watch.running():
+        schema = user.infer_schema(samples, meta)
+        if same_rows and meta is None:
+            user.try_for_order(operands)
     recipes = [
         (user.apply, schema, *operands.arguments(index, EVERYTHING))
         for index in range(first.npartitions)
     ]
     sizes = first.sizes.of_the_same_rows(schema)
-    plan = Opaque(
+    plan = UserCode(
         f"{first.name}-{dashboard_name(function)}",
-        (fingerprint(function), tuple(keywords), same_rows, schema, operands.tokens),
+        (identity, schema),
         schema,
         sizes if same_rows else Sizes(None, sizes.items, is_guess=first.sizes.is_guess),
         recipes,
-        Fusion.UNLESS_SHARED,
+        watch=watch,
+        inputs=operands.inputs,
     )
     plan.lineage = first.lineage if same_rows else plan.token
-    plan.origins = operands.origins
     return plan
 
 
@@ -95,6 +98,16 @@ class _UserFunction:
             return replace(schema, row_attrs=samples[0].schema.row_attrs)
         return schema
 
+    def try_for_order(self, operands: Operands) -> None:
+        """Refuse a function that is seen to reorder made-up rows."""
+
+        def call(make_rows: Callable[[Schema], Chunk]) -> Chunk:
+            with np.errstate(all="ignore"), settings.task_device("cpu"):
+                return self._as_chunk(self._call(operands.samples(make_rows)))
+
+        if row_order.moves_made_up_rows(call):
+            raise self._reordered()
+
     def apply(self, schema: Schema, *operands: Any) -> Chunk:
         first = operands[0]
         if not len(first):
@@ -108,6 +121,8 @@ class _UserFunction:
             )
         if not len(result):
             return empty_chunk(schema.for_tasks)
+        if self.same_rows and row_order.is_reordered(first, result):
+            raise self._reordered()
         if self._inherits_attrs(result.schema):
             result = result._labelled(first.row_attrs)
         names = {"here": "meta", "there": f"the result of {name}"}
@@ -115,11 +130,19 @@ class _UserFunction:
         schema.col_attrs.require(result.schema.col_attrs, **names)
         return as_partition(result)
 
+    def _reordered(self) -> ValueError:
+        return ValueError(
+            f"Expected {funcname(self.function)} to keep its rows in their order, as "
+            "same_rows=True says, but it reorders them. Put them back in order before it returns; "
+            "or leave same_rows out, and return the rows with their row_attrs."
+        )
+
     def _inherits_attrs(self, result: Schema) -> bool:
         return self.same_rows and not result.row_attrs
 
     def _call(self, operands: Sequence[Any]) -> Any:
-        values = [_on_device(operand) for operand in operands]
+        device = resolve_device(settings.device())
+        values = [_on_device(operand, device) for operand in operands]
         for at, col_attrs in self.col_attrs.items():
             values[at] = values[at]._with_col_attrs(col_attrs)
         positional = len(values) - len(self.keywords)
@@ -142,24 +165,11 @@ def result_as_chunk(result: Any, maker: str) -> Chunk:
     )
 
 
-def _on_device(operand: Any) -> Any:
+def _on_device(operand: Any, device: str) -> Any:
     # Copies, since other steps and tasks share the originals and the function may work in place.
     if isinstance(operand, Chunk):
-        return public_form(join([operand.to(settings.device())]))
+        return public_form(join([operand.to(device)]))
     if is_array(operand) and operand.dtype.kind in "biufc":
-        moved = to_device(operand, settings.device())
+        moved = to_device(operand, device)
         return moved.copy() if moved is operand else moved
-    return copy.copy(operand) if isinstance(operand, dict | list | set | np.ndarray) else operand
-
-
-def _sample(schema: Schema) -> Chunk:
-    """Make up two rows; many functions fail, or change type, on none."""
-    sizes = [2] + [2 * _SAMPLE_LENGTH] * schema.ragged_axes
-    layers = [np.arange(0, inner + 1, inner // outer) for outer, inner in itertools.pairwise(sizes)]
-    attrs = {name: np.ones(2, np.int64).astype(named_dtype(t)) for name, t in schema.row_attrs}
-    if schema.columns is not None:
-        width = min(schema.columns, _SAMPLE_LENGTH)
-        arrays = np.ones(2 * width, schema.dtype), np.tile(range(width), 2), np.arange(3) * width
-        matrix = CSR(*arrays, shape=(2, schema.columns), row_attrs=attrs)
-        return matrix._with_col_attrs(schema.col_attrs)  # type: ignore[no-any-return]
-    return assemble(np.ones((sizes[-1], *schema.dense_shape), schema.dtype), layers, attrs)
+    return as_it_is_now(operand)

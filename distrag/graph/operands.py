@@ -11,14 +11,17 @@ from typing import Any
 from dask.sizeof import sizeof
 
 from distrag.arrays import Chunk, Schema, empty_chunk, join
+from distrag.arrays.attrs import Attrs
 from distrag.arrays.steps import Attr
 from distrag.device import is_array, to_host
 from distrag.graph import regroup
 from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.fingerprints import fingerprint
-from distrag.graph.plan import InMemory, Origin, Plan
+from distrag.graph.plan import InMemory, Plan
+from distrag.graph.provenance import Provenance
+from distrag.graph.same_keys import with_key_checks
 from distrag.graph.selection import Selection
-from distrag.graph.tokens import content_of, token_of
+from distrag.graph.tokens import content_of
 from distrag.store import Depth
 
 _LARGE_OPERAND_BYTES = 1 << 16
@@ -30,25 +33,28 @@ class Pending:
 
     call: Call
     sample: Any
-    origins: frozenset[Origin] = frozenset()
+    provenance: Provenance
 
 
 class Operands:
     """Plans, aligned with each other; an `Attr` of the first; `Pending` values; and plain ones."""
 
     def __init__(self, given: Sequence[Any], *, chunks_have_rows: bool = True) -> None:
-        self.plans = regroup.align([operand for operand in given if isinstance(operand, Plan)])
-        aligned = iter(self.plans)
-        operands = [next(aligned) if isinstance(op, Plan) else op for op in given]
+        plans = regroup.align([operand for operand in given if isinstance(operand, Plan)])
+        operands = _with_plans(given, plans)
         if chunks_have_rows and any(isinstance(operand, Chunk) for operand in operands):
-            like = self.plans[0].resolved
+            like = plans[0].resolved
             operands = [cut_like(like, op) if isinstance(op, Chunk) else op for op in operands]
-            self.plans = [operand for operand in operands if isinstance(operand, Plan)]
+        self.plans = with_key_checks([op for op in operands if isinstance(op, Plan)])
         self.first = self.plans[0]
-        lazy = (operand for operand in given if isinstance(operand, Plan | Pending))
-        self.origins = frozenset(origin for operand in lazy for origin in operand.origins)
-        self._operands = list(map(_as_it_is_now, operands))
-        self.tokens = [_token(operand) for operand in self._operands]
+        self._operands = [
+            as_it_is_now(to_host(operand) if is_array(operand) else operand)
+            for operand in _with_plans(operands, self.plans)
+        ]
+        self.plain = [op for op in self._operands if not isinstance(op, Plan | Pending)]
+        self.inputs = [op.provenance for op in self._operands if isinstance(op, Plan | Pending)]
+        self.identity = list(map(_token, self._operands))
+        """Says which operands are the `inputs`, and what the others hold."""
 
     def samples(self, make: Callable[[Schema], Chunk] = empty_chunk) -> list[Any]:
         """Return stand-ins from which the result's type can be found."""
@@ -85,7 +91,7 @@ class Operands:
                 return Call(("operand", token), identity, (operand,), Fusion.NEVER)
             return operand
 
-        return list(map(argument, self._operands, self.tokens))
+        return list(map(argument, self._operands, self.identity))
 
 
 def cut_like(plan: Plan, chunk: Chunk) -> Plan:
@@ -97,9 +103,7 @@ def cut_like(plan: Plan, chunk: Chunk) -> Plan:
         )
     chunk = join([chunk.to("cpu")])
     pieces = [chunk._rows(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
-    cut = InMemory("operand", (content_of(chunk), cuts), pieces)
-    cut.lineage = plan.lineage
-    return cut
+    return InMemory("operand", (content_of(chunk), cuts), pieces)
 
 
 def only_attr(chunk: Chunk) -> Any:
@@ -108,13 +112,25 @@ def only_attr(chunk: Chunk) -> Any:
     return attr
 
 
-def _as_it_is_now(operand: Any) -> Any:
-    if is_array(operand):
-        return to_host(operand).copy()
-    return copy.copy(operand) if isinstance(operand, dict | list | set) else operand
+def as_it_is_now(value: Any) -> Any:
+    """Copy an array, or a list, a tuple, a set or a dict with the arrays and containers in it."""
+    if is_array(value):
+        return value.copy()
+    if type(value) in (list, tuple):
+        return type(value)(map(as_it_is_now, value))
+    if isinstance(value, dict) and not isinstance(value, Attrs):
+        copied = copy.copy(value)
+        for key, member in value.items():
+            copied[key] = as_it_is_now(member)
+        return copied
+    return copy.copy(value) if isinstance(value, list | set) else value
+
+
+def _with_plans(operands: Sequence[Any], plans: Sequence[Plan]) -> list[Any]:
+    """Put `plans`, in turn, in the places of those among the operands."""
+    remaining = iter(plans)
+    return [next(remaining) if isinstance(operand, Plan) else operand for operand in operands]
 
 
 def _token(operand: Any) -> str:
-    if isinstance(operand, Plan):
-        return operand.token
-    return token_of(operand.call.key) if isinstance(operand, Pending) else fingerprint(operand)
+    return "lazy" if isinstance(operand, Plan | Pending) else fingerprint(operand)

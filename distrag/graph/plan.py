@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import abc
+import contextvars
 import functools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag._version import __version__
 from distrag.arrays import Chunk, KaldiCodec, Schema
 from distrag.arrays.col_attrs import NO_COL_ATTRS
 from distrag.arrays.sparse import SparseChunk
 from distrag.device import to_host
-from distrag.graph import calls, settings
+from distrag.graph import calls, settings, task_annotations
 from distrag.graph.calls import Call, Fusion
+from distrag.graph.provenance import Origin, Provenance
+from distrag.graph.reruns import FirstRuns, as_a_trial
 from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Selection
 from distrag.graph.tokens import token_of
 from distrag.kernels.gather import lengths_to_splits
@@ -32,6 +35,11 @@ _MOST_WORDS_IN_A_NAME = 5
 _MOST_PLANS_ON_A_STACK = 64
 
 _stack = threading.local()
+
+# A plan may be reached along many paths. Its calls are remembered until the outermost one is made.
+_calls_made: ContextVar[dict[tuple[Plan, int, Selection], Call] | None] = ContextVar(
+    "calls_made", default=None
+)
 
 
 @dataclass(frozen=True)
@@ -61,34 +69,36 @@ class Sizes:
         return Sizes(self.rows, self.items, is_guess=self.is_guess)
 
 
-class Origin(NamedTuple):
-    """A version of a store that rows are made from."""
-
-    store: str
-    version: int
-    is_pinned: bool
-    """Whether it was asked for by its number, and not as the latest."""
-
-
 class Plan(abc.ABC):
     """A recipe for one or more partitions."""
 
-    def __init__(self, name: str, identity: object, schema: Schema, sizes: Sizes) -> None:
-        """`name` is what the dashboard shows; `identity` covers all that the result depends on."""
+    def __init__(
+        self,
+        name: str,
+        identity: object,
+        schema: Schema,
+        sizes: Sizes,
+        *,
+        inputs: Sequence[Provenance] = (),
+        origins: Iterable[Origin] = (),
+        function: FirstRuns | None = None,
+    ) -> None:
+        """`name` is what the dashboard shows. The other options are those of `Provenance.of`."""
         self.name = "-".join(name.split("-")[-_MOST_WORDS_IN_A_NAME:])
-        self.token = token_of(__version__, name, identity)
+        self.provenance = Provenance.of(
+            (name, identity), inputs, origins=origins, function=function
+        )
+        self.token = self.provenance.token
         self.schema = schema
         self.sizes = sizes
         self.lineage = self.token
         """Plans with equal lineages have the same rows in each partition, known or not."""
-        self.origins = frozenset[Origin]()
-        """All that it is made from, even if it reads no row of one."""
         self.is_summary = False
         """Whether it is made of reductions alone, and so is far smaller than what it reads."""
         self.has_codes = False
         """Whether some rows are Kaldi's compressed matrices, as a file or a store holds them."""
         self._attr_names = tuple(dict(schema.row_attrs))
-        self._calls: dict[tuple[int, Selection], Call] = {}
+        self._annotations = task_annotations.current()
 
     @property
     def npartitions(self) -> int:
@@ -114,11 +124,7 @@ class Plan(abc.ABC):
     @functools.cached_property
     def size_table(self) -> NDArray[np.int64]:
         """Each partition's number of items on each axis. If it is unknown, this runs the plan."""
-        if self.sizes.table is not None:
-            return self.sizes.table
-        return np.array(
-            calls.run(self.each("measure", _sizes_of, SHAPE_ONLY), action="resolve_sizes"), np.int64
-        )
+        return self._measure() if self.sizes.table is None else self.sizes.table
 
     def row_items(self, index: int) -> NDArray[Any]:
         """Return about how long each row's values are; a store reads its row splits for this.
@@ -134,11 +140,15 @@ class Plan(abc.ABC):
         if selection.as_codes and not self.has_codes:
             plain = self.call(index, selection._replace(as_codes=False))
             return plain.then("codes", kaldi_codes) if selection.depth is Depth.VALUES else plain
-        if (call := self._calls.get((index, selection))) is None:
-            call = self._calls[index, selection] = _descend(self._make_call, index, selection)
+        if (made := _calls_made.get()) is None:
+            return contextvars.copy_context().run(self._outermost_call, index, selection)
+        if (call := made.get((self, index, selection))) is None:
+            call = _descend(self._make_call, index, selection)
+            if self._annotations:
+                call = replace(call, annotations={**(call.annotations or {}), **self._annotations})
+            made[self, index, selection] = call
         return call
 
-    @calls.building()
     def each(
         self, purpose: str, function: Callable[[Chunk], Any], selection: Selection = EVERYTHING
     ) -> list[Call]:
@@ -149,8 +159,17 @@ class Plan(abc.ABC):
             for index in range(self.npartitions)
         ]
 
+    def _outermost_call(self, index: int, selection: Selection) -> Call:
+        _calls_made.set({})
+        return self.call(index, selection)
+
     @abc.abstractmethod
     def _make_call(self, index: int, selection: Selection) -> Call: ...
+
+    def _measure(self) -> NDArray[np.int64]:
+        measures = self.each("measure", _sizes_of, SHAPE_ONLY)
+        with as_a_trial(self.provenance.functions):  # `Resolved` checks the sizes themselves
+            return np.array(calls.run(measures, action="resolve_sizes"), np.int64)
 
     def _row_items(self, index: int) -> NDArray[Any]:
         rows = int(self.divisions[index + 1] - self.divisions[index])
@@ -178,8 +197,9 @@ class Opaque(Plan):
         sizes: Sizes,
         recipes: Sequence[tuple[Any, ...]],
         fusion: Fusion = Fusion.ALWAYS,
+        **provenance: Any,
     ) -> None:
-        super().__init__(name, identity, schema, sizes)
+        super().__init__(name, identity, schema, sizes, **provenance)
         self._recipes, self._fusion = recipes, fusion
 
     def _make_call(self, index: int, selection: Selection) -> Call:
@@ -207,16 +227,18 @@ class Resolved(Plan):
     """A plan whose partitions have been measured."""
 
     def __init__(self, source: Plan, table: NDArray[np.int64]) -> None:
-        super().__init__(source.name, (source.token, table), source.schema, Sizes.exactly(table))
+        sizes = Sizes.exactly(table)
+        super().__init__(source.name, table, source.schema, sizes, inputs=[source.provenance])
         self._source, self.lineage, self.is_summary = source, source.lineage, source.is_summary
-        self.has_codes, self.origins = source.has_codes, source.origins
+        self.has_codes = source.has_codes
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if selection != selection.fields:
             return self._select_after(index, selection, selection.fields)
-        rows = int(self.divisions[index + 1] - self.divisions[index])
+        has_lists = selection.depth is not Depth.ATTRS and not selection.as_codes
+        sizes = tuple(self.size_table[index, : None if has_lists else 1].tolist())
         return self._step(
-            index, selection, _require_rows, self._source.call(index, selection), rows
+            index, selection, _require_sizes, self._source.call(index, selection), sizes
         )
 
 
@@ -249,7 +271,7 @@ def _descend(method: Callable[..., Result], *arguments: Any) -> Result:
     depth = getattr(_stack, "depth", 0)
     if depth == _MOST_PLANS_ON_A_STACK:
         with ThreadPoolExecutor(1, thread_name_prefix="distrag") as pool:
-            return pool.submit(method, *arguments).result()
+            return pool.submit(contextvars.copy_context().run, method, *arguments).result()
     _stack.depth = depth + 1
     try:
         return method(*arguments)
@@ -261,10 +283,11 @@ def _sizes_of(chunk: Chunk) -> tuple[int, ...]:
     return chunk.ragged_shape.sizes
 
 
-def _require_rows(chunk: Chunk, rows: int) -> Chunk:
-    if len(chunk) != rows:
+def _require_sizes(chunk: Chunk, measured: tuple[int, ...]) -> Chunk:
+    if (sizes := chunk.ragged_shape.sizes[: len(measured)]) != measured:
         raise ValueError(
-            f"A partition had {rows} rows when it was measured and has {len(chunk)} now. Make the "
-            "functions behind it deterministic, or persist() the collection first."
+            f"A function gave other rows than when they were counted: a partition had the sizes "
+            f"{measured}, and has {sizes} now. If the function is random, call persist() or "
+            "to_zarr() on its result first, and go on from what that returns."
         )
     return chunk

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import time
@@ -9,12 +10,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from distributed import Client, Worker, get_worker
+from distributed import Client, Worker
 from distributed.metrics import context_meter
 
 from distrag import _version
 from distrag.arrays import Chunk
-from distrag.device import gpu_fault, memory_limits, metering, single_core, wait_for_kernels
+from distrag.device import (
+    gpu_fault,
+    memory_limits,
+    metering,
+    single_core,
+    taking_turns_on_gpu,
+    wait_for_kernels,
+)
 from distrag.graph import settings, workers
 
 _SECONDS_TO_SEND_A_WARNING = 0.5
@@ -32,28 +40,42 @@ class Program:
 
     name: str
     steps: tuple[tuple[Callable[..., Any], tuple[Any, ...]], ...]
-    device: str
+    device: str | None
+    """``distrag.device``; or None for its value when the job is submitted."""
+    gpu: int | None
+    """The GPU that the caller had chosen, which counts on Dask's threads alone."""
     version: str
     """The client's, since a worker may join after the client has looked at them all."""
 
     def __call__(self, *inputs: Any) -> Any:
         """Run the steps."""
-        worker = _this_worker()
+        worker, device = workers.this_worker(), self.device or settings.device()
         if self.version != _version.__version__:
             raise workers.mismatch("This worker", _version.__version__, self.version)
         try:
             with (
-                settings.task_device(self.device),
+                settings.task_device(device),
+                contextlib.nullcontext() if worker else taking_turns_on_gpu(self.gpu),
                 single_core(),
                 memory_limits(workers.limits_of(worker) if worker else {}),
                 metering(self.name, context_meter.meter),
             ):
                 return self._run(inputs)
         except Exception as error:
-            if self.device != "cpu" and (fault := gpu_fault()):
+            if device != "cpu" and (fault := gpu_fault()):
                 _leave(worker, f"{fault}, in or before the task {self.name}")
                 error.add_note("This process cannot use the GPU again. Start a new one.")
             raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The client pickles a job when it submits it, and its setting holds for the workers.
+        return Program, (
+            self.name,
+            self.steps,
+            self.device or settings.device(),
+            None,
+            self.version,
+        )
 
     def _run(self, inputs: tuple[Any, ...]) -> Any:
         # Inputs take the slots -1, -2, ... and steps the slots 0, 1, ...
@@ -74,13 +96,6 @@ class Program:
         if isinstance(result := slots[len(self.steps) - 1], Chunk):
             wait_for_kernels(result.values)  # so that a fault shows here, and not in a transfer
         return result
-
-
-def _this_worker() -> Worker | None:
-    try:
-        return get_worker()
-    except ValueError:
-        return None
 
 
 def _leave(worker: Worker | None, fault: str) -> None:

@@ -76,12 +76,13 @@ class Regroup(Plan):
         if not any(None in group for group in counts):
             rows = np.array([sum(filter(None, group)) for group in counts], np.int64)
         items = np.array([sum(piece.items for piece in group) for group in groups], np.int64)
-        identity = repr([[(p.plan.token, p.partition, p.rows) for p in group] for group in groups])
+        numbers = {source: number for number, source in enumerate(sources)}
+        identity = repr([[(numbers[p.plan], *p[1:]) for p in group] for group in groups])
         is_guess = any(piece.plan.sizes.is_guess for group in groups for piece in group)
         sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
-        super().__init__(name, (identity, schema), schema, sizes)
+        inputs = [source.provenance for source in sources]
+        super().__init__(name, (identity, schema), schema, sizes, inputs=inputs)
         self._groups = groups
-        self.origins = frozenset(origin for source in sources for origin in source.origins)
         self.has_codes = any(piece.plan.has_codes for group in groups for piece in group)
         self.lineage = token_of(
             repr([[(p.plan.lineage, *p[1:]) for p in group] for group in groups])
@@ -110,15 +111,23 @@ class Regroup(Plan):
 
 
 class Settled(Plan):
-    """A plan whose work is cut to suit the cluster, with partitions and a token that are not.
+    """A plan whose work is cut to suit the cluster, with partitions and a signature that are not.
 
     A write of it can therefore be resumed on more workers, or on fewer.
     """
 
-    def __init__(self, source: Plan, identity: object, divisions: Sequence[int]) -> None:
+    def __init__(
+        self, source: Plan, identity: object, divisions: Sequence[int], inputs: Sequence[Plan]
+    ) -> None:
+        """`identity` and `inputs` describe the result apart from how `source` is cut."""
         self._source = with_divisions(source, divisions)
-        super().__init__(source.name, (identity, divisions), source.schema, self._source.sizes)
-        self.origins = source.origins
+        super().__init__(
+            source.name,
+            (identity, divisions),
+            source.schema,
+            self._source.sizes,
+            inputs=[plan.provenance for plan in inputs],
+        )
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         return self._source.call(index, selection)

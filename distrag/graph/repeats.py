@@ -9,13 +9,12 @@ import numpy as np
 from distrag.arrays import Chunk
 from distrag.graph.plan import Plan
 from distrag.graph.stored import Stored, origins_in
-from distrag.graph.tokens import content_of
+from distrag.graph.tokens import content_of, token_of
 from distrag.store import ConflictError, Folder, Part, Write, open_version, resuming
 from distrag.store.manifest import total_sizes
 from distrag.store.records import APPEND
 
-_ROUNDING = 1e-4
-_NAME_IT = "name the write, as in resume='batch-17'"
+NAME_IT = "name the write, as in resume='batch-17'"
 
 
 def checked_resume(resume: bool | str, plan: Plan, folder: Folder) -> bool | str:
@@ -27,7 +26,7 @@ def checked_resume(resume: bool | str, plan: Plan, folder: Folder) -> bool | str
     if resume and origins_in(folder, plan):
         raise ValueError(
             f"These rows are made from {folder} itself, so a second run would have another input, "
-            f"and would write again. To resume, {_NAME_IT}."
+            f"and would write again. To resume, {NAME_IT}."
         )
     return bool(resume)
 
@@ -42,7 +41,12 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
     if not (parts and record.mode == APPEND and record.resume and write.resume is True):
         return
     published = resuming.in_effect(write.folder)
-    others = (other for other in published if not other.settles(record.token, write.resume))
+    # A later version with this token is a twin's, and the commit will return it.
+    others = (
+        other
+        for other in published
+        if other.version <= record.base_version or not other.settles(record.token, write.resume)
+    )
     if not (suspects := [other for other in others if other.appended[1:] == sizes]):
         return
     latest = open_version(write.folder)
@@ -52,27 +56,37 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
         # A rewrite, or a version that was damaged, may have dropped its rows.
         if (first := other.appended[0]) + sizes[0] > stored.divisions[-1]:
             continue
-        if all(_are_alike(own, stored.read_row(first + row)) for row, own in samples.items()):
+        if all(
+            are_alike(own, stored.read_row(first + row), loosely=True)
+            for row, own in samples.items()
+        ):
             write.folder.remove(record.node)
             raise ConflictError(
                 f"Version {other.version} of {write.folder} seems to have appended these rows "
                 "already, from another source version, plan or partitioning. Nothing was "
-                f"published. To append them all the same, {_NAME_IT}."
+                f"published. To append them all the same, {NAME_IT}."
             )
 
 
-def _are_alike(a: Chunk, b: Chunk) -> bool:
-    """Compare rows up to rounding, which may depend on the partitions and on the device."""
+def are_alike(a: Chunk, b: Chunk, *, loosely: bool = False) -> bool:
+    """Compare rows on the host up to rounding, which may depend on the device.
+
+    `loosely` also allows for other partitions, and for a 16-bit code that rounds the other way.
+    """
     if _outline(a) != _outline(b):
         return False
     if a.dtype.kind not in "fc":
         return np.array_equal(a.values, b.values)
-    scale = abs(a.values[np.isfinite(a.values)]).max(initial=0)
-    return np.allclose(a.values, b.values, 0, _ROUNDING * scale, equal_nan=True)
+    # Each channel has a scale of its own.
+    scale = np.abs(a.values).max(
+        axis=None if loosely else 0, initial=0, where=np.isfinite(a.values)
+    )
+    tolerance = float(np.finfo(a.dtype).eps) ** (0.55 if loosely else 0.7) * scale
+    return np.allclose(a.values, b.values, 0, tolerance, equal_nan=True)
 
 
-def _outline(row: Chunk) -> str:
-    """Spell out all but the values."""
-    _, layers, attrs, *columns = content_of(row)
-    arrays = *layers, *(attrs[name] for name in sorted(attrs)), *columns[:1]
-    return repr([array.tolist() for array in arrays])
+def _outline(chunk: Chunk) -> str:
+    """Hash all but the values."""
+    _, layers, attrs, *columns = content_of(chunk)
+    attrs = {name: attrs[name].tolist() for name in sorted(attrs)}  # text of any width
+    return token_of(chunk.values.shape, layers, repr(attrs), columns[:1])

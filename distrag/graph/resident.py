@@ -12,11 +12,13 @@ from distrag.graph import calls, settings
 from distrag.graph.calls import Call, External, Key
 from distrag.graph.coding import encoded, keeps_codes
 from distrag.graph.derived import InPartition, on_device
-from distrag.graph.plan import Opaque, Origin, Plan, Sizes, kaldi_codes
+from distrag.graph.plan import Opaque, Plan, Sizes, kaldi_codes
+from distrag.graph.provenance import Provenance
 from distrag.graph.selection import AS_CODES, Selection
 from distrag.graph.stored import Stored
 from distrag.graph.tokens import token_of
 from distrag.store import Depth
+from distrag.store.folder import random_id
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,12 @@ class Residence:
     schema: Schema
     sizes: Sizes
     codecs: Sequence[LossyCodec | None]
-    origins: frozenset[Origin]
+    provenance: Provenance
 
     @classmethod
     def of_values(cls, plan: Plan) -> Residence:
         """Describe partitions that are held as they are."""
-        return cls(plan.schema, plan.sizes, [None] * plan.npartitions, plan.origins)
+        return cls(plan.schema, plan.sizes, [None] * plan.npartitions, plan.provenance)
 
     def under(self, codec: LossyCodec) -> Residence:
         """Describe the same partitions, held as codes."""
@@ -50,8 +52,12 @@ class Persisted(Opaque):
             (calls.identity, held) if codec is None else (codec._decode, held, frame)
             for held, codec in zip(self._held, self.lossy_codecs, strict=True)
         ]
-        super().__init__("persisted", keys[0], residence.schema, residence.sizes, recipes)
-        self.origins = residence.origins
+        # No function behind these partitions runs again.
+        held = replace(residence.provenance, token=token_of(keys[0]), functions=frozenset())
+        codecs = repr(list(dict.fromkeys(self.lossy_codecs)))
+        super().__init__(
+            "persisted", codecs, residence.schema, residence.sizes, recipes, inputs=[held]
+        )
         self.has_codes = any(isinstance(codec, KaldiCodec) for codec in self.lossy_codecs)
 
     def _make_call(self, index: int, selection: Selection) -> Call:
@@ -89,7 +95,8 @@ def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], Reside
         recipes = [(_compact, plan.undecoded(index)) for index in indices]
     else:
         recipes = [(_compact, plan.call(index)) for index in indices]
-    token = token_of(plan.token, "device", repr(codec))
+    draw = random_id() if plan.provenance.functions else None  # each run may give other values
+    token = token_of(plan.token, settings.device(), repr(codec), draw)
     return [
         Call((plan.name, token, index), function, tuple(arguments))
         for index, (function, *arguments) in enumerate(recipes)

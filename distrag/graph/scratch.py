@@ -7,6 +7,7 @@ import posixpath
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from distributed.client import default_client
 
@@ -15,8 +16,10 @@ from distrag.device import Device
 from distrag.graph import settings
 from distrag.store import Depth, Folder, Part, documents, folder_at, read_partition, write_partition
 from distrag.store.folder import random_id
+from distrag.store.local import LocalFolder
 
 _SIGN = "in-use"
+_PRIVATE = 0o700
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,9 @@ class Kept:
     folder: Folder
     part: Part
 
-    def read(self, rows: range, device: Device = "cpu") -> Chunk:
-        """Read some of its rows."""
+    def read(self, rows: range | None = None, device: Device = "cpu") -> Chunk:
+        """Read some of its rows, or all."""
+        rows = range(self.part.sizes[0]) if rows is None else rows
         return read_partition(
             self.folder, self.part, rows, Depth.VALUES, self.part.row_attrs, device
         )
@@ -44,12 +48,13 @@ class Scratch:
 
     folder: Folder
     name: str
-    has_sign: bool
+    is_lasting: bool
+    """Whether this is the client's own object for a lasting folder, which is made at first use."""
 
     @classmethod
     def lasting(cls) -> Scratch:
         """Name a folder, which goes when the process ends, if not before."""
-        scratch = cls._new(has_sign=False)
+        scratch = cls._new(is_lasting=True)
         weakref.finalize(scratch, _remove_after_client, scratch.folder)
         return scratch
 
@@ -57,9 +62,9 @@ class Scratch:
     @contextlib.contextmanager
     def in_use(cls) -> Iterator[Scratch]:
         """Make a folder, and remove it afterwards."""
-        scratch = cls._new(has_sign=True)
+        scratch = cls._new(is_lasting=False)
         try:
-            scratch.folder.write(f"{_SIGN}/{_SIGN}", b"")
+            scratch._create()
             yield scratch
         finally:
             scratch.folder.remove(_SIGN)  # first, for tasks that are still running to see
@@ -67,7 +72,9 @@ class Scratch:
 
     def keep(self, name: str, chunk: Chunk) -> Kept:
         """Write a chunk, unless an earlier run of the same task has."""
-        if self._is_gone:
+        if self.is_lasting:
+            self._create()
+        elif not self._exists():
             raise FileNotFoundError(
                 f"This worker cannot see the scratch folder {self.folder}. Set distrag.scratch to "
                 "a path or a URL that the client and all workers share."
@@ -81,18 +88,39 @@ class Scratch:
                 folder, Part.from_json(documents.read_sealed(folder, receipt), chunk.schema)
             )
         finally:
-            if self._is_gone:  # the job has failed meanwhile
+            if not self._exists():  # the job has failed meanwhile
                 folder.remove("")
 
+    def keep_once(self, chunk: Chunk) -> Kept:
+        """Write a chunk under a name of its own."""
+        return self.keep(random_id(), chunk)
+
+    def discard(self, kept: Kept) -> None:
+        """Remove a chunk that is no longer needed."""
+        self.folder.remove(posixpath.dirname(kept.part.values.path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A job is pickled when it is submitted. Only the client makes the folder, so that a worker
+        # can tell when it does not share it.
+        if self.is_lasting:
+            self._create()
+        return Scratch, (self.folder, self.name, False)
+
     @classmethod
-    def _new(cls, has_sign: bool) -> Scratch:
+    def _new(cls, *, is_lasting: bool) -> Scratch:
         name = f"distrag-scratch-{random_id()}"
         folder = folder_at(posixpath.join(settings.scratch(), name), is_durable=False)
-        return cls(folder, name, has_sign)
+        return cls(folder, name, is_lasting)
 
-    @property
-    def _is_gone(self) -> bool:
-        return self.has_sign and not self.folder.exists(f"{_SIGN}/{_SIGN}")
+    def _create(self) -> None:
+        if self._exists():
+            return
+        if isinstance(self.folder, LocalFolder):  # the system's temporary folder is open to all
+            self.folder.root.mkdir(_PRIVATE, parents=True, exist_ok=True)
+        self.folder.write(f"{_SIGN}/{_SIGN}", b"")
+
+    def _exists(self) -> bool:
+        return self.folder.exists(f"{_SIGN}/{_SIGN}")
 
 
 def _remove_after_client(folder: Folder) -> None:

@@ -70,7 +70,8 @@ class Selection(NamedTuple):
     @property
     def position(self) -> tuple[Any, ...]:
         """What this selection adds to a task's key."""
-        return _position(self)
+        # The cache would keep picked rows alive.
+        return _position(self) if self.rows is None else (repr(tuple(self)),)
 
     @property
     def unshared(self) -> Selection:

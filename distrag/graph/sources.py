@@ -7,34 +7,39 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
+from dask.utils import funcname
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_chunk
+from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join
 from distrag.arrays.chunk import checked_attrs, checked_values
+from distrag.arrays.col_attrs import ColAttrs
 from distrag.arrays.indices import integers
 from distrag.device import phase, to_host
-from distrag.graph import calls
-from distrag.graph.calls import External, Fusion
+from distrag.graph.calls import External
+from distrag.graph.captures import Watch
 from distrag.graph.collection import collection_of
 from distrag.graph.fingerprints import fingerprint
 from distrag.graph.kinds import RaggedCollection
 from distrag.graph.mapping import result_as_chunk
+from distrag.graph.operands import as_it_is_now
 from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, as_partition, dashboard_name
+from distrag.graph.provenance import noted_on
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
-from distrag.graph.tokens import content_of, state_of
-from distrag.graph.views import origins_of
+from distrag.graph.tokens import content_of, files_in
+from distrag.graph.user_code import UserCode
+from distrag.graph.views import provenance_of
 from distrag.store import folder_at
 
 _GUESSED_LENGTH = 1000
 
 
-@calls.building()
 def from_zarr(
     url: str | os.PathLike[str],
     *,
@@ -55,18 +60,19 @@ def from_ragged(
     npartitions: int | None = None,
     partition_size: int | str | None = None,
     divisions: Sequence[int] | None = None,
+    copy: bool = True,
 ) -> RaggedCollection:
     """Cut a `Ragged` into a number of partitions, by size, or at the given rows.
 
-    The default is by the setting ``distrag.partition-size``. The values are not copied, and must
-    not change while the collection is in use.
+    The default is by the setting ``distrag.partition-size``. The rows are copied, on their device.
+    ``copy=False`` saves that memory, and promises that they will not change.
     """
     if not isinstance(ragged, Ragged):
         raise TypeError(
             f"Expected a Ragged, got {type(ragged).__name__}. Make one with Ragged.from_rows."
         )
     cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
-    return RaggedCollection(_in_memory(ragged, **cutting))
+    return RaggedCollection(_in_memory(ragged, copy=copy, **cutting))
 
 
 def from_csr(
@@ -75,12 +81,13 @@ def from_csr(
     npartitions: int | None = None,
     partition_size: int | str | None = None,
     divisions: Sequence[int] | None = None,
+    copy: bool = True,
 ) -> Any:
     """Cut a `CSR` into a `CSRCollection`, as `from_ragged` does for a `Ragged`."""
     if not isinstance(matrix, CSR):
         raise TypeError(f"Expected a CSR, got {type(matrix).__name__}. See from_scipy.")
     cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
-    return collection_of(_in_memory(matrix.tocsr(), **cutting))
+    return collection_of(_in_memory(matrix.tocsr(), copy=copy, **cutting))
 
 
 def from_scipy(
@@ -91,13 +98,15 @@ def from_scipy(
     npartitions: int | None = None,
     partition_size: int | str | None = None,
     divisions: Sequence[int] | None = None,
+    copy: bool = True,
 ) -> Any:
-    """Make a `CSRCollection` of a matrix of SciPy or CuPy, cut as `from_ragged` cuts rows."""
+    """Make a `CSRCollection` of a matrix of SciPy or CuPy, with the options of `from_ragged`."""
     return from_csr(
         CSR.from_scipy(matrix, row_attrs=row_attrs, col_attrs=col_attrs),
         npartitions=npartitions,
         partition_size=partition_size,
         divisions=divisions,
+        copy=copy,
     )
 
 
@@ -118,8 +127,9 @@ def from_dask_blocks(array: da.Array, like: Plan) -> Any:
             Dense,
             External(key, array.dask) if array.size else np.empty(shape, schema.dtype),
         )
-    plan = Opaque("operand", (array.name, rows), schema, Sizes.exactly(rows[:, None]), recipes)
-    plan.lineage, plan.origins = like.lineage, origins_of(array)
+    sizes = Sizes.exactly(rows[:, None])
+    plan = Opaque("operand", rows, schema, sizes, recipes, inputs=[provenance_of(array)])
+    plan.lineage = like.lineage
     return collection_of(plan)
 
 
@@ -137,11 +147,9 @@ def from_map(
     Parameters
     ----------
     load
-        Returns an array whose first axis is the ragged one. It must give the same array for the
-        same item, since Dask reuses results that it still holds.
+        Returns an array whose first axis is the ragged one.
     items
-        One for each row. They are not copied, and must not change while the collection is in use.
-        Paths should be absolute, since a worker has its own working directory.
+        One for each row. Arrays, lists and dicts among them are copied.
     meta
         A `Ragged` with the rows' type and dense axes.
     row_attrs
@@ -150,7 +158,9 @@ def from_map(
         How to cut the items. Unless both `meta` and `npartitions` are given, the first item is
         loaded here, and taken as typical.
     """
-    items = list(items)
+    items, watch = list(map(as_it_is_now, items)), Watch(load, funcname(load))
+    files = [files_in(item) for item in items]
+    identity = fingerprint((load, items)), repr(files)  # before a first run fills any cache
     attrs = {name: attr.copy() for name, attr in checked_attrs(row_attrs, len(items)).items()}
     if meta is None and not items:
         raise ValueError("Expected at least one item, or meta= to give the type of no rows.")
@@ -158,7 +168,8 @@ def from_map(
         raise TypeError(f"Expected meta to be a Ragged with one ragged axis, got {meta!r}.")
     length = _GUESSED_LENGTH
     if meta is None or (items and npartitions is None):
-        first = Ragged.from_rows([load(items[0])])
+        with watch.running():
+            first = Ragged.from_rows([load(as_it_is_now(items[0]))])
         meta, length = first if meta is None else meta, len(first.values) or length
     attr_types = Dense(np.empty((len(items), 0)), row_attrs=attrs).schema.row_attrs
     schema = replace(meta.schema, row_attrs=attr_types)
@@ -171,18 +182,27 @@ def from_map(
         partition_size=partition_size,
     )
     recipes = [
-        (_load_rows, load, items[a:b], schema, {name: attr[a:b] for name, attr in attrs.items()})
-        for a, b in itertools.pairwise(cuts)
+        (
+            _load_rows,
+            load,
+            items[start:stop],
+            _RelativePaths.among(files[start:stop]),
+            schema,
+            {name: attr[start:stop] for name, attr in attrs.items()},
+        )
+        for start, stop in itertools.pairwise(cuts)
     ]
-    plan = Opaque(
-        dashboard_name(load),
-        (fingerprint((load, items)), repr(list(map(state_of, items))), attrs, schema, cuts),
-        schema,
-        Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True),
-        recipes,
-        Fusion.UNLESS_SHARED,
+    sizes = Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True)
+    return RaggedCollection(
+        UserCode(
+            dashboard_name(load),
+            (identity, attrs, schema, cuts),
+            schema,
+            sizes,
+            recipes,
+            watch=watch,
+        )
     )
-    return RaggedCollection(plan)
 
 
 def from_delayed(
@@ -216,12 +236,20 @@ def from_delayed(
     ]
     sizes = Sizes(rows, np.full(len(parts), _GUESSED_LENGTH), is_guess=True)
     identity = ([part.key for part in parts], schema, counts)
+    graphs = {id(part.dask): part.dask for part in parts}.values()
+    inputs = list(dict.fromkeys(own for graph in graphs for own in noted_on(graph)))
+    sizes, watch = sizes.of_the_same_rows(schema), Watch(None, "A Delayed of from_delayed")
     return collection_of(
-        Opaque("from-delayed", identity, schema, sizes.of_the_same_rows(schema), recipes)
+        UserCode("from-delayed", identity, schema, sizes, recipes, watch=watch, inputs=inputs)
     )
 
 
-def _in_memory(chunk: Chunk, **cutting: Any) -> Plan:
+def _in_memory(chunk: Chunk, *, copy: bool, **cutting: Any) -> Plan:
+    chunk = join([chunk]) if copy else chunk
+    if copy and isinstance(chunk, CSR):
+        chunk = chunk._with_col_attrs(
+            ColAttrs({n: attr.copy() for n, attr in chunk.col_attrs.items()})
+        )
     rows = np.arange(len(chunk) + 1)
     offsets = chunk.schema.nbytes(rows, to_host(chunk._value_splits()))
     cuts = choose_divisions(rows, offsets, **cutting).tolist()
@@ -244,19 +272,49 @@ def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Ch
     return as_partition(chunk)
 
 
+class _RelativePaths(NamedTuple):
+    """The files that some items name from the client's working directory, as they were then."""
+
+    directory: Path
+    files: dict[str, tuple[int, int]]
+
+    @classmethod
+    def among(cls, files: Sequence[Mapping[str, tuple[int, int]]]) -> _RelativePaths:
+        every = ((path, state) for own in files for path, state in own.items())
+        return cls(
+            Path.cwd(), {path: state for path, state in every if not Path(path).is_absolute()}
+        )
+
+    def require_same_files(self) -> None:
+        """Refuse a path that leads to another file from this working directory.
+
+        One that leads to none is left to the loader, since it may be no path to it.
+        """
+        if not self.files or Path.cwd() == self.directory:
+            return
+        for path, state in self.files.items():
+            if files_in(path).get(path, state) != state:
+                raise OSError(
+                    f"The item {path!r} named a file in {self.directory}, but this worker would "
+                    f"open another one, in {Path.cwd()}. Give from_map absolute paths."
+                )
+
+
 @phase("read")
 def _load_rows(
     load: Callable[[Any], ArrayLike],
     items: Sequence[Any],
+    relative_paths: _RelativePaths,
     schema: Schema,
     row_attrs: Mapping[str, NDArray[Any]],
 ) -> Chunk:
     if not items:
         return empty_chunk(schema)
+    relative_paths.require_same_files()
     rows = []
     for item in items:
         try:
-            row = checked_values(load(item)).copy()  # a loader may reuse its buffer
+            row = checked_values(load(as_it_is_now(item))).copy()  # a loader may reuse its buffer
             found = replace(schema, dtype=row.dtype, dense_shape=row.shape[1:])
             if len(row) and row.ndim == 2 and row.shape[1:] != schema.dense_shape:
                 raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import dask.array as da
@@ -107,7 +107,7 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
         blocks = self._plan.each("scipy", _to_scipy, VALUES_ONLY)
         meta = _to_scipy(empty_chunk(self._schema))
         return as_dask_array(
-            blocks, self._plan.sizes.rows, (self._width,), meta, self._plan.origins
+            blocks, self._plan.sizes.rows, (self._width,), meta, self._plan.provenance
         )
 
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
@@ -155,7 +155,29 @@ class TransposedCollection(Transposed, CSRCollection):
     @functools.cached_property
     def _plan(self) -> Plan:  # type: ignore[override]
         original = self._original
-        return Transposition(original._plan.resolved, original.getnnz(axis=0).compute())
+        counts = original.getnnz(axis=0).compute()
+        return Transposition(original._plan.resolved, counts, self.npartitions)
+
+    @functools.cached_property
+    def npartitions(self) -> int:
+        """The number of partitions, which follows from the size of the original."""
+        plan = self._original._plan
+        count = -(
+            -plan.schema.nbytes(len(self), int(plan.sizes.items.sum()))
+            // settings.partition_bytes()
+        )
+        if plan.sizes.is_guess:
+            count = max(count, plan.npartitions)
+        return int(max(min(count, len(self)), 1))
+
+    @property
+    def known_divisions(self) -> bool:
+        """Whether the rows have been cut into partitions, which takes a pass over the original."""
+        return "_plan" in vars(self)
+
+    @property
+    def _meta(self) -> Any:
+        return self._original._meta.T
 
     def tocsr(self) -> CSRCollection:
         """Return the transpose as a collection with its own rows.
@@ -165,8 +187,41 @@ class TransposedCollection(Transposed, CSRCollection):
         """
         return CSRCollection(self._plan)
 
+    def persist(self, **options: Any) -> Any:
+        """Keep the finished transpose on the workers. The options are those of any collection."""
+        return self.tocsr().persist(**options)
+
     def _count_rows(self) -> int:
         return len(self)
+
+    # Dask asks for a graph even to see whether this is a collection, so it gets the original's.
+
+    def __dask_graph__(self) -> Any:
+        return self._original.__dask_graph__()
+
+    def __dask_keys__(self) -> list[Any]:
+        return self._original.__dask_keys__()
+
+    def __dask_tokenize__(self) -> object:
+        return "transpose", self._original.__dask_tokenize__()
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        finalize, arguments = self._original.__dask_postcompute__()
+        return _finished_transpose, (finalize, *arguments)
+
+    def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        rebuild, arguments = self._original.__dask_postpersist__()
+        return _lazy_transpose, (rebuild, *arguments)
+
+
+def _finished_transpose(chunks: Any, finalize: Callable[..., Any], *arguments: Any) -> Any:
+    return finalize(chunks, *arguments).T.tocsr()
+
+
+def _lazy_transpose(
+    graph: Any, rebuild: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    return rebuild(graph, *arguments, **options).T
 
 
 def _lazy_rows(given: Any, name: str) -> DenseCollection:

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk, naming
 from distrag.arrays.steps.operands import require_fit
 from distrag.device import memory_bytes, resolve_device
-from distrag.graph import settings
+from distrag.graph import lost_updates, settings
 from distrag.graph.calls import Call, identity
-from distrag.graph.plan import Origin, Plan, Sizes, kaldi_codes
+from distrag.graph.plan import Plan, Sizes, kaldi_codes
+from distrag.graph.provenance import Origin
 from distrag.graph.selection import EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
 from distrag.store import (
     Depth,
@@ -41,9 +42,10 @@ class Stored(Plan):
         schema = replace(
             manifest.schema, col_attrs=col_attrs_in(folder, manifest.col_attrs, manifest.version)
         )
-        super().__init__("read", version, schema, sizes)
-        self._folder, self._version, self._parts = folder, manifest.version, manifest.parts
-        self.origins = frozenset([Origin(address_of(folder), manifest.version, is_pinned)])
+        origin = Origin(address_of(folder), manifest.version, is_pinned)
+        super().__init__("read", version, schema, sizes, origins=[origin])
+        self._folder, self.version, self._parts = folder, manifest.version, manifest.parts
+        self._origin, self._write_id = origin, manifest.write
         self.lossy_codecs = [
             p.codec if isinstance(p.codec, LossyCodec) else None for p in self._parts
         ]
@@ -52,6 +54,7 @@ class Stored(Plan):
     @classmethod
     def open(cls, folder: Folder, version: int | None) -> Stored:
         """Read a version's manifest; by default, the latest's."""
+        lost_updates.note_opened(folder)
         return cls(folder, open_version(folder, version), is_pinned=version is not None)
 
     def _row_items(self, index: int) -> NDArray[Any]:
@@ -89,14 +92,15 @@ class Stored(Plan):
             return call.function(*call.arguments)  # type: ignore[no-any-return]
 
     def _place(self, index: int) -> _Place:
+        lost_updates.note_read(self._origin, self._write_id)
         part, first_row = self._parts[index], int(self.divisions[index])
-        return _Place(self._folder, self._version, part, first_row, self.schema.item_bytes)
+        return _Place(self._folder, self.version, part, first_row, self.schema.item_bytes)
 
 
 def origins_in(folder: Folder, plan: Plan) -> list[Origin]:
     """Return the versions of one store that a plan is made from."""
     address = address_of(folder)
-    return [origin for origin in plan.origins if origin.store == address]
+    return [origin for origin in plan.provenance.origins if origin.store == address]
 
 
 class _Place(NamedTuple):

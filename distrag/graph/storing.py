@@ -9,18 +9,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from distrag.arrays import LossyCodec
-from distrag.graph import calls, repeats, settings
-from distrag.graph.calls import Call, building
+from distrag.graph import calls, lost_updates, repeats, resume_checks, settings
+from distrag.graph.calls import Call
 from distrag.graph.coding import keeps_codes, warn_of_clamping
 from distrag.graph.derived import InPartition, on_device
 from distrag.graph.plan import Plan
 from distrag.graph.selection import AS_CODES, EVERYTHING
 from distrag.graph.stored import Stored, origins_in
 from distrag.graph.tokens import token_of
-from distrag.store import Codec, Folder, Manifest, Part, Write, resuming
+from distrag.store import Codec, Folder, Part, Write, resuming
+from distrag.store.codecs import stored_schema
 from distrag.store.folder import random_id
-from distrag.store.records import REPLACE
-from distrag.store.versions import latest_version
+from distrag.store.records import REPLACE, Record, drop_receipts
+from distrag.store.versions import latest_version, read_latest
 
 
 class Storing(NamedTuple):
@@ -34,16 +35,28 @@ class Storing(NamedTuple):
         cls, plan: Plan, folder: Folder, mode: str, codec: Codec, *, resume: bool | str
     ) -> Storing:
         """Begin a write, or take one up."""
-        token = token_of(plan.token, mode, repr(codec))
-        resume, done = repeats.checked_resume(resume, plan, folder), {}
+        token = token_of(plan.provenance.signature, mode, repr(codec))
+        resume = repeats.checked_resume(resume, plan, folder)
         seen = latest_version(folder) if resume else 0
-        earlier = resuming.earlier_attempt(folder, token, resume) if resume else None
-        if isinstance(earlier, Manifest):
-            return cls([], functools.partial(Stored, folder, earlier))
-        replaced = origins_in(folder, plan) if mode == REPLACE else []
-        if earlier is None:
+        record, version = resuming.earlier_attempt(folder, token, resume) if resume else (None, 0)
+        if version:
+            store = read_latest(folder, version)
+            is_named = isinstance(resume, str)  # and so lands once, whatever has changed
+            if is_named or resume_checks.gives_version(plan, codec, folder, version, store):
+                return cls([], functools.partial(Stored, folder, store))
+        done = _finished_parts(plan, codec, record) if record else {}
+        origins = origins_in(folder, plan) if mode == REPLACE else []
+        is_single_writer = settings.single_writer()
+        if record and done is not None:
+            write = Write.under(
+                record, plan.schema, codec, resume, is_single_writer=is_single_writer
+            )
+        else:
             if resume:
                 _warn_of_other_attempts(folder, mode)
+            done, base = {}, None
+            if mode == REPLACE:
+                base = lost_updates.version_to_replace(folder, origins)
             write = Write.begin(
                 folder,
                 mode,
@@ -52,23 +65,27 @@ class Storing(NamedTuple):
                 partitions=plan.npartitions,
                 codec=codec,
                 resume=resume,
-                read_as_latest=min((o.version for o in replaced if not o.is_pinned), default=None),
-                is_single_writer=settings.single_writer(),
+                read_as_latest=base,
+                is_single_writer=is_single_writer,
             )
             if resume and resuming.published_as(folder, token, resume, after=seen):
                 folder.remove(write.record.node)  # a twin has published since the first look
                 return cls.of(plan, folder, mode, codec, resume=resume)
-        else:
-            write = Write.under(
-                earlier, plan.schema, codec, resume, is_single_writer=settings.single_writer()
-            )
-            done = earlier.receipts(write.schema)
-        write = replace(write, made_from=tuple(sorted({origin.version for origin in replaced})))
+        lost_updates.note_own_write(write.record.id)
+        write = replace(write, made_from=tuple(sorted({origin.version for origin in origins})))
         missing = [index for index in range(plan.npartitions) if index not in done]
         return cls(_calls(plan, write, missing), functools.partial(_commit, write, done, missing))
 
 
-@building()
+def _finished_parts(plan: Plan, codec: Codec, record: Record) -> dict[int, Part | None] | None:
+    """Return what an unfinished write has left, or None if the plan no longer gives that."""
+    parts = record.receipts(stored_schema(codec, plan.schema).for_tasks)
+    if resume_checks.gives_parts(plan, codec, record.folder, parts):
+        return parts
+    drop_receipts(record.folder, record.id)  # so that no later attempt takes it for the furthest
+    return None
+
+
 def _calls(plan: Plan, write: Write, indices: list[int]) -> list[Call]:
     """Return a call for each partition that writes it and returns its manifest entry."""
     add: Callable[..., Part | None] = write.add
@@ -103,7 +120,7 @@ def _commit(
 def _warn_of_other_attempts(folder: Folder, mode: str) -> None:
     if any(record.mode == mode for record in resuming.unfinished(folder)):
         warnings.warn(
-            f"{folder} has an unfinished write, but of another name, input, plan, partitioning or "
-            "codec, so this one starts afresh.",
+            f"{folder} has an unfinished write, but with another name, input, plan, partitioning, "
+            "codec or result, so this one starts afresh.",
             stacklevel=4,
         )

@@ -40,11 +40,9 @@ class Take(Plan):
         sizes = Sizes(np.diff(cuts), np.diff(items[cuts]), is_guess=source.sizes.is_guess)
         content = [content_of(chunk) for chunk in (index, *bounds)]
         name = f"{source.name}-{dashboard_name(step.function)}"
-        super().__init__(
-            name, (source.token, step, content, cuts), schema, sizes.of_the_same_rows(schema)
-        )
+        sizes = sizes.of_the_same_rows(schema)
+        super().__init__(name, (step, content, cuts), schema, sizes, inputs=[source.provenance])
         self.has_codes = source.has_codes and not (bounds or allow_fill)
-        self.origins = source.origins
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         own, rows = range(*self.divisions[index : index + 2]), Selection(rows=selection.rows)

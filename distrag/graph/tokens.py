@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,13 +33,20 @@ def content_of(chunk: Chunk) -> tuple[Any, ...]:
     return chunk.values, chunk.ragged_shape.layers, dict(chunk.row_attrs), *columns
 
 
-def state_of(item: object) -> tuple[int, int] | None:
-    """Return the size and time of the file that an item names, if it does."""
+def files_in(item: object) -> dict[str, tuple[int, int]]:
+    """Return the size and time of change of each file that an item, or a member of it, names."""
     if isinstance(item, str | os.PathLike):
         with contextlib.suppress(OSError, ValueError):
             status = os.stat(item)  # noqa: PTH116, which takes half as long
-            return status.st_size, status.st_mtime_ns
-    return None
+            return {os.fspath(item): (status.st_size, status.st_mtime_ns)}
+        return {}
+    if dataclasses.is_dataclass(item):
+        members: Iterable[Any] = [getattr(item, own.name, None) for own in dataclasses.fields(item)]
+    elif isinstance(item, Mapping):
+        members = item.values()
+    else:
+        members = item if isinstance(item, tuple | list) else ()
+    return {path: state for member in members for path, state in files_in(member).items()}
 
 
 def _axis_orders(value: Any) -> list[Any]:

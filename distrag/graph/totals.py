@@ -17,29 +17,32 @@ from distrag.graph.calls import Call, External, Fusion
 from distrag.graph.derived import Derived, InPartition, on_device
 from distrag.graph.operands import Operands, Pending
 from distrag.graph.plan import Plan, on_host
+from distrag.graph.provenance import Provenance
 from distrag.graph.selection import VALUES_ONLY, Selection
-from distrag.graph.tokens import token_of
-from distrag.graph.views import note_origins, origins_of
+from distrag.graph.views import NotedArray, provenance_of
 
 
-class Total(da.Array):
+class Total(NotedArray):
     """A Dask array of one block, whose graph is not to be optimised again."""
 
-    _source: tuple[str, Call]
+    _source: tuple[str, Call, Provenance]
 
     @classmethod
-    def _of(cls, call: Call, shape: Sequence[float], dtype: np.dtype[Any]) -> Total:
+    def _of(
+        cls, call: Call, provenance: Provenance, shape: Sequence[float], dtype: np.dtype[Any]
+    ) -> Total:
         """Wrap a call whose key ends in a 0 for each axis."""
         ((name, *_),) = calls.dask_keys([call])
-        graph, meta = calls.lower([call], share_origins=True), np.empty((0,) * len(shape), dtype)
+        graph = calls.lower([call], provenance, share_origins=True)
+        meta = np.empty((0,) * len(shape), dtype)
         total: Total = cls(graph, name, [(size,) for size in shape], meta=meta)
-        total._source = name, call
+        total._source = name, call, provenance
         return total
 
     @property
     def _call(self) -> Call | None:
         """The call that gives the array, unless it has been assigned to."""
-        name, call = self._source
+        name, call, _ = self._source
         return call if name == self.name else None
 
     def compute(self, **options: Any) -> Any:
@@ -76,7 +79,8 @@ class Total(da.Array):
 def fold(action: Fold, given: Sequence[Any]) -> Pending:
     """Plan the state of all rows."""
     operands = Operands(given)
-    name, token = f"{operands.first.name}-{action.__name__}", token_of(action, operands.tokens)
+    provenance = Provenance.of((action, operands.identity), operands.inputs)
+    name, token = f"{operands.first.name}-{action.__name__}", provenance.token
     leaves = [
         Call(
             (name, token, index),
@@ -87,7 +91,7 @@ def fold(action: Fold, given: Sequence[Any]) -> Pending:
         for index in range(operands.first.npartitions)
     ]
     merged = calls.merge_tree(leaves, ("merge", token), action.merge)
-    return Pending(merged, action.start(*operands.samples()), operands.origins)
+    return Pending(merged, action.start(*operands.samples()), provenance)
 
 
 def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total:
@@ -95,22 +99,21 @@ def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total
     sample = function(state.sample, *options)
     # The state of no rows has one entry, or else one for each of however many groups there are.
     shape = sample.shape if len(state.sample[0]) else (np.nan, *sample.shape[1:])
-    key = ("total", token_of(state.call.key, function, options), *[0] * len(shape))
+    provenance = Provenance.of((function, options), [state.provenance])
+    key = ("total", provenance.token, *[0] * len(shape))
     # The width of text is not known yet, and Dask would cut it to any that was declared.
     dtype = np.dtype(object) if sample.dtype.kind == "U" else sample.dtype
-    total = Total._of(Call(key, function, (state.call, *options)), shape, dtype)
-    note_origins(total, state.origins)
-    return total
+    return Total._of(Call(key, function, (state.call, *options)), provenance, shape, dtype)
 
 
 def as_pending(array: da.Array) -> Pending:
     """Plan a Dask array as one block, which every partition gets."""
     sample = np.broadcast_to(np.ones((), array.dtype), array.shape)
     if isinstance(array, Total) and array._call is not None:
-        return Pending(array._call, sample, origins_of(array))
+        return Pending(array._call, sample, array._source[2])
     whole = array.rechunk(-1)
     block = External((whole.name, *[0] * whole.ndim), whole.dask)
-    return Pending(Call(("operand", whole.name), to_host, (block,)), sample, origins_of(array))
+    return Pending(Call(("operand", whole.name), to_host, (block,)), sample, provenance_of(array))
 
 
 class AcrossRows(Plan):
@@ -120,8 +123,8 @@ class AcrossRows(Plan):
         digests = Derived(digest, [source])
         schema = step(empty_chunk(digests.schema)).schema.without_attrs()
         sizes = source.sizes.of_the_same_rows(schema)
-        super().__init__(digests.name, (digests.token, step), schema, sizes)
-        self.lineage, self.origins = source.lineage, source.origins
+        super().__init__(digests.name, step, schema, sizes, inputs=[digests.provenance])
+        self.lineage = source.lineage
         parts = [call.as_task() for call in digests.each("host", on_host, VALUES_ONLY)]
         self._results = Call(("compare", self.token), _compared, (step, *parts), Fusion.BARRIER)
 

@@ -37,15 +37,16 @@ _Piece = tuple[Kept, tuple[int, int]]
 class Transposition(Plan):
     """The columns of a resolved plan as rows, given the number of entries in each."""
 
-    def __init__(self, source: Plan, counts: NDArray[np.int64]) -> None:
+    def __init__(self, source: Plan, counts: NDArray[np.int64], npartitions: int) -> None:
         splits, rows = lengths_to_splits(counts), np.arange(len(counts) + 1)
         self._outline = assemble(np.empty((splits[-1], 0), bool), [splits], source.schema.col_attrs)
         columns, labels = int(source.divisions[-1]), ColAttrs(dict(row_attrs_of(source)))
         schema = Schema(source.schema.dtype, 1, (), self._outline.schema.row_attrs, columns, labels)
-        cuts = regroup.choose_divisions(rows, schema.nbytes(rows, splits))
+        cuts = regroup.choose_divisions(rows, schema.nbytes(rows, splits), npartitions=npartitions)
         sizes = Sizes.exactly(np.column_stack([np.diff(cuts), np.diff(splits[cuts])]))
-        super().__init__(f"{source.name}-transpose", (source.token, cuts), schema, sizes)
-        self.origins = source.origins
+        super().__init__(
+            f"{source.name}-transpose", cuts, schema, sizes, inputs=[source.provenance]
+        )
 
         scratch = Scratch.lasting()
         shared = Call(("cuts", self.token), identity, (cuts,), Fusion.NEVER)

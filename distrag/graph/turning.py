@@ -37,9 +37,8 @@ def _on_all_rows(source: Plan, step: Step, rows: int, size: int) -> Plan:
     schema = step(empty_chunk(source.schema)).schema
     sizes = Sizes(np.array([rows]), np.array([size // max(schema.item_bytes, 1)]))
     name = f"{source.name}-{dashboard_name(step.function)}"
-    plan = Opaque(name, (whole.token, step), schema, sizes, [(step, whole.call(0, VALUES_ONLY))])
-    plan.origins = source.origins
-    return plan
+    recipe = step, whole.call(0, VALUES_ONLY)
+    return Opaque(name, step, schema, sizes, [recipe], inputs=[whole.provenance])
 
 
 def _checked_size(source: Plan, rows: int) -> int:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
-from distributed import Client, Worker
+from distributed import Client, Worker, get_worker
 
 from distrag._version import __version__
 from distrag.device import Device
@@ -40,6 +41,9 @@ class Room:
         return 1 << (size + size // 3).bit_length() - 1
 
 
+_REPORTS = "distrag"
+
+_listeners: list[Callable[..., None]] = []
 _rooms: weakref.WeakKeyDictionary[Client, dict[str, Room]] = weakref.WeakKeyDictionary()
 
 
@@ -52,17 +56,47 @@ def active_client() -> Client | None:
     return client if isinstance(client, Client) else None
 
 
+def this_worker() -> Worker | None:
+    """Return the worker whose task this thread is running, if any."""
+    try:
+        return get_worker()
+    except ValueError:
+        return None
+
+
+def report(*message: Any) -> None:
+    """Send plain values from a worker's task to the clients, ahead of the task's result."""
+    if worker := this_worker():
+        worker.log_event(_REPORTS, message)
+
+
+def on_report(listener: Callable[..., None]) -> None:
+    """Have the client call a function with the values of each `report`."""
+    _listeners.append(listener)
+
+
 def thread_count() -> int:
     """Return the number of threads that would run a job now."""
     client = active_client()
-    return max(sum(client.nthreads().values()), 1) if client else CPU_COUNT
+    return sum(room.threads for room in _rooms_to_plan_for(client)) if client else CPU_COUNT
 
 
 def partition_bytes(device: str) -> int:
     """Return the size of partition that suits the smallest worker."""
-    client = active_client()
-    rooms = (client and _rooms.get(client)) or survey()
-    return min((r.partition_bytes(device) for r in rooms.values()), default=_USUAL_PARTITION_BYTES)
+    if (client := active_client()) is None:
+        return _USUAL_PARTITION_BYTES
+    rooms = list(_rooms.get(client, {}).values()) or _rooms_to_plan_for(client)
+    return min(room.partition_bytes(device) for room in rooms)
+
+
+def _rooms_to_plan_for(client: Client) -> list[Room]:
+    """Return the workers' rooms. With no worker there is nothing to plan by, so wait for one."""
+    while not (rooms := survey()):
+        logging.getLogger("distrag").warning("distrag: the cluster has no worker yet; waiting")
+        # Unlike wait_for_workers, a task makes an adaptive cluster start one, and heeds the
+        # scheduler's no-workers-timeout.
+        client.submit(int, pure=False).result()
+    return list(rooms.values())
 
 
 def survey() -> Mapping[str, Room]:
@@ -82,6 +116,7 @@ def survey() -> Mapping[str, Room]:
     version = __version__
     if client not in _rooms:
         _require_version("The scheduler", *client.run_on_scheduler(look))
+        client.subscribe_topic(_REPORTS, _pass_on)
     known, threads = _rooms.setdefault(client, {}), client.nthreads()
     if new := [address for address in threads if address not in known]:
         for address, found in client.run(look, workers=new, on_error="ignore").items():
@@ -106,6 +141,11 @@ def mismatch(who: str, found: str, expected: str) -> RuntimeError:
         f"{who} has distrag {found}, and the client has {expected}. Install the same version for "
         "the client, the scheduler and every worker."
     )
+
+
+def _pass_on(event: tuple[float, Any]) -> None:
+    for listener in _listeners:
+        listener(*event[1])
 
 
 def _require_version(who: str, found: str | None, problem: object) -> None:

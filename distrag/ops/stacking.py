@@ -179,7 +179,7 @@ def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: boo
         return run(
             Step(Effect.JOIN, stacking.combine_rows, {"axis": 1, "new_axis": new_axis}), *given
         )
-    lazy = [own if isinstance(own, Collection) else from_ragged(join([own])) for own in given]
+    lazy = [own if isinstance(own, Collection) else from_ragged(own) for own in given]
     plans = [(source._as_one_row() if new_axis else source)._plan for source in lazy]
     return collection_of(regroup.concatenate(plans))
 
@@ -200,7 +200,7 @@ def _stack_matrices(sources: list[Any], axis: int, has_other_options: bool) -> A
         sources[0]._schema.col_attrs.require(source._schema.col_attrs, **names)
     if not any(source._is_lazy for source in sources):
         return join(sources)
-    lazy = [source if source._is_lazy else from_csr(join([source])) for source in sources]
+    lazy = [source if source._is_lazy else from_csr(source) for source in sources]
     return collection_of(regroup.concatenate([source._plan for source in lazy]))
 
 

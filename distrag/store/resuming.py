@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folder import Folder
-from distrag.store.manifest import Heading, Manifest
+from distrag.store.manifest import Heading
 from distrag.store.records import CREATE, REPLACE, UNKNOWN, Record, write_ids
-from distrag.store.versions import is_store, latest_version, read_heading, read_latest
+from distrag.store.versions import is_store, latest_version, read_heading
 
 
 def unfinished(folder: Folder) -> Iterator[Record]:
@@ -22,18 +22,21 @@ def unfinished(folder: Folder) -> Iterator[Record]:
                 yield record
 
 
-def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> Manifest | Record | None:
-    """Return the store as this write left it, or else the furthest record that it may take over."""
+def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> tuple[Record | None, int]:
+    """Return the furthest record that this write may take over, or else the version that it made.
+
+    The one that there is not is None or 0.
+    """
     if not is_store(folder):
-        return None
+        return None, 0
     # Records come first, since a writer that is still alive removes its own once it has published.
     name = resume if isinstance(resume, str) else None
     records = [r for r in unfinished(folder) if (r.token, r.name) == (token, name)]
     if version := published_as(folder, token, resume):
         records = [r for r in records if r.base_version >= version and not r.resume]  # on purpose
     if records:
-        return max(records, key=lambda record: len(record.finished()))
-    return read_latest(folder, version) if version else None
+        return max(records, key=lambda record: len(record.finished())), 0
+    return None, version
 
 
 def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0) -> int:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays.indices import at_least, first_true
 from distrag.formats.files import Location
-from distrag.graph import RaggedCollection, calls, from_zarr, regroup, settings, views
+from distrag.graph import RaggedCollection, calls, from_zarr, regroup, settings, turns
 from distrag.graph.plan import Plan
 from distrag.graph.selection import VALUES_ONLY, Picks, Selection
 from distrag.graph.tokens import token_of
@@ -113,7 +113,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         blocks = even_cuts(slots, block) if _gives_some_rows(plan) else plan.divisions[1:-1]
         self._schedule = Schedule(slots, frames, blocks, buffer, shuffle, seed)
         self._lengths = lengths
-        stores = token_of(sorted({origin.store for origin in plan.origins}))
+        stores = token_of(sorted({origin.store for origin in plan.provenance.origins}))
         self._loop = LoopState(given, stores, token_of(*vars(self._schedule).values()))
 
     def set_epoch(self, epoch: int) -> None:
@@ -131,7 +131,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         held = [np.unique(np.concatenate(batches)) for batches in buffers]
         whole = regroup.with_divisions(pickle.loads(self._pickled), [0, len(self._lengths)])
         reads = [whole.call(0, Selection(rows=Picks.of(rows))) for rows in held]
-        chunks = views.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
+        chunks = turns.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
         for batches, numbers, chunk in zip(buffers, held, chunks, strict=True):
             self._require_measured_lengths(numbers, chunk.lengths())
             for rows in batches:

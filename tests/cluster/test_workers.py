@@ -125,7 +125,7 @@ def test_persisted_partitions_spill_and_come_back(client, device):
 def test_a_row_that_cannot_fit_is_refused(device, monkeypatch):
     r = dr.Ragged.from_rows([np.ones(n, "float32") for n in (9, 9, 200, 200, 300)])
     x = dr.from_ragged(r, divisions=[0, 2, 5]).to_zarr("x.zarr", codec=dr.FixedRange("int8", 1.0))
-    monkeypatch.setattr(program, "_this_worker", object)
+    monkeypatch.setattr(workers, "this_worker", object)
     monkeypatch.setattr(workers, "limits_of", lambda worker: {device: 1000})
     with pytest.raises(MemoryError, match="row 4 takes 1,200 bytes, and this worker has 1,000"):
         x.sum().compute(scheduler="sync")

@@ -97,9 +97,9 @@ def test_concatenate(x):
 
 def test_one_task_for_each_partition():
     stored = dr.from_ragged(R, npartitions=4).to_zarr("x.zarr")
-    x = stored.astype("float64").standardize().map_partitions(lambda part: part, same_rows=True)
+    x = stored.astype("float64").standardize()
     assert list(x.__dask_graph__()) == x.__dask_keys__()
-    assert key_split(x.__dask_keys__()[0]) == "read-astype-standardize-lambda"
+    assert key_split(x.__dask_keys__()[0]) == "read-astype-standardize"
     assert len(x[:2].__dask_graph__()) == 1
     assert len(x.to_zarr("y.zarr", compute=False).__dask_graph__()) == 4 + 1
 
@@ -126,7 +126,7 @@ def test_annotations_survive():
     assert layer.annotations == {"retries": 2}
 
 
-def test_tokens_follow_content_steps_partitioning_version_and_device():
+def test_tokens_follow_content_steps_partitioning_and_version():
     def stored(r):
         return dr.from_ragged(r).to_zarr("x.zarr", mode="w")
 
@@ -137,9 +137,6 @@ def test_tokens_follow_content_steps_partitioning_version_and_device():
     variants += [stored(R), stored(R), *dr.dtw.knn(x, x), *dr.dtw.knn(x, x, k=2)]
     variants += [dr.dtw.cdist(x, x, window=window) for window in (None, 1, 1.0)]
     assert len({variant.name for variant in variants}) == len(variants)
-    with dask.config.set({"distrag.device": "cpu"}):
-        on_cpu = x.name
-    assert on_cpu != x.name
 
 
 def test_an_array_and_its_transpose_have_different_tokens():

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import toolz
 
-import distrag as dr
 from distrag.graph.fingerprints import fingerprint
 
 SCRIPT = """
@@ -90,9 +89,9 @@ def test_a_modules_globals_show(monkeypatch):
     assert fingerprint(gained) != before
 
 
-def test_what_cannot_be_described_counts_as_new():
-    for lock in (threading.Lock(), multiprocessing.Lock()):
-        assert fingerprint(lock) != fingerprint(lock)
+def test_a_lock_does_not_hide_what_is_beside_it():
+    for lock in (threading.Lock, multiprocessing.Lock):
+        assert fingerprint((lock(), 1)) == fingerprint((lock(), 1)) != fingerprint((lock(), 2))
 
 
 def test_arrays_that_dask_confuses_differ():
@@ -111,7 +110,7 @@ class Loader:
     def __call__(self, item):
         return [gained(item)]
 
-    lock, _cache = threading.Lock(), {}
+    lock = threading.Lock()
 
     def unused(self):
         return LOCK
@@ -120,11 +119,9 @@ class Loader:
 @pytest.mark.parametrize("bind", [lambda own: own, lambda own: own.__call__, functools.partial])
 def test_an_object_is_known_by_its_code_and_not_its_address(monkeypatch, bind):
     *equal, last = [Loader() for _ in range(20)]
-    (before,) = {dr.from_map(bind(loader), [1]).name for loader in equal}
-    monkeypatch.setitem(Loader._cache, 1, [1])
-    assert dr.from_map(bind(last), [1]).name == before
+    (before,) = {fingerprint(bind(loader)) for loader in equal}
     monkeypatch.setitem(OPTIONS, "gain", 2)
-    assert dr.from_map(bind(last), [1]).name != before
+    assert fingerprint(bind(last)) != before
 
 
 def test_a_classs_settings_show(monkeypatch):

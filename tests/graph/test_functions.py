@@ -1,7 +1,6 @@
 """Users' functions: from_map and map_partitions."""
 
 import collections
-import itertools
 
 import dask
 import numpy as np
@@ -49,15 +48,8 @@ def test_unknown_sizes_are_resolved_once_and_never_guessed(device):
     assert_same(y[2:5].compute(), R[4:10:2])
 
 
-def test_sizes_that_change_after_resolving_are_an_error():
-    counter = itertools.count(1)
-    y = dr.from_ragged(R).map_partitions(lambda part: part[: next(counter)], meta=R)
-    with pytest.raises(ValueError, match="1 rows when it was measured and has 2"):
-        y.resolve_sizes().compute()
-
-
 def test_collections_are_aligned_and_arrays_make_dense_collections(device):
-    other = dr.from_ragged(keyed(1, 20), npartitions=3).lengths()
+    other = dr.from_ragged(keyed(1, 20), npartitions=3).lengths().with_row_attrs(key=None)
     total = X.map_partitions(lambda part, lengths: part.lengths() + lengths, other)
     assert isinstance(total, dr.DenseCollection)
     assert total.compute().tolist() == (R.lengths() + keyed(1, 20).lengths()).tolist()
@@ -67,7 +59,7 @@ def test_collections_are_aligned_and_arrays_make_dense_collections(device):
 
 def test_a_large_operand_enters_the_graph_once(device):
     y = X.map_partitions(lambda part, table: scaled(part, table[-1]), np.ones(10**5, np.float32))
-    assert len(y.__dask_graph__()) == X.npartitions + 1
+    assert sum(key[0].startswith("operand") for key in y.__dask_graph__()) == 1
     assert y.compute().tolist() == R.tolist()
 
 

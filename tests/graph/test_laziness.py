@@ -137,7 +137,8 @@ def test_partitions_delayed_and_dask_arrays(x):
         dr.from_delayed(x.to_delayed()[:1], divisions=[0, 1]).compute()
     for lazy, expected in (x, R.values), (x.sum(axis=1), R.sum(axis=1)):
         array = lazy.to_dask_array()
-        assert (type(array), array.shape) == (da.Array, expected.shape)
+        assert isinstance(array, da.Array)
+        assert array.shape == expected.shape
         np.testing.assert_allclose(array[1:].compute(), expected[1:], rtol=1e-6)
     unknown = x[x.lengths() > 100].to_dask_array()
     assert np.isnan(unknown.shape[0])

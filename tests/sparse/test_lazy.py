@@ -205,7 +205,7 @@ def test_column_attributes_are_those_of_the_plan(m):
 
 
 def test_scratch_files_of_a_graph_that_dask_runs_go_with_the_collection(m, scratch):
-    turned = m.T
+    turned = m.T.tocsr()
     for _ in range(2):
         check_sparse(dask.compute(turned)[0], S.T)
         assert len(list(scratch.glob("*/parts/*"))) == m.npartitions

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import dask
@@ -118,21 +119,116 @@ def test_another_plan_starts_afresh(written, changed, options):
     assert_same(stored.compute(), changed().compute())
 
 
-@pytest.mark.parametrize("what", ["file", "module"])
-def test_a_changed_file_or_function_starts_afresh(written, what, monkeypatch):
+def signature(x):
+    return x._plan.provenance.signature
+
+
+@pytest.mark.parametrize("item", [str, lambda path: (path, "label"), lambda path: {"wav": [path]}])
+def test_a_changed_file_among_the_items_starts_afresh(written, item):
+    def job():
+        return dr.from_map(lambda item: [1], [item(f"{n}.txt") for n in range(4)], npartitions=4)
+
+    for number in range(4):
+        Path(f"{number}.txt").write_text("a")
+    crash(written, job())
+    assert signature(job()) == signature(job())
+    Path("3.txt").write_text("changed")
+    with pytest.warns(UserWarning, match="starts afresh"):
+        job().to_zarr("s.zarr", resume=True)
+    assert len(written) == 4
+
+
+def scaled_by_file(part):
+    return part * float(Path("gain.txt").read_text())
+
+
+def scaled_by_module(part):
+    import gains
+
+    return part * gains.GAIN
+
+
+@pytest.fixture(params=[scaled_by_file, scaled_by_module])
+def gained(request, monkeypatch):
+    """Return a function that sets a gain where no signature sees it, and plans NEW times that."""
+
+    def plan(gain, **options):
+        Path("gain.txt").write_text(str(gain))
+        monkeypatch.setitem(sys.modules, "gains", types.SimpleNamespace(GAIN=gain))
+        return new().map_partitions(request.param, **options)
+
+    return plan
+
+
+@pytest.mark.parametrize("codec", [None, dr.KaldiCodec(), dr.FixedRange("int16", 16.0)])
+@pytest.mark.parametrize("resume", [True, "name"])
+def test_finished_partitions_are_kept_only_if_they_come_out_the_same(
+    written, gained, codec, resume
+):
+    options = {"codec": codec, "resume": resume}
+    crash(written, gained(1), url="same.zarr", **options)
+    gained(1).to_zarr("same.zarr", **options)
+    assert written == [2]
+    crash(written, gained(1), **options)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        stored = gained(2).to_zarr("s.zarr", **options)
+    assert sorted(written) == [0, 1, 2, 3]
+    np.testing.assert_allclose(stored.compute().values, NEW.values * 2, atol=0.05)
+
+
+def test_each_function_of_a_plan_is_checked(written, gained):
+    def job(gain):
+        return dr.concatenate([new().map_partitions(abs), gained(gain)])
+
+    crash(written, job(1))
+    with pytest.warns(UserWarning, match="starts afresh"):
+        assert_same(job(2).to_zarr("s.zarr", resume=True)[len(NEW) :].compute(), NEW * 2)
+
+
+@pytest.mark.parametrize("tidy", [False, True])
+def test_a_finished_write_is_checked_too(written, gained, tidy):
+    def write(gain, mode):
+        rows = gained(gain).to_zarr(f"{mode}.zarr", mode=mode, resume=True).compute()
+        if tidy:
+            dr.Store(f"{mode}.zarr").compact(), dr.Store(f"{mode}.zarr").vacuum()
+        return rows
+
+    dr.from_ragged(OLD).to_zarr("a.zarr")
+    for gain, appended in (1, [NEW]), (2, [NEW, NEW * 2]):
+        for _ in range(2):
+            assert_same(write(gain, "w"), NEW * gain)
+            assert_same(write(gain, "a"), dr.concatenate([OLD, *appended]))
+    assert_same(write(1, "w-"), write(1, "w-"))
+    with pytest.raises(FileExistsError):
+        write(2, "w-")
+
+
+@pytest.mark.parametrize(
+    "random",
+    [
+        lambda part: part + np.float32(np.random.default_rng().normal()),
+        lambda part: part[np.random.default_rng().permutation(len(part))],
+    ],
+)
+def test_a_random_append_is_not_doubled(random):
+    x = dr.from_ragged(rows := keyed(2, 40))
+    x.map_partitions(random).to_zarr("s.zarr", mode="a", resume=True)
+    with pytest.raises(dr.ConflictError, match=r"differ from run to run.*name the write"):
+        x.map_partitions(random).to_zarr("s.zarr", mode="a", resume=True)
+    assert len(dr.from_zarr("s.zarr")) == len(rows)
+
+
+def test_a_changed_function_starts_afresh(written, monkeypatch):
     def job():
         loader = importlib.reload(importlib.import_module("loader"))
-        return dr.from_map(loader.load, ["0.txt", "1.txt", "2.txt"], npartitions=3)
+        return dr.from_map(loader.load, range(3), npartitions=3)
 
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "loader", raising=False)
-    Path("loader.py").write_text("def load(path): return [len(open(path).close() or path)]\n")
-    for number in range(3):
-        Path(f"{number}.txt").write_text("a")
+    Path("loader.py").write_text("def load(item): return [min(item, 5)]\n")
     crash(written, job())
-    assert job().name == job().name
-    with Path("1.txt" if what == "file" else "loader.py").open("a") as file:
-        file.write("# changed")
+    # The first partition comes out as before, so only the function's code shows this.
+    Path("loader.py").write_text("def load(item): return [min(item, 0)]  # changed\n")
     with pytest.warns(UserWarning, match="starts afresh"):
         job().to_zarr("s.zarr", resume=True)
     assert len(written) == 3

@@ -7,6 +7,7 @@ import numpy as np
 from distrag.arrays.array_of_ragged import ArrayOfRagged
 from distrag.arrays.chunk import Chunk, assemble
 from distrag.arrays.indices import first_true
+from distrag.arrays.keys import require_same_keys
 from distrag.arrays.steps.operands import require_same_lists
 from distrag.device import Array, namespace, using_device_of
 from distrag.kernels.gather import Runs, list_starts, splits_to_ids
@@ -14,6 +15,8 @@ from distrag.kernels.gather import Runs, list_starts, splits_to_ids
 
 def combine(sources: ArrayOfRagged, *, axis: int, new_axis: bool) -> Chunk:
     """Concatenate along axis 0 or 1, or stack along a new axis there."""
+    if axis:
+        require_same_keys(sources)
     attrs = sources._joined_attrs() if axis == 0 and not new_axis else {}
     return _arranged(sources, sources._joined(attrs), axis, new_axis)
 

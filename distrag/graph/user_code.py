@@ -1,0 +1,46 @@
+"""Partitions that a user's own code makes, which may be random or may depend on anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distrag.arrays import Chunk, Schema
+from distrag.graph.calls import Call, Fusion
+from distrag.graph.captures import Watch
+from distrag.graph.plan import Opaque, Sizes
+from distrag.graph.provenance import Provenance
+from distrag.graph.reruns import FirstRuns, RerunCheck
+
+
+class UserCode(Opaque):
+    """Runs each recipe once in a job, and checks that later jobs get the same rows from it."""
+
+    def __init__(
+        self,
+        name: str,
+        identity: object,
+        schema: Schema,
+        sizes: Sizes,
+        recipes: Sequence[tuple[Any, ...]],
+        *,
+        watch: Watch,
+        inputs: Sequence[Provenance] = (),
+    ) -> None:
+        """`watch` holds the variables that the user's function reads."""
+        first_runs = FirstRuns(watch.name)
+        unchanged = Call(("check", first_runs.id), watch.require_unchanged, (), Fusion.PRECONDITION)
+        recipes = [
+            (_run, unchanged, watch, RerunCheck(first_runs, index), *recipe)
+            for index, recipe in enumerate(recipes)
+        ]
+        super().__init__(
+            name, identity, schema, sizes, recipes, Fusion.ONCE, inputs=inputs, function=first_runs
+        )
+
+
+def _run(
+    _: None, watch: Watch, check: RerunCheck, function: Callable[..., Chunk], *arguments: Any
+) -> Chunk:
+    with watch.running():
+        return check(function(*arguments))

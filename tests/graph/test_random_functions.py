@@ -1,0 +1,292 @@
+"""Users' functions that are random, that reorder rows, or whose variables change."""
+
+import functools
+import itertools
+import types
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.device import namespace, to_host
+from tests.samples import assert_same, keyed
+
+ROWS = 120
+# Row i is [i, i], under the key "i".
+R = dr.Ragged.from_rows(
+    np.arange(ROWS, dtype="float32").repeat(2).reshape(-1, 2),
+    row_attrs={"key": np.arange(ROWS).astype(str)},
+)
+X = dr.from_ragged(R, npartitions=4)
+
+
+def noisy(part):
+    noise = np.random.default_rng().normal(size=(len(part), 1)) * 1000
+    return part + noise.astype("float32")
+
+
+def shuffled(part):
+    return part[np.random.default_rng().permutation(len(part))]
+
+
+def numbers(rows):
+    """Return the number in each key, having checked that the values belong to it."""
+    found = rows.row_attrs["key"].astype(int)
+    assert to_host(rows.values[::2]).tolist() == found.tolist()
+    return found.tolist()
+
+
+def check_one_draw_in_a_job(same_rows):
+    y = X.map_partitions(noisy, same_rows=same_rows).max(axis=1)
+    above, below = dask.compute(X[y > 0], X[y <= 0])
+    assert sorted(numbers(above) + numbers(below)) == list(range(ROWS))
+
+
+def check_a_second_draw_is_refused():
+    y = X.map_partitions(shuffled)
+    dask.compute(y)
+    with pytest.raises(ValueError, match=r"shuffled gave other rows.*persist\(\)"):
+        y.row_attrs["key"]
+
+
+def check_a_shuffle_of_a_shuffle():
+    order = np.random.default_rng(0).permutation(ROWS)
+    with dask.config.set({"distrag.partition-size": 500}):
+        parts = list(X.map_partitions(shuffled)[order].iter_partitions())
+        assert sorted(numbers(dr.concatenate(parts))) == list(range(ROWS))
+        parts = list(X.map_partitions(noisy, same_rows=True)[order.repeat(2)].iter_partitions())
+    assert len(parts) > X.npartitions
+    values = dr.concatenate(parts).values.reshape(ROWS, 4)
+    assert (values == values[:, :1]).all()
+
+
+def check_a_loop_variable():
+    jobs = [X.map_partitions(lambda part: part * gain) for gain in (1, 2)]  # noqa: B023
+    for run in (jobs[0].compute, (jobs[0].sum() + 1).compute, lambda: list(jobs[0])):
+        with pytest.raises(RuntimeError, match=r"lambda reads 'gain', which has changed"):
+            run()
+    assert_same(jobs[1].compute(), R * 2)
+
+
+@pytest.mark.parametrize("same_rows", [True, False])
+def test_a_function_runs_once_in_a_job(device, same_rows):
+    check_one_draw_in_a_job(same_rows)
+
+
+def test_any_mix_of_results_shares_one_draw(device):
+    for y in (
+        X.map_partitions(noisy, same_rows=True),
+        dr.from_map(lambda n: np.random.default_rng().normal(size=2), range(8), npartitions=1),
+    ):
+        others = y.sum() * 2, y.to_dask_array().sum(), y.to_delayed()[0], y.sum(axis=1)
+        rows, twice, total, first, sums = dask.compute(y, *others)
+        np.testing.assert_allclose([twice / 2, total, sums.sum()], rows.sum(), atol=0.1)
+        assert first.equals(rows[: len(first)])
+        assert not (y - dr.from_delayed(y.to_delayed(), meta=y._meta)).compute().values.any()
+        assert abs(dr.concatenate(list((y - y.mean()).iter_partitions())).mean()) < 1e-3
+
+
+def test_two_uses_of_a_function_are_two_draws(device):
+    both = dr.concatenate([X.map_partitions(noisy) for _ in range(2)]).compute()
+    assert not both[:ROWS].equals(both[ROWS:])
+
+
+def test_a_split_by_two_jobs_is_refused_unless_the_draw_is_kept(device):
+    y = X.map_partitions(noisy, same_rows=True).max(axis=1)
+    X[y > 0].to_zarr("train.zarr")
+    with pytest.raises(ValueError, match="noisy gave other values, by which rows are filtered"):
+        X[y <= 0].to_zarr("test.zarr")
+    y = X.map_partitions(noisy, same_rows=True).max(axis=1).persist()
+    assert sorted(numbers(X[y > 0].compute()) + numbers(X[y <= 0].compute())) == list(range(ROWS))
+
+
+def test_noise_may_differ_from_job_to_job(device):
+    y = X.map_partitions(noisy)
+    assert y.select(["7", "3"]).compute().row_attrs["key"].tolist() == ["7", "3"]
+    assert not y.compute().equals(y.compute())
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda y: y.select(["3", "70"]).compute(),
+        lambda y: (y.row_attrs["key"], y.compute()),
+        lambda y: (y[:50].compute(), y[50:].compute()),
+        lambda y: dr.align(X, y)[1].compute(),
+    ],
+)
+@pytest.mark.parametrize("source", ["function", "delayed"])
+def test_a_second_run_that_gives_other_rows_is_an_error(device, job, source):
+    y = X.map_partitions(shuffled)
+    if source == "delayed":
+        y = dr.from_delayed(map(dask.delayed(shuffled), X.to_delayed()), meta=R)
+    with pytest.raises(ValueError, match="gave other rows"):
+        job(y)
+
+
+def test_so_is_one_that_gives_other_sizes_than_were_counted(device):
+    rows, items = itertools.count(1), itertools.count(1)
+    for cut in (lambda part: part[: next(rows)], lambda part: part[:, : next(items)]):
+        y = dr.from_ragged(R).map_partitions(cut, meta=R)
+        with pytest.raises(ValueError, match="other rows than when they were counted"):
+            y.resolve_sizes().compute()
+
+
+def test_a_file_gets_each_row_of_a_shuffle_once(device):
+    pytest.importorskip("pyarrow")
+    with dask.config.set({"distrag.partition-size": 500}):
+        y = X.map_partitions(shuffled)[np.random.default_rng(0).permutation(ROWS)]
+    dr.write_parquet(y, "y.parquet")
+    assert sorted(numbers(dr.read_parquet("y.parquet").compute())) == list(range(ROWS))
+
+
+def test_a_kept_shuffle_gives_the_right_rows(device):
+    y = X.map_partitions(shuffled).persist()
+    assert numbers(y.select(["3", "70"]).compute()) == [3, 70]
+    assert numbers(y.compute()) == y.row_attrs["key"].astype(int).tolist()
+    check_a_second_draw_is_refused()
+
+
+def test_iteration_runs_a_function_once_and_leaves_no_files(device, tmp_path):
+    with dask.config.set({"distrag.scratch": tmp_path}):
+        check_a_shuffle_of_a_shuffle()
+        runs = []
+        y = X.map_partitions(lambda part: runs.append(1) or part, meta=R, same_rows=True)
+        for _ in y.repartition(npartitions=7).iter_partitions(prefetch=0):
+            assert len(list(tmp_path.glob("*/parts/*"))) <= 2
+    assert (len(runs), list(tmp_path.iterdir())) == (X.npartitions, [])
+
+
+def by_length(part):
+    return part[namespace(part.values).argsort(part.lengths())]
+
+
+def bare(part):
+    return dr.Ragged(part.values, part.row_splits())
+
+
+@pytest.mark.parametrize(
+    "reorder",
+    [
+        lambda part: part[::-1],
+        lambda part: bare(shuffled(part)),
+        lambda part: bare(by_length(part) * 2),
+        lambda part: by_length(part).sum(axis=1),
+        lambda part: by_length(part)[::-1].to_padded(40),
+        lambda part: part[::-1].max(axis=1, initial=0) + 1,
+    ],
+)
+def test_same_rows_refuses_a_function_that_reorders(device, reorder):
+    with pytest.raises(ValueError, match="to keep its rows in their order"):
+        dr.from_ragged(keyed(0, 30)).map_partitions(reorder, same_rows=True).compute()
+
+
+@pytest.mark.parametrize("rows", [R, R.with_row_attrs(key=None), keyed(0, 9)])
+def test_a_reordering_shows_in_real_rows_too(device, rows):
+    y = dr.from_ragged(rows).map_partitions(lambda p: bare(p[::-1]), meta=bare(R), same_rows=True)
+    with pytest.raises(ValueError, match="to keep its rows in their order"):
+        y.compute()
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda part: np.arange(len(part)) == 0,
+        lambda part: np.random.default_rng().random(len(part)) < 0.75,
+        lambda part: np.random.default_rng(0).random(len(part)) < 0.75,
+        lambda part: part.with_row_attrs(key=np.char.add(part.row_attrs["key"], "-sp")),
+        lambda part: part[::-1].sum(axis=1)[::-1],
+        lambda part: bare(part[:, ::-1]),
+    ],
+)
+def test_same_rows_takes_any_function_that_keeps_the_order(device, keep):
+    assert len(dr.from_ragged(keyed(0, 30)).map_partitions(keep, same_rows=True).compute()) == 30
+
+
+def test_a_loop_variable_is_not_read_late(device):
+    check_a_loop_variable()
+
+
+GAIN = 1
+
+
+def gain():
+    return GAIN
+
+
+class Scaler:
+    factor = 1
+
+    def __init__(self):
+        self.options, self.result = {"gain": [1]}, None
+
+    def scale(self, part):
+        return part * self.options["gain"][0] * self.factor
+
+    def plan(self):
+        self.result = X.map_partitions(self.scale)
+        return self.result
+
+
+def test_nor_is_any_other_variable(monkeypatch):
+    scaler, config, table = Scaler(), types.SimpleNamespace(gain=1, note=""), np.ones(10**6)
+    cases = {
+        "GAIN": (lambda part: part * gain(), lambda: monkeypatch.setitem(globals(), "GAIN", 2)),
+        "options": (scaler.scale, lambda: scaler.options["gain"].insert(0, 2)),
+        "factor": (Scaler().scale, lambda: monkeypatch.setattr(Scaler, "factor", 2)),
+        "gain": (lambda part: part * config.gain, lambda: setattr(config, "gain", 2)),
+        "ndarray": (functools.partial(lambda t, part: part * t[0], table), lambda: table.fill(2)),
+    }
+    for name, (function, change) in cases.items():
+        y, loaded = X.map_partitions(function), dr.from_map(function, [np.ones(1)])
+        assert y.compute().tolist() == R.tolist()
+        change()
+        for lazy in (y, loaded):
+            with pytest.raises(RuntimeError, match=f"reads '.*{name}', which has changed"):
+                lazy.compute()
+    y = X.map_partitions(lambda part, config: part * config.gain, config)
+    config.note = "the function does not read this"
+    assert_same(y.compute(), R * 2)
+    config.gain = 3
+    with pytest.raises(RuntimeError, match="reads 'gain'"):
+        y.compute()
+
+
+def test_a_function_may_keep_caches_and_counts():
+    cache, model, count, rng = {}, None, 0, np.random.default_rng(0)
+
+    def load(item):
+        nonlocal model, count
+        model, count = model or [rng.random()], count + 1
+        return cache.setdefault(item, [item])
+
+    meta = dr.Ragged.from_nested([[0]])
+    first, second = (dr.from_map(load, items, meta=meta, npartitions=2) for items in ([1, 2], [3]))
+    rng.random()
+    for _ in range(2):
+        assert (first.compute().tolist(), second.compute().tolist()) == ([[1], [2]], [[3]])
+    assert count == 6
+    assert_same(Scaler().plan().compute(), R)
+
+
+def test_nested_arguments_and_items_are_taken_as_they_are_at_the_call(device):
+    options, items = {"gains": [np.ones(1, "float32")]}, [{"values": np.ones(2)}]
+    y = X.map_partitions(lambda part, own: part * own["gains"].pop(), options)
+    loaded = dr.from_map(lambda item: item.pop("values"), items)
+    options["gains"][0][:] = items[0]["values"][:] = 5
+    for _ in range(2):
+        assert_same(y.compute(), R)
+        assert loaded.compute().tolist() == [[1, 1]]
+
+
+def test_a_relative_path_does_not_lead_to_another_file(monkeypatch):
+    Path("other").mkdir()
+    np.save("a.npy", [1])
+    np.save("other/a.npy", [2, 3])
+    x = dr.from_map(lambda item: np.load(item[0]), [("a.npy", "label")])
+    assert x.compute().tolist() == [[1]]
+    monkeypatch.chdir("other")
+    with pytest.raises(OSError, match=r"'a\.npy' named a file in .* absolute paths"):
+        x.compute()
