@@ -29,7 +29,7 @@ def checked_attrs(
         attrs = pandas_input.columns_and_index(attrs, of)
     elif is_pandas(attrs) or not hasattr(attrs, "items"):
         raise TypeError(
-            f"Expected {label} to be a DataFrame or a dict, such as {{'key': values}}, got "
+            f"Expected {label} to be a pandas DataFrame or a dict, such as {{'key': values}}, got "
             f"{type(attrs).__name__}."
         )
     for name, given in attrs.items():
@@ -64,9 +64,20 @@ def _as_array(given: Any, name: str) -> NDArray[Any]:
         array = exact_array(given, remedy)
         # As objects, since NumPy would make text of a NaN among strings.
         return _typed(np.array(given, object) if array.dtype.kind == "U" else array, remedy)
+    elif (items := _items_with_nulls(given)) is not None:
+        is_missing = np.array([item is None for item in items])
+        present = np.array(items, object)[~is_missing]
     else:
         return _typed(to_host(given), remedy)
     return _with_blanks(_typed(present, remedy), is_missing, remedy)
+
+
+def _items_with_nulls(given: Any) -> list[Any] | None:
+    """List an Arrow or a Polars column that has nulls, since NumPy would round its integers."""
+    count = getattr(given, "null_count", 0)
+    if not (count() if callable(count) else count):
+        return None
+    return list(given.to_pylist() if hasattr(given, "to_pylist") else given)
 
 
 def _typed(array: NDArray[Any], remedy: str) -> NDArray[Any]:

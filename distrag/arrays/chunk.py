@@ -234,12 +234,11 @@ def checked_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def checked_values(values: Any) -> Array:
     """Return `values` as a NumPy or CuPy array of numbers with at least one axis."""
-    if np.ma.is_masked(values):
-        raise TypeError("Expected a plain array, got a masked one. Use its filled(np.nan).")
-    if isinstance(values, list | tuple) or is_pandas(values):
-        values = exact_array(values)
-    elif device_of(values) == "cpu":
-        values = np.asarray(values)
+    if type(values) is not np.ndarray and device_of(values) == "cpu":
+        if np.ma.is_masked(values):
+            raise TypeError("Expected a plain array, got a masked one. Use its filled(np.nan).")
+        may_be_mixed = isinstance(values, list | tuple) or is_pandas(values)
+        values = exact_array(values) if may_be_mixed else np.asarray(values)
     if values.ndim == 0:
         if hasattr(values.item(), "__dask_graph__"):
             raise TypeError("Expected an array in memory, got a lazy one. Compute it first.")

@@ -19,7 +19,7 @@ _IDENTITIES = ("key", *_INDEX_NAMES.values())
 
 def is_pandas(value: object, *classes: str) -> bool:
     """Tell whether `value` is of one of pandas' classes, by default a Series or a DataFrame."""
-    if isinstance(value, np.ndarray | int | float) or (pandas := sys.modules.get("pandas")) is None:
+    if not hasattr(value, "isna") or (pandas := sys.modules.get("pandas")) is None:
         return False
     # Another thread may be halfway through importing pandas.
     names = classes or ("Series", "DataFrame")

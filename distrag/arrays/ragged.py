@@ -244,10 +244,9 @@ def _listed_rows(rows: Iterable[Any]) -> list[Any]:
 def _row_values(row: Any, index: int, dtype: DTypeLike | None) -> Array:
     try:
         # A list goes straight into dtype, since the common type of its items might round them.
-        is_mixed = isinstance(row, list | tuple) or is_pandas(row)
-        return checked_values(
-            np.asarray(row, dtype) if is_mixed and dtype is not None and len(row) else row
-        )
+        if dtype is not None and (isinstance(row, list | tuple) or is_pandas(row)):
+            row = np.asarray(row, dtype)
+        return checked_values(row)
     except (TypeError, ValueError) as error:
         error.add_note(
             f"This is row {index}. Each row is an array of numbers whose first axis is the ragged "

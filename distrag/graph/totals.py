@@ -65,7 +65,7 @@ class Total(NotedArray):
         return int(da.Array.__len__(self))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.compute() if self._has_unknown_length else da.Array.__iter__(self))
+        yield from self.compute() if self._has_unknown_length else da.Array.__iter__(self)
 
     @property
     def _has_unknown_length(self) -> bool:

@@ -129,6 +129,8 @@ IN_UTC = np.array(["2026-01-01T10", "NaT"], "datetime64[s]")
         (pd.Series([0.5, None], dtype="Float32"), np.float32([0.5, np.nan])),
         (np.ma.array([1, 2], mask=[False, True]), np.array([1, np.nan])),
         (pd.Categorical([2**60 + 1, 2]), np.array([2**60 + 1, 2])),
+        (pa.array([3, None]), np.array([3, np.nan])),
+        (pa.chunked_array([["ab", None]]), np.array(["ab", ""])),
         (pd.Categorical([3, None]), np.array([3, np.nan])),
         *(
             (pd.Series(["ab", None], dtype=dtype), np.array(["ab", ""]))
@@ -154,11 +156,12 @@ def test_columns_of_any_type_convert_with_blanks_for_what_is_missing(column, exp
     [
         ({"id": pd.array([2**60 + 1, None], "Int64")}, ValueError, r"would become.*\['id'\]"),
         ({"id": [2**60 + 1, np.nan]}, ValueError, r"1152921504606846977 would become.*\['id'\]"),
+        ({"id": pa.array([2**60 + 1, None])}, ValueError, r"would become.*\['id'\]"),
         ({"time": [NOON, NOON.replace(tzinfo=None)]}, ValueError, "time zone"),
         (pd.DataFrame([[1, 2]] * 2, columns=["a", "a"]), ValueError, "'a' repeats"),
         (pd.DataFrame({"a": [1, 2]}, pd.Index([2, 1], name="a")), ValueError, "rename_axis"),
-        (pd.Series([1, 2], ["a", "b"]), TypeError, "a DataFrame or a dict"),
-        (["a", "b"], TypeError, "a DataFrame or a dict"),
+        (pd.Series([1, 2], ["a", "b"]), TypeError, "DataFrame or a dict"),
+        (["a", "b"], TypeError, "DataFrame or a dict"),
         ({"a": pd.Series([1, 2]), "b": pd.Series([1, 2])[::-1]}, ValueError, "one DataFrame"),
     ],
 )

@@ -103,6 +103,8 @@ def test_numpys_functions_on_a_sparse_matrix(device):
     m = dr.CSR.from_dense([[np.nan, 0], [0, 1.26]])
     for own in (m.to(device), dr.from_csr(m)):
         assert computed(np.round(np.nan_to_num(own), 1).toarray()).tolist() == [[0, 0], [0, 1.3]]
+        with pytest.raises(IndexError, match="only along a ragged axis"):
+            own[:, : own.getnnz(axis=1)]
         with pytest.raises(TypeError, match=r"array_equal does not take a sparse.*toarray"):
             np.array_equal(own, own)
 

@@ -26,7 +26,7 @@ from distrag.arrays.steps import Effect, Step, picking
 from distrag.device import is_array, namespace, to_host, using_device_of
 
 _ALL = slice(None)
-_BOUNDS_PER_ROW = (
+BOUNDS_PER_ROW = (
     "Expected arrays as the bounds of a slice only along a ragged axis 1 of all rows, as in "
     "x[:, starts:stops]. Pick rows in a step of their own, or see spans()."
 )
@@ -61,8 +61,8 @@ class Indexing(Hooks):
         if isinstance(index, tuple):
             return self._index_axes(index)
         if isinstance(index, slice):
-            if _has_bounds_per_row(index):
-                raise IndexError(_BOUNDS_PER_ROW)
+            if has_bounds_per_row(index):
+                raise IndexError(BOUNDS_PER_ROW)
             return self._slice(index)
         if is_integer(index):
             return self._row(row_position(index, self._count_rows()))
@@ -153,11 +153,11 @@ class Indexing(Hooks):
 
     def _index_axes(self, index: tuple[Any, ...]) -> Any:
         rows, *inner = one_entry_per_axis(index, len(self.shape))
-        if rows is not None and any(map(_has_bounds_per_row, inner)):
+        if rows is not None and any(map(has_bounds_per_row, inner)):
             first, *others = inner
             is_valid = is_all(rows) and self._schema.ragged_axes
-            if not is_valid or any(map(_has_bounds_per_row, others)):
-                raise IndexError(_BOUNDS_PER_ROW)
+            if not is_valid or any(map(has_bounds_per_row, others)):
+                raise IndexError(BOUNDS_PER_ROW)
             start, stop = (self._slice_bound(bound) for bound in (first.start, first.stop))
             cut = self._apply(Effect.LISTS, picking.slice_each_row, start, stop, step=first.step)
             return cut[:, :, *others]
@@ -207,7 +207,8 @@ def _is_per_row(bound: Any) -> bool:
     return isinstance(bound, list) or getattr(bound, "ndim", 0) > 0
 
 
-def _has_bounds_per_row(entry: Any) -> bool:
+def has_bounds_per_row(entry: Any) -> bool:
+    """Tell whether an entry of an index is a slice whose start or stop is an array."""
     return isinstance(entry, slice) and (_is_per_row(entry.start) or _is_per_row(entry.stop))
 
 

@@ -80,7 +80,9 @@ def _on_values(x: Hooks, name: str, **options: Any) -> Any:
     return x._apply(Effect.VALUES, broadcasting.call_numpy, name=name, **options)
 
 
-def _round(a: Hooks, decimals: int = 0) -> Any:
+def _round(a: Hooks, decimals: int = 0, out: None = None) -> Any:
+    if out is not None:
+        raise TypeError("Expected out=None, since round makes a new array.")
     return _on_values(a, "round", decimals=decimals)
 
 

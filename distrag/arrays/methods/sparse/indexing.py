@@ -11,7 +11,9 @@ from distrag.arrays.indices import checked_axis, integers, is_integer, row_posit
 from distrag.arrays.keys import find_keys
 from distrag.arrays.methods.hooks import Hooks
 from distrag.arrays.methods.indexing import (
+    BOUNDS_PER_ROW,
     Indexing,
+    has_bounds_per_row,
     index_array,
     is_all,
     one_entry_per_axis,
@@ -60,6 +62,8 @@ class SparseIndexing(SparseHooks, Indexing):
     def _index_axes(self, index: tuple[Any, ...]) -> Any:
         if any(entry is None for entry in index):
             raise IndexError("Expected no None in the index, since a sparse matrix has two axes.")
+        if any(map(has_bounds_per_row, index)):
+            raise IndexError(BOUNDS_PER_ROW)
         if len(index) > 1:
             require_mask_in_order(index[-1], self, "column")
         rows, columns = one_entry_per_axis(index, 2)
