@@ -97,8 +97,6 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         ):
             rows = rows.resolve_sizes()
             lengths = rows.lengths().compute()
-        # Each epoch gets a new copy, since a plan remembers every selection that is made of it.
-        self._pickled = cloudpickle.dumps(rows._plan)
         if not drop_longer and (at := first_true(lengths > frames)) is not None:
             raise ValueError(
                 f"Expected rows of at most frames={frames}, but row {at} has {lengths[at]}. Raise "
@@ -112,7 +110,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         slots, plan = lengths.clip(1), rows._plan  # an empty row takes room in a batch too
         blocks = even_cuts(slots, block) if _gives_some_rows(plan) else plan.divisions[1:-1]
         self._schedule = Schedule(slots, frames, blocks, buffer, shuffle, seed)
-        self._lengths = lengths
+        self._lengths, self._whole = lengths, regroup.with_divisions(plan, [0, len(lengths)])
         stores = token_of(sorted({origin.store for origin in plan.provenance.origins}))
         self._loop = LoopState(given, stores, token_of(*vars(self._schedule).values()))
 
@@ -123,14 +121,20 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         """
         self._loop.set_epoch(at_least(0, epoch, "epoch"))
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker gets this by plain pickle, which cannot take the lambdas in a plan.
+        return vars(self) | {"_whole": cloudpickle.dumps(self._whole)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _whole=pickle.loads(state["_whole"]))
+
     def __len__(self) -> int:
         return len(self._draws())
 
     def __iter__(self) -> Iterator[Batch]:
         buffers = self._own_buffers()
         held = [np.unique(np.concatenate(batches)) for batches in buffers]
-        whole = regroup.with_divisions(pickle.loads(self._pickled), [0, len(self._lengths)])
-        reads = [whole.call(0, Selection(rows=Picks.of(rows))) for rows in held]
+        reads = [self._whole.call(0, Selection(rows=Picks.of(rows))) for rows in held]
         chunks = turns.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
         for batches, numbers, chunk in zip(buffers, held, chunks, strict=True):
             self._require_measured_lengths(numbers, chunk.lengths())

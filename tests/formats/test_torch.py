@@ -131,7 +131,8 @@ def test_the_order_follows_from_the_seed_and_the_epoch():
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_loaders_workers_share_an_epoch(start):
     x = dr.from_ragged(utterances(), npartitions=3).to_zarr("x.zarr", codec=dr.KaldiCodec())
-    batches = dr.torch.Batches(x[x.lengths() > 5].standardize(), **SMALL)
+    source = x[x.lengths() > 5].map_partitions(lambda part: part.standardize())
+    batches = dr.torch.Batches(source, **SMALL)
     options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": start}
     loader = DataLoader(batches, batch_size=None, **options)
     for epoch in (0, 1):
