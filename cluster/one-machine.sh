@@ -7,6 +7,7 @@
 set -euo pipefail
 : "${DISTRAG_SHARED:?set it to a folder for scratch files}"
 here=$(dirname "$0")
+unset DASK_SCHEDULER_ADDRESS DISTRAG_WORKERS # which are about another cluster
 
 DISTRAG_TLS=$(mktemp -d)
 export DISTRAG_TLS
