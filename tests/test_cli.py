@@ -271,3 +271,10 @@ def test_a_file_may_be_converted_onto_itself(run):
     assert "a.scp points into" in run("convert a.scp a.ark --text --mode w", status=1).err
     run("convert a.scp a.ark --scp a.scp --text --mode w")
     assert_same(dr.read_kaldi("a.scp").compute(), rows)
+
+
+def test_frame_shape_makes_inner_lists_dense(run):
+    pytest.importorskip("pyarrow")
+    dr.write_parquet(dr.Ragged.from_nested([[[1.0, 2.0], [3.0, 4.0]], [[5.0, 6.0]]]), "a.parquet")
+    run("convert a.parquet b --frame-shape 2")
+    assert dr.from_zarr("b").shape == (2, None, 2)

@@ -27,6 +27,7 @@ _OPTIONS_FOR_ARGUMENTS = {
     "dtype=": "--dtype",
     "kind=": "--kind",
     "frame_shift=": "--frame-shift",
+    "frame_shape=": "--frame-shape",
     "scp=": "--scp",
 }
 

@@ -33,7 +33,7 @@ _MAY_BE_COMPRESSED = "kaldi", "mtx", "ucr"
 # The options that each reader takes.
 _READERS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "kaldi": (dr.read_kaldi, ("kind", "dtype")),
-    "parquet": (dr.read_parquet, ("column", "row_attrs")),
+    "parquet": (dr.read_parquet, ("column", "frame_shape", "row_attrs")),
     "anndata": (dr.read_anndata, ("layer", "raw", "row_attrs", "col_attrs")),
     "mtx": (dr.read_mtx, ("transpose",)),
     "npz": (dr.read_npz, ()),
@@ -48,6 +48,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--from", dest="format", choices=FORMATS, help="the default goes by the name")
     add("--version", type=int, help="of a store; the default is the latest")
     add("--column", help="the Parquet column that holds the values (default: values)")
+    add(
+        "--frame-shape",
+        type=_sizes,
+        metavar="N[,M]",
+        help="the sizes of a Parquet column's innermost lists, which then become dense axes",
+    )
     add("--kind", choices=KINDS, help="of the Kaldi objects that are read or written")
     add("--layer", help="of AnnData, in the place of X")
     add("--raw", action="store_true", default=None, help="read AnnData's raw.X")
@@ -80,6 +86,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
             metavar="A,B",
             help=about,
         )
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    if not all(size.strip().isdecimal() for size in text.split(",")):
+        raise argparse.ArgumentTypeError(f"expected sizes such as 13 or 2,40, got {text!r}")
+    return tuple(map(int, text.split(",")))
 
 
 def format_by_name(name: str) -> str | None:

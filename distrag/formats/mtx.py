@@ -162,7 +162,9 @@ class _Source:
                 )
             is_dense, mirror = banner[1] == b"array", _MIRRORS[banner[3]]
             line = next((line for line in filled if not line.startswith(b"%")), b"")
-            sizes = [int(word) if word.isdigit() else -1 for word in line.split()]
+            sizes = [
+                int(word) if word.isdigit() and len(word) < 20 else -1 for word in line.split()
+            ]
             if len(sizes) != 3 - is_dense or min(sizes) < 0 or max(sizes) > MOST_COLUMNS:
                 wanted = "rows and columns" if is_dense else "rows, columns and entries"
                 raise ValueError(f"expected the numbers of {wanted}, got {line[:70]!r}.")

@@ -18,7 +18,8 @@ from distrag.arrays.shape import checked_splits
 from distrag.arrays.steps.sparse.making import checked_shape
 from distrag.formats.compression import ENDINGS
 from distrag.formats.files import File, Location, local_path, naming_file
-from distrag.formats.output import replacing, would_lose
+from distrag.formats.output import replacing
+from distrag.formats.parts import would_lose
 from distrag.formats.sparse_shapes import require_rows_in_proportion
 from distrag.graph import CSRCollection
 from distrag.graph.entries import Entries, Scattered
@@ -69,7 +70,7 @@ def write_npz(matrix: Any, path: Location) -> None:
     if target.is_file() and zipfile.is_zipfile(target):
         with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(target) as old:
             if others := {name.removesuffix(".npy") for name in old.namelist()} - _MEMBERS:
-                raise would_lose(path, f"the arrays {sorted(others)!r:.200}")
+                raise would_lose(path, sorted(others))
     with replacing(path) as temporary, temporary.open("wb") as file:
         save_npz(file, (matrix.compute() if matrix._is_lazy else matrix).to_scipy())
 

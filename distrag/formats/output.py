@@ -41,14 +41,6 @@ def name_is_taken(name: object) -> FileExistsError:
     return FileExistsError(f"{name} exists already. Pass --mode w to replace it.")
 
 
-def would_lose(path: object, what: str) -> FileExistsError:
-    """Make the error for an old file that holds something which its replacement would not."""
-    return FileExistsError(
-        f"{path} holds {what}, which the new file would lack. Write to another path, or remove it "
-        "first."
-    )
-
-
 @contextlib.contextmanager
 def replacing(path: Location) -> Iterator[Path]:
     """Yield where to make a file or a folder, which takes the place of `path` once it is whole."""

@@ -18,8 +18,8 @@ from distrag.formats import ucr_ts
 from distrag.formats.compression import format_ending
 from distrag.formats.files import Location, local_path
 from distrag.formats.lines import Line, TextFile
-from distrag.formats.output import would_lose, writing
-from distrag.formats.parts import parts_of
+from distrag.formats.output import writing
+from distrag.formats.parts import parts_of, would_lose
 from distrag.formats.spreadsheets import is_formula
 from distrag.formats.ucr_dialects import Delimited
 from distrag.formats.ucr_fields import Labels, numbers
@@ -83,7 +83,10 @@ def read_ucr(
     file, dialect, first = _opened(path, labels, header)
 
     starts, line_numbers, needed = array("q"), array("q"), FLOAT32
+    above = [] if isinstance(dialect, Ts) else [own.content for own in file.lines(0, first.start)]
     for line in file.lines(first.start, None, first.number):
+        if line.content in above:
+            raise file.error(line, "the header repeats, as in files that were joined. Remove it.")
         starts.append(line.start)
         line_numbers.append(line.number)
         if dtype is None and _may_need_more_than(needed, line.content):
@@ -233,9 +236,9 @@ def _description_of_old(path: Location) -> list[str]:
     except ValueError:  # it holds no series
         return [name]
     if isinstance(dialect, Ts) and dialect.has_time_stamps:
-        raise would_lose(path, "time stamps")
+        raise would_lose(path, ["time stamps"])
     if isinstance(dialect, Delimited) and first != next(file.lines()):
-        raise would_lose(path, "a header or a title")
+        raise would_lose(path, ["a header or a title"])
     return lines if any(line.lstrip().startswith("@") for line in lines) else [*lines, name]
 
 

@@ -64,6 +64,12 @@ class Delimited:
             )
         if headings is not None:
             dialect = dialect._with_headings(headings, rows[start:])
+        elif header is None and not start:
+            try:
+                numbers(dialect.split(texts[0]).words)
+            except ValueError as error:
+                hint = "If this line is a header, pass header=True."
+                raise file.error(lines[0], f"{error} {hint}") from None
         if labels is True and dialect._lacks_labels(headings, rows[start:]):
             raise file.error(
                 lines[start],
@@ -122,9 +128,14 @@ class Delimited:
     def _fields(self, text: str) -> list[str]:
         if '"' not in text:
             return text.split(self.delimiter)
-        delimiter = self.delimiter or " "
+        reader = csv.reader(
+            [text.strip(" ")],
+            delimiter=self.delimiter or " ",
+            skipinitialspace=True,
+            strict=text.count('"') % 2 == 1,  # or an open quote would take the rest of the line
+        )
         try:
-            return next(csv.reader([text.strip(" ")], delimiter=delimiter, skipinitialspace=True))
+            return next(reader)
         except csv.Error as error:
             raise ValueError(f"expected quotes around single fields ({error}).") from None
 
@@ -138,8 +149,9 @@ def _top(
         if role is Role.TITLE:
             continue
         shown = f"cannot tell whether {file.text(line)[:60]!r} is a header or title, or a series."
-        if role is Role.SERIES and header and at:  # the user may have meant the title
-            if are_numbers(row[1:]) and len(row) > 2 and is_monotonic(row[1:]):
+        if role is Role.SERIES and header and at and are_numbers(row[1:]):
+            # The user may have meant the title.
+            if len(row) > 2 and is_monotonic(row[1:]):
                 raise file.error(line, f"{shown} Remove the title above it, and pass header=.")
             return at, None
         if role is Role.HEADER or header:
@@ -165,5 +177,5 @@ def _delimiter_of(texts: Sequence[str]) -> str | None:
     """Return the mark that most lines have. The first half, with any title, does not count."""
     texts = [text.strip() for text in texts[len(texts) // 2 :]]
     # Commas come last, since beside the others they are decimal or inside a label.
-    common = (mark for mark in "\t;," if 2 * sum(mark in text for text in texts) >= len(texts))
+    common = (mark for mark in "\t;," if 2 * sum(mark in text for text in texts) > len(texts))
     return next(common, None)

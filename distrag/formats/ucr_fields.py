@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -35,8 +36,9 @@ class Fields(NamedTuple):
         """Return (frames, channels), without the missing values at the end, which are padding."""
         words = self.words
         values = numbers(words).reshape(len(self.channels), -1)
-        is_real: Any = ~np.isnan(values).all(axis=0)
-        length = len(is_real) - int(is_real[::-1].argmax()) if is_real.any() else 0
+        length = values.shape[1]
+        if length and math.isnan(values[0, -1]):
+            length = int(np.flatnonzero(~np.isnan(values).all(axis=0)).max(initial=-1)) + 1
         if dtype.kind == "f":
             return whole_numbers.converted(values, dtype, words)[:, :length].T  # type: ignore[no-any-return]
         return np.stack([whole_numbers.integers(own[:length], dtype) for own in self.channels], 1)

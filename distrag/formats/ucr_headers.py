@@ -53,7 +53,7 @@ def role_of(row: Row, below: Sequence[Row], has_labels: bool) -> Role:
         return Role.TITLE  # as np.savetxt writes its header
     if row[0] and are_numbers(row) and is_series(row, has_labels):
         return _role_of_bare_numbers(row, series, has_labels)
-    if row[0] in labels:
+    if row[0] in labels and not (row in below and names_labels(row[0])):  # a header may repeat
         return Role.SERIES
     if not any(row[1:]) and (has_labels or not is_number(row[0])):
         return _role_of_lone_field(row, below, labels)
@@ -65,13 +65,19 @@ def role_of(row: Row, below: Sequence[Row], has_labels: bool) -> Role:
         # Such as pandas' ",label,0,1,2" and "0,1,2,label".
         if is_partly_numbered and LABEL_HEADINGS & {word.lower() for word in words}:
             return Role.HEADER
-        return Role.UNCLEAR if is_partly_numbered or not is_number(row[0]) else Role.SERIES
+        return Role.UNCLEAR if is_partly_numbered else Role.SERIES
     if is_number(row[0]) and row[0] and not LABEL_HEADINGS & {h.lower() for h in headings}:
         return Role.UNCLEAR
-    is_narrow = bool(below) and _width(row) < _width(below[0])
-    if is_narrow and role_of(below[0], below[1:], has_labels) is not Role.SERIES:
-        return Role.TITLE  # such as "Made by,Ada", above the header
-    return Role.HEADER
+    if names_labels(row[0]) and len(row) > 2:
+        return Role.HEADER
+    if _is_like_one_of(row[0], labels) and (len(headings) == 1 or headings[0][0].isdecimal()):
+        return Role.UNCLEAR  # perhaps values with a unit, such as "s1,5kg,6kg"
+    # A title may have several fields too, as in "Made by,Ada". A header below it gives that away.
+    next_role = role_of(below[0], below[1:], has_labels) if below else Role.SERIES
+    if next_role is not Role.SERIES and _width(row) < _width(below[0]):
+        return Role.TITLE
+    is_above_header = next_role is Role.HEADER and names_labels(below[0][0])
+    return Role.TITLE if is_above_header else Role.HEADER
 
 
 def is_series(row: Row, has_labels: bool) -> bool:
@@ -99,10 +105,15 @@ def _are_headings(fields: Row) -> bool:
 def _role_of_lone_field(row: Row, below: Sequence[Row], labels: Sequence[str]) -> Role:
     """Judge a title, which might also be a label with no values, or have the wrong delimiter."""
     words = re.split(r"[\s,;]+", row[0])
-    if is_number(row[0]) or words[0] in labels or (len(words) > 2 and is_series(words, True)):
+    is_mostly_numbers = 2 * sum(map(is_number, words[:_MANY_COLUMNS])) > len(words[:_MANY_COLUMNS])
+    if is_mostly_numbers or words[0] in labels:
         return Role.UNCLEAR
-    is_above_text = bool(below) and not is_series(below[0], True)
-    return Role.UNCLEAR if _is_like_one_of(row[0], labels) and not is_above_text else Role.TITLE
+    if below and not is_series(below[0], True):
+        return Role.TITLE
+    are_names = len(set(labels)) == len(labels) and not are_numbers(labels)
+    may_be_label = _is_like_one_of(row[0], labels) or (are_names and len(words) == 1 < len(row))
+    is_above_header = bool(below) and role_of(below[0], below[1:], True) is Role.HEADER
+    return Role.UNCLEAR if may_be_label and not is_above_header else Role.TITLE
 
 
 def _role_of_numbers(row: Row, series: Sequence[Row], has_labels: bool) -> Role:

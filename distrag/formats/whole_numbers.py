@@ -108,7 +108,7 @@ def as_words(values: NDArray[Any]) -> Any:
 
 
 def _places_of_large(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.intp]:
-    return np.flatnonzero(np.abs(values) >= exact_limit(dtype))
+    return (np.abs(values.ravel()) >= exact_limit(dtype)).nonzero()[0]
 
 
 def _text(word: str | bytes) -> str:

@@ -78,6 +78,10 @@ def test_ts_file_with_one_channel_and_no_labels():
         ("a.tsv", TSV + "2\t1e39\n", "line 5: 1e.39 is too large for float32"),
         ("a.tsv", TSV + "2\t1e999\n", "line 5: value 1, 1e999, is too large"),
         ("a.tsv", TSV + "2\t1\tx\n", "line 5: .*got 'x'. Write numbers as"),
+        ("a.csv", "a;0,5;2,5\nb;1,5;3\n", "line 1: .*decimal point"),
+        ("a.csv", "id,0,1\na,5,3\nid,0,1\nb,4,2\n", "line 3: the header repeats"),
+        ("a.tsv", '"' + TSV, "line 1: expected quotes around single fields"),
+        ("a.txt", "1 .5. 2\n2 1 3\n1 2\t3\n", r"line 1: .*got '\.5\.'"),
         ("a.csv", "1;0,5;2,5\n", "line 1: .*decimal point"),
         ("a.tsv", TSV.encode("utf-16"), "line 1: .*UTF-8"),
         ("a.tsv", (TSV + "é\t1\n").encode("latin-1"), "line 5: .*UTF-8"),
@@ -146,6 +150,7 @@ def test_what_is_written_reads_back(name, frame):
         '"Site","2020-01-01","2020-01-02","2020-01-03"',
         "# written by NumPy",
         "Export 2024",
+        "Made,by,Ada,in,May\nid,0,1,2",
         "Export,,,\n\nMade by,Ada\nclass,1,2,3",
     ],
 )
@@ -180,14 +185,22 @@ def test_names_before_the_labels_are_kept_as_keys():
 
 @pytest.mark.parametrize(
     "first",
-    ["0,1,2,3", "Wales,2001,2002,2003", "depth,1,2,3", "Experiment,2", "q,1,x,3", "k,-,-,-"],
+    [
+        "0,1,2,3",
+        "Wales,2001,2002,2003",
+        "depth,1,2,3",
+        "Experiment,2",
+        "q,1,x,3",
+        "k,5kg,6kg",
+        "Export,,,",
+    ],
 )
 def test_a_first_line_that_may_be_either_is_the_users_to_name(first):
     content = f"{first}\na,5,9,6\nb,7,2,8\n"
     with pytest.raises(ValueError, match=r"a.csv, line 1: .*header=True.*header=False"):
         read(content, "a.csv")
     assert read(content, "a.csv", header=True).compute().tolist() == [[5, 9, 6], [7, 2, 8]]
-    if first[0] not in "qk":
+    if first[0] not in "qk" and first[-1] != ",":
         assert read(content, "a.csv", header=False).row_attrs["label"][0] == first.split(",")[0]
 
 

@@ -15,7 +15,7 @@ from distrag.formats.lines import TextFile
 
 SPECIFIER = re.compile(r"(?:\w+,)*(ark|scp)(?:,\w+)*:")
 _LOCATION = re.compile(r"(.*?)(?::(\d{1,18}))?(?:\[([\d:,]*)\])?")
-_RANGE = re.compile(r"(\d+):(\d+)|:")
+_RANGE = re.compile(r"(\d{1,18}):(\d{1,18})|:")
 _ROWS_OF_SLACK = 3  # by which Kaldi lets a range pass the last row
 
 scripts_read: dict[Path, set[Path]] = {}
@@ -113,5 +113,7 @@ def _found(path: Path, beside: Path) -> TextFile:
 
 def _slice(text: str) -> slice:
     if not (ends := _RANGE.fullmatch(text)) or (ends[1] and int(ends[1]) > int(ends[2])):
-        raise ValueError(f"expected a range such as 3:5, with both ends included, got {text!r}.")
+        raise ValueError(
+            f"expected a range such as 3:5, with both ends included, got {text!r:.40}."
+        )
     return slice(int(ends[1]), int(ends[2]) + 1) if ends[1] else slice(None)

@@ -91,7 +91,7 @@ def read_kaldi(
     scan = _Scan(None if kind is None else one_of(KINDS, kind, "kind"))
     for file, is_script in files:
         (scan.add_script if is_script else scan.add_archive)(file)
-    reader = scan.reader(dtype, columns)
+    reader = scan.reader(path, dtype, columns)
     rows, items = (lengths_to_splits(sizes) for sizes in (scan.rows, scan.items))
     offsets = reader.schema.nbytes(rows, items)
     cutting = {"npartitions": npartitions, "partition_size": partition_size}
@@ -142,10 +142,10 @@ class _Scan:
             self.may_be_compressed |= self.kind == MATRIX
         self.entries += entries
 
-    def reader(self, dtype: DTypeLike | None, columns: int | None) -> _Reader:
+    def reader(self, path: object, dtype: DTypeLike | None, columns: int | None) -> _Reader:
         if self.kind is None:
             raise ValueError(
-                "Expected records, but the files are empty. To allow that, give kind=."
+                f"Expected records in {path!s:.200}, but it is empty. To allow that, give kind=."
             )
         narrow, wide = ("int32", "int64") if self.kind == INTEGERS else ("float32", "float64")
         own = wide if self._is_wide else narrow

@@ -30,7 +30,7 @@ SIZED_INT = np.dtype([("size", "u1"), ("value", "<i4")])
 
 _TOKENS = {b"FM": MATRIX, b"DM": MATRIX, b"CM": MATRIX, b"FV": VECTOR, b"DV": VECTOR, b"SM": SPARSE}
 _KEY = re.compile(rb"\s*([^\x00-\x20\x7f]+)(?:[ \t]|(?=[\r\n]))")
-_FRAME = re.compile(rb"\s*(?:dim=(\d+)\s*)?\[([^][]*)\]")
+_FRAME = re.compile(rb"\s*(?:dim=(\d{1,18})\s*)?\[([^][]*)\]")
 _LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 _AUDIO = re.compile(
     rb"RIF[FX].{4}WAVE|RF64.{4}WAVE|fLaC[\0\x80]|OggS\0|NIST_1A\n|ID3[\2-\4]\0", re.DOTALL
@@ -127,8 +127,14 @@ class Archive:
                 f"expected a key, a space and values between spaces, got only {match[1][:40]!r}. "
                 "Remove any title."
             )
+        try:
+            self.key = match[1].decode()
+        except UnicodeDecodeError:
+            raise ValueError(
+                f"expected a key in UTF-8, got {match[1][:24]!r}. The record before may be damaged."
+            ) from None
         self._take(match.end())
-        self.key, self.start = match[1].decode(), self.offset
+        self.start = self.offset
         return True
 
     def kinds(self) -> tuple[str, ...]:
@@ -242,13 +248,7 @@ class Archive:
     def _text_array(self, kind: str) -> KaldiObject:
         lines = [self._line()]
         if kind == INTEGERS:
-            try:
-                values = np.array([int(word) for word in lines[0].split()], np.int64)
-            except (OverflowError, ValueError):
-                raise ValueError(
-                    "expected integers that the dtype int64 holds, or floats in square brackets, "
-                    f"got {lines[0].strip()[:70]!r}."
-                ) from None
+            values = _integers(lines[0].split(), np.int64)
             return KaldiObject(values.shape, values)
         while b"]" not in lines[-1]:
             lines.append(self._line())
@@ -270,12 +270,12 @@ class Archive:
         rows: list[SparseRow] = []
         widths: set[int] = set()
         weights: list[bytes] = []
-        declared = re.match(rb"\s*rows=(\d+)", line)
+        declared = re.match(rb"\s*rows=(\d{1,18})", line)
         at = declared.end() if declared else 0
         while frame := _FRAME.match(line, at):
             if len(words := frame[2].split()) % 2 or bool(frame[1]) != (kind == SPARSE):
                 raise ValueError(f"expected pairs of an integer and a float in row {len(rows)}.")
-            rows.append((np.array(list(map(int, words[::2])), np.int32), _floats(words[1::2])))
+            rows.append((_integers(words[::2], np.int32), _floats(words[1::2])))
             weights += words[1::2]
             at, widths = frame.end(), widths | {int(width) for width in [frame[1]] if width}
         if line[at:].strip() or (
@@ -340,8 +340,22 @@ class Archive:
         return b"".join(pieces)
 
 
+def _integers(words: list[bytes], dtype: type[np.integer[Any]]) -> NDArray[Any]:
+    try:
+        return np.array([int(word) for word in words], dtype)
+    except (OverflowError, ValueError):
+        raise ValueError(
+            f"expected integers that the dtype {np.dtype(dtype)} holds, got "
+            f"{b' '.join(words)[:70]!r}. A vector of floats is written in square brackets."
+        ) from None
+
+
 def _floats(words: list[bytes]) -> NDArray[np.float64]:
-    values = np.array(words, np.float64)
+    try:
+        values = np.array(words, np.float64)
+    except ValueError as error:
+        word = str(error).partition(": ")[2]
+        raise ValueError(f"expected numbers such as -1.5 or 2e-3, got {word:.40}.") from None
     if np.isinf(values).any() and any(
         b"inf" not in w.lower() for w in np.array(words)[np.isinf(values)]
     ):

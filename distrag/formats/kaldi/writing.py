@@ -111,17 +111,20 @@ def write_kaldi(
 
 def _require_no_stale_script(ark: Path, offsets: dict[str, int], rewritten: Path | None) -> None:
     """Refuse to replace an ark if an scp points into it, and its offsets would then be wrong."""
-    beside = (path for path in ark.parent.iterdir() if ".scp" in path.name.lower()[-8:])
-    for path in sorted({*beside, *scripts_read.get(ark.resolve(), ())}):
-        if not path.is_file() or not os.access(path, os.R_OK):
-            continue
+    beside = [path for path in ark.parent.iterdir() if format_ending(path) == ".scp"]
+    read = scripts_read.get(ark.resolve(), set())
+    for path in sorted({*beside, *read}):
         if rewritten and path.resolve() == rewritten.resolve():
             continue
+        if not path.is_file() or not os.access(path, os.R_OK):
+            continue
         try:
-            is_stale = any(
-                offsets.get(key) != at for key, at in offsets_into(ark, TextFile.at(path))
-            )
-        except ValueError:  # it is no scp that could be read
+            with (script := TextFile.at(path)).open() as stream:
+                # Most are for other arks, which is seen far more quickly than they are parsed.
+                is_about_it = path in read or os.fsencode(ark.name) in stream.read()
+            entries = offsets_into(ark, script) if is_about_it else ()
+            is_stale = any(offsets.get(key) != offset for key, offset in entries)
+        except ValueError:  # it cannot be decompressed
             continue
         if is_stale:
             raise FileExistsError(
