@@ -49,9 +49,12 @@ def search(keywords: Path, recordings: Path, store: Path, picture: Path) -> None
         found = dr.dtw.search(queries, corpus, metric="cosine", normalize=True)
         distances, rows, starts, stops = (field[:, 0] for field in dask.compute(*found))
 
-        keys, places = queries.row_attrs["key"], corpus.row_attrs["key"][rows]
+        # A keyword with no match has the row len(corpus).
+        keys, places = queries.row_attrs["key"], np.append(corpus.row_attrs["key"], "nothing")[rows]
         for line in zip(keys, places, starts, stops, distances, strict=True):
             print("{} in {}, frames {} to {}, at {:.3f}".format(*line))
+        if not np.isfinite(distances).any():
+            raise ValueError("no keyword has a match")
         best = int(np.nanargmin(distances))
         query, recording = dask.compute(queries[best], corpus[rows[best]])
     plot(query, recording, range(starts[best], stops[best]), keys[best], places[best]).savefig(

@@ -184,7 +184,7 @@ def test_search_gives_spans_and_leaves_no_key_for_a_missing_match(run, device):
     assert [[row[name] for name in wanted] for row in csv.DictReader(io.StringIO(table))] == [
         ["1", "mixed", "1", "5", "0.0"],
         ["2", "low", "0", "2", "1.0"],
-        ["-1", "", "0", "0", "inf"],
+        ["", "", "0", "0", "inf"],
     ]
 
 

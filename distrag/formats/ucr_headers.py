@@ -49,8 +49,9 @@ def role_of(row: Row, below: Sequence[Row], has_labels: bool) -> Role:
     series = [own for own in below if is_series(own, has_labels)]
     labels = [own[0] for own in series] if has_labels else []
     values = row[1:] if has_labels else row
-    if row[0].startswith("#") and (row[0] == "#" or row[0][1] == " "):
-        return Role.TITLE  # as np.savetxt writes its header
+    is_comment = row[0] == "#" or row[0].startswith("# ")  # as np.savetxt writes its header
+    if is_comment and (not is_series(row, True) or is_monotonic(row[1:])):
+        return Role.TITLE
     if row[0] and are_numbers(row) and is_series(row, has_labels):
         return _role_of_bare_numbers(row, series, has_labels)
     if row[0] in labels and not (row in below and names_labels(row[0])):  # a header may repeat

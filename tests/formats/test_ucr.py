@@ -210,6 +210,7 @@ def test_a_first_line_that_may_be_either_is_the_users_to_name(first):
         "up,1,2,3\ndown,3,2,1\n",
         "s1,0,1,2\ns2,0.5,0.1,0.7\n",
         "1,2,3\n2,5,4\n",
+        "#,0.5,-2,4\nb,1,2,2\n",
         "target,4,1,3\nb,1,2,2\n",
     ],
 )
