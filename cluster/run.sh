@@ -54,7 +54,7 @@ count-workers)
     ;;
 *)
     if [[ ${DISTRAG_WORKERS:-} ]]; then
-        python "$here/wait_for_workers.py" "$DISTRAG_WORKERS" "${DISTRAG_WAIT:-30m}"
+        python "$here/wait_for_workers.py" "$DISTRAG_WORKERS"
     fi
     exec "$@"
     ;;

@@ -16,6 +16,7 @@
 #SBATCH --no-kill
 set -euo pipefail
 : "${DISTRAG_SHARED:?set it to a folder that every node sees at the same path}"
+unset DISTRAG_WORKERS # this script counts them itself
 
 # Not every site's Slurm ends what a script leaves running.
 finish() {
@@ -57,7 +58,7 @@ ended=$DISTRAG_TLS/ended
     touch "$ended" 2>/dev/null
 } &
 
-DISTRAG_WORKERS=$workers cluster/run.sh true &
+cluster/run.sh python cluster/wait_for_workers.py "$workers" &
 waiting=$!
 while kill -0 "$waiting" 2>/dev/null; do
     if [[ -e $ended ]]; then
@@ -70,4 +71,4 @@ done
 wait "$waiting"
 
 (($#)) || set -- python cluster/smoke.py "$DISTRAG_SHARED"
-DISTRAG_WORKERS='' cluster/run.sh "$@"
+cluster/run.sh "$@"

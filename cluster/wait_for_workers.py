@@ -1,11 +1,13 @@
 """Wait until the scheduler at DASK_SCHEDULER_ADDRESS is up and has a number of workers.
 
-run.sh calls this before a job, because a job's work is cut for the workers that it finds.
+The recipes call this before a job, because a job's work is cut for the workers that it finds.
+DISTRAG_WAIT limits the wait, by default to 30 minutes.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 
@@ -37,17 +39,17 @@ def main() -> None:
     """Exit with status 0 once the workers are there, and with a message if time runs out."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workers", type=int, metavar="DISTRAG_WORKERS")
-    parser.add_argument("seconds", type=parse_timedelta, metavar="DISTRAG_WAIT")
-    options = parser.parse_args()
+    workers = parser.parse_args().workers
+    seconds = parse_timedelta(os.environ.get("DISTRAG_WAIT") or "30m")
     if not (address := dask.config.get("scheduler-address", None)):
         sys.exit("distrag: DISTRAG_WORKERS needs DASK_SCHEDULER_ADDRESS, such as tls://head:8786.")
 
-    deadline, reported = time.monotonic() + options.seconds, None
-    attempt = min(ATTEMPT_SECONDS, max(options.seconds, 1))
-    while missing := what_is_missing(address, options.workers, attempt):
+    deadline, reported = time.monotonic() + seconds, None
+    attempt = min(ATTEMPT_SECONDS, max(seconds, 1))
+    while missing := what_is_missing(address, workers, attempt):
         if time.monotonic() > deadline:
             sys.exit(
-                f"distrag: the job was not started: after {options.seconds:g} s, {missing}. See "
+                f"distrag: the job was not started: after {seconds:g} s, {missing}. See "
                 "the logs of the scheduler and the workers, or set DISTRAG_WAIT to wait longer."
             )
         if missing != reported:

@@ -126,7 +126,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return vars(self) | {"_whole": cloudpickle.dumps(self._whole)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _whole=pickle.loads(state["_whole"]))
+        self.__dict__ = state | {"_whole": pickle.loads(state["_whole"])}
 
     def __len__(self) -> int:
         return len(self._draws())
