@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,6 +31,10 @@ from distrag.graph.tokens import token_of
 Key: TypeAlias = tuple[Any, ...]
 
 MERGE_FAN_IN = 16
+
+_slot = functools.lru_cache(
+    Slot
+)  # shared, so that the garbage collector has fewer objects to visit
 
 
 class Fusion(enum.Enum):
@@ -260,12 +265,10 @@ def _lower(
                 return share_origins and not is_shared
         return True
 
-    tasks, keys = own_tasks(calls, outputs, is_task), dict[Key, Key]()
+    keys, annotations = dict[Key, Key](), dict[Key, Mapping[str, Any]]()
     promised = set() if job.is_whole else {call.key for call in outputs}
-    annotations: dict[Key, Mapping[str, Any]] = {}
-    for call in (call for call in calls if call.key in tasks):
-        fused = inputs_first([call], lambda source: source.key in keys)
-        program, dependencies = _program(fused, keys, job)
+    for fused in in_tasks(calls, outputs, is_task):
+        call, (program, dependencies) = fused[-1], _program(fused, keys, job)
         key = _dask_key(call)
         if call.key not in promised and call.fusion is not Fusion.ONCE:
             # Another graph may fuse the same call differently, and Dask allows one recipe to a key.
@@ -290,44 +293,51 @@ def _group_name(name: str, token: str) -> str:
 
 
 def inputs_first(
-    outputs: Sequence[Call], leave_out: Callable[[Call], bool] = lambda call: False
+    outputs: Sequence[Call], leave_out: Callable[[Call], bool] | None = None
 ) -> list[Call]:
-    """List each call once, after its inputs."""
+    """List each call once, after its inputs. Inputs for which `leave_out` holds are not entered."""
     ordered, seen = list[Call](), set[Key]()
-    stack = [(call, False) for call in reversed(outputs)]
-    while stack:
-        call, is_expanded = stack.pop()
-        if is_expanded:
-            ordered.append(call)
-        elif call.key not in seen:
-            seen.add(call.key)
-            stack.append((call, True))
-            for source in reversed(call.inputs):
-                if not leave_out(source):
-                    stack.append((source, False))
+    for output in outputs:
+        if output.key in seen:
+            continue
+        seen.add(output.key)
+        path = [(output, iter(output.arguments))]  # a chain may be too long for recursion
+        while path:
+            for source in path[-1][1]:
+                is_new = type(source) is Call and source.key not in seen
+                if is_new and not (leave_out and leave_out(source)):
+                    seen.add(source.key)
+                    path.append((source, iter(source.arguments)))
+                    break
+            else:
+                ordered.append(path.pop()[0])
     return ordered
 
 
-def own_tasks(
+def in_tasks(
     calls: Sequence[Call], outputs: Sequence[Call], is_task: Callable[[Call, bool], bool]
-) -> set[Key]:
-    """Return the calls that become tasks: the outputs, and those for which `is_task` holds.
+) -> Iterator[list[Call]]:
+    """Yield the calls of each task, inputs first. A call that is no task is in all that need it.
 
-    `calls` are as `inputs_first` lists them. `is_task` gets each that is not always fused, and
-    whether several tasks need it.
+    `calls` are as `inputs_first` lists them. The outputs are tasks. Of the other calls, `is_task`
+    gets each that is not always fused, and whether several tasks need it.
     """
-    tasks = {call.key for call in outputs}
-    needed_by: dict[Key, Key | None] = {}  # the one task that needs a call, or None for several
+    output_keys = {call.key for call in outputs}
+    tasks: list[list[Call]] = []
+    needed_by: dict[Key, set[int]] = collections.defaultdict(set)
     for call in reversed(calls):
-        owner = needed_by.get(call.key, call.key)
-        if call.fusion is not Fusion.ALWAYS and is_task(call, owner is None):
-            tasks.add(call.key)
-        if call.key in tasks:
-            owner = call.key
-        for source in call.inputs:
-            if needed_by.setdefault(source.key, owner) != owner:
-                needed_by[source.key] = None
-    return tasks
+        owners: Collection[int] = needed_by.pop(call.key, ())
+        may_be_task = call.fusion is not Fusion.ALWAYS
+        if call.key in output_keys or (may_be_task and is_task(call, len(owners) > 1)):
+            owners = (len(tasks),)
+            tasks.append([])
+        for owner in owners:
+            tasks[owner].append(call)
+        for source in call.arguments:
+            if type(source) is Call:
+                needed_by[source.key].update(owners)
+    while tasks:
+        yield tasks.pop()[::-1]
 
 
 def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
@@ -351,18 +361,19 @@ def _program(
 ) -> tuple[Program, list[Key]]:
     """Return what runs some calls as one task, and the keys of the tasks that it needs."""
     slots: dict[Key, Slot] = {}
-    dependencies: list[Key] = []
-
-    def slot_of(source: Call | External) -> Slot:
-        if source.key not in slots:
-            slots[source.key] = Slot(~len(dependencies))
-            dependencies.append(source.key if isinstance(source, External) else tasks[source.key])
-        return slots[source.key]
-
-    steps = []
-    for step, call in enumerate(fused):
-        arguments = [slot_of(a) if isinstance(a, (Call, External)) else a for a in call.arguments]
-        steps.append((call.function, tuple(arguments)))
-        slots[call.key] = Slot(step)
+    dependencies, steps = list[Key](), list[tuple[Any, ...]]()
+    for call in fused:
+        step = [call.function]
+        for argument in call.arguments:
+            if type(argument) is not Call and type(argument) is not External:
+                step.append(argument)
+                continue
+            if argument.key not in slots:
+                slots[argument.key] = _slot(~len(dependencies))
+                is_external = type(argument) is External
+                dependencies.append(argument.key if is_external else tasks[argument.key])
+            step.append(slots[argument.key])
+        slots[call.key] = _slot(len(steps))
+        steps.append(tuple(step))
     name = fused[-1].key[0]
     return Program(name, tuple(steps), job.device, job.gpu, __version__), dependencies

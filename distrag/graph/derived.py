@@ -21,9 +21,11 @@ from distrag.graph import settings
 from distrag.graph.calls import Call, Fusion, identity
 from distrag.graph.operands import Operands
 from distrag.graph.plan import Plan, Sizes, dashboard_name
-from distrag.graph.selection import EVERYTHING, VALUES_ONLY, Picks, Selection
+from distrag.graph.selection import EVERYTHING, Picks, Selection
 from distrag.graph.tokens import token_of
 from distrag.store import Depth
+
+_TO_DEPTH = {depth: Selection(depth=depth).of for depth in Depth}
 
 
 class Derived(Plan):
@@ -69,10 +71,10 @@ class Derived(Plan):
             return self._select_after(index, selection, selection.fields)
         if selection.share and not (effect is Effect.VALUES and len(self._operands.plans) == 1):
             return self._select_after(index, selection, selection.unshared)
-        attrs_alone = selection._replace(depth=Depth.ATTRS)
-        if selection != attrs_alone and selection.attrs_in(self.schema):
-            lanes = (self.call(index, s) for s in (selection._replace(row_attrs=()), attrs_alone))
-            return self._step(index, selection, _with_attrs_of, *lanes)
+        if selection.depth is not Depth.ATTRS and selection.row_attrs != () and self._attr_names:
+            values = self.call(index, selection.with_attrs(()))
+            attrs = self.call(index, selection.to_depth(Depth.ATTRS))
+            return self._step(index, selection, _with_attrs_of, values, attrs)
 
         wants_lists = selection.depth is Depth.SHAPE and self.schema.ragged_axes
         if selection.depth is Depth.VALUES:
@@ -80,24 +82,23 @@ class Derived(Plan):
         elif effect is Effect.VALUES:  # the first operand has the same lists and attributes
             return first.call(index, selection)
         elif effect.keeps_rows and not wants_lists:  # it has the same attributes
-            return first.call(index, attrs_alone)
+            return first.call(index, selection.to_depth(Depth.ATTRS))
         elif effect in (Effect.SUMMARY, Effect.ROWWISE):  # the lists may depend on the values
-            return self._select_after(index, selection, selection._replace(depth=Depth.VALUES))
+            return self._select_after(index, selection, selection.to_depth(Depth.VALUES))
         else:  # the step runs on values with no channels
             depth = Depth.ATTRS if effect is Effect.FILTER and not wants_lists else Depth.SHAPE
-        others = VALUES_ONLY._replace(rows=selection.rows, share=selection.share)
+        others = Selection(selection.rows, selection.share, row_attrs=())
         arguments = self._operands.arguments(
             index,
-            others._replace(depth=depth) if effect is Effect.JOIN else others,
-            first=selection._replace(depth=depth),
+            others.to_depth(depth) if effect is Effect.JOIN else others,
+            first=selection.to_depth(depth),
             wrap=on_device,
         )
-        afterwards = Selection(depth=selection.depth).of
-        function = InPartition.of(first, index, self._action, selection, afterwards)
+        function = InPartition.of(first, index, self._action, selection, _TO_DEPTH[selection.depth])
         return self._step(index, selection, function, *arguments)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class InPartition:
     """A function on one partition, whose errors name rows by their numbers in the collection."""
 

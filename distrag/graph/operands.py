@@ -55,6 +55,7 @@ class Operands:
         self.inputs = [op.provenance for op in self._operands if isinstance(op, Plan | Pending)]
         self.identity = list(map(_token, self._operands))
         """Says which operands are the `inputs`, and what the others hold."""
+        self._is_large = [sizeof(operand) >= _LARGE_OPERAND_BYTES for operand in self._operands]
 
     def samples(self, make: Callable[[Schema], Chunk] = empty_chunk) -> list[Any]:
         """Return stand-ins from which the result's type can be found."""
@@ -77,21 +78,23 @@ class Operands:
         wrap: Callable[[Call], Call] = identity,
     ) -> list[Any]:
         """Return one partition's arguments. The first plan may have a selection of its own."""
-        selections = itertools.chain([first or selection], itertools.repeat(selection))
-
-        def argument(operand: Any, token: str) -> Any:
+        arguments, of_next_plan = list[Any](), first or selection
+        for operand, token, is_large in zip(
+            self._operands, self.identity, self._is_large, strict=True
+        ):
             if isinstance(operand, Plan):
-                return wrap(operand.call(index, next(selections)))
-            if isinstance(operand, Attr):
-                wanted = selection._replace(depth=Depth.ATTRS, row_attrs=(operand.name,))
-                return self.first.call(index, wanted).then("attribute", only_attr)
-            if isinstance(operand, Pending):
-                return operand.call.then("barrier", identity, Fusion.BARRIER)
-            if sizeof(operand) >= _LARGE_OPERAND_BYTES:
-                return Call(("operand", token), identity, (operand,), Fusion.NEVER)
-            return operand
-
-        return list(map(argument, self._operands, self.identity))
+                arguments.append(wrap(operand.call(index, of_next_plan)))
+                of_next_plan = selection
+            elif isinstance(operand, Attr):
+                wanted = selection.to_depth(Depth.ATTRS).with_attrs((operand.name,))
+                arguments.append(self.first.call(index, wanted).then("attribute", only_attr))
+            elif isinstance(operand, Pending):
+                arguments.append(operand.call.then("barrier", identity, Fusion.BARRIER))
+            elif is_large:  # it enters the graph once
+                arguments.append(Call(("operand", token), identity, (operand,), Fusion.NEVER))
+            else:
+                arguments.append(operand)
+        return arguments
 
 
 def cut_like(plan: Plan, chunk: Chunk) -> Plan:

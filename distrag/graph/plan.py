@@ -136,7 +136,7 @@ class Plan(abc.ABC):
     def call(self, index: int, selection: Selection = EVERYTHING) -> Call:
         """Return the call that makes a selection of one partition, on either device."""
         if selection.row_attrs == self._attr_names:
-            selection = selection._replace(row_attrs=None)  # one key for one result
+            selection = selection.with_attrs(None)  # one key for one result
         if selection.as_codes and not self.has_codes:
             plain = self.call(index, selection._replace(as_codes=False))
             return plain.then("codes", kaldi_codes) if selection.depth is Depth.VALUES else plain

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,12 +33,13 @@ class Slot(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Program:
     """The steps of one task. It drops each intermediate result after its last use."""
 
     name: str
-    steps: tuple[tuple[Callable[..., Any], tuple[Any, ...]], ...]
+    steps: tuple[tuple[Any, ...], ...]
+    """Each is a function and its arguments."""
     device: str | None
     """``distrag.device``; or None for its value when the job is submitted."""
     gpu: int | None
@@ -82,11 +82,11 @@ class Program:
         slots = {~number: value for number, value in enumerate(inputs)}
         last_use = {
             argument.number: step
-            for step, (_, arguments) in enumerate(self.steps)
+            for step, (_, *arguments) in enumerate(self.steps)
             for argument in arguments
             if isinstance(argument, Slot)
         }
-        for step, (function, arguments) in enumerate(self.steps):
+        for step, (function, *arguments) in enumerate(self.steps):
             slots[step] = function(
                 *(slots[a.number] if isinstance(a, Slot) else a for a in arguments)
             )

@@ -85,6 +85,14 @@ class Selection(NamedTuple):
         """What it takes, of all rows, to make this selection afterwards."""
         return self.unshared._replace(rows=None)
 
+    def to_depth(self, depth: Depth) -> Selection:
+        """Return the same selection, read to another depth."""
+        return self if depth is self.depth else _changed(self, depth, self.row_attrs)
+
+    def with_attrs(self, names: tuple[str, ...] | None) -> Selection:
+        """Return the same selection with other attributes; None stands for all."""
+        return self if names == self.row_attrs else _changed(self, self.depth, names)
+
     def attrs_in(self, schema: Schema) -> tuple[str, ...]:
         """Return the names of the attributes to load."""
         return tuple(dict(schema.row_attrs)) if self.row_attrs is None else self.row_attrs
@@ -109,6 +117,18 @@ class Selection(NamedTuple):
             return assemble(np.empty((len(chunk), 0), bool), (), attrs)
         values = namespace(chunk.values).empty((len(chunk.values), 0), bool)
         return assemble(values, chunk.ragged_shape.layers, attrs)
+
+
+def _changed(selection: Selection, depth: Depth, names: tuple[str, ...] | None) -> Selection:
+    if selection.rows is None and selection.share is None:
+        return _of_all_rows(depth, names, selection.as_codes)
+    return selection._replace(depth=depth, row_attrs=names)
+
+
+@functools.lru_cache(maxsize=64)
+def _of_all_rows(depth: Depth, names: tuple[str, ...] | None, as_codes: bool) -> Selection:
+    """Return one object for all partitions, since a job makes several selections of each."""
+    return Selection(None, None, depth, names, as_codes)
 
 
 @functools.lru_cache(maxsize=64)

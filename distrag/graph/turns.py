@@ -67,8 +67,8 @@ class _SharedResults(contextlib.ExitStack):
         self._scratch: Scratch | None = None
 
         ordered = calls.inputs_first(outputs)
-        self._keys = calls.own_tasks(ordered, outputs, _must_be_held)
-        self._keys -= {output.key for output in outputs}
+        tasks = calls.in_tasks(ordered, outputs, _must_be_held)
+        self._keys = {task[-1].key for task in tasks} - {output.key for output in outputs}
         last_turn = {output.key: turn for turn, output in enumerate(outputs)}
         for call in reversed(ordered):
             for source in call.inputs:
