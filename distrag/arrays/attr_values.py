@@ -35,7 +35,7 @@ def checked_attrs(
     for name, given in attrs.items():
         if not isinstance(name, str):
             raise TypeError(f"Expected {label} to have strings as names, got {name!r}.")
-        attr = _as_array(given, f"{label}[{name!r}]")
+        attr = as_attr(given, f"{label}[{name!r}]")
         if attr.shape != (count,):
             raise ValueError(
                 f"Expected {label}[{name!r}] to have one value per {of}, shape ({count},), "
@@ -54,7 +54,8 @@ def checked_attrs(
     return checked
 
 
-def _as_array(given: Any, name: str) -> NDArray[Any]:
+def as_attr(given: Any, name: str) -> NDArray[Any]:
+    """Convert one attribute's values. `name` is for errors."""
     remedy = f"Give {name} as integers alone, with none missing, or as text."
     if pandas_input.is_column(given):
         present, is_missing = pandas_input.present_and_missing(given)

@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.attr_values import as_attr
 from distrag.arrays.indices import first_true
-from distrag.device import to_host
-
-KEY_NAMES = ("key", "obs_names", "var_names")
-"""The attributes that name rows: distrag's own, and AnnData's for cells and for genes."""
+from distrag.arrays.pandas_input import KEY_NAMES
 
 _MOST_KEYS_SHOWN = 5
 
@@ -82,10 +80,9 @@ def _first_difference(left: NDArray[Any], right: NDArray[Any]) -> int | None:
 
 def find_keys(keys: NDArray[Any], given: Any, name: str) -> NDArray[np.int64]:
     """Return the position of each given key, which must occur exactly once."""
-    wanted = to_host(list(given) if isinstance(given, Set | Iterator) else given)
+    wanted = as_attr(list(given) if isinstance(given, Set | Iterator) else given, "the keys")
     if wanted.ndim != 1:
         raise ValueError(f"Expected a list of keys, got {given!r:.200}.")
-    wanted = np.array(wanted.tolist()) if wanted.dtype.kind in "OT" else wanted
     keys, wanted = _comparable(keys, wanted)
     problems = {
         "missing": np.setdiff1d(wanted, keys),

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _INDEX_NAMES = {"row": "obs_names", "column": "var_names"}  # as read_anndata names them
-_IDENTITIES = ("key", *_INDEX_NAMES.values())
+KEY_NAMES = ("key", *_INDEX_NAMES.values())
+"""The attributes that name rows: distrag's own, and AnnData's for cells and for genes."""
 
 
 def is_pandas(value: object, *classes: str) -> bool:
@@ -90,7 +91,7 @@ def _require_order_of(labels: Any, attrs: Mapping[str, NDArray[Any]], of: str) -
     elif labels.dtype.kind in "biuf":  # which may well occur in an unrelated attribute
         return
     else:
-        names = [name for name in _IDENTITIES if name in attrs] or list(attrs)
+        names = [name for name in KEY_NAMES if name in attrs] or list(attrs)
     labels = labels.tz_convert(None) if getattr(labels, "tz", None) else labels
     # As objects, so that pandas compares the values and not their types.
     labels, index_type = labels.astype(object), sys.modules["pandas"].Index

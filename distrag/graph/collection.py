@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, html, join, public_form
 from distrag.arrays.indices import at_least
 from distrag.arrays.methods.indexing import Indexing
+from distrag.arrays.pandas_input import require_same_order
 from distrag.arrays.sparse import SparseChunk
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
@@ -133,6 +134,7 @@ class Collection(DaskMethodsMixin, Indexing):
                 self._require_attr(name)
                 return None
             if not isinstance(attr, Collection):
+                require_same_order(attr, self.row_attrs)
                 return Dense(np.empty((self._count_rows(), 0)), row_attrs={name: attr})
             if attr.ndim != 1:
                 raise ValueError(f"Expected {name!r} to have one value per row, got {attr!r}.")

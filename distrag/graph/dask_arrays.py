@@ -7,15 +7,34 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from numpy.typing import NDArray
 
-from distrag.arrays import Dense
-from distrag.graph.plan import InMemory
-from distrag.graph.sources import from_dask_blocks
+from distrag.arrays import Dense, Schema, empty_chunk
+from distrag.graph.calls import External
+from distrag.graph.collection import collection_of
+from distrag.graph.plan import Opaque, Sizes
+from distrag.graph.views import provenance_of
 
 
-def from_dask_array(array: da.Array) -> Any:
-    """Make a partition of each block of rows. If their sizes are unknown, they are computed."""
+def from_dask_array(array: da.Array, rows: NDArray[np.int64] | None = None) -> Any:
+    """Make partitions with so many `rows` each; by default, one of each block of rows.
+
+    If the blocks' sizes are unknown, they are computed.
+    """
     if np.isnan(array.shape).any():
         array = copy.copy(array).compute_chunk_sizes()
-    cuts = [Dense(np.empty((rows, 0))) for rows in array.chunks[0]]
-    return from_dask_blocks(array, InMemory("blocks", (array.name, array.chunks[0]), cuts))
+    rows = np.array(array.chunks[0], np.int64) if rows is None else rows
+    if len(array) != rows.sum():
+        raise ValueError(
+            f"Expected operands with equally many rows, got {rows.sum()} and {len(array)}."
+        )
+    schema = Schema(array.dtype, 0, array.shape[1:])
+    recipes: list[tuple[Any, ...]] = [(empty_chunk, schema)] * len(rows)
+    if array.size:
+        array = array.rechunk((tuple(rows[rows > 0].tolist()), *array.shape[1:]))
+    for block, index in enumerate(np.flatnonzero(rows)):
+        key, shape = (array.name, block, *[0] * (array.ndim - 1)), (rows[index], *array.shape[1:])
+        values = External(key, array.dask) if array.size else np.empty(shape, schema.dtype)
+        recipes[index] = Dense, values
+    sizes, inputs = Sizes.exactly(rows[:, None]), [provenance_of(array)]
+    return collection_of(Opaque("dask-array", rows, schema, sizes, recipes, inputs=inputs))

@@ -19,6 +19,7 @@ from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import to_host
 from distrag.graph import calls, turning
 from distrag.graph.collection import Collection, collection_of
+from distrag.graph.dask_arrays import from_dask_array
 from distrag.graph.selection import VALUES_ONLY
 
 
@@ -38,8 +39,6 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
         channels_first: bool = False,
     ) -> Any:
         """Drop the padding from a lazy array. The options are those of `Ragged.from_padded`."""
-        from distrag.graph.dask_arrays import from_dask_array  # which imports this module
-
         dense = from_dask_array(padded) if isinstance(padded, da.Array) else padded
         if not isinstance(dense, DenseCollection):
             raise TypeError(

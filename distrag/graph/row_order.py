@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Chunk, Schema, assemble
-from distrag.arrays.keys import KEY_NAMES
+from distrag.arrays.pandas_input import KEY_NAMES
 from distrag.arrays.schema import named_dtype
 from distrag.device import to_host, using_device_of
 from distrag.graph.tokens import content_of, token_of

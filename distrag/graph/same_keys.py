@@ -8,7 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk
-from distrag.arrays.keys import KEY_NAMES, require_same_keys
+from distrag.arrays.keys import require_same_keys
+from distrag.arrays.pandas_input import KEY_NAMES
 from distrag.graph.calls import Call
 from distrag.graph.plan import Plan
 from distrag.graph.selection import Selection

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
 from dask.utils import funcname
@@ -28,13 +27,12 @@ from distrag.graph.fingerprints import fingerprint
 from distrag.graph.kinds import RaggedCollection
 from distrag.graph.mapping import result_as_chunk
 from distrag.graph.operands import as_it_is_now
-from distrag.graph.plan import InMemory, Opaque, Plan, Sizes, as_partition, dashboard_name
+from distrag.graph.plan import InMemory, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.provenance import noted_on
 from distrag.graph.regroup import choose_divisions
 from distrag.graph.stored import Stored
 from distrag.graph.tokens import content_of, files_in
 from distrag.graph.user_code import UserCode
-from distrag.graph.views import provenance_of
 from distrag.store import folder_at
 
 _GUESSED_LENGTH = 1000
@@ -102,35 +100,12 @@ def from_scipy(
 ) -> Any:
     """Make a `CSRCollection` of a matrix of SciPy or CuPy, with the options of `from_ragged`."""
     return from_csr(
-        CSR.from_scipy(matrix, row_attrs=row_attrs, col_attrs=col_attrs),
+        CSR.from_scipy(matrix, row_attrs=row_attrs, col_attrs=col_attrs, copy=False),
         npartitions=npartitions,
         partition_size=partition_size,
         divisions=divisions,
         copy=copy,
     )
-
-
-def from_dask_blocks(array: da.Array, like: Plan) -> Any:
-    """Make a `DenseCollection` of a Dask array that has the rows of a resolved plan."""
-    rows = np.diff(like.divisions)
-    if len(array) != rows.sum():
-        raise ValueError(
-            f"Expected operands with equally many rows, got {rows.sum()} and {len(array)}."
-        )
-    schema = Schema(array.dtype, 0, array.shape[1:])
-    recipes: list[tuple[Any, ...]] = [(empty_chunk, schema)] * len(rows)
-    if array.size:
-        array = array.rechunk((tuple(rows[rows > 0].tolist()), *array.shape[1:]))
-    for block, index in enumerate(np.flatnonzero(rows)):
-        key, shape = (array.name, block, *[0] * (array.ndim - 1)), (rows[index], *array.shape[1:])
-        recipes[index] = (
-            Dense,
-            External(key, array.dask) if array.size else np.empty(shape, schema.dtype),
-        )
-    sizes = Sizes.exactly(rows[:, None])
-    plan = Opaque("operand", rows, schema, sizes, recipes, inputs=[provenance_of(array)])
-    plan.lineage = like.lineage
-    return collection_of(plan)
 
 
 def from_map(
@@ -245,7 +220,8 @@ def from_delayed(
 
 
 def _in_memory(chunk: Chunk, *, copy: bool, **cutting: Any) -> Plan:
-    chunk = join([chunk]) if copy else chunk
+    if copy:
+        chunk = join([chunk])
     if copy and isinstance(chunk, CSR):
         chunk = chunk._with_col_attrs(
             ColAttrs({n: attr.copy() for n, attr in chunk.col_attrs.items()})

@@ -20,11 +20,11 @@ from distrag.arrays.steps import Effect
 from distrag.arrays.steps.sparse import making
 from distrag.graph import regroup, settings
 from distrag.graph.collection import Collection, collection_of
+from distrag.graph.dask_arrays import from_dask_array
 from distrag.graph.kinds import DenseCollection
 from distrag.graph.labelled import Labelled
 from distrag.graph.plan import Opaque, Plan, Sizes
 from distrag.graph.selection import VALUES_ONLY
-from distrag.graph.sources import from_dask_blocks
 from distrag.graph.transposing import Transposition
 from distrag.graph.views import as_dask_array
 
@@ -134,7 +134,7 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
 
     def _as_rows(self, dense: Any) -> Any:
         if isinstance(dense, da.Array):
-            return from_dask_blocks(dense, self._plan.resolved)
+            return from_dask_array(dense, np.diff(self._plan.resolved.divisions))
         return dense if isinstance(dense, Collection) else Dense(dense)
 
 

@@ -178,7 +178,7 @@ def test_attributes_that_would_lose_something_are_refused(attrs, error, message)
         lambda r, m, by_key: r[by_key > 1, :1],
         lambda r, m, by_key: r * by_key.to_frame(),
         lambda r, m, by_key: by_key.to_frame() - r,
-        lambda r, m, by_key: r.head().with_row_attrs(own=by_key),
+        lambda r, m, by_key: r.with_row_attrs(own=by_key),
         lambda r, m, by_key: m[by_key > 1],
         lambda r, m, by_key: m[:, by_key > 1],
         lambda r, m, by_key: m * by_key,
