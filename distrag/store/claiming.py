@@ -73,13 +73,14 @@ def require_no_stray_parts(folder: Folder) -> None:
 def _unknown_writes(folder: Folder) -> list[str]:
     """Return the ids of the writes that have parts, but neither a record nor a version."""
     # In the order in which a writer makes and removes them, so that no live write is missed.
-    if not (writes := set(part_groups(folder).values())):
+    if not (groups := part_groups(folder)):
         return []
-    writes -= set(write_ids(folder))
+    known = set(write_ids(folder))
     for version in version_numbers(folder):
         try:
             heading = read_heading(folder, version)
         except CorruptStoreError:
             return []  # they may be this version's, whose damage is reported in any case
-        writes.discard(heading.write)
-    return sorted(writes & set(part_groups(folder).values()))  # less what a vacuum has removed
+        known.add(heading.write)
+    # A vacuum may have emptied a group since it was listed.
+    return sorted({own for key, own in groups.items() if own not in known and folder.size(key)})

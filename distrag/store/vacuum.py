@@ -70,7 +70,7 @@ def vacuum(
 
     kept, old, needed = _sorted_out(folder, keep)
     garbage = [key for key, write in groups.items() if write not in spared and key not in needed]
-    size = sum(map(folder.size, garbage))
+    sizes = [size for size in map(folder.size, garbage) if size]  # some servers keep empty folders
     if not dry_run:
         # If the parts must go first, readers of the old versions find them damaged for a moment.
         _making_room(lambda: _expire(folder, old), by=lambda: _delete(folder, garbage))
@@ -88,8 +88,8 @@ def vacuum(
             raise refusal
     return Vacuumed(
         versions=tuple(sorted(heading.version for heading in old)),
-        parts=len(garbage),
-        nbytes=size,
+        parts=len(sizes),
+        nbytes=sum(sizes),
         abandoned=len(ended),
         spared=len(spared),
     )

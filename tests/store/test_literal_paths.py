@@ -32,6 +32,7 @@ def test_a_vacuum_frees_its_own_store_and_not_a_copy_beside_it(place, name, neig
     removed = before.keys() - own.files().keys()
     assert (gone.parts, gone.nbytes) == (1, sum(len(before[key]) for key in removed))
     assert removed
+    assert own.store.vacuum().parts == 0
     assert own.keys() == keys_of(B)
 
 
