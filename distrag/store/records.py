@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -168,11 +168,10 @@ def part_groups(folder: Folder) -> dict[str, str]:
     return {key: write for key in keys if (write := write_of(key))}
 
 
-def drop_receipts(folder: Folder, writes: Iterable[str]) -> None:
-    """Remove the receipts of some records, which only a resume needs."""
-    for write in writes:
-        for name in filter(str.isdecimal, folder.names(f"writes/{write}")):
-            folder.remove(f"writes/{write}/{name}")
+def drop_receipts(folder: Folder, write: str) -> None:
+    """Remove a record's receipts, which only a resume needs."""
+    for name in filter(str.isdecimal, folder.names(f"writes/{write}")):
+        folder.remove(f"writes/{write}/{name}")
 
 
 def abandon(folder: Folder, write: str) -> None:

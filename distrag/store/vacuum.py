@@ -65,7 +65,7 @@ def vacuum(
     if not dry_run and (ended or closed):
         _making_room(
             lambda: _abandon(folder, ended, is_single_writer),
-            by=lambda: records.drop_receipts(folder, ended),
+            by=lambda: _drop_receipts(folder, ended),
         )
 
     kept, old, needed = _sorted_out(folder, keep)
@@ -133,6 +133,11 @@ def _abandon(folder: Folder, writes: Iterable[str], is_single_writer: bool) -> N
         heading = latest.version + 1, random_id(), VACUUM, "", now()
         content = Manifest(*heading, latest.schema, latest.parts, latest.col_attrs).to_json()
     publish(folder, content, staging="writes")
+
+
+def _drop_receipts(folder: Folder, writes: Iterable[str]) -> None:
+    for write in writes:
+        records.drop_receipts(folder, write)
 
 
 def _expire(folder: Folder, versions: Iterable[Heading]) -> None:
