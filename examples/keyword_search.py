@@ -68,7 +68,8 @@ def plot(query: np.ndarray, recording: np.ndarray, span: range, key: str, place:
     path = dr.dtw.paths([query], [recording[span]], metric="cosine").to("cpu")[0]
     first = max(span.start - len(span) // 2, 0)
     around = recording[first : span.stop + len(span) // 2]
-    costs = dr.dtw.cdist(query[:, None], around[:, None], metric="cosine")
+    frames = (dr.Ragged.from_rows(side[:, None]) for side in (query, around))  # a row for each
+    costs = dr.dtw.cdist(*frames, metric="cosine")
 
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()

@@ -107,7 +107,7 @@ def as_words(values: NDArray[Any]) -> Any:
     return words.tolist()
 
 
-def _places_of_large(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.intp]:
+def _places_of_large(values: NDArray[Any], dtype: np.dtype[Any]) -> Any:
     return (np.abs(values.ravel()) >= exact_limit(dtype)).nonzero()[0]
 
 
