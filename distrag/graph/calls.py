@@ -363,7 +363,7 @@ def _program(
     slots: dict[Key, Slot] = {}
     dependencies, steps = list[Key](), list[tuple[Any, ...]]()
     for call in fused:
-        step = [call.function]
+        step: list[Any] = [call.function]
         for argument in call.arguments:
             if type(argument) is not Call and type(argument) is not External:
                 step.append(argument)

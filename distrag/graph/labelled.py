@@ -13,10 +13,12 @@ from distrag.arrays import Chunk, Dense
 from distrag.arrays.col_attrs import ColAttrs
 from distrag.device import to_host
 from distrag.graph.calls import Call
-from distrag.graph.operands import Operands
+from distrag.graph.operands import Operands, only_attr
 from distrag.graph.plan import Plan
 from distrag.graph.selection import Selection
 from distrag.store import Depth
+
+_NEW = "the new attribute"
 
 
 class Labelled(Plan):
@@ -29,7 +31,7 @@ class Labelled(Plan):
         col_attrs: ColAttrs | None = None,
     ) -> None:
         new = {name: attr for name, attr in attrs.items() if attr is not None}
-        operands = Operands([source, *new.values()])
+        operands = Operands([source, *map(_renamed, new.values())])
         self._source, *plans = operands.plans
         self._new = dict(zip(new, plans, strict=True))
         kept, *samples = operands.samples()
@@ -65,13 +67,18 @@ class Labelled(Plan):
         return Selection(rows=selection.rows, row_attrs=None if is_attr else ())
 
 
+def _renamed(attr: Plan | Chunk) -> Plan | Chunk:
+    """Keep a new attribute in memory from being checked against the old one of its name."""
+    return attr._labelled({_NEW: only_attr(attr)}) if isinstance(attr, Chunk) else attr
+
+
 def _labelled(names: Sequence[str], chunk: Chunk, labels: Chunk, *new: Chunk) -> Chunk:
     attrs = {name: _as_attr(name, attr) for name, attr in zip(names, new, strict=True)}
     return chunk._labelled({**labels.row_attrs, **attrs})
 
 
 def _as_attr(name: str, chunk: Chunk) -> NDArray[Any]:
-    """Return a chunk's values, or, if it has no channels, its attribute, which may be text."""
-    if chunk.shape[1:] == (0,) and name in chunk.row_attrs:
-        return chunk.row_attrs[name]
+    """Return a chunk's values, or, if it has no channels, the attribute that it carries."""
+    if _NEW in chunk.row_attrs:
+        return chunk.row_attrs[_NEW]
     return Dense(np.empty(len(chunk)), row_attrs={name: to_host(chunk.values)}).row_attrs[name]

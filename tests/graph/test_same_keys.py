@@ -61,6 +61,11 @@ def test_nor_are_results_for_each_row(device, job):
         computed(job(a, a[::-1]))
 
 
+def test_keys_can_be_replaced(device):
+    renamed = dr.from_ragged(A, npartitions=2).with_row_attrs(key=list("uvwxyz"))
+    assert renamed.compute().row_attrs["key"].tolist() == list("uvwxyz")
+
+
 def test_the_cells_of_a_matrix_are_keys_too(device):
     m = dr.CSR.from_dense(np.eye(3), row_attrs={"obs_names": list("xyz")}).to(device)
     lazy = dr.from_csr(m)
