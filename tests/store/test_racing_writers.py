@@ -64,11 +64,13 @@ def test_appends_from_processes_all_land(place):
 def test_one_of_many_threads_creates_a_file(place):
     def create(attempt):
         ready.wait(120)
-        return documents.publish(place.folder, f"writes/{attempt // 8}", attempt, "writes")
+        return documents.publish(place.folder, f"writes/{attempt // threads}", attempt, "writes")
 
-    ready, rounds = threading.Barrier(8), 5 if place.options else 40
-    with ThreadPoolExecutor(8) as pool:
-        assert sum(pool.map(create, range(8 * rounds))) == rounds
+    # SeaweedFS makes each rival wait for a second.
+    threads, rounds = (3, 2) if place.options else (8, 40)
+    ready = threading.Barrier(threads)
+    with ThreadPoolExecutor(threads) as pool:
+        assert sum(pool.map(create, range(threads * rounds))) == rounds
 
 
 @pytest.fixture(params=["ignores the condition", "rejects the condition", "has no condition"])
