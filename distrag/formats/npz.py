@@ -72,7 +72,7 @@ def write_npz(matrix: Any, path: Location) -> None:
             if others := {name.removesuffix(".npy") for name in old.namelist()} - _MEMBERS:
                 raise would_lose(path, sorted(others))
     with replacing(path) as temporary, temporary.open("wb") as file:
-        save_npz(file, (matrix.compute() if matrix._is_lazy else matrix).to_scipy())
+        save_npz(file, (matrix.compute() if matrix._is_lazy else matrix).to_scipy(copy=False))
 
 
 @contextlib.contextmanager

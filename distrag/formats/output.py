@@ -89,17 +89,17 @@ def writing_with_index(path: Location, index_path: Location) -> Iterator[tuple[A
 
 @contextlib.contextmanager
 def writing_at_url(url: Location, storage_options: Mapping[str, Any]) -> Iterator[Any]:
-    """Do as `writing` does, at a path or an fsspec URL."""
+    """Yield a binary file, which takes the place of a path or an fsspec URL once it is whole."""
     system, target = fsspec.url_to_fs(os.fspath(url), **storage_options)
     if isinstance(system, LocalFileSystem):
-        with writing(target) as file:
+        with replacing(target) as draft, draft.open("wb") as file:
             yield file
         return
     if system.isdir(target):
         raise FileExistsError(f"Expected a new URL or a file to replace, got the folder {target}.")
     temporary = f"{system._parent(target)}/{TEMPORARY_PREFIX}{random_id()}"
     try:
-        with system.open(temporary, "wb") as raw, compressing(raw, target) as file:
+        with system.open(temporary, "wb") as file:
             yield file
         with contextlib.nullcontext() if _may_replace.get() else _reserving(system, target):
             try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -84,10 +85,10 @@ class Part:
             code_splits = _array(arrays["code_splits"], "int64", (sizes[-2] + 1,))
         indices = None
         if schema.columns is not None:
-            indices = _array(arrays["indices"], index_type(schema.columns).name, sizes[1:])
+            indices = _array(arrays["indices"], _name_of(index_type(schema.columns)), sizes[1:])
         return cls(
             sizes,
-            _array(arrays["values"], dtype.name, shape),
+            _array(arrays["values"], _name_of(dtype), shape),
             tuple(
                 _array(arrays[f"row_splits_{axis}"], "int64", (size + 1,))
                 for axis, size in enumerate(sizes[:-1], 1)
@@ -235,6 +236,12 @@ def _schema_from_json(content: Any) -> Schema:
     return schema
 
 
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    # NumPy works the name out anew each time, which is slow enough to show in a long manifest.
+    return dtype.name
+
+
 def _attr_type(name: str) -> str:
     if named_dtype(name).kind not in "biufUMm":
         raise ValueError(f"an attribute of type {name}")
@@ -242,13 +249,12 @@ def _attr_type(name: str) -> str:
 
 
 def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
-    layout = tuple(map(_count, entry["shape"])), entry["chunk_rows"]
+    if entry["dtype"] != dtype or tuple(entry["shape"]) != shape:
+        raise ValueError(f"{reprlib.repr(entry)}, where {dtype} of shape {shape} belongs")
     zstd = _of_type(bool, entry.get("zstd", False))
-    array = StoredArray(entry["path"], entry["dtype"], *layout, zstd)
+    array = StoredArray(entry["path"], dtype, shape, entry["chunk_rows"], zstd)
     if not _ARRAY_PATH.fullmatch(array.path):
         raise ValueError(f"the path {array.path!r}, which is not among the store's parts")
-    if (array.dtype, array.shape) != (dtype, shape):
-        raise ValueError(f"{array}, where {dtype} of shape {shape} belongs")
     if not _count(array.chunk_rows, max(shape[0], 1)):
         raise ValueError(f"the chunks of {array}")
     limits.require_at_most(limits.MOST_CHUNKS_IN_AN_ARRAY, array.chunk_count, "chunks in an array")

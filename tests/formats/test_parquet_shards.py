@@ -225,3 +225,10 @@ def test_a_shard_is_not_replaced_by_the_rows_of_its_whole_folder(place):
     for path in paths:
         dr.write_parquet(dr.read_parquet(path, **options) + 1, path, **options)
     assert dr.read_parquet(f"{url}/set", **options).compute().tolist() == [[1], [2]]
+
+
+def test_a_name_that_tells_of_the_pages_compression_gives_a_plain_parquet_file(place):
+    (url, options, system), rows = place, keyed(0, 5)
+    dr.write_parquet(rows, path := f"{url}/x.parquet.gz", compression="gzip", **options)
+    assert system.cat_file(path).startswith(b"PAR1")
+    assert_same(dr.read_parquet(path, **options).compute(), rows)
