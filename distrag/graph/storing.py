@@ -44,6 +44,8 @@ class Storing(NamedTuple):
             is_named = isinstance(resume, str)  # and so lands once, whatever has changed
             if is_named or resume_checks.gives_version(plan, codec, folder, version, store):
                 return cls([], functools.partial(Stored, folder, store))
+        if record and (record.mode, record.partitions) != (mode, plan.npartitions):
+            record = None  # it contradicts its own token, and taking it up could drop rows
         done = _finished_parts(plan, codec, record) if record else {}
         origins = origins_in(folder, plan) if mode == REPLACE else []
         is_single_writer = settings.single_writer()

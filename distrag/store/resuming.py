@@ -45,9 +45,9 @@ def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0)
     for heading in in_effect(folder, after):
         if heading.mode == UNKNOWN:
             damaged = heading.version
-        elif heading.settles(token, resume):
+        if heading.settles(token, resume):
             break
-        elif heading.mode == REPLACE:
+        if heading.mode == REPLACE:
             rewritten = heading.version
     else:
         return 0

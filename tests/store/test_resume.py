@@ -1,4 +1,5 @@
 import importlib
+import json
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import distrag as dr
 from distrag.dtw import blocks, nearest
 from distrag.graph import workers
-from distrag.store import Write, folder_at, open_version
+from distrag.store import Write, documents, folder_at, open_version
 from tests.samples import assert_same, keyed
 
 OLD, NEW = keyed(0, 6), keyed(1, 12)
@@ -297,8 +298,9 @@ def test_a_name_before_a_damaged_version_is_neither_doubled_nor_dropped():
     assert list(map(append, "abc")) == [1, 2, 3]
     Path("s.zarr/versions/0000000002/zarr.json").write_text("{")
     dr.Store("s.zarr").vacuum()
-    with pytest.raises(dr.ConflictError, match="version 2 was damaged"):
-        append("a")
+    for name in "ab":
+        with pytest.raises(dr.ConflictError, match="version 2 was damaged"):
+            append(name)
     assert list(map(append, "cd")) == [3, 4]
 
 
@@ -409,6 +411,15 @@ def test_a_part_that_was_deleted_or_cut_is_computed_again(written, spoil):
     spoil(next(Path("s.zarr/parts").glob("*/values/c.0")))
     assert_same(new().to_zarr("s.zarr", resume=True).compute(), NEW)
     assert len(written) == 2
+
+
+def test_a_record_with_another_number_of_partitions_is_not_taken_up(written):
+    crash(written, new())
+    (file,) = Path("s.zarr/writes").glob("*/zarr.json")
+    content = json.loads(file.read_text())["attributes"]["distrag"] | {"partitions": 2}
+    file.write_bytes(documents.canonical(documents.sealed(content)))
+    with pytest.warns(UserWarning, match="starts afresh"):
+        assert_same(new().to_zarr("s.zarr", resume=True).compute(), NEW)
 
 
 def test_a_damaged_receipt_is_computed_again(written):
