@@ -7,6 +7,7 @@ import functools
 import sys
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from distrag.device import placement
 
@@ -14,6 +15,7 @@ from distrag.device import placement
 _BYTES_FOR_A_TASK, _MOST_TASKS = 4 << 30, 4
 
 _turns: dict[int, threading.Semaphore] = {}
+_current_turn: ContextVar[_Turn | None] = ContextVar("turn", default=None)
 
 
 def current_gpu() -> int | None:
@@ -34,16 +36,38 @@ def taking_turns_on_gpu(gpu: int | None) -> Iterator[None]:
     Until then it runs freely, so that all threads can parse files. None is the thread's own GPU.
     """
     with contextlib.ExitStack() as stack:
-        # A job that a task starts would otherwise wait for the turn which that task holds.
-        if placement.before_gpu_use.get() is None:
-            take_turn = functools.cache(functools.partial(_take_turn, stack, gpu))
-            stack.callback(placement.before_gpu_use.reset, placement.before_gpu_use.set(take_turn))
+        # A job that a task starts shares that task's turn, for which it would otherwise wait.
+        if (turn := _current_turn.get()) is None:
+            turn = stack.enter_context(contextlib.closing(_Turn()))
+            stack.callback(_current_turn.reset, _current_turn.set(turn))
+
+        @functools.cache
+        def prepare() -> None:
+            import cupy
+
+            turn.take(stack.enter_context(cupy.cuda.Device(gpu)).id)
+
+        stack.callback(placement.before_gpu_use.reset, placement.before_gpu_use.set(prepare))
         yield
 
 
-def _take_turn(stack: contextlib.ExitStack[bool | None], gpu: int | None) -> None:
-    import cupy
+class _Turn:
+    """One task's place among those that a GPU has room for."""
 
-    gpu = stack.enter_context(cupy.cuda.Device(gpu)).id
-    tasks = min(max(placement.memory_bytes("cuda") // _BYTES_FOR_A_TASK, 1), _MOST_TASKS)
-    stack.enter_context(_turns.setdefault(gpu, threading.Semaphore(tasks)))
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: threading.Semaphore | None = None
+
+    def take(self, gpu: int) -> None:
+        with self._lock:
+            if self._held is None:
+                tasks = min(
+                    max(placement.memory_bytes("cuda") // _BYTES_FOR_A_TASK, 1), _MOST_TASKS
+                )
+                places = _turns.setdefault(gpu, threading.Semaphore(tasks))
+                places.acquire()
+                self._held = places
+
+    def close(self) -> None:
+        if self._held is not None:
+            self._held.release()

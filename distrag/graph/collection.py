@@ -16,7 +16,7 @@ from dask.base import DaskMethodsMixin
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
-from distributed import system
+from distributed import system, wait
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, html, join, public_form
@@ -26,12 +26,23 @@ from distrag.arrays.pandas_input import require_same_order
 from distrag.arrays.sparse import SparseChunk
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
-from distrag.graph import calls, mapping, regroup, resident, storing, totals, turning, views
+from distrag.graph import (
+    calls,
+    mapping,
+    regroup,
+    resident,
+    storing,
+    totals,
+    turning,
+    views,
+    workers,
+)
 from distrag.graph.calls import Call, Key
 from distrag.graph.derived import Derived
 from distrag.graph.labelled import Labelled
 from distrag.graph.operands import Pending
 from distrag.graph.plan import Plan, on_host
+from distrag.graph.reruns import as_a_trial
 from distrag.graph.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.take import Take
 from distrag.graph.turns import results_in_order
@@ -138,6 +149,7 @@ class Collection(DaskMethodsMixin, Indexing):
                 return Dense(np.empty((self._count_rows(), 0)), row_attrs={name: attr})
             if attr.ndim != 1:
                 raise ValueError(f"Expected {name!r} to have one value per row, got {attr!r}.")
+            attr._plan.require_repeatable()
             return attr._plan
 
         return self._of_its_kind(
@@ -222,13 +234,14 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def head(self, n: int = 5) -> Any:
         """Compute the first `n` rows, from as few partitions as it takes."""
-        if self.known_divisions:
-            return self[: at_least(0, n, "n")].compute()
         chunks, missing = [], at_least(0, n, "n")
-        for chunk in results_in_order(self._outputs, prefetch=0):
-            chunks.append(chunk._rows(range(len(chunk))[:missing]))
-            if not (missing := missing - len(chunks[-1])):
-                break
+        with as_a_trial(self._plan.provenance.functions):  # a preview does not fix a random draw
+            if self.known_divisions:
+                return self[:missing].compute()
+            for chunk in results_in_order(self._outputs, prefetch=0):
+                chunks.append(chunk._rows(range(len(chunk))[:missing]))
+                if not (missing := missing - len(chunks[-1])):
+                    break
         return _joined(chunks, self._schema)
 
     def iter_partitions(self, *, prefetch: int = 2) -> Iterator[Any]:
@@ -457,6 +470,12 @@ def _rebuild(
     rename: Mapping[str, str] | None = None,
 ) -> Any:
     keys = [((rename or {}).get(name, name), *position) for name, *position in keys]
+    functions = residence.provenance.functions
+    for function in functions:
+        function.persists += 1
+    # The next job is checked against this one's draw, which must be known by then.
+    if any(own.values_must_repeat for own in functions) and workers.active_client():
+        wait([graph[key] for key in keys])
     return collection_of(resident.Persisted(residence, graph, keys))
 
 

@@ -48,8 +48,11 @@ class Derived(Plan):
         elif effect is Effect.FILTER:
             (mask,) = self._operands.plans[1:]
             self.lineage, self.has_codes = token_of(first.lineage, mask.token), first.has_codes
-            for function in mask.provenance.functions:
-                function.values_pick_rows = True
+            mask.require_repeatable()
+        if effect is Effect.MEASURE:
+            self.values_from = frozenset()
+        elif len(plans := self._operands.plans) == len(inputs):
+            self.values_from = frozenset().union(*(plan.values_from for plan in plans))
         self.is_summary = effect is Effect.SUMMARY or all(
             p.is_summary for p in self._operands.plans
         )

@@ -11,17 +11,21 @@ import dis
 import functools
 import hashlib
 import io
+import itertools
+import math
 import os
 import site
 import sys
 import sysconfig
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from distrag.device import is_array, to_host
+from distrag.graph.generators import Generator
 from distrag.graph.tokens import token_of
 from distrag.store.folder import random_id
 
@@ -36,22 +40,45 @@ _BOOKKEEPING = {
     *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__dataclass_fields__", "__dataclass_params__"),
 }
-_SAMPLED_ELEMENTS = 1 << 16
+_SAMPLED_ELEMENTS = 1 << 20
+_PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+class Description(NamedTuple):
+    """What `describe` finds in a value."""
+
+    digest: bytes
+    size: int
+    """The number of bytes that were hashed for it."""
+    generators: list[Generator]
 
 
 def fingerprint(value: Any) -> str:
     """Hash a value with the code that it would run. One that cannot be hashed counts as new."""
     description = describe(value)
-    return random_id() if description is None else hashlib.sha256(description).hexdigest()
+    return random_id() if description is None else description.digest.hex()
 
 
-def describe(value: Any, *, sample_arrays: bool = False) -> bytes | None:
-    """Return bytes that change when the value does, or None if it cannot be described."""
+def describe(value: Any, *, to_watch: bool = False) -> Description | None:
+    """Hash a value, or return None if that cannot be done.
+
+    `to_watch` is for seeing whether a value changes. It samples very large arrays, and lists random
+    generators but leaves their state out, since the program may draw from them at any time.
+    """
+    describer = _Describer(file := io.BytesIO(), to_watch)
     try:
-        _Describer(file := io.BytesIO(), sample_arrays).dump(value)
+        describer.dump(value)
     except Exception:  # pickling runs the objects' own code
         return None
-    return file.getvalue()
+    digest, size = hashlib.sha256(file.getbuffer()).digest(), file.tell() + describer.array_bytes
+    return Description(digest, size, describer.generators)
+
+
+def is_flat(value: Any) -> bool:
+    """Tell whether a value is a list, a tuple or a dict of only numbers and text."""
+    if type(value) is dict:
+        return _PLAIN_TYPES.issuperset(map(type, itertools.chain(value, value.values())))
+    return type(value) in (list, tuple) and _PLAIN_TYPES.issuperset(map(type, value))
 
 
 def is_users_code(value: FunctionType | type | ModuleType) -> bool:
@@ -87,9 +114,10 @@ def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
 class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles a description in the place of whatever differs by process. It is never loaded."""
 
-    def __init__(self, file: io.BytesIO, sample_arrays: bool) -> None:
+    def __init__(self, file: io.BytesIO, to_watch: bool) -> None:
         super().__init__(file)
-        self._sample_arrays = sample_arrays
+        self.array_bytes, self.generators = 0, list[Generator]()
+        self._to_watch = to_watch
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -97,29 +125,26 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return value.encode(errors="surrogatepass")
         if isinstance(value, bytes | int | float | None):
             return None
-        if isinstance(value, FunctionType | type | set | frozenset):
-            if id(value) in self._seen:  # these can lead back to themselves
+        if is_flat(value):  # at one stroke, since a lookup table may have millions of entries
+            return repr(value).encode()
+        if self._to_watch and isinstance(value, Generator):
+            self.generators.append(value)
+            return "generator"
+        if isinstance(value, FunctionType | type | set | frozenset) or _is_numeric_array(value):
+            if id(value) in self._seen:  # these can lead back to themselves, or are costly
                 return "again", self._seen[id(value)][0]
             self._seen[id(value)] = len(self._seen), value
-            return _parts_of(value)
+            return self._array_parts(value) if _is_numeric_array(value) else _parts_of(value)
         if isinstance(value, CodeType):
             counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
             text = value.co_code, value.co_exceptiontable, value.co_consts
             return *counts, *text, value.co_names, value.co_varnames
         if isinstance(value, ModuleType):
             return value.__name__
-        # Dask's token joins an array's strings with hyphens, and has only the bytes of a memmap.
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            step = value.size // _SAMPLED_ELEMENTS + 1 if self._sample_arrays else 1
-            return (
-                value.shape,
-                repr(value.dtype),
-                token_of(value.flat[::step] if step > 1 else value),
-            )
-        torch = sys.modules.get("torch")
-        if torch and isinstance(value, torch.Tensor):  # whose pickle holds an address
-            flat = value.detach().cpu().contiguous().reshape(-1)
-            return str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy()
+        if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
+            matrix = value.tocsr(copy=True)
+            matrix.sum_duplicates()  # as SciPy does in place, when some methods read a matrix
+            return type(value), matrix.shape, matrix.data, matrix.indices, matrix.indptr
         if hasattr(type(value), "__dask_tokenize__"):
             return token_of(value)
         if isinstance(value, functools.cached_property):  # which holds a lock
@@ -128,12 +153,35 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return unwrapped(value), getattr(value, "targetoptions", None)
         return None
 
+    def _array_parts(self, array: Any) -> tuple[Any, ...]:
+        # Dask's token joins an array's strings with hyphens, and has only the bytes of a memmap. A
+        # tensor's pickle holds an address.
+        size = math.prod(array.shape)
+        step = max(size // _SAMPLED_ELEMENTS, 1) if self._to_watch else 1
+        while math.gcd(step, size) > 1:  # or the sample would miss whole columns
+            step += 1
+        if is_array(array):
+            elements = array.flat[::step] if step > 1 else array
+            elements = elements if isinstance(array, np.ndarray) else to_host(elements)
+        else:
+            flat = array.detach().reshape(-1)[::step].cpu().contiguous()
+            elements = flat.view(sys.modules["torch"].uint8).numpy()
+        self.array_bytes += elements.nbytes
+        return tuple(array.shape), repr(array.dtype), token_of(elements)
+
     def reducer_override(self, value: Any) -> Any:
         reduce = self.dispatch_table.get(type(value))
         try:
             return reduce(value) if reduce else value.__reduce_ex__(self.proto)
         except Exception:  # a lock or an open file, which is known by its type alone
             return str, (type(value).__name__,)
+
+
+def _is_numeric_array(value: Any) -> bool:
+    """Tell whether a value is an array of NumPy, CuPy or PyTorch that holds no objects."""
+    if is_array(value):
+        return not value.dtype.hasobject
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _parts_of(value: FunctionType | type | set[Any] | frozenset[Any]) -> Any:

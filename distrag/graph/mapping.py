@@ -30,6 +30,8 @@ from distrag.graph.plan import Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.selection import EVERYTHING
 from distrag.graph.user_code import UserCode
 
+_MOST_COPIED_MEMBERS = 10_000
+
 
 def map_partitions(
     function: Callable[..., Any],
@@ -172,4 +174,8 @@ def _on_device(operand: Any, device: str) -> Any:
     if is_array(operand) and operand.dtype.kind in "biufc":
         moved = to_device(operand, device)
         return moved.copy() if moved is operand else moved
-    return as_it_is_now(operand)
+    # A lookup table is shared, since a copy would take longer than most functions do.
+    is_table = (
+        isinstance(operand, dict | list | set | tuple) and len(operand) > _MOST_COPIED_MEMBERS
+    )
+    return operand if is_table else as_it_is_now(operand)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from dask.sizeof import sizeof
 
 from distrag.arrays import Chunk, Schema, empty_chunk, join
@@ -16,7 +17,7 @@ from distrag.arrays.steps import Attr
 from distrag.device import is_array, to_host
 from distrag.graph import regroup
 from distrag.graph.calls import Call, Fusion, identity
-from distrag.graph.fingerprints import fingerprint
+from distrag.graph.fingerprints import fingerprint, is_flat
 from distrag.graph.plan import InMemory, Plan
 from distrag.graph.provenance import Provenance
 from distrag.graph.same_keys import with_key_checks
@@ -115,16 +116,24 @@ def only_attr(chunk: Chunk) -> Any:
     return attr
 
 
-def as_it_is_now(value: Any) -> Any:
-    """Copy an array, or a list, a tuple, a set or a dict with the arrays and containers in it."""
-    if is_array(value):
-        return value.copy()
+def as_it_is_now(value: Any, copies: dict[int, Any] | None = None) -> Any:
+    """Copy an array, or a list, a tuple, a set or a dict with the arrays and containers in it.
+
+    An array that occurs several times is copied once. `copies` holds those made so far, by id.
+    """
+    copies = {} if copies is None else copies
+    if is_array(value) and not isinstance(value, np.memmap):  # which may not fit in memory
+        if id(value) not in copies:
+            copies[id(value)] = value.copy()
+        return copies[id(value)]
+    if is_flat(value):
+        return copy.copy(value)
     if type(value) in (list, tuple):
-        return type(value)(map(as_it_is_now, value))
+        return type(value)(as_it_is_now(member, copies) for member in value)
     if isinstance(value, dict) and not isinstance(value, Attrs):
         copied = copy.copy(value)
         for key, member in value.items():
-            copied[key] = as_it_is_now(member)
+            copied[key] = as_it_is_now(member, copies)
         return copied
     return copy.copy(value) if isinstance(value, list | set) else value
 

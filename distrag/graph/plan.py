@@ -97,8 +97,15 @@ class Plan(abc.ABC):
         """Whether it is made of reductions alone, and so is far smaller than what it reads."""
         self.has_codes = False
         """Whether some rows are Kaldi's compressed matrices, as a file or a store holds them."""
+        self.values_from = self.provenance.functions
+        """The users' functions on whose values, and not just lengths, its values depend."""
         self._attr_names = tuple(dict(schema.row_attrs))
         self._annotations = task_annotations.current()
+
+    def require_repeatable(self) -> None:
+        """Make it an error for later jobs to get different values from these partitions."""
+        for function in self.values_from:
+            function.values_must_repeat = True
 
     @property
     def npartitions(self) -> int:

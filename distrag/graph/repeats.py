@@ -68,10 +68,11 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
             )
 
 
-def are_alike(a: Chunk, b: Chunk, *, loosely: bool = False) -> bool:
+def are_alike(a: Chunk, b: Chunk, *, loosely: bool = False, within: float = 0) -> bool:
     """Compare rows on the host up to rounding, which may depend on the device.
 
     `loosely` also allows for other partitions, and for a 16-bit code that rounds the other way.
+    `within` is a share of the largest value by which they may differ in any case.
     """
     if _outline(a) != _outline(b):
         return False
@@ -81,7 +82,7 @@ def are_alike(a: Chunk, b: Chunk, *, loosely: bool = False) -> bool:
     scale = np.abs(a.values).max(
         axis=None if loosely else 0, initial=0, where=np.isfinite(a.values)
     )
-    tolerance = float(np.finfo(a.dtype).eps) ** (0.55 if loosely else 0.7) * scale
+    tolerance = max(float(np.finfo(a.dtype).eps) ** (0.55 if loosely else 0.7), within) * scale
     return np.allclose(a.values, b.values, 0, tolerance, equal_nan=True)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from distrag.arrays import Chunk
 from distrag.device import namespace, to_host, using_device_of
-from distrag.graph import workers
+from distrag.graph import row_order, workers
 from distrag.graph.tokens import token_of
 from distrag.store.folder import random_id
 
@@ -34,8 +34,10 @@ class Outline(NamedTuple):
 
     rows: str
     """A hash of its row splits and attributes."""
-    sample: list[float] | None
-    """A few of its values, if they matter."""
+    first_values: tuple[str, str] | None
+    """Hashes of the rows' first values, in their order and sorted, if enough of them differ."""
+    sample: list[float] | str | None
+    """If the values matter: a few of them for floats, and else a hash of all."""
 
 
 class FirstRuns:
@@ -44,8 +46,10 @@ class FirstRuns:
     def __init__(self, name: str) -> None:
         self.name, self.id = name, random_id()
         self.outlines: dict[int, Outline] = {}
-        self.values_pick_rows = False
-        """Whether a filter depends on the values, which then must not change either."""
+        self.values_must_repeat = False
+        """Whether a filter, an attribute or a job of several passes depends on the values."""
+        self.persists = 0
+        """How many times something that is made from it has been persisted."""
         _alive[self.id] = self
 
     def note(self, index: int, outline: Outline) -> None:
@@ -64,12 +68,12 @@ class RerunCheck:
     def __call__(self, chunk: Chunk) -> Chunk:
         """Return the chunk, if it has the rows that it had before."""
         first_runs = self.first_runs
-        outline = _outline(chunk, with_sample=first_runs.values_pick_rows)
+        outline = _outline(chunk, with_sample=first_runs.values_must_repeat)
         first = first_runs.outlines.get(self.index, outline)
-        if first.rows != outline.rows:
+        if first.rows != outline.rows or _is_shuffle(first.first_values, outline.first_values):
             raise self._error("other rows (in number, order, length or attributes)")
         if first.sample and outline.sample and not _are_close(first.sample, outline.sample):
-            raise self._error("other values, by which rows are filtered,")
+            raise self._error("other values, on which a filter, an attribute or a fit depends,")
         first_runs.note(self.index, outline)
         workers.report(first_runs.id, self.index, *outline)
         return chunk
@@ -83,8 +87,8 @@ class RerunCheck:
     def _error(self, difference: str) -> ValueError:
         return ValueError(
             f"{self.first_runs.name} gave {difference} for partition {self.index} than when it ran "
-            "before. Each job runs it again, and so do row_attrs and select. If it is random, call "
-            "persist() or to_zarr() on its result first, and go on from what that returns."
+            "before. Each job runs it again, and so do row_attrs and select. If it is random, make "
+            "the collection again, call persist() or to_zarr() on it at once, and go on from that."
         )
 
 
@@ -99,9 +103,9 @@ def as_a_trial(functions: Iterable[FirstRuns]) -> Iterator[None]:
             first_runs.outlines = outlines
 
 
-def _note_report(function_id: str, index: int, rows: str, sample: list[float] | None) -> None:
+def _note_report(function_id: str, index: int, *outline: Any) -> None:
     if first_runs := _alive.get(function_id):
-        first_runs.note(index, Outline(rows, sample))
+        first_runs.note(index, Outline(*outline))
 
 
 workers.on_report(_note_report)
@@ -116,11 +120,25 @@ def _rebuilt(state: dict[str, Any], index: int) -> RerunCheck:
 def _outline(chunk: Chunk, *, with_sample: bool) -> Outline:
     layers = [to_host(layer) for layer in chunk.ragged_shape.layers]
     attrs = {name: np.ascontiguousarray(attr) for name, attr in chunk.row_attrs.items()}
-    return Outline(token_of(len(chunk), layers, attrs), _sample(chunk) if with_sample else None)
+    # Rows of one length with no attributes show a shuffle by their values alone.
+    in_order = np.sort(firsts := row_order.first_values(chunk))
+    are_distinct = (
+        np.count_nonzero(in_order[1:] != in_order[:-1]) >= row_order.LEAST_DISTINCT_VALUES
+    )
+    return Outline(
+        token_of(len(chunk), layers, attrs),
+        (token_of(firsts), token_of(in_order)) if are_distinct else None,
+        _sample(chunk) if with_sample else None,
+    )
 
 
-def _sample(chunk: Chunk) -> list[float]:
-    """Return some evenly spaced values."""
+def _is_shuffle(first: tuple[str, str] | None, second: tuple[str, str] | None) -> bool:
+    return bool(first and second and first[0] != second[0] and first[1] == second[1])
+
+
+def _sample(chunk: Chunk) -> list[float] | str:
+    if chunk.dtype.kind not in "fc":  # a sample would miss the few rows that a mask picks
+        return token_of(np.ascontiguousarray(to_host(chunk.values)))
     with using_device_of(chunk.values):
         frames = chunk.values[:: len(chunk.values) // _SAMPLED_FRAMES + 1]
         values = namespace(frames).ravel(frames)
@@ -128,7 +146,9 @@ def _sample(chunk: Chunk) -> list[float]:
     return [float(value) for value in sample.real]
 
 
-def _are_close(first: list[float], second: list[float]) -> bool:
+def _are_close(first: list[float] | str, second: list[float] | str) -> bool:
+    if isinstance(first, str):
+        return first == second
     finite = np.abs(first)[np.isfinite(first)]
     typical = float(np.median(finite)) if len(finite) else 0
     return np.allclose(first, second, _ROUNDING, _ROUNDING * typical, equal_nan=True)

@@ -27,6 +27,9 @@ from distrag.store.manifest import Heading
 from distrag.store.records import APPEND, REPLACE
 from distrag.store.versions import read_heading
 
+# How far a model's results may move on another GPU, as a share of the largest.
+_HALF_PRECISION_DRIFT = 0.02
+
 
 def gives_parts(plan: Plan, codec: Codec, folder: Folder, parts: Mapping[int, Part | None]) -> bool:
     """Tell whether a plan gives the partitions that an unfinished write has left."""
@@ -51,9 +54,13 @@ def gives_version(plan: Plan, codec: Codec, folder: Folder, version: int, store:
     cuts = _cuts_in_store(plan, heading, stored)
     for index in _to_try(plan, np.argsort(np.diff(cuts) == 0, kind="stable").tolist()):
         made, rows = _made_again(plan, index, codec), slice(*cuts[index : index + 2])
-        if are_alike(made, join(calls.run(regroup.slice_rows(stored, rows).each("host", on_host)))):
+        old = join(calls.run(regroup.slice_rows(stored, rows).each("host", on_host)))
+        if are_alike(made, old):
             continue
-        if heading.mode == APPEND and not are_alike(made, _made_again(plan, index, codec)):
+        if heading.mode == APPEND and (
+            are_alike(made, old, within=_HALF_PRECISION_DRIFT)
+            or not are_alike(made, _made_again(plan, index, codec))
+        ):
             raise ConflictError(
                 f"Version {version} of {folder} was appended by this same program, whose results "
                 "differ from run to run, so there is no telling whether these rows are new. "

@@ -22,7 +22,7 @@ from distrag.kernels.gather import lengths_to_splits
 
 _LENGTH = 16
 # Fewer distinct labels or values could be a permutation of the input by chance.
-_LEAST_DISTINCT_VALUES = 6
+LEAST_DISTINCT_VALUES = 6
 _TRIALS = 8
 
 
@@ -79,8 +79,8 @@ def is_reordered(rows: Chunk, result: Chunk) -> bool:
     if rows.ragged_axes and result.ragged_axes and _is_permuted(_lengths(rows), _lengths(result)):
         return True
     return any(
-        _is_permuted(*pair, least_distinct=_LEAST_DISTINCT_VALUES)
-        for pair in (*shared.values(), (_first_values(rows), _first_values(result)))
+        _is_permuted(*pair, least_distinct=LEAST_DISTINCT_VALUES) and not _is_relabelled(*pair)
+        for pair in (*shared.values(), (first_values(rows), first_values(result)))
     )
 
 
@@ -88,7 +88,7 @@ def _lengths(chunk: Chunk) -> NDArray[np.int64]:
     return to_host(chunk.ragged_shape.lengths())
 
 
-def _first_values(chunk: Chunk) -> NDArray[Any]:
+def first_values(chunk: Chunk) -> NDArray[Any]:
     """Return the first value of each row that has any."""
     if not chunk.values.size:
         return np.empty(0)
@@ -103,3 +103,9 @@ def _is_permuted(before: NDArray[Any], after: NDArray[Any], *, least_distinct: i
         return False
     is_permutation = np.array_equal(np.sort(before), np.sort(after))
     return is_permutation and len(np.unique(before)) >= least_distinct
+
+
+def _is_relabelled(before: NDArray[Any], after: NDArray[Any]) -> bool:
+    """Tell whether values repeat, and each has become one new value, as renamed classes do."""
+    _, firsts, classes = np.unique(before, return_index=True, return_inverse=True)
+    return len(firsts) < len(before) and np.array_equal(after, after[firsts][classes])

@@ -133,7 +133,7 @@ def from_map(
         How to cut the items. Unless both `meta` and `npartitions` are given, the first item is
         loaded here, and taken as typical.
     """
-    items, watch = list(map(as_it_is_now, items)), Watch(load, funcname(load))
+    items, watch = as_it_is_now(list(items)), Watch(load, funcname(load))
     files = [files_in(item) for item in items]
     identity = fingerprint((load, items)), repr(files)  # before a first run fills any cache
     attrs = {name: attr.copy() for name, attr in checked_attrs(row_attrs, len(items)).items()}
@@ -288,9 +288,9 @@ def _load_rows(
         return empty_chunk(schema)
     relative_paths.require_same_files()
     rows = []
-    for item in items:
+    for item in as_it_is_now(items):
         try:
-            row = checked_values(load(as_it_is_now(item))).copy()  # a loader may reuse its buffer
+            row = checked_values(load(item)).copy()  # a loader may reuse its buffer
             found = replace(schema, dtype=row.dtype, dense_shape=row.shape[1:])
             if len(row) and row.ndim == 2 and row.shape[1:] != schema.dense_shape:
                 raise ValueError(

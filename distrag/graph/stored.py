@@ -54,7 +54,8 @@ class Stored(Plan):
     @classmethod
     def open(cls, folder: Folder, version: int | None) -> Stored:
         """Read a version's manifest; by default, the latest's."""
-        lost_updates.note_opened(folder)
+        if version is None:
+            lost_updates.note_opened(folder)
         return cls(folder, open_version(folder, version), is_pinned=version is not None)
 
     def _row_items(self, index: int) -> NDArray[Any]:

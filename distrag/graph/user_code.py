@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from distrag.arrays import Chunk, Schema
@@ -11,6 +12,7 @@ from distrag.graph.captures import Watch
 from distrag.graph.plan import Opaque, Sizes
 from distrag.graph.provenance import Provenance
 from distrag.graph.reruns import FirstRuns, RerunCheck
+from distrag.graph.selection import Selection
 
 
 class UserCode(Opaque):
@@ -37,10 +39,19 @@ class UserCode(Opaque):
         super().__init__(
             name, identity, schema, sizes, recipes, Fusion.ONCE, inputs=inputs, function=first_runs
         )
+        self._first_runs = first_runs
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        call = super()._make_call(index, selection)
+        if call.fusion is not Fusion.ONCE:
+            return call
+        # A cluster keeps the tasks behind a persisted result. For an equal key it would run those
+        # again, which lack the outline to check against.
+        return replace(call, key=(*call.key, self._first_runs.persists))
 
 
 def _run(
     _: None, watch: Watch, check: RerunCheck, function: Callable[..., Chunk], *arguments: Any
 ) -> Chunk:
-    with watch.running():
+    with watch.running(check.index):
         return check(function(*arguments))

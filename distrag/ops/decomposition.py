@@ -95,6 +95,8 @@ def pca(
     count, most = at_least(1, n_components, "n_components"), at_least(1, max_passes, "max_passes")
     if not (tol := real_number(tol, "tol")) >= 0:
         raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
+    if matrix._is_lazy:
+        matrix._plan.require_repeatable()
     matrix = matrix.tocsr()
     columns, wide = matrix.shape[1], np.dtype(np.float64)
     require_room((2, columns, basis_width(columns, count)), wide, "cpu", "A basis")

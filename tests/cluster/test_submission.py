@@ -1,5 +1,6 @@
 """What a job takes from the client when it is submitted, and what the client learns from it."""
 
+import contextlib
 import threading
 from pathlib import Path
 
@@ -24,11 +25,21 @@ pytestmark = pytest.mark.cluster
         functions.check_a_second_draw_is_refused,
         functions.check_a_shuffle_of_a_shuffle,
         functions.check_a_loop_variable,
+        functions.check_each_partition_draws_other_noise,
         jobs.check_the_device_is_read_at_submission,
     ],
 )
 def test_as_on_threads(client, check):
     check()
+
+
+def test_a_split_by_two_persists_is_one_draw_or_an_error(client):
+    for _ in range(3):
+        y = functions.X.map_partitions(functions.noisy, same_rows=True).max(axis=1)
+        above, below = functions.X[y > 0].persist(), functions.X[y <= 0].persist()
+        with contextlib.suppress(ValueError):
+            numbers = functions.numbers(above.compute()) + functions.numbers(below.compute())
+            assert sorted(numbers) == list(range(functions.ROWS))
 
 
 def fails_twice(part, folder):

@@ -60,6 +60,7 @@ def test_nor_do_rows_that_have_been_through_memory():
     y.to_zarr("x.zarr", mode="a")  # the program knows of its own writes
     append = "import distrag as dr; dr.from_zarr('x.zarr')[:1].to_zarr('x.zarr', mode='a')"
     subprocess.run([sys.executable, "-c", append], check=True)
+    dr.from_zarr("x.zarr", version=1)  # which shows nothing of the append
     with pytest.raises(dr.ConflictError, match=r"read version 1 .* written version 3"):
         y.to_zarr("x.zarr", mode="w")
     assert len(dr.from_zarr("x.zarr")) == 2 * len(R) + 1
@@ -201,6 +202,21 @@ def test_threads_take_turns_on_a_gpu(fake_gpus):
         return [count]
 
     assert loaded_by(load, 12).compute(num_workers=12).values.tolist() == [3] * 12
+
+
+def test_a_job_inside_a_task_shares_its_turn_and_its_gpu(fake_gpus, monkeypatch):
+    monkeypatch.setattr(placement, "memory_bytes", lambda device: 1)  # room for one task
+
+    def inner(item):
+        placement.resolve_device("cuda")
+        return [fake_gpus.runtime.getDevice()]
+
+    def outer(item):
+        placement.resolve_device("cuda")
+        return loaded_by(inner, 3).compute().values
+
+    with fake_gpus.Device(3):
+        assert loaded_by(outer, 2).compute().tolist() == [[3, 3, 3]] * 2
 
 
 def test_threads_use_the_callers_gpu(fake_gpus):

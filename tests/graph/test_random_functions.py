@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import random
 import types
 from pathlib import Path
 
 import dask
 import numpy as np
 import pytest
+import scipy.sparse
 
 import distrag as dr
 from distrag.device import namespace, to_host
@@ -96,14 +98,74 @@ def test_two_uses_of_a_function_are_two_draws(device):
 def test_a_split_by_two_jobs_is_refused_unless_the_draw_is_kept(device):
     y = X.map_partitions(noisy, same_rows=True).max(axis=1)
     X[y > 0].to_zarr("train.zarr")
-    with pytest.raises(ValueError, match="noisy gave other values, by which rows are filtered"):
+    with pytest.raises(ValueError, match="noisy gave other values, on which a filter"):
         X[y <= 0].to_zarr("test.zarr")
     y = X.map_partitions(noisy, same_rows=True).max(axis=1).persist()
     assert sorted(numbers(X[y > 0].compute()) + numbers(X[y <= 0].compute())) == list(range(ROWS))
 
 
+def test_a_rare_mask_is_one_draw_too(device):
+    runs = itertools.count()
+    x = dr.from_ragged(R)
+    held = x.map_partitions(
+        lambda part: np.arange(ROWS) == 1 + next(runs), meta=np.ones(1, bool), same_rows=True
+    )
+    assert numbers(x[held].compute()) == [1]
+    with pytest.raises(ValueError, match="gave other values"):
+        x[~held].compute()
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda y: [(z := X.with_row_attrs(peak=y.max(axis=1))).row_attrs["peak"], z.compute()],
+        lambda y: dr.dtw.kmeans(y, 2),
+    ],
+)
+def test_attributes_and_fits_need_one_draw(device, job):
+    with pytest.raises(ValueError, match="noisy gave other values"):
+        job(X.map_partitions(noisy, same_rows=True))
+
+
+def test_a_shuffle_of_bare_rows_of_one_length_shows_by_their_values(device):
+    y = dr.from_ragged(R.with_row_attrs(key=None)).map_partitions(shuffled)
+    with pytest.raises(ValueError, match="gave other rows"):
+        y[:90].compute(), y[90:].compute()
+
+
+@pytest.mark.parametrize("same_rows", [False, True])
+def test_a_preview_does_not_fix_the_draw(device, same_rows):
+    lengths = itertools.cycle([1, 2])
+    y = dr.from_ragged(R).map_partitions(
+        lambda part: part[:, : next(lengths)], meta=R, same_rows=same_rows
+    )
+    assert y.head(2).tolist() == [[0], [1]]
+    assert_same(y.persist().compute(), R)
+
+
+def check_each_partition_draws_other_noise():
+    x = dr.from_ragged(dr.Ragged.from_rows(np.zeros((4, 1))), npartitions=4)
+    new, old, own = np.random.default_rng(0), np.random.RandomState(0), {"rng": random.Random(0)}
+    results = [
+        result
+        for _ in range(2)
+        for result in (
+            x.map_partitions(lambda part: part + old.random(), meta=x._meta),
+            x.map_partitions(lambda part: part + own["rng"].random(), meta=x._meta),
+            x.map_partitions(lambda part, rng: part + rng.random(), new, meta=x._meta),
+            dr.from_map(lambda _: new.random(1), range(4), meta=x._meta, npartitions=4),
+        )
+    ]
+    assert len({value for result in results for value in result.compute().values.tolist()}) == 32
+
+
+def test_each_partition_draws_other_noise():
+    check_each_partition_draws_other_noise()
+
+
 def test_noise_may_differ_from_job_to_job(device):
     y = X.map_partitions(noisy)
+    assert len(y[y.lengths() > 1].resolve_sizes().compute()) == ROWS
     assert y.select(["7", "3"]).compute().row_attrs["key"].tolist() == ["7", "3"]
     assert not y.compute().equals(y.compute())
 
@@ -220,10 +282,10 @@ class Scaler:
     factor = 1
 
     def __init__(self):
-        self.options, self.result = {"gain": [1]}, None
+        self.options, self.result = {"scale": [1]}, None
 
     def scale(self, part):
-        return part * self.options["gain"][0] * self.factor
+        return part * self.options["scale"][0] * self.factor
 
     def plan(self):
         self.result = X.map_partitions(self.scale)
@@ -231,10 +293,21 @@ class Scaler:
 
 
 def test_nor_is_any_other_variable(monkeypatch):
-    scaler, config, table = Scaler(), types.SimpleNamespace(gain=1, note=""), np.ones(10**6)
+    scaler, config, table = Scaler(), types.SimpleNamespace(gain=1, note=""), np.ones(10**5)
+    state, weights = {"level": 1, "done": 0}, np.ones((40_000, 80))
+    whole, matrix = types.SimpleNamespace(x2=1), scipy.sparse.eye_array(3).tocsr()
+
+    def counting(part):
+        state["done"] += 1
+        return part * state["level"]
+
     cases = {
         "GAIN": (lambda part: part * gain(), lambda: monkeypatch.setitem(globals(), "GAIN", 2)),
-        "options": (scaler.scale, lambda: scaler.options["gain"].insert(0, 2)),
+        "level": (counting, lambda: state.update(level=2)),
+        "weights": (lambda part: part * weights[0, 1], lambda: weights[:, 1].fill(2)),
+        "x2": (lambda part: part * sum(vars(whole).values()), lambda: setattr(whole, "x2", 2)),
+        "matrix": (lambda part: part * matrix[0, 0], lambda: matrix.data.fill(2)),
+        "scale": (scaler.scale, lambda: scaler.options["scale"].insert(0, 2)),
         "factor": (Scaler().scale, lambda: monkeypatch.setattr(Scaler, "factor", 2)),
         "gain": (lambda part: part * config.gain, lambda: setattr(config, "gain", 2)),
         "ndarray": (functools.partial(lambda t, part: part * t[0], table), lambda: table.fill(2)),
@@ -252,6 +325,79 @@ def test_nor_is_any_other_variable(monkeypatch):
     config.gain = 3
     with pytest.raises(RuntimeError, match="reads 'gain'"):
         y.compute()
+
+
+def test_a_variable_may_not_change_during_an_iteration():
+    level = 1
+    partitions = X.map_partitions(lambda part: part * level).iter_partitions(prefetch=1)
+    next(partitions)
+    level = 2
+    with pytest.raises(RuntimeError, match="reads 'level'"):
+        list(partitions)
+
+
+def test_loading_other_weights_is_a_change():
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1, bias=False)
+
+        def forward(self, values):
+            return self.layer(values)
+
+    net = Net()
+    y = X.map_partitions(lambda part: part * net(torch.ones(1)).item())
+    assert len(y.compute()) == ROWS
+    net.load_state_dict({"layer.weight": torch.tensor([[2.0]])})
+    with pytest.raises(RuntimeError, match="has changed"):
+        y.compute()
+
+
+def test_what_leaves_the_values_alone_is_no_change():
+    matrix = scipy.sparse.csr_array(([2, 1], [1, 0], [0, 2]))
+    words, model = dict.fromkeys(map(str, range(-1000, 60))), None
+
+    def get_model():
+        nonlocal model
+        model = model or [1]
+        return model
+
+    def new_helper():
+        return lambda part: part * get_model()[0]
+
+    def apply(part):
+        words.update(dict.fromkeys(part.row_attrs["key"].tolist()))  # grows in later partitions
+        return helper(part) * matrix.shape[0]
+
+    helper = new_helper()
+    y = X.map_partitions(apply, meta=R)
+    helper = new_helper()
+    matrix.sort_indices()
+    get_model()
+    assert sum(map(len, y.iter_partitions(prefetch=0))) == len(y.compute()) == ROWS
+
+
+def test_balanced_classes_may_be_renamed(device):
+    labels, table = np.arange(ROWS) % 10, np.array([3, 1, 4, 0, 5, 9, 2, 6, 8, 7])
+    y = X.with_row_attrs(key=None, label=labels).map_partitions(
+        lambda part: part.with_row_attrs(label=table[part.row_attrs["label"]]), same_rows=True
+    )
+    assert y.compute().row_attrs["label"].tolist() == table[labels].tolist()
+
+
+def test_an_array_that_many_items_share_is_copied_once():
+    signal, seen = np.arange(10.0), []
+
+    def load(item):
+        seen.append(item[0])
+        return item[0][item[1] :]
+
+    meta = dr.Ragged.from_nested([[0.0]])
+    x = dr.from_map(load, [(signal, start) for start in range(10)], meta=meta, npartitions=1)
+    assert x.compute().lengths().tolist() == list(range(10, 0, -1))
+    assert len(set(map(id, seen))) == 1
 
 
 def test_a_function_may_keep_caches_and_counts():

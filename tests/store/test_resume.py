@@ -258,6 +258,19 @@ def test_a_named_append_lands_once_whatever_changes(written):
             new().to_zarr("s.zarr", mode="a", resume=bad)
 
 
+def test_an_append_whose_values_drift_a_little_is_not_doubled(monkeypatch):
+    def append(gain):
+        monkeypatch.setenv("GAIN", gain)  # as a model's results differ on another GPU
+        scaled = x.map_partitions(lambda part: part * float(os.environ["GAIN"]))
+        return scaled.to_zarr("s.zarr", mode="a", resume=True)
+
+    x = dr.from_ragged(keyed(2, 40)).astype("float32")
+    append("1")
+    with pytest.raises(dr.ConflictError, match="name the write"):
+        append("1.0005")
+    assert len(append("2")) == 2 * len(x)
+
+
 def test_a_name_goes_on_from_its_own_attempt_after_another_has_landed(written):
     crash(written, new(), mode="a", resume="monday")
     with pytest.warns(UserWarning, match="another name"):
