@@ -138,6 +138,17 @@ def test_fit_refuses_an_outlier_that_would_take_all_codes(device, dtype, scale, 
     assert dr.FixedRange.fit([0, 0, outlier], dtype).range == abs(outlier)
 
 
+@pytest.mark.parametrize(("dtype", "far"), [("int16", [-1e10, -1e7, -1e5]), ("uint8", [999])])
+def test_fit_judges_outliers_beside_typical_values(device, dtype, far):
+    values = np.append(np.random.default_rng(0).random(100), far)
+    with pytest.raises(ValueError, match="no outliers"):
+        dr.FixedRange.fit(to_device(values, device), dtype)
+
+
+def test_fit_takes_counts_that_each_get_their_own_code(device):
+    assert dr.FixedRange.fit(to_device(np.float32([1] * 50 + [30000]), device)).range == 30000
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

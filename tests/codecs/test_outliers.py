@@ -46,6 +46,8 @@ SPOILED = {
     "nearer": with_value(log_mel(60), (7, 3), -1e5),
     "on both sides": with_value(log_mel(60), (7, slice(2)), [-1e10, 1e10]),
     "of several sizes": with_value(log_mel(60), (7, slice(3)), [-1e10, -1e9, -1e8]),
+    "with no wide gap": with_value(log_mel(60), (7, slice(3)), [-1e10, -1e7, -1e5]),
+    "of every size": with_value(log_mel(60), (slice(None), 2), np.logspace(0, 10, 60)),
     "in most frames": with_value(log_mel(60), slice(5, None), -1e10),
     "as a channel": with_value(log_mel(60), (slice(None), 0), 1.7e9),
     "among positive values": with_value(abs(log_mel(60)), (7, 3), 1e10),
@@ -111,3 +113,10 @@ def test_large_numbers_that_float32_cannot_tell_apart_are_refused(device, dtype)
     with pytest.raises(ValueError, match=r"row 3 has 1700000010\. Subtract an offset"):
         x.to_zarr("s.zarr", codec=dr.KaldiCodec())
     assert len(x[:3].to_zarr("s.zarr", codec=dr.KaldiCodec())) == 3
+
+
+def test_the_quiet_stretches_of_a_waveform_are_no_sign_of_outliers(device):
+    wave = np.random.default_rng(0).normal(size=4000) * np.geomspace(10, 8000, 4000)
+    x = collection(wave[:, None])
+    assert abs(x.persist(codec=dr.KaldiCodec(5)) - x).max().compute() < np.ptp(wave) / 255
+    assert dr.FixedRange.fit(wave, "int8").range == abs(wave).max()

@@ -89,9 +89,9 @@ class FixedRange(LossyCodec):
             raise ValueError(
                 f"Expected no negative values for {dtype}, got {low:.7g}. Use {dtype.name[1:]}."
             )
-        gap = outliers.GREATEST_GAP[8 * dtype.itemsize]
-        if outliers.may_have_outliers(low, high, gap):
-            _require_no_outliers(rows, max(low, high, key=abs), gap)
+        bits = 8 * dtype.itemsize
+        if outliers.may_have_outliers(low, high, bits, ordinary=2 * outliers.GREATEST_GAP[bits]):
+            _require_no_outliers(rows, max(low, high, key=abs), bits)
         return cls(dtype, max(-low, high, _LEAST_RANGE) if low or high else 1, truncate=truncate)
 
     def encode(self, data: Any) -> Any:
@@ -184,28 +184,15 @@ def _together(*scalars: Any) -> Any:
     return to_host(np.stack(scalars)).astype(float)
 
 
-def _require_no_outliers(rows: Any, peak: float, gap: int) -> None:
-    limit = abs(peak) / gap
-    small = _mapped(rows, functools.partial(_sizes_up_to, limit), _FLOAT64)
-    # As reciprocals, the least of the large sizes is a maximum, which zeros do not disturb.
-    large = _mapped(rows, functools.partial(_reciprocal_sizes_above, limit), _FLOAT64)
-    greatest_small, reciprocal, count = _together(small.max(), large.max(), (small > 0).sum())
-    if outliers.is_wide_gap(greatest_small, 1 / reciprocal, count, gap):
+def _require_no_outliers(rows: Any, peak: float, bits: int) -> None:
+    depths = _mapped(rows, functools.partial(outliers.depths, peaks=abs(peak), bits=bits), _FLOAT64)
+    swamped = _mapped(depths, functools.partial(outliers.only_swamped, bits=bits), _FLOAT64)
+    if outliers.is_typical(*_together((depths > 0).sum(), (swamped > 0).sum(), swamped.sum())):
         raise ValueError(
-            f"Expected no outliers in the values to fit, but they reach {peak:.7g}, while all but "
-            f"the largest lie within {greatest_small:.7g} of zero and would be lost in that range. "
+            f"Expected no outliers in the values to fit, but they reach {peak:.7g}, while many lie "
+            f"within {abs(peak) / outliers.GREATEST_GAP[bits]:.3g} of zero and would be lost. "
             "Limit the values with clip(low, high), or give FixedRange a range yourself."
         )
-
-
-def _sizes_up_to(limit: float, values: Array) -> Array:
-    sizes = abs(values.astype(_FLOAT64))
-    return namespace(sizes).where(sizes <= limit, sizes, 0)
-
-
-def _reciprocal_sizes_above(limit: float, values: Array) -> Array:
-    sizes = abs(values.astype(_FLOAT64))
-    return 1 / namespace(sizes).where(sizes > limit, sizes, np.inf)
 
 
 def _rows_or_array(data: Any) -> Any:

@@ -197,7 +197,7 @@ class _Matrices(NamedTuple):
     def require_no_outliers(self, bits: int) -> None:
         """Refuse a value so far out that the others in its matrix would share a few codes."""
         splits, gap = self.chunk.ragged_shape.layers[-1], outliers.GREATEST_GAP[bits]
-        for at in outliers.matrices_with_outliers(self.frames, splits, self.lows, self.highs, gap):
+        for at in outliers.matrices_with_outliers(self.frames, splits, self.lows, self.highs, bits):
             self.refuse_peak(
                 at,
                 f"no value that is over {gap} times the others in its matrix",

@@ -4,8 +4,8 @@ A codec that takes its range from the data spreads its codes up to the largest v
 -1e10 among log-mel features then gives all the others the same code.
 
 The lowest and highest values, which the codec has anyway, rule that out for ordinary data. Only
-what they leave in doubt is examined: its values are split into *large* ones, near the peak, and
-*small* ones, and the large ones are outliers if a wide gap in size lies between the two.
+what they leave in doubt is examined. A value is *swamped* if it is so far below the peak that it is
+hardly more than the step between two codes. The data has outliers if that is typical of its values.
 """
 
 from __future__ import annotations
@@ -21,58 +21,69 @@ from distrag.kernels import segments
 from distrag.kernels.gather import Runs, splits_to_ids
 
 GREATEST_GAP = {8: 128, 16: 2048}
-"""By the bits of a code: how many times the other values an outlier may be. At that ratio, they
-still have one 8-bit code, or sixteen 16-bit codes, on each side of zero."""
+"""By the bits of a code: how many times a typical value the peak may be. At that ratio, the step
+between 8-bit codes equals that value, and the step between 16-bit codes is a sixteenth of it."""
 
 _GREATEST_ORDINARY_VALUE = 4096  # above any log energy, cepstrum or pitch in hertz
 _LEAST_ODDS_AGAINST_CHANCE = 1e9
 
 
-def may_have_outliers(lows: Any, highs: Any, gap: int) -> Any:
+def may_have_outliers(
+    lows: Any, highs: Any, bits: int, ordinary: float = _GREATEST_ORDINARY_VALUE
+) -> Any:
     """Tell which ranges are unusually large, or reach far on one side of zero and not the other."""
     peaks, nearer_ends = np.maximum(-lows, highs), np.minimum(-lows, highs)
-    return (peaks > _GREATEST_ORDINARY_VALUE) | ((nearer_ends > 0) & (nearer_ends < peaks / gap))
+    return (peaks > ordinary) | ((nearer_ends > 0) & (nearer_ends < peaks / GREATEST_GAP[bits]))
 
 
-def is_wide_gap(greatest_small: Any, least_large: Any, small_count: Any, gap: int) -> Any:
-    """Tell whether the large values are over `gap` times the small ones, and not by chance.
+def depths(values: Array, peaks: Any, bits: int) -> Array:
+    """Return log(peak / size) for each value, or 0 for one that the codes keep in any case.
 
-    In a short row, one or two values may well happen to lie close to zero.
+    Those are zeros, the peak, and whole numbers if the step between codes is at most 1.
     """
-    with np.errstate(divide="ignore", invalid="ignore"):
-        ratios = np.divide(least_large, greatest_small, dtype=np.float64)
-        return (ratios > gap) & (
-            small_count * np.log(ratios) > math.log(_LEAST_ODDS_AGAINST_CHANCE)
-        )
+    xp, sizes = namespace(values), abs(values.astype(np.float64))
+    is_kept = (sizes == 0) | ((sizes % 1 == 0) & (peaks <= 2 ** (bits - 1)))
+    return -xp.log(xp.where(is_kept, 1, xp.maximum(sizes / peaks, 1e-300)))
+
+
+def only_swamped(depths: Array, bits: int) -> Array:
+    """Set to 0 the depths of the values that are not swamped."""
+    return namespace(depths).where(depths > math.log(GREATEST_GAP[bits]), depths, 0)
+
+
+def is_typical(count: Any, swamped_count: Any, swamped_depth: Any) -> Any:
+    """Tell whether it is typical of the `count` values that have a depth to be swamped.
+
+    That takes nine tenths of them, or a third if they lie far down. The quiet stretches of a
+    waveform are neither, and nor are a few values of a short row that are near zero by chance.
+    """
+    are_far_down = swamped_depth > swamped_count * math.log(max(GREATEST_GAP.values()))
+    are_enough = swamped_count >= count * np.where(are_far_down, 1 / 3, 0.9)
+    log_odds = swamped_depth - (count - swamped_count)
+    return are_enough & (log_odds > math.log(_LEAST_ODDS_AGAINST_CHANCE))
 
 
 def matrices_with_outliers(
-    frames: Array, splits: Array, lows: NDArray[Any], highs: NDArray[Any], gap: int
+    frames: Array, splits: Array, lows: NDArray[Any], highs: NDArray[Any], bits: int
 ) -> NDArray[np.int64]:
     """Return the numbers of the matrices that have outliers, given each one's extremes."""
-    suspects = np.flatnonzero(may_have_outliers(lows, highs, gap))
+    suspects = np.flatnonzero(may_have_outliers(lows, highs, bits))
     if not len(suspects):
         return suspects
     xp, lows, peaks = namespace(frames), lows[suspects], np.maximum(-lows, highs)[suspects]
     runs = Runs.of_lists(splits, xp.asarray(suspects))
     values, owners = runs.gather(frames), splits_to_ids(runs.splits, runs.size)
-    sizes = abs(values)
-    is_small = sizes <= xp.asarray(peaks / gap)[owners, None]
-    # A matrix's minimum is stored exactly, and a sparse one has little else but zeros.
-    is_at_risk = is_small & (values != 0) & (values != xp.asarray(lows)[owners, None])
-    greatest_small, least_large, small_count, small_frames = map(
-        to_host,
-        (
-            segments.extreme(xp.where(is_at_risk, sizes, 0), runs.splits, largest=True).max(axis=1),
-            segments.extreme(xp.where(is_small, np.inf, sizes), runs.splits, largest=False).min(
-                axis=1
-            ),
-            segments.total(is_at_risk, runs.splits).sum(axis=1),
-            segments.total(is_small.all(axis=1, keepdims=True), runs.splits)[:, 0],
-        ),
+    own_lows, own_peaks = (xp.asarray(each)[owners, None] for each in (lows, peaks))
+    # A matrix's minimum is stored exactly.
+    every = xp.where(values == own_lows, 0, depths(values, own_peaks, bits))
+    swamped = only_swamped(every, bits)
+    is_small_frame = (abs(values) <= own_peaks / GREATEST_GAP[bits]).all(axis=1, keepdims=True)
+    *totals, small_frames = (
+        to_host(segments.total(each, runs.splits).sum(axis=1))
+        for each in (every > 0, swamped > 0, swamped, is_small_frame)
     )
     # A value of ordinary size that most frames have is no outlier: the cepstra of silence are
     # a large c0 beside rounding errors.
     is_rare = 2 * small_frames > np.diff(to_host(runs.splits))
     is_odd = is_rare | (peaks > _GREATEST_ORDINARY_VALUE)
-    return suspects.compress(is_odd & is_wide_gap(greatest_small, least_large, small_count, gap))
+    return suspects.compress(is_odd & is_typical(*totals))
