@@ -58,12 +58,13 @@ def test_floats_whose_squares_do_not_fit(form, scale):
 def test_frames_that_are_lists_are_not_pooled(form):
     frames = [[[0, 100], [2, 300]], [[1, 500], [3, 700]]]
     x = form(dr.Ragged.from_nested(frames, row_attrs={"speaker": [0, 0]}))
-    for call in (
-        lambda x: x.standardize(),
-        lambda x: x.standardize(by="speaker"),
-        lambda x: x.groupby("speaker").mean(),
-    ):
-        with pytest.raises(ValueError, match=r"to_padded\(2\).*frame_shape=\(2,\).*remove_axis\(1"):
-            computed(call(x))
+    for by in (None, "speaker"):
+        with pytest.raises(ValueError, match=r"to_padded.*frame_shape=.*x\[\.\.\., None\]"):
+            x[:, :1].standardize(by=by)
     check(x.to_padded(2).standardize(), [[[-1, -1], [1, 1]]] * 2)
-    check(x.remove_axis(1).groupby("speaker").mean(), [1606 / 8])
+    check(x.groupby("speaker").mean(), [1606 / 8])
+
+
+def test_nested_lists_are_pooled_once_they_have_a_channel(form):
+    x = form(dr.Ragged.from_nested([[[0.0], [4, 4, 0]], [[1, 1], [3, 3]], [[5]]]))
+    check(x[..., None].standardize()[..., 0], [[[-1], [1, 1, -1]], [[-1, -1], [1, 1]], [[0]]])

@@ -117,7 +117,7 @@ def test_unique_goes_by_content_even_if_all_hashes_collide(form, monkeypatch):
 @pytest.mark.parametrize(("depth", "frame"), LAYOUTS[:4])
 @pytest.mark.parametrize("scale", [True, False])
 def test_standardize_by_row_and_by_speaker(form, depth, frame, scale):
-    r = ragged(8, depth, frame)
+    r = ragged(8, depth, frame or ((1,) if depth > 1 else ()))
     x = form(r)
     for by, groups in (None, np.arange(len(r))), ("speaker", r.row_attrs["speaker"]):
         owners = np.repeat(groups, [len(leaves(row, depth)) for row in r.tolist()])
@@ -152,7 +152,7 @@ def test_standardize_near_the_limits(device, dtype):
 
 def test_standardize_spans_inner_axes_and_contains_nan(device):
     r = dr.Ragged.from_nested([[[1.0], [], [3.0]], [[np.nan, 1.0]], [[np.inf], [2.0]], [[5.0]]])
-    assert_close(r.to(device).standardize().values, [-1, 1, *[np.nan] * 4, 0])
+    assert_close(r.to(device)[..., None].standardize().values[:, 0], [-1, 1, *[np.nan] * 4, 0])
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,9 @@ class Values(Indexing):
         A constant channel becomes zeros, and one with a NaN or an infinity becomes NaN. The result
         is float64 for float64 and for integers of 32 bits or more, and else float32.
 
-        Channels are dense axes. All ragged axes of a row are pooled, unless the innermost lists all
-        have one length: those are frames, and are refused until `to_padded` has made them dense.
+        Channels are dense axes, and all ragged axes of a row are pooled. Several ragged axes with
+        no dense one are refused, since the innermost may hold channels. If it does, make it dense
+        with `to_padded`. If not, say so with ``x[..., None].standardize()[..., 0]``.
 
         Parameters
         ----------
@@ -38,6 +39,13 @@ class Values(Indexing):
         >>> Ragged.from_nested([[1.0, 3.0], [5.0, 5.0]]).standardize().tolist()
         [[-1.0, 1.0], [0.0, 0.0]]
         """
+        if self._schema.ragged_axes > 1 and not self._schema.dense_shape:
+            raise ValueError(
+                "Cannot tell whether the innermost lists are frames of channels, or values to be "
+                "pooled. For channels, make them dense with to_padded(channels) or "
+                "read_parquet(..., frame_shape=(channels,)). To pool all of a row's values, give "
+                "them one channel: x[..., None].standardize()[..., 0]."
+            )
         if by is None:
             return self._apply(Effect.VALUES, scaling.standardize, scale=scale)
         groups = GroupBy(self, by)._state

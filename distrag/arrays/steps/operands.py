@@ -57,24 +57,6 @@ def require_real(chunk: Any, operation: str) -> None:
         )
 
 
-def require_no_lists_of_channels(chunk: Chunk) -> None:
-    """Refuse frames whose channels are an inner ragged axis, which a statistic would pool.
-
-    They are known by innermost lists that all have one length, apart from empty ones.
-    """
-    if chunk.ragged_axes < 2 or chunk.values.ndim > 1:
-        return
-    lengths = chunk.ragged_shape.lengths(axis := chunk.ragged_axes)
-    lengths = lengths[lengths > 0]
-    if len(lengths) > 1 and (size := int(lengths.min())) == int(lengths.max()) > 1:
-        raise ValueError(
-            f"Expected channels on a dense axis, but the lists along axis {axis} all have {size} "
-            f"values, as frames do, and would be pooled. Make that axis dense with "
-            f"to_padded({size}), or with read_parquet(..., frame_shape=({size},)). To pool them on "
-            f"purpose, call remove_axis({axis - 1}) first."
-        )
-
-
 def require_room(
     shape: tuple[int, ...], dtype: np.dtype[Any], device: Device, what: str = "A dense result"
 ) -> None:

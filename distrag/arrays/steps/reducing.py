@@ -14,7 +14,6 @@ from distrag.arrays.chunk import Chunk
 from distrag.arrays.indices import checked_axis
 from distrag.arrays.steps import State
 from distrag.arrays.steps.lines import Lines
-from distrag.arrays.steps.operands import require_no_lists_of_channels
 from distrag.arrays.steps.statistics import Position, Statistic, spread_of, statistic
 from distrag.device import Array, device_of, namespace, to_device
 from distrag.kernels import segments
@@ -87,7 +86,6 @@ class Groups:
 
     def start(self, chunk: Chunk, keys: NDArray[Any]) -> State:
         """Reduce each row, and merge the rows of each group."""
-        require_no_lists_of_channels(chunk)
         frames = chunk.values.reshape(len(chunk.values), math.prod(self.channels))
         splits, rows = chunk._value_splits(), namespace(frames).ones((len(chunk), 1), np.int64)
         moments = spread_of(self.dtype).start(frames, splits)

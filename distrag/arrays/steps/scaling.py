@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from distrag.arrays.chunk import Chunk
 from distrag.arrays.steps import State
 from distrag.arrays.steps.lines import Lines
-from distrag.arrays.steps.operands import beside, require_no_lists_of_channels, require_real
+from distrag.arrays.steps.operands import beside, require_real
 from distrag.arrays.steps.statistics import DoubleSpread, spread_of
 from distrag.device import Array, namespace
 from distrag.kernels import broadcast, segments
@@ -19,7 +19,6 @@ from distrag.kernels import broadcast, segments
 def standardize(chunk: Chunk, *, scale: bool) -> Chunk:
     """Standardize each row and channel."""
     require_real(chunk, "standardize")
-    require_no_lists_of_channels(chunk)
     lines = Lines(chunk, range(1, chunk.ragged_axes + 1))
     return _standardized(
         chunk, lines, spread_of(chunk.dtype).start(lines.frames, lines.splits), scale
