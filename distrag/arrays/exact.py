@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, namespace, to_host
+from distrag.arrays.pandas_input import is_pandas
+from distrag.device import Array, to_host
+from distrag.kernels.integers import are_rounded, exact_limit, holds_exactly
 
 _CHOOSE_A_TYPE = "Convert the values to one type yourself, with astype or dtype=."
 
@@ -16,24 +18,19 @@ _CHOOSE_A_TYPE = "Convert the values to one type yourself, with astype or dtype=
 def exact_array(given: Any, remedy: str = _CHOOSE_A_TYPE) -> NDArray[Any]:
     """Convert lists, or a pandas object, whose items may be of several types."""
     array = np.asarray(given)
-    if array.dtype.kind in "fc" and (is_large := _may_be_rounded(array)).any():
-        for item in np.asarray(given, object)[is_large]:
+    if array.dtype.kind in "fc" and (is_large := abs(array) >= exact_limit(array.dtype)).any():
+        # A DataFrame keeps its columns' integers only through astype.
+        items = given.astype(object) if is_pandas(given) else given
+        for item in np.asarray(items, object)[is_large]:
             require_exact_number(item, array.dtype, remedy)
     return array
 
 
 def require_exact(values: Array, dtype: np.dtype[Any], remedy: str = _CHOOSE_A_TYPE) -> None:
     """Refuse an array of integers that would change if they were converted to `dtype`."""
-    if values.dtype.kind not in "iu" or dtype.kind not in "fc" or not values.size:
-        return
-    if 8 * values.itemsize <= np.finfo(dtype).nmant:
-        return
-    limit = _first_inexact(dtype)
-    if max(-int(values.min()), int(values.max())) >= limit:
-        large = to_host(values[namespace(values).abs(values.astype(np.float64)) >= limit])
-        with np.errstate(invalid="ignore", over="ignore"):
-            for item in large[large.astype(dtype).real.astype(large.dtype) != large][:1]:
-                require_exact_number(item, dtype, remedy)
+    if values.dtype.kind in "iu" and dtype.kind in "fc" and not holds_exactly(dtype, values):
+        given = to_host(values)
+        require_exact_number(given[are_rounded(given, dtype)][0], dtype, remedy)
 
 
 def require_exact_number(value: Any, dtype: np.dtype[Any], remedy: str) -> None:
@@ -44,15 +41,6 @@ def require_exact_number(value: Any, dtype: np.dtype[Any], remedy: str) -> None:
         rounded = dtype.type(value).real.item()
     if rounded != int(value):  # Python compares a float and an integer exactly
         raise ValueError(
-            f"Expected integers that {dtype} holds, but {value} would become {rounded:.0f}. "
-            f"{remedy}"
+            f"Expected integers that {dtype} holds exactly, but {value} would become "
+            f"{rounded:.0f}. {remedy}"
         )
-
-
-def _may_be_rounded(floats: NDArray[Any]) -> NDArray[np.bool_]:
-    return np.asarray(abs(floats) >= _first_inexact(floats.dtype))
-
-
-def _first_inexact(dtype: np.dtype[Any]) -> int:
-    """Return the size from which a float type no longer has every integer."""
-    return 2 << int(np.finfo(dtype).nmant)

@@ -33,6 +33,17 @@ def is_column(value: object) -> bool:
     return is_pandas(value, "Series", "Index") or isinstance(value, array_type)
 
 
+def require_no_table(rows: object) -> None:
+    """Refuse a DataFrame as rows of values, since any of its columns may hold labels instead."""
+    if is_pandas(rows, "DataFrame"):
+        raise TypeError(
+            "Expected rows of values, got a DataFrame, whose columns may also hold labels. If each "
+            "row is a series, drop the columns that are not its values, and pass frame.to_numpy(); "
+            "if each column is, frame.to_numpy().T; and if one column holds the series, pass that "
+            "column. If the whole frame is one series, put it in a list."
+        )
+
+
 def columns_and_index(frame: Any, of: str) -> dict[str, Any]:
     """Return a DataFrame's columns, and each level of its index that is more than row numbers."""
     if not frame.columns.is_unique:

@@ -19,7 +19,7 @@ from distrag.arrays.eager import Eager
 from distrag.arrays.exact import exact_array, require_exact
 from distrag.arrays.indices import checked_axis, one_of
 from distrag.arrays.methods import RaggedMethods
-from distrag.arrays.pandas_input import is_pandas
+from distrag.arrays.pandas_input import is_pandas, require_no_table
 from distrag.arrays.shape import RaggedShape
 from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import Array, device_of, namespace, using_device_of
@@ -151,6 +151,7 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
         >>> Ragged.from_padded([[1, 2, 3], [4, np.nan, np.nan]]).tolist()
         [[1.0, 2.0, 3.0], [4.0]]
         """
+        require_no_table(padded)
         options = {"side": one_of(padding.SIDES, side, "side"), "channels_first": channels_first}
         step = Step(Effect.ROWWISE, padding.from_padded, options)
         rows = step(Dense(padded), None if lengths is None else Dense(lengths))
@@ -227,12 +228,7 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
 
 def _listed_rows(rows: Iterable[Any]) -> list[Any]:
     """List the rows, but refuse the containers that iterate over their names."""
-    if is_pandas(rows, "DataFrame"):
-        raise TypeError(
-            "Expected a list of rows, got a DataFrame. If each of its rows is a sequence, pass "
-            "frame.to_numpy(); if each column is, frame.to_numpy().T; and if a column holds lists, "
-            "frame[name]."
-        )
+    require_no_table(rows)
     if isinstance(rows, Mapping):
         raise TypeError(
             "Expected a list of rows, got a mapping. Pass its values(), and its keys as "

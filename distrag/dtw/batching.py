@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -14,11 +13,12 @@ from numpy.typing import ArrayLike
 
 from distrag.arrays import Ragged, assemble
 from distrag.arrays.chunk import checked_values
+from distrag.arrays.pandas_input import require_no_table
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.arrays.steps.padding import nan_frames
-from distrag.device import device_of, is_array, to_device, to_host, using_device_of
+from distrag.device import device_of, is_array, to_device, using_device_of
 from distrag.graph import DenseCollection, RaggedCollection, from_ragged
-from distrag.kernels.dtw import holds_exactly, integer_error
+from distrag.kernels.integers import holds_exactly
 
 Batch: TypeAlias = Ragged | RaggedCollection | DenseCollection | Sequence[ArrayLike] | ArrayLike
 
@@ -27,10 +27,6 @@ _Rows: TypeAlias = Ragged | RaggedCollection
 # For other libraries' containers that NumPy cannot convert.
 _ADVICE_BY_LIBRARY = {
     "awkward": "Convert it with distrag.from_awkward.",
-    "pandas": (
-        "If each row is a series, drop the columns that are not its values, and pass "
-        "to_numpy(float, na_value=np.nan). If one column holds the series, pass that column."
-    ),
     "torch": "Convert it with distrag.torch.from_torch.",
 }
 
@@ -82,6 +78,7 @@ def _rows_or_array(batch: Any) -> Any:
     """Return ragged rows as they are, and anything rectangular as an array, lazy or not."""
     if isinstance(batch, Ragged | RaggedCollection):
         return batch
+    require_no_table(batch)
     kind = type(batch)
     if hasattr(batch, "__array__") and not (is_array(batch) or is_dask_collection(batch)):
         batch = _as_numpy(batch)
@@ -101,11 +98,6 @@ def _rows_or_array(batch: Any) -> Any:
 def _as_numpy(batch: Any) -> Any:
     library = type(batch).__module__.partition(".")[0]
     refusal = _not_a_batch(type(batch), _ADVICE_BY_LIBRARY.get(library, "Convert it to one."))
-    if library == "pandas" and batch.ndim == 2:
-        types = set(batch.dtypes)
-        # A column of another type than the rest is likely to hold labels.
-        if len(types) > 1 or not all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):
-            raise refusal
     try:
         return np.asarray(batch)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -122,25 +114,9 @@ def _not_a_batch(kind: type, advice: str) -> TypeError:
 def _joined(sequences: Sequence[Any]) -> Any:
     """Join sequences: into an array if they have one length, and otherwise into a `Ragged`."""
     rows = Ragged.from_rows(sequences)
-    if rows.dtype == np.float64:
-        _require_unrounded(sequences, rows)
     if not len(rows.values) or len(set(map(len, sequences))) > 1:
         return rows
     return rows.values.reshape(len(rows), -1, *rows.values.shape[1:])
-
-
-def _require_unrounded(sequences: Sequence[Any], rows: Ragged) -> None:
-    """Refuse integers that NumPy rounded when it joined them with floats."""
-    if all(is_array(sequence) and sequence.dtype.kind == "f" for sequence in sequences):
-        return
-    is_large = (abs(to_host(rows.values)) >= 2**53).any(axis=tuple(range(1, rows.values.ndim)))
-    owners = np.searchsorted(to_host(rows.row_splits()), np.flatnonzero(is_large), side="right")
-    for row in np.unique(owners - 1):
-        given = to_host(sequences[row]) if is_array(sequences[row]) else sequences[row]
-        # A DataFrame keeps its columns' integers only through astype.
-        items = np.asarray(given.astype(object) if hasattr(given, "astype") else given, object)
-        if any(isinstance(n, numbers.Integral) and int(n) != float(n) for n in items.flat):
-            raise integer_error()
 
 
 def _is_wide(batch: Any) -> bool:

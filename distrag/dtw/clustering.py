@@ -25,7 +25,7 @@ from distrag.dtw.functions import knn
 from distrag.dtw.job import even_runs
 from distrag.graph import calls, settings
 from distrag.kernels import csr
-from distrag.kernels.dtw import require_exact
+from distrag.kernels.dtw import require_fit_in_float64
 
 Progress: TypeAlias = bool | Callable[[int, float], object]
 
@@ -280,7 +280,7 @@ def _on_host(rows: Any) -> Any:
 def _as_centres(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Convert to the rows' work type, or to float64 if that type would round a whole number."""
     if values.dtype.kind in "iu":
-        require_exact(values)
+        require_fit_in_float64(values)
     wide = values.astype(np.float64)
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)

@@ -26,10 +26,11 @@ from distrag.formats.files import File, Location, local_path, naming_file
 from distrag.formats.output import writing
 from distrag.formats.parts import parts_of
 from distrag.formats.sparse_shapes import require_rows_in_proportion
-from distrag.formats.whole_numbers import FLOAT64, converted, exact_limit
+from distrag.formats.whole_numbers import FLOAT64, converted
 from distrag.graph import CSRCollection
 from distrag.graph.entries import Entries, Scattered
 from distrag.kernels.gather import lengths_to_splits
+from distrag.kernels.integers import exact_limit
 
 _FIELDS = {
     b"real": "float64",

@@ -8,7 +8,6 @@ float32, and ``1.700000001e+09`` does not. Binary floats are judged as if they h
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk
 from distrag.device import namespace, to_host
+from distrag.kernels.integers import are_rounded, exact_limit
 
 Words: TypeAlias = Sequence[str] | Sequence[bytes]
 """The text of each value, in the order of ``values.ravel()``."""
@@ -25,12 +25,6 @@ Words: TypeAlias = Sequence[str] | Sequence[bytes]
 FLOAT32, FLOAT64, INT64, UINT64 = map(np.dtype, ("float32", "float64", "int64", "uint64"))
 
 _DIGITS_OF_A_MEASUREMENT = 8
-
-
-@functools.cache
-def exact_limit(dtype: np.dtype[Any]) -> float:
-    """Return the size up to which a floating-point type holds every whole number."""
-    return 2.0 ** (np.finfo(dtype).nmant + 1)
 
 
 def converted(values: NDArray[Any], dtype: np.dtype[Any], words: Words | None = None) -> Any:
@@ -124,11 +118,9 @@ def _is_rounded(
     large: NDArray[Any], dtype: np.dtype[Any], texts: Sequence[str] | None
 ) -> NDArray[np.bool_]:
     """Tell which large values are whole numbers that `dtype` changes."""
-    held = large.astype(dtype).astype(np.float64)
     if large.dtype.kind in "iu":
-        is_changed = held.astype(large.dtype) != large
-        return np.asarray(is_changed | (held >= float(np.iinfo(large.dtype).max + 1)))
-    large = large.astype(np.float64)
+        return np.asarray(are_rounded(large, dtype))
+    held, large = large.astype(dtype).astype(np.float64), large.astype(np.float64)
     sizes = np.abs(large)
     is_rounded = (held != large) & (large % 1 == 0) & (sizes < exact_limit(FLOAT64))
     is_plain = np.zeros(len(large), bool) if texts is None else _is_plain(texts)

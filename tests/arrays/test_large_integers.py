@@ -21,7 +21,9 @@ ODD = 2**60 + 1
     ],
 )
 def test_rows_of_mixed_types_are_refused_if_an_integer_would_change(make, rows):
-    with pytest.raises(ValueError, match=r"float64 holds, but -?\d+ would become .* dtype="):
+    with pytest.raises(
+        ValueError, match=r"float64 holds exactly, but -?\d+ would become .* dtype="
+    ):
         make(rows)
     assert make(rows, dtype="float64").dtype == np.float64
 

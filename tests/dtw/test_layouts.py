@@ -132,11 +132,16 @@ def test_a_lazy_array_is_cut_by_its_frames_and_computed_later(monkeypatch):
 def test_containers_of_pandas_are_batches(device):
     pd, rows = pytest.importorskip("pandas"), series(0, [7, 3, 9], dtype="float64")
     objects = np.array(rows, object)
-    for x in (pd.DataFrame(padded(rows)), objects, pd.Series(objects, index=[5, 1, 9])):
+    for x in (
+        pd.DataFrame(padded(rows)).to_numpy(),
+        objects,
+        pd.Series(objects, index=[5, 1, 9]),
+    ):
         assert_close(dr.dtw.cdist(x), oracles.cdist(rows, rows))
-    for label in (["a", "b", "c"], [1, 2, 3]):
-        with pytest.raises(TypeError, match=r"got DataFrame.*drop the columns.*to_numpy"):
-            dr.dtw.cdist(pd.DataFrame(padded(rows)).assign(label=label))
+    for label in (["a", "b", "c"], [1.0, 2.0, 3.0]):
+        for call in (dr.dtw.cdist, dr.Ragged.from_padded, dr.Ragged.from_rows):
+            with pytest.raises(TypeError, match=r"got a DataFrame.*drop the columns.*to_numpy"):
+                call(pd.DataFrame(padded(rows)).assign(label=label))
     with pytest.raises(TypeError, match="pass that column"):
         dr.dtw.cdist(pd.DataFrame({"series": objects}))
     stamps = pd.DataFrame({"time": [2**60 + 1] * 3, "value": 0.5})

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from distrag.device import Array, device_of, namespace, to_device
 from distrag.kernels import twin_for
 from distrag.kernels.dtw.bounds import has_lower_bounds, lower_bounds
-from distrag.kernels.dtw.integers import holds_exactly, integer_error, require_exact
+from distrag.kernels.dtw.integers import require_fit_in_float64
 from distrag.kernels.dtw.matching import best_matches
 from distrag.kernels.dtw.sequences import LONGEST_ROW, METRICS, Sequences
 from distrag.kernels.dtw.smallest import leave_out, left_out, smallest
@@ -20,8 +20,6 @@ __all__ = [
     "Sequences",
     "all_pairs",
     "has_lower_bounds",
-    "holds_exactly",
-    "integer_error",
     "leave_out",
     "left_out",
     "listed_pairs",
@@ -29,7 +27,7 @@ __all__ = [
     "matches",
     "path_bytes",
     "paths",
-    "require_exact",
+    "require_fit_in_float64",
     "row_pairs",
     "smallest",
 ]

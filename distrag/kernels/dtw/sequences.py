@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, device_of, namespace, to_device, to_host
 from distrag.kernels import twin_for
-from distrag.kernels.dtw.integers import require_exact
+from distrag.kernels.dtw.integers import require_fit_in_float64
 from distrag.kernels.gather import Runs, lengths_to_splits
 from distrag.kernels.magnitudes import Magnitudes, magnitudes
 
@@ -54,7 +54,7 @@ class Sequences:
             given, frames = frames, namespace(frames).ascontiguousarray(frames, dtype=dtype)
             found = magnitudes(frames)
             if given.dtype.kind in "iu" and found.largest >= 2**53:
-                require_exact(given)
+                require_fit_in_float64(given)
             penalties = _penalties(frames, row_splits, found.all_finite)
             if metric == "cosine":
                 frames = twin.unit_frames(_without_subnormals(frames, found), _ZERO_FRAME_MARK)
