@@ -59,19 +59,12 @@ class ChunkFiles:
         if node.attrs.get("encoding-type") != "categorical":
             self._check_nullable(node, _never if is_index else _always)
             return
-        codes, categories = node["codes"], node["categories"]
-        self._check_nullable(categories, lambda gap: len(gap) == 1)  # they all differ
-
-        @functools.cache
-        def uses_every_category() -> bool:
-            # One that no row has is the trace of rows that have lost their codes.
-            return bool(np.isin(np.arange(_values_of(categories).shape[0]), codes[:]).all())
-
-        self._check(codes, lambda _: uses_every_category())
+        self._check_nullable(node["categories"], lambda gap: len(gap) == 1)  # they all differ
+        self._check(node["codes"], _always)  # any rows can all have the first category
 
     def _check_nullable(self, node: Any, can_be_fill: _CanBeFill) -> None:
         """Check an array, or a group of values and a mask."""
-        self._check(values := _values_of(node), can_be_fill)
+        self._check(values := node if hasattr(node, "shape") else node["values"], can_be_fill)
         if values is not node:
             self._check(node["mask"], _always)
 
@@ -118,10 +111,6 @@ def _gaps(array: Any, names: Container[str]) -> Iterator[tuple[range, list[str]]
         if not is_present:
             starts = list(run)
             yield range(starts[0], min(starts[-1] + step, size)), list(map(name_of, starts))
-
-
-def _values_of(node: Any) -> Any:
-    return node if hasattr(node, "shape") else node["values"]
 
 
 def _never(gap: range) -> bool:

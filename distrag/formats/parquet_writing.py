@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,11 @@ from distrag.formats.parts import parts_of, would_lose
 from distrag.graph import Collection, CSRCollection, settings
 
 _ENDINGS = (b"PAR1", b"PARE")  # of a plain and of an encrypted file
+# Metadata in which a library describes the old columns, or itself.
+_LIBRARY_KEYS = re.compile(
+    rb"pandas|huggingface|ak:parameters|awkward_array_metadata|writer\.model\.name"
+    rb"|(ARROW:|PARQUET:|org\.apache\.spark\.|parquet\.avro\.).*"
+)
 
 
 def write_parquet(
@@ -40,8 +46,8 @@ def write_parquet(
         A `Ragged`, an array, or a collection of either.
     path
         A path or an fsspec URL. A file there is replaced once the new one is whole. That is an
-        error if the old file has a column that the new one lacks, or if it is one of several files
-        in a folder or a glob that `rows` are read from.
+        error if the old file has a column or metadata that the new one lacks, or if it is one of
+        several files in a folder or a glob that `rows` are read from.
     column
         The name of the column of values. Each attribute has a column under its own name.
     storage_options
@@ -91,9 +97,13 @@ def _require_nothing_to_lose(
     try:
         with old.opened() as parquet:
             columns = columns_of(old.schema(parquet))
+            metadata = [parquet.metadata.metadata, *(own.metadata for own in parquet.schema_arrow)]
     except (OSError, ValueError) as error:
         raise would_lose(path, [f"something unreadable ({error})"]) from error
-    if lost := _lost(columns, columns_by_name(columns_of(schema))):
+    keys = dict.fromkeys(k for own in metadata for k in own or () if not _LIBRARY_KEYS.fullmatch(k))
+    lost = _lost(columns, columns_by_name(columns_of(schema)))
+    lost += [f"the metadata {key.decode(errors='replace')!r}" for key in keys]
+    if lost:
         raise would_lose(path, lost)
 
 

@@ -21,7 +21,7 @@ from distrag.formats.lines import Line, TextFile
 from distrag.formats.output import writing
 from distrag.formats.parts import parts_of, would_lose
 from distrag.formats.spreadsheets import is_formula
-from distrag.formats.ucr_dialects import Delimited
+from distrag.formats.ucr_dialects import Delimited, HeaderError
 from distrag.formats.ucr_fields import Labels, numbers
 from distrag.formats.ucr_ts import Ts
 from distrag.formats.whole_numbers import FLOAT32, FLOAT64, INT64, UINT64, as_words, type_needed
@@ -120,8 +120,8 @@ def write_ucr(rows: Any, path: Location) -> None:
     that are floats are written as the targets of a regression, and others as classes. The
     partitions pass through this process in turn.
 
-    A ``.ts`` file that is replaced keeps its comments and ``@problemName``. A file with time stamps
-    or a header, which the new one would lack, is not replaced.
+    A ``.ts`` file that is replaced keeps its comments and ``@problemName``. A file is not replaced
+    if it has time stamps, a header or labels that the new one would lack.
     """
     ending = _ending_of(path)
     is_ragged, is_ts = isinstance(rows, Ragged | RaggedCollection), ending == ".ts"
@@ -140,7 +140,7 @@ def write_ucr(rows: Any, path: Location) -> None:
             f"Expected the attribute 'label' for {path}, but the rows have {list(rows.row_attrs)}. "
             "Add it with with_row_attrs, or write a .ts file, which needs none."
         )
-    description = _description_of_old(path)
+    description = _description_of_old(path, has_labels=bool(label_type))
     with writing(path) as file:
         if is_ts:
             has_targets, classes = (label_type or "").startswith("float"), None
@@ -222,10 +222,11 @@ def _read_rows(
     return Ragged.from_rows(rows, row_attrs={name: attrs[name] for name, _ in schema.row_attrs})
 
 
-def _description_of_old(path: Location) -> list[str]:
+def _description_of_old(path: Location, *, has_labels: bool) -> list[str]:
     """Return the lines with which a new ``.ts`` file begins, which it takes from any old one.
 
-    It is an error if an old file has time stamps or a header, which `read_ucr` leaves behind.
+    It is an error if an old file has time stamps or a header, which `read_ucr` leaves behind, or
+    if it has labels and the new one will not.
     """
     name = "@problemName series"
     if not local_path(path).is_file():
@@ -233,10 +234,14 @@ def _description_of_old(path: Location) -> list[str]:
     try:
         file, dialect, first = _opened(path, labels="targets", header=None)
         lines = ucr_ts.description(TextFile.at(path)) if isinstance(dialect, Ts) else []
+    except HeaderError as error:
+        raise would_lose(path, ["a first line that may be a header"]) from error
     except ValueError:  # it holds no series
         return [name]
     if isinstance(dialect, Ts) and dialect.has_time_stamps:
         raise would_lose(path, ["time stamps"])
+    if dialect.labels and not has_labels:
+        raise would_lose(path, ["labels"])
     if isinstance(dialect, Delimited) and first != next(file.lines()):
         raise would_lose(path, ["a header or a title"])
     return lines if any(line.lstrip().startswith("@") for line in lines) else [*lines, name]

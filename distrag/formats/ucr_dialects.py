@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -17,14 +18,23 @@ from distrag.formats.ucr_headers import (
     LABEL_HEADINGS,
     Role,
     Row,
+    counts_from,
     is_monotonic,
     names_labels,
     role_of,
+    stem,
+    width,
 )
 
 _LINES_TO_DETECT_FROM = 30
 _BYTES_TO_DETECT_FROM = 1 << 18
 _MOST_CLASSES_THAT_ARE_FRACTIONS = 10
+_GREATEST_CLASS_NUMBER = 100
+_INDEX_OR_KEY = INDEX_HEADINGS | {"id", "key"}
+
+
+class HeaderError(ValueError):
+    """A file has a header that cannot be used, or a line that may be one."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,10 @@ class Delimited:
                 "and then numbers; see labels= and header=.",
             )
         if headings is not None:
-            dialect = dialect._with_headings(headings, rows[start:])
+            try:
+                dialect = dialect._with_headings(headings, rows[start:])
+            except ValueError as error:
+                raise HeaderError(*file.error(lines[start - 1], error).args) from None
         elif header is None and not start:
             try:
                 numbers(dialect.split(texts[0]).words)
@@ -75,7 +88,7 @@ class Delimited:
                 lines[start],
                 f"expected a label first, but {rows[start][0][:40]} and those below it look like "
                 "values. Pass labels=False if the series have no labels, or labels='targets' if "
-                "these are the targets of a regression.",
+                "these are the targets of a regression. If they are classes, head them 'label'.",
             )
         return dialect, lines[start]
 
@@ -97,16 +110,35 @@ class Delimited:
 
     def _with_headings(self, headings: Row, rows: Sequence[Row]) -> Delimited:
         """Find the labels by their heading, and any index such as pandas writes before them."""
-        names = [heading.lower() for heading in headings]
-        if not self.labels:
-            column, has_index = 0, names[0] in INDEX_HEADINGS
-        elif names[0] in LABEL_HEADINGS or len(names) < max(3, *map(len, rows)):
-            return self
-        else:
-            is_second_text = not any(is_number(row[1]) for row in rows if len(row) > 1)
-            named = (at for at, name in enumerate(names) if name in LABEL_HEADINGS)
-            column = next(named, 1 if is_second_text else 0)
-            has_index = column == 1 or (column > 1 and names[0] in {*INDEX_HEADINGS, "id", "key"})
+        names = [heading.lower() for heading in headings[: max(width(headings), 1)]]
+        if self.labels and len(names) < max(map(width, rows)):
+            return self  # R writes no heading above the names of its rows
+
+        def is_text(column: int) -> bool:
+            return not any(is_number(row[column]) for row in rows if len(row) > column)
+
+        named = [at for at, name in enumerate(names) if name in LABEL_HEADINGS]
+        is_index_first = names[0] in _INDEX_OR_KEY
+        others = _columns_beside_values(names)
+        if others is None:  # the headings do not tell which columns are values
+            if not self.labels:
+                others = [0] if names[0] in INDEX_HEADINGS else []
+            else:
+                column = named[0] if named else int(len(names) > 2 and is_text(1))
+                others = [0, column] if column == 1 or is_index_first else [column]
+        column = 0
+        if self.labels and others:
+            column = named[0] if named else others[-1]
+            others = [at for at in others if at != column]
+        # A first column is the index if it is headed so, or if nothing else is left for it.
+        is_spare = bool(self.labels and named) or is_text(column)
+        has_index = 0 in others and (is_index_first or is_spare)
+        if extra := others[1:] if has_index else others:
+            raise ValueError(
+                f"the column {headings[extra[0]][:40]!r} is headed unlike the values, and is "
+                "neither the index nor the labels. Remove it, or head it 'label' and leave "
+                "labels=True. To read it as values, head it like them."
+            )
         is_numbered = names[0] in INDEX_HEADINGS and all(row[0].isdecimal() for row in rows)
         has_keys = has_index and not is_numbered
         return replace(self, label_column=column, has_index=has_index, has_keys=has_keys)
@@ -116,14 +148,24 @@ class Delimited:
         firsts = [row[0] for row in rows]
         if self.label_column or not are_numbers(firsts):
             return False
-        if headings is not None and names_labels(headings[0]):
+        # pandas' numbers for unnamed columns say nothing of what is in them.
+        if headings is not None and not counts_from(0, headings):
+            if names_labels(headings[0]):
+                return False
+            if len(headings) >= max(map(width, rows)) and _columns_beside_values(headings) == []:
+                return True
+        values = (values := numbers(firsts))[np.isfinite(values)]
+        distinct = len(np.unique(values))
+        rarely_repeat = 4 * distinct > 3 * len(rows)
+        are_many = distinct > _MOST_CLASSES_THAT_ARE_FRACTIONS
+        if (values % 1).any():
+            return rarely_repeat or are_many
+        # Old files of the archive write their few class numbers as 1.0000000e+00, and np.savetxt
+        # writes any number with 18 decimals.
+        if not (rarely_repeat and all("e" in first.lower() for first in firsts)):
             return False
-        distinct = len(np.unique(values := numbers(firsts)))
-        stems = {heading.rstrip("0123456789") for heading in headings or ()}
-        if len(stems) == 1 and stems != {""} and distinct == len(rows) > 2:
-            return True  # under a header such as "t0,t1,t2"
-        are_many = 4 * distinct > 3 * len(rows) or distinct > _MOST_CLASSES_THAT_ARE_FRACTIONS
-        return are_many and bool((values[np.isfinite(values)] % 1).any())
+        is_from_savetxt = firsts[0] == f"{values[0]:.18e}"
+        return (are_many and is_from_savetxt) or bool(abs(values).max() > _GREATEST_CLASS_NUMBER)
 
     def _fields(self, text: str) -> list[str]:
         if '"' not in text:
@@ -138,6 +180,17 @@ class Delimited:
             return next(reader)
         except csv.Error as error:
             raise ValueError(f"expected quotes around single fields ({error}).") from None
+
+
+def _columns_beside_values(names: Row) -> list[int] | None:
+    """Return the columns that are not values, if headings like ``t1,t2`` or ``0,1`` show it."""
+    stems = {at: stem(name) for at, name in enumerate(names) if name not in INDEX_HEADINGS}
+    counts = Counter(stems.values())
+    if max(counts.values(), default=0) < 2:
+        return None
+    # Dates such as "31 Jan,1 Feb" are values too, though their stems differ.
+    values = {at for at, own in stems.items() if counts[own] > 1 or (at and own != names[at])}
+    return [at for at in range(len(names)) if at not in values]
 
 
 def _top(
@@ -157,9 +210,8 @@ def _top(
         if role is Role.HEADER or header:
             return at + 1, row
         if role is Role.UNCLEAR:
-            raise file.error(
-                line, f"{shown} Pass header=True to skip it, or header=False to read it."
-            )
+            remedy = "Pass header=True to skip it, or header=False to read it."
+            raise HeaderError(*file.error(line, f"{shown} {remedy}").args)
         return at, None
     return len(rows), None
 

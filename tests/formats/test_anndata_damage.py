@@ -59,7 +59,6 @@ def test_a_lost_chunk_is_named(layout):
         ("obs/_index", 2),
         ("var/_index", 1),
         ("obs/kind/categories", 0),
-        ("obs/kind/codes", 2),
     ]
     for array, number in lost:
         content = (file := chunk(array, number, layout)).read_bytes()
@@ -79,6 +78,7 @@ def test_chunks_that_can_be_all_zeros_may_be_absent(form, layout):
     matrix[9:, 0], matrix[-1, 1:] = 5, 1  # empty rows, and then rows whose one entry is in column 0
     obs = {
         "kind": pd.Categorical(["a"] * 16 + ["b"] * 8),
+        "condition": pd.Categorical(["control"] * CELLS, ["control", "treated"]),
         "doublet": np.zeros(CELLS, bool),
         "age": pd.array(range(CELLS), "Int64"),
         "note": np.array([""] * CELLS, object),

@@ -232,3 +232,18 @@ def test_a_name_that_tells_of_the_pages_compression_gives_a_plain_parquet_file(p
     dr.write_parquet(rows, path := f"{url}/x.parquet.gz", compression="gzip", **options)
     assert system.cat_file(path).startswith(b"PAR1")
     assert_same(dr.read_parquet(path, **options).compute(), rows)
+
+
+def test_a_file_is_not_replaced_by_one_that_lacks_the_users_metadata():
+    table = pa.table({"values": [[1.0], [2.0]]})
+    with_unit = pa.schema([table.field(0).with_metadata({"unit": "mV"})])
+    for key, old in (
+        ("sample_rate", table.replace_schema_metadata({"sample_rate": "16000"})),
+        ("unit", table.cast(with_unit)),
+    ):
+        pq.write_table(old, "a.parquet")
+        with pytest.raises(FileExistsError, match=f"the metadata '{key}'"):
+            dr.write_parquet(dr.read_parquet("a.parquet") * 2, "a.parquet")
+    pytest.importorskip("pandas").DataFrame(table.to_pydict()).to_parquet("a.parquet")
+    dr.write_parquet(dr.read_parquet("a.parquet") * 2, "a.parquet")
+    assert pq.read_table("a.parquet").to_pydict() == {"values": [[2], [4]]}

@@ -190,7 +190,12 @@ def test_names_before_the_labels_are_kept_as_keys():
         "Wales,2001,2002,2003",
         "depth,1,2,3",
         "Experiment,2",
-        "q,1,x,3",
+        "city,1,2,3",
+        "Nation,1990,2000,2005",
+        "c,0,2,8,24",
+        "user,1,2,3,4,5,6",
+        "id,0,1",
+        "q,1,x,y",
         "k,5kg,6kg",
         "Export,,,",
     ],
@@ -210,12 +215,71 @@ def test_a_first_line_that_may_be_either_is_the_users_to_name(first):
         "up,1,2,3\ndown,3,2,1\n",
         "s1,0,1,2\ns2,0.5,0.1,0.7\n",
         "1,2,3\n2,5,4\n",
+        "a,1,2,3\nb,5,1,4\n",
+        "item,1,2\nother,5,1,4,3\n",
+        "series,2,4,6\nother,5,1,4,3\n",
+        "Kansas City,3,5\nBoston,4,1,2\n",
+        "1.0000000e+00,5,3\n2.0000000e+00,4,8\n",
         "#,0.5,-2,4\nb,1,2,2\n",
         "target,4,1,3\nb,1,2,2\n",
     ],
 )
 def test_a_first_series_that_rises_is_still_a_series(content):
     assert len(read(content, "a.csv")) == 2
+
+
+def test_a_heading_may_be_the_stem_of_the_labels():
+    assert len(read("id,0,1\nid1,5,3\nid2,4,8\n", "a.csv")) == 2
+
+
+def test_whole_numbers_above_decimals_may_be_headings():
+    with pytest.raises(ValueError, match="header=True"):
+        read("gene,0,2,8,24\nTP53,0.5,1.5,2.5,3.0\nMYC,3.5,2.5,7.5,0.2\n", "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "labels", "attrs"),
+    [
+        (",id,t1,t2\n0,7,5,3\n1,9,4,8\n", True, {"label": ["7", "9"]}),
+        ("t0,t1,y\n5,3,7\n4,8,9\n", True, {"label": ["7", "9"]}),
+        ("id,t0,t1,y\n1,5,3,7\n2,4,8,9\n", True, {"key": ["1", "2"], "label": ["7", "9"]}),
+        ("id,t0,t1\n7,5,3\n9,4,8\n", False, {"key": ["7", "9"]}),
+        ("t0,t1\n5,3\n4,8\n", False, {}),
+    ],
+)
+def test_columns_whose_headings_share_a_stem_are_the_values(content, labels, attrs):
+    r = read(content, "a.csv", labels=labels).compute()
+    assert (r.tolist(), attrs_of(r)) == ([[5, 3], [4, 8]], attrs)
+
+
+@pytest.mark.parametrize(
+    ("content", "labels", "message"),
+    [
+        ("t0,t1,t2\n0,5,2\n0,1,7\n3,1,1\n", True, "labels=False"),
+        ("label,age,t1,t2\na,33,5,3\n", True, "line 1: the column 'age'"),
+        ("t0,t1,y\n5,3,7\n", False, "line 1: the column 'y'"),
+    ],
+)
+def test_no_column_under_a_header_takes_the_wrong_part(content, labels, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, "a.csv", labels=labels)
+
+
+@pytest.mark.parametrize(("rows", "high"), [(5, 10**6), (50, 100)])
+def test_counts_that_numpy_saved_as_floats_are_not_classes(rows, high):
+    table = np.random.default_rng(0).integers(0, high, (rows, 3))
+    np.savetxt("a.txt", table)
+    with pytest.raises(ValueError, match="labels=False"):
+        dr.read_ucr("a.txt")
+    table[:, 0] %= 3
+    np.savetxt("a.txt", table)
+    assert dr.read_ucr("a.txt").compute().tolist() == table[:, 1:].tolist()
+
+
+def test_a_ts_file_is_not_replaced_by_one_that_lacks_its_classes():
+    with pytest.raises(FileExistsError, match="holds labels"):
+        dr.write_ucr(read(TS, "a.ts", labels=False) * 2, "a.ts")
+    assert Path("a.ts").read_text() == TS
 
 
 @pytest.mark.parametrize("shape", [(1, 4), (5, 4), (400, 4)])
@@ -266,12 +330,13 @@ def test_a_rewritten_ts_file_keeps_its_name_and_comments():
     ("name", "content", "lost"),
     [
         ("a.ts", "@timeStamps true\n@data\n(5,1),(8,2)\n", "time stamps"),
+        ("a.csv", "city,1,2,3\nvillage,5,1,4\n", "may be a header"),
         ("a.csv", "country,2001,2002\nChad,5,3\n", "a header"),
     ],
 )
 def test_a_file_is_not_replaced_by_one_that_lacks_its_times(name, content, lost):
     with pytest.raises(FileExistsError, match=f"{lost}.*another path"):
-        dr.write_ucr(read(content, name) * 2, name)
+        dr.write_ucr(read(content, name, header=True) * 2, name)
     assert Path(name).read_text() == content
 
 

@@ -62,8 +62,8 @@ def test_whole_numbers_past_float64(number):
     for name in ("a.csv", "a.ts"):
         r = read(name, [number, "NaN"])
         assert r.tolist() == [[1, 0], [number]]
-        dr.write_ucr(r, "b.ts")
-        assert dr.read_ucr("b.ts").compute().tolist() == r.tolist()
+        dr.write_ucr(r, f"{name}.ts")
+        assert dr.read_ucr(f"{name}.ts").compute().tolist() == r.tolist()
         with pytest.raises(ValueError, match=r"dtype .* cannot hold '0\.5'"):
             read(name, [number, 0.5])
     Path("a.mtx").write_text(f"%%MatrixMarket matrix array real general\n1 1\n{number}\n")
