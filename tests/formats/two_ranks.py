@@ -72,7 +72,7 @@ def train(rank, inherited):
     assert_refused(seeded_early)
     assert_refused(make(dr.from_zarr("x.zarr", version=rank + 1)))
     assert_refused(make(rank=0, world_size=2))
-    dist.destroy_process_group()
+    dist.barrier()  # and no destroy_process_group, which can deadlock in PyTorch 2.6
 
 
 if __name__ == "__main__":
