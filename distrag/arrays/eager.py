@@ -11,6 +11,7 @@ from distrag.arrays.chunk import Chunk, assemble, checked_attrs, public_form
 from distrag.arrays.indices import at_least
 from distrag.arrays.keys import require_same_keys
 from distrag.arrays.methods import Hooks
+from distrag.arrays.pandas_input import require_table_in_order
 from distrag.arrays.schema import Schema
 from distrag.arrays.steps import Attr, Effect, Fold, State, Step, axes
 from distrag.device import using_device_of
@@ -25,6 +26,7 @@ class Eager(Chunk, Hooks):
         """Return the same rows with attributes added, replaced or, by None, dropped."""
         for name in (name for name, attr in attrs.items() if attr is None):
             self._require_attr(name)
+        require_table_in_order({n: a for n, a in attrs.items() if a is not None}, self._row_attrs)
         kept = {name: a for name, a in {**self._row_attrs, **attrs}.items() if a is not None}
         return self._labelled(checked_attrs(kept, len(self)))
 

@@ -96,6 +96,19 @@ def require_one_order(attrs: Mapping[str, Any], of: str) -> None:
             )
 
 
+def require_table_in_order(new: Mapping[str, Any], attrs: Mapping[str, NDArray[Any]]) -> None:
+    """Refuse columns that come with the rows' own keys, but in another order."""
+    for name in KEY_NAMES:
+        if len(new) > 1 and name in new and name in attrs:
+            given, keys = np.asarray(new[name]).astype(str), attrs[name].astype(str)
+            if not np.array_equal(given, keys) and np.array_equal(np.sort(given), np.sort(keys)):
+                raise ValueError(
+                    f"Expected the column {name!r} in the rows' order, since rows are paired by "
+                    f"position. Reorder a DataFrame with .set_index({name!r}).loc[x.row_attrs"
+                    f"[{name!r}]]. To give the rows other keys, pass {name}= alone."
+                )
+
+
 def _require_order_of(labels: Any, attrs: Mapping[str, NDArray[Any]], of: str) -> None:
     if labels.name in attrs:
         names = [labels.name]

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, html, join, public_form
 from distrag.arrays.indices import at_least
 from distrag.arrays.methods.indexing import Indexing
-from distrag.arrays.pandas_input import require_same_order
+from distrag.arrays.pandas_input import require_same_order, require_table_in_order
 from distrag.arrays.sparse import SparseChunk
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
@@ -152,6 +152,8 @@ class Collection(DaskMethodsMixin, Indexing):
             attr._plan.require_repeatable()
             return attr._plan
 
+        table = {n: attr for n, attr in attrs.items() if not isinstance(attr, Collection | None)}
+        require_table_in_order(table, self.row_attrs)
         return self._of_its_kind(
             Labelled(self._plan, {n: operand(n, attr) for n, attr in attrs.items()})
         )

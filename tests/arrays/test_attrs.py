@@ -201,6 +201,17 @@ def test_a_series_in_another_order_is_not_paired_by_position(call, is_lazy):
         call(r, m, harmless)
 
 
+@pytest.mark.parametrize("wrap", [lambda rows: rows, dr.from_ragged])
+def test_nor_is_a_table_whose_key_column_is_in_another_order(wrap):
+    rows = wrap(one_value_each(2, row_attrs={"key": ["b", "a"]}))
+    table = pd.DataFrame({"key": ["a", "b"], "label": [1, 2]})
+    with pytest.raises(ValueError, match=r"Reorder a DataFrame with \.set_index\('key'\)"):
+        rows.with_row_attrs(**table)
+    for ordered in (table[::-1], table.set_index("key").loc[rows.row_attrs["key"]]):
+        assert rows.with_row_attrs(**ordered).row_attrs["label"].tolist() == [2, 1]
+    assert rows.with_row_attrs(key=table["key"]).row_attrs["key"].tolist() == ["a", "b"]
+
+
 def test_a_missing_mark_in_a_mask_is_false():
     assert one_value_each(3)[pd.Series([True, None, False], dtype="boolean")].tolist() == [[0]]
 
