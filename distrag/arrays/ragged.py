@@ -137,14 +137,15 @@ class Ragged(Eager, RaggedMethods, kind="ragged"):
         lengths: ArrayLike | None = None,
         *,
         side: str = "right",
-        channels_first: bool = False,
+        channels_first: bool | None = None,
         row_attrs: Mapping[str, ArrayLike] | None = None,
     ) -> Ragged:
         """Drop the padding, which is on `side`, from an array of the shape (rows, length, ...).
 
         Without `lengths`, the padding is the frames on that side that are NaN in every channel.
         With `channels_first`, the array is (rows, ..., length), as in aeon. The result has time
-        first either way.
+        first either way. It must be given, unless `lengths` is, where time first would mean fewer
+        frames than channels.
 
         Examples
         --------

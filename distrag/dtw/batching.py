@@ -15,7 +15,7 @@ from distrag.arrays import Ragged, assemble
 from distrag.arrays.chunk import checked_values
 from distrag.arrays.pandas_input import require_no_table
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
-from distrag.arrays.steps.padding import nan_frames
+from distrag.arrays.steps.padding import is_wide, nan_frames
 from distrag.device import device_of, is_array, to_device, using_device_of
 from distrag.graph import DenseCollection, RaggedCollection, from_ragged
 from distrag.kernels.integers import holds_exactly
@@ -121,9 +121,7 @@ def _joined(sequences: Sequence[Any]) -> Any:
 
 def _is_wide(batch: Any) -> bool:
     """Tell whether this is an array of three axes that has fewer frames than channels."""
-    if isinstance(batch, Ragged | RaggedCollection) or batch.ndim != 3:
-        return False
-    return bool(0 < batch.shape[1] < batch.shape[2])
+    return not isinstance(batch, Ragged | RaggedCollection) and is_wide(batch.shape)
 
 
 def _require_known_time_axis(sides: Sequence[Any], *, has_list: bool) -> None:
@@ -143,9 +141,9 @@ def _require_known_time_axis(sides: Sequence[Any], *, has_list: bool) -> None:
 def _without_padding(batch: Any) -> _Rows:
     """Return checked rows. In an array, NaN frames at the end of a row are padding."""
     if isinstance(batch, DenseCollection | da.Array):
-        batch = RaggedCollection.from_padded(batch)
+        batch = RaggedCollection.from_padded(batch, channels_first=False)
     elif is_array(batch) and _ends_in_nan(batch):
-        batch = Ragged.from_padded(batch)
+        batch = Ragged.from_padded(batch, channels_first=False)
     elif is_array(batch):  # which needs no copy
         rows, length, *frame = batch.shape
         with using_device_of(batch):

@@ -212,8 +212,15 @@ def _top(
         if role is Role.UNCLEAR:
             remedy = "Pass header=True to skip it, or header=False to read it."
             raise HeaderError(*file.error(line, f"{shown} {remedy}").args)
-        return at, None
+        return at, _commented_headings(rows[at - 1], len(row)) if at else None
     return len(rows), None
+
+
+def _commented_headings(row: Row, width: int) -> Row | None:
+    """Return the headings in a comment, as np.savetxt writes them, if one names the labels."""
+    headings = " ".join(row).removeprefix("# ").split()
+    has_labels = not LABEL_HEADINGS.isdisjoint(map(str.lower, headings))
+    return headings if row[0].startswith("#") and len(headings) == width and has_labels else None
 
 
 def _first_lines(file: TextFile) -> list[Line]:

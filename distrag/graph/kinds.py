@@ -36,7 +36,7 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
         lengths: Any = None,
         *,
         side: str = "right",
-        channels_first: bool = False,
+        channels_first: bool | None = None,
     ) -> Any:
         """Drop the padding from a lazy array. The options are those of `Ragged.from_padded`."""
         dense = from_dask_array(padded) if isinstance(padded, da.Array) else padded

@@ -109,6 +109,9 @@ def test_two_sequences_of_one_frame_are_refused():
 
 def test_either_reading_of_a_wide_array_can_be_asked_for(device):
     array = np.stack(series(0, [2] * 4, (13,)))
+    for make, given in ((dr.Ragged, array), (dr.RaggedCollection, da.from_array(array))):
+        with pytest.raises(ValueError, match="Pass channels_first=True"):
+            make.from_padded(given)
     for flag, rows in ((False, array), (True, array.swapaxes(1, 2))):
         x = dr.Ragged.from_padded(array, channels_first=flag)
         assert_close(dr.dtw.cdist(x, rows), oracles.cdist(rows, rows))

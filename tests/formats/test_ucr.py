@@ -276,6 +276,14 @@ def test_counts_that_numpy_saved_as_floats_are_not_classes(rows, high):
     assert dr.read_ucr("a.txt").compute().tolist() == table[:, 1:].tolist()
 
 
+@pytest.mark.parametrize("mark", [",", " "])
+def test_the_header_that_numpy_writes_as_a_comment_names_the_labels(mark):
+    header = mark.join(["t0", "t1", "label"])
+    np.savetxt("a.txt", [[0.5, 1.5, 7], [2.5, 3.5, 8]], "%g", delimiter=mark, header=header)
+    r = dr.read_ucr("a.txt").compute()
+    assert (r.tolist(), attrs_of(r)) == ([[0.5, 1.5], [2.5, 3.5]], {"label": ["7", "8"]})
+
+
 def test_a_ts_file_is_not_replaced_by_one_that_lacks_its_classes():
     with pytest.raises(FileExistsError, match="holds labels"):
         dr.write_ucr(read(TS, "a.ts", labels=False) * 2, "a.ts")

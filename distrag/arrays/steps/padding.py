@@ -41,12 +41,18 @@ def to_padded(
 
 
 def from_padded(
-    padded: Chunk, lengths: Chunk | None = None, *, side: str, channels_first: bool
+    padded: Chunk, lengths: Chunk | None = None, *, side: str, channels_first: bool | None
 ) -> Chunk:
     """Keep so many frames of each row; without `lengths`, all but the NaN frames on `side`."""
     if padded.ragged_axes or padded.ndim < 2:
         raise ValueError(
             f"Expected a padded array of the shape (rows, length, ...), got {padded.shape}."
+        )
+    if channels_first is None and lengths is None and is_wide(padded.shape):
+        raise ValueError(
+            f"Cannot tell which axis is time in rows of the shape {padded.shape[1:]}, which would "
+            "have fewer frames than channels. Pass channels_first=True for (channel, time), as in "
+            "aeon, or channels_first=False for (time, channel)."
         )
     xp = namespace(padded.values)
     values = xp.moveaxis(padded.values, -1, 1) if channels_first else padded.values
@@ -61,6 +67,11 @@ def from_padded(
     starts = xp.arange(rows) * length
     runs = Runs.of(starts + length - counts if side == "left" else starts, counts)
     return padded._like(runs.gather(values.reshape(rows * length, *channels)), [runs.splits])
+
+
+def is_wide(shape: tuple[Any, ...]) -> bool:
+    """Tell whether (rows, time, channel) would have fewer frames than channels."""
+    return len(shape) == 3 and bool(0 < shape[1] < shape[2])
 
 
 def nan_frames(values: Array) -> Array:
