@@ -72,8 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     add = shared.add_argument_group("running").add_argument
     add(
         "--scheduler",
+        default=dask.config.get("scheduler-address", None),
         help="a Dask scheduler's address or file, or 'local' to start workers here; the default is "
-        "this process's threads",
+        "DASK_SCHEDULER_ADDRESS, or else this process's threads",
     )
     add("--device", choices=("auto", "cuda", "cpu"), help="the default is any GPU")
     add("--partition-size", metavar="SIZE", help="such as 64MB")

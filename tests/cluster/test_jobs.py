@@ -209,9 +209,14 @@ def test_the_speech_example(device):
     assert Path("alignment.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_command_line_uses_a_scheduler(client, device):
+@pytest.mark.parametrize("by_option", [True, False])
+def test_the_command_line_uses_a_scheduler(client, device, by_option, monkeypatch):
     Path("x.csv").write_text("up,1,2,3\ndown,3,2,1\nup,1,3\n")
-    arguments = f"knn x.csv x.csv --exclude-self --progress --scheduler {client.scheduler.address}"
+    arguments = "knn x.csv x.csv --exclude-self --progress"
+    if by_option:
+        arguments += f" --scheduler {client.scheduler.address}"
+    else:
+        monkeypatch.setenv("DASK_SCHEDULER_ADDRESS", client.scheduler.address)
     with get_task_stream(client) as stream:
         result = run_script(device, "-m", "distrag", *arguments.split())
     assert result.stderr.splitlines()[-1] == "1 of 3 wrong (33.33%)"
