@@ -249,7 +249,7 @@ def _attr_type(name: str) -> str:
 
 
 def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
-    if entry["dtype"] != dtype or tuple(entry["shape"]) != shape:
+    if entry["dtype"] != dtype or tuple(map(_count, entry["shape"])) != shape:
         raise ValueError(f"{reprlib.repr(entry)}, where {dtype} of shape {shape} belongs")
     zstd = _of_type(bool, entry.get("zstd", False))
     array = StoredArray(entry["path"], dtype, shape, entry["chunk_rows"], zstd)
