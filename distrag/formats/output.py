@@ -21,7 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 from distrag.formats.compression import compressing
 from distrag.formats.files import Location, local_path
 from distrag.store.folder import TEMPORARY_PREFIX, random_id
-from distrag.store.local import sync
+from distrag.store.local import failing_unless, sync
 
 _may_replace = ContextVar("may_replace", default=True)
 
@@ -233,12 +233,8 @@ def _rename(source: Path, target: Path) -> None:
 def _give_name(call: Callable[[Path, Path], None], source: Path, target: Path) -> None:
     """Rename or link, and wait for the disk."""
     status = source.stat()
-    try:
+    with failing_unless(lambda: _is_at(target, status)):
         call(source, target)
-    except OSError:
-        # NFS repeats a request whose reply was lost, and reports the failure of the repeat.
-        if not _is_at(target, status):
-            raise
     sync(target.parent)
 
 

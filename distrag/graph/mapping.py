@@ -87,8 +87,7 @@ class _UserFunction:
     def infer_schema(self, samples: Sequence[Any], meta: Any) -> Schema:
         if meta is None:
             try:
-                with np.errstate(all="ignore"), settings.task_device("cpu"):
-                    meta = self._call(samples)
+                meta = self._try_on(samples)
             except Exception as error:
                 raise ValueError(
                     f"{funcname(self.function)} failed on the made-up rows from which its result's "
@@ -104,8 +103,7 @@ class _UserFunction:
         """Refuse a function that is seen to reorder made-up rows."""
 
         def call(make_rows: Callable[[Schema], Chunk]) -> Chunk:
-            with np.errstate(all="ignore"), settings.task_device("cpu"):
-                return self._as_chunk(self._call(operands.samples(make_rows)))
+            return self._as_chunk(self._try_on(operands.samples(make_rows)))
 
         if row_order.moves_made_up_rows(call):
             raise self._reordered()
@@ -141,6 +139,10 @@ class _UserFunction:
 
     def _inherits_attrs(self, result: Schema) -> bool:
         return self.same_rows and not result.row_attrs
+
+    def _try_on(self, samples: Sequence[Any]) -> Any:
+        with np.errstate(all="ignore"), settings.task_device("cpu"):
+            return self._call(samples)
 
     def _call(self, operands: Sequence[Any]) -> Any:
         device = resolve_device(settings.device())

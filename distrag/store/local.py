@@ -87,7 +87,8 @@ class LocalFolder(Folder):
         temporary = path.with_name(TEMPORARY_PREFIX + random_id())
         try:
             self.write(str(temporary), content)
-            _rename(temporary, path, is_done=lambda: _holds(path, content))
+            with failing_unless(lambda: _holds(path, content)):
+                temporary.rename(path)
         finally:
             temporary.unlink(missing_ok=True)
         self._sync(path.parent)
@@ -98,7 +99,8 @@ class LocalFolder(Folder):
         staged = self.root / staging / (TEMPORARY_PREFIX + random_id())
         try:
             self.write(str(staged / path.name), content)
-            _rename(staged, path.parent, is_done=lambda: _holds(path, content))
+            with failing_unless(lambda: _holds(path, content)):
+                staged.rename(path.parent)
         except OSError as error:
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST) and path.parent.is_dir():
                 return False
@@ -156,14 +158,15 @@ class LocalFolder(Folder):
             raise self.damaged(key, "is missing") from None
 
 
-def _rename(source: Path, target: Path, is_done: Callable[[], bool]) -> None:
-    """Rename, and look before believing an error.
+@contextlib.contextmanager
+def failing_unless(is_done: Callable[[], bool]) -> Iterator[None]:
+    """Look before believing an error from a rename or a link in the block.
 
-    If the reply to a rename is lost, NFS sends the request again and reports that one's error,
-    although the first succeeded. See BUGS in rename(2).
+    If the reply is lost, NFS sends the request again and reports that one's error, although the
+    first succeeded. See BUGS in rename(2).
     """
     try:
-        source.rename(target)
+        yield
     except OSError:
         if not is_done():
             raise
