@@ -17,7 +17,7 @@ from distributed import Client
 import distrag as dr
 from benchmarks.measure import Row, forget, gigabytes, random_rows, speech_on_gpu, timed
 from distrag.device import gpu_memory
-from distrag.graph import workers
+from distrag.graph.runtime import workers
 
 ROWS = 16_000  # 4.1 GB
 COPIES_AS_CODES = 4  # so that the codes take as much

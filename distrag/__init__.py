@@ -50,7 +50,7 @@ from distrag.graph import (
     from_scipy,
     from_zarr,
 )
-from distrag.graph.progress import progress
+from distrag.graph.runtime.progress import progress
 from distrag.ops import (
     PCA,
     align,

@@ -13,7 +13,7 @@ import dask.config
 from distributed import Client, LocalCluster, system
 
 from distrag.device import gpu_count, resolve_device
-from distrag.graph import settings
+from distrag.graph.runtime import config
 
 _START_SECONDS = 120
 # Dask else closes the nanny of a worker that is away 15 s after any of its deaths. A GPU worker can
@@ -61,7 +61,7 @@ def local_cluster(**options: Any) -> Client:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise SystemExit(f"distrag: local_cluster() ran while a worker was starting. {_MAIN_GUARD}")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", **options}
-    is_cuda = resolve_device(settings.device()) == "cuda"
+    is_cuda = resolve_device(config.device()) == "cuda"
     cluster = _cuda_cluster(options) if is_cuda else _start(LocalCluster, options)
     client = _OwningClient(cluster)  # type: ignore[no-untyped-call]
     client.owned = contextlib.ExitStack()

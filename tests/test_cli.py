@@ -13,7 +13,7 @@ import pytest
 
 import distrag as dr
 from distrag.cli import main, sources
-from distrag.graph import progress
+from distrag.graph.runtime import progress
 from tests.samples import assert_same, keyed
 
 

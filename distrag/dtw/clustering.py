@@ -23,7 +23,7 @@ from distrag.dtw.arguments import Options, Wanted, work_dtype
 from distrag.dtw.batching import Batch, as_rows
 from distrag.dtw.functions import knn
 from distrag.dtw.job import even_runs
-from distrag.graph import calls, settings
+from distrag.graph.runtime import calls, config
 from distrag.kernels import csr
 from distrag.kernels.dtw import require_fit_in_float64
 
@@ -237,7 +237,7 @@ class _Meeting:
     def start(self, chunk: Ragged, given: tuple[Ragged]) -> State:
         # A plan's sample has no rows, and must not touch the client's GPU.
         is_placed = chunk.device == "cuda" or not len(chunk)
-        device = chunk.device if is_placed else resolve_device(settings.device())
+        device = chunk.device if is_placed else resolve_device(config.device())
         centres, channels = given[0].to(device), math.prod(chunk.values.shape[1:])
         table = namespace(centres.values).zeros((len(centres.values) + 1, channels + 1))
         steps = to_host(chunk.row_splits()) + np.arange(len(chunk) + 1) * given[0].max_size()

@@ -20,7 +20,7 @@ from distrag.device import (
     working_bytes,
 )
 from distrag.dtw.arguments import Options, work_dtype
-from distrag.graph import settings
+from distrag.graph.runtime import config
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw import Sequences
 
@@ -33,7 +33,7 @@ class Job:
         self.x_splits, self.y_splits = _host_splits(x), _host_splits(y)
         self.dtype = work_dtype(x.dtype, y.dtype)
         self.channels = max(math.prod(side.values.shape[1:]) for side in (x, y))
-        self.device = resolve_device(settings.device())
+        self.device = resolve_device(config.device())
         self.most_values = working_bytes(self.device) // self.dtype.itemsize
         self.result_device: Device = "cuda" if "cuda" in (x.device, y.device) else "cpu"
 

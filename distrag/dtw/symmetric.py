@@ -20,12 +20,14 @@ from distrag.dtw import blocks
 from distrag.dtw.arguments import Options, work_dtype
 from distrag.dtw.tiles import dense_result
 from distrag.dtw.tiling import result_divisions, tile_count
-from distrag.graph import DenseCollection, RaggedCollection, regroup, settings
-from distrag.graph.calls import Call, Fusion
-from distrag.graph.plan import Plan
-from distrag.graph.scratch import Kept, Scratch
-from distrag.graph.selection import EVERYTHING, VALUES_ONLY
-from distrag.graph.tokens import token_of
+from distrag.graph import DenseCollection, RaggedCollection
+from distrag.graph.plans import repartition
+from distrag.graph.plans.base import Plan
+from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
+from distrag.graph.runtime import config
+from distrag.graph.runtime.calls import Call, Fusion
+from distrag.graph.runtime.scratch import Kept, Scratch
+from distrag.graph.runtime.tokens import token_of
 from distrag.store import Depth
 
 _MOST_PARTITIONS_IN_MEMORY = 4
@@ -36,8 +38,8 @@ _Block: TypeAlias = NDArray[Any] | Kept
 def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
     """Plan the value of every row against every row."""
     dtype, size = work_dtype(x.dtype, x.dtype), len(x)
-    most_values = max(settings.partition_bytes() // dtype.itemsize, 1)
-    bands = regroup.with_divisions(x._plan, cuts := _cuts(x._plan, math.isqrt(most_values)))
+    most_values = max(config.partition_bytes() // dtype.itemsize, 1)
+    bands = repartition.with_divisions(x._plan, cuts := _cuts(x._plan, math.isqrt(most_values)))
     token, count = token_of(bands.token, astuple(options)), bands.npartitions
     scratch = Scratch.lasting() if size**2 > _MOST_PARTITIONS_IN_MEMORY * most_values else None
     sides = [bands.call(band, VALUES_ONLY) for band in range(count)]
@@ -57,22 +59,22 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
     ]
     divisions, _ = result_divisions(x._plan, x._plan, max(most_values // size, 1))
     ends = np.union1d(cuts, divisions).tolist()
-    result, labels = regroup.with_divisions(bands, ends), EVERYTHING._replace(depth=Depth.ATTRS)
+    result, labels = repartition.with_divisions(bands, ends), EVERYTHING._replace(depth=Depth.ATTRS)
     recipes = []
     for index, (start, stop) in enumerate(itertools.pairwise(ends)):
         band = np.searchsorted(cuts, start, side="right") - 1
         rows = range(start - cuts[band], stop - cuts[band])
         recipes.append((_rows_of, rows_of_blocks[band], rows, result.call(index, labels)))
     tiled = dense_result([result], "dtw-join", (token, ends), dtype, (size,), recipes)._plan
-    return DenseCollection(regroup.Settled(tiled, astuple(options), divisions, [x._plan]))
+    return DenseCollection(repartition.Settled(tiled, astuple(options), divisions, [x._plan]))
 
 
 def _cuts(plan: Plan, most_rows: int) -> list[int]:
     """Cut bands with about equally many frames, whose rows and tiles fit in a partition."""
-    rows, frames = regroup.running_cost(plan, lambda index: plan.row_items(index) + 1.0)
+    rows, frames = repartition.running_cost(plan, lambda index: plan.row_items(index) + 1.0)
     tiles = tile_count(frames[-1] ** 2 * math.prod(plan.schema.dense_shape) / 2)
-    count = max(math.isqrt(2 * tiles), math.ceil(plan.nbytes.sum() / settings.partition_bytes()))
-    even = regroup.choose_divisions(rows, frames, npartitions=min(count, rows[-1])).tolist()
+    count = max(math.isqrt(2 * tiles), math.ceil(plan.nbytes.sum() / config.partition_bytes()))
+    even = repartition.choose_divisions(rows, frames, npartitions=min(count, rows[-1])).tolist()
     return [0] + [
         start + (stop - start) * piece // pieces
         for start, stop in itertools.pairwise(even)

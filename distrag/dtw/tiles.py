@@ -18,11 +18,13 @@ from distrag.dtw.arguments import Options, Wanted, work_dtype
 from distrag.dtw.neighbours import FIELDS, Neighbours
 from distrag.dtw.own_rows import require_own_rows
 from distrag.dtw.tiling import cut_table, result_divisions, tile_count
-from distrag.graph import CSRCollection, DenseCollection, RaggedCollection, regroup, settings
-from distrag.graph.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
-from distrag.graph.plan import Opaque, Plan
-from distrag.graph.selection import EVERYTHING, VALUES_ONLY, Selection
-from distrag.graph.tokens import token_of
+from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
+from distrag.graph.plans import repartition
+from distrag.graph.plans.base import Opaque, Plan
+from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY, Selection
+from distrag.graph.runtime import config
+from distrag.graph.runtime.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
+from distrag.graph.runtime.tokens import token_of
 from distrag.kernels import csr
 from distrag.store import Depth
 
@@ -48,7 +50,7 @@ def paths(x: RaggedCollection, y: RaggedCollection, options: Options) -> RaggedC
 def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
     """Plan the value of every row of `x` against every row of `y`."""
     dtype = work_dtype(x.dtype, y.dtype)
-    most_rows = max(settings.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
+    most_rows = max(config.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
     table = _Table(x._plan, y._plan, most_rows, _cdist_tile, options)
     schema = Schema(dtype, 0, (len(y),), x._schema.row_attrs)
     return DenseCollection(table.result("dtw-join", schema, table.joins(_join_dense)))
@@ -59,7 +61,7 @@ def nearest(
 ) -> tuple[DenseCollection, ...]:
     """Plan each query's nearest rows. A tile keeps its own, and a tree merges them."""
     k, fields = wanted.candidates, FIELDS[: 4 if wanted.spans else 2]
-    most_rows = max(settings.partition_bytes() // (8 * len(fields) * k * MERGE_FAN_IN), 1)
+    most_rows = max(config.partition_bytes() // (8 * len(fields) * k * MERGE_FAN_IN), 1)
     attrs = () if wanted.exclude_same is None else (wanted.exclude_same,)
     x, y = queries._plan, corpus._plan
     numbered = wanted.exclude_self and x.token != y.token
@@ -139,7 +141,7 @@ class _Table:
     def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:
         """Wrap a recipe for each partition of the tiles' `x`."""
         tiled = _Result(self._sides, name, self.token, schema, recipes)
-        return regroup.Settled(tiled, self._identity, self._divisions, self._inputs)
+        return repartition.Settled(tiled, self._identity, self._divisions, self._inputs)
 
     def tiles(self, partition: int) -> list[list[Call]]:
         """Return a row of tiles for each band of one partition. The first carries attributes."""
@@ -176,16 +178,16 @@ def _row_by_row(
     x: RaggedCollection, y: RaggedCollection, function: Callable[..., Chunk], options: Options
 ) -> tuple[Sequence[Plan], object, list[tuple[Any, ...]]]:
     """Cut both sides alike, by their work. Return them, an identity and the recipes."""
-    left, right = regroup.align([x._plan, y._plan])
+    left, right = repartition.align([x._plan, y._plan])
     channels = math.prod(left.schema.dense_shape)
-    rows, work = regroup.running_cost(
+    rows, work = repartition.running_cost(
         left, lambda index: (left.row_items(index) + 1.0) * (right.row_items(index) + 1) * channels
     )
     count = min(tile_count(work[-1], _THREADS_FOR_PAIRS), len(x))
     if count > 1:
-        cuts = regroup.choose_divisions(rows, work, npartitions=count)
+        cuts = repartition.choose_divisions(rows, work, npartitions=count)
         cuts = np.union1d(cuts, left.divisions)
-        left, right = (regroup.with_divisions(plan, cuts) for plan in (left, right))
+        left, right = (repartition.with_divisions(plan, cuts) for plan in (left, right))
     recipes = [
         (function, left.call(index), right.call(index, VALUES_ONLY), options)
         for index in range(left.npartitions)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distrag.graph import calls, regroup, settings, workers
-from distrag.graph.calls import Call
-from distrag.graph.plan import Plan
-from distrag.graph.selection import Selection, Share
+from distrag.graph.plans import repartition
+from distrag.graph.plans.base import Plan
+from distrag.graph.plans.selection import Selection, Share
+from distrag.graph.runtime import calls, config, workers
+from distrag.graph.runtime.calls import Call
 
 # Work is cells times channels. A thread gets a few tiles, so that none waits long for the last one,
 # but only if they outweigh what Dask spends on a task.
@@ -33,9 +34,9 @@ class Side:
         """Aim at `bands` equal bands, none above a partition's size or `most_rows`."""
         most_items = min(
             max(plan.sizes.items.sum(), 1) / bands,
-            settings.partition_bytes() / max(plan.schema.item_bytes, 1),
+            config.partition_bytes() / max(plan.schema.item_bytes, 1),
         )
-        plan = regroup.with_divisions(plan, _divisions(plan, most_items, most_rows))
+        plan = repartition.with_divisions(plan, _divisions(plan, most_items, most_rows))
         shares = np.minimum(np.rint(plan.sizes.items / most_items), np.diff(plan.divisions))
         return cls(plan, tuple(np.maximum(shares, 1).astype(int).tolist()))
 
@@ -48,7 +49,7 @@ class Side:
                 splits = np.append(0, np.cumsum(self.plan.row_items(index))).astype(np.int64)
                 cuts += [first + Share(i, count).of(splits).start for i in range(1, count)]
             cuts.append(stop)
-        return Side(regroup.with_divisions(self.plan, cuts), (1,) * (len(cuts) - 1))
+        return Side(repartition.with_divisions(self.plan, cuts), (1,) * (len(cuts) - 1))
 
     def bands(self, partition: int, fields: Selection) -> list[Call]:
         """Return the calls that load each share of a partition."""

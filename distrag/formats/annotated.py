@@ -23,9 +23,9 @@ from distrag.formats.arrow_values import attr_of
 from distrag.formats.extras import required
 from distrag.formats.files import File, Location, naming_file
 from distrag.graph import CSRCollection
-from distrag.graph.calls import Fusion
-from distrag.graph.plan import Opaque, Sizes
-from distrag.graph.regroup import choose_divisions
+from distrag.graph.plans.base import Opaque, Sizes
+from distrag.graph.plans.repartition import choose_divisions
+from distrag.graph.runtime.calls import Fusion
 
 _ARRAYS = ("data", "indices", "indptr")
 _AS_ANNDATA_WRITES = (

@@ -28,7 +28,7 @@ from distrag.formats.parts import parts_of
 from distrag.formats.sparse_shapes import require_rows_in_proportion
 from distrag.formats.whole_numbers import FLOAT64, converted
 from distrag.graph import CSRCollection
-from distrag.graph.entries import Entries, Scattered
+from distrag.graph.shuffle.coo_to_csr import Entries, Scattered
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.integers import exact_limit
 

@@ -22,7 +22,7 @@ from distrag.formats.output import replacing
 from distrag.formats.parts import would_lose
 from distrag.formats.sparse_shapes import require_rows_in_proportion
 from distrag.graph import CSRCollection
-from distrag.graph.entries import Entries, Scattered
+from distrag.graph.shuffle.coo_to_csr import Entries, Scattered
 
 _ENTRIES_IN_A_BLOCK = 1 << 22
 # All that save_npz writes, in any layout.

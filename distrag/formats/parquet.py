@@ -19,13 +19,13 @@ from distrag.formats.extras import required
 from distrag.formats.files import Location
 from distrag.formats.parquet_files import Shard, shards_at
 from distrag.formats.parquet_footer import Footer
-from distrag.graph import settings
-from distrag.graph.calls import Call, Fusion
-from distrag.graph.collection import collection_of
-from distrag.graph.plan import Opaque, Sizes
-from distrag.graph.regroup import choose_divisions
-from distrag.graph.scratch import Kept, Scratch
-from distrag.graph.tokens import token_of
+from distrag.graph.collections.base import collection_of
+from distrag.graph.plans.base import Opaque, Sizes
+from distrag.graph.plans.repartition import choose_divisions
+from distrag.graph.runtime import config
+from distrag.graph.runtime.calls import Call, Fusion
+from distrag.graph.runtime.scratch import Kept, Scratch
+from distrag.graph.runtime.tokens import token_of
 
 
 def read_parquet(
@@ -73,7 +73,7 @@ def read_parquet(
     schema = common_schema(chosen, frame_shape, needs_all_attrs=row_attrs is not None)
     if row_attrs is None:
         _warn_of_columns_left_out(footers, schema)
-    most, scratch = settings.partition_bytes(partition_size), Scratch.lasting()
+    most, scratch = config.partition_bytes(partition_size), Scratch.lasting()
     recipes, sizes = list[tuple[Any, ...]](), list[tuple[int, int]]()
     for footer in footers:
         for recipe, rows, values in _partitions(footer, schema, most, scratch):

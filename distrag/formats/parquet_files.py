@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from distrag.formats.extras import required
 from distrag.formats.files import Location, naming_file, natural_order
-from distrag.graph.provenance import Origin
+from distrag.graph.plans.provenance import Origin
 
 _STATE = ("size", "mtime", "ETag", "etag", "generation", "last_modified")
 _BUFFER_BYTES = 1 << 20

@@ -18,7 +18,8 @@ from distrag.formats.files import Location
 from distrag.formats.output import writing_at_url
 from distrag.formats.parquet_files import Shard
 from distrag.formats.parts import parts_of, would_lose
-from distrag.graph import Collection, CSRCollection, settings
+from distrag.graph import Collection, CSRCollection
+from distrag.graph.runtime import config
 
 _ENDINGS = (b"PAR1", b"PARE")  # of a plain and of an encrypted file
 # Metadata in which a library describes the old columns, or itself.
@@ -74,7 +75,7 @@ def write_parquet(
     ):
         for part in parts_of(rows):
             table = to_arrow(part, column).select(schema.names)  # attributes come in any order
-            groups = table.nbytes // settings.partition_bytes() + 1
+            groups = table.nbytes // config.partition_bytes() + 1
             writer.write_table(table, row_group_size=-(-len(table) // groups))
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from distrag.graph import Collection, turns
+from distrag.graph import Collection
+from distrag.graph.runtime import streaming
 
 
 def parts_of(rows: Any) -> Iterator[Any]:
     """Yield a collection's partitions that have rows, or rows in memory, as chunks on the host."""
     is_lazy = isinstance(rows, Collection)
-    parts = turns.results_in_order(rows._outputs, prefetch=2) if is_lazy else [rows.to("cpu")]
+    parts = streaming.results_in_order(rows._outputs, prefetch=2) if is_lazy else [rows.to("cpu")]
     return (part for part in parts if len(part))
 
 

@@ -26,9 +26,9 @@ from distrag.formats.ucr_fields import Labels, numbers
 from distrag.formats.ucr_ts import Ts
 from distrag.formats.whole_numbers import FLOAT32, FLOAT64, INT64, UINT64, as_words, type_needed
 from distrag.graph import RaggedCollection
-from distrag.graph.calls import Fusion
-from distrag.graph.plan import Opaque, Sizes
-from distrag.graph.regroup import choose_divisions
+from distrag.graph.plans.base import Opaque, Sizes
+from distrag.graph.plans.repartition import choose_divisions
+from distrag.graph.runtime.calls import Fusion
 
 Dialect: TypeAlias = Delimited | Ts
 

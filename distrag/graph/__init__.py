@@ -1,10 +1,7 @@
 """Lazy collections, their plans, and lowering plans to Dask tasks."""
 
-from distrag.graph import transport
-from distrag.graph.care import Store
-from distrag.graph.collection import Collection
-from distrag.graph.kinds import DenseCollection, RaggedCollection
-from distrag.graph.sources import (
+from distrag.graph.collections.base import Collection
+from distrag.graph.collections.creation import (
     from_csr,
     from_delayed,
     from_map,
@@ -12,9 +9,12 @@ from distrag.graph.sources import (
     from_scipy,
     from_zarr,
 )
-from distrag.graph.sparse import CSRCollection
+from distrag.graph.collections.csr import CSRCollection
+from distrag.graph.collections.ragged import DenseCollection, RaggedCollection
+from distrag.graph.collections.store_admin import Store
+from distrag.graph.runtime import serialize
 
-transport.register()
+serialize.register()
 
 __all__ = [
     "CSRCollection",

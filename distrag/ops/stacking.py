@@ -15,15 +15,9 @@ from distrag.arrays.indices import axis_between, checked_axis, first_true, integ
 from distrag.arrays.methods.hooks import run
 from distrag.arrays.steps import Effect, Step, picking, stacking
 from distrag.device import to_host
-from distrag.graph import (
-    Collection,
-    CSRCollection,
-    RaggedCollection,
-    from_csr,
-    from_ragged,
-    regroup,
-)
-from distrag.graph.collection import collection_of
+from distrag.graph import Collection, CSRCollection, RaggedCollection, from_csr, from_ragged
+from distrag.graph.collections.base import collection_of
+from distrag.graph.plans import repartition
 
 
 def concatenate(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool = False) -> Any:
@@ -181,7 +175,7 @@ def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: boo
         )
     lazy = [own if isinstance(own, Collection) else from_ragged(own) for own in given]
     plans = [(source._as_one_row() if new_axis else source)._plan for source in lazy]
-    return collection_of(regroup.concatenate(plans))
+    return collection_of(repartition.concatenate(plans))
 
 
 def _stack_matrices(sources: list[Any], axis: int, has_other_options: bool) -> Any:
@@ -201,7 +195,7 @@ def _stack_matrices(sources: list[Any], axis: int, has_other_options: bool) -> A
     if not any(source._is_lazy for source in sources):
         return join(sources)
     lazy = [source if source._is_lazy else from_csr(source) for source in sources]
-    return collection_of(regroup.concatenate([source._plan for source in lazy]))
+    return collection_of(repartition.concatenate([source._plan for source in lazy]))
 
 
 def _as_given(result: Chunk, sources: ArrayOfRagged) -> Any:

@@ -19,10 +19,12 @@ from numpy.typing import NDArray
 
 from distrag.arrays.indices import at_least, first_true
 from distrag.formats.files import Location
-from distrag.graph import RaggedCollection, calls, from_zarr, regroup, settings, turns
-from distrag.graph.plan import Plan
-from distrag.graph.selection import VALUES_ONLY, Picks, Selection
-from distrag.graph.tokens import token_of
+from distrag.graph import RaggedCollection, from_zarr
+from distrag.graph.plans import repartition
+from distrag.graph.plans.base import Plan
+from distrag.graph.plans.selection import VALUES_ONLY, Picks, Selection
+from distrag.graph.runtime import calls, config, streaming
+from distrag.graph.runtime.tokens import token_of
 from distrag.torch.exchange import to_torch, torch
 from distrag.torch.ranks import LoopState, Place
 from distrag.torch.schedule import Draw, Schedule, even_cuts
@@ -93,7 +95,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         with (
             ThreadPoolExecutor(CPU_COUNT) as pool,
             dask.config.set(pool=pool),
-            settings.task_device("cpu"),
+            config.task_device("cpu"),
         ):
             rows = rows.resolve_sizes()
             lengths = rows.lengths().compute()
@@ -110,7 +112,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         slots, plan = lengths.clip(1), rows._plan  # an empty row takes room in a batch too
         blocks = even_cuts(slots, block) if _gives_some_rows(plan) else plan.divisions[1:-1]
         self._schedule = Schedule(slots, frames, blocks, buffer, shuffle, seed)
-        self._lengths, self._whole = lengths, regroup.with_divisions(plan, [0, len(lengths)])
+        self._lengths, self._whole = lengths, repartition.with_divisions(plan, [0, len(lengths)])
         stores = token_of(sorted({origin.store for origin in plan.provenance.origins}))
         self._loop = LoopState(given, stores, token_of(*vars(self._schedule).values()))
 
@@ -135,7 +137,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         buffers = self._own_buffers()
         held = [np.unique(np.concatenate(batches)) for batches in buffers]
         reads = [self._whole.call(0, Selection(rows=Picks.of(rows))) for rows in held]
-        chunks = turns.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
+        chunks = streaming.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
         for batches, numbers, chunk in zip(buffers, held, chunks, strict=True):
             self._require_measured_lengths(numbers, chunk.lengths())
             for rows in batches:

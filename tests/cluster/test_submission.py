@@ -10,7 +10,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import distrag as dr
-from distrag.graph import workers
+from distrag.graph.runtime import workers
 from tests.graph import test_jobs as jobs
 from tests.graph import test_random_functions as functions
 from tests.samples import assert_same, keyed

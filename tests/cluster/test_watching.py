@@ -9,7 +9,7 @@ from dask.utils import key_split
 from distributed import get_task_stream, span
 
 import distrag as dr
-from distrag.graph import progress
+from distrag.graph.runtime import progress
 from tests.samples import keyed, series
 
 

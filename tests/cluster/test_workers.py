@@ -12,7 +12,7 @@ from distributed import wait
 
 import distrag as dr
 from distrag import device as devices
-from distrag.graph import program, settings, workers
+from distrag.graph.runtime import config, fused_task, workers
 from tests.samples import assert_same, keyed
 from tests.sparse import matrices
 
@@ -53,7 +53,7 @@ def die_after(module, name, mark):
     [
         ("distrag.store.partition", "read_array"),
         ("distrag.kernels.csr", "transpose"),
-        ("distrag.graph.scratch", "read_partition"),
+        ("distrag.graph.runtime.scratch", "read_partition"),
         ("distrag.store.partition", "write_array"),
     ],
 )
@@ -71,7 +71,7 @@ def fault_once(part, mark):
     if not once(mark):
         return part
     if part.device == "cpu":  # there is no context to poison, so its check is told so
-        program.gpu_fault = lambda: "cudaErrorIllegalAddress"
+        fused_task.gpu_fault = lambda: "cudaErrorIllegalAddress"
         raise RuntimeError("cudaErrorIllegalAddress")
     import cupy
 
@@ -98,7 +98,7 @@ def test_sizes_follow_the_workers_memory(client, device):
 
     sizes = (8 << 20, 1 << 20) if device == "cuda" else (128 << 20, 32 << 20)
     x = dr.from_ragged(keyed(0, 1))
-    assert (settings.partition_bytes(), x.map_partitions(room).compute()[0]) == sizes
+    assert (config.partition_bytes(), x.map_partitions(room).compute()[0]) == sizes
     rooms = [({"cuda": 64 << 30}, 2), ({"cuda": 16 << 30}, 2), ({"cpu": 10**9}, 4), ({}, 1)]
     sizes = [workers.Room(*room).partition_bytes("auto") >> 20 for room in rooms]
     assert sizes == [512, 128, 32, 128]

@@ -6,7 +6,7 @@ from sklearn.metrics import adjusted_rand_score
 import distrag as dr
 from distrag.device import placement, to_host
 from distrag.dtw import clustering
-from distrag.graph import settings
+from distrag.graph.runtime import config
 from tests import oracles
 from tests.samples import assert_close, series
 
@@ -72,8 +72,8 @@ def test_a_client_needs_no_gpu_when_the_workers_have_one(monkeypatch):
     with dask.config.set({"distrag.device": "cpu"}):
         expected = results()
     # Inside tasks, and only there, the CPU stands in for a GPU.
-    task_device = settings.task_device
-    monkeypatch.setattr(settings, "task_device", lambda *_: task_device("cpu"))
+    task_device = config.task_device
+    monkeypatch.setattr(config, "task_device", lambda *_: task_device("cpu"))
     monkeypatch.setattr(placement, "gpu_problem", lambda: "this client has none")
     with dask.config.set({"distrag.device": "cuda"}):
         assert results() == expected

@@ -6,7 +6,7 @@ import pytest
 
 import distrag as dr
 from distrag.dtw import tiles, tiling
-from distrag.graph import calls
+from distrag.graph.runtime import calls
 from tests import oracles
 from tests.dtw.expected import nearest
 from tests.samples import assert_close, attrs_of, keyed, series

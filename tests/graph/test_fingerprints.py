@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import toolz
 
-from distrag.graph.fingerprints import fingerprint
+from distrag.graph.udf.function_tokens import fingerprint
 
 SCRIPT = """
 import dataclasses, enum, functools, numba
-from distrag.graph.fingerprints import fingerprint
+from distrag.graph.udf.function_tokens import fingerprint
 
 @dataclasses.dataclass
 class Options:

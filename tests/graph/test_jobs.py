@@ -17,7 +17,7 @@ import scipy.sparse
 
 import distrag as dr
 from distrag.device import placement, turns
-from distrag.graph import settings
+from distrag.graph.runtime import config
 from tests.samples import assert_same, keyed
 
 R = keyed(0, 20)
@@ -119,7 +119,7 @@ def test_scratch_folders_are_private(tmp_path, compute):
 
 
 def setting_in_task(part):
-    return np.full(len(part), settings.device() == "cpu")
+    return np.full(len(part), config.device() == "cpu")
 
 
 def check_the_device_is_read_at_submission():

@@ -12,8 +12,9 @@ import pytest
 import scipy.sparse as sp
 
 import distrag as dr
-from distrag.graph import scratch as scratch_files
-from distrag.graph import stored, transposing
+from distrag.graph.plans import read_store
+from distrag.graph.runtime import scratch as scratch_files
+from distrag.graph.shuffle import csr_transpose
 from examples import single_cell
 from tests.sparse.matrices import check_dense, check_labels, check_sparse, dense, labelled, matrix
 
@@ -28,13 +29,13 @@ def m(device):
 @pytest.fixture
 def reads(monkeypatch):
     """Count how often each stored partition's values are read."""
-    counts, original = collections.Counter(), stored.read_partition
+    counts, original = collections.Counter(), read_store.read_partition
 
     def counted(folder, part, rows, depth, *others):
-        counts.update([part.values.path] * (depth is stored.Depth.VALUES))
+        counts.update([part.values.path] * (depth is read_store.Depth.VALUES))
         return original(folder, part, rows, depth, *others)
 
-    monkeypatch.setattr(stored, "read_partition", counted)
+    monkeypatch.setattr(read_store, "read_partition", counted)
     return counts
 
 
@@ -67,7 +68,7 @@ def test_each_array_is_read_only_when_it_is_needed(m, read):
 
 
 def test_the_two_products_are_one_task_for_each_partition(m, reads, monkeypatch):
-    monkeypatch.delattr(transposing.csr, "transpose")
+    monkeypatch.delattr(csr_transpose.csr, "transpose")
     result = m.T @ (m @ dense((1600, 3)))
     assert count_tasks(result) == 4 + 2  # with the merge and the finish
     assert list(reads.values()) == [1] * 4

@@ -13,7 +13,7 @@ import pytest
 
 import distrag as dr
 from distrag.dtw import blocks, nearest
-from distrag.graph import workers
+from distrag.graph.runtime import workers
 from distrag.store import Write, documents, folder_at, open_version
 from tests.samples import assert_same, keyed
 

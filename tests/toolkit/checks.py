@@ -5,8 +5,8 @@ import numpy as np
 
 import distrag as dr
 from distrag.graph import Collection
-from distrag.graph.calls import run
-from distrag.graph.selection import Selection, Share
+from distrag.graph.plans.selection import Selection, Share
+from distrag.graph.runtime.calls import run
 from tests.samples import attrs_of
 
 # (ragged axes, dense axes): two to four axes in all.

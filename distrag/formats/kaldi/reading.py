@@ -39,13 +39,13 @@ from distrag.formats.kaldi.records import (
 )
 from distrag.formats.lines import TextFile
 from distrag.formats.whole_numbers import FLOAT32, converted, type_needed
-from distrag.graph import settings
-from distrag.graph.calls import Call, Fusion, identity
-from distrag.graph.collection import collection_of
-from distrag.graph.derived import InPartition
-from distrag.graph.plan import Opaque, Plan, Sizes, kaldi_codes
-from distrag.graph.regroup import choose_divisions
-from distrag.graph.selection import Selection, numbers_of
+from distrag.graph.collections.base import collection_of
+from distrag.graph.plans.base import Opaque, Plan, Sizes, kaldi_codes
+from distrag.graph.plans.blockwise import InPartition
+from distrag.graph.plans.repartition import choose_divisions
+from distrag.graph.plans.selection import Selection, numbers_of
+from distrag.graph.runtime import config
+from distrag.graph.runtime.calls import Call, Fusion, identity
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Depth
 
@@ -245,7 +245,7 @@ class _Reader:
             [np.frombuffer(row, np.uint8) for row in rows if isinstance(row, bytes)]
         )
         if not as_codes:
-            coded = KaldiCodec()._decode(coded.to(settings.device()), self.schema.dense_shape)
+            coded = KaldiCodec()._decode(coded.to(config.device()), self.schema.dense_shape)
             coded = coded._like(coded.values.astype(self.schema.dtype, copy=False))
         if is_coded.all():
             return coded._labelled(attrs)

@@ -34,10 +34,11 @@ from distrag.formats.lines import TextFile
 from distrag.formats.output import writing, writing_with_index
 from distrag.formats.parts import parts_of
 from distrag.formats.whole_numbers import as_words, converted
-from distrag.graph import CSRCollection, RaggedCollection, turns
-from distrag.graph.coding import encoded, keeps_codes
-from distrag.graph.plan import on_host
-from distrag.graph.selection import AS_CODES
+from distrag.graph import CSRCollection, RaggedCollection
+from distrag.graph.plans.base import on_host
+from distrag.graph.plans.encode import encoded, keeps_codes
+from distrag.graph.plans.selection import AS_CODES
+from distrag.graph.runtime import streaming
 
 _KEY = re.compile(r"[^\s\x00-\x1f\x7f]{1,250}")
 
@@ -174,7 +175,7 @@ def _arrays(parts: Iterable[Ragged], kind: str, text: bool) -> Iterator[tuple[An
 def _compressed(rows: Any, codec: KaldiCodec) -> Iterator[tuple[Any, list[Any]]]:
     if rows._is_lazy and keeps_codes(rows._plan, codec):
         calls = rows._plan.each("host", on_host, AS_CODES)
-        parts = turns.results_in_order(calls, prefetch=2)
+        parts = streaming.results_in_order(calls, prefetch=2)
     else:
         parts = parts_of(rows._apply(Effect.ROWWISE, encoded, codec=codec, where="an archive"))
     nothing = np.empty((0, 0), np.float32)

@@ -1,0 +1,1 @@
+"""The lazy collections that users hold, and the functions that create them."""

@@ -1,0 +1,500 @@
+"""The lazy collections: a plan, its methods, and Dask's collection protocol."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import dask
+import dask.array as da
+import dask.threaded
+import numpy as np
+from dask.base import DaskMethodsMixin
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.utils import format_bytes
+from distributed import system, wait
+from numpy.typing import NDArray
+
+from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, html, join, public_form
+from distrag.arrays.indices import at_least
+from distrag.arrays.methods.indexing import Indexing
+from distrag.arrays.pandas_input import require_same_order, require_table_in_order
+from distrag.arrays.sparse import SparseChunk
+from distrag.arrays.steps import Fold, Step
+from distrag.device import to_host
+from distrag.graph.plans import map_partitions, persist, reductions, repartition, results
+from distrag.graph.plans.assign_attrs import Labelled
+from distrag.graph.plans.base import Plan, on_host
+from distrag.graph.plans.blockwise import Derived
+from distrag.graph.plans.operands import Pending
+from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
+from distrag.graph.plans.take import Take
+from distrag.graph.runtime import calls, workers
+from distrag.graph.runtime.calls import Call, Key
+from distrag.graph.runtime.streaming import results_in_order
+from distrag.graph.shuffle import ragged_transpose
+from distrag.graph.udf.determinism import as_a_trial
+from distrag.graph.write import to_zarr
+from distrag.kernels.gather import lengths_to_splits
+from distrag.store import Codec, Part, folder_at
+from distrag.store.folder import random_id
+
+
+class Collection(DaskMethodsMixin, Indexing):
+    """Rows in partitions, none of which is computed until it is asked for."""
+
+    _kinds: ClassVar[dict[str, type[Collection]]] = {}
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            cls._kinds[kind] = cls
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._to_persist: tuple[list[Call], persist.Residence] | None = None
+
+    # What is known without computing
+
+    @property
+    def npartitions(self) -> int:
+        """The number of partitions."""
+        return self._plan.npartitions
+
+    @property
+    def known_divisions(self) -> bool:
+        """Whether the number of rows in each partition is known."""
+        return self._plan.sizes.rows is not None
+
+    @property
+    def divisions(self) -> tuple[int | None, ...]:
+        """Each partition's first row, then the number of rows; all None if they are unknown."""
+        if not self.known_divisions:
+            return (None,) * (self.npartitions + 1)
+        return tuple(self._plan.divisions.tolist())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the values."""
+        return self._plan.schema.dtype
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The size of each axis, with None for a ragged or an unknown one."""
+        return self._plan.schema.shape(self.divisions[-1])
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes, dense ones included."""
+        return len(self.shape)
+
+    @functools.cached_property
+    def row_attrs(self) -> Mapping[str, NDArray[Any]]:
+        """Names, each with one value per row. Looking one up computes it, once, as an array."""
+        return results.row_attrs_of(self._plan)
+
+    def __len__(self) -> int:
+        if not self.known_divisions:
+            raise TypeError(
+                "The number of rows is unknown until the partitions have been computed. "
+                "Call resolve_sizes() first."
+            )
+        return int(self._plan.divisions[-1])
+
+    def __repr__(self) -> str:
+        summary = self._plan.schema.describe(self.divisions[-1])
+        return (
+            f"<{type(self).__name__} {self._plan.name}, {summary}, npartitions={self.npartitions}>"
+        )
+
+    def _repr_html_(self) -> str:
+        sizes, size = self._plan.sizes, self._plan.nbytes
+        about = "" if sizes.total_is_exact else "about "
+        facts = {
+            "tasks": self._plan.name,
+            "size": about + format_bytes(int(size.sum())),
+            "partitions": f"{self.npartitions:,}, of up to {about}{format_bytes(int(size.max()))}",
+        }
+        return html.summary(type(self).__name__, self._schema, self.divisions[-1], facts)
+
+    # Lazy operations
+
+    @property
+    def partitions(self) -> Partitions:
+        """The partitions, as collections: ``x.partitions[0]``, ``x.partitions[::2]``."""
+        return Partitions(self._plan)
+
+    def with_row_attrs(self, /, **attrs: Any) -> Self:
+        """Return the same rows with attributes added, replaced or, by None, dropped.
+
+        Each is an array, or a `DenseCollection`, with one value per row.
+        """
+
+        def operand(name: str, attr: Any) -> Plan | Chunk | None:
+            if attr is None:
+                self._require_attr(name)
+                return None
+            if not isinstance(attr, Collection):
+                require_same_order(attr, self.row_attrs)
+                return Dense(np.empty((self._count_rows(), 0)), row_attrs={name: attr})
+            if attr.ndim != 1:
+                raise ValueError(f"Expected {name!r} to have one value per row, got {attr!r}.")
+            attr._plan.require_repeatable()
+            return attr._plan
+
+        table = {n: attr for n, attr in attrs.items() if not isinstance(attr, Collection | None)}
+        require_table_in_order(table, self.row_attrs)
+        return self._of_its_kind(
+            Labelled(self._plan, {n: operand(n, attr) for n, attr in attrs.items()})
+        )
+
+    def repartition(
+        self,
+        *,
+        npartitions: int | None = None,
+        partition_size: int | str | None = None,
+        divisions: Sequence[int] | None = None,
+    ) -> Self:
+        """Cut the rows anew: into a number of partitions, by size, or at the given rows.
+
+        Sizes come from a store's row splits, and are else estimated. Unknown sizes are resolved.
+        """
+        plan = self._plan.resolved
+        offsets = plan.divisions, lengths_to_splits(plan.nbytes)
+        if divisions is None and npartitions != 1 and plan.schema.ragged_axes:
+            offsets = repartition.running_cost(
+                plan, lambda index: plan.schema.nbytes(1, plan.row_items(index))
+            )
+        cuts = repartition.choose_divisions(
+            *offsets,
+            npartitions=npartitions,
+            partition_size=partition_size,
+            divisions=divisions,
+        )
+        return self._of_its_kind(repartition.with_divisions(plan, cuts))
+
+    def map_partitions(
+        self,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        meta: Any = None,
+        same_rows: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Call ``function(partition, *args, **kwargs)`` on every partition that has rows.
+
+        Parameters
+        ----------
+        function
+            Gets a `Ragged`, a `CSR` or an array on the worker's device, and returns any of these.
+            It gets copies, which it may change.
+        *args, **kwargs
+            Collections are aligned with this one and passed a partition at a time. Arrays of
+            numbers are passed whole, on the worker's device.
+        meta
+            A result with the right type, dense axes and attributes. Without it,
+            `function` is tried here, on a few made-up rows.
+        same_rows
+            A promise, which is checked, that each row in gives one row out, in the same order. The
+            result then has known sizes, and keeps this collection's `row_attrs` unless it brings
+            its own.
+        """
+        plan = map_partitions.map_partitions(
+            function,
+            [_plan_if_lazy(argument) for argument in (self, *args)],
+            {name: _plan_if_lazy(argument) for name, argument in kwargs.items()},
+            meta=meta,
+            same_rows=same_rows,
+        )
+        return collection_of(plan)
+
+    # Computing
+
+    def resolve_sizes(self) -> Self:
+        """Return the collection with known sizes. If they are unknown, compute it once for them."""
+        return self._of_its_kind(self._plan.resolved)
+
+    def compute(self, **options: Any) -> Any:
+        """Compute all partitions and join them in host memory. `options` go to the scheduler."""
+        self._require_room()
+        # Joined here: dask.compute would first gather the partitions on one worker.
+        selection = EVERYTHING if self._schema.ragged_axes else VALUES_ONLY
+        return _joined(
+            calls.run(self._plan.each("host", on_host, selection), **options), self._schema
+        )
+
+    def head(self, n: int = 5) -> Any:
+        """Compute the first `n` rows, from as few partitions as it takes."""
+        chunks, missing = [], at_least(0, n, "n")
+        with as_a_trial(self._plan.provenance.functions):  # a preview does not fix a random draw
+            if self.known_divisions:
+                return self[:missing].compute()
+            for chunk in results_in_order(self._outputs, prefetch=0):
+                chunks.append(chunk._rows(range(len(chunk))[:missing]))
+                if not (missing := missing - len(chunks[-1])):
+                    break
+        return _joined(chunks, self._schema)
+
+    def iter_partitions(self, *, prefetch: int = 2) -> Iterator[Any]:
+        """Compute the partitions in order, and yield each in host memory.
+
+        Up to `prefetch` later ones are computed meanwhile, and no others are held.
+        """
+        return results_in_order(self._public_outputs, at_least(0, prefetch, "prefetch"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row for partition in self.iter_partitions() for row in partition)
+
+    def to_delayed(self) -> list[Delayed]:
+        """Return a ``Delayed`` for each partition, which gives it in host memory."""
+        return calls.to_delayed(self._public_outputs, self._plan.provenance)
+
+    def to_dask_array(self) -> da.Array:
+        """Return the values as a Dask array on the host, with a block for each partition.
+
+        Ragged rows lie end to end. Block sizes that are unknown are NaN.
+        """
+        sizes, schema = self._plan.sizes, self._schema
+        known = sizes.rows if not schema.ragged_axes else None
+        known = known if sizes.table is None else sizes.table[:, -1]
+        blocks = self._plan.each("values", _values_on_host, VALUES_ONLY)
+        meta = empty_chunk(schema).values
+        return results.as_dask_array(blocks, known, schema.dense_shape, meta, self._plan.provenance)
+
+    def persist(self, *, codec: LossyCodec | None = None, **options: Any) -> Self:
+        """Compute the partitions and keep them on the workers' devices.
+
+        With a `codec`, or straight from a store that has one, they are kept as codes, and each task
+        decodes what it needs. `options` go to the scheduler.
+        """
+        kept = copy.copy(self)
+        kept._to_persist = persist.on_devices(self._plan, codec)
+        with calls.as_action("persist"):
+            (persisted,) = dask.persist(kept, traverse=False, **options)
+        return persisted  # type: ignore[no-any-return]
+
+    def to_zarr(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        mode: str = "w-",
+        codec: Codec = None,
+        resume: bool | str = False,
+        storage_options: Mapping[str, Any] | None = None,
+        compute: bool = True,
+    ) -> Any:
+        """Write the rows as a new version of a store, and return the stored collection.
+
+        Parameters
+        ----------
+        url
+            A path or an fsspec URL that the client and all workers can reach. It must be new, an
+            empty folder or a distrag store.
+        mode
+            ``"w-"`` creates the store, ``"w"`` replaces its rows and ``"a"`` appends to them. The
+            last two create it if need be, and leave earlier versions as they are. Rows that are
+            made from the store may replace it only if nothing has been written since it was opened.
+        codec
+            ``"zstd"``, which is lossless; or a `KaldiCodec` or a `FixedRange`, whose values come
+            back as float32. It applies to the rows of this write.
+        resume
+            Whether to go on from an earlier write of the same plan, with the same mode and codec.
+            Only the partitions that it lacks are computed, and none if it was published. A string
+            also names the write, which then lands once, until other rows replace the store's.
+        storage_options
+            Passed to fsspec.
+        compute
+            If false, return a ``Delayed`` that writes when it is computed.
+        """
+        folder = folder_at(url, storage_options)
+        job = to_zarr.Storing.of(self._plan, folder, mode, codec, resume=resume)
+        if compute:
+            return _stored(job.finish, *calls.run(job.calls, action="to_zarr"))
+        tasks = [call.as_task() for call in job.calls]
+        commit = Call(("commit", random_id()), _stored, (job.finish, *tasks))
+        return calls.to_delayed([commit], self._plan.provenance)[0]
+
+    def _require_room(self) -> None:
+        """Refuse to bring more into this process than the machine has memory for."""
+        plan, rows = self._plan, self._plan.sizes.rows
+        if plan.sizes.total_is_exact:
+            size = plan.nbytes.sum(dtype=float)
+        else:  # the row splits alone
+            size = 0 if rows is None else plan.schema.nbytes(rows.sum(dtype=float), 0)
+        if size > system.MEMORY_LIMIT:
+            raise MemoryError(
+                f"The result would take at least {format_bytes(int(size))}, and this machine has "
+                f"{format_bytes(system.MEMORY_LIMIT)}. Write it with to_zarr, or compute a slice."
+            )
+
+    # The hooks, all of which plan
+
+    _is_lazy = True
+
+    @property
+    def _schema(self) -> Schema:
+        return self._plan.schema
+
+    def _of_its_kind(self, plan: Plan) -> Self:
+        return collection_of(plan)  # type: ignore[no-any-return]
+
+    def _count_rows(self) -> int:
+        return int(self._plan.resolved.divisions[-1])
+
+    def _run(self, step: Step, *operands: Any) -> Any:
+        given = [
+            reductions.as_pending(op) if isinstance(op, da.Array) else _plan_if_lazy(op)
+            for op in operands
+        ]
+        return collection_of(Derived(step, given))
+
+    def _row(self, position: int) -> Delayed:
+        plan = repartition.slice_rows(self._plan, slice(position, position + 1))
+        return calls.to_delayed(plan.each("row", _only_row, VALUES_ONLY), plan.provenance)[0]
+
+    def _slice(self, rows: slice) -> Self:
+        return self._of_its_kind(repartition.slice_rows(self._plan, rows))
+
+    def _as_one_row(self) -> Any:
+        return collection_of(ragged_transpose.as_one_row(self._plan))
+
+    def _gather(self, step: Step, index: Chunk, *beside_index: Chunk) -> Any:
+        return collection_of(Take(self._plan, step, index, *beside_index))
+
+    def _across_rows(self, step: Step, *, digest: Step) -> Any:
+        return collection_of(reductions.AcrossRows(self._plan, step, digest))
+
+    def _fold(self, fold: Fold, *operands: Any) -> Pending:
+        return reductions.fold(fold, [self._plan, *map(_plan_if_lazy, operands)])
+
+    def _finish(self, state: Pending, finish: Callable[..., Any], *options: Any) -> da.Array:
+        return reductions.finish(state, finish, *options)
+
+    # Dask's collection protocol
+
+    @property
+    def _outputs(self) -> list[Call]:
+        # Dask gathers a collection's keys on one worker, whose GPU could not hold them all.
+        return self._to_persist[0] if self._to_persist else self._plan.each("host", on_host)
+
+    @property
+    def _public_outputs(self) -> list[Call]:
+        outputs = self._plan.each("public", functools.partial(_public_on_host, schema=self._schema))
+        if calls.start_from_memory(outputs):  # which the user must not be able to change
+            return self._plan.each("copy", functools.partial(_public_copy, schema=self._schema))
+        return outputs
+
+    @property
+    def _meta(self) -> Any:
+        return public_form(empty_chunk(self._plan.schema))
+
+    @property
+    def name(self) -> str:
+        """The name that this collection's tasks share."""
+        return str(self.__dask_keys__()[0][0])
+
+    def __dask_graph__(self) -> HighLevelGraph:
+        return calls.lower(
+            self._outputs, self._plan.provenance, share_origins=self._plan.is_summary
+        )
+
+    def __dask_keys__(self) -> list[Key]:
+        return calls.dask_keys(self._outputs)
+
+    def __dask_layers__(self) -> tuple[str]:
+        return (self.name,)
+
+    def __dask_tokenize__(self) -> object:
+        return self._plan.token
+
+    def __dask_optimize__(self, graph: Any, keys: Any, **options: Any) -> Any:
+        # Lowering has fused and pruned already. This is a bound method because dask.compute can
+        # misorder the results of collections that share an optimiser.
+        return graph
+
+    __dask_scheduler__ = staticmethod(dask.threaded.get)
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Schema]]:
+        return _joined, (self._schema,)
+
+    def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        residence = (
+            self._to_persist[1] if self._to_persist else persist.Residence.of_values(self._plan)
+        )
+        return _rebuild, (residence, self.__dask_keys__())
+
+
+class Partitions:
+    """Whole partitions of a plan, by number. Their sizes may be unknown."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __len__(self) -> int:
+        return self._plan.npartitions
+
+    def __getitem__(self, index: Any) -> Any:
+        groups = np.arange(len(self))[index].reshape(-1, 1).tolist()
+        return collection_of(repartition.pick_partitions(self._plan, groups))
+
+
+def collection_of(plan: Plan) -> Any:
+    """Wrap a plan in the collection of its kind."""
+    return Collection._kinds[plan.schema.kind](plan)
+
+
+def _plan_if_lazy(argument: Any) -> Any:
+    if isinstance(argument, Collection):
+        return argument._plan
+    if dask.is_dask_collection(argument):
+        raise TypeError(
+            f"Expected a distrag collection or a value in memory, got a lazy "
+            f"{type(argument).__name__}. Compute it first."
+        )
+    return argument
+
+
+def _rebuild(
+    graph: Mapping[Any, Any],
+    residence: persist.Residence,
+    keys: list[Key],
+    rename: Mapping[str, str] | None = None,
+) -> Any:
+    keys = [((rename or {}).get(name, name), *position) for name, *position in keys]
+    functions = residence.provenance.functions
+    for function in functions:
+        function.persists += 1
+    # The next job is checked against this one's draw, which must be known by then.
+    if any(own.values_must_repeat for own in functions) and workers.active_client():
+        wait([graph[key] for key in keys])
+    return collection_of(persist.Persisted(residence, graph, keys))
+
+
+def _stored(finish: Callable[..., Plan], *parts: Part | None) -> Any:
+    return collection_of(finish(*parts))
+
+
+def _joined(chunks: Sequence[Chunk], schema: Schema) -> Any:
+    return _public_on_host(join(chunks), schema)
+
+
+def _public_on_host(chunk: Chunk, schema: Schema) -> Any:
+    if isinstance(chunk, SparseChunk):
+        chunk = chunk._with_col_attrs(schema.col_attrs.loaded())
+    return public_form(on_host(chunk))
+
+
+def _public_copy(chunk: Chunk, schema: Schema) -> Any:
+    return _joined([chunk], schema) if chunk.device == "cpu" else _public_on_host(chunk, schema)
+
+
+def _only_row(chunk: Chunk) -> Any:
+    return public_form(join([on_host(chunk)]))[0]
+
+
+def _values_on_host(chunk: Chunk) -> NDArray[Any]:
+    return to_host(chunk.values)

@@ -1,0 +1,309 @@
+"""Making collections from memory, from functions, from Dask and from a store."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.delayed import Delayed
+from dask.utils import funcname
+from numpy.typing import ArrayLike, NDArray
+
+from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join
+from distrag.arrays.chunk import checked_attrs, checked_values
+from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.indices import integers
+from distrag.device import phase, to_host
+from distrag.graph.collections.base import collection_of
+from distrag.graph.collections.ragged import RaggedCollection
+from distrag.graph.plans.base import InMemory, Plan, Sizes, as_partition, dashboard_name
+from distrag.graph.plans.map_partitions import result_as_chunk
+from distrag.graph.plans.operands import as_it_is_now
+from distrag.graph.plans.provenance import noted_on
+from distrag.graph.plans.read_store import Stored
+from distrag.graph.plans.repartition import choose_divisions
+from distrag.graph.plans.user_function import UserCode
+from distrag.graph.runtime.calls import External
+from distrag.graph.runtime.tokens import content_of, files_in
+from distrag.graph.udf.captured_variables import Watch
+from distrag.graph.udf.function_tokens import fingerprint
+from distrag.store import folder_at
+
+_GUESSED_LENGTH = 1000
+
+
+def from_zarr(
+    url: str | os.PathLike[str],
+    *,
+    version: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Open a store as a collection of its kind. Only the manifest is read.
+
+    `url` is a path, or an fsspec URL with its `storage_options`. The collection stays on the
+    version that it opened, by default the latest.
+    """
+    return collection_of(Stored.open(folder_at(url, storage_options), version))
+
+
+def from_ragged(
+    ragged: Ragged,
+    *,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
+    copy: bool = True,
+) -> RaggedCollection:
+    """Cut a `Ragged` into a number of partitions, by size, or at the given rows.
+
+    The default is by the setting ``distrag.partition-size``. The rows are copied, on their device.
+    ``copy=False`` saves that memory, and promises that they will not change.
+    """
+    if not isinstance(ragged, Ragged):
+        raise TypeError(
+            f"Expected a Ragged, got {type(ragged).__name__}. Make one with Ragged.from_rows."
+        )
+    cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
+    return RaggedCollection(_in_memory(ragged, copy=copy, **cutting))
+
+
+def from_csr(
+    matrix: CSR,
+    *,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
+    copy: bool = True,
+) -> Any:
+    """Cut a `CSR` into a `CSRCollection`, as `from_ragged` does for a `Ragged`."""
+    if not isinstance(matrix, CSR):
+        raise TypeError(f"Expected a CSR, got {type(matrix).__name__}. See from_scipy.")
+    cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
+    return collection_of(_in_memory(matrix.tocsr(), copy=copy, **cutting))
+
+
+def from_scipy(
+    matrix: Any,
+    *,
+    row_attrs: Mapping[str, ArrayLike] | None = None,
+    col_attrs: Mapping[str, ArrayLike] | None = None,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
+    copy: bool = True,
+) -> Any:
+    """Make a `CSRCollection` of a matrix of SciPy or CuPy, with the options of `from_ragged`."""
+    return from_csr(
+        CSR.from_scipy(matrix, row_attrs=row_attrs, col_attrs=col_attrs, copy=False),
+        npartitions=npartitions,
+        partition_size=partition_size,
+        divisions=divisions,
+        copy=copy,
+    )
+
+
+def from_map(
+    load: Callable[[Any], ArrayLike],
+    items: Iterable[Any],
+    *,
+    meta: Ragged | None = None,
+    row_attrs: Mapping[str, ArrayLike] | None = None,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+) -> RaggedCollection:
+    """Make one row of each item, such as a file, by calling `load` on the workers.
+
+    Parameters
+    ----------
+    load
+        Returns an array whose first axis is the ragged one.
+    items
+        One for each row. Arrays, lists and dicts among them are copied.
+    meta
+        A `Ragged` with the rows' type and dense axes.
+    row_attrs
+        Names, each with one value per item.
+    npartitions, partition_size
+        How to cut the items. Unless both `meta` and `npartitions` are given, the first item is
+        loaded here, and taken as typical.
+    """
+    items, watch = as_it_is_now(list(items)), Watch(load, funcname(load))
+    files = [files_in(item) for item in items]
+    identity = fingerprint((load, items)), repr(files)  # before a first run fills any cache
+    attrs = {name: attr.copy() for name, attr in checked_attrs(row_attrs, len(items)).items()}
+    if meta is None and not items:
+        raise ValueError("Expected at least one item, or meta= to give the type of no rows.")
+    if meta is not None and not (isinstance(meta, Ragged) and meta.schema.ragged_axes == 1):
+        raise TypeError(f"Expected meta to be a Ragged with one ragged axis, got {meta!r}.")
+    length = _GUESSED_LENGTH
+    if meta is None or (items and npartitions is None):
+        with watch.running():
+            first = Ragged.from_rows([load(as_it_is_now(items[0]))])
+        meta, length = first if meta is None else meta, len(first.values) or length
+    attr_types = Dense(np.empty((len(items), 0)), row_attrs=attrs).schema.row_attrs
+    schema = replace(meta.schema, row_attrs=attr_types)
+
+    ends = np.array([0, len(items)])
+    cuts = choose_divisions(
+        ends,
+        ends * schema.nbytes(1, length),
+        npartitions=npartitions,
+        partition_size=partition_size,
+    )
+    recipes = [
+        (
+            _load_rows,
+            load,
+            items[start:stop],
+            _RelativePaths.among(files[start:stop]),
+            schema,
+            {name: attr[start:stop] for name, attr in attrs.items()},
+        )
+        for start, stop in itertools.pairwise(cuts)
+    ]
+    sizes = Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True)
+    return RaggedCollection(
+        UserCode(
+            dashboard_name(load),
+            (identity, attrs, schema, cuts),
+            schema,
+            sizes,
+            recipes,
+            watch=watch,
+        )
+    )
+
+
+def from_delayed(
+    parts: Iterable[Delayed], *, meta: Any = None, divisions: Sequence[int] | None = None
+) -> Any:
+    """Make a partition of each ``Delayed``, which gives a `Ragged`, a `CSR` or an array.
+
+    Parameters
+    ----------
+    parts
+        One for each partition.
+    meta
+        A part with their type, dense axes and attributes. Without it, the first part is
+        computed here.
+    divisions
+        Each part's first row, then the number of rows. Without them, the sizes are unknown.
+    """
+    parts = list(parts)
+    if not parts or not all(isinstance(part, Delayed) for part in parts):
+        raise TypeError(f"Expected a list of one or more Delayed, got {parts!r:.200}.")
+    rows = None if divisions is None else np.diff(integers(divisions, "divisions"))
+    if divisions is not None and (
+        len(divisions) != len(parts) + 1 or divisions[0] or min(np.diff(divisions)) < 0
+    ):
+        raise ValueError(f"Expected {len(parts) + 1} divisions that rise from 0, got {divisions}.")
+    schema = result_as_chunk(parts[0].compute() if meta is None else meta, "each part").schema
+    counts = [None] * len(parts) if rows is None else rows.tolist()
+    recipes = [
+        (_checked_part, External(part.key, part.dask), index, schema, count)
+        for index, (part, count) in enumerate(zip(parts, counts, strict=True))
+    ]
+    sizes = Sizes(rows, np.full(len(parts), _GUESSED_LENGTH), is_guess=True)
+    identity = ([part.key for part in parts], schema, counts)
+    graphs = {id(part.dask): part.dask for part in parts}.values()
+    inputs = list(dict.fromkeys(own for graph in graphs for own in noted_on(graph)))
+    sizes, watch = sizes.of_the_same_rows(schema), Watch(None, "A Delayed of from_delayed")
+    return collection_of(
+        UserCode("from-delayed", identity, schema, sizes, recipes, watch=watch, inputs=inputs)
+    )
+
+
+def _in_memory(chunk: Chunk, *, copy: bool, **cutting: Any) -> Plan:
+    if copy:
+        chunk = join([chunk])
+    if copy and isinstance(chunk, CSR):
+        chunk = chunk._with_col_attrs(
+            ColAttrs({n: attr.copy() for n, attr in chunk.col_attrs.items()})
+        )
+    rows = np.arange(len(chunk) + 1)
+    offsets = chunk.schema.nbytes(rows, to_host(chunk._value_splits()))
+    cuts = choose_divisions(rows, offsets, **cutting).tolist()
+    chunks = [chunk._rows(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
+    # Hashing device memory would mean downloading it.
+    content = content_of(chunk) if chunk.device == "cpu" else uuid.uuid4().hex
+    return InMemory(f"from-{chunk.schema.kind}", (content, cuts), chunks)
+
+
+def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Chunk:
+    chunk = result_as_chunk(part, "each part")
+    if rows is not None and len(chunk) != rows:
+        raise ValueError(
+            f"Expected {rows} rows in part {index}, as divisions say, got {len(chunk)}."
+        )
+    if not len(chunk):
+        return empty_chunk(schema.for_tasks)
+    schema.require(chunk.schema, here="meta", there=f"part {index}")
+    schema.col_attrs.require(chunk.schema.col_attrs, here="meta", there=f"part {index}")
+    return as_partition(chunk)
+
+
+class _RelativePaths(NamedTuple):
+    """The files that some items name from the client's working directory, as they were then."""
+
+    directory: Path
+    files: dict[str, tuple[int, int]]
+
+    @classmethod
+    def among(cls, files: Sequence[Mapping[str, tuple[int, int]]]) -> _RelativePaths:
+        every = ((path, state) for own in files for path, state in own.items())
+        return cls(
+            Path.cwd(), {path: state for path, state in every if not Path(path).is_absolute()}
+        )
+
+    def require_same_files(self) -> None:
+        """Refuse a path that leads to another file from this working directory.
+
+        One that leads to none is left to the loader, since it may be no path to it.
+        """
+        if not self.files or Path.cwd() == self.directory:
+            return
+        for path, state in self.files.items():
+            if files_in(path).get(path, state) != state:
+                raise OSError(
+                    f"The item {path!r} named a file in {self.directory}, but this worker would "
+                    f"open another one, in {Path.cwd()}. Give from_map absolute paths."
+                )
+
+
+@phase("read")
+def _load_rows(
+    load: Callable[[Any], ArrayLike],
+    items: Sequence[Any],
+    relative_paths: _RelativePaths,
+    schema: Schema,
+    row_attrs: Mapping[str, NDArray[Any]],
+) -> Chunk:
+    if not items:
+        return empty_chunk(schema)
+    relative_paths.require_same_files()
+    rows = []
+    for item in as_it_is_now(items):
+        try:
+            row = checked_values(load(item)).copy()  # a loader may reuse its buffer
+            found = replace(schema, dtype=row.dtype, dense_shape=row.shape[1:])
+            if len(row) and row.ndim == 2 and row.shape[1:] != schema.dense_shape:
+                raise ValueError(
+                    f"Expected frames of shape {schema.dense_shape}, but this row has "
+                    f"{row.shape[1:]}. Rows are (time, channel); transpose a (channel, time) one."
+                )
+            if len(row):
+                schema.require(found, here="the collection", there="this row")
+        except Exception as error:
+            error.add_note(f"While loading the item {item!r:.200}.")
+            raise
+        rows.append(row if len(row) else [])
+    if not any(map(len, rows)):
+        rows[0] = empty_chunk(schema).values
+    ragged = Ragged.from_rows(rows)
+    return assemble(ragged.values, ragged.ragged_shape.layers, row_attrs)

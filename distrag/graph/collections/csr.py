@@ -1,0 +1,234 @@
+"""The lazy sparse matrix."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.utils import format_bytes
+from numpy.typing import DTypeLike, NDArray
+
+from distrag.arrays import Dense, Schema, empty_chunk
+from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.indices import at_least
+from distrag.arrays.methods.sparse import SparseMethods, Transposed
+from distrag.arrays.steps import Effect
+from distrag.arrays.steps.sparse import making
+from distrag.graph.collections.base import Collection, collection_of
+from distrag.graph.collections.dense import from_dask_array
+from distrag.graph.collections.ragged import DenseCollection
+from distrag.graph.plans import repartition
+from distrag.graph.plans.assign_attrs import Labelled
+from distrag.graph.plans.base import Opaque, Plan, Sizes
+from distrag.graph.plans.results import as_dask_array
+from distrag.graph.plans.selection import VALUES_ONLY
+from distrag.graph.runtime import config
+from distrag.graph.shuffle.csr_transpose import Transposition
+
+_MOST_DENSE_PARTITIONS = 100_000
+
+
+class CSRCollection(Collection, SparseMethods, kind="csr"):
+    """A lazy `CSR`. `from_scipy`, `from_csr` and `from_zarr` make one.
+
+    A result with one entry for each row is a `DenseCollection`, and any other dense result is a
+    Dask array.
+    """
+
+    @classmethod
+    def from_dense(cls, array: DenseCollection) -> Any:
+        """Keep the values of lazy dense rows that are not zero."""
+        return _lazy_rows(array, "from_dense")._apply(Effect.ROWWISE, making.from_dense)
+
+    @classmethod
+    def from_indices(
+        cls, indices: DenseCollection, columns: int, *, weights: Any = None, transpose: bool = False
+    ) -> Any:
+        """Do as `CSR.from_indices` does, for lazy indices."""
+        given = [] if weights is None else [weights]
+        matrix = _lazy_rows(indices, "from_indices")._apply(
+            Effect.ROWWISE,
+            making.one_hot,
+            *(rows if isinstance(rows, Collection) else Dense(rows) for rows in given),
+            columns=at_least(0, columns, "columns"),
+        )
+        return matrix.T if transpose else matrix
+
+    @classmethod
+    def random(
+        cls,
+        shape: tuple[int, int],
+        density: float,
+        *,
+        dtype: DTypeLike = np.float32,
+        seed: int | None = None,
+        npartitions: int | None = None,
+        partition_size: int | str | None = None,
+    ) -> CSRCollection:
+        """Make what `CSR.random` makes, a partition at a time."""
+        cells = making.RandomCells.of(shape, density, dtype, seed)
+        schema = Schema(cells.dtype, 1, (), columns=cells.columns)
+        ends, entries = np.array([0, cells.rows]), cells.columns * cells.density
+        cuts = repartition.choose_divisions(
+            ends,
+            ends * schema.nbytes(1, entries),
+            npartitions=npartitions,
+            partition_size=partition_size,
+        )
+        sizes = Sizes(np.diff(cuts), (np.diff(cuts) * entries).astype(np.int64))
+        recipes = [(cells.rows_between, *rows) for rows in itertools.pairwise(cuts.tolist())]
+        return CSRCollection(Opaque("random", (cells, cuts), schema, sizes, recipes))
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored values. If it is unknown, it is measured, once."""
+        return int(self._plan.size_table[:, 1].sum())
+
+    @property
+    def data(self) -> da.Array:
+        """The stored values, row after row."""
+        return super().to_dask_array()
+
+    @property
+    def col_attrs(self) -> Mapping[str, NDArray[Any]]:
+        """Names, each with one value per column. One in a store is read when it is looked up."""
+        return self._schema.col_attrs
+
+    @property
+    def T(self) -> CSRCollection:  # noqa: N802
+        """The transpose. Products and reductions use this matrix; for all else, see `tocsr`."""
+        return TransposedCollection(self)
+
+    def to_dask_array(self) -> da.Array:
+        """Return a Dask array with a ``scipy.sparse.csr_array`` for each partition."""
+        blocks = self._plan.each("scipy", _to_scipy, VALUES_ONLY)
+        meta = _to_scipy(empty_chunk(self._schema))
+        return as_dask_array(
+            blocks, self._plan.sizes.rows, (self._width,), meta, self._plan.provenance
+        )
+
+    def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
+        return CSRCollection(Labelled(self._plan, {}, col_attrs))
+
+    def _in_pieces_for(self, dtype: np.dtype[Any]) -> Any:
+        plan, row_bytes = self._plan, self._width * dtype.itemsize
+        if row_bytes <= 8:  # no more than its row splits take now
+            return self
+        step = max(config.partition_bytes() // row_bytes, 1)
+        divisions = plan.resolved.divisions.tolist()
+        if divisions[-1] // step > _MOST_DENSE_PARTITIONS:
+            raise MemoryError(
+                f"A dense result of the shape {divisions[-1], self._width} and the type {dtype} "
+                f"would take {format_bytes(divisions[-1] * row_bytes)}, which is over "
+                f"{_MOST_DENSE_PARTITIONS:,} partitions. Select fewer rows or columns."
+            )
+        bounds = itertools.pairwise(divisions)
+        cuts = [cut for start, stop in bounds for cut in range(start, max(stop, start + 1), step)]
+        return collection_of(repartition.with_divisions(plan, [*cuts, divisions[-1]]))
+
+    def _as_whole(self, dense: Any) -> Any:
+        return dense.resolve_sizes().to_dask_array() if isinstance(dense, Collection) else dense
+
+    def _as_rows(self, dense: Any) -> Any:
+        if isinstance(dense, da.Array):
+            return from_dask_array(dense, np.diff(self._plan.resolved.divisions))
+        return dense if isinstance(dense, Collection) else Dense(dense)
+
+
+class TransposedCollection(Transposed, CSRCollection):
+    """What `CSRCollection.T` returns. It is planned when its partitions are first needed."""
+
+    _original: CSRCollection
+
+    def __init__(self, original: CSRCollection) -> None:
+        self._original, self._to_persist = original, None
+
+    def __repr__(self) -> str:
+        return f"<transpose of {self._original!r}>"
+
+    def _repr_html_(self) -> str:
+        return f"<p>The transpose of</p>{self._original._repr_html_()}"
+
+    @functools.cached_property
+    def _plan(self) -> Plan:  # type: ignore[override]
+        original = self._original
+        counts = original.getnnz(axis=0).compute()
+        return Transposition(original._plan.resolved, counts, self.npartitions)
+
+    @functools.cached_property
+    def npartitions(self) -> int:
+        """The number of partitions, which follows from the size of the original."""
+        plan = self._original._plan
+        count = -(
+            -plan.schema.nbytes(len(self), int(plan.sizes.items.sum())) // config.partition_bytes()
+        )
+        if plan.sizes.is_guess:
+            count = max(count, plan.npartitions)
+        return int(max(min(count, len(self)), 1))
+
+    @property
+    def known_divisions(self) -> bool:
+        """Whether the rows have been cut into partitions, which takes a pass over the original."""
+        return "_plan" in vars(self)
+
+    @property
+    def _meta(self) -> Any:
+        return self._original._meta.T
+
+    def tocsr(self) -> CSRCollection:
+        """Return the transpose as a collection with its own rows.
+
+        The entries in each column are counted now, to cut even partitions. Each job that needs the
+        rows passes the whole matrix through ``distrag.scratch``, so store or persist the result.
+        """
+        return CSRCollection(self._plan)
+
+    def persist(self, **options: Any) -> Any:
+        """Keep the finished transpose on the workers. The options are those of any collection."""
+        return self.tocsr().persist(**options)
+
+    def _count_rows(self) -> int:
+        return len(self)
+
+    # Dask asks for a graph even to see whether this is a collection, so it gets the original's.
+
+    def __dask_graph__(self) -> Any:
+        return self._original.__dask_graph__()
+
+    def __dask_keys__(self) -> list[Any]:
+        return self._original.__dask_keys__()
+
+    def __dask_tokenize__(self) -> object:
+        return "transpose", self._original.__dask_tokenize__()
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        finalize, arguments = self._original.__dask_postcompute__()
+        return _finished_transpose, (finalize, *arguments)
+
+    def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        rebuild, arguments = self._original.__dask_postpersist__()
+        return _lazy_transpose, (rebuild, *arguments)
+
+
+def _finished_transpose(chunks: Any, finalize: Callable[..., Any], *arguments: Any) -> Any:
+    return finalize(chunks, *arguments).T.tocsr()
+
+
+def _lazy_transpose(
+    graph: Any, rebuild: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    return rebuild(graph, *arguments, **options).T
+
+
+def _lazy_rows(given: Any, name: str) -> DenseCollection:
+    if not isinstance(given, DenseCollection):
+        raise TypeError(f"Expected a DenseCollection, got {given!r:.200}. See CSR.{name}.")
+    return given
+
+
+def _to_scipy(chunk: Any) -> Any:
+    return chunk.to_scipy()

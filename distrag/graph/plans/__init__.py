@@ -1,0 +1,1 @@
+"""Plans, which describe how each partition of a collection is computed."""

@@ -1,0 +1,184 @@
+"""Running a user's function on every partition."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.utils import funcname
+
+from distrag.arrays import (
+    CSR,
+    Chunk,
+    Dense,
+    Ragged,
+    Schema,
+    empty_chunk,
+    join,
+    public_form,
+)
+from distrag.arrays.col_attrs import ColAttrs
+from distrag.device import is_array, resolve_device, to_device
+from distrag.graph.plans.base import Plan, Sizes, as_partition, dashboard_name
+from distrag.graph.plans.operands import Operands, as_it_is_now
+from distrag.graph.plans.selection import EVERYTHING
+from distrag.graph.plans.user_function import UserCode
+from distrag.graph.runtime import config
+from distrag.graph.udf import row_order
+from distrag.graph.udf.captured_variables import Watch
+from distrag.graph.udf.function_tokens import fingerprint
+
+_MOST_COPIED_MEMBERS = 10_000
+
+
+def map_partitions(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    *,
+    meta: Any,
+    same_rows: bool,
+) -> Plan:
+    """Plan a call on each partition. Operands that are plans, as the first is, are aligned."""
+    operands = Operands([*arguments, *keywords.values()], chunks_have_rows=False)
+    first = operands.first
+    samples = operands.samples(row_order.made_up_rows)
+    labels = {
+        at: s._col_attrs for at, s in enumerate(samples) if isinstance(s, CSR) and s.col_attrs
+    }
+    user = _UserFunction(function, tuple(keywords), same_rows, labels)
+    # Both come before the trial, which may fill a cache. Arrays and containers have been copied.
+    identity = fingerprint(function), tuple(keywords), same_rows, operands.identity
+    uncopied = [operand for operand in operands.plain if not is_array(operand)]
+    watch = Watch(functools.partial(function, *uncopied), funcname(function))
+    with watch.running():
+        schema = user.infer_schema(samples, meta)
+        if same_rows and meta is None:
+            user.try_for_order(operands)
+    recipes = [
+        (user.apply, schema, *operands.arguments(index, EVERYTHING))
+        for index in range(first.npartitions)
+    ]
+    sizes = first.sizes.of_the_same_rows(schema)
+    plan = UserCode(
+        f"{first.name}-{dashboard_name(function)}",
+        (identity, schema),
+        schema,
+        sizes if same_rows else Sizes(None, sizes.items, is_guess=first.sizes.is_guess),
+        recipes,
+        watch=watch,
+        inputs=operands.inputs,
+    )
+    plan.lineage = first.lineage if same_rows else plan.token
+    return plan
+
+
+@dataclass(frozen=True)
+class _UserFunction:
+    function: Callable[..., Any]
+    keywords: tuple[str, ...]
+    """The names of the last operands."""
+    same_rows: bool
+    col_attrs: Mapping[int, ColAttrs]
+    """Those of some operands, whose partitions come without them."""
+
+    def infer_schema(self, samples: Sequence[Any], meta: Any) -> Schema:
+        if meta is None:
+            try:
+                meta = self._try_on(samples)
+            except Exception as error:
+                raise ValueError(
+                    f"{funcname(self.function)} failed on the made-up rows from which its result's "
+                    f"type is inferred ({error!r}). Pass meta=, a Ragged or an array like its "
+                    "result."
+                ) from error
+        schema = self._as_chunk(meta).schema
+        if self._inherits_attrs(schema):
+            return replace(schema, row_attrs=samples[0].schema.row_attrs)
+        return schema
+
+    def try_for_order(self, operands: Operands) -> None:
+        """Refuse a function that is seen to reorder made-up rows."""
+
+        def call(make_rows: Callable[[Schema], Chunk]) -> Chunk:
+            return self._as_chunk(self._try_on(operands.samples(make_rows)))
+
+        if row_order.moves_made_up_rows(call):
+            raise self._reordered()
+
+    def apply(self, schema: Schema, *operands: Any) -> Chunk:
+        first = operands[0]
+        if not len(first):
+            return empty_chunk(schema.for_tasks)
+        result = self._as_chunk(self._call(operands))
+        name = funcname(self.function)
+        if self.same_rows and len(result) != len(first):
+            raise ValueError(
+                f"Expected {name} to keep its {len(first)} rows, as same_rows=True says, but it "
+                f"returned {len(result)}."
+            )
+        if not len(result):
+            return empty_chunk(schema.for_tasks)
+        if self.same_rows and row_order.is_reordered(first, result):
+            raise self._reordered()
+        if self._inherits_attrs(result.schema):
+            result = result._labelled(first.row_attrs)
+        names = {"here": "meta", "there": f"the result of {name}"}
+        schema.require(result.schema, **names)
+        schema.col_attrs.require(result.schema.col_attrs, **names)
+        return as_partition(result)
+
+    def _reordered(self) -> ValueError:
+        return ValueError(
+            f"Expected {funcname(self.function)} to keep its rows in their order, as "
+            "same_rows=True says, but it reorders them. Put them back in order before it returns; "
+            "or leave same_rows out, and return the rows with their row_attrs."
+        )
+
+    def _inherits_attrs(self, result: Schema) -> bool:
+        return self.same_rows and not result.row_attrs
+
+    def _try_on(self, samples: Sequence[Any]) -> Any:
+        with np.errstate(all="ignore"), config.task_device("cpu"):
+            return self._call(samples)
+
+    def _call(self, operands: Sequence[Any]) -> Any:
+        device = resolve_device(config.device())
+        values = [_on_device(operand, device) for operand in operands]
+        for at, col_attrs in self.col_attrs.items():
+            values[at] = values[at]._with_col_attrs(col_attrs)
+        positional = len(values) - len(self.keywords)
+        keywords = dict(zip(self.keywords, values[positional:], strict=True))
+        return self.function(*values[:positional], **keywords)
+
+    def _as_chunk(self, result: Any) -> Chunk:
+        return result_as_chunk(result, funcname(self.function))
+
+
+def result_as_chunk(result: Any, maker: str) -> Chunk:
+    """Return what a user's function gave as a chunk."""
+    if isinstance(result, Ragged | CSR):
+        return result.tocsr() if isinstance(result, CSR) else result
+    if is_array(result) and result.ndim:
+        return Dense(result)
+    raise TypeError(
+        f"Expected {maker} to return, and meta to be, a Ragged, a CSR or an array with rows along "
+        f"its first axis, got {type(result).__name__}."
+    )
+
+
+def _on_device(operand: Any, device: str) -> Any:
+    # Copies, since other steps and tasks share the originals and the function may work in place.
+    if isinstance(operand, Chunk):
+        return public_form(join([operand.to(device)]))
+    if is_array(operand) and operand.dtype.kind in "biufc":
+        moved = to_device(operand, device)
+        return moved.copy() if moved is operand else moved
+    # A lookup table is shared, since a copy would take longer than most functions do.
+    is_table = (
+        isinstance(operand, dict | list | set | tuple) and len(operand) > _MOST_COPIED_MEMBERS
+    )
+    return operand if is_table else as_it_is_now(operand)

@@ -1,0 +1,282 @@
+"""Slicing, repartitioning and concatenating: partitions made of pieces of other partitions."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.utils import format_bytes
+from numpy.typing import NDArray
+
+from distrag.arrays import Chunk, Schema, empty_chunk, join
+from distrag.arrays.indices import at_least
+from distrag.graph.plans.base import Plan, Sizes
+from distrag.graph.plans.selection import Picks, Rows, Selection, numbers_of
+from distrag.graph.runtime import config
+from distrag.graph.runtime.calls import Call
+from distrag.graph.runtime.tokens import token_of
+from distrag.store import Depth
+from distrag.store.limits import MOST_PARTITIONS
+
+_SAMPLES_PER_PARTITION = 1024
+
+
+class Piece(NamedTuple):
+    """Some rows, or with None all rows, of one partition."""
+
+    plan: Plan
+    partition: int
+    rows: Rows | None = None
+
+    @property
+    def row_count(self) -> int | None:
+        """The number of rows, if it is known."""
+        if self.rows is not None:
+            return len(self.rows)
+        return None if self.plan.sizes.rows is None else int(self.plan.sizes.rows[self.partition])
+
+    @property
+    def items(self) -> int:
+        """About how long the values are."""
+        whole = Piece(self.plan, self.partition)
+        items = int(self.plan.sizes.items[self.partition])
+        return items if self.rows is None else items * len(self.rows) // (whole.row_count or 1)
+
+    def narrowed(self, rows: Rows) -> Piece:
+        """Return some of this piece's rows."""
+        if rows == range(self.row_count or 0):
+            return self
+        if isinstance(self.rows, range) and isinstance(rows, range):
+            first, step = self.rows[rows.start], self.rows.step * rows.step
+            rows = range(first, first + step * len(rows), step)
+        elif self.rows is not None:
+            rows = Picks.of(numbers_of(self.rows)[numbers_of(rows)])
+        return self._replace(rows=rows)
+
+
+class Regroup(Plan):
+    """Each partition is a list of pieces of some sources, joined."""
+
+    def __init__(
+        self,
+        name: str,
+        sources: Sequence[Plan],
+        groups: Sequence[Sequence[Piece]],
+        *,
+        total_is_exact: bool,
+    ) -> None:
+        schema = sources[0].schema
+        counts = [[piece.row_count for piece in group] for group in groups]
+        rows = None
+        if not any(None in group for group in counts):
+            rows = np.array([sum(filter(None, group)) for group in counts], np.int64)
+        items = np.array([sum(piece.items for piece in group) for group in groups], np.int64)
+        numbers = {source: number for number, source in enumerate(sources)}
+        identity = repr([[(numbers[p.plan], *p[1:]) for p in group] for group in groups])
+        is_guess = any(piece.plan.sizes.is_guess for group in groups for piece in group)
+        sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
+        inputs = [source.provenance for source in sources]
+        super().__init__(name, (identity, schema), schema, sizes, inputs=inputs)
+        self._groups = groups
+        self.has_codes = any(piece.plan.has_codes for group in groups for piece in group)
+        self.lineage = token_of(
+            repr([[(p.plan.lineage, *p[1:]) for p in group] for group in groups])
+        )
+
+    def _row_items(self, index: int) -> NDArray[Any]:
+        lengths = [
+            plan.row_items(partition)[... if rows is None else numbers_of(rows)]
+            for plan, partition, rows in self._groups[index]
+        ]
+        return np.concatenate([[], *lengths])
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        pieces = self._groups[index]
+        if selection.rows is not None and self.sizes.rows is None:
+            return self._select_after(index, selection, selection.fields)
+        if selection.rows is not None:
+            divisions = [0, *itertools.accumulate(piece.row_count or 0 for piece in pieces)]
+            pieces = [pieces[i].narrowed(rows) for i, rows in _overlaps(divisions, selection.rows)]
+        if len(pieces) == 1:
+            plan, partition, rows = pieces[0]
+            return plan.call(partition, selection._replace(rows=rows))
+        chunks = [p.plan.call(p.partition, selection.fields._replace(rows=p.rows)) for p in pieces]
+        rest = selection._replace(rows=None)
+        return self._step(index, selection, _join, self.schema.for_tasks, rest, *chunks)
+
+
+class Settled(Plan):
+    """A plan whose work is cut to suit the cluster, with partitions and a signature that are not.
+
+    A write of it can therefore be resumed on more workers, or on fewer.
+    """
+
+    def __init__(
+        self, source: Plan, identity: object, divisions: Sequence[int], inputs: Sequence[Plan]
+    ) -> None:
+        """`identity` and `inputs` describe the result apart from how `source` is cut."""
+        self._source = with_divisions(source, divisions)
+        super().__init__(
+            source.name,
+            (identity, divisions),
+            source.schema,
+            self._source.sizes,
+            inputs=[plan.provenance for plan in inputs],
+        )
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        return self._source.call(index, selection)
+
+
+def slice_rows(plan: Plan, index: slice) -> Plan:
+    """Keep a slice of the rows, in the partitions that they are in."""
+    plan = plan.resolved
+    divisions = plan.divisions.tolist()
+    overlaps = _overlaps(divisions, range(divisions[-1])[index])
+    groups = [[Piece(plan, partition).narrowed(rows)] for partition, rows in overlaps]
+    is_exact = plan.sizes.total_is_exact and not plan.schema.ragged_axes
+    return Regroup(plan.name, [plan], groups or [[]], total_is_exact=is_exact)
+
+
+def with_divisions(plan: Plan, divisions: Sequence[int] | NDArray[np.int64]) -> Plan:
+    """Cut the rows at `divisions`, which rise from 0 to the number of rows."""
+    plan = plan.resolved
+    old, new = plan.divisions.tolist(), [int(cut) for cut in divisions]
+    if old == new:
+        return plan
+    groups = [
+        [Piece(plan, i).narrowed(rows) for i, rows in _overlaps(old, range(start, stop))]
+        for start, stop in itertools.pairwise(new)
+    ]
+    return Regroup(plan.name, [plan], groups, total_is_exact=plan.sizes.total_is_exact)
+
+
+def concatenate(plans: Sequence[Plan]) -> Plan:
+    """Put the partitions of several plans one after another."""
+    for index, plan in enumerate(plans):
+        plans[0].schema.require(plan.schema, here="source 0", there=f"source {index}")
+    groups = [[Piece(plan, index)] for plan in plans for index in range(plan.npartitions)]
+    is_exact = all(plan.sizes.total_is_exact for plan in plans)
+    return Regroup("concatenate", plans, groups, total_is_exact=is_exact)
+
+
+def pick_partitions(plan: Plan, groups: Sequence[Sequence[int]]) -> Plan:
+    """Make a partition of each group of whole partitions. Sizes may be unknown."""
+    pieces = [[Piece(plan, index) for index in group] for group in groups]
+    is_exact = plan.sizes.table is not None
+    return Regroup(plan.name, [plan], pieces or [[]], total_is_exact=is_exact)
+
+
+def align(plans: Sequence[Plan]) -> list[Plan]:
+    """Cut plans with equally many rows at the same places: wherever any of them is cut."""
+    if all(plan.lineage == plans[0].lineage for plan in plans):
+        return list(plans)
+    plans = [plan.resolved for plan in plans]
+    counts = [int(plan.divisions[-1]) for plan in plans]
+    if len(set(counts)) > 1:
+        raise ValueError(
+            f"Expected operands with equally many rows, got {' and '.join(map(str, counts))}."
+        )
+    if all(np.array_equal(plan.divisions, plans[0].divisions) for plan in plans):
+        return plans
+    cuts = np.unique(np.concatenate([plan.divisions for plan in plans]))
+    return [with_divisions(plan, cuts if len(cuts) > 1 else [0, 0]) for plan in plans]
+
+
+def running_cost(
+    plan: Plan, cost_of_rows: Callable[[int], NDArray[Any]]
+) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    """Return some rows of every partition, and the cost of all rows before each of them."""
+    rows, costs = [np.zeros(1, np.int64)], [np.zeros(1)]
+    for index, first in enumerate(plan.divisions[:-1]):
+        running = np.cumsum(cost_of_rows(index), dtype=np.float64)
+        if len(running):
+            marks = np.linspace(0, running[-1], _SAMPLES_PER_PARTITION)
+            kept = np.union1d(np.searchsorted(running, marks), [len(running) - 1])
+            rows.append(first + kept + 1)
+            costs.append(costs[-1][-1] + running[kept])
+    return np.concatenate(rows), np.concatenate(costs)
+
+
+def choose_divisions(
+    rows: NDArray[np.int64],
+    byte_offsets: NDArray[np.int64],
+    *,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
+) -> NDArray[np.int64]:
+    """Choose cuts with about equal bytes between them, given the bytes before some of the rows.
+
+    `rows` rises from 0 to the number of rows. No partition is empty unless more are asked for than
+    there are rows.
+    """
+    if sum(option is not None for option in (npartitions, partition_size, divisions)) > 1:
+        raise ValueError("Expected only one of npartitions, partition_size and divisions.")
+    total_rows, total_bytes = int(rows[-1]), int(byte_offsets[-1])
+    if divisions is not None:
+        cuts = np.array([operator.index(cut) for cut in divisions], np.int64)
+        if len(cuts) < 2 or cuts[0] != 0 or cuts[-1] != total_rows or np.any(np.diff(cuts) < 0):
+            raise ValueError(
+                f"Expected divisions that rise from 0 to the number of rows, {total_rows}, "
+                f"got {cuts}."
+            )
+        return cuts
+    if npartitions is None:
+        count = -(-total_bytes // config.partition_bytes(partition_size))
+        npartitions = max(min(count, total_rows), 1)
+    npartitions = at_least(1, npartitions, "npartitions")
+    if npartitions > MOST_PARTITIONS:
+        raise ValueError(
+            f"Expected at most {MOST_PARTITIONS:,} partitions, but {total_rows:,} rows of "
+            f"{format_bytes(total_bytes)} would have {npartitions:,}. Make them larger."
+        )
+    steps = np.arange(npartitions + 1)
+    if npartitions >= total_rows or not total_bytes:
+        return steps * total_rows // npartitions
+    cuts = np.rint(np.interp(steps * (total_bytes / npartitions), byte_offsets, rows))
+    # Around a very long row several cuts coincide; push them apart.
+    slack = np.clip(cuts.astype(np.int64) - steps, 0, total_rows - npartitions)
+    slack[0], slack[-1] = 0, total_rows - npartitions
+    return np.maximum.accumulate(slack) + steps
+
+
+def _size_table(schema: Schema, groups: Sequence[Sequence[Piece]]) -> NDArray[np.int64] | None:
+    table = np.zeros((len(groups), schema.ragged_axes + 1), np.int64)
+    for index, group in enumerate(groups):
+        for plan, partition, rows in group:
+            if rows is not None or plan.sizes.table is None:
+                return None
+            table[index] += plan.sizes.table[partition]
+    return table
+
+
+def _overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]]:
+    """Yield the partitions that `rows` passes through, each with its rows in local numbers."""
+    if isinstance(rows, Picks):
+        owners = np.searchsorted(divisions, rows.numbers, side="right") - 1
+        cuts = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
+        for start, stop in itertools.pairwise(cuts):
+            yield int(owners[start]), Picks.of(rows.numbers[start:stop] - divisions[owners[start]])
+        return
+    while rows:
+        index = bisect.bisect_right(divisions, rows.start) - 1
+        start = divisions[index]
+        end = divisions[index + 1] if rows.step > 0 else start - 1
+        inside = rows[: len(range(rows.start, end, rows.step))]
+        yield index, range(inside.start - start, inside.stop - start, inside.step)
+        rows = rows[len(inside) :]
+
+
+def _join(schema: Schema, rest: Selection, *chunks: Chunk) -> Chunk:
+    if not chunks:
+        codes = replace(schema, dtype=np.dtype(np.uint8), dense_shape=())
+        return rest.of(
+            empty_chunk(codes if rest.as_codes and rest.depth is Depth.VALUES else schema)
+        )
+    return rest.of(join([chunk.to(chunks[0].device) for chunk in chunks]))

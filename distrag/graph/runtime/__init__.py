@@ -1,0 +1,1 @@
+"""Turn calls into Dask tasks and run them. Nothing here knows about plans."""

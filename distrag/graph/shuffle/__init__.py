@@ -1,0 +1,1 @@
+"""Operations in which each output partition needs data from every input partition."""

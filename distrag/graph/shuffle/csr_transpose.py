@@ -1,0 +1,105 @@
+"""The transpose of a sparse matrix, out of core.
+
+One task for each old partition sorts its entries by column and writes them to scratch, in one row
+for each new partition. One task for each new partition reads its row of every such file, and merges
+them. An entry's index there is ``column * rows + row``, so the files grow with the entries alone.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import Chunk, Schema, assemble
+from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.sparse import SparseChunk, assemble_sparse
+from distrag.arrays.steps.operands import beside
+from distrag.device import namespace, resolve_device
+from distrag.graph.plans import repartition
+from distrag.graph.plans.base import Plan, Sizes
+from distrag.graph.plans.blockwise import on_device
+from distrag.graph.plans.results import row_attrs_of
+from distrag.graph.plans.selection import VALUES_ONLY, Selection
+from distrag.graph.runtime import config
+from distrag.graph.runtime.calls import Call, Fusion, identity
+from distrag.graph.runtime.scratch import Kept, Scratch
+from distrag.kernels import csr
+from distrag.kernels.gather import lengths_to_splits, splits_to_ids
+from distrag.store import Depth
+
+_Piece = tuple[Kept, tuple[int, int]]
+"""An old partition, and its first and end rows."""
+
+
+class Transposition(Plan):
+    """The columns of a resolved plan as rows, given the number of entries in each."""
+
+    def __init__(self, source: Plan, counts: NDArray[np.int64], npartitions: int) -> None:
+        splits, rows = lengths_to_splits(counts), np.arange(len(counts) + 1)
+        self._outline = assemble(np.empty((splits[-1], 0), bool), [splits], source.schema.col_attrs)
+        columns, labels = int(source.divisions[-1]), ColAttrs(dict(row_attrs_of(source)))
+        schema = Schema(source.schema.dtype, 1, (), self._outline.schema.row_attrs, columns, labels)
+        cuts = repartition.choose_divisions(
+            rows, schema.nbytes(rows, splits), npartitions=npartitions
+        )
+        sizes = Sizes.exactly(np.column_stack([np.diff(cuts), np.diff(splits[cuts])]))
+        super().__init__(
+            f"{source.name}-transpose", cuts, schema, sizes, inputs=[source.provenance]
+        )
+
+        scratch = Scratch.lasting()
+        shared = Call(("cuts", self.token), identity, (cuts,), Fusion.NEVER)
+        writes = [
+            Call(
+                (f"{source.name}-turn", scratch.name, index),
+                _turn,
+                (scratch, index, shared, on_device(source.call(index, VALUES_ONLY))),
+                Fusion.NEVER,
+            )
+            for index in range(source.npartitions)
+        ]
+        self._pieces = Call(
+            ("turned", self.token), _listed, (source.divisions, *writes), Fusion.BARRIER
+        )
+
+    def _row_items(self, index: int) -> NDArray[np.int64]:
+        return np.asarray(self._band(index).ragged_shape.lengths())
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        if selection.depth is not Depth.VALUES:
+            return self._step(index, selection, selection.of, self._band(index))
+        if selection != selection.fields:
+            return self._select_after(index, selection, selection.fields)
+        outline = selection._replace(depth=Depth.SHAPE).of(self._band(index))
+        return self._step(index, selection, _merge, self._pieces, index, outline)
+
+    def _band(self, index: int) -> Chunk:
+        return self._outline._rows(range(*self.divisions[index : index + 2].tolist()))
+
+
+def _turn(scratch: Scratch, index: int, cuts: NDArray[np.int64], chunk: SparseChunk) -> Kept:
+    values, rows, splits, height = csr.transpose(chunk._matrix)
+    size = chunk.shape[1] * height
+    cells = (splits_to_ids(splits, len(values)) * height + rows).astype(csr.index_type(size))
+    bands = csr.Matrix(values, cells, splits.take(beside(chunk, cuts)), size)
+    return scratch.keep(str(index), assemble_sparse(bands, {}))
+
+
+def _listed(divisions: NDArray[np.int64], *pieces: Kept) -> list[_Piece]:
+    return list(zip(pieces, itertools.pairwise(divisions.tolist()), strict=True))
+
+
+def _merge(pieces: Sequence[_Piece], index: int, outline: Chunk) -> Any:
+    device, width, entries = resolve_device(config.device()), pieces[-1][1][1], []
+    for kept, (start, stop) in pieces:
+        piece: Any = kept.read(range(index, index + 1), device)
+        columns, rows = divmod(piece.indices, max(stop - start, 1))
+        entries.append((piece.values, columns, rows.astype(csr.index_type(width)) + start))
+    xp = namespace(entries[0][0])
+    values, columns, rows = map(xp.concatenate, zip(*entries, strict=True))
+    order, splits = xp.argsort(columns, kind="stable"), outline.to(device).ragged_shape.layers[0]
+    return assemble_sparse(csr.Matrix(values[order], rows[order], splits, width), outline.row_attrs)

@@ -1,0 +1,1 @@
+"""Hash user-defined functions, and check that they give the same rows on every run."""

@@ -1,0 +1,111 @@
+"""Catching a function that reorders rows, although it was said to keep them.
+
+Its results would get other rows' attributes. A result need not show which row it came from, so two
+kinds of evidence are used: what real results have in common with their inputs, and a trial on
+made-up rows. Either counts only if nothing but a reordering explains it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import CSR, Chunk, Schema, assemble
+from distrag.arrays.pandas_input import KEY_NAMES
+from distrag.arrays.schema import named_dtype
+from distrag.device import to_host, using_device_of
+from distrag.graph.runtime.tokens import content_of, token_of
+from distrag.kernels.gather import lengths_to_splits
+
+_LENGTH = 16
+# Fewer distinct labels or values could be a permutation of the input by chance.
+LEAST_DISTINCT_VALUES = 6
+_TRIALS = 8
+
+
+def made_up_rows(schema: Schema, kinds: Sequence[int] = (1, 1)) -> Chunk:
+    """Make up a row of each kind, 1 or 2. The kinds differ in length, values and attributes."""
+    lengths = _LENGTH + 4 * (np.array(kinds) - 1)
+    attrs = {name: np.array(kinds).astype(named_dtype(own)) for name, own in schema.row_attrs}
+    if schema.columns is not None:
+        lengths = np.minimum(lengths, schema.columns)
+        columns = np.concatenate([np.arange(length) for length in lengths])
+        values, shape = np.repeat(kinds, lengths).astype(schema.dtype), (len(kinds), schema.columns)
+        matrix = CSR(values, columns, lengths_to_splits(lengths), shape=shape, row_attrs=attrs)
+        return matrix._with_col_attrs(schema.col_attrs)  # type: ignore[no-any-return]
+    items = np.repeat(kinds, lengths) if schema.ragged_axes else np.array(kinds)
+    inner_layers = [np.arange(len(items) + 1)] * (schema.ragged_axes - 1)
+    layers = [lengths_to_splits(lengths), *inner_layers] if schema.ragged_axes else []
+    values = np.multiply.outer(items, np.ones(schema.dense_shape, int)).astype(schema.dtype)
+    return assemble(values, layers, attrs)
+
+
+def moves_made_up_rows(call: Callable[[Callable[[Schema], Chunk]], Chunk]) -> bool:
+    """Give a function four rows, of which the second is unlike the others, and see where it goes.
+
+    `call` runs the function on rows that its argument makes. A sort in either direction, and a
+    reversal, all move that row.
+    """
+
+    def result_rows(kinds: Sequence[int]) -> list[str]:
+        result = call(lambda schema: made_up_rows(schema, kinds)).to("cpu")._labelled({})
+        return [token_of(content_of(result._rows(range(at, at + 1)))) for at in range(len(result))]
+
+    def moves_it() -> bool:
+        rows = result_rows((1, 2, 1, 1))
+        if len(rows) != 4 or len(set(rows)) != 2 or rows.count(rows[1]) != 3:
+            return False
+        return result_rows((1, 1, 1, 1)) == [rows[1]] * 4  # or else a row's position matters
+
+    try:
+        # A function that draws at random may look like this once, but not every time.
+        return all(moves_it() for _ in range(_TRIALS))
+    except Exception:  # it need not work on these rows
+        return False
+
+
+def is_reordered(rows: Chunk, result: Chunk) -> bool:
+    """Tell whether a result has the rows' keys, lengths, labels or values, but in another order."""
+    shared = {
+        name: (rows.row_attrs[name], result.row_attrs[name])
+        for name in rows.row_attrs
+        if name in result.row_attrs
+    }
+    if keys := [shared[name] for name in KEY_NAMES if name in shared]:
+        return _is_permuted(*keys[0])
+    if rows.ragged_axes and result.ragged_axes and _is_permuted(_lengths(rows), _lengths(result)):
+        return True
+    return any(
+        _is_permuted(*pair, least_distinct=LEAST_DISTINCT_VALUES) and not _is_relabelled(*pair)
+        for pair in (*shared.values(), (first_values(rows), first_values(result)))
+    )
+
+
+def _lengths(chunk: Chunk) -> NDArray[np.int64]:
+    return to_host(chunk.ragged_shape.lengths())
+
+
+def first_values(chunk: Chunk) -> NDArray[Any]:
+    """Return the first value of each row that has any."""
+    if not chunk.values.size:
+        return np.empty(0)
+    with using_device_of(chunk.values):
+        splits = chunk._value_splits()
+        first_channel = chunk.values[(slice(None), *[0] * (chunk.values.ndim - 1))]
+        return to_host(first_channel[splits[:-1][splits[:-1] < splits[1:]]])
+
+
+def _is_permuted(before: NDArray[Any], after: NDArray[Any], *, least_distinct: int = 2) -> bool:
+    if before.dtype.kind != after.dtype.kind or np.array_equal(before, after):
+        return False
+    is_permutation = np.array_equal(np.sort(before), np.sort(after))
+    return is_permutation and len(np.unique(before)) >= least_distinct
+
+
+def _is_relabelled(before: NDArray[Any], after: NDArray[Any]) -> bool:
+    """Tell whether values repeat, and each has become one new value, as renamed classes do."""
+    _, firsts, classes = np.unique(before, return_index=True, return_inverse=True)
+    return len(firsts) < len(before) and np.array_equal(after, after[firsts][classes])

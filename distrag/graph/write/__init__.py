@@ -1,0 +1,1 @@
+"""Write a plan to a store, and guard that write against repeats and lost updates."""
