@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from distrag.arrays.chunk import Dense, checked_attrs, checked_values
-from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.core.chunk import Dense, checked_attrs, checked_values
+from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
+from distrag.arrays.core.schema import Schema
+from distrag.arrays.core.validation import at_least, integers
 from distrag.arrays.eager import Eager
-from distrag.arrays.indices import at_least, integers
 from distrag.arrays.methods import Hooks
 from distrag.arrays.methods.sparse import SparseMethods, Transposed
-from distrag.arrays.schema import Schema
-from distrag.arrays.sparse import SparseChunk, assemble_sparse
 from distrag.arrays.steps import Effect, Step
-from distrag.arrays.steps.sparse import making
+from distrag.arrays.steps.sparse import construction
 from distrag.device import Array, Device, using_device_of
 from distrag.kernels import csr
 
@@ -57,7 +57,7 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         row_attrs: Mapping[str, ArrayLike] | None = None,
         col_attrs: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        matrix = making.checked_matrix(data, indices, indptr, shape)
+        matrix = construction.checked_matrix(data, indices, indptr, shape)
         self._become(_with_attrs(matrix, row_attrs, col_attrs))
 
     @classmethod
@@ -79,7 +79,7 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
                 f"Expected a sparse matrix of SciPy or CuPy, got {type(matrix).__name__}. For an "
                 "array, use CSR.from_dense."
             )
-        shape, attrs = making.checked_shape(matrix.shape), {"row_attrs": row_attrs}
+        shape, attrs = construction.checked_shape(matrix.shape), {"row_attrs": row_attrs}
         if matrix.format == "csc":  # converting it unchecked could crash SciPy
             turned = CSR(matrix.data, matrix.indices, matrix.indptr, shape=shape[::-1])
             data, indices, indptr, _ = csr.transpose(turned._matrix)
@@ -100,7 +100,7 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         col_attrs: Mapping[str, ArrayLike] | None = None,
     ) -> CSR:
         """Keep the values of a 2-D array that are not zero."""
-        matrix: Any = Step(Effect.ROWWISE, making.from_dense)(Dense(array))
+        matrix: Any = Step(Effect.ROWWISE, construction.from_dense)(Dense(array))
         return _with_attrs(matrix._matrix, row_attrs, col_attrs)
 
     @classmethod
@@ -124,7 +124,9 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         >>> CSR.from_indices([1, -1, 0], 2).toarray().tolist()
         [[0.0, 1.0], [0.0, 0.0], [1.0, 0.0]]
         """
-        step = Step(Effect.ROWWISE, making.one_hot, {"columns": at_least(0, columns, "columns")})
+        step = Step(
+            Effect.ROWWISE, construction.one_hot, {"columns": at_least(0, columns, "columns")}
+        )
         given = [integers(indices, "indices"), *([] if weights is None else [weights])]
         matrix: Any = step(*map(Dense, given))
         return _with_attrs((matrix.T if transpose else matrix)._matrix, row_attrs, col_attrs)
@@ -142,7 +144,7 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
 
         It is made on the host, in time proportional to its rows and entries.
         """
-        cells = making.RandomCells.of(shape, density, dtype, seed)
+        cells = construction.RandomCells.of(shape, density, dtype, seed)
         return cells.rows_between(0, cells.rows)  # type: ignore[no-any-return]
 
     @property

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from distrag.arrays.chunk import Chunk, assemble, checked_attrs, public_form
-from distrag.arrays.indices import at_least
-from distrag.arrays.keys import require_same_keys
+from distrag.arrays.core.chunk import Chunk, assemble, checked_attrs, public_form
+from distrag.arrays.core.keys import require_same_keys
+from distrag.arrays.core.pandas_input import require_table_in_order
+from distrag.arrays.core.schema import Schema
+from distrag.arrays.core.validation import at_least
 from distrag.arrays.methods import Hooks
-from distrag.arrays.pandas_input import require_table_in_order
-from distrag.arrays.schema import Schema
 from distrag.arrays.steps import Attr, Effect, Fold, State, Step, axes
 from distrag.device import using_device_of
 

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from distrag.arrays import packed
-from distrag.arrays.chunk import (
+from distrag.arrays.core import packed
+from distrag.arrays.core.chunk import (
     Dense,
     checked_attrs,
     checked_values,
 )
+from distrag.arrays.core.exact_integers import exact_array, require_exact
+from distrag.arrays.core.pandas_input import is_pandas, require_no_table
+from distrag.arrays.core.shape import RaggedShape
+from distrag.arrays.core.validation import checked_axis, one_of
 from distrag.arrays.eager import Eager
-from distrag.arrays.exact import exact_array, require_exact
-from distrag.arrays.indices import checked_axis, one_of
 from distrag.arrays.methods import RaggedMethods
-from distrag.arrays.pandas_input import is_pandas, require_no_table
-from distrag.arrays.shape import RaggedShape
 from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import Array, device_of, namespace, using_device_of
 from distrag.kernels.gather import lengths_to_splits

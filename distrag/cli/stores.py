@@ -12,7 +12,7 @@ from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 import distrag as dr
-from distrag.arrays.schema import describe_shape, dtype_name
+from distrag.arrays.core.schema import describe_shape, dtype_name
 from distrag.cli import sources
 
 _MOST_BINS, _LONGEST_BAR = 10, 40

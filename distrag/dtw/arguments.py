@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import Ragged
-from distrag.arrays.indices import is_integer, real_number
-from distrag.arrays.schema import named_dtype
+from distrag.arrays.core.schema import named_dtype
+from distrag.arrays.core.validation import is_integer, real_number
 from distrag.graph import RaggedCollection
 from distrag.kernels.dtw import METRICS
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from distrag.arrays import Ragged
-from distrag.arrays.steps.operands import require_room
+from distrag.arrays.steps.checks import require_room
 from distrag.device import Array, namespace, using_device_of
 from distrag.dtw.arguments import Options
 from distrag.dtw.job import Job, home_of

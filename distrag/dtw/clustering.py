@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import Ragged
-from distrag.arrays.indices import at_least, real_number
+from distrag.arrays.core.validation import at_least, real_number
 from distrag.arrays.steps import State
 from distrag.device import namespace, resolve_device, to_host, working_bytes
 from distrag.dtw import alignment, blocks, nearest, precision

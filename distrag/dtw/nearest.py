@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import CSR, Ragged, Schema, empty_chunk, join
-from distrag.arrays.sparse import assemble_sparse
+from distrag.arrays.core.csr_chunk import assemble_sparse
 from distrag.device import Array, namespace, to_device, using_device_of
 from distrag.dtw import alignment, precision
 from distrag.dtw.arguments import Options, Wanted

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Schema
-from distrag.arrays.shape import checked_splits
-from distrag.arrays.sparse import checked_sparse_dtype
-from distrag.arrays.steps.sparse.making import checked_shape
+from distrag.arrays.core.csr_chunk import checked_sparse_dtype
+from distrag.arrays.core.shape import checked_splits
+from distrag.arrays.steps.sparse.construction import checked_shape
 from distrag.device import phase
 from distrag.formats.annotated_chunks import ChunkFiles
 from distrag.formats.arrow_schema import names_to_keep

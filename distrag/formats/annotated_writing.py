@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Schema, empty_chunk
-from distrag.arrays.methods.sparse.hooks import require_sparse
+from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.formats.extras import required
 from distrag.formats.files import Location, local_path
 from distrag.formats.output import replacing

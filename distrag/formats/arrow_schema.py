@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import Schema
-from distrag.arrays.indices import at_least
-from distrag.arrays.schema import describe_shape, dtype_name
+from distrag.arrays.core.schema import describe_shape, dtype_name
+from distrag.arrays.core.validation import at_least
 from distrag.formats.extras import required
 
 FrameShape = int | Sequence[int] | None

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged, Schema
-from distrag.arrays.indices import first_true
-from distrag.arrays.schema import named_dtype
+from distrag.arrays.core.schema import named_dtype
+from distrag.arrays.core.validation import first_true
 from distrag.formats.arrow_schema import (
     Column,
     columns_by_name,

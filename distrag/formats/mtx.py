@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.methods.sparse.hooks import require_sparse
-from distrag.arrays.steps.sparse.making import MOST_COLUMNS
+from distrag.arrays.methods.sparse.backend import require_sparse
+from distrag.arrays.steps.sparse.construction import MOST_COLUMNS
 from distrag.formats.compression import is_compressed
 from distrag.formats.files import File, Location, local_path, naming_file
 from distrag.formats.output import writing

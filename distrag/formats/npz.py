@@ -13,9 +13,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from distrag.arrays.methods.sparse.hooks import require_sparse
-from distrag.arrays.shape import checked_splits
-from distrag.arrays.steps.sparse.making import checked_shape
+from distrag.arrays.core.shape import checked_splits
+from distrag.arrays.methods.sparse.backend import require_sparse
+from distrag.arrays.steps.sparse.construction import checked_shape
 from distrag.formats.compression import ENDINGS
 from distrag.formats.files import File, Location, local_path, naming_file
 from distrag.formats.output import replacing

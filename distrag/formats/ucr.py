@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from distrag.arrays import Chunk, Ragged, Schema, empty_chunk
-from distrag.arrays.schema import TEXT
+from distrag.arrays.core.schema import TEXT
 from distrag.device import phase
 from distrag.formats import ucr_ts
 from distrag.formats.compression import format_ending

@@ -6,7 +6,7 @@ from typing import Any
 
 from distrag.arrays.methods import Hooks
 from distrag.arrays.methods.arithmetic import elementwise
-from distrag.arrays.steps import broadcasting
+from distrag.arrays.steps import arithmetic
 
 
 def where(condition: Any, chosen: Any, other: Any) -> Any:
@@ -21,4 +21,4 @@ def where(condition: Any, chosen: Any, other: Any) -> Any:
     """
     if not any(isinstance(operand, Hooks) for operand in (condition, chosen, other)):
         raise TypeError("Expected a Ragged or a collection among the operands. Use numpy.where.")
-    return elementwise(broadcasting.where, (condition, chosen, other))
+    return elementwise(arithmetic.where, (condition, chosen, other))

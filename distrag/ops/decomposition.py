@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Dense
-from distrag.arrays.indices import at_least, real_number
-from distrag.arrays.methods.sparse.hooks import require_sparse
+from distrag.arrays.core.validation import at_least, real_number
+from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.arrays.steps import State
-from distrag.arrays.steps.operands import beside, require_room
+from distrag.arrays.steps.checks import beside, require_room
 from distrag.arrays.steps.sparse.products import TransposedProduct
 from distrag.device import Array, namespace, to_host
 from distrag.ops.eigen import Solver, basis_width

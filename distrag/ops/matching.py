@@ -8,10 +8,10 @@ import numpy as np
 
 from distrag.arrays import CSR, Chunk, Dense, KeyReport
 from distrag.arrays import join as join_chunks
-from distrag.arrays.indices import checked_scalar, one_of
+from distrag.arrays.core.validation import checked_scalar, one_of
 from distrag.arrays.methods import Hooks
 from distrag.arrays.methods.indexing import keys_of
-from distrag.arrays.steps import Effect, picking
+from distrag.arrays.steps import Effect, indexing
 from distrag.graph import Collection
 
 
@@ -73,4 +73,4 @@ def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any
     table = join_chunks([table.to("cpu")]) if indices._is_lazy else table  # a copy, as it is now
     options["fill_value"] = checked_scalar(fill_value, table.dtype, "fill_value")
     effect = Effect.ROWWISE if table.ragged_axes else Effect.VALUES
-    return indices._apply(effect, picking.look_up, (table,), **options)
+    return indices._apply(effect, indexing.look_up, (table,), **options)

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distrag.arrays import CSR, ArrayOfRagged, Chunk, Ragged, RaggedShape, Schema, join
-from distrag.arrays.array_of_ragged import as_chunk
-from distrag.arrays.indices import axis_between, checked_axis, first_true, integers, one_of
-from distrag.arrays.methods.hooks import run
-from distrag.arrays.steps import Effect, Step, picking, stacking
+from distrag.arrays.core.array_of_ragged import as_chunk
+from distrag.arrays.core.validation import axis_between, checked_axis, first_true, integers, one_of
+from distrag.arrays.methods.backend import run
+from distrag.arrays.steps import Effect, Step, indexing, stacking
 from distrag.device import to_host
 from distrag.graph import Collection, CSRCollection, RaggedCollection, from_csr, from_ragged
 from distrag.graph.collections.base import collection_of
@@ -128,7 +128,7 @@ def unstack(source: Any, *, axis: int = 0, align: str = "left") -> list[Any]:
         return [bare[row : row + 1].remove_axis(0) for row in range(bare._count_rows())]
     count, effect = int(source.max_size(axis)), Effect.ROWS if depth == 1 else Effect.LISTS
     return [
-        source._apply(effect, picking.child, axis=axis, position=position - count * from_right)
+        source._apply(effect, indexing.child, axis=axis, position=position - count * from_right)
         for position in range(count)
     ]
 

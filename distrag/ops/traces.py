@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.methods.sparse import SparseMethods
-from distrag.arrays.methods.sparse.algebra import may_be_equal
-from distrag.arrays.schema import describe_shape
+from distrag.arrays.methods.sparse.arithmetic import may_be_equal
 
 
 def trace(a: Any, b: Any) -> Any:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import FixedRange, KaldiCodec, Schema
-from distrag.arrays.chunk import checked_dtype
-from distrag.arrays.schema import named_dtype
-from distrag.arrays.steps.sparse.making import MOST_COLUMNS
+from distrag.arrays.core.chunk import checked_dtype
+from distrag.arrays.core.schema import named_dtype
+from distrag.arrays.steps.sparse.construction import MOST_COLUMNS
 from distrag.kernels.csr import index_type
 from distrag.store import codecs, limits
 from distrag.store.codecs import Codec

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec, assemble
-from distrag.arrays.col_attrs import ColAttrs
-from distrag.arrays.sparse import SparseChunk, assemble_sparse
+from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
 from distrag.device import Array, Device, phase, to_device, to_host, wait_for_kernels
 from distrag.kernels import kaldi
 from distrag.kernels.csr import Matrix

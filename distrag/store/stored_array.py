@@ -16,7 +16,7 @@ import numpy as np
 from numcodecs import VLenUTF8, Zstd
 from numpy.typing import NDArray
 
-from distrag.arrays.schema import TEXT, dtype_name, named_dtype
+from distrag.arrays.core.schema import TEXT, dtype_name, named_dtype
 from distrag.device import Array, Device, empty, namespace, staging, to_device, using_device_of
 from distrag.kernels.gather import Runs
 from distrag.store import documents

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import CSR, Ragged
-from distrag.arrays.indices import first_true, one_of
+from distrag.arrays.core.validation import first_true, one_of
 from distrag.device import Array, from_dlpack, is_array, to_device, to_host, using_device_of
 from distrag.formats.extras import required
 

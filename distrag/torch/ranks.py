@@ -7,7 +7,7 @@ import os
 import weakref
 from typing import Any, NamedTuple
 
-from distrag.arrays.indices import at_least
+from distrag.arrays.core.validation import at_least
 from distrag.torch.exchange import torch
 
 # Where launchers say how many processes they started. SLURM_NTASKS is not among them, since it is

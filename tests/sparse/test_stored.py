@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import zarr
 
 import distrag as dr
-from distrag.arrays.sparse import assemble_sparse
+from distrag.arrays.core.csr_chunk import assemble_sparse
 from distrag.store import documents, stored_array
 from tests.sparse.matrices import check_dense, check_labels, check_sparse, labelled, matrix
 

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.naming import row_name
-from distrag.arrays.schema import Schema
-from distrag.arrays.steps.operands import require_real
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.error_labels import row_name
+from distrag.arrays.core.schema import Schema
+from distrag.arrays.steps.checks import require_real
 from distrag.device import Array, namespace
 
 FLOAT32 = np.dtype(np.float32)

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distrag.arrays.chunk import Chunk, checked_values
 from distrag.arrays.codecs import outliers
 from distrag.arrays.codecs.base import FLOAT32, LossyCodec, as_float32, refuse_first, require_finite
+from distrag.arrays.core.chunk import Chunk, checked_values
 from distrag.arrays.methods import Hooks
 from distrag.arrays.ragged import Ragged
 from distrag.arrays.steps import Effect
-from distrag.arrays.steps.operands import require_real
+from distrag.arrays.steps.checks import require_real
 from distrag.device import Array, is_array, namespace, to_host, using_device_of
 from distrag.kernels import fixed_range
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import Chunk, assemble, checked_values
 from distrag.arrays.codecs import outliers
 from distrag.arrays.codecs.base import LossyCodec, as_float32, refuse_first, require_finite
-from distrag.arrays.indices import at_least, first_true, is_integer
+from distrag.arrays.core.chunk import Chunk, assemble, checked_values
+from distrag.arrays.core.schema import Schema, describe_shape
+from distrag.arrays.core.validation import at_least, first_true, is_integer
 from distrag.arrays.methods import Hooks
-from distrag.arrays.schema import Schema, describe_shape
 from distrag.arrays.steps import Effect
 from distrag.device import Array, namespace, to_host, using_device_of
 from distrag.kernels import kaldi

@@ -1,7 +1,7 @@
 """The methods that in-memory and lazy containers share. Each names a step to run."""
 
 from distrag.arrays.methods.arithmetic import Arithmetic
-from distrag.arrays.methods.hooks import Hooks
+from distrag.arrays.methods.backend import Hooks
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.methods.reductions import GroupBy, Reductions
 from distrag.arrays.methods.structure import Structure

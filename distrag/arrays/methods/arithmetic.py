@@ -9,11 +9,11 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from distrag.arrays.chunk import Dense, checked_dtype
-from distrag.arrays.methods.hooks import Hooks, run
-from distrag.arrays.pandas_input import is_pandas, require_same_order
-from distrag.arrays.schema import describe_shape
-from distrag.arrays.steps import Effect, Step, broadcasting
+from distrag.arrays.core.chunk import Dense, checked_dtype
+from distrag.arrays.core.pandas_input import is_pandas, require_same_order
+from distrag.arrays.core.schema import describe_shape
+from distrag.arrays.methods.backend import Hooks, run
+from distrag.arrays.steps import Effect, Step, arithmetic
 from distrag.device import is_array
 
 
@@ -24,7 +24,7 @@ class Arithmetic(Hooks, NDArrayOperatorsMixin):
 
     def astype(self, dtype: DTypeLike) -> Self:
         """Return a copy with the values converted as NumPy converts them."""
-        return self._apply(Effect.VALUES, broadcasting.astype, dtype=np.dtype(dtype))  # type: ignore[no-any-return]
+        return self._apply(Effect.VALUES, arithmetic.astype, dtype=np.dtype(dtype))  # type: ignore[no-any-return]
 
     def clip(self, min: Any = None, max: Any = None, *, out: None = None) -> Any:  # noqa: A002
         """Hold the values between two operands, either of which may be None."""
@@ -74,7 +74,7 @@ def elementwise(ufunc: Any, inputs: Sequence[Any]) -> Any:
     first, *others = (op.shape[1:].count(None) for op in operands if isinstance(op, Hooks))
     effect = Effect.VALUES if all(first >= other for other in others) else Effect.ROWWISE
     results = [
-        run(Step(effect, broadcasting.Elementwise(ufunc, output, lead)), *operands)
+        run(Step(effect, arithmetic.Elementwise(ufunc, output, lead)), *operands)
         for output in range(ufunc.nout)
     ]
     return tuple(results) if ufunc.nout > 1 else results[0]
@@ -108,7 +108,7 @@ def _checked_ndim(operands: list[Any]) -> int:
     shapes = [operand.shape for operand in operands if isinstance(operand, Hooks)]
     ndim = max(map(len, shapes))
     given = [getattr(operand, "shape", None) for operand in operands]
-    broadcasting.require_broadcast([shape for shape in given if shape is not None], ndim)
+    arithmetic.require_broadcast([shape for shape in given if shape is not None], ndim)
     for shape in shapes:
         if len(shape) < ndim and (len(shape) == 1 or shape[-1] is not None):
             raise ValueError(
@@ -139,4 +139,4 @@ def _matmul(left: Any, right: Any) -> Any:
             "Expected rows with channels on the left of @, and a plain matrix with a row for each "
             f"channel on the right, got the shapes {' and '.join(map(describe_shape, shapes))}."
         )
-    return left._apply(Effect.VALUES, broadcasting.matmul, right)
+    return left._apply(Effect.VALUES, arithmetic.matmul, right)

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.chunk import Chunk, Dense
-from distrag.arrays.indices import (
+from distrag.arrays.core.chunk import Chunk, Dense
+from distrag.arrays.core.keys import find_keys
+from distrag.arrays.core.pandas_input import is_pandas, require_same_order
+from distrag.arrays.core.schema import describe_shape
+from distrag.arrays.core.validation import (
     at_least,
     checked_scalar,
     integers,
@@ -18,11 +21,8 @@ from distrag.arrays.indices import (
     real_number,
     row_position,
 )
-from distrag.arrays.keys import find_keys
-from distrag.arrays.methods.hooks import Hooks
-from distrag.arrays.pandas_input import is_pandas, require_same_order
-from distrag.arrays.schema import describe_shape
-from distrag.arrays.steps import Effect, Step, picking
+from distrag.arrays.methods.backend import Hooks
+from distrag.arrays.steps import Effect, Step, indexing
 from distrag.device import is_array, namespace, to_host, using_device_of
 
 _ALL = slice(None)
@@ -97,7 +97,7 @@ class Indexing(Hooks):
             index = Dense(integers(indices, "indices"))
         fill_value = checked_scalar(fill_value, self.dtype, "fill_value")
         options = {"allow_fill": allow_fill, "fill_value": fill_value}
-        return self._gather(Step(Effect.ROWS, picking.take, options), index)
+        return self._gather(Step(Effect.ROWS, indexing.take, options), index)
 
     def select(self, keys: ArrayLike, *, by: str = "key") -> Any:
         """Return the row of each key, in the order given. Each must occur once in the attribute.
@@ -142,14 +142,16 @@ class Indexing(Hooks):
                     f"Expected a lazy index to be a mask with one value per row, got {index!r}. "
                     "Compute row numbers first."
                 )
-            return self._apply(Effect.FILTER, picking.filter_rows, index)
+            return self._apply(Effect.FILTER, indexing.filter_rows, index)
         if not is_mask and theirs.dtype.kind not in "iu":
             raise TypeError(f"Expected booleans or integers in a ragged index, got {theirs.dtype}.")
         by_channel = not is_mask and mine.shape(0) == theirs.shape(0)
         if theirs.ragged_axes > mine.ragged_axes or (theirs.dense_shape and not by_channel):
             raise IndexError(_misfit(self, index))
         effect = Effect.ROWWISE if theirs.dense_shape else Effect.LISTS
-        return self._apply(effect, picking.filter_items if is_mask else picking.take_within, index)
+        return self._apply(
+            effect, indexing.filter_items if is_mask else indexing.take_within, index
+        )
 
     def _index_axes(self, index: tuple[Any, ...]) -> Any:
         rows, *inner = one_entry_per_axis(index, len(self.shape))
@@ -159,7 +161,7 @@ class Indexing(Hooks):
             if not is_valid or any(map(has_bounds_per_row, others)):
                 raise IndexError(BOUNDS_PER_ROW)
             start, stop = (self._slice_bound(bound) for bound in (first.start, first.stop))
-            cut = self._apply(Effect.LISTS, picking.slice_each_row, start, stop, step=first.step)
+            cut = self._apply(Effect.LISTS, indexing.slice_each_row, start, stop, step=first.step)
             return cut[:, :, *others]
         if rows is None:
             result = self[tuple(inner)]
@@ -183,9 +185,9 @@ class Indexing(Hooks):
         elif not is_all(rows):
             result = self[rows]
         if not all(map(is_all, channels)):
-            result = result._apply(Effect.VALUES, picking.index_channels, index=channels)
+            result = result._apply(Effect.VALUES, indexing.index_channels, index=channels)
         if not all(map(is_all, lists)):
-            result = result._apply(Effect.LISTS, picking.index_lists, index=lists)
+            result = result._apply(Effect.LISTS, indexing.index_lists, index=lists)
         return result[0] if is_integer(rows) else result
 
     def _slice_bound(self, bound: Any) -> Any:

@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from distrag.arrays.chunk import Dense
-from distrag.arrays.indices import checked_axis
-from distrag.arrays.methods.hooks import Hooks
-from distrag.arrays.schema import describe_shape
-from distrag.arrays.steps import Effect, broadcasting, picking
+from distrag.arrays.core.chunk import Dense
+from distrag.arrays.core.schema import describe_shape
+from distrag.arrays.core.validation import checked_axis
+from distrag.arrays.methods.backend import Hooks
+from distrag.arrays.steps import Effect, arithmetic, indexing
 
 # NumPy's own code for these only reads attributes, indexes, or calls ufuncs and methods.
 _THROUGH_METHODS = {
@@ -77,7 +77,7 @@ class NumPyFunctions(Hooks):
 
 
 def _on_values(x: Hooks, name: str, **options: Any) -> Any:
-    return x._apply(Effect.VALUES, broadcasting.call_numpy, name=name, **options)
+    return x._apply(Effect.VALUES, arithmetic.call_numpy, name=name, **options)
 
 
 def _round(a: Hooks, decimals: int = 0, out: None = None) -> Any:
@@ -129,7 +129,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
             f"{axis} and the shapes {describe_shape(own)} and {describe_shape(theirs)}. Give one "
             "position for each row an axis of size 1, as keepdims=True does."
         )
-    return arr._apply(Effect.ROWWISE, picking.take_along_axis, index, axis=axis)
+    return arr._apply(Effect.ROWWISE, indexing.take_along_axis, index, axis=axis)
 
 
 def _one_axis(axis: int | None, name: str) -> int:

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from distrag.arrays.indices import real_number
-from distrag.arrays.methods.hooks import Hooks
+from distrag.arrays.core.validation import real_number
+from distrag.arrays.methods.backend import Hooks
 from distrag.arrays.steps import Attr, Effect
-from distrag.arrays.steps.operands import require_real
-from distrag.arrays.steps.reducing import Groups, Reduction
+from distrag.arrays.steps.checks import require_real
+from distrag.arrays.steps.reductions import Groups, Reduction
 from distrag.arrays.steps.statistics import statistic
 
 Axes: TypeAlias = int | tuple[int, ...] | None

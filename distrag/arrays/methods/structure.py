@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distrag.arrays.chunk import Dense
-from distrag.arrays.indices import (
+from distrag.arrays.core.chunk import Dense
+from distrag.arrays.core.shape import ONLY_RAGGED_AXES
+from distrag.arrays.core.validation import (
     at_least,
     axis_between,
     checked_axis,
@@ -19,7 +20,6 @@ from distrag.arrays.indices import (
 )
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.methods.numpy_functions import NO_RAGGED_ARRAY, NumPyFunctions
-from distrag.arrays.shape import ONLY_RAGGED_AXES
 from distrag.arrays.steps import Effect, Step, axes, framing, padding
 from distrag.device import to_host
 

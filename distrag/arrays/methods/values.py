@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from distrag.arrays.indices import at_least, axis_between, checked_axis, real_number
+from distrag.arrays.core.validation import at_least, axis_between, checked_axis, real_number
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.methods.reductions import GroupBy
 from distrag.arrays.steps import Attr, Effect, Step, ordering, scaling, unique
-from distrag.arrays.steps.operands import require_real
+from distrag.arrays.steps.checks import require_real
 
 
 class Values(Indexing):

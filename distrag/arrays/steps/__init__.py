@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from distrag.arrays.chunk import Chunk
+from distrag.arrays.core.chunk import Chunk
 from distrag.device import Array, using_device_of
 
 State = tuple[Array, ...]

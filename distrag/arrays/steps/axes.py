@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from distrag.arrays.chunk import Chunk, assemble
-from distrag.arrays.indices import first_true
+from distrag.arrays.core.chunk import Chunk, assemble
+from distrag.arrays.core.validation import first_true
 from distrag.device import namespace
 from distrag.kernels.gather import Runs
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from distrag.arrays.chunk import Chunk, assemble
-from distrag.arrays.indices import first_true, row_positions
+from distrag.arrays.core.chunk import Chunk, assemble
+from distrag.arrays.core.validation import first_true, row_positions
 from distrag.device import Array, namespace, to_device
 from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_to_ids
 

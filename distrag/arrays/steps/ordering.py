@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.steps.lines import Lines
-from distrag.arrays.steps.operands import require_real
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.steps.checks import require_real
+from distrag.arrays.steps.segment_view import Lines
 from distrag.device import namespace
 from distrag.kernels import segments
 from distrag.kernels.gather import list_starts, splits_to_ids

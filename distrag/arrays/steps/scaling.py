@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import Chunk
+from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.steps import State
-from distrag.arrays.steps.lines import Lines
-from distrag.arrays.steps.operands import beside, require_real
+from distrag.arrays.steps.checks import beside, require_real
+from distrag.arrays.steps.segment_view import Lines
 from distrag.arrays.steps.statistics import DoubleSpread, spread_of
 from distrag.device import Array, namespace
 from distrag.kernels import broadcast, segments

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from distrag.arrays.array_of_ragged import ArrayOfRagged
-from distrag.arrays.chunk import Chunk, assemble
-from distrag.arrays.indices import first_true
-from distrag.arrays.keys import require_same_keys
-from distrag.arrays.steps.operands import require_same_lists
+from distrag.arrays.core.array_of_ragged import ArrayOfRagged
+from distrag.arrays.core.chunk import Chunk, assemble
+from distrag.arrays.core.keys import require_same_keys
+from distrag.arrays.core.validation import first_true
+from distrag.arrays.steps.checks import require_same_lists
 from distrag.device import Array, namespace, using_device_of
 from distrag.kernels.gather import Runs, list_starts, splits_to_ids
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from distrag.arrays.indices import checked_scalar
+from distrag.arrays.core.validation import checked_scalar
 from distrag.arrays.steps import State
 from distrag.device import Array, namespace
 from distrag.kernels import broadcast, segments

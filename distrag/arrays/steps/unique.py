@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk
+from distrag.arrays.core.chunk import Chunk
 from distrag.device import Array, namespace
 from distrag.kernels import segments
 from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_to_ids

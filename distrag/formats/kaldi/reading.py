@@ -22,8 +22,8 @@ from distrag.arrays import (
     empty_chunk,
     join,
 )
-from distrag.arrays.indices import at_least, one_of
-from distrag.arrays.schema import TEXT
+from distrag.arrays.core.schema import TEXT
+from distrag.arrays.core.validation import at_least, one_of
 from distrag.device import phase
 from distrag.formats.files import Location
 from distrag.formats.kaldi.frameless import frameless_attrs

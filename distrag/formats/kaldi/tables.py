@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense
-from distrag.arrays.indices import first_true, real_number
-from distrag.arrays.keys import find_keys
+from distrag.arrays.core.keys import find_keys
+from distrag.arrays.core.validation import first_true, real_number
 from distrag.arrays.methods.indexing import keys_of
 from distrag.arrays.steps import Effect
 from distrag.device import namespace, to_device

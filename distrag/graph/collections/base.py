@@ -19,11 +19,12 @@ from dask.utils import format_bytes
 from distributed import system, wait
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, html, join, public_form
-from distrag.arrays.indices import at_least
+from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, join, public_form
+from distrag.arrays.core import html
+from distrag.arrays.core.csr_chunk import SparseChunk
+from distrag.arrays.core.pandas_input import require_same_order, require_table_in_order
+from distrag.arrays.core.validation import at_least
 from distrag.arrays.methods.indexing import Indexing
-from distrag.arrays.pandas_input import require_same_order, require_table_in_order
-from distrag.arrays.sparse import SparseChunk
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
 from distrag.graph.plans import map_partitions, persist, reductions, repartition, results

@@ -16,9 +16,9 @@ from dask.utils import funcname
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join
-from distrag.arrays.chunk import checked_attrs, checked_values
-from distrag.arrays.col_attrs import ColAttrs
-from distrag.arrays.indices import integers
+from distrag.arrays.core.chunk import checked_attrs, checked_values
+from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.validation import integers
 from distrag.device import phase, to_host
 from distrag.graph.collections.base import collection_of
 from distrag.graph.collections.ragged import RaggedCollection

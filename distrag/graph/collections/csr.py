@@ -13,11 +13,11 @@ from dask.utils import format_bytes
 from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import Dense, Schema, empty_chunk
-from distrag.arrays.col_attrs import ColAttrs
-from distrag.arrays.indices import at_least
+from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.validation import at_least
 from distrag.arrays.methods.sparse import SparseMethods, Transposed
 from distrag.arrays.steps import Effect
-from distrag.arrays.steps.sparse import making
+from distrag.arrays.steps.sparse import construction
 from distrag.graph.collections.base import Collection, collection_of
 from distrag.graph.collections.dense import from_dask_array
 from distrag.graph.collections.ragged import DenseCollection
@@ -42,7 +42,7 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
     @classmethod
     def from_dense(cls, array: DenseCollection) -> Any:
         """Keep the values of lazy dense rows that are not zero."""
-        return _lazy_rows(array, "from_dense")._apply(Effect.ROWWISE, making.from_dense)
+        return _lazy_rows(array, "from_dense")._apply(Effect.ROWWISE, construction.from_dense)
 
     @classmethod
     def from_indices(
@@ -52,7 +52,7 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
         given = [] if weights is None else [weights]
         matrix = _lazy_rows(indices, "from_indices")._apply(
             Effect.ROWWISE,
-            making.one_hot,
+            construction.one_hot,
             *(rows if isinstance(rows, Collection) else Dense(rows) for rows in given),
             columns=at_least(0, columns, "columns"),
         )
@@ -70,7 +70,7 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
         partition_size: int | str | None = None,
     ) -> CSRCollection:
         """Make what `CSR.random` makes, a partition at a time."""
-        cells = making.RandomCells.of(shape, density, dtype, seed)
+        cells = construction.RandomCells.of(shape, density, dtype, seed)
         schema = Schema(cells.dtype, 1, (), columns=cells.columns)
         ends, entries = np.array([0, cells.rows]), cells.columns * cells.density
         cuts = repartition.choose_divisions(

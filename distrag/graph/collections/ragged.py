@@ -10,11 +10,12 @@ import numpy as np
 from dask.delayed import Delayed
 from numpy.typing import DTypeLike, NDArray
 
-from distrag.arrays import Chunk, Dense, Packed, packed
-from distrag.arrays.array_of_ragged import meta_row_splits
-from distrag.arrays.indices import axis_between, checked_axis, one_of
+from distrag.arrays import Chunk, Dense, Packed
+from distrag.arrays.core import packed
+from distrag.arrays.core.array_of_ragged import meta_row_splits
+from distrag.arrays.core.shape import ONLY_RAGGED_AXES
+from distrag.arrays.core.validation import axis_between, checked_axis, one_of
 from distrag.arrays.methods import DenseMethods, RaggedMethods
-from distrag.arrays.shape import ONLY_RAGGED_AXES
 from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import to_host
 from distrag.graph.collections.base import Collection, collection_of

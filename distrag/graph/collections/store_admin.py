@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from distrag.arrays import join
-from distrag.arrays.indices import at_least
+from distrag.arrays.core.validation import at_least
 from distrag.device import resolve_device
 from distrag.graph.collections.base import collection_of
 from distrag.graph.plans.read_store import Stored

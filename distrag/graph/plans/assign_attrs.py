@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense
-from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.device import to_host
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.operands import Operands, only_attr

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, KaldiCodec, Schema
-from distrag.arrays.col_attrs import NO_COL_ATTRS
-from distrag.arrays.sparse import SparseChunk
+from distrag.arrays.core.col_attrs import NO_COL_ATTRS
+from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.device import to_host
 from distrag.graph.plans.provenance import Origin, Provenance
 from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, Selection

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, naming
+from distrag.arrays import Chunk
+from distrag.arrays.core import error_labels
 from distrag.arrays.steps import Effect, Step
-from distrag.arrays.steps.operands import require_fit
+from distrag.arrays.steps.checks import require_fit
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph.plans.base import Plan, Sizes, dashboard_name
 from distrag.graph.plans.operands import Operands
@@ -132,7 +133,7 @@ class InPartition:
 
     def __call__(self, *operands: Any) -> Any:
         """Call the function, and `afterwards` on its result."""
-        with naming.in_partition(self.index, self.rows):
+        with error_labels.in_partition(self.index, self.rows):
             return self.afterwards(self.function(*operands))
 
 

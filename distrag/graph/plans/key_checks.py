@@ -8,8 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk
-from distrag.arrays.keys import require_same_keys
-from distrag.arrays.pandas_input import KEY_NAMES
+from distrag.arrays.core.keys import require_same_keys
+from distrag.arrays.core.pandas_input import KEY_NAMES
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.selection import Selection
 from distrag.graph.runtime.calls import Call

@@ -20,7 +20,7 @@ from distrag.arrays import (
     join,
     public_form,
 )
-from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.device import is_array, resolve_device, to_device
 from distrag.graph.plans.base import Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.plans.operands import Operands, as_it_is_now

@@ -12,7 +12,7 @@ import numpy as np
 from dask.sizeof import sizeof
 
 from distrag.arrays import Chunk, Schema, empty_chunk, join
-from distrag.arrays.attrs import Attrs
+from distrag.arrays.core.attrs import Attrs
 from distrag.arrays.steps import Attr
 from distrag.device import is_array, to_host
 from distrag.graph.plans import repartition

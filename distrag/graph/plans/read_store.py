@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk, naming
-from distrag.arrays.steps.operands import require_fit
+from distrag.arrays import Chunk, KaldiCodec, LossyCodec, empty_chunk
+from distrag.arrays.core import error_labels
+from distrag.arrays.steps.checks import require_fit
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph.plans import lost_updates
 from distrag.graph.plans.base import Plan, Sizes, kaldi_codes
@@ -130,7 +131,7 @@ def _read(
         depth = selection.unshared.depth
         if depth is Depth.VALUES and part.sizes[-1] * item_bytes > memory_bytes(device):
             outline = read_partition(folder, part, wanted, Depth.SHAPE, ())
-            with naming.in_partition(0, first_row + np.asarray(wanted)):
+            with error_labels.in_partition(0, first_row + np.asarray(wanted)):
                 require_fit(outline, item_bytes, device)
         chunk = decode(read_partition(folder, part, wanted, depth, names, device))
     return chunk if selection.share is None else selection._replace(rows=None).of(chunk)

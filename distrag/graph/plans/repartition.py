@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, empty_chunk, join
-from distrag.arrays.indices import at_least
+from distrag.arrays.core.validation import at_least
 from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.selection import Picks, Rows, Selection, numbers_of
 from distrag.graph.runtime import config

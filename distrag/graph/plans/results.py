@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.attrs import Attrs
+from distrag.arrays.core.attrs import Attrs
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.operands import only_attr
 from distrag.graph.plans.provenance import Provenance, noted_on

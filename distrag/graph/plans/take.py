@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, empty_chunk, join
-from distrag.arrays.indices import row_positions
+from distrag.arrays.core.validation import row_positions
 from distrag.arrays.steps import Step
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, Sizes, dashboard_name

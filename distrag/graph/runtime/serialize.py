@@ -15,8 +15,8 @@ from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
 from distrag.arrays import CSR, Chunk, Dense, Ragged, assemble
-from distrag.arrays.col_attrs import ColAttrs
-from distrag.arrays.sparse import assemble_sparse
+from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.csr_chunk import assemble_sparse
 from distrag.device import Array, gpu_problem, namespace, to_device, to_host
 from distrag.kernels.csr import Matrix
 

@@ -12,8 +12,8 @@ import numpy as np
 from dask.tokenize import normalize_object, normalize_token, tokenize
 
 from distrag.arrays import Chunk
-from distrag.arrays.attrs import Attrs
-from distrag.arrays.sparse import SparseChunk
+from distrag.arrays.core.attrs import Attrs
+from distrag.arrays.core.csr_chunk import SparseChunk
 
 # Dask would tokenize it as a dict, and so load every lazy attribute.
 normalize_token.register(Attrs, normalize_object)

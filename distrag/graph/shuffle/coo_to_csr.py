@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Schema, assemble
-from distrag.arrays.sparse import checked_sparse_dtype
-from distrag.arrays.steps.sparse.making import checked_shape
+from distrag.arrays.core.csr_chunk import checked_sparse_dtype
+from distrag.arrays.steps.sparse.construction import checked_shape
 from distrag.device import phase
 from distrag.graph.plans.base import Opaque, Plan, Sizes
 from distrag.graph.plans.repartition import choose_divisions

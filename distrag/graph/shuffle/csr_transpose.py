@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, assemble
-from distrag.arrays.col_attrs import ColAttrs
-from distrag.arrays.sparse import SparseChunk, assemble_sparse
-from distrag.arrays.steps.operands import beside
+from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
+from distrag.arrays.steps.checks import beside
 from distrag.device import namespace, resolve_device
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, Sizes

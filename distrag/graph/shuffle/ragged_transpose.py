@@ -8,7 +8,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from distrag.arrays import empty_chunk
-from distrag.arrays.steps import Effect, Step, axes, picking
+from distrag.arrays.steps import Effect, Step, axes, indexing
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Opaque, Plan, Sizes, dashboard_name
 from distrag.graph.plans.blockwise import Derived
@@ -28,7 +28,7 @@ def transpose(source: Plan, step: Step, width: int) -> Plan:
     count = max(min(-(-size // config.partition_bytes()), width), 1)
     bands = []
     for start, stop in itertools.pairwise(width * band // count for band in range(count + 1)):
-        cut = Step(Effect.LISTS, picking.index_lists, {"index": (slice(start, stop),)})
+        cut = Step(Effect.LISTS, indexing.index_lists, {"index": (slice(start, stop),)})
         bands.append(_on_all_rows(Derived(cut, [source]), step, stop - start, size // count))
     return repartition.concatenate(bands)
 

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Chunk, Schema, assemble
-from distrag.arrays.pandas_input import KEY_NAMES
-from distrag.arrays.schema import named_dtype
+from distrag.arrays.core.pandas_input import KEY_NAMES
+from distrag.arrays.core.schema import named_dtype
 from distrag.device import to_host, using_device_of
 from distrag.graph.runtime.tokens import content_of, token_of
 from distrag.kernels.gather import lengths_to_splits

@@ -1,6 +1,6 @@
 """The methods that in-memory and lazy sparse matrices share."""
 
-from distrag.arrays.methods.sparse.algebra import SparseAlgebra
+from distrag.arrays.methods.sparse.arithmetic import SparseAlgebra
 from distrag.arrays.methods.sparse.indexing import SparseIndexing
 from distrag.arrays.methods.sparse.reductions import SparseReductions
 from distrag.arrays.methods.sparse.transposed import Transposed

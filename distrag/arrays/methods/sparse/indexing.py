@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.indices import checked_axis, integers, is_integer, row_position
-from distrag.arrays.keys import find_keys
-from distrag.arrays.methods.hooks import Hooks
+from distrag.arrays.core.keys import find_keys
+from distrag.arrays.core.validation import checked_axis, integers, is_integer, row_position
+from distrag.arrays.methods.backend import Hooks
 from distrag.arrays.methods.indexing import (
     BOUNDS_PER_ROW,
     Indexing,
@@ -19,9 +19,9 @@ from distrag.arrays.methods.indexing import (
     one_entry_per_axis,
     require_mask_in_order,
 )
-from distrag.arrays.methods.sparse.hooks import SparseHooks
+from distrag.arrays.methods.sparse.backend import SparseHooks
 from distrag.arrays.steps import Effect
-from distrag.arrays.steps.operands import require_room
+from distrag.arrays.steps.checks import require_room
 from distrag.arrays.steps.sparse import entries
 from distrag.device import to_host
 

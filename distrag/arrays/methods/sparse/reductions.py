@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distrag.arrays.indices import real_number
+from distrag.arrays.core.validation import real_number
 from distrag.arrays.methods.reductions import Axes, GroupBy, Statistics
-from distrag.arrays.methods.sparse.hooks import SparseHooks
+from distrag.arrays.methods.sparse.backend import SparseHooks
 from distrag.arrays.steps import Attr, Effect, axes
-from distrag.arrays.steps.sparse import reducing
+from distrag.arrays.steps.sparse import reductions
 from distrag.arrays.steps.statistics import Spread, Statistic, statistic
 
 
@@ -46,9 +46,9 @@ class SparseReductions(SparseHooks, Statistics):
 
     def _reduction(
         self, name: str, axis: Axes, keepdims: bool, **options: Any
-    ) -> reducing.SparseReduction:
+    ) -> reductions.SparseReduction:
         measure = _statistic(name, self.dtype, **options)
-        reduction: Any = reducing.SparseReduction.of(measure, self.shape, axis, keepdims)
+        reduction: Any = reductions.SparseReduction.of(measure, self.shape, axis, keepdims)
         if not reduction.axes:
             raise ValueError("Expected one or both axes of a sparse matrix to reduce, got none.")
         return reduction  # type: ignore[no-any-return]
@@ -112,18 +112,18 @@ class SparseGroupBy:
         return self._result("count_nonzero")
 
     def _of_rows(self) -> GroupBy:
-        return GroupBy(self._source._apply(Effect.MEASURE, reducing.without_entries), self._name)
+        return GroupBy(self._source._apply(Effect.MEASURE, reductions.without_entries), self._name)
 
     def _result(self, name: str, **options: Any) -> Any:
-        groups = reducing.SparseGroups(_statistic(name, self._source.dtype, **options))
+        groups = reductions.SparseGroups(_statistic(name, self._source.dtype, **options))
         return self._source._finish(self._source._fold(groups, Attr(self._name)), groups.finish)
 
 
 def _statistic(name: str, source: np.dtype[Any], **options: Any) -> Statistic:
     if name == "norm":
-        return reducing.Norm(name, source if source.kind == "f" else np.dtype(np.float64))
+        return reductions.Norm(name, source if source.kind == "f" else np.dtype(np.float64))
     if name in ("getnnz", "count_nonzero"):
-        return reducing.Count(name, np.dtype(np.int64))
+        return reductions.Count(name, np.dtype(np.int64))
     found = statistic(name, source, **options)
     # The kernels for columns take the values as they are, and not relative to a reference.
     return Spread(name, found.dtype, ddof=found.ddof) if isinstance(found, Spread) else found

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.sparse import SparseChunk, assemble_sparse
-from distrag.arrays.steps.operands import beside, require_device, require_same_lists
-from distrag.arrays.steps.sparse.operands import broadcastable
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
+from distrag.arrays.steps.checks import beside, require_device, require_same_lists
+from distrag.arrays.steps.sparse.checks import broadcastable
 from distrag.device import Array, namespace, to_host
 from distrag.kernels import broadcast, csr, segments
 from distrag.kernels.gather import lengths_to_splits

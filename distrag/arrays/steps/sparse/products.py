@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.sparse import SparseChunk
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.arrays.steps import State
-from distrag.arrays.steps.operands import beside, require_room, require_same_lists
-from distrag.arrays.steps.sparse.operands import broadcastable
+from distrag.arrays.steps.checks import beside, require_room, require_same_lists
+from distrag.arrays.steps.sparse.checks import broadcastable
 from distrag.device import Array, namespace
 from distrag.kernels import csr
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.indices import first_true
-from distrag.arrays.naming import list_name, row_name
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.error_labels import list_name, row_name
+from distrag.arrays.core.validation import first_true
 from distrag.device import Array, Device, device_of, memory_bytes, to_device, to_host
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.sparse import SparseChunk
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.arrays.steps import State
-from distrag.arrays.steps.operands import beside, require_room
-from distrag.arrays.steps.reducing import Reduction, grouped, stacked
+from distrag.arrays.steps.checks import beside, require_room
+from distrag.arrays.steps.reductions import Reduction, grouped, stacked
 from distrag.arrays.steps.statistics import Extreme, Mean, Spread, Statistic, counts_of
 from distrag.device import Array, namespace
 from distrag.kernels import csr, segments

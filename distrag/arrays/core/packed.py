@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import Chunk, assemble, checked_values
-from distrag.arrays.indices import integers
+from distrag.arrays.core.chunk import Chunk, assemble, checked_values
+from distrag.arrays.core.validation import integers
 from distrag.device import Array, device_of, namespace, to_device, to_host, using_device_of
 from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_to_ids
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.schema import Schema
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.schema import Schema
 from distrag.arrays.steps import Effect, Fold, Step
 
 

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import Chunk, assemble
-from distrag.arrays.indices import axis_between
-from distrag.arrays.shape import ONLY_RAGGED_AXES, RaggedShape
-from distrag.arrays.sparse import SparseChunk, assemble_sparse
+from distrag.arrays.core.chunk import Chunk, assemble
+from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
+from distrag.arrays.core.shape import ONLY_RAGGED_AXES, RaggedShape
+from distrag.arrays.core.validation import axis_between
 from distrag.device import Array, device_of, namespace, to_device, using_device_of
 from distrag.kernels.csr import Matrix
 from distrag.kernels.gather import Table, splits_to_ids

@@ -10,16 +10,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distrag.arrays.indices import one_of
+from distrag.arrays.core.csr_chunk import checked_sparse_dtype
+from distrag.arrays.core.pandas_input import is_pandas, require_same_order
+from distrag.arrays.core.schema import describe_shape
+from distrag.arrays.core.validation import one_of
 from distrag.arrays.methods.arithmetic import Arithmetic, as_operand
-from distrag.arrays.methods.hooks import Hooks, run
-from distrag.arrays.methods.sparse.hooks import SparseHooks
-from distrag.arrays.pandas_input import is_pandas, require_same_order
-from distrag.arrays.schema import describe_shape
-from distrag.arrays.sparse import checked_sparse_dtype
-from distrag.arrays.steps import Effect, Step, broadcasting
+from distrag.arrays.methods.backend import Hooks, run
+from distrag.arrays.methods.sparse.backend import SparseHooks
+from distrag.arrays.steps import Effect, Step, arithmetic
 from distrag.arrays.steps.sparse import entries, products
-from distrag.arrays.steps.sparse.operands import PER_ROW_HINT
+from distrag.arrays.steps.sparse.checks import PER_ROW_HINT
 from distrag.device import is_array, to_host
 
 
@@ -31,7 +31,7 @@ class SparseAlgebra(SparseHooks, Arithmetic):
     def astype(self, dtype: DTypeLike) -> Self:
         """Return a copy with the stored values converted as NumPy converts them."""
         options = {"dtype": checked_sparse_dtype(np.dtype(dtype))}
-        return self._on_entries(Step(Effect.VALUES, broadcasting.astype, options))  # type: ignore[no-any-return]
+        return self._on_entries(Step(Effect.VALUES, arithmetic.astype, options))  # type: ignore[no-any-return]
 
     def log1p(self) -> Any:
         """Return ``log(1 + m)``. Any other ufunc that keeps zeros can be called as NumPy's."""
@@ -162,7 +162,7 @@ class SparseAlgebra(SparseHooks, Arithmetic):
                 f"{np.ravel(zero).tolist()}. Use toarray() for a dense result."
             )
         matrix = self.astype(np.float32) if zero.dtype == np.float16 else self
-        step = Step(Effect.VALUES, broadcasting.Elementwise(ufunc, 0, lead))
+        step = Step(Effect.VALUES, arithmetic.Elementwise(ufunc, 0, lead))
         result = matrix._on_entries(step, *(op for op in operands if op is not self))
         return result.eliminate_zeros() if zero.dtype == np.bool_ else result
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distrag.arrays.chunk import Chunk, checked_dtype
-from distrag.arrays.exact import require_exact
-from distrag.arrays.indices import checked_scalar
-from distrag.arrays.schema import describe_shape
-from distrag.arrays.steps.operands import beside, require_same_lists
+from distrag.arrays.core.chunk import Chunk, checked_dtype
+from distrag.arrays.core.exact_integers import require_exact
+from distrag.arrays.core.schema import describe_shape
+from distrag.arrays.core.validation import checked_scalar
+from distrag.arrays.steps.checks import beside, require_same_lists
 from distrag.device import Array, is_array, namespace
 from distrag.kernels import broadcast
 

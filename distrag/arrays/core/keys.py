@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.attr_values import as_attr
-from distrag.arrays.indices import first_true
-from distrag.arrays.pandas_input import KEY_NAMES
+from distrag.arrays.core.attr_values import as_attr
+from distrag.arrays.core.pandas_input import KEY_NAMES
+from distrag.arrays.core.validation import first_true
 
 _MOST_KEYS_SHOWN = 5
 

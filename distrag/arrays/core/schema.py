@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distrag.arrays.col_attrs import NO_COL_ATTRS, ColAttrs
+from distrag.arrays.core.col_attrs import NO_COL_ATTRS, ColAttrs
 from distrag.kernels.csr import index_type
 
 TEXT = "string"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk, assemble
-from distrag.arrays.schema import Schema, named_dtype
-from distrag.arrays.sparse import assemble_sparse
+from distrag.arrays.core.chunk import Chunk, assemble
+from distrag.arrays.core.csr_chunk import assemble_sparse
+from distrag.arrays.core.schema import Schema, named_dtype
 from distrag.kernels.csr import Matrix, index_type
 
 

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from distrag.arrays.chunk import checked_attrs, checked_dtype
-from distrag.arrays.col_attrs import ColAttrs
+from distrag.arrays.core.chunk import checked_attrs, checked_dtype
+from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.pandas_input import require_same_order
 from distrag.arrays.methods.numpy_functions import NO_SPARSE_ARRAY, NumPyFunctions
-from distrag.arrays.pandas_input import require_same_order
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.sparse import products
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.indices import checked_axis
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.validation import checked_axis
 from distrag.arrays.steps import State
-from distrag.arrays.steps.lines import Lines
+from distrag.arrays.steps.segment_view import Lines
 from distrag.arrays.steps.statistics import Position, Statistic, spread_of, statistic
 from distrag.device import Array, device_of, namespace, to_device
 from distrag.kernels import segments

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-from distrag.arrays.schema import Schema, describe_shape
+from distrag.arrays.core.schema import Schema, describe_shape
 
 _MOST_CHARACTERS = 200
 

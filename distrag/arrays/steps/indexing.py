@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk, assemble
-from distrag.arrays.indices import as_int64, first_true, row_positions
-from distrag.arrays.naming import list_name
-from distrag.arrays.steps.operands import beside, require_same_lists
+from distrag.arrays.core.chunk import Chunk, assemble
+from distrag.arrays.core.error_labels import list_name
+from distrag.arrays.core.validation import as_int64, first_true, row_positions
+from distrag.arrays.steps.checks import beside, require_same_lists
 from distrag.device import Array, namespace, to_device
 from distrag.kernels.gather import Runs, lengths_to_splits
 

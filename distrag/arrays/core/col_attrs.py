@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.attrs import Attrs, Source
-from distrag.arrays.indices import first_true
+from distrag.arrays.core.attrs import Attrs, Source
+from distrag.arrays.core.validation import first_true
 
 
 class ColAttrs(Attrs):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from distrag.arrays.chunk import Chunk
-from distrag.arrays.sparse import SparseChunk
-from distrag.arrays.steps.operands import beside, require_same_lists
+from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.csr_chunk import SparseChunk
+from distrag.arrays.steps.checks import beside, require_same_lists
 from distrag.device import Array
 
 PER_ROW_HINT = "A vector is per column; give one value per row the shape (rows, 1)."

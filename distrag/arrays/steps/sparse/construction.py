@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from distrag.arrays.chunk import Chunk, checked_values
-from distrag.arrays.indices import as_int64, at_least, first_true
-from distrag.arrays.naming import row_name
-from distrag.arrays.shape import checked_splits
-from distrag.arrays.sparse import assemble_sparse, checked_sparse_dtype
-from distrag.arrays.steps.operands import beside, require_room, require_same_lists
+from distrag.arrays.core.chunk import Chunk, checked_values
+from distrag.arrays.core.csr_chunk import assemble_sparse, checked_sparse_dtype
+from distrag.arrays.core.error_labels import row_name
+from distrag.arrays.core.shape import checked_splits
+from distrag.arrays.core.validation import as_int64, at_least, first_true
+from distrag.arrays.steps.checks import beside, require_room, require_same_lists
 from distrag.device import (
     Array,
     device_of,

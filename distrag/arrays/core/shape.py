@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distrag.arrays.indices import at_least, axis_between, first_true, integers
+from distrag.arrays.core.validation import at_least, axis_between, first_true, integers
 from distrag.device import (
     Array,
     Device,

@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.chunk import KINDS, Chunk
-from distrag.arrays.col_attrs import NO_COL_ATTRS, ColAttrs
-from distrag.arrays.schema import Schema
-from distrag.arrays.shape import RaggedShape
+from distrag.arrays.core.chunk import KINDS, Chunk
+from distrag.arrays.core.col_attrs import NO_COL_ATTRS, ColAttrs
+from distrag.arrays.core.schema import Schema
+from distrag.arrays.core.shape import RaggedShape
 from distrag.device import Array
 from distrag.kernels.csr import Matrix
 

@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from distrag.arrays.exact import require_exact_number
+from distrag.arrays.core.exact_integers import require_exact_number
 from distrag.device import Array, is_array, namespace, using_device_of
 
 

@@ -8,13 +8,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays import html
-from distrag.arrays.attr_values import checked_attrs as checked_attrs
-from distrag.arrays.attrs import Attrs
-from distrag.arrays.exact import exact_array
-from distrag.arrays.pandas_input import is_pandas
-from distrag.arrays.schema import Schema, dtype_name
-from distrag.arrays.shape import RaggedShape
+from distrag.arrays.core import html
+from distrag.arrays.core.attr_values import checked_attrs as checked_attrs
+from distrag.arrays.core.attrs import Attrs
+from distrag.arrays.core.exact_integers import exact_array
+from distrag.arrays.core.pandas_input import is_pandas
+from distrag.arrays.core.schema import Schema, dtype_name
+from distrag.arrays.core.shape import RaggedShape
 from distrag.device import (
     Array,
     Device,

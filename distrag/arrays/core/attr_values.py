@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays import pandas_input
-from distrag.arrays.exact import exact_array, require_exact
-from distrag.arrays.pandas_input import is_pandas, require_same_order
+from distrag.arrays.core import pandas_input
+from distrag.arrays.core.exact_integers import exact_array, require_exact
+from distrag.arrays.core.pandas_input import is_pandas, require_same_order
 from distrag.device import to_host
 
 _BLANKS = {"U": "", "f": np.nan, "M": "NaT", "m": "NaT"}

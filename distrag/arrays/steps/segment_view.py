@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from distrag.arrays.chunk import Chunk
+from distrag.arrays.core.chunk import Chunk
 from distrag.device import Array, namespace
 
 
