@@ -17,7 +17,7 @@ from distributed import Client
 import distrag as dr
 from distrag.cli import convert, nearest, stores
 from distrag.cli.signals import run_until_signalled
-from distrag.formats.output import only_new_files
+from distrag.formats.atomic_output import only_new_files
 
 # The library's errors name its own arguments.
 _OPTIONS_FOR_ARGUMENTS = {

@@ -13,9 +13,9 @@ import numpy as np
 
 import distrag as dr
 from distrag.cli import sources
+from distrag.formats.atomic_output import name_is_taken
 from distrag.formats.files import local_path
 from distrag.formats.kaldi.frameless import AFTER, BEFORE
-from distrag.formats.output import name_is_taken
 from distrag.store import Codec
 
 _CODEC = re.compile(r"none|zstd|kaldi(:[1-7])?|u?int(8|16)(:[\d.e+-]+)?")

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 import distrag as dr
 from distrag.cli import sources
-from distrag.formats.output import writing
+from distrag.formats.atomic_output import writing
 from distrag.formats.spreadsheets import write_csv
 from distrag.kernels.dtw import METRICS
 

@@ -1,14 +1,14 @@
 """Other people's files and arrays."""
 
-from distrag.formats.annotated import read_anndata
-from distrag.formats.annotated_writing import write_anndata
-from distrag.formats.arrow import from_arrow, from_awkward, to_arrow, to_awkward
+from distrag.formats.anndata.reading import read_anndata
+from distrag.formats.anndata.writing import write_anndata
+from distrag.formats.arrow.conversion import from_arrow, from_awkward, to_arrow, to_awkward
 from distrag.formats.kaldi import cut_segments, read_kaldi, with_tables, write_kaldi
 from distrag.formats.mtx import read_mtx, write_mtx
 from distrag.formats.npz import read_npz, write_npz
-from distrag.formats.parquet import read_parquet
-from distrag.formats.parquet_writing import write_parquet
-from distrag.formats.ucr import read_ucr, write_ucr
+from distrag.formats.parquet.reading import read_parquet
+from distrag.formats.parquet.writing import write_parquet
+from distrag.formats.ucr.archive import read_ucr, write_ucr
 
 __all__ = [
     "cut_segments",

@@ -21,12 +21,12 @@ from numpy.typing import NDArray
 
 from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.arrays.steps.sparse.construction import MOST_COLUMNS
+from distrag.formats.atomic_output import writing
 from distrag.formats.compression import is_compressed
 from distrag.formats.files import File, Location, local_path, naming_file
-from distrag.formats.output import writing
-from distrag.formats.parts import parts_of
 from distrag.formats.sparse_shapes import require_rows_in_proportion
 from distrag.formats.whole_numbers import FLOAT64, converted
+from distrag.formats.writer_input import parts_of
 from distrag.graph import CSRCollection
 from distrag.graph.shuffle.coo_to_csr import Entries, Scattered
 from distrag.kernels.gather import lengths_to_splits

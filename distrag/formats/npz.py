@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from distrag.arrays.core.shape import checked_splits
 from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.arrays.steps.sparse.construction import checked_shape
+from distrag.formats.atomic_output import replacing
 from distrag.formats.compression import ENDINGS
 from distrag.formats.files import File, Location, local_path, naming_file
-from distrag.formats.output import replacing
-from distrag.formats.parts import would_lose
 from distrag.formats.sparse_shapes import require_rows_in_proportion
+from distrag.formats.writer_input import would_lose
 from distrag.graph import CSRCollection
 from distrag.graph.shuffle.coo_to_csr import Entries, Scattered
 

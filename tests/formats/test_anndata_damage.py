@@ -12,7 +12,7 @@ import scipy.io
 import scipy.sparse as sp
 
 import distrag as dr
-from distrag.formats import annotated_output
+from distrag.formats.anndata import containers
 
 ad, pd, h5py, zarr = map(pytest.importorskip, ["anndata", "pandas", "h5py", "zarr"])
 
@@ -157,8 +157,8 @@ def test_a_full_disk_is_one_error_and_leaves_nothing():
 
 
 def test_hdf5_can_read_back_what_could_not_be_written():
-    errors = annotated_output._FirstError()
-    with annotated_output._File(Path("x"), errors) as file:
+    errors = containers._FirstError()
+    with containers._File(Path("x"), errors) as file:
         file.write(b"abcd")
         errors.error = OSError("full")
         file.seek(2)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.formats import output
+from distrag.formats import atomic_output
 from tests.samples import assert_same
 
 KEYS = [f"u{number:02}" for number in range(9)]
@@ -106,19 +106,19 @@ def test_the_second_of_two_writers_of_a_new_file_fails(place):
     url, options = f"{place[0]}/a", place[1]
 
     def race():
-        with output.writing_at_url(url, options) as slow:
+        with atomic_output.writing_at_url(url, options) as slow:
             slow.write(b"slow")
-            with output.writing_at_url(url, options) as quick:
+            with atomic_output.writing_at_url(url, options) as quick:
                 quick.write(b"quick")
 
-    with output.only_new_files(), pytest.raises(FileExistsError, match="exists already"):
+    with atomic_output.only_new_files(), pytest.raises(FileExistsError, match="exists already"):
         race()
     assert contents(place) == {"a": b"quick"}
 
 
 def test_the_second_of_two_writers_of_a_folder_fails():
     def race():
-        with output.replacing("a.zarr") as slow, output.replacing("a.zarr") as quick:
+        with atomic_output.replacing("a.zarr") as slow, atomic_output.replacing("a.zarr") as quick:
             for folder, name in ((slow, "slow"), (quick, "quick")):
                 (folder / name).mkdir(parents=True)
 
@@ -130,7 +130,7 @@ def test_the_second_of_two_writers_of_a_folder_fails():
 def test_a_path_is_never_a_pattern(place):
     folder = place[0] + ("/x[1]" if "://" in place[0] else "")
     for name in ("a1", "a[1]", "a*", "a[1]"):
-        with output.writing_at_url(f"{folder}/{name}", place[1]) as file:
+        with atomic_output.writing_at_url(f"{folder}/{name}", place[1]) as file:
             file.write(name.encode())
     assert contents(place) == {name: name.encode() for name in ("a1", "a[1]", "a*")}
 
@@ -138,11 +138,11 @@ def test_a_path_is_never_a_pattern(place):
 def test_a_private_file_is_private_while_it_is_rewritten():
     umask = os.umask(0o022)
     try:
-        with output.writing("a") as file:
+        with atomic_output.writing("a") as file:
             file.write(b"old")
         assert stat.S_IMODE(Path("a").stat().st_mode) == 0o644
         Path("a").chmod(0o600)
-        with output.writing("a"):
+        with atomic_output.writing("a"):
             assert [path.stat().st_mode & 0o077 for path in Path().iterdir()] == [0, 0]
         assert stat.S_IMODE(Path("a").stat().st_mode) == 0o600
     finally:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import CSR, KaldiCodec, Ragged
 from distrag.arrays.steps import Effect
+from distrag.formats.atomic_output import writing, writing_with_index
 from distrag.formats.compression import format_ending, is_compressed
 from distrag.formats.files import Location, local_path
 from distrag.formats.kaldi.frameless import AFTER, BEFORE
@@ -31,9 +32,8 @@ from distrag.formats.kaldi.records import (
     VECTOR,
 )
 from distrag.formats.lines import TextFile
-from distrag.formats.output import writing, writing_with_index
-from distrag.formats.parts import parts_of
 from distrag.formats.whole_numbers import as_words, converted
+from distrag.formats.writer_input import parts_of
 from distrag.graph import CSRCollection, RaggedCollection
 from distrag.graph.plans.base import on_host
 from distrag.graph.plans.encode import encoded, keeps_codes

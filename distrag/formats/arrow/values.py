@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Dense, Ragged, Schema
 from distrag.arrays.core.schema import named_dtype
 from distrag.arrays.core.validation import first_true
-from distrag.formats.arrow_schema import (
+from distrag.formats.arrow.schema import (
     Column,
     columns_by_name,
     columns_of,

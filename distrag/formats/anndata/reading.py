@@ -17,9 +17,9 @@ from distrag.arrays.core.csr_chunk import checked_sparse_dtype
 from distrag.arrays.core.shape import checked_splits
 from distrag.arrays.steps.sparse.construction import checked_shape
 from distrag.device import phase
-from distrag.formats.annotated_chunks import ChunkFiles
-from distrag.formats.arrow_schema import names_to_keep
-from distrag.formats.arrow_values import attr_of
+from distrag.formats.anndata.lost_chunks import ChunkFiles
+from distrag.formats.arrow.schema import names_to_keep
+from distrag.formats.arrow.values import attr_of
 from distrag.formats.extras import required
 from distrag.formats.files import File, Location, naming_file
 from distrag.graph import CSRCollection

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Schema, empty_chunk
 from distrag.arrays.methods.sparse.backend import require_sparse
+from distrag.formats.atomic_output import replacing
 from distrag.formats.extras import required
 from distrag.formats.files import Location, local_path
-from distrag.formats.output import replacing
-from distrag.formats.parts import parts_of, would_lose
+from distrag.formats.writer_input import parts_of, would_lose
 from distrag.kernels.csr import index_type
 
 _ENTRIES_IN_A_CHUNK = 1 << 18
@@ -31,7 +31,7 @@ def write_anndata(matrix: Any, path: Location) -> None:
     file is whole. That is an error if the old file holds something that the new one lacks, such as
     layers or a column of ``obs``.
     """
-    from distrag.formats.annotated_output import new_hdf5, new_zarr  # Zarr is slow to import
+    from distrag.formats.anndata.containers import new_hdf5, new_zarr  # Zarr is slow to import
 
     require_sparse(matrix)
     if (suffix := Path(path).suffix.lower()) not in (".h5ad", ".zarr"):

@@ -17,7 +17,7 @@ from typing import Any
 import zarr
 from zarr.storage import LocalStore
 
-from distrag.formats.annotated_chunks import EVERY_CHUNK_IS_STORED
+from distrag.formats.anndata.lost_chunks import EVERY_CHUNK_IS_STORED
 from distrag.formats.extras import required
 
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from distrag.arrays import Chunk, Schema
 from distrag.device import phase
-from distrag.formats.arrow_schema import FrameShape, common_schema, names_to_keep
-from distrag.formats.arrow_values import chunk_of
+from distrag.formats.arrow.schema import FrameShape, common_schema, names_to_keep
+from distrag.formats.arrow.values import chunk_of
 from distrag.formats.extras import required
 from distrag.formats.files import Location
-from distrag.formats.parquet_files import Shard, shards_at
-from distrag.formats.parquet_footer import Footer
+from distrag.formats.parquet.dataset import Shard, shards_at
+from distrag.formats.parquet.footer import Footer
 from distrag.graph.collections.base import collection_of
 from distrag.graph.plans.base import Opaque, Sizes
 from distrag.graph.plans.repartition import choose_divisions

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.formats.arrow_schema import Chosen, Column, columns_by_name, columns_of
-from distrag.formats.arrow_values import items_of
+from distrag.formats.arrow.schema import Chosen, Column, columns_by_name, columns_of
+from distrag.formats.arrow.values import items_of
 from distrag.formats.extras import required
-from distrag.formats.parquet_files import Shard
+from distrag.formats.parquet.dataset import Shard
 
 
 @dataclass(frozen=True)

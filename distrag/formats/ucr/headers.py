@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from distrag.formats.ucr_fields import are_numbers, is_number, numbers
+from distrag.formats.ucr.fields import are_numbers, is_number, numbers
 
 Row: TypeAlias = Sequence[str]
 

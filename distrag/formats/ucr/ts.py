@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.formats.lines import Line, TextFile
-from distrag.formats.ucr_fields import Fields, Labels
+from distrag.formats.ucr.fields import Fields, Labels
 
 _STAMPED_VALUE = re.compile(r"\(([^(),]*),([^(),]*)\)")
 _STAMPED_CHANNEL = re.compile(r"\s*(\([^()]*\)\s*(,\s*\([^()]*\)\s*)*)?")

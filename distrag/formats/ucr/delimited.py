@@ -12,8 +12,8 @@ from typing import ClassVar
 import numpy as np
 
 from distrag.formats.lines import Line, TextFile
-from distrag.formats.ucr_fields import Fields, Labels, are_numbers, is_number, numbers
-from distrag.formats.ucr_headers import (
+from distrag.formats.ucr.fields import Fields, Labels, are_numbers, is_number, numbers
+from distrag.formats.ucr.headers import (
     INDEX_HEADINGS,
     LABEL_HEADINGS,
     Role,

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Dense, Ragged, public_form
 from distrag.device import is_array, to_host
-from distrag.formats.arrow_schema import Chosen, Column, FrameShape, common_schema, names_to_keep
-from distrag.formats.arrow_values import chunk_of, items_of
+from distrag.formats.arrow.schema import Chosen, Column, FrameShape, common_schema, names_to_keep
+from distrag.formats.arrow.values import chunk_of, items_of
 from distrag.formats.extras import required
 
 _ARROW_TIME_UNITS = ("s", "ms", "us", "ns")

@@ -11,13 +11,13 @@ import fsspec
 
 from distrag.arrays import CSR, Dense, Ragged, empty_chunk
 from distrag.device import is_array
-from distrag.formats.arrow import to_arrow
-from distrag.formats.arrow_schema import Column, columns_by_name, columns_of
+from distrag.formats.arrow.conversion import to_arrow
+from distrag.formats.arrow.schema import Column, columns_by_name, columns_of
+from distrag.formats.atomic_output import writing_at_url
 from distrag.formats.extras import required
 from distrag.formats.files import Location
-from distrag.formats.output import writing_at_url
-from distrag.formats.parquet_files import Shard
-from distrag.formats.parts import parts_of, would_lose
+from distrag.formats.parquet.dataset import Shard
+from distrag.formats.writer_input import parts_of, would_lose
 from distrag.graph import Collection, CSRCollection
 from distrag.graph.runtime import config
 

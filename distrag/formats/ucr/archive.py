@@ -14,17 +14,17 @@ from numpy.typing import DTypeLike
 from distrag.arrays import Chunk, Ragged, Schema, empty_chunk
 from distrag.arrays.core.schema import TEXT
 from distrag.device import phase
-from distrag.formats import ucr_ts
+from distrag.formats.atomic_output import writing
 from distrag.formats.compression import format_ending
 from distrag.formats.files import Location, local_path
 from distrag.formats.lines import Line, TextFile
-from distrag.formats.output import writing
-from distrag.formats.parts import parts_of, would_lose
 from distrag.formats.spreadsheets import is_formula
-from distrag.formats.ucr_dialects import Delimited, HeaderError
-from distrag.formats.ucr_fields import Labels, numbers
-from distrag.formats.ucr_ts import Ts
+from distrag.formats.ucr import ts
+from distrag.formats.ucr.delimited import Delimited, HeaderError
+from distrag.formats.ucr.fields import Labels, numbers
+from distrag.formats.ucr.ts import Ts
 from distrag.formats.whole_numbers import FLOAT32, FLOAT64, INT64, UINT64, as_words, type_needed
+from distrag.formats.writer_input import parts_of, would_lose
 from distrag.graph import RaggedCollection
 from distrag.graph.plans.base import Opaque, Sizes
 from distrag.graph.plans.repartition import choose_divisions
@@ -146,7 +146,7 @@ def write_ucr(rows: Any, path: Location) -> None:
             has_targets, classes = (label_type or "").startswith("float"), None
             if label_type and not has_targets:
                 classes = _label_texts(np.unique(rows.row_attrs["label"]))
-            lines = *description, *ucr_ts.header_lines(channels, classes, has_targets)
+            lines = *description, *ts.header_lines(channels, classes, has_targets)
             file.write("".join(f"{line}\n" for line in lines).encode())
         for part in parts_of(rows):
             labels = _label_texts(part.row_attrs["label"]) if label_type else []
@@ -233,7 +233,7 @@ def _description_of_old(path: Location, *, has_labels: bool) -> list[str]:
         return [name]
     try:
         file, dialect, first = _opened(path, labels="targets", header=None)
-        lines = ucr_ts.description(TextFile.at(path)) if isinstance(dialect, Ts) else []
+        lines = ts.description(TextFile.at(path)) if isinstance(dialect, Ts) else []
     except HeaderError as error:
         raise would_lose(path, ["a first line that may be a header"]) from error
     except ValueError:  # it holds no series

@@ -1,0 +1,1 @@
+"""AnnData, in ``.h5ad`` files and in Zarr."""

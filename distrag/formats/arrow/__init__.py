@@ -1,0 +1,1 @@
+"""Arrow and Awkward arrays in memory."""

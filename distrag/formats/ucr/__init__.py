@@ -1,0 +1,1 @@
+"""Labelled time series in the text formats of the UCR and UEA archives."""
