@@ -15,7 +15,7 @@ import dask
 from distributed import Client
 
 import distrag as dr
-from distrag.cli import convert, nearest, stores
+from distrag.cli import convert, neighbours, stores
 from distrag.cli.signals import run_until_signalled
 from distrag.formats.atomic_output import only_new_files
 
@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="distrag", description=dr.__doc__)
     parser.add_argument("--version", action="version", version=f"distrag {dr.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for run, add_options in {**convert.COMMANDS, **nearest.COMMANDS, **stores.COMMANDS}.items():
+    for run, add_options in {**convert.COMMANDS, **neighbours.COMMANDS, **stores.COMMANDS}.items():
         about = {"help": run.__doc__, "description": run.__doc__}
         add_options(command := commands.add_parser(run.__name__, parents=[shared], **about))  # type: ignore[arg-type]
         command.set_defaults(run=run)

@@ -1,5 +1,6 @@
 """Which device an array is on, moving it, and running code there."""
 
+from distrag.device.concurrency import current_gpu, taking_turns_on_gpu
 from distrag.device.cores import core_count, on_all_cores, single_core
 from distrag.device.launch import Kernel, KernelTemplate, multiprocessors
 from distrag.device.phases import metering, phase
@@ -24,7 +25,6 @@ from distrag.device.placement import (
     wait_for_kernels,
     working_bytes,
 )
-from distrag.device.turns import current_gpu, taking_turns_on_gpu
 
 __all__ = [
     "Array",

@@ -18,10 +18,10 @@ from distrag.arrays import Ragged
 from distrag.arrays.core.validation import at_least, real_number
 from distrag.arrays.steps import State
 from distrag.device import namespace, resolve_device, to_host, working_bytes
-from distrag.dtw import alignment, blocks, nearest, precision
+from distrag.dtw import alignment, blocks, neighbours, precision
 from distrag.dtw.arguments import Options, Wanted, work_dtype
-from distrag.dtw.batching import Batch, as_rows
 from distrag.dtw.functions import knn
+from distrag.dtw.inputs import Batch, as_rows
 from distrag.dtw.job import even_runs
 from distrag.graph.runtime import calls, config
 from distrag.kernels import csr
@@ -258,7 +258,7 @@ class _Meeting:
         longest = (side[[int(side.lengths().argmax())]] for side in (centres, rows))
         alignment.require_traceable(*longest, options=self.options)
         values, labels = (
-            f[:, 0] for f in nearest.nearest(rows, centres, self.options, Wanted(1)).fields
+            f[:, 0] for f in neighbours.nearest(rows, centres, self.options, Wanted(1)).fields
         )
         table[-1, 0] += values[xp.isfinite(values)].sum(dtype=np.float64)
         table[-1, -1] += xp.isfinite(values).sum()

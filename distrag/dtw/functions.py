@@ -7,10 +7,10 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from distrag.arrays import Ragged
-from distrag.dtw import alignment, blocks, nearest, symmetric, tiles
+from distrag.dtw import alignment, blocks, neighbours, symmetric, tiles
 from distrag.dtw.arguments import Options, Wanted, check_radius, check_same_rows
-from distrag.dtw.batching import Batch, batches, single_rows
-from distrag.dtw.own_rows import require_own_rows
+from distrag.dtw.exclude_self import require_own_rows
+from distrag.dtw.inputs import Batch, batches, single_rows
 
 
 def distance(
@@ -189,7 +189,7 @@ def radius_neighbors(
     """
     options, radius = Options(metric, window, root, normalize), check_radius(radius)
     queries, corpus = batches(queries, corpus)
-    return (nearest if isinstance(queries, Ragged) else tiles).within(
+    return (neighbours if isinstance(queries, Ragged) else tiles).within(
         queries, corpus, options, radius
     )
 
@@ -200,5 +200,5 @@ def _nearest(queries: Batch, corpus: Batch, options: Options, wanted: Wanted) ->
     if isinstance(x, Ragged):
         if wanted.exclude_self:
             require_own_rows(x, y)
-        return nearest.nearest(x, y, options, wanted).results(wanted)
+        return neighbours.nearest(x, y, options, wanted).results(wanted)
     return tiles.nearest(x, y, options, wanted)

@@ -1,76 +1,93 @@
-"""The nearest rows of one stretch of a corpus, and merging stretches by their offsets."""
+"""The rows of a corpus in memory that lie near each query."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from distrag.arrays import CSR, Ragged, Schema, empty_chunk, join
+from distrag.arrays.core.csr_chunk import assemble_sparse
 from distrag.device import Array, namespace, to_device, using_device_of
-from distrag.dtw.arguments import Wanted
-from distrag.dtw.precision import refuse_overflow
-from distrag.kernels.dtw import leave_out, left_out, smallest
+from distrag.dtw import alignment, precision
+from distrag.dtw.arguments import Options, Wanted
+from distrag.dtw.job import Job, home_of
+from distrag.dtw.pruning import Pruner
+from distrag.dtw.top_k import Neighbours
+from distrag.kernels import csr
+from distrag.kernels import dtw as kernels
+from distrag.kernels.dtw import Sequences
 
-FIELDS = ("distances", "indices", "starts", "stops")
+
+def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -> Neighbours:
+    """Return each query's nearest rows, or all rows if the corpus has too few."""
+    with using_device_of(home := home_of(queries, corpus)):
+        job, xp, k = Job(queries, corpus, options), namespace(home), wanted.candidates
+        shape, pruner = (len(queries), min(k, len(corpus))), Pruner(job)
+        types = job.dtype, *[np.int64] * (3 if wanted.spans else 1)
+        fields, ceiling = tuple(xp.empty(shape, dtype) for dtype in types), np.inf
+        groups = _groups(job, wanted.exclude_same)
+        for rows, x, runs in job.table():
+            found: list[Neighbours] = []
+            for columns, y in runs:
+                skip = groups[0][rows, None] == groups[1][columns] if groups else None
+                if wanted.spans:
+                    best = _best_matches(job, x, y, k, skip)
+                else:
+                    block = pruner.block(x, y, _limits(x, found, k), k=k, skip=skip)
+                    best = Neighbours.among(block, k, skip)
+                precision.refuse_underflow(job, x, y, *best.fields)
+                ceiling = min(ceiling, precision.ceiling_of(job, x, y))
+                found = [Neighbours.merge(k, *found, best)]
+            for target, field in zip(fields, found[0].fields, strict=True):
+                target[rows] = job.deliver(field)
+        return Neighbours(fields, len(corpus), ceiling)
 
 
-@dataclass(frozen=True)
-class Neighbours:
-    """Each query's nearest rows among `corpus_rows` consecutive ones, numbered from the first."""
+def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> CSR:
+    """Return the values up to `radius`, zeros among them, with the attributes of the queries."""
+    with using_device_of(home_of(queries, corpus)):
+        pruner = Pruner(job := Job(queries, corpus, options))
+        radius = min(radius, float(np.finfo(job.dtype).max)) if radius < np.inf else radius
+        nothing: Any = empty_chunk(Schema(job.dtype, 1, (), columns=len(corpus)))
+        bands = [nothing if len(corpus) else nothing.take([-1] * len(queries), allow_fill=True)]
+        for _, x, runs in job.table():
+            limits = namespace(x.frames).full((len(x), 1), radius, job.dtype)
+            pieces = []
+            for _, y in runs:
+                block = pruner.block(x, y, limits)
+                if (ceiling := precision.ceiling_of(job, x, y)) <= radius:
+                    precision.refuse_overflow(block, ceiling)
+                precision.refuse_underflow(job, x, y, block)
+                pieces.append(csr.from_dense(block, block <= limits))
+            bands.append(assemble_sparse(csr.side_by_side(pieces), {}))
+        matrix: CSR = join([band.to(job.result_device) for band in bands])
+        return matrix._labelled(queries.row_attrs)
 
-    fields: tuple[Array, ...]
-    """Matrices with a row for each query: the first two of `FIELDS`, or all."""
-    corpus_rows: int
-    ceiling: float = np.inf
-    """A finite distance from here on may have overflowed. It is refused if it is still among the
-    nearest after the last merge."""
 
-    @classmethod
-    def among(cls, matrix: Array, k: int, skip: Array | None) -> Neighbours:
-        """Keep the k nearest of a (queries, corpus rows) matrix. What `skip` marks goes last."""
-        if skip is not None:
-            leave_out(matrix, skip)
-        return cls(smallest(matrix, k), matrix.shape[1])
+def _groups(job: Job, name: str | None) -> list[Array]:
+    """Return, for each side, numbers that stand for the values of an attribute."""
+    if name is None:
+        return []
+    keys = np.concatenate([job.x.row_attrs[name], job.y.row_attrs[name]])
+    numbers = to_device(np.unique(keys, return_inverse=True)[1], job.device)
+    return [numbers[: len(job.x)], numbers[len(job.x) :]]
 
-    @classmethod
-    def merge(cls, k: int, *stretches: Neighbours) -> Neighbours:
-        """Merge consecutive stretches. Being in order, they leave ties to the lower row."""
-        if len(stretches) == 1:
-            return stretches[0]
-        xp, offset, shifted = namespace(stretches[0].distances), 0, []
-        for stretch in stretches:
-            distances, indices, *spans = stretch.fields
-            shifted.append((distances, indices + offset, *spans))
-            offset += stretch.corpus_rows
-        joined = [xp.concatenate(field, axis=1) for field in zip(*shifted, strict=True)]
-        _, columns = smallest(joined[0], k)
-        fields = tuple(xp.take_along_axis(field, columns, axis=1) for field in joined)
-        return cls(fields, offset, min(stretch.ceiling for stretch in stretches))
 
-    @property
-    def distances(self) -> Array:
-        """The first field."""
-        return self.fields[0]
+def _limits(x: Sequences, found: list[Neighbours], k: int) -> Array:
+    if found and found[0].distances.shape[1] == k:
+        return found[0].distances
+    return namespace(x.frames).full((len(x), k), np.inf, x.frames.dtype)
 
-    def results(self, wanted: Wanted, first_query: int = 0) -> tuple[Array, ...]:
-        """Return the fields for the user, once the stretch is the whole corpus."""
-        xp, fields = namespace(self.distances), self.fields
-        with using_device_of(self.distances):
-            if wanted.exclude_self:
-                is_own = fields[1] == first_query + xp.arange(len(self.distances))[:, None]
-                is_past_own = is_own.cumsum(axis=1)[:, :-1] > 0
-                fields = tuple(xp.where(is_past_own, f[:, 1:], f[:, :-1]) for f in fields)
-            distances, indices, *spans = fields
-            refuse_overflow(distances, self.ceiling)
-            if wanted.exclude_same is not None:
-                is_left_out = left_out(xp.ascontiguousarray(distances))
-                distances = xp.where(is_left_out, distances.dtype.type(np.inf), distances)
-            # An index past the last row fails when it is used, where 0 or -1 would find a label.
-            return distances, xp.where(xp.isfinite(distances), indices, self.corpus_rows), *spans
 
-    def to(self, device: str) -> Neighbours:
-        """Return the same neighbours on `device`."""
-        return replace(self, fields=tuple(to_device(field, device) for field in self.fields))
-
-    def __sizeof__(self) -> int:
-        return sum(int(field.nbytes) for field in self.fields)
+def _best_matches(job: Job, x: Sequences, y: Sequences, k: int, skip: Array | None) -> Neighbours:
+    sums, all_stops = kernels.matches(x, y)
+    values, ceiling = job.finish(sums, x.lengths[:, None]), precision.ceiling_of(job, x, y)
+    precision.cap(x, y, values, ceiling)
+    best, xp = Neighbours.among(values, k, skip), namespace(values)
+    distances, rows = best.fields
+    has_match = (distances < ceiling) & xp.asarray(x.lengths[:, None] > 0)
+    stops = (xp.take_along_axis(all_stops, rows, axis=1) * has_match).astype(np.int64)
+    starts = alignment.starts_of(job, x, y, rows, stops, distances)
+    return replace(best, fields=(distances, rows, starts, stops))

@@ -13,11 +13,11 @@ import numpy as np
 from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, join
 from distrag.device import to_host
 from distrag.dtw import alignment, blocks
-from distrag.dtw import nearest as in_memory
+from distrag.dtw import neighbours as in_memory
 from distrag.dtw.arguments import Options, Wanted, work_dtype
-from distrag.dtw.neighbours import FIELDS, Neighbours
-from distrag.dtw.own_rows import require_own_rows
+from distrag.dtw.exclude_self import require_own_rows
 from distrag.dtw.tiling import cut_table, result_divisions, tile_count
+from distrag.dtw.top_k import FIELDS, Neighbours
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Opaque, Plan

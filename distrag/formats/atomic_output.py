@@ -20,8 +20,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from distrag.formats.compression import compressing
 from distrag.formats.files import Location, local_path
-from distrag.store.folder import TEMPORARY_PREFIX, random_id
-from distrag.store.local import failing_unless, sync
+from distrag.store.folders.base import TEMPORARY_PREFIX, random_id
+from distrag.store.folders.local import failing_unless, sync
 
 _may_replace = ContextVar("may_replace", default=True)
 

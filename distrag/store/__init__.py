@@ -7,9 +7,9 @@ from distrag.store.errors import (
     CorruptStoreError,
     ExpiredVersionError,
 )
-from distrag.store.folder import Folder
+from distrag.store.folders.base import Folder
+from distrag.store.folders.locations import address_of, folder_at
 from distrag.store.history import Version
-from distrag.store.locations import address_of, folder_at
 from distrag.store.manifest import Manifest, Part
 from distrag.store.partition import (
     Depth,

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrag.device import Device, memory_bytes
-from distrag.store import documents
+from distrag.store import json_files
 from distrag.store.codecs import Codec
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError
-from distrag.store.folder import Folder
+from distrag.store.folders.base import Folder
 from distrag.store.manifest import Manifest, Part
 from distrag.store.partition import Depth, read_partition
 from distrag.store.stored_array import read_array
@@ -82,7 +82,7 @@ def noting_damage(problems: list[str] | None) -> Iterator[None]:
 
 def check_backup(folder: Folder, version: int) -> list[str]:
     """Return the damage to a version's backup, if any. A killed writer may have left none."""
-    if folder.exists(key := f"{backup_node(version)}/{documents.METADATA}"):
+    if folder.exists(key := f"{backup_node(version)}/{json_files.METADATA}"):
         try:
             read_heading(folder, version, from_backup=True)
         except CorruptStoreError:

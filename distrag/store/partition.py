@@ -19,9 +19,9 @@ from distrag.device import Array, Device, phase, to_device, to_host, wait_for_ke
 from distrag.kernels import kaldi
 from distrag.kernels.csr import Matrix
 from distrag.kernels.gather import Runs
-from distrag.store import documents
+from distrag.store import json_files
 from distrag.store.codecs import ZSTD, Codec
-from distrag.store.folder import Folder
+from distrag.store.folders.base import Folder
 from distrag.store.manifest import Part
 from distrag.store.stored_array import StoredArray, read_array, read_runs, write_array
 from distrag.store.versions import reading_version
@@ -42,7 +42,7 @@ def write_codes(folder: Folder, group: str, codes: Chunk, codec: Codec) -> Part:
     def write(name: str, array: Array) -> StoredArray:
         return write_array(folder, f"{group}/{name}", array, zstd=codec == ZSTD)
 
-    folder.write(f"{group}/{documents.METADATA}", documents.canonical(documents.group()))
+    folder.write(f"{group}/{json_files.METADATA}", json_files.canonical(json_files.group()))
     layers, sizes, code_splits = codes.ragged_shape.layers, codes.ragged_shape.sizes, None
     if isinstance(codec, KaldiCodec):
         layout, _ = kaldi.read_layout(codes.values, layers[-1])
@@ -66,7 +66,7 @@ def write_codes(folder: Folder, group: str, codes: Chunk, codec: Codec) -> Part:
 def write_col_attrs(folder: Folder, group: str, attrs: ColAttrs) -> dict[str, StoredArray]:
     """Write the attributes, if there are any, to a new group."""
     if attrs:
-        folder.write(f"{group}/{documents.METADATA}", documents.canonical(documents.group()))
+        folder.write(f"{group}/{json_files.METADATA}", json_files.canonical(json_files.group()))
     return _write_attrs(folder, f"{group}/col_attr", attrs)
 
 
@@ -95,7 +95,7 @@ def read_partition(
     device: Device = "cpu",
 ) -> Chunk:
     """Read only the chunks that hold some rows. Values go to `device`, and stay in their codes."""
-    documents.require(folder, posixpath.dirname(part.values.path), documents.group())
+    json_files.require(folder, posixpath.dirname(part.values.path), json_files.group())
     is_one_run = isinstance(rows, range) and rows.step == 1
     items: Any = rows if is_one_run else Runs.single(np.asarray(rows, np.int64))
 

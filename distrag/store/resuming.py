@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Iterator
 
 from distrag.store.errors import ConflictError, CorruptStoreError
-from distrag.store.folder import Folder
+from distrag.store.folders.base import Folder
 from distrag.store.manifest import Heading
-from distrag.store.records import CREATE, REPLACE, UNKNOWN, Record, write_ids
 from distrag.store.versions import is_store, latest_version, read_heading
+from distrag.store.write_records import CREATE, REPLACE, UNKNOWN, Record, write_ids
 
 
 def unfinished(folder: Folder) -> Iterator[Record]:

@@ -13,7 +13,7 @@ from distrag.device import Array, Device, bulk, empty, namespace, staging
 from distrag.kernels.checksum import crc32c
 from distrag.kernels.gather import Runs
 from distrag.store.errors import CorruptStoreError
-from distrag.store.folder import Folder, OpenFile
+from distrag.store.folders.base import Folder, OpenFile
 
 _CHECKSUM_BYTES = 4
 _INDEX_ENTRY_BYTES = 16

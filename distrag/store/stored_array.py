@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from distrag.arrays.core.schema import TEXT, dtype_name, named_dtype
 from distrag.device import Array, Device, empty, namespace, staging, to_device, using_device_of
 from distrag.kernels.gather import Runs
-from distrag.store import documents
-from distrag.store.folder import Folder
+from distrag.store import json_files
+from distrag.store.folders.base import Folder
 from distrag.store.shard import Shard, write_shard
 
 # The least that a ranged read fetches and verifies.
@@ -96,7 +96,7 @@ def write_array(folder: Folder, path: str, array: Array, *, zstd: bool = False) 
     if array.size:
         with using_device_of(array):
             write_shard(folder, stored.shard_key, stored.label, _encoded(array, stored))
-    folder.write(f"{path}/{documents.METADATA}", documents.canonical(stored.metadata()))
+    folder.write(f"{path}/{json_files.METADATA}", json_files.canonical(stored.metadata()))
     return stored
 
 
@@ -152,7 +152,7 @@ def _compressed(block: Array) -> list[NDArray[np.uint8]]:
 def _read_chunks(
     folder: Folder, stored: StoredArray, chunks: NDArray[np.int64], device: Device
 ) -> Array:
-    documents.require(folder, stored.path, stored.metadata())
+    json_files.require(folder, stored.path, stored.metadata())
     dtype, shape = named_dtype(stored.dtype), (len(chunks) * stored.chunk_rows, *stored.shape[1:])
     if not math.prod(shape):
         return empty(shape, dtype, device)

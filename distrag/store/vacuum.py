@@ -13,12 +13,11 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from distrag.store import documents, records
-from distrag.store.claiming import begin_backups, claim, require_no_stray_parts
+from distrag.store import json_files, write_records
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError, NoVersionError
-from distrag.store.folder import Folder, Upload, random_id
+from distrag.store.folders.base import Folder, Upload, random_id
+from distrag.store.initialize import begin_backups, claim, require_no_stray_parts
 from distrag.store.manifest import EMPTY, Heading, Manifest, now
-from distrag.store.records import UNKNOWN, VACUUM, Record
 from distrag.store.versions import (
     back_up,
     backup_node,
@@ -31,6 +30,7 @@ from distrag.store.versions import (
     require_store,
     version_node,
 )
+from distrag.store.write_records import UNKNOWN, VACUUM, Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ def vacuum(
     # Whose a temporary file is cannot be told, so it stays unless all writes are to end.
     temporaries = folder.temporaries() if abandon else []
     uploads, refusal = _uploads(folder)
-    groups, writes = records.part_groups(folder), records.write_ids(folder)
+    groups, writes = write_records.part_groups(folder), write_records.write_ids(folder)
     running = {write for write in writes if _may_be_published(folder, write)}
     ended, spared = (running, set[str]()) if abandon else (set[str](), running)
     closed = [write for write in writes if write not in running and _is_abandoned(folder, write)]
@@ -80,7 +80,7 @@ def vacuum(
         _delete(folder, (f"writes/{write}" for write in writes if write not in spared))
         for upload in uploads:
             # An upload that is no part's is a manifest's, and may be any writer's.
-            if (write := records.write_of(upload.key)) not in spared and (write or abandon):
+            if (write := write_records.write_of(upload.key)) not in spared and (write or abandon):
                 with _explaining_refusal(f"abort the upload of {folder}/{upload.key}"):
                     folder.abort(upload)
     if refusal and abandon:
@@ -111,19 +111,19 @@ def _uploads(folder: Folder) -> tuple[list[Upload], PermissionError | None]:
         return [], error
     # Another store may lie below this one.
     manifests = (
-        f"{node(version)}/{documents.METADATA}"
+        f"{node(version)}/{json_files.METADATA}"
         for version in range(1, latest_version(folder) + 2)
         for node in (version_node, backup_node)
     )
     keys = set(manifests) if uploads else set()
-    return [own for own in uploads if records.write_of(own.key) or own.key in keys], None
+    return [own for own in uploads if write_records.write_of(own.key) or own.key in keys], None
 
 
 def _abandon(folder: Folder, writes: Iterable[str], is_single_writer: bool) -> None:
     """Make sure that these writes, and any that were abandoned before, are never published."""
     claim(folder, is_single_writer=is_single_writer)
     for write in writes:
-        records.abandon(folder, write)
+        write_records.abandon(folder, write)
     # A writer may be just past its last look at its record, so the next number is taken from it.
     # If anyone else takes that number first, that serves as well.
     number, latest = latest_version(folder) + 1, _latest(folder)
@@ -137,15 +137,15 @@ def _abandon(folder: Folder, writes: Iterable[str], is_single_writer: bool) -> N
 
 def _drop_receipts(folder: Folder, writes: Iterable[str]) -> None:
     for write in writes:
-        records.drop_receipts(folder, write)
+        write_records.drop_receipts(folder, write)
 
 
 def _expire(folder: Folder, versions: Iterable[Heading]) -> None:
     for heading in versions:
-        tombstone = documents.canonical(documents.sealed(heading.tombstone()))
+        tombstone = json_files.canonical(json_files.sealed(heading.tombstone()))
         # The backup comes first: if this is killed between the two, the next vacuum does both.
         for node in (backup_node, version_node):
-            folder.replace(f"{node(heading.version)}/{documents.METADATA}", tombstone)
+            folder.replace(f"{node(heading.version)}/{json_files.METADATA}", tombstone)
 
 
 def _complete_backups(folder: Folder, kept: list[int]) -> None:
@@ -196,7 +196,7 @@ def _may_be_published(folder: Folder, write: str) -> bool:
 def _is_abandoned(folder: Folder, write: str) -> bool:
     """Tell whether an earlier vacuum closed this record, and perhaps got no further."""
     with contextlib.suppress(CorruptStoreError):
-        match documents.read_sealed(folder, f"writes/{write}"):
+        match json_files.read_sealed(folder, f"writes/{write}"):
             case {"abandoned": True}:
                 return True
     return False

@@ -12,17 +12,17 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
-from distrag.store import documents
+from distrag.store import json_files
 from distrag.store.errors import (
     CorruptStoreError,
     ExpiredVersionError,
     NewerFormatError,
     NoVersionError,
 )
-from distrag.store.folder import ADVICE_ON_DAMAGE, TEMPORARY_PREFIX, Folder
+from distrag.store.folders.base import ADVICE_ON_DAMAGE, TEMPORARY_PREFIX, Folder
 from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Heading, Manifest
 
-ROOT = documents.group(distrag="store")
+ROOT = json_files.group(distrag="store")
 
 
 def version_node(version: int) -> str:
@@ -43,14 +43,14 @@ def is_blank(folder: Folder) -> bool:
 def is_store(folder: Folder) -> bool:
     """Tell whether distrag made this folder, even if no write to it has finished."""
     try:
-        root = documents.read(folder, "")
+        root = json_files.read(folder, "")
     except CorruptStoreError:
         root = None
     match root:
         case {"zarr_format": 3, "node_type": "group", "attributes": {"distrag": "store"}}:
             return True
     if folder.exists(version_node(1)) or folder.exists(backup_node(1)):
-        raise folder.damaged(documents.METADATA, "is missing or changed")
+        raise folder.damaged(json_files.METADATA, "is missing or changed")
     return False
 
 
@@ -122,7 +122,7 @@ def read_heading(folder: Folder, version: int, *, from_backup: bool = False) -> 
 def publish(folder: Folder, content: dict[str, Any], staging: str) -> bool:
     """Make a manifest its version, and return False if that number is taken."""
     try:
-        return documents.publish(folder, version_node(content["version"]), content, staging)
+        return json_files.publish(folder, version_node(content["version"]), content, staging)
     except Exception:
         # The failure may have come after the deciding step. Raising then would invite a repeat.
         with contextlib.suppress(Exception):
@@ -133,8 +133,8 @@ def publish(folder: Folder, content: dict[str, Any], staging: str) -> bool:
 
 def back_up(folder: Folder, version: int) -> None:
     """Copy a published manifest, or its tombstone, to its backup."""
-    content = folder.read(f"{version_node(version)}/{documents.METADATA}")
-    folder.replace(f"{backup_node(version)}/{documents.METADATA}", content)
+    content = folder.read(f"{version_node(version)}/{json_files.METADATA}")
+    folder.replace(f"{backup_node(version)}/{json_files.METADATA}", content)
 
 
 @contextlib.contextmanager
@@ -143,7 +143,7 @@ def reading_version(folder: Folder, version: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if not folder.exists(documents.METADATA):
+        if not folder.exists(json_files.METADATA):
             raise FileNotFoundError(
                 f"This worker cannot see the store {folder}. Every worker needs it at the same "
                 "path, on a shared file system, or on a server; or else it has been removed."
@@ -187,9 +187,9 @@ def _expired(folder: Folder, version: int) -> ExpiredVersionError:
 def _content_of(folder: Folder, version: int, from_backup: bool = False) -> Iterator[Any]:
     """Yield a manifest's JSON, and name its file in what goes wrong with it."""
     node = backup_node(version) if from_backup else version_node(version)
-    key = f"{node}/{documents.METADATA}"
+    key = f"{node}/{json_files.METADATA}"
     try:
-        content = documents.read_sealed(folder, node)
+        content = json_files.read_sealed(folder, node)
     except CorruptStoreError as error:
         if from_backup or not _has_backup(folder, version):
             raise

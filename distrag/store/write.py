@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 
 from distrag.arrays import Chunk, LossyCodec, Schema
 from distrag.store import codecs, limits
-from distrag.store.claiming import claim
 from distrag.store.codecs import Codec
 from distrag.store.errors import (
     ConflictError,
@@ -18,10 +17,10 @@ from distrag.store.errors import (
     ExpiredVersionError,
     NoVersionError,
 )
-from distrag.store.folder import Folder, random_id
+from distrag.store.folders.base import Folder, random_id
+from distrag.store.initialize import claim
 from distrag.store.manifest import EMPTY, Heading, Manifest, Part, now, total_sizes
 from distrag.store.partition import col_attrs_in, write_codes, write_col_attrs, write_partition
-from distrag.store.records import APPEND, CREATE, GIVES_WAY_TO, REPLACE, Record
 from distrag.store.stored_array import StoredArray
 from distrag.store.versions import (
     back_up,
@@ -31,6 +30,7 @@ from distrag.store.versions import (
     read_latest,
     read_manifest,
 )
+from distrag.store.write_records import APPEND, CREATE, GIVES_WAY_TO, REPLACE, Record
 
 _logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ import pytest
 import scipy.sparse
 
 import distrag as dr
-from distrag.device import placement, turns
+from distrag.device import concurrency, placement
 from distrag.graph.runtime import config
 from tests.samples import assert_same, keyed
 
@@ -178,7 +178,7 @@ def fake_gpus(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(placement, "gpu_problem", lambda: None)
     monkeypatch.setattr(placement, "memory_bytes", lambda device: 12 << 30)
-    monkeypatch.setattr(turns, "_turns", {})
+    monkeypatch.setattr(concurrency, "_turns", {})
     with dask.config.set({"distrag.device": "cuda"}):
         yield cuda
 

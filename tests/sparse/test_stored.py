@@ -9,7 +9,7 @@ import zarr
 
 import distrag as dr
 from distrag.arrays.core.csr_chunk import assemble_sparse
-from distrag.store import documents, stored_array
+from distrag.store import json_files, stored_array
 from tests.sparse.matrices import check_dense, check_labels, check_sparse, labelled, matrix
 
 S = matrix("uneven")
@@ -136,6 +136,6 @@ def test_a_manifest_that_does_not_fit_is_refused(change):
     lazy().to_zarr("m.zarr")
     path = Path("m.zarr/versions/0000000001/zarr.json")
     change(content := json.loads(path.read_text())["attributes"]["distrag"])
-    path.write_bytes(documents.canonical(documents.sealed(content)))
+    path.write_bytes(json_files.canonical(json_files.sealed(content)))
     with pytest.raises(dr.CorruptStoreError, match="no valid manifest"):
         dr.from_zarr("m.zarr")

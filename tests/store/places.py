@@ -12,7 +12,8 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import distrag as dr
-from distrag.store import folder_at, remote
+from distrag.store import folder_at
+from distrag.store.folders import remote
 
 
 class LookingFirst(LocalFileSystem):

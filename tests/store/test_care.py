@@ -10,7 +10,7 @@ import pytest
 
 import distrag as dr
 from distrag.store import folder_at, history
-from distrag.store.local import LocalFolder
+from distrag.store.folders.local import LocalFolder
 from tests.samples import assert_same, keyed
 
 A, B, C = keyed(0, 6), keyed(1, 4), keyed(2, 3)

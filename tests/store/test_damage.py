@@ -10,7 +10,7 @@ import pytest
 
 import distrag as dr
 from distrag.kernels.checksum import crc32c
-from distrag.store import documents, stored_array
+from distrag.store import json_files, stored_array
 from tests.samples import assert_same, keyed
 
 MANIFEST = Path("s.zarr/versions/0000000002/zarr.json")
@@ -143,7 +143,7 @@ def test_a_record_or_receipt_with_a_good_checksum_and_bad_content_is_passed_over
     dask.get(delayed.dask, [key for key in delayed.dask if key != delayed.key])
     (path,) = Path("s.zarr/writes").glob(f"*/{file}")
     content = json.loads(path.read_text())["attributes"]["distrag"]
-    path.write_bytes(documents.canonical(documents.sealed(content | change)))
+    path.write_bytes(json_files.canonical(json_files.sealed(content | change)))
     assert_same(rows.to_zarr("s.zarr", resume=True).compute(), keyed(0, 3))
     assert dr.Store("s.zarr").vacuum(abandon=True).versions == ()
 
@@ -192,6 +192,6 @@ def test_a_damaged_version_can_be_passed_over_or_replaced(files):
 def test_manifests_with_a_good_checksum_and_bad_content(files, change, error, message):
     content = json.loads(MANIFEST.read_text())["attributes"]["distrag"]
     change(content)
-    MANIFEST.write_bytes(documents.canonical(documents.sealed(content)))
+    MANIFEST.write_bytes(json_files.canonical(json_files.sealed(content)))
     with pytest.raises(error, match=message):
         dr.from_zarr("s.zarr")

@@ -173,7 +173,7 @@ def test_uploads_are_found_on_every_page_of_the_listing(bucket, monkeypatch):
         more = {"IsTruncated": page < 2, "NextKeyMarker": page + 1, "NextUploadIdMarker": ""}
         return {"Uploads": [{"Key": f"s.zarr/{page}", "UploadId": ""}], **more}
 
-    monkeypatch.setattr("distrag.store.remote._Connection.call", paged)
+    monkeypatch.setattr("distrag.store.folders.remote._Connection.call", paged)
     assert [upload.key for upload in Place(*bucket).folder.uploads()] == ["0", "1", "2"]
 
 

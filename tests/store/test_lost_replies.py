@@ -7,7 +7,7 @@ import os
 import dask
 import pytest
 
-from distrag.store import remote
+from distrag.store.folders import remote
 from tests.s3_servers import refusal
 from tests.samples import keyed
 from tests.store.places import Place, at, keys_of

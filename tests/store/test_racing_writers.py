@@ -9,7 +9,7 @@ import dask
 import pytest
 
 import distrag as dr
-from distrag.store import Write, documents
+from distrag.store import Write, json_files
 from tests.s3_servers import refusal
 from tests.samples import keyed
 from tests.store.places import Place, at, keys_of
@@ -64,7 +64,7 @@ def test_appends_from_processes_all_land(place):
 def test_one_of_many_threads_creates_a_file(place):
     def create(attempt):
         ready.wait(120)
-        return documents.publish(place.folder, f"writes/{attempt // threads}", attempt, "writes")
+        return json_files.publish(place.folder, f"writes/{attempt // threads}", attempt, "writes")
 
     # SeaweedFS makes each rival wait for a second.
     threads, rounds = (3, 2) if place.options else (8, 40)

@@ -14,7 +14,8 @@ import zarr
 from distributed import Client
 
 import distrag as dr
-from distrag.store import folder_at, remote, stored_array
+from distrag.store import folder_at, stored_array
+from distrag.store.folders import remote
 from tests.s3_servers import SECRET
 from tests.samples import assert_same, keyed
 from tests.store.places import Place, at

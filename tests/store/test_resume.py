@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.dtw import blocks, nearest
+from distrag.dtw import blocks, neighbours
 from distrag.graph.runtime import workers
-from distrag.store import Write, documents, folder_at, open_version
+from distrag.store import Write, folder_at, json_files, open_version
 from tests.samples import assert_same, keyed
 
 OLD, NEW = keyed(0, 6), keyed(1, 12)
@@ -430,7 +430,7 @@ def test_a_record_with_another_number_of_partitions_is_not_taken_up(written):
     crash(written, new())
     (file,) = Path("s.zarr/writes").glob("*/zarr.json")
     content = json.loads(file.read_text())["attributes"]["distrag"] | {"partitions": 2}
-    file.write_bytes(documents.canonical(documents.sealed(content)))
+    file.write_bytes(json_files.canonical(json_files.sealed(content)))
     with pytest.warns(UserWarning, match="starts afresh"):
         assert_same(new().to_zarr("s.zarr", resume=True).compute(), NEW)
 
@@ -463,7 +463,7 @@ def test_dtw_resumes_on_another_number_of_workers(written, monkeypatch, job):
     monkeypatch.setattr(workers, "thread_count", lambda: 1)
     crash(written, job(x), at=(3,))
     monkeypatch.setattr(workers, "thread_count", lambda: 64)
-    for module, name in ((blocks, "cdist"), (blocks, "pairs"), (nearest, "nearest")):
+    for module, name in ((blocks, "cdist"), (blocks, "pairs"), (neighbours, "nearest")):
         monkeypatch.setattr(module, name, counted(getattr(module, name)))
     job(x).compute()
     all_rows, rows[:] = sum(rows), []
@@ -475,7 +475,7 @@ def test_dtw_resumes_on_another_number_of_workers(written, monkeypatch, job):
 
 JOB = """
 import os, sys, dask, distrag as dr
-from distrag.store.records import Record
+from distrag.store.write_records import Record
 
 def halved(part):
     return part / 2

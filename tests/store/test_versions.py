@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.store import Write, documents, folder_at, limits
+from distrag.store import Write, folder_at, json_files, limits
 from tests.samples import assert_same, keyed
 
 OLD, NEW, OTHER = keyed(0, 6), keyed(1, 5), keyed(2, 4)
@@ -220,5 +220,5 @@ def test_unknown_keys_in_a_manifest_are_ignored():
     part = content["parts"][0]
     for level in (content, content["schema"], part, part["arrays"]["values"]):
         level["note"] = "later"
-    file.write_bytes(documents.canonical(documents.sealed(content)))
+    file.write_bytes(json_files.canonical(json_files.sealed(content)))
     assert_same(dr.from_zarr("s.zarr").compute(), OLD)

@@ -42,7 +42,7 @@ from distrag.graph.udf.determinism import as_a_trial
 from distrag.graph.write import to_zarr
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Codec, Part, folder_at
-from distrag.store.folder import random_id
+from distrag.store.folders.base import random_id
 
 
 class Collection(DaskMethodsMixin, Indexing):

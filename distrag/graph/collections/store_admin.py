@@ -29,11 +29,11 @@ from distrag.store import (
     open_version,
     read_partition,
 )
-from distrag.store.claiming import claim, require_no_stray_parts
-from distrag.store.folder import random_id
-from distrag.store.records import COMPACT, Record
+from distrag.store.folders.base import random_id
+from distrag.store.initialize import claim, require_no_stray_parts
 from distrag.store.vacuum import vacuum
 from distrag.store.versions import reading_version, require_store
+from distrag.store.write_records import COMPACT, Record
 
 _MOST_PROBLEMS_SHOWN = 20
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from distrag.graph.plans.provenance import Origin
 from distrag.store import ConflictError, Folder, address_of
-from distrag.store.records import GIVES_WAY_TO, REPLACE
 from distrag.store.versions import latest_version, read_heading
+from distrag.store.write_records import GIVES_WAY_TO, REPLACE
 
 _last_read: dict[str, tuple[int, str]] = {}  # by store: a version, and the id of its write
 _own_writes: set[str] = set()

@@ -18,7 +18,7 @@ from distrag.graph.runtime import calls, config
 from distrag.graph.runtime.calls import Call, External, Key
 from distrag.graph.runtime.tokens import token_of
 from distrag.store import Depth
-from distrag.store.folder import random_id
+from distrag.store.folders.base import random_id
 
 
 @dataclass(frozen=True)

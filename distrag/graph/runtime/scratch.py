@@ -14,9 +14,17 @@ from distributed.client import default_client
 from distrag.arrays import Chunk
 from distrag.device import Device
 from distrag.graph.runtime import config
-from distrag.store import Depth, Folder, Part, documents, folder_at, read_partition, write_partition
-from distrag.store.folder import random_id
-from distrag.store.local import LocalFolder
+from distrag.store import (
+    Depth,
+    Folder,
+    Part,
+    folder_at,
+    json_files,
+    read_partition,
+    write_partition,
+)
+from distrag.store.folders.base import random_id
+from distrag.store.folders.local import LocalFolder
 
 _SIGN = "in-use"
 _PRIVATE = 0o700
@@ -81,11 +89,11 @@ class Scratch:
             )
         folder, receipt = self.folder, f"receipts/{name}"
         try:
-            if not folder.exists(f"{receipt}/{documents.METADATA}"):
+            if not folder.exists(f"{receipt}/{json_files.METADATA}"):
                 part = write_partition(folder, f"parts/{random_id()}", chunk, None)
-                documents.publish(folder, receipt, part.to_json(), "receipts")
+                json_files.publish(folder, receipt, part.to_json(), "receipts")
             return Kept(
-                folder, Part.from_json(documents.read_sealed(folder, receipt), chunk.schema)
+                folder, Part.from_json(json_files.read_sealed(folder, receipt), chunk.schema)
             )
         finally:
             if not self._exists():  # the job has failed meanwhile

@@ -21,7 +21,7 @@ from distrag.device import namespace, to_host, using_device_of
 from distrag.graph.runtime import workers
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.udf import row_order
-from distrag.store.folder import random_id
+from distrag.store.folders.base import random_id
 
 _SAMPLED_FRAMES, _SAMPLED_VALUES = 16, 64
 _ROUNDING = 1e-4  # a GPU may sum in another order in each run

@@ -27,7 +27,7 @@ import numpy as np
 from distrag.device import is_array, to_host
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.udf.random_streams import Generator
-from distrag.store.folder import random_id
+from distrag.store.folders.base import random_id
 
 _LIBRARIES = (
     *site.getsitepackages(),

@@ -12,7 +12,7 @@ from distrag.graph.plans.read_store import Stored, origins_in
 from distrag.graph.runtime.tokens import content_of, token_of
 from distrag.store import ConflictError, Folder, Part, Write, open_version, resuming
 from distrag.store.manifest import total_sizes
-from distrag.store.records import APPEND
+from distrag.store.write_records import APPEND
 
 NAME_IT = "name the write, as in resume='batch-17'"
 

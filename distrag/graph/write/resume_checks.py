@@ -25,8 +25,8 @@ from distrag.graph.udf.determinism import as_a_trial
 from distrag.graph.write.duplicate_guard import NAME_IT, are_alike
 from distrag.store import Codec, ConflictError, Depth, Folder, Manifest, Part, read_partition
 from distrag.store.manifest import Heading
-from distrag.store.records import APPEND, REPLACE
 from distrag.store.versions import read_heading
+from distrag.store.write_records import APPEND, REPLACE
 
 # How far a model's results may move on another GPU, as a share of the largest.
 _HALF_PRECISION_DRIFT = 0.02

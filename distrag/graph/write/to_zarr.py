@@ -21,9 +21,9 @@ from distrag.graph.runtime.tokens import token_of
 from distrag.graph.write import duplicate_guard, resume_checks
 from distrag.store import Codec, Folder, Part, Write, resuming
 from distrag.store.codecs import stored_schema
-from distrag.store.folder import random_id
-from distrag.store.records import REPLACE, Record, drop_receipts
+from distrag.store.folders.base import random_id
 from distrag.store.versions import latest_version, read_latest
+from distrag.store.write_records import REPLACE, Record, drop_receipts
 
 
 class Storing(NamedTuple):

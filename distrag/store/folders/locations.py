@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from distrag.store.folder import Folder
-from distrag.store.local import LocalFolder
+from distrag.store.folders.base import Folder
+from distrag.store.folders.local import LocalFolder
 
 _SAME_PROTOCOL = {"s3a": "s3", "gcs": "gs", "az": "abfs", "ssh": "sftp"}
 
@@ -23,7 +23,7 @@ def folder_at(
     """Locate a store by a path, or by an fsspec URL and its options."""
     path = re.sub("^(file|local)://", "", os.fspath(url))
     if "://" in path:
-        from distrag.store.remote import RemoteFolder  # fsspec is slow to import
+        from distrag.store.folders.remote import RemoteFolder  # fsspec is slow to import
 
         return RemoteFolder(path, storage_options or {})
     if storage_options:

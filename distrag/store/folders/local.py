@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from distrag.store.folder import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, random_id
+from distrag.store.folders.base import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, random_id
 
 _MOST_BUFFERS_IN_A_CALL = 1024
 

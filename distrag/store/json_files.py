@@ -8,7 +8,7 @@ from typing import Any
 
 import google_crc32c
 
-from distrag.store.folder import Folder
+from distrag.store.folders.base import Folder
 
 METADATA = "zarr.json"
 

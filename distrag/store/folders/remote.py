@@ -25,9 +25,16 @@ import numpy as np
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.cached import CachingFileSystem
 
-from distrag.store import documents
+from distrag.store import json_files
 from distrag.store.errors import CorruptStoreError
-from distrag.store.folder import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, Upload, random_id
+from distrag.store.folders.base import (
+    TEMPORARY_PREFIX,
+    Folder,
+    OpenFile,
+    Transfer,
+    Upload,
+    random_id,
+)
 
 _MOST_SECONDS_BEFORE_A_RETRY = 0.5
 _MOST_BYTES_TO_FETCH_WHOLE = 1 << 19  # in one request, where the label, index and data take three
@@ -118,8 +125,8 @@ class RemoteFolder(Folder):
         # An object store has no empty folders. The file is published, so nothing may fail now.
         if not key.startswith(staging):
             with contextlib.suppress(Exception):
-                witness = f"{posixpath.dirname(key)}/published/{documents.METADATA}"
-                self.write(witness, documents.canonical(documents.group()))
+                witness = f"{posixpath.dirname(key)}/published/{json_files.METADATA}"
+                self.write(witness, json_files.canonical(json_files.group()))
         return is_ours
 
     def creates_atomically(self) -> bool:

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from distrag.arrays import Schema
-from distrag.store import documents
+from distrag.store import json_files
 from distrag.store.errors import CorruptStoreError
-from distrag.store.folder import Folder, random_id
+from distrag.store.folders.base import Folder, random_id
 from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Heading, Part, now
 from distrag.store.stored_array import read_array
 from distrag.store.versions import latest_version, read_heading, version_node
@@ -64,7 +64,7 @@ class Record:
         record = cls(folder, random_id(), token, mode, base_version, partitions, now(), resume)
         fields = {"token": token, "resume": resume, "mode": mode, "base_version": base_version}
         fields |= {"partitions": partitions, "started": record.started.isoformat()}
-        documents.publish(folder, record.node, {"format": FORMAT_VERSION, **fields}, "writes")
+        json_files.publish(folder, record.node, {"format": FORMAT_VERSION, **fields}, "writes")
         return record
 
     @classmethod
@@ -72,9 +72,9 @@ class Record:
         """Return a record, or None if it is gone or abandoned."""
         node = f"writes/{write}"
         try:
-            content = documents.read_sealed(folder, node)
+            content = json_files.read_sealed(folder, node)
         except CorruptStoreError:
-            if folder.exists(f"{node}/{documents.METADATA}"):
+            if folder.exists(f"{node}/{json_files.METADATA}"):
                 raise
             return None
         match content:
@@ -92,7 +92,9 @@ class Record:
                 with contextlib.suppress(ValueError):
                     started = datetime.datetime.fromisoformat(time)
                     return cls(folder, write, token, mode, base, count, started, resume)
-        raise folder.damaged(f"{node}/{documents.METADATA}", "is no record that this distrag knows")
+        raise folder.damaged(
+            f"{node}/{json_files.METADATA}", "is no record that this distrag knows"
+        )
 
     @property
     def node(self) -> str:
@@ -128,7 +130,7 @@ class Record:
     def leave_receipt(self, index: int, part: Part | None) -> None:
         """Note a partition that is on the disk. The first receipt stands."""
         content = {"part": part and part.to_json()}
-        documents.publish(self.folder, f"{self.node}/{index}", content, self.node)
+        json_files.publish(self.folder, f"{self.node}/{index}", content, self.node)
 
     def finished(self) -> list[int]:
         """Return the partitions that have receipts."""
@@ -141,7 +143,7 @@ class Record:
 
         def read(index: int) -> None:
             with contextlib.suppress(CorruptStoreError, *MALFORMED):
-                entry = documents.read_sealed(self.folder, f"{self.node}/{index}")["part"]
+                entry = json_files.read_sealed(self.folder, f"{self.node}/{index}")["part"]
                 part = None if entry is None else Part.from_json(entry, schema)
                 for array in part.arrays if part else ():
                     read_array(self.folder, array, max(array.shape[0] - 1, 0), array.shape[0])
@@ -176,5 +178,5 @@ def drop_receipts(folder: Folder, write: str) -> None:
 
 def abandon(folder: Folder, write: str) -> None:
     """Close a record, so that a writer who looks at it gives up."""
-    content = documents.sealed({"format": FORMAT_VERSION, "abandoned": True})
-    folder.replace(f"writes/{write}/{documents.METADATA}", documents.canonical(content))
+    content = json_files.sealed({"format": FORMAT_VERSION, "abandoned": True})
+    folder.replace(f"writes/{write}/{json_files.METADATA}", json_files.canonical(content))

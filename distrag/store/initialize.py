@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
-from distrag.store import documents
+from distrag.store import json_files
 from distrag.store.errors import CorruptStoreError
-from distrag.store.folder import Folder
-from distrag.store.records import part_groups, write_ids
+from distrag.store.folders.base import Folder
 from distrag.store.versions import (
     ROOT,
     back_up,
@@ -16,8 +15,9 @@ from distrag.store.versions import (
     read_heading,
     version_numbers,
 )
+from distrag.store.write_records import part_groups, write_ids
 
-_BACKUPS_BEGUN = f"backups/{documents.METADATA}"
+_BACKUPS_BEGUN = f"backups/{json_files.METADATA}"
 _MOST_WRITES_SHOWN = 10
 
 
@@ -38,10 +38,10 @@ def claim(folder: Folder, *, is_single_writer: bool) -> None:
             "dask.config.set({'distrag.single-writer': True}) or DASK_DISTRAG__SINGLE_WRITER=True."
         )
     if is_new:
-        folder.replace(documents.METADATA, documents.canonical(ROOT))
+        folder.replace(json_files.METADATA, json_files.canonical(ROOT))
     for group in ("versions", "parts", "writes"):
-        if not folder.exists(key := f"{group}/{documents.METADATA}"):
-            folder.replace(key, documents.canonical(documents.group()))
+        if not folder.exists(key := f"{group}/{json_files.METADATA}"):
+            folder.replace(key, json_files.canonical(json_files.group()))
     begin_backups(folder)
 
 
@@ -51,7 +51,7 @@ def begin_backups(folder: Folder) -> None:
         for latest in version_numbers(folder)[-1:]:
             with contextlib.suppress(CorruptStoreError):  # a write may be about to replace it
                 back_up(folder, latest)
-        folder.replace(_BACKUPS_BEGUN, documents.canonical(documents.group()))
+        folder.replace(_BACKUPS_BEGUN, json_files.canonical(json_files.group()))
 
 
 def require_no_stray_parts(folder: Folder) -> None:

@@ -1,0 +1,1 @@
+"""The file operations that a store needs, on local and on remote file systems."""
