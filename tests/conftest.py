@@ -1,12 +1,59 @@
 import collections
+import itertools
 import uuid
 
+import dask
 import fsspec
+import numpy as np
 import pytest
+import scipy.sparse
 
+import distrag as dr
 from distrag.device import staging
+from distrag.kernels import spans
 from distrag.store import stored_array
 from tests import s3_servers
+from tests.matrices import labelled
+
+
+@pytest.fixture(params=["memory", "store", "filtered"])
+def form(request, device):
+    """Return a function that gives rows, or a SciPy matrix, one of three forms.
+
+    Each call cuts the rows at other places, and the first partition is always empty.
+    """
+    rng, numbers = np.random.default_rng(0), itertools.count()
+
+    def convert(rows):
+        is_sparse = scipy.sparse.issparse(rows) or isinstance(rows, np.ndarray)
+        if is_sparse:
+            rows = labelled(rows)
+        if request.param == "memory":
+            return rows.to(device)
+        cuts = sorted(rng.integers(0, len(rows) + 1, 2 if is_sparse else 3))
+        x = (dr.from_csr if is_sparse else dr.from_ragged)(rows, divisions=[0, 0, *cuts, len(rows)])
+        if request.param == "store":
+            return x.to_zarr(f"{next(numbers)}.zarr")
+        twice = dr.concatenate([x.with_row_attrs(kept=np.full(len(x), k)) for k in (1, 0)])
+        mask = twice.map_partitions(lambda part: part.row_attrs["kept"] > 0, same_rows=True)
+        return twice[mask].with_row_attrs(kept=None)
+
+    convert.is_lazy = request.param != "memory"
+    return convert
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """Return an empty folder to which `distrag.scratch` is set."""
+    (folder := tmp_path / "scratch").mkdir()
+    with dask.config.set({"distrag.scratch": folder}):
+        yield folder
+
+
+@pytest.fixture
+def long_spans(monkeypatch):
+    """Make each warp take many steps, as it does in a large job."""
+    monkeypatch.setattr(spans, "_ENOUGH_WARPS", 1)
 
 
 @pytest.fixture

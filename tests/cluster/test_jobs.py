@@ -14,9 +14,8 @@ import pytest
 from distributed import Client, futures_of, get_task_stream, wait
 
 import distrag as dr
-from tests import oracles
+from tests import matrices, oracles
 from tests.samples import assert_close, assert_same, keyed, series
-from tests.sparse import matrices
 
 pytestmark = pytest.mark.cluster
 

@@ -11,8 +11,8 @@ from distributed import Client, LocalCluster
 
 import distrag as dr
 from distrag.graph.runtime import workers
-from tests.graph import test_jobs as jobs
-from tests.graph import test_random_functions as functions
+from tests.graph.runtime import test_jobs as jobs
+from tests.graph.udf import test_determinism as functions
 from tests.samples import assert_same, keyed
 
 pytestmark = pytest.mark.cluster

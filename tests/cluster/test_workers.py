@@ -13,8 +13,8 @@ from distributed import wait
 import distrag as dr
 from distrag import device as devices
 from distrag.graph.runtime import config, fused_task, workers
+from tests import matrices
 from tests.samples import assert_same, keyed
-from tests.sparse import matrices
 
 pytestmark = pytest.mark.cluster
 

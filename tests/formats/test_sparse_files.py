@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 import distrag as dr
 from distrag.formats import mtx, npz
-from tests.sparse import matrices
+from tests import matrices
 
 CLEAN = (
     b"%%MatrixMarket matrix coordinate real general\n% a note\n3 2 3\n3 1 1.5\n1 2 -2e3\n2 1 4\n"

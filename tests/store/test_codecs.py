@@ -10,8 +10,8 @@ import zarr
 
 import distrag as dr
 from distrag.store import stored_array
+from tests.checks import check
 from tests.samples import assert_same, keyed, ragged
-from tests.toolkit.checks import check
 
 LOSSY = [dr.KaldiCodec(), dr.KaldiCodec(5), dr.FixedRange("int8", 6), dr.FixedRange("int16", 6)]
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1-codecs.zarr"

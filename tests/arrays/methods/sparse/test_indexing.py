@@ -4,7 +4,7 @@ import scipy.sparse as sp
 
 import distrag as dr
 from distrag.device import to_device
-from tests.sparse.matrices import (
+from tests.matrices import (
     DTYPES,
     SHAPES,
     check_dense,

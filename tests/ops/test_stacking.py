@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import distrag as dr
+from tests.checks import LAYOUTS, at_depth, check, computed
 from tests.samples import attrs_of, ragged
-from tests.toolkit.checks import LAYOUTS, at_depth, check, computed
 
 
 @pytest.mark.parametrize(("depth", "frame"), LAYOUTS)

@@ -4,8 +4,8 @@ import pytest
 
 import distrag as dr
 from distrag.device import to_device, to_host
+from tests.checks import LAYOUTS, at_depth, attrs_at, check, computed
 from tests.samples import attrs_of, ragged, uneven_lengths
-from tests.toolkit.checks import LAYOUTS, at_depth, attrs_at, check, computed
 
 
 def indexed(item, index):

@@ -7,7 +7,7 @@ from sklearn.decomposition import PCA
 import distrag as dr
 from distrag.device import to_host
 from distrag.ops import decomposition
-from tests.sparse.matrices import computed, dense, labelled
+from tests.matrices import computed, dense, labelled
 
 
 def counts(rows, columns, seed=0):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import distrag as dr
+from tests.checks import at_depth, check, computed
 from tests.samples import attrs_of, ragged
-from tests.toolkit.checks import at_depth, check, computed
 
 
 @pytest.mark.parametrize(("depth", "frame"), [(1, (2,)), (2, ())])

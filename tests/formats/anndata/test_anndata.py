@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 
 import distrag as dr
-from tests.sparse import matrices
+from tests import matrices
 
 ad, pd, h5py, zarr = map(pytest.importorskip, ["anndata", "pandas", "h5py", "zarr"])
 

@@ -8,7 +8,7 @@ import scipy.stats
 
 import distrag as dr
 from distrag.device import to_device, to_host
-from tests.sparse.matrices import (
+from tests.matrices import (
     DTYPES,
     SHAPES,
     check_dense,

@@ -8,7 +8,7 @@ from sklearn.preprocessing import normalize
 
 import distrag as dr
 from distrag.device import to_device
-from tests.sparse.matrices import (
+from tests.matrices import (
     DTYPES,
     SHAPES,
     check_dense,

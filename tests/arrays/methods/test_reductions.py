@@ -9,8 +9,8 @@ import scipy.special
 
 import distrag as dr
 from distrag.device import device_of, namespace, to_device, to_host
+from tests.checks import LAYOUTS, assert_lists_close, at_depth, check, computed, leaves
 from tests.samples import attrs_of, ragged
-from tests.toolkit.checks import LAYOUTS, assert_lists_close, at_depth, check, computed, leaves
 
 OF_NOTHING = {
     "sum": 0,

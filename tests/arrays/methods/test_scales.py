@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from tests.toolkit.checks import check, computed
+from tests.checks import check, computed
 
 ROWS = [[0, 10, 20], [], [7, 7], [-5, 5], [0], [1, 2, 90, 4]]
 GROUPS = {"speaker": [0, 1, 1, 0, 2, 1]}

@@ -16,7 +16,7 @@ from distrag.graph.plans import read_store
 from distrag.graph.runtime import scratch as scratch_files
 from distrag.graph.shuffle import csr_transpose
 from examples import single_cell
-from tests.sparse.matrices import check_dense, check_labels, check_sparse, dense, labelled, matrix
+from tests.matrices import check_dense, check_labels, check_sparse, dense, labelled, matrix
 
 S = matrix("uneven")
 

@@ -25,7 +25,7 @@ from distributed import Client, LocalCluster, Security
 
 import distrag as dr
 
-RECIPES = Path(__file__).parent.parent / "cluster"
+RECIPES = Path(__file__).parents[2] / "cluster"
 RUN, SMOKE = RECIPES / "run.sh", RECIPES / "smoke.py"
 HOSTS = {"scheduler": "192.0.2.1", "a": "192.0.2.2", "b": "192.0.2.3", "client": "192.0.2.4"}
 ADDRESS = f"tls://{HOSTS['scheduler']}:8786"

@@ -10,7 +10,7 @@ import zarr
 import distrag as dr
 from distrag.arrays.core.csr_chunk import assemble_sparse
 from distrag.store import json_files, stored_array
-from tests.sparse.matrices import check_dense, check_labels, check_sparse, labelled, matrix
+from tests.matrices import check_dense, check_labels, check_sparse, labelled, matrix
 
 S = matrix("uneven")
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1-csr.zarr"

@@ -7,8 +7,8 @@ import distrag as dr
 from distrag.arrays.steps import unique
 from distrag.device import to_host
 from tests import oracles
+from tests.checks import LAYOUTS, at_depth, attrs_at, check, leaves
 from tests.samples import assert_close, attrs_of, ragged, series, smallest_positive
-from tests.toolkit.checks import LAYOUTS, at_depth, attrs_at, check, leaves
 
 
 def along(r, axis, function):

@@ -10,8 +10,8 @@ import pytest
 import distrag as dr
 from distrag.device import single_core, to_device, to_host
 from distrag.kernels.broadcast.constant_shape import ConstantShape
+from tests.checks import LAYOUTS, at_depth, check, computed
 from tests.samples import attrs_of, ragged, uneven_lengths
-from tests.toolkit.checks import LAYOUTS, at_depth, check, computed
 
 
 def expanded(r, per_row):

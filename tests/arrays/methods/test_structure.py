@@ -7,8 +7,8 @@ import pytest
 
 import distrag as dr
 from distrag.device import to_host
+from tests.checks import LAYOUTS, at_depth, attrs_at, check, computed, leaves
 from tests.samples import assert_same, attrs_of, ragged
-from tests.toolkit.checks import LAYOUTS, at_depth, attrs_at, check, computed, leaves
 
 
 @pytest.mark.parametrize(("depth", "frame"), LAYOUTS)

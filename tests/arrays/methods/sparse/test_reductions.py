@@ -7,7 +7,7 @@ import scipy.sparse as sp
 import distrag as dr
 from distrag.device import to_host
 from distrag.kernels import host
-from tests.sparse.matrices import (
+from tests.matrices import (
     DTYPES,
     SHAPES,
     check_dense,
