@@ -2,8 +2,7 @@
 
 from distrag.arrays.codecs import FixedRange, KaldiCodec, LossyCodec
 from distrag.arrays.core.array_of_ragged import ArrayOfRagged, join
-from distrag.arrays.core.chunk import Chunk, Dense, assemble, public_form
-from distrag.arrays.core.empty import empty_chunk
+from distrag.arrays.core.chunk import Chunk, Dense, assemble, assemble_as, empty_chunk, public_form
 from distrag.arrays.core.keys import KeyReport
 from distrag.arrays.core.packed import Packed
 from distrag.arrays.core.schema import Schema
@@ -25,6 +24,7 @@ __all__ = [
     "RaggedShape",
     "Schema",
     "assemble",
+    "assemble_as",
     "empty_chunk",
     "join",
     "public_form",

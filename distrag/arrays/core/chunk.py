@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 from distrag.arrays.core import html
 from distrag.arrays.core.attr_values import checked_attrs as checked_attrs
 from distrag.arrays.core.attrs import Attrs
+from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.exact_integers import exact_array
 from distrag.arrays.core.pandas_input import is_pandas
-from distrag.arrays.core.schema import Schema, dtype_name
+from distrag.arrays.core.schema import Schema, dtype_name, named_dtype
 from distrag.arrays.core.shape import RaggedShape
 from distrag.device import (
     Array,
@@ -25,6 +26,8 @@ from distrag.device import (
     using_device_of,
 )
 from distrag.kernels.gather import Runs
+
+RowAttrs: TypeAlias = Mapping[str, NDArray[Any]]
 
 _ROWS_IN_A_PREVIEW = 5
 _NO_ATTRS = Attrs({})
@@ -46,12 +49,25 @@ class Chunk:
             KINDS[kind] = cls
 
     @classmethod
-    def _unchecked(
-        cls, values: Array, shape: RaggedShape, row_attrs: Mapping[str, NDArray[Any]]
-    ) -> Self:
+    def _unchecked(cls, values: Array, shape: RaggedShape, row_attrs: RowAttrs) -> Self:
         chunk = cls.__new__(cls)
         chunk._values, chunk._shape, chunk._row_attrs = values, shape, dict(row_attrs)
         return chunk
+
+    @classmethod
+    def _from_arrays(
+        cls, schema: Schema, items: Sequence[Array], shape: RaggedShape, row_attrs: RowAttrs
+    ) -> Chunk:
+        return cls._unchecked(items[0], shape, row_attrs)
+
+    @property
+    def _item_arrays(self) -> tuple[Array, ...]:
+        """The arrays with one entry for each innermost item: the values, and a CSR's indices."""
+        return (self._values,)
+
+    def _with_col_attrs(self, col_attrs: ColAttrs) -> Self:
+        """Return the chunk with other column attributes. Only a sparse chunk has any."""
+        return self
 
     @property
     def values(self) -> Array:
@@ -131,15 +147,12 @@ class Chunk:
         return self._remade(lambda array: to_device(array, device), shape, self._row_attrs)
 
     def _remade(
-        self,
-        pick: Callable[[Array], Array],
-        shape: RaggedShape,
-        row_attrs: Mapping[str, NDArray[Any]],
+        self, pick: Callable[[Array], Array], shape: RaggedShape, row_attrs: RowAttrs
     ) -> Self:
         """Return a chunk of this kind with ``pick(array)`` for each array of innermost items."""
         return self._unchecked(pick(self._values), shape, row_attrs)
 
-    def _labelled(self, row_attrs: Mapping[str, NDArray[Any]]) -> Self:
+    def _labelled(self, row_attrs: RowAttrs) -> Self:
         """Return the same rows with other attributes."""
         return self._remade(lambda array: array, self._shape, row_attrs)
 
@@ -181,9 +194,7 @@ class Chunk:
             layers, items = self._shape._below(0, Runs.single(to_device(rows, self.device)))
             return self._gathered(items, layers, self._attrs_of(rows))
 
-    def _gathered(
-        self, items: Runs, layers: Sequence[Array], row_attrs: Mapping[str, NDArray[Any]]
-    ) -> Self:
+    def _gathered(self, items: Runs, layers: Sequence[Array], row_attrs: RowAttrs) -> Self:
         """Return a copy of some innermost items, in new lists."""
         return self._remade(items.gather, RaggedShape._unchecked(layers, items.size), row_attrs)
 
@@ -209,12 +220,25 @@ class Dense(Chunk, kind="dense"):
         self._row_attrs = checked_attrs(row_attrs, len(self._values))
 
 
-def assemble(
-    values: Array, layers: Sequence[Array], row_attrs: Mapping[str, NDArray[Any]]
-) -> Chunk:
+def assemble(values: Array, layers: Sequence[Array], row_attrs: RowAttrs) -> Chunk:
     """Make a chunk of parts that are known to fit together."""
     shape = RaggedShape._unchecked(layers, len(values))
     return KINDS["ragged" if layers else "dense"]._unchecked(values, shape, row_attrs)
+
+
+def assemble_as(
+    schema: Schema, items: Sequence[Array], layers: Sequence[Array], row_attrs: RowAttrs
+) -> Chunk:
+    """Make a chunk of the schema's kind. `items` are the arrays that `_item_arrays` lists."""
+    shape = RaggedShape._unchecked(layers, len(items[0]))
+    return KINDS[schema.kind]._from_arrays(schema, items, shape, row_attrs)
+
+
+def empty_chunk(schema: Schema) -> Chunk:
+    """Make a chunk with no rows, on the host."""
+    items = [np.empty((0, *schema.dense_shape), dtype) for dtype in schema.item_dtypes]
+    attrs = {name: np.empty(0, named_dtype(dtype)) for name, dtype in schema.row_attrs}
+    return assemble_as(schema, items, [np.zeros(1, np.int64)] * schema.ragged_axes, attrs)
 
 
 def public_form(chunk: Chunk) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core.chunk import KINDS, Chunk
+from distrag.arrays.core.chunk import KINDS, Chunk, RowAttrs
 from distrag.arrays.core.col_attrs import NO_COL_ATTRS, ColAttrs
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.shape import RaggedShape
@@ -25,6 +25,17 @@ class SparseChunk(Chunk):
     _indices: Array
     _columns: int
     _col_attrs: ColAttrs
+
+    @classmethod
+    def _from_arrays(
+        cls, schema: Schema, items: Sequence[Array], shape: RaggedShape, row_attrs: RowAttrs
+    ) -> Any:
+        matrix = Matrix(items[0], items[1], shape.layers[0], schema.columns or 0)
+        return assemble_sparse(matrix, row_attrs, schema.col_attrs)
+
+    @property
+    def _item_arrays(self) -> tuple[Array, ...]:
+        return self._values, self._indices
 
     @property
     def col_attrs(self) -> Mapping[str, NDArray[Any]]:
@@ -68,18 +79,13 @@ class SparseChunk(Chunk):
         return super()._like(values, layers)
 
     def _remade(
-        self,
-        pick: Callable[[Array], Array],
-        shape: RaggedShape,
-        row_attrs: Mapping[str, NDArray[Any]],
+        self, pick: Callable[[Array], Array], shape: RaggedShape, row_attrs: RowAttrs
     ) -> Self:
         matrix = Matrix(pick(self._values), pick(self._indices), shape.layers[0], self._columns)
         return assemble_sparse(matrix, row_attrs, self._col_attrs)  # type: ignore[no-any-return]
 
 
-def assemble_sparse(
-    matrix: Matrix, row_attrs: Mapping[str, NDArray[Any]], col_attrs: ColAttrs = NO_COL_ATTRS
-) -> Any:
+def assemble_sparse(matrix: Matrix, row_attrs: RowAttrs, col_attrs: ColAttrs = NO_COL_ATTRS) -> Any:
     """Make a `CSR` of parts that are known to be valid."""
     shape = RaggedShape._unchecked([matrix.splits], len(matrix.values))
     chunk: Any = KINDS["csr"]._unchecked(matrix.values, shape, row_attrs)

@@ -50,10 +50,14 @@ class Schema:
         return "csr" if self.columns is not None else "ragged" if self.ragged_axes else "dense"
 
     @property
+    def item_dtypes(self) -> tuple[np.dtype[Any], ...]:
+        """The types of a chunk's `_item_arrays`."""
+        return (self.dtype,) if self.columns is None else (self.dtype, index_type(self.columns))
+
+    @property
     def item_bytes(self) -> int:
         """The size of one item of the innermost ragged axis, or of one dense row."""
-        index = 0 if self.columns is None else index_type(self.columns).itemsize
-        return self.dtype.itemsize * math.prod(self.dense_shape) + index
+        return sum(dtype.itemsize for dtype in self.item_dtypes) * math.prod(self.dense_shape)
 
     @property
     def for_tasks(self) -> Schema:
