@@ -14,7 +14,7 @@ from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.validation import at_least, integers
 from distrag.arrays.eager import Eager
-from distrag.arrays.methods import Hooks
+from distrag.arrays.methods import Backend
 from distrag.arrays.methods.sparse import SparseMethods, Transposed
 from distrag.arrays.steps import Effect, Step
 from distrag.arrays.steps.sparse import construction
@@ -210,7 +210,7 @@ class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
         return checked_values(dense) if hasattr(dense, "__dask_graph__") else dense
 
     def _as_rows(self, dense: Any) -> Any:
-        return dense if isinstance(dense, Hooks) else Dense(dense)
+        return dense if isinstance(dense, Backend) else Dense(dense)
 
 
 def _with_attrs(

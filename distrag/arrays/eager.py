@@ -12,12 +12,12 @@ from distrag.arrays.core.keys import require_same_keys
 from distrag.arrays.core.pandas_input import require_table_in_order
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.validation import at_least
-from distrag.arrays.methods import Hooks
+from distrag.arrays.methods import Backend
 from distrag.arrays.steps import Attr, Effect, Fold, State, Step, axes
 from distrag.device import using_device_of
 
 
-class Eager(Chunk, Hooks):
+class Eager(Chunk, Backend):
     """A chunk that users hold."""
 
     __slots__ = ()

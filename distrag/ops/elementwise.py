@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from distrag.arrays.methods import Hooks
+from distrag.arrays.methods import Backend
 from distrag.arrays.methods.arithmetic import elementwise
 from distrag.arrays.steps import arithmetic
 
@@ -19,6 +19,6 @@ def where(condition: Any, chosen: Any, other: Any) -> Any:
     >>> where(tokens < 100, tokens, 0).tolist()
     [[3, 0], [7]]
     """
-    if not any(isinstance(operand, Hooks) for operand in (condition, chosen, other)):
+    if not any(isinstance(operand, Backend) for operand in (condition, chosen, other)):
         raise TypeError("Expected a Ragged or a collection among the operands. Use numpy.where.")
     return elementwise(arithmetic.where, (condition, chosen, other))

@@ -9,7 +9,7 @@ import numpy as np
 from distrag.arrays import CSR, Chunk, Dense, KeyReport
 from distrag.arrays import join as join_chunks
 from distrag.arrays.core.validation import checked_scalar, one_of
-from distrag.arrays.methods import Hooks
+from distrag.arrays.methods import Backend
 from distrag.arrays.methods.indexing import keys_of
 from distrag.arrays.steps import Effect, indexing
 from distrag.graph import Collection
@@ -60,8 +60,8 @@ def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any
     [[1.5, 0.0], [0.5]]
     """
     options = {"allow_fill": allow_fill, "fill_value": fill_value}
-    if isinstance(source, Collection) or not isinstance(indices, Hooks):
-        if not isinstance(source, Hooks):
+    if isinstance(source, Collection) or not isinstance(indices, Backend):
+        if not isinstance(source, Backend):
             raise TypeError("Expected ragged or lazy indices into a plain array. Use its own take.")
         return source.take(indices, **options)  # type: ignore[attr-defined]
     schema = indices._schema

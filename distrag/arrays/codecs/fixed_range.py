@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from distrag.arrays.codecs import outliers
 from distrag.arrays.codecs.base import FLOAT32, LossyCodec, as_float32, refuse_first, require_finite
 from distrag.arrays.core.chunk import Chunk, checked_values
-from distrag.arrays.methods import Hooks
+from distrag.arrays.methods import Backend
 from distrag.arrays.ragged import Ragged
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.checks import require_real
@@ -79,7 +79,7 @@ class FixedRange(LossyCodec):
         dtype, data = _checked_type(dtype), _rows_or_array(data)
         require_real(data, "FixedRange")
         rows = Ragged(data, [0, len(data)]) if is_array(data) else data
-        options: dict[str, Any] = {"initial": 0} if isinstance(rows, Hooks) else {}
+        options: dict[str, Any] = {"initial": 0} if isinstance(rows, Backend) else {}
         low, high = _together(rows.min(**options), rows.max(**options))
         if not max(-low, high) <= _GREATEST_RANGE:
             raise ValueError(
@@ -101,7 +101,7 @@ class FixedRange(LossyCodec):
         """
         data = _rows_or_array(data)
         require_real(data, "FixedRange")
-        if isinstance(data, Hooks):
+        if isinstance(data, Backend):
             return data._apply(Effect.VALUES, self._encode)
         return _mapped(data, self._codes_of, self.dtype)
 
@@ -196,12 +196,12 @@ def _require_no_outliers(rows: Any, peak: float, bits: int) -> None:
 
 
 def _rows_or_array(data: Any) -> Any:
-    is_ready = isinstance(data, Hooks) or hasattr(data, "map_blocks")
+    is_ready = isinstance(data, Backend) or hasattr(data, "map_blocks")
     return data if is_ready else checked_values(data)
 
 
 def _mapped(data: Any, function: Callable[[Array], Array], dtype: np.dtype[Any]) -> Any:
-    if isinstance(data, Hooks):
+    if isinstance(data, Backend):
         return data._apply(Effect.VALUES, convert, conversion=function)
     return function(data) if is_array(data) else data.map_blocks(function, dtype=dtype)
 

@@ -14,7 +14,7 @@ from distrag.arrays.codecs.base import LossyCodec, as_float32, refuse_first, req
 from distrag.arrays.core.chunk import Chunk, assemble, checked_values
 from distrag.arrays.core.schema import Schema, describe_shape
 from distrag.arrays.core.validation import at_least, first_true, is_integer
-from distrag.arrays.methods import Hooks
+from distrag.arrays.methods import Backend
 from distrag.arrays.steps import Effect
 from distrag.device import Array, namespace, to_host, using_device_of
 from distrag.kernels import kaldi
@@ -68,7 +68,7 @@ class KaldiCodec(LossyCodec):
         A 2-D array is one matrix. In a `Ragged` or a collection, each list along the innermost
         ragged axis is one, and is replaced by the list of its bytes. NaN and infinity are refused.
         """
-        if isinstance(data, Hooks):
+        if isinstance(data, Backend):
             self._decoded_schema(data._schema)
             return data._apply(Effect.ROWWISE, self._encode)
         matrix = _as_one_row(data, 2, "a matrix")
@@ -82,7 +82,7 @@ class KaldiCodec(LossyCodec):
         The values' dense axes are ``(channels,)``, unless `frame_shape` says otherwise. A
         collection needs it, since its bytes have not been read yet.
         """
-        if not isinstance(codes, Hooks):
+        if not isinstance(codes, Backend):
             given = np.frombuffer(codes, np.uint8) if isinstance(codes, bytes) else codes
             return self.decode(_as_one_row(given, 1, "bytes"), frame_shape=frame_shape).values
         if codes.dtype != np.uint8 or len(codes.shape) == 1 or codes.shape[-1] is not None:

@@ -1,13 +1,13 @@
 """The methods that in-memory and lazy containers share. Each names a step to run."""
 
 from distrag.arrays.methods.arithmetic import Arithmetic
-from distrag.arrays.methods.backend import Hooks
+from distrag.arrays.methods.backend import Backend
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.methods.reductions import GroupBy, Reductions
 from distrag.arrays.methods.structure import Structure
 from distrag.arrays.methods.values import Values
 
-__all__ = ["DenseMethods", "GroupBy", "Hooks", "RaggedMethods"]
+__all__ = ["Backend", "DenseMethods", "GroupBy", "RaggedMethods"]
 
 
 class DenseMethods(Arithmetic, Indexing, Reductions):

@@ -12,12 +12,12 @@ from numpy.typing import DTypeLike
 from distrag.arrays.core.chunk import Dense, checked_dtype
 from distrag.arrays.core.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.schema import describe_shape
-from distrag.arrays.methods.backend import Hooks, run
+from distrag.arrays.methods.backend import Backend, run
 from distrag.arrays.steps import Effect, Step, arithmetic
 from distrag.device import is_array
 
 
-class Arithmetic(Hooks, NDArrayOperatorsMixin):
+class Arithmetic(Backend, NDArrayOperatorsMixin):
     """Element-wise operations, with broadcasting. All make a new array."""
 
     __slots__ = ()
@@ -64,14 +64,14 @@ def elementwise(ufunc: Any, inputs: Sequence[Any]) -> Any:
     ndim = _checked_ndim(operands)
     # A dense collection leads only among its like, since in memory it would be a plain array.
     _, lead = min(
-        (None not in op.shape[1:], at) for at, op in enumerate(operands) if isinstance(op, Hooks)
+        (None not in op.shape[1:], at) for at, op in enumerate(operands) if isinstance(op, Backend)
     )
     for given in inputs:
         if is_pandas(given) and given.ndim == ndim:
             require_same_order(given, operands[lead].row_attrs)
     operands.insert(0, operands.pop(lead))
     operands = [_by_row_if_it_has_rows(operand, ndim) for operand in operands]
-    first, *others = (op.shape[1:].count(None) for op in operands if isinstance(op, Hooks))
+    first, *others = (op.shape[1:].count(None) for op in operands if isinstance(op, Backend))
     effect = Effect.VALUES if all(first >= other for other in others) else Effect.ROWWISE
     results = [
         run(Step(effect, arithmetic.Elementwise(ufunc, output, lead)), *operands)
@@ -81,15 +81,15 @@ def elementwise(ufunc: Any, inputs: Sequence[Any]) -> Any:
 
 
 def _operands(inputs: Sequence[Any]) -> list[Any]:
-    is_lazy = any(isinstance(operand, Hooks) and operand._is_lazy for operand in inputs)
+    is_lazy = any(isinstance(operand, Backend) and operand._is_lazy for operand in inputs)
     return [as_operand(operand, is_lazy) for operand in inputs]
 
 
 def as_operand(value: Any, is_lazy: bool) -> Any:
     """Return rows, a scalar or an array. A Dask array stays one if the operation is lazy."""
-    if isinstance(value, Hooks) and value._is_sparse:
+    if isinstance(value, Backend) and value._is_sparse:
         raise TypeError(f"Expected ragged or dense operands, got {value!r}. Use its toarray().")
-    if isinstance(value, Hooks | int | float | complex):
+    if isinstance(value, Backend | int | float | complex):
         return value
     if is_lazy and hasattr(value, "__dask_graph__"):
         if not hasattr(value, "chunks") or np.isnan(value.size):
@@ -105,7 +105,7 @@ def as_operand(value: Any, is_lazy: bool) -> Any:
 
 
 def _checked_ndim(operands: list[Any]) -> int:
-    shapes = [operand.shape for operand in operands if isinstance(operand, Hooks)]
+    shapes = [operand.shape for operand in operands if isinstance(operand, Backend)]
     ndim = max(map(len, shapes))
     given = [getattr(operand, "shape", None) for operand in operands]
     arithmetic.require_broadcast([shape for shape in given if shape is not None], ndim)
@@ -120,7 +120,7 @@ def _checked_ndim(operands: list[Any]) -> int:
 
 
 def _by_row_if_it_has_rows(operand: Any, ndim: int) -> Any:
-    shape: Any = () if isinstance(operand, Hooks) else getattr(operand, "shape", ())
+    shape: Any = () if isinstance(operand, Backend) else getattr(operand, "shape", ())
     if len(shape) < ndim or shape[0] == 1:
         return operand
     if not is_array(operand):
@@ -133,7 +133,9 @@ def _by_row_if_it_has_rows(operand: Any, ndim: int) -> Any:
 
 def _matmul(left: Any, right: Any) -> Any:
     shapes: list[Any] = [getattr(operand, "shape", ()) for operand in (left, right)]
-    is_valid = isinstance(left, Hooks) and not isinstance(right, Hooks) and len(shapes[1]) in (1, 2)
+    is_valid = (
+        isinstance(left, Backend) and not isinstance(right, Backend) and len(shapes[1]) in (1, 2)
+    )
     if not (is_valid and len(shapes[0]) > 1 and shapes[0][-1] == shapes[1][0]):
         raise ValueError(
             "Expected rows with channels on the left of @, and a plain matrix with a row for each "

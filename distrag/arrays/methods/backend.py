@@ -15,7 +15,7 @@ from distrag.arrays.core.schema import Schema
 from distrag.arrays.steps import Effect, Fold, Step
 
 
-class Hooks:
+class Backend:
     """What `Ragged` and `CSR` do at once, and a collection plans."""
 
     __slots__ = ()
@@ -89,5 +89,5 @@ class Hooks:
 
 def run(step: Step, *operands: Any) -> Any:
     """Run a step, lazily if any operand is lazy."""
-    containers = [operand for operand in operands if isinstance(operand, Hooks)]
+    containers = [operand for operand in operands if isinstance(operand, Backend)]
     return max(containers, key=attrgetter("_is_lazy"))._run(step, *operands)

@@ -21,7 +21,7 @@ from distrag.arrays.core.validation import (
     real_number,
     row_position,
 )
-from distrag.arrays.methods.backend import Hooks
+from distrag.arrays.methods.backend import Backend
 from distrag.arrays.steps import Effect, Step, indexing
 from distrag.device import is_array, namespace, to_host, using_device_of
 
@@ -36,7 +36,7 @@ _POSITIONS_IN_ROWS = (
 )
 
 
-class Indexing(Hooks):
+class Indexing(Backend):
     """Indices, masks and keys. Those that count rows resolve unknown sizes first."""
 
     __slots__ = ()
@@ -66,7 +66,7 @@ class Indexing(Hooks):
             return self._slice(index)
         if is_integer(index):
             return self._row(row_position(index, self._count_rows()))
-        if isinstance(index, Hooks):
+        if isinstance(index, Backend):
             return self._index_by_rows(index)
         if not hasattr(index, "__dask_graph__"):
             require_mask_in_order(index, self, "row")
@@ -131,7 +131,7 @@ class Indexing(Hooks):
             )
         return self.take(np.sort(np.random.default_rng(seed).choice(rows, count, replace)))
 
-    def _index_by_rows(self, index: Hooks) -> Any:
+    def _index_by_rows(self, index: Backend) -> Any:
         mine, theirs = self._schema, index._schema
         if index._is_sparse:
             raise IndexError(f"Expected a mask or an index that is not sparse, got {index!r}.")
@@ -165,7 +165,7 @@ class Indexing(Hooks):
             return cut[:, :, *others]
         if rows is None:
             result = self[tuple(inner)]
-            return result._as_one_row() if isinstance(result, Hooks) else result[None]
+            return result._as_one_row() if isinstance(result, Backend) else result[None]
         axes = np.cumsum([0, *(entry is not None for entry in inner)])
         depth = int(np.searchsorted(axes, self._schema.ragged_axes))
         lists, channels = tuple(inner[:depth]), tuple(inner[depth:])
@@ -177,7 +177,7 @@ class Indexing(Hooks):
                 "Expected an array in an index either for the rows or for dense axes, got "
                 f"{index!r:.200}. {_POSITIONS_IN_ROWS}"
             )
-        if isinstance(rows, Hooks) and rows._schema.ragged_axes:
+        if isinstance(rows, Backend) and rows._schema.ragged_axes:
             raise IndexError("Expected a ragged index to stand alone, as in x[mask][..., :2].")
         result = self
         if is_integer(rows):
@@ -195,7 +195,7 @@ class Indexing(Hooks):
         if not _is_per_row(bound):
             return None if bound is None else operator.index(bound)
         require_same_order(bound, self.row_attrs)
-        bounds = bound if isinstance(bound, Hooks) else Dense(bound)
+        bounds = bound if isinstance(bound, Backend) else Dense(bound)
         if len(bounds.shape) != 1 or bounds.dtype.kind not in "iu":
             raise TypeError(
                 "Expected one integer for each row as a bound of a slice, got the shape "
@@ -214,7 +214,7 @@ def has_bounds_per_row(entry: Any) -> bool:
     return isinstance(entry, slice) and (_is_per_row(entry.start) or _is_per_row(entry.stop))
 
 
-def _misfit(rows: Hooks, index: Hooks) -> str:
+def _misfit(rows: Backend, index: Backend) -> str:
     """Explain why a ragged mask or index does not suit the rows, and what to do instead."""
     mine, theirs = describe_shape(rows.shape), describe_shape(index.shape)
     depth = index._schema.ragged_axes
@@ -239,7 +239,7 @@ def _misfit(rows: Hooks, index: Hooks) -> str:
 
 def keys_of(rows: object, name: str) -> NDArray[Any]:
     """Return the attribute by which a user's rows are matched."""
-    if not isinstance(rows, Hooks):
+    if not isinstance(rows, Backend):
         raise TypeError(
             f"Expected a Ragged, a CSR or a collection with the attribute {name!r}, got "
             f"{type(rows).__name__}."
@@ -286,7 +286,7 @@ def one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
             return entry
         if is_integer(entry):
             return int(entry)
-        if isinstance(entry, Hooks):
+        if isinstance(entry, Backend):
             raise IndexError(
                 f"Expected a 1-D array in memory as an index, got {entry!r:.200}. "
                 f"{_POSITIONS_IN_ROWS}"

@@ -13,7 +13,7 @@ from typing import Any
 from distrag.arrays.core.chunk import Dense
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.core.validation import checked_axis
-from distrag.arrays.methods.backend import Hooks
+from distrag.arrays.methods.backend import Backend
 from distrag.arrays.steps import Effect, arithmetic, indexing
 
 # NumPy's own code for these only reads attributes, indexes, or calls ufuncs and methods.
@@ -53,7 +53,7 @@ NO_RAGGED_ARRAY = (
 NO_SPARSE_ARRAY = "Use toarray(), or to_scipy() for a function that takes SciPy's matrices."
 
 
-class NumPyFunctions(Hooks):
+class NumPyFunctions(Backend):
     """NumPy's ``__array_function__`` protocol, for rows that make no NumPy array."""
 
     __slots__ = ()
@@ -76,18 +76,18 @@ class NumPyFunctions(Hooks):
         raise TypeError(f"{function.__module__}.{name} does not take {kind}. {way_out}")
 
 
-def _on_values(x: Hooks, name: str, **options: Any) -> Any:
+def _on_values(x: Backend, name: str, **options: Any) -> Any:
     return x._apply(Effect.VALUES, arithmetic.call_numpy, name=name, **options)
 
 
-def _round(a: Hooks, decimals: int = 0, out: None = None) -> Any:
+def _round(a: Backend, decimals: int = 0, out: None = None) -> Any:
     if out is not None:
         raise TypeError("Expected out=None, since round makes a new array.")
     return _on_values(a, "round", decimals=decimals)
 
 
 def _nan_to_num(
-    x: Hooks, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None
+    x: Backend, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
     if not copy:
         raise ValueError("Expected copy=True, since no operation changes rows in place.")
@@ -110,7 +110,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     """Pick by position along the innermost ragged axis, or along a dense one."""
     if not isinstance(arr, NumPyFunctions):
         raise TypeError("Expected ragged rows for a ragged index. See also distrag.take.")
-    index: Any = indices if isinstance(indices, Hooks) else Dense(indices)
+    index: Any = indices if isinstance(indices, Backend) else Dense(indices)
     axis, depth = (
         checked_axis(_one_axis(axis, "take_along_axis"), len(arr.shape)),
         arr._schema.ragged_axes,

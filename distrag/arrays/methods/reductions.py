@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from numpy.typing import DTypeLike
 
 from distrag.arrays.core.validation import real_number
-from distrag.arrays.methods.backend import Hooks
+from distrag.arrays.methods.backend import Backend
 from distrag.arrays.steps import Attr, Effect
 from distrag.arrays.steps.checks import require_real
 from distrag.arrays.steps.reductions import Groups, Reduction
@@ -17,7 +17,7 @@ from distrag.arrays.steps.statistics import statistic
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 
-class Statistics(Hooks):
+class Statistics(Backend):
     """NumPy's reductions, which all kinds of rows have."""
 
     __slots__ = ()
@@ -188,7 +188,7 @@ class GroupBy:
     Each has one row for each of `keys`. A collection gives Dask arrays.
     """
 
-    def __init__(self, source: Hooks, name: str) -> None:
+    def __init__(self, source: Backend, name: str) -> None:
         schema = source._schema
         require_real(schema, "groupby")
         self._source, self._groups = source, Groups(schema.dtype, schema.dense_shape)

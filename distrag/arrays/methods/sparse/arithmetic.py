@@ -15,15 +15,15 @@ from distrag.arrays.core.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.core.validation import one_of
 from distrag.arrays.methods.arithmetic import Arithmetic, as_operand
-from distrag.arrays.methods.backend import Hooks, run
-from distrag.arrays.methods.sparse.backend import SparseHooks
+from distrag.arrays.methods.backend import Backend, run
+from distrag.arrays.methods.sparse.backend import SparseBackend
 from distrag.arrays.steps import Effect, Step, arithmetic
 from distrag.arrays.steps.sparse import entries, products
 from distrag.arrays.steps.sparse.checks import PER_ROW_HINT
 from distrag.device import is_array, to_host
 
 
-class SparseAlgebra(SparseHooks, Arithmetic):
+class SparseAlgebra(SparseBackend, Arithmetic):
     """As in SciPy's ``csr_array``, ``*`` is element-wise and ``@`` is the matrix product."""
 
     __slots__ = ()
@@ -146,7 +146,7 @@ class SparseAlgebra(SparseHooks, Arithmetic):
                 "CSR.from_scipy."
             )
         operand = value if _is_sparse(value) else as_operand(value, self._is_lazy)
-        if isinstance(operand, Hooks) and not operand._is_sparse and operand._schema.ragged_axes:
+        if isinstance(operand, Backend) and not operand._is_sparse and operand._schema.ragged_axes:
             raise TypeError(f"Expected a dense operand for a sparse matrix, got {operand!r}.")
         if np.result_type(getattr(operand, "dtype", operand)).kind == "c":
             checked_sparse_dtype(np.result_type(getattr(operand, "dtype", operand)))
@@ -186,7 +186,7 @@ class SparseAlgebra(SparseHooks, Arithmetic):
             raise ValueError(_mismatch(rule, left, right))
         if not is_on_left:
             return self._times(dense, turn=False)
-        if isinstance(dense, Hooks) and len(shape) == 2 and not self._is_lazy:
+        if isinstance(dense, Backend) and len(shape) == 2 and not self._is_lazy:
             rows: Any = dense
             return rows.map_partitions(operator.matmul, self.tocsr(), same_rows=True)
         return self._transposed_times(dense, turn=True)
@@ -204,7 +204,7 @@ class SparseAlgebra(SparseHooks, Arithmetic):
 
 
 def _is_sparse(value: object) -> bool:
-    return isinstance(value, Hooks) and value._is_sparse
+    return isinstance(value, Backend) and value._is_sparse
 
 
 def may_be_equal(a: int | None, b: int | None) -> bool:

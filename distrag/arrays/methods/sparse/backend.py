@@ -17,7 +17,7 @@ from distrag.arrays.steps import Effect
 from distrag.arrays.steps.sparse import products
 
 
-class SparseHooks(NumPyFunctions):
+class SparseBackend(NumPyFunctions):
     """The hooks, and the methods that all others build on."""
 
     __slots__ = ()
@@ -96,7 +96,7 @@ class SparseHooks(NumPyFunctions):
 
 def require_sparse(matrix: Any) -> None:
     """Refuse all but distrag's sparse matrices."""
-    if not isinstance(matrix, SparseHooks):
+    if not isinstance(matrix, SparseBackend):
         raise TypeError(
             f"Expected a CSR or a CSRCollection, got {type(matrix).__name__}. See CSR.from_scipy "
             "and CSR.from_dense."

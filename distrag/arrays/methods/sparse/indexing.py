@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.core.keys import find_keys
 from distrag.arrays.core.validation import checked_axis, integers, is_integer, row_position
-from distrag.arrays.methods.backend import Hooks
+from distrag.arrays.methods.backend import Backend
 from distrag.arrays.methods.indexing import (
     BOUNDS_PER_ROW,
     Indexing,
@@ -19,14 +19,14 @@ from distrag.arrays.methods.indexing import (
     one_entry_per_axis,
     require_mask_in_order,
 )
-from distrag.arrays.methods.sparse.backend import SparseHooks
+from distrag.arrays.methods.sparse.backend import SparseBackend
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.checks import require_room
 from distrag.arrays.steps.sparse import entries
 from distrag.device import to_host
 
 
-class SparseIndexing(SparseHooks, Indexing):
+class SparseIndexing(SparseBackend, Indexing):
     """``m[rows]``, ``m[:, columns]`` and both. An integer on either axis gives a dense result."""
 
     __slots__ = ()
@@ -34,12 +34,12 @@ class SparseIndexing(SparseHooks, Indexing):
     def __getitem__(self, index: Any) -> Any:
         """Index as SciPy does. A lazy index is computed now, unless it is a collection for rows."""
         rows, *columns = index if isinstance(index, tuple) and index else (index,)
-        rows = rows if isinstance(rows, Hooks) else _computed(rows)
+        rows = rows if isinstance(rows, Backend) else _computed(rows)
         return super().__getitem__((rows, *map(_computed, columns)) if columns else rows)
 
     def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:
         """Return the rows at `indices`. With `allow_fill`, -1 is a row of zeros."""
-        if isinstance(indices, Hooks) and not indices._is_lazy:
+        if isinstance(indices, Backend) and not indices._is_lazy:
             raise TypeError(f"Expected a 1-D array of row numbers, got {indices!r}.")
         if fill_value != 0:
             raise ValueError(f"Expected a sparse row to be filled with 0, got {fill_value!r}.")
@@ -54,7 +54,7 @@ class SparseIndexing(SparseHooks, Indexing):
             return super().select(keys, by=by)
         return self[:, find_keys(self.col_attrs[by], keys, f"col_attrs[{by!r}]")]
 
-    def _index_by_rows(self, index: Hooks) -> Any:
+    def _index_by_rows(self, index: Backend) -> Any:
         if index._schema.ragged_axes:
             raise IndexError(f"Expected a mask with one value per row, got {index!r}.")
         return super()._index_by_rows(index)

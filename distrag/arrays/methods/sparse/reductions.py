@@ -9,13 +9,13 @@ from numpy.typing import DTypeLike
 
 from distrag.arrays.core.validation import real_number
 from distrag.arrays.methods.reductions import Axes, GroupBy, Statistics
-from distrag.arrays.methods.sparse.backend import SparseHooks
+from distrag.arrays.methods.sparse.backend import SparseBackend
 from distrag.arrays.steps import Attr, Effect, axes
 from distrag.arrays.steps.sparse import reductions
 from distrag.arrays.steps.statistics import Spread, Statistic, statistic
 
 
-class SparseReductions(SparseHooks, Statistics):
+class SparseReductions(SparseBackend, Statistics):
     """All results are dense."""
 
     __slots__ = ()
@@ -67,7 +67,7 @@ class SparseGroupBy:
     one ``dask.compute``.
     """
 
-    def __init__(self, source: SparseHooks, name: str) -> None:
+    def __init__(self, source: SparseBackend, name: str) -> None:
         self._source, self._name = source, source._require_attr(name)
 
     @property
