@@ -1,0 +1,1 @@
+"""Programs whose types mypy checks. pytest does not collect them."""
