@@ -21,7 +21,7 @@ from distrag.store.stored_array import read_array
 from distrag.store.versions import (
     backup_node,
     checked_latest,
-    read_heading,
+    read_header,
     read_latest,
     read_manifest,
     reading_version,
@@ -84,7 +84,7 @@ def check_backup(folder: Folder, version: int) -> list[str]:
     """Return the damage to a version's backup, if any. A killed writer may have left none."""
     if folder.exists(key := f"{backup_node(version)}/{json_files.METADATA}"):
         try:
-            read_heading(folder, version, from_backup=True)
+            read_header(folder, version, from_backup=True)
         except CorruptStoreError:
             return [f"{folder}/{key} is damaged. It is a backup, which a vacuum writes again."]
     return []

@@ -12,7 +12,7 @@ from distrag.store.versions import (
     back_up,
     is_blank,
     is_store,
-    read_heading,
+    read_header,
     version_numbers,
 )
 from distrag.store.write_records import part_groups, write_ids
@@ -78,9 +78,9 @@ def _unknown_writes(folder: Folder) -> list[str]:
     known = set(write_ids(folder))
     for version in version_numbers(folder):
         try:
-            heading = read_heading(folder, version)
+            header = read_header(folder, version)
         except CorruptStoreError:
             return []  # they may be this version's, whose damage is reported in any case
-        known.add(heading.write)
+        known.add(header.write)
     # A vacuum may have emptied a group since it was listed.
     return sorted({own for key, own in groups.items() if own not in known and folder.size(key)})

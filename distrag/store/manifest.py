@@ -106,7 +106,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Heading:
+class Header:
     """How a version came about. This much of a manifest stays in its tombstone."""
 
     version: int
@@ -145,16 +145,16 @@ class Heading:
 
     def tombstone(self) -> dict[str, Any]:
         """Return what takes the manifest's place when it expires."""
-        return Heading.to_json(self) | {"expired": True}
+        return Header.to_json(self) | {"expired": True}
 
     @classmethod
-    def from_json(cls, content: Any) -> Heading:
+    def from_json(cls, content: Any) -> Header:
         """Parse a manifest or a tombstone."""
         if content["format"] != FORMAT_VERSION:
             raise NewerFormatError(f"format version {content['format']}")
         texts = str(content["write"]), str(content["mode"]), str(content.get("token", ""))
         time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
-        return Heading(
+        return Header(
             _count(content["version"]),
             *texts,
             time,
@@ -166,7 +166,7 @@ class Heading:
 
 
 @dataclass(frozen=True)
-class Manifest(Heading):
+class Manifest(Header):
     """One version of a store."""
 
     schema: Schema
@@ -184,7 +184,7 @@ class Manifest(Heading):
     @classmethod
     def from_json(cls, content: Any) -> Manifest:
         """Parse a manifest."""
-        own = Heading.from_json(content)
+        own = Header.from_json(content)
         limits.check_partitions(len(_of_type(list, content["parts"])))
         schema = _schema_from_json(content["schema"])
         if content["col_attrs"] and schema.columns is None:
@@ -257,7 +257,7 @@ def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
         raise ValueError(f"the path {array.path!r}, which is not among the store's parts")
     if not _count(array.chunk_rows, max(shape[0], 1)):
         raise ValueError(f"the chunks of {array}")
-    limits.require_at_most(limits.MOST_CHUNKS_IN_AN_ARRAY, array.chunk_count, "chunks in an array")
+    limits.require_at_most(limits.MAX_CHUNKS_IN_AN_ARRAY, array.chunk_count, "chunks in an array")
     return array
 
 
@@ -267,7 +267,7 @@ def _of_type(kind: Any, value: Any) -> Any:
     return value
 
 
-def _count(value: Any, most: int = limits.MOST_BYTES_IN_AN_ARRAY) -> int:
+def _count(value: Any, most: int = limits.MAX_BYTES_IN_AN_ARRAY) -> int:
     if type(value) is not int or not 0 <= value <= most:
         raise ValueError(f"the size {value!r}")
     return value

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folders.base import Folder
-from distrag.store.manifest import Heading
-from distrag.store.versions import is_store, latest_version, read_heading
+from distrag.store.manifest import Header
+from distrag.store.versions import is_store, latest_version, read_header
 from distrag.store.write_records import CREATE, REPLACE, UNKNOWN, Record, write_ids
 
 
@@ -42,20 +42,20 @@ def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> tuple[Rec
 def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0) -> int:
     """Return the version in effect that settles a write, or 0."""
     damaged = rewritten = 0
-    for heading in in_effect(folder, after):
-        if heading.mode == UNKNOWN:
-            damaged = heading.version
-        if heading.settles(token, resume):
+    for header in in_effect(folder, after):
+        if header.mode == UNKNOWN:
+            damaged = header.version
+        if header.settles(token, resume):
             break
-        if heading.mode == REPLACE:
-            rewritten = heading.version
+        if header.mode == REPLACE:
+            rewritten = header.version
     else:
         return 0
-    found = f"Version {heading.version} of {folder} was this write"
+    found = f"Version {header.version} of {folder} was this write"
     advice = "If the store lacks its rows, write them under a new name."
     if damaged:
         raise ConflictError(f"{found}, but version {damaged} was damaged. {advice}")
-    if rewritten and resume is True and heading.mode == REPLACE:
+    if rewritten and resume is True and header.mode == REPLACE:
         return 0  # it reads nothing of the store, so it can do no harm by running again
     if rewritten:
         warnings.warn(
@@ -63,13 +63,13 @@ def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0)
             f"{advice}",
             stacklevel=5,
         )
-    return heading.version
+    return header.version
 
 
-def in_effect(folder: Folder, after: int = 0) -> Iterator[Heading]:
+def in_effect(folder: Folder, after: int = 0) -> Iterator[Header]:
     """Yield the latest version and those that its rows may come from, back to `after`."""
     wanted = {latest := latest_version(folder)}
     for version in range(latest, after, -1):
         if version in wanted:
-            yield (heading := read_heading(folder, version))
-            wanted.update(heading.made_from if heading.mode in (CREATE, REPLACE) else [version - 1])
+            yield (header := read_header(folder, version))
+            wanted.update(header.made_from if header.mode in (CREATE, REPLACE) else [version - 1])

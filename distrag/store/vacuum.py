@@ -17,14 +17,14 @@ from distrag.store import json_files, write_records
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError, NoVersionError
 from distrag.store.folders.base import Folder, Upload, random_id
 from distrag.store.initialize import begin_backups, claim, require_no_stray_parts
-from distrag.store.manifest import EMPTY, Heading, Manifest, now
+from distrag.store.manifest import EMPTY, Header, Manifest, now
 from distrag.store.versions import (
     back_up,
     backup_node,
     backup_numbers,
     latest_version,
     publish,
-    read_heading,
+    read_header,
     read_latest,
     read_manifest,
     require_store,
@@ -87,7 +87,7 @@ def vacuum(
         with _explaining_refusal(f"list the unfinished multipart uploads under {folder}"):
             raise refusal
     return Vacuumed(
-        versions=tuple(sorted(heading.version for heading in old)),
+        versions=tuple(sorted(header.version for header in old)),
         parts=len(sizes),
         nbytes=sum(sizes),
         abandoned=len(ended),
@@ -128,10 +128,10 @@ def _abandon(folder: Folder, writes: Iterable[str], is_single_writer: bool) -> N
     # If anyone else takes that number first, that serves as well.
     number, latest = latest_version(folder) + 1, _latest(folder)
     if latest is None:
-        content = Heading(number, random_id(), EMPTY, "", now()).tombstone()
+        content = Header(number, random_id(), EMPTY, "", now()).tombstone()
     else:
-        heading = latest.version + 1, random_id(), VACUUM, "", now()
-        content = Manifest(*heading, latest.schema, latest.parts, latest.col_attrs).to_json()
+        header = latest.version + 1, random_id(), VACUUM, "", now()
+        content = Manifest(*header, latest.schema, latest.parts, latest.col_attrs).to_json()
     publish(folder, content, staging="writes")
 
 
@@ -140,12 +140,12 @@ def _drop_receipts(folder: Folder, writes: Iterable[str]) -> None:
         write_records.drop_receipts(folder, write)
 
 
-def _expire(folder: Folder, versions: Iterable[Heading]) -> None:
-    for heading in versions:
-        tombstone = json_files.canonical(json_files.sealed(heading.tombstone()))
+def _expire(folder: Folder, versions: Iterable[Header]) -> None:
+    for header in versions:
+        tombstone = json_files.canonical(json_files.sealed(header.tombstone()))
         # The backup comes first: if this is killed between the two, the next vacuum does both.
         for node in (backup_node, version_node):
-            folder.replace(f"{node(heading.version)}/{json_files.METADATA}", tombstone)
+            folder.replace(f"{node(header.version)}/{json_files.METADATA}", tombstone)
 
 
 def _complete_backups(folder: Folder, kept: list[int]) -> None:
@@ -202,7 +202,7 @@ def _is_abandoned(folder: Folder, write: str) -> bool:
     return False
 
 
-def _sorted_out(folder: Folder, keep: int) -> tuple[list[int], list[Heading], set[str]]:
+def _sorted_out(folder: Folder, keep: int) -> tuple[list[int], list[Header], set[str]]:
     """Return the versions to keep, those to expire, and the groups that the kept ones need."""
     # Another vacuum may expire any version meanwhile. Later ones then hold what remains of it.
     if (latest := _latest(folder)) is None:
@@ -217,19 +217,19 @@ def _sorted_out(folder: Folder, keep: int) -> tuple[list[int], list[Heading], se
                 kept.append(version)
                 if manifest.mode != VACUUM:
                     keep -= 1
-        elif not (heading := _heading_or_guess(folder, version)).is_expired:
-            old.append(heading)
+        elif not (header := _header_or_guess(folder, version)).is_expired:
+            old.append(header)
     return kept, old, needed
 
 
-def _heading_or_guess(folder: Folder, version: int) -> Heading:
-    """Read a heading. If it is damaged, keep what its backup tells, such as the write's name."""
+def _header_or_guess(folder: Folder, version: int) -> Header:
+    """Read a header. If it is damaged, keep what its backup tells, such as the write's name."""
     with contextlib.suppress(CorruptStoreError):
-        return read_heading(folder, version)
+        return read_header(folder, version)
     with contextlib.suppress(CorruptStoreError):
-        backup = read_heading(folder, version, from_backup=True)
+        backup = read_header(folder, version, from_backup=True)
         return replace(backup, mode=UNKNOWN, is_expired=False)
-    return Heading(version, "", UNKNOWN, "", None)
+    return Header(version, "", UNKNOWN, "", None)
 
 
 def _groups_of(manifest: Manifest) -> Iterator[str]:

@@ -20,7 +20,7 @@ from distrag.store.errors import (
     NoVersionError,
 )
 from distrag.store.folders.base import ADVICE_ON_DAMAGE, TEMPORARY_PREFIX, Folder
-from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Heading, Manifest
+from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Header, Manifest
 
 ROOT = json_files.group(distrag="store")
 
@@ -100,7 +100,7 @@ def read_latest(folder: Folder, latest: int) -> Manifest:
     except ExpiredVersionError:
         if (now := latest_version(folder)) != latest:
             return read_latest(folder, now)
-        if read_heading(folder, latest).mode == EMPTY:
+        if read_header(folder, latest).mode == EMPTY:
             raise _no_version(folder) from None
         raise
 
@@ -108,15 +108,15 @@ def read_latest(folder: Folder, latest: int) -> Manifest:
 def read_manifest(folder: Folder, version: int) -> Manifest:
     """Read the manifest of a version that was published."""
     with _content_of(folder, version) as content:
-        if Heading.from_json(content).is_expired:
+        if Header.from_json(content).is_expired:
             raise _expired(folder, version)
         return Manifest.from_json(content)
 
 
-def read_heading(folder: Folder, version: int, *, from_backup: bool = False) -> Heading:
+def read_header(folder: Folder, version: int, *, from_backup: bool = False) -> Header:
     """Read what a version tells even once it has expired."""
     with _content_of(folder, version, from_backup) as content:
-        return Heading.from_json(content)
+        return Header.from_json(content)
 
 
 def publish(folder: Folder, content: dict[str, Any], staging: str) -> bool:
@@ -126,7 +126,7 @@ def publish(folder: Folder, content: dict[str, Any], staging: str) -> bool:
     except Exception:
         # The failure may have come after the deciding step. Raising then would invite a repeat.
         with contextlib.suppress(Exception):
-            if read_heading(folder, content["version"]).write == content["write"]:
+            if read_header(folder, content["version"]).write == content["write"]:
                 return True
         raise
 
@@ -149,7 +149,7 @@ def reading_version(folder: Folder, version: int) -> Iterator[None]:
                 "path, on a shared file system, or on a server; or else it has been removed."
             ) from error
         with contextlib.suppress(CorruptStoreError):
-            if read_heading(folder, version).is_expired:
+            if read_header(folder, version).is_expired:
                 raise _expired(folder, version) from None
         raise
 
@@ -195,7 +195,7 @@ def _content_of(folder: Folder, version: int, from_backup: bool = False) -> Iter
             raise
         raise _recoverable(folder, version, error) from None
     try:
-        if (found := Heading.from_json(content).version) != version:
+        if (found := Header.from_json(content).version) != version:
             raise folder.damaged(key, f"is the manifest of version {found}")
         yield content
     except NewerFormatError as error:
@@ -209,7 +209,7 @@ def _content_of(folder: Folder, version: int, from_backup: bool = False) -> Iter
 
 def _has_backup(folder: Folder, version: int) -> bool:
     with contextlib.suppress(CorruptStoreError):
-        read_heading(folder, version, from_backup=True)
+        read_header(folder, version, from_backup=True)
         return True
     return False
 

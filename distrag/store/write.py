@@ -19,18 +19,18 @@ from distrag.store.errors import (
 )
 from distrag.store.folders.base import Folder, random_id
 from distrag.store.initialize import claim
-from distrag.store.manifest import EMPTY, Heading, Manifest, Part, now, total_sizes
+from distrag.store.manifest import EMPTY, Header, Manifest, Part, now, total_sizes
 from distrag.store.partition import col_attrs_in, write_codes, write_col_attrs, write_partition
 from distrag.store.stored_array import StoredArray
 from distrag.store.versions import (
     back_up,
     latest_version,
     publish,
-    read_heading,
+    read_header,
     read_latest,
     read_manifest,
 )
-from distrag.store.write_records import APPEND, CREATE, GIVES_WAY_TO, REPLACE, Record
+from distrag.store.write_records import APPEND, CAN_FOLLOW, CREATE, REPLACE, Record
 
 _logger = logging.getLogger(__name__)
 
@@ -204,7 +204,7 @@ class Write:
         # One for each attempt: a retry never touches a file of the attempt before it.
         return f"parts/{self.record.id}-{random_id()[:16]}"
 
-    def _catch_up(self, seen: int) -> tuple[Heading | None, int]:
+    def _catch_up(self, seen: int) -> tuple[Header | None, int]:
         """Return any later version that is this write's, and the last one that was looked at."""
         record = self.record
         for other in record.later_versions(seen):
@@ -215,7 +215,7 @@ class Write:
             seen = other.version
         return None, seen
 
-    def _found_instead(self, advice: str) -> Heading:
+    def _found_instead(self, advice: str) -> Header:
         """Return this write's version, which alone excuses a record that is gone."""
         if (own := self._catch_up(self.record.base_version)[0]) is None:
             raise FileNotFoundError(
@@ -224,7 +224,7 @@ class Write:
             )
         return own
 
-    def _reopened(self, own: Heading) -> Manifest:
+    def _reopened(self, own: Header) -> Manifest:
         return read_latest(self.folder, own.version)
 
     def _after(self, version: int, added: tuple[Part, ...]) -> Manifest:
@@ -236,11 +236,11 @@ class Write:
                 raise self._conflict(version)
             schema, parts, col_attrs = last.schema, last.parts + added, last.col_attrs
         limits.check_partitions(len(parts))
-        heading = version + 1, record.id, record.mode, record.token, now()
+        header = version + 1, record.id, record.mode, record.token, now()
         first_row = sum(part.sizes[0] for part in parts[: len(parts) - len(added)])
         appended = (first_row, *total_sizes(added)) if record.mode == APPEND else ()
         return Manifest(
-            *heading,
+            *header,
             schema,
             parts,
             col_attrs,
@@ -268,12 +268,12 @@ class Write:
 
 def _is_version(folder: Folder, version: int) -> bool:
     """Tell whether a write published this number. A vacuum may only have taken it up."""
-    return version > 0 and read_heading(folder, version).mode != EMPTY
+    return version > 0 and read_header(folder, version).mode != EMPTY
 
 
 def _require_same_rows(folder: Folder, read: int, latest: int) -> None:
     for version in range(read + 1, latest + 1):
-        if read_heading(folder, version).mode not in GIVES_WAY_TO[REPLACE]:
+        if read_header(folder, version).mode not in CAN_FOLLOW[REPLACE]:
             raise ConflictError(
                 f"These rows are made from version {read} of {folder}, and would replace what "
                 f"version {version} has written since. Open the store again; or, to go back on "

@@ -13,9 +13,9 @@ from distrag.arrays import Schema
 from distrag.store import json_files
 from distrag.store.errors import CorruptStoreError
 from distrag.store.folders.base import Folder, random_id
-from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Heading, Part, now
+from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Header, Part, now
 from distrag.store.stored_array import read_array
-from distrag.store.versions import latest_version, read_heading, version_node
+from distrag.store.versions import latest_version, read_header, version_node
 
 CREATE, REPLACE, APPEND, COMPACT, VACUUM = "w-", "w", "a", "compact", "vacuum"
 UNKNOWN = "unknown"  # the mode of a version that was damaged when it expired
@@ -24,7 +24,7 @@ _WRITE_ID = re.compile("[0-9a-f]{32}")
 _IN_A_PART = re.compile(f"parts/({_WRITE_ID.pattern})-")
 
 # For each mode, those of the versions that others may publish while such a write runs.
-GIVES_WAY_TO = {
+CAN_FOLLOW = {
     CREATE: (EMPTY,),
     REPLACE: (COMPACT, VACUUM, EMPTY),
     APPEND: (APPEND, COMPACT, VACUUM, EMPTY),
@@ -88,7 +88,7 @@ class Record:
                 "partitions": int(count),
                 "started": str(time),
                 "resume": bool(resume) | str(resume),
-            } if mode in GIVES_WAY_TO and min(base, count) >= 0:
+            } if mode in CAN_FOLLOW and min(base, count) >= 0:
                 with contextlib.suppress(ValueError):
                     started = datetime.datetime.fromisoformat(time)
                     return cls(folder, write, token, mode, base, count, started, resume)
@@ -111,14 +111,14 @@ class Record:
         """Whether it has been neither removed nor abandoned."""
         return Record.read(self.folder, self.id) is not None
 
-    def later_versions(self, after: int = 0) -> Iterator[Heading]:
+    def later_versions(self, after: int = 0) -> Iterator[Header]:
         """Yield those that have been published since the write began, and since `after`."""
         numbers = range(max(after, self.base_version) + 1, latest_version(self.folder) + 1)
-        return (read_heading(self.folder, number) for number in numbers)
+        return (read_header(self.folder, number) for number in numbers)
 
-    def can_follow(self, other: Heading) -> bool:
+    def can_follow(self, other: Header) -> bool:
         """Tell whether the write can still be published after a later version."""
-        return other.write != self.id and other.mode in GIVES_WAY_TO[self.mode]
+        return other.write != self.id and other.mode in CAN_FOLLOW[self.mode]
 
     @property
     def may_be_published(self) -> bool:

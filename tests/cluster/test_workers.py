@@ -179,6 +179,6 @@ def test_a_worker_that_cannot_see_the_store_says_so(client):
     stored._plan._folder = hidden
     with pytest.raises(FileNotFoundError, match="This worker cannot see the store"):
         stored.compute()
-    job = dr.graph.storing.Storing.of(x._plan, hidden, "a", None, resume=False)
+    job = dr.graph.write.to_zarr.WriteJob.start(x._plan, hidden, "a", None, resume=False)
     with pytest.raises(FileNotFoundError, match="this worker cannot see the store"):
-        dr.graph.calls.run(job.calls)
+        dr.graph.runtime.calls.run(job.calls)

@@ -107,14 +107,14 @@ def test_a_vacuum_frees_a_full_disk(monkeypatch, abandon):
         return original(*arguments)
 
     write(C), write(A, "w")
-    job = dr.graph.storing.Storing.of(
+    job = dr.graph.write.to_zarr.WriteJob.start(
         dr.from_ragged(keyed(0, 40), npartitions=20)._plan,
         folder_at("s.zarr"),
         "a",
         None,
         resume=False,
     )
-    dr.graph.calls.run(job.calls)
+    dr.graph.runtime.calls.run(job.calls)
     full, original = (store := dr.Store("s.zarr")).nbytes, os.pwritev
     monkeypatch.setattr(os, "pwritev", limited)
     with pytest.raises(OSError, match=r"No space.*s\.zarr"):

@@ -170,10 +170,10 @@ def test_what_could_not_be_opened_is_not_written(monkeypatch):
     with pytest.raises(ValueError, match="at most 32 axes in a store, got 33"):
         write(dr.Ragged(np.ones([1] * 32), [0, 1]), "w")
     write(OLD, "w")
-    monkeypatch.setattr(limits, "MOST_PARTITIONS", 3)
+    monkeypatch.setattr(limits, "MAX_PARTITIONS", 3)
     with pytest.raises(ValueError, match=r"at most 3 partitions .*compact.* got 4"):
         write(NEW, "a")
-    monkeypatch.setattr(limits, "MOST_BYTES_IN_AN_ARRAY", 1000)
+    monkeypatch.setattr(limits, "MAX_BYTES_IN_AN_ARRAY", 1000)
     with pytest.raises(ValueError, match=r"at most 1,000 bytes .* in a row, got 2,400"):
         write(dr.Ragged(np.ones(300), [0, 300]), "w")
     assert_same(latest(), OLD)

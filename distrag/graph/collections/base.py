@@ -312,7 +312,7 @@ class Collection(DaskMethodsMixin, Indexing):
             If false, return a ``Delayed`` that writes when it is computed.
         """
         folder = folder_at(url, storage_options)
-        job = to_zarr.Storing.of(self._plan, folder, mode, codec, resume=resume)
+        job = to_zarr.WriteJob.start(self._plan, folder, mode, codec, resume=resume)
         if compute:
             return _stored(job.finish, *calls.run(job.calls, action="to_zarr"))
         tasks = [call.as_task() for call in job.calls]

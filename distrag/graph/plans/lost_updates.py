@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from distrag.graph.plans.provenance import Origin
 from distrag.store import ConflictError, Folder, address_of
-from distrag.store.versions import latest_version, read_heading
-from distrag.store.write_records import GIVES_WAY_TO, REPLACE
+from distrag.store.versions import latest_version, read_header
+from distrag.store.write_records import CAN_FOLLOW, REPLACE
 
 _last_read: dict[str, tuple[int, str]] = {}  # by store: a version, and the id of its write
 _own_writes: set[str] = set()
@@ -47,13 +47,13 @@ def version_to_replace(folder: Folder, origins: Sequence[Origin]) -> int | None:
 def _without_others_rows(folder: Folder, read: int, write_id: str) -> int | None:
     """Return the latest version, unless another process has written rows since version `read`."""
     latest = latest_version(folder)
-    if latest <= read or read_heading(folder, read).write != write_id:  # or it is a new store
+    if latest <= read or read_header(folder, read).write != write_id:  # or it is a new store
         return read if latest == read else None
     for version in range(read + 1, latest + 1):
-        heading = read_heading(folder, version)
-        if heading.write in _own_writes and heading.mode == REPLACE:
+        header = read_header(folder, version)
+        if header.write in _own_writes and header.mode == REPLACE:
             return None
-        if heading.write not in _own_writes and heading.mode not in GIVES_WAY_TO[REPLACE]:
+        if header.write not in _own_writes and header.mode not in CAN_FOLLOW[REPLACE]:
             raise ConflictError(
                 f"This process read version {read} of {folder}, and another has since written "
                 f"version {version}, whose rows this write would drop. Open the store again with "

@@ -21,7 +21,7 @@ from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.tokens import token_of
 from distrag.store import Depth
-from distrag.store.limits import MOST_PARTITIONS
+from distrag.store.limits import MAX_PARTITIONS
 
 _SAMPLES_PER_PARTITION = 1024
 
@@ -231,9 +231,9 @@ def choose_divisions(
         count = -(-total_bytes // config.partition_bytes(partition_size))
         npartitions = max(min(count, total_rows), 1)
     npartitions = at_least(1, npartitions, "npartitions")
-    if npartitions > MOST_PARTITIONS:
+    if npartitions > MAX_PARTITIONS:
         raise ValueError(
-            f"Expected at most {MOST_PARTITIONS:,} partitions, but {total_rows:,} rows of "
+            f"Expected at most {MAX_PARTITIONS:,} partitions, but {total_rows:,} rows of "
             f"{format_bytes(total_bytes)} would have {npartitions:,}. Make them larger."
         )
     steps = np.arange(npartitions + 1)

@@ -24,8 +24,8 @@ from distrag.graph.runtime.calls import External, Fusion
 from distrag.graph.udf.determinism import as_a_trial
 from distrag.graph.write.duplicate_guard import NAME_IT, are_alike
 from distrag.store import Codec, ConflictError, Depth, Folder, Manifest, Part, read_partition
-from distrag.store.manifest import Heading
-from distrag.store.versions import read_heading
+from distrag.store.manifest import Header
+from distrag.store.versions import read_header
 from distrag.store.write_records import APPEND, REPLACE
 
 # How far a model's results may move on another GPU, as a share of the largest.
@@ -48,17 +48,17 @@ def gives_version(plan: Plan, codec: Codec, folder: Folder, version: int, store:
     """
     if not any(True for _ in _to_try(plan, range(plan.npartitions))):
         return True
-    later = (read_heading(folder, number) for number in range(version + 1, store.version + 1))
-    if any(heading.mode == REPLACE for heading in later):
+    later = (read_header(folder, number) for number in range(version + 1, store.version + 1))
+    if any(header.mode == REPLACE for header in later):
         return True  # its rows are gone, and `published_as` has warned of that
-    stored, heading = Stored(folder, store), read_heading(folder, version)
-    cuts = _cuts_in_store(plan, heading, stored)
+    stored, header = Stored(folder, store), read_header(folder, version)
+    cuts = _cuts_in_store(plan, header, stored)
     for index in _to_try(plan, np.argsort(np.diff(cuts) == 0, kind="stable").tolist()):
         made, rows = _made_again(plan, index, codec), slice(*cuts[index : index + 2])
         old = join(calls.run(repartition.slice_rows(stored, rows).each("host", on_host)))
         if are_alike(made, old):
             continue
-        if heading.mode == APPEND and (
+        if header.mode == APPEND and (
             are_alike(made, old, within=_HALF_PRECISION_DRIFT)
             or not are_alike(made, _made_again(plan, index, codec))
         ):
@@ -85,12 +85,12 @@ def _to_try(plan: Plan, indices: Iterable[int]) -> Iterator[int]:
             yield index
 
 
-def _cuts_in_store(plan: Plan, heading: Heading, stored: Stored) -> NDArray[np.int64]:
+def _cuts_in_store(plan: Plan, header: Header, stored: Stored) -> NDArray[np.int64]:
     """Return the row of the store at which each of the plan's partitions starts, and the end."""
-    first = heading.appended[0] if heading.mode == APPEND and heading.appended else 0
+    first = header.appended[0] if header.mode == APPEND and header.appended else 0
     cuts = stored.divisions[stored.divisions >= first]
     # A store leaves out empty partitions, and a compaction joins them.
-    if stored.version == heading.version and len(cuts) == plan.npartitions + 1:
+    if stored.version == header.version and len(cuts) == plan.npartitions + 1:
         return cuts
     return first + plan.resolved.divisions
 

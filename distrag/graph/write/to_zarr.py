@@ -26,16 +26,16 @@ from distrag.store.versions import latest_version, read_latest
 from distrag.store.write_records import REPLACE, Record, drop_receipts
 
 
-class Storing(NamedTuple):
+class WriteJob(NamedTuple):
     """The partitions that are still to be written, and what makes a plan of their results."""
 
     calls: list[Call]
     finish: Callable[..., Plan]
 
     @classmethod
-    def of(
+    def start(
         cls, plan: Plan, folder: Folder, mode: str, codec: Codec, *, resume: bool | str
-    ) -> Storing:
+    ) -> WriteJob:
         """Begin a write, or take one up."""
         token = token_of(plan.provenance.signature, mode, repr(codec))
         resume = duplicate_guard.checked_resume(resume, plan, folder)
@@ -74,7 +74,7 @@ class Storing(NamedTuple):
             )
             if resume and resuming.published_as(folder, token, resume, after=seen):
                 folder.remove(write.record.node)  # a twin has published since the first look
-                return cls.of(plan, folder, mode, codec, resume=resume)
+                return cls.start(plan, folder, mode, codec, resume=resume)
         lost_updates.note_own_write(write.record.id)
         write = replace(write, made_from=tuple(sorted({origin.version for origin in origins})))
         missing = [index for index in range(plan.npartitions) if index not in done]
