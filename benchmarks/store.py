@@ -35,7 +35,7 @@ def scan_on_the_gpu() -> Iterator[Row]:
     """Time ``from_zarr(url).sum().compute()`` through a cluster of one worker."""
     x = speech_on_gpu(ROWS)
     # The stores are cut as they would be in the cluster, without sending it the rows.
-    size = workers.Room({"cuda": gpu_memory(0)}, threads=2).partition_bytes("cuda")
+    size = workers.WorkerLimits({"cuda": gpu_memory(0)}, threads=2).partition_bytes("cuda")
     with tempfile.TemporaryDirectory() as folder, dask.config.set({"distrag.partition-size": size}):
         plain = Path(folder, "plain")
         dr.from_ragged(x).to_zarr(plain)

@@ -6,7 +6,7 @@ import numpy as np
 import distrag as dr
 from distrag.graph import Collection
 from distrag.graph.plans.selection import Selection, Share
-from distrag.graph.runtime.calls import run
+from distrag.graph.runtime.lowering import run
 from tests.samples import attrs_of
 
 # (ragged axes, dense axes): two to four axes in all.

@@ -23,7 +23,7 @@ from distrag.dtw.arguments import Options, Wanted, work_dtype
 from distrag.dtw.functions import knn
 from distrag.dtw.inputs import Batch, as_rows
 from distrag.dtw.job import even_runs
-from distrag.graph.runtime import calls, config
+from distrag.graph.runtime import calls, config, lowering
 from distrag.kernels import csr
 from distrag.kernels.dtw import require_fit_in_float64
 
@@ -178,7 +178,7 @@ class _Lloyd:
         arguments = sample, self.options, *arguments
         if not self.x._is_lazy:
             return sample[pick(*arguments)]
-        (picks,) = calls.run([calls.Call(("dtw-seeds", uuid.uuid4().hex), pick, arguments)])
+        (picks,) = lowering.run([calls.Call(("dtw-seeds", uuid.uuid4().hex), pick, arguments)])
         return sample[picks]
 
     def iterate(self, first: Ragged) -> tuple[Ragged, int]:

@@ -26,13 +26,13 @@ from distrag.graph.plans.base import Plan
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion
-from distrag.graph.runtime.scratch import Kept, Scratch
+from distrag.graph.runtime.scratch import Scratch, ScratchChunk
 from distrag.graph.runtime.tokens import token_of
 from distrag.store import Depth
 
 _MOST_PARTITIONS_IN_MEMORY = 4
 
-_Block: TypeAlias = NDArray[Any] | Kept
+_Block: TypeAlias = NDArray[Any] | ScratchChunk
 
 
 def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
@@ -66,7 +66,9 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
         rows = range(start - cuts[band], stop - cuts[band])
         recipes.append((_rows_of, rows_of_blocks[band], rows, result.call(index, labels)))
     tiled = dense_result([result], "dtw-join", (token, ends), dtype, (size,), recipes)._plan
-    return DenseCollection(repartition.Settled(tiled, astuple(options), divisions, [x._plan]))
+    return DenseCollection(
+        repartition.FixedDivisions(tiled, astuple(options), divisions, [x._plan])
+    )
 
 
 def _cuts(plan: Plan, most_rows: int) -> list[int]:
@@ -105,7 +107,9 @@ def _blocks_of_band(band: int, *tiles: list[_Block]) -> list[_Block]:
 
 def _rows_of(band: Sequence[_Block], rows: range, labels: Chunk) -> Chunk:
     pieces = [
-        block.read(rows).values if isinstance(block, Kept) else block[rows.start : rows.stop]
+        block.read(rows).values
+        if isinstance(block, ScratchChunk)
+        else block[rows.start : rows.stop]
         for block in band
     ]
     return labels._like(np.hstack(pieces))

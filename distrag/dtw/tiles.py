@@ -20,7 +20,7 @@ from distrag.dtw.tiling import cut_table, result_divisions, tile_count
 from distrag.dtw.top_k import FIELDS, Neighbours
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import Opaque, Plan
+from distrag.graph.plans.base import FromRecipes, Plan
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
@@ -141,7 +141,7 @@ class _Table:
     def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:
         """Wrap a recipe for each partition of the tiles' `x`."""
         tiled = _Result(self._sides, name, self.token, schema, recipes)
-        return repartition.Settled(tiled, self._identity, self._divisions, self._inputs)
+        return repartition.FixedDivisions(tiled, self._identity, self._divisions, self._inputs)
 
     def tiles(self, partition: int) -> list[list[Call]]:
         """Return a row of tiles for each band of one partition. The first carries attributes."""
@@ -195,7 +195,7 @@ def _row_by_row(
     return (left, right), astuple(options), recipes
 
 
-class _Result(Opaque):
+class _Result(FromRecipes):
     """Something for each row of the first side, whose attributes need not wait for any tile."""
 
     def __init__(

@@ -28,7 +28,7 @@ from distrag.formats.sparse_shapes import require_rows_in_proportion
 from distrag.formats.whole_numbers import FLOAT64, converted
 from distrag.formats.writer_input import parts_of
 from distrag.graph import CSRCollection
-from distrag.graph.shuffle.coo_to_csr import Entries, Scattered
+from distrag.graph.shuffle.coo_to_csr import CooMatrix, Entries
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.integers import exact_limit
 
@@ -81,7 +81,7 @@ def read_mtx(
     with naming_file(file.path):
         shape = source.shape[::-1] if transpose else source.shape
         require_rows_in_proportion(shape[0], source.lines * (2 if source.mirror else 1))
-        matrix = Scattered("read-mtx", source, shape, np.dtype(_FIELDS[source.field]), streams)
+        matrix = CooMatrix("read-mtx", source, shape, np.dtype(_FIELDS[source.field]), streams)
     marks, before, lines = matrix.count()
     if lines != source.lines:
         raise ValueError(

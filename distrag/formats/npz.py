@@ -22,7 +22,7 @@ from distrag.formats.files import File, Location, local_path, naming_file
 from distrag.formats.sparse_shapes import require_rows_in_proportion
 from distrag.formats.writer_input import would_lose
 from distrag.graph import CSRCollection
-from distrag.graph.shuffle.coo_to_csr import Entries, Scattered
+from distrag.graph.shuffle.coo_to_csr import CooMatrix, Entries
 
 _ENTRIES_IN_A_BLOCK = 1 << 22
 # All that save_npz writes, in any layout.
@@ -49,7 +49,7 @@ def read_npz(
         )
         require_rows_in_proportion(shape[0], data.size)
         stream = functools.partial(_entries, file, layout, shape)
-        matrix = Scattered("read-npz", file, shape, data.dtype.newbyteorder("="), [stream])
+        matrix = CooMatrix("read-npz", file, shape, data.dtype.newbyteorder("="), [stream])
         splits = _splits(archive, shape[0], data.size) if layout == "csr" else None
     marks, before = matrix.count()[:2] if splits is None else (np.arange(len(splits)), splits)
     return CSRCollection(

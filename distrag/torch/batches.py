@@ -22,7 +22,7 @@ from distrag.formats.files import Location
 from distrag.graph import RaggedCollection, from_zarr
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan
-from distrag.graph.plans.selection import VALUES_ONLY, Picks, Selection
+from distrag.graph.plans.selection import VALUES_ONLY, RowIndices, Selection
 from distrag.graph.runtime import calls, config, streaming
 from distrag.graph.runtime.tokens import token_of
 from distrag.torch.exchange import to_torch, torch
@@ -136,7 +136,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Batch]:
         buffers = self._own_buffers()
         held = [np.unique(np.concatenate(batches)) for batches in buffers]
-        reads = [self._whole.call(0, Selection(rows=Picks.of(rows))) for rows in held]
+        reads = [self._whole.call(0, Selection(rows=RowIndices.of(rows))) for rows in held]
         chunks = streaming.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
         for batches, numbers, chunk in zip(buffers, held, chunks, strict=True):
             self._require_measured_lengths(numbers, chunk.lengths())

@@ -100,7 +100,7 @@ def test_sizes_follow_the_workers_memory(client, device):
     x = dr.from_ragged(keyed(0, 1))
     assert (config.partition_bytes(), x.map_partitions(room).compute()[0]) == sizes
     rooms = [({"cuda": 64 << 30}, 2), ({"cuda": 16 << 30}, 2), ({"cpu": 10**9}, 4), ({}, 1)]
-    sizes = [workers.Room(*room).partition_bytes("auto") >> 20 for room in rooms]
+    sizes = [workers.WorkerLimits(*room).partition_bytes("auto") >> 20 for room in rooms]
     assert sizes == [512, 128, 32, 128]
 
 
@@ -181,4 +181,4 @@ def test_a_worker_that_cannot_see_the_store_says_so(client):
         stored.compute()
     job = dr.graph.write.to_zarr.WriteJob.start(x._plan, hidden, "a", None, resume=False)
     with pytest.raises(FileNotFoundError, match="this worker cannot see the store"):
-        dr.graph.runtime.calls.run(job.calls)
+        dr.graph.runtime.lowering.run(job.calls)

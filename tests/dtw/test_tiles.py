@@ -6,7 +6,7 @@ import pytest
 
 import distrag as dr
 from distrag.dtw import tiles, tiling
-from distrag.graph.runtime import calls
+from distrag.graph.runtime import calls, fused_task
 from tests import oracles
 from tests.dtw.expected import nearest
 from tests.samples import assert_close, attrs_of, keyed, series
@@ -91,7 +91,9 @@ def test_a_results_attributes_take_no_tile(monkeypatch):
     x, dtw = dr.from_ragged(r, npartitions=3), dr.dtw
     results = [*dtw.knn(x, x), dtw.cdist(x), dtw.cdist(x, x), dtw.pairs(x, x), dtw.paths(x, x)]
     results.append(dtw.radius_neighbors(x, x, 1))
-    monkeypatch.setattr(calls.Program, "_run", counted := _noting_names(calls.Program._run))
+    monkeypatch.setattr(
+        fused_task.FusedTask, "_run", counted := _noting_names(fused_task.FusedTask._run)
+    )
     for result in results:
         assert result[2:].row_attrs["n"].tolist() == list(range(2, 12))
     assert counted.names

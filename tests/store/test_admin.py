@@ -114,7 +114,7 @@ def test_a_vacuum_frees_a_full_disk(monkeypatch, abandon):
         None,
         resume=False,
     )
-    dr.graph.runtime.calls.run(job.calls)
+    dr.graph.runtime.lowering.run(job.calls)
     full, original = (store := dr.Store("s.zarr")).nbytes, os.pwritev
     monkeypatch.setattr(os, "pwritev", limited)
     with pytest.raises(OSError, match=r"No space.*s\.zarr"):

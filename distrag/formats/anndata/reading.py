@@ -23,7 +23,7 @@ from distrag.formats.arrow.values import attr_of
 from distrag.formats.extras import required
 from distrag.formats.files import File, Location, naming_file
 from distrag.graph import CSRCollection
-from distrag.graph.plans.base import Opaque, Sizes
+from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime.calls import Fusion
 
@@ -129,7 +129,7 @@ def read_anndata(
     # It does give the memory that reading takes.
     sizes = Sizes(np.diff(cuts), np.diff(splits[cuts]), total_is_exact=not is_dense)
     recipes = [(_read, source, *own, width) for own in itertools.pairwise(cuts.tolist())]
-    plan = Opaque(
+    plan = FromRecipes(
         "read-anndata", (source, source.files(), cuts), schema, sizes, recipes, Fusion.UNLESS_SHARED
     )
     matrix = CSRCollection(plan).with_row_attrs(**labels).with_col_attrs(**names)

@@ -40,7 +40,7 @@ from distrag.formats.kaldi.records import (
 from distrag.formats.lines import TextFile
 from distrag.formats.whole_numbers import FLOAT32, converted, type_needed
 from distrag.graph.collections.base import collection_of
-from distrag.graph.plans.base import Opaque, Plan, Sizes, kaldi_codes
+from distrag.graph.plans.base import FromRecipes, Plan, Sizes, kaldi_codes
 from distrag.graph.plans.blockwise import InPartition
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.plans.selection import Selection, numbers_of
@@ -106,7 +106,7 @@ def read_kaldi(
         )
     sizes, recipes = Sizes(np.diff(rows[cuts]), np.diff(items[cuts])), [(reader, g) for g in groups]
     frames = collection_of(
-        Opaque("read-kaldi", source, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
+        FromRecipes("read-kaldi", source, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
     )
     if all(scan.rows):
         return frames

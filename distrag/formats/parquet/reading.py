@@ -20,11 +20,11 @@ from distrag.formats.files import Location
 from distrag.formats.parquet.dataset import Shard, shards_at
 from distrag.formats.parquet.footer import Footer
 from distrag.graph.collections.base import collection_of
-from distrag.graph.plans.base import Opaque, Sizes
+from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion
-from distrag.graph.runtime.scratch import Kept, Scratch
+from distrag.graph.runtime.scratch import Scratch, ScratchChunk
 from distrag.graph.runtime.tokens import token_of
 
 
@@ -84,7 +84,7 @@ def read_parquet(
     known = Sizes(*np.array(sizes, np.int64).T).of_the_same_rows(schema)
     # So that write_parquet does not put the rows of a whole folder in the place of one shard.
     origins = [own.origin for shards in data_sets if shards[1:] for own in shards]
-    plan = Opaque(
+    plan = FromRecipes(
         "read-parquet", identity, schema, known, recipes, Fusion.UNLESS_SHARED, origins=origins
     )
     whole = collection_of(plan)
@@ -160,7 +160,7 @@ def _read(source: _RowGroups) -> Chunk:
 
 
 @phase("read")
-def _cut(scratch: Scratch, name: str, rows: int, source: _RowGroups) -> list[Kept]:
+def _cut(scratch: Scratch, name: str, rows: int, source: _RowGroups) -> list[ScratchChunk]:
     """Stream row groups to scratch, so many rows at a time."""
     with source.shard.opened() as parquet:
         batches = parquet.iter_batches(rows, source.groups, source.stored_names)
@@ -182,5 +182,5 @@ def _in_tables_of(rows: int, batches: Iterable[Any]) -> Iterator[Any]:
         yield held
 
 
-def _piece(pieces: Sequence[Kept], number: int) -> Chunk:
+def _piece(pieces: Sequence[ScratchChunk], number: int) -> Chunk:
     return pieces[number].read(range(pieces[number].part.sizes[0]))

@@ -26,7 +26,7 @@ from distrag.formats.ucr.ts import Ts
 from distrag.formats.whole_numbers import FLOAT32, FLOAT64, INT64, UINT64, as_words, type_needed
 from distrag.formats.writer_input import parts_of, would_lose
 from distrag.graph import RaggedCollection
-from distrag.graph.plans.base import Opaque, Sizes
+from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime.calls import Fusion
 
@@ -109,7 +109,7 @@ def read_ucr(
     ]
     identity = file, dialect, first.start, schema.dtype, cuts
     return RaggedCollection(
-        Opaque("read-ucr", identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
+        FromRecipes("read-ucr", identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
     )
 
 

@@ -28,17 +28,17 @@ from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
 from distrag.graph.plans import map_partitions, persist, reductions, repartition, results
-from distrag.graph.plans.assign_attrs import Labelled
+from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import Plan, on_host
-from distrag.graph.plans.blockwise import Derived
-from distrag.graph.plans.operands import Pending
+from distrag.graph.plans.blockwise import Blockwise
+from distrag.graph.plans.operands import LazyValue
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.plans.take import Take
-from distrag.graph.runtime import calls, workers
+from distrag.graph.runtime import calls, lowering, workers
 from distrag.graph.runtime.calls import Call, Key
 from distrag.graph.runtime.streaming import results_in_order
 from distrag.graph.shuffle import ragged_transpose
-from distrag.graph.udf.determinism import as_a_trial
+from distrag.graph.udf.determinism import trial_run
 from distrag.graph.write import to_zarr
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Codec, Part, folder_at
@@ -56,7 +56,7 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._to_persist: tuple[list[Call], persist.Residence] | None = None
+        self._to_persist: tuple[list[Call], persist.PersistedLayout] | None = None
 
     # What is known without computing
 
@@ -149,7 +149,7 @@ class Collection(DaskMethodsMixin, Indexing):
         table = {n: attr for n, attr in attrs.items() if not isinstance(attr, Collection | None)}
         require_table_in_order(table, self.row_attrs)
         return self._of_its_kind(
-            Labelled(self._plan, {n: operand(n, attr) for n, attr in attrs.items()})
+            AssignAttrs(self._plan, {n: operand(n, attr) for n, attr in attrs.items()})
         )
 
     def repartition(
@@ -225,13 +225,13 @@ class Collection(DaskMethodsMixin, Indexing):
         # Joined here: dask.compute would first gather the partitions on one worker.
         selection = EVERYTHING if self._schema.ragged_axes else VALUES_ONLY
         return _joined(
-            calls.run(self._plan.each("host", on_host, selection), **options), self._schema
+            lowering.run(self._plan.each("host", on_host, selection), **options), self._schema
         )
 
     def head(self, n: int = 5) -> Any:
         """Compute the first `n` rows, from as few partitions as it takes."""
         chunks, missing = [], at_least(0, n, "n")
-        with as_a_trial(self._plan.provenance.functions):  # a preview does not fix a random draw
+        with trial_run(self._plan.provenance.functions):  # a preview does not fix a random draw
             if self.known_divisions:
                 return self[:missing].compute()
             for chunk in results_in_order(self._outputs, prefetch=0):
@@ -252,7 +252,7 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def to_delayed(self) -> list[Delayed]:
         """Return a ``Delayed`` for each partition, which gives it in host memory."""
-        return calls.to_delayed(self._public_outputs, self._plan.provenance)
+        return lowering.to_delayed(self._public_outputs, self._plan.provenance)
 
     def to_dask_array(self) -> da.Array:
         """Return the values as a Dask array on the host, with a block for each partition.
@@ -274,7 +274,7 @@ class Collection(DaskMethodsMixin, Indexing):
         """
         kept = copy.copy(self)
         kept._to_persist = persist.on_devices(self._plan, codec)
-        with calls.as_action("persist"):
+        with lowering.as_action("persist"):
             (persisted,) = dask.persist(kept, traverse=False, **options)
         return persisted  # type: ignore[no-any-return]
 
@@ -314,10 +314,10 @@ class Collection(DaskMethodsMixin, Indexing):
         folder = folder_at(url, storage_options)
         job = to_zarr.WriteJob.start(self._plan, folder, mode, codec, resume=resume)
         if compute:
-            return _stored(job.finish, *calls.run(job.calls, action="to_zarr"))
+            return _stored(job.finish, *lowering.run(job.calls, action="to_zarr"))
         tasks = [call.as_task() for call in job.calls]
         commit = Call(("commit", random_id()), _stored, (job.finish, *tasks))
-        return calls.to_delayed([commit], self._plan.provenance)[0]
+        return lowering.to_delayed([commit], self._plan.provenance)[0]
 
     def _require_room(self) -> None:
         """Refuse to bring more into this process than the machine has memory for."""
@@ -348,14 +348,14 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def _run(self, step: Step, *operands: Any) -> Any:
         given = [
-            reductions.as_pending(op) if isinstance(op, da.Array) else _plan_if_lazy(op)
+            reductions.as_lazy_value(op) if isinstance(op, da.Array) else _plan_if_lazy(op)
             for op in operands
         ]
-        return collection_of(Derived(step, given))
+        return collection_of(Blockwise(step, given))
 
     def _row(self, position: int) -> Delayed:
         plan = repartition.slice_rows(self._plan, slice(position, position + 1))
-        return calls.to_delayed(plan.each("row", _only_row, VALUES_ONLY), plan.provenance)[0]
+        return lowering.to_delayed(plan.each("row", _only_row, VALUES_ONLY), plan.provenance)[0]
 
     def _slice(self, rows: slice) -> Self:
         return self._of_its_kind(repartition.slice_rows(self._plan, rows))
@@ -369,10 +369,10 @@ class Collection(DaskMethodsMixin, Indexing):
     def _across_rows(self, step: Step, *, digest: Step) -> Any:
         return collection_of(reductions.AcrossRows(self._plan, step, digest))
 
-    def _fold(self, fold: Fold, *operands: Any) -> Pending:
+    def _fold(self, fold: Fold, *operands: Any) -> LazyValue:
         return reductions.fold(fold, [self._plan, *map(_plan_if_lazy, operands)])
 
-    def _finish(self, state: Pending, finish: Callable[..., Any], *options: Any) -> da.Array:
+    def _finish(self, state: LazyValue, finish: Callable[..., Any], *options: Any) -> da.Array:
         return reductions.finish(state, finish, *options)
 
     # Dask's collection protocol
@@ -399,12 +399,12 @@ class Collection(DaskMethodsMixin, Indexing):
         return str(self.__dask_keys__()[0][0])
 
     def __dask_graph__(self) -> HighLevelGraph:
-        return calls.lower(
-            self._outputs, self._plan.provenance, share_origins=self._plan.is_summary
+        return lowering.lower(
+            self._outputs, self._plan.provenance, share_reads=self._plan.is_summary
         )
 
     def __dask_keys__(self) -> list[Key]:
-        return calls.dask_keys(self._outputs)
+        return lowering.dask_keys(self._outputs)
 
     def __dask_layers__(self) -> tuple[str]:
         return (self.name,)
@@ -424,7 +424,9 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         residence = (
-            self._to_persist[1] if self._to_persist else persist.Residence.of_values(self._plan)
+            self._to_persist[1]
+            if self._to_persist
+            else persist.PersistedLayout.of_values(self._plan)
         )
         return _rebuild, (residence, self.__dask_keys__())
 
@@ -461,7 +463,7 @@ def _plan_if_lazy(argument: Any) -> Any:
 
 def _rebuild(
     graph: Mapping[Any, Any],
-    residence: persist.Residence,
+    residence: persist.PersistedLayout,
     keys: list[Key],
     rename: Mapping[str, str] | None = None,
 ) -> Any:

@@ -24,11 +24,11 @@ from distrag.graph.collections.base import collection_of
 from distrag.graph.collections.ragged import RaggedCollection
 from distrag.graph.plans.base import InMemory, Plan, Sizes, as_partition, dashboard_name
 from distrag.graph.plans.map_partitions import result_as_chunk
-from distrag.graph.plans.operands import as_it_is_now
-from distrag.graph.plans.provenance import noted_on
+from distrag.graph.plans.operands import snapshot
+from distrag.graph.plans.provenance import provenances_in
 from distrag.graph.plans.read_store import Stored
 from distrag.graph.plans.repartition import choose_divisions
-from distrag.graph.plans.user_function import UserCode
+from distrag.graph.plans.user_function import UserFunctionPlan
 from distrag.graph.runtime.calls import External
 from distrag.graph.runtime.tokens import content_of, files_in
 from distrag.graph.udf.captured_variables import Watch
@@ -133,7 +133,7 @@ def from_map(
         How to cut the items. Unless both `meta` and `npartitions` are given, the first item is
         loaded here, and taken as typical.
     """
-    items, watch = as_it_is_now(list(items)), Watch(load, funcname(load))
+    items, watch = snapshot(list(items)), Watch(load, funcname(load))
     files = [files_in(item) for item in items]
     identity = fingerprint((load, items)), repr(files)  # before a first run fills any cache
     attrs = {name: attr.copy() for name, attr in checked_attrs(row_attrs, len(items)).items()}
@@ -144,7 +144,7 @@ def from_map(
     length = _GUESSED_LENGTH
     if meta is None or (items and npartitions is None):
         with watch.running():
-            first = Ragged.from_rows([load(as_it_is_now(items[0]))])
+            first = Ragged.from_rows([load(snapshot(items[0]))])
         meta, length = first if meta is None else meta, len(first.values) or length
     attr_types = Dense(np.empty((len(items), 0)), row_attrs=attrs).schema.row_attrs
     schema = replace(meta.schema, row_attrs=attr_types)
@@ -169,7 +169,7 @@ def from_map(
     ]
     sizes = Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True)
     return RaggedCollection(
-        UserCode(
+        UserFunctionPlan(
             dashboard_name(load),
             (identity, attrs, schema, cuts),
             schema,
@@ -212,10 +212,12 @@ def from_delayed(
     sizes = Sizes(rows, np.full(len(parts), _GUESSED_LENGTH), is_guess=True)
     identity = ([part.key for part in parts], schema, counts)
     graphs = {id(part.dask): part.dask for part in parts}.values()
-    inputs = list(dict.fromkeys(own for graph in graphs for own in noted_on(graph)))
+    inputs = list(dict.fromkeys(own for graph in graphs for own in provenances_in(graph)))
     sizes, watch = sizes.of_the_same_rows(schema), Watch(None, "A Delayed of from_delayed")
     return collection_of(
-        UserCode("from-delayed", identity, schema, sizes, recipes, watch=watch, inputs=inputs)
+        UserFunctionPlan(
+            "from-delayed", identity, schema, sizes, recipes, watch=watch, inputs=inputs
+        )
     )
 
 
@@ -288,7 +290,7 @@ def _load_rows(
         return empty_chunk(schema)
     relative_paths.require_same_files()
     rows = []
-    for item in as_it_is_now(items):
+    for item in snapshot(items):
         try:
             row = checked_values(load(item)).copy()  # a loader may reuse its buffer
             found = replace(schema, dtype=row.dtype, dense_shape=row.shape[1:])

@@ -22,12 +22,12 @@ from distrag.graph.collections.base import Collection, collection_of
 from distrag.graph.collections.dense import from_dask_array
 from distrag.graph.collections.ragged import DenseCollection
 from distrag.graph.plans import repartition
-from distrag.graph.plans.assign_attrs import Labelled
-from distrag.graph.plans.base import Opaque, Plan, Sizes
+from distrag.graph.plans.assign_attrs import AssignAttrs
+from distrag.graph.plans.base import FromRecipes, Plan, Sizes
 from distrag.graph.plans.results import as_dask_array
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config
-from distrag.graph.shuffle.csr_transpose import Transposition
+from distrag.graph.shuffle.csr_transpose import CSRTranspose
 
 _MOST_DENSE_PARTITIONS = 100_000
 
@@ -81,7 +81,7 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
         )
         sizes = Sizes(np.diff(cuts), (np.diff(cuts) * entries).astype(np.int64))
         recipes = [(cells.rows_between, *rows) for rows in itertools.pairwise(cuts.tolist())]
-        return CSRCollection(Opaque("random", (cells, cuts), schema, sizes, recipes))
+        return CSRCollection(FromRecipes("random", (cells, cuts), schema, sizes, recipes))
 
     @property
     def nnz(self) -> int:
@@ -112,7 +112,7 @@ class CSRCollection(Collection, SparseMethods, kind="csr"):
         )
 
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
-        return CSRCollection(Labelled(self._plan, {}, col_attrs))
+        return CSRCollection(AssignAttrs(self._plan, {}, col_attrs))
 
     def _in_pieces_for(self, dtype: np.dtype[Any]) -> Any:
         plan, row_bytes = self._plan, self._width * dtype.itemsize
@@ -157,7 +157,7 @@ class TransposedCollection(Transposed, CSRCollection):
     def _plan(self) -> Plan:  # type: ignore[override]
         original = self._original
         counts = original.getnnz(axis=0).compute()
-        return Transposition(original._plan.resolved, counts, self.npartitions)
+        return CSRTranspose(original._plan.resolved, counts, self.npartitions)
 
     @functools.cached_property
     def npartitions(self) -> int:

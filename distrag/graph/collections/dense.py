@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Dense, Schema, empty_chunk
 from distrag.graph.collections.base import collection_of
-from distrag.graph.plans.base import Opaque, Sizes
+from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.results import provenance_of
 from distrag.graph.runtime.calls import External
 
@@ -37,4 +37,4 @@ def from_dask_array(array: da.Array, rows: NDArray[np.int64] | None = None) -> A
         values = External(key, array.dask) if array.size else np.empty(shape, schema.dtype)
         recipes[index] = Dense, values
     sizes, inputs = Sizes.exactly(rows[:, None]), [provenance_of(array)]
-    return collection_of(Opaque("dask-array", rows, schema, sizes, recipes, inputs=inputs))
+    return collection_of(FromRecipes("dask-array", rows, schema, sizes, recipes, inputs=inputs))

@@ -21,7 +21,7 @@ from distrag.device import to_host
 from distrag.graph.collections.base import Collection, collection_of
 from distrag.graph.collections.dense import from_dask_array
 from distrag.graph.plans.selection import VALUES_ONLY
-from distrag.graph.runtime import calls
+from distrag.graph.runtime import lowering
 from distrag.graph.shuffle import ragged_transpose
 
 
@@ -77,7 +77,7 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
     def to_packed(self) -> list[Delayed]:
         """Return each partition as a batch of time-major sequences on the host."""
         packed.pack(self._meta)
-        return calls.to_delayed(
+        return lowering.to_delayed(
             self._plan.each("packed", _packed, VALUES_ONLY), self._plan.provenance
         )
 

@@ -12,7 +12,7 @@ from distrag.arrays.core.validation import at_least
 from distrag.device import resolve_device
 from distrag.graph.collections.base import collection_of
 from distrag.graph.plans.read_store import Stored
-from distrag.graph.runtime import calls, config
+from distrag.graph.runtime import config, lowering
 from distrag.graph.runtime.calls import Call
 from distrag.store import (
     CorruptStoreError,
@@ -88,7 +88,7 @@ class Store:
             Call(("verify", token, index), _check, (folder, *own))
             for index, own in enumerate(parts.values())
         ]
-        problems += [problem for own in calls.run(checks, action="verify") for problem in own]
+        problems += [problem for own in lowering.run(checks, action="verify") for problem in own]
         if problems:
             shown = "\n".join(problems[:_MOST_PROBLEMS_SHOWN])
             raise CorruptStoreError(f"{len(problems):,} damaged file(s):\n{shown}")
@@ -113,7 +113,7 @@ class Store:
             for index, group in enumerate(groups)
             if len(group) > 1
         ]
-        joined = iter(calls.run(joins, action="compact"))
+        joined = iter(lowering.run(joins, action="compact"))
         parts = [next(joined) if len(group) > 1 else group[0] for group in groups]
         return collection_of(Stored(folder, write.commit(parts)))
 

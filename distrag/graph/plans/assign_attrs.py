@@ -21,7 +21,7 @@ from distrag.store import Depth
 _NEW = "the new attribute"
 
 
-class Labelled(Plan):
+class AssignAttrs(Plan):
     """A plan with other attributes. Each new one of the rows is a plan of one value per row."""
 
     def __init__(

@@ -22,10 +22,10 @@ from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.device import to_host
 from distrag.graph.plans.provenance import Origin, Provenance
 from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, Selection
-from distrag.graph.runtime import calls, config, task_annotations
+from distrag.graph.runtime import calls, config, lowering, task_annotations
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.runtime.tokens import token_of
-from distrag.graph.udf.determinism import FirstRuns, as_a_trial
+from distrag.graph.udf.determinism import RunHistory, trial_run
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Depth
 
@@ -81,7 +81,7 @@ class Plan(abc.ABC):
         *,
         inputs: Sequence[Provenance] = (),
         origins: Iterable[Origin] = (),
-        function: FirstRuns | None = None,
+        function: RunHistory | None = None,
     ) -> None:
         """`name` is what the dashboard shows. The other options are those of `Provenance.of`."""
         self.name = "-".join(name.split("-")[-_MOST_WORDS_IN_A_NAME:])
@@ -175,8 +175,8 @@ class Plan(abc.ABC):
 
     def _measure(self) -> NDArray[np.int64]:
         measures = self.each("measure", _sizes_of, SHAPE_ONLY)
-        with as_a_trial(self.provenance.functions):  # `Resolved` checks the sizes themselves
-            return np.array(calls.run(measures, action="resolve_sizes"), np.int64)
+        with trial_run(self.provenance.functions):  # `Resolved` checks the sizes themselves
+            return np.array(lowering.run(measures, action="resolve_sizes"), np.int64)
 
     def _row_items(self, index: int) -> NDArray[Any]:
         rows = int(self.divisions[index + 1] - self.divisions[index])
@@ -193,7 +193,7 @@ class Plan(abc.ABC):
         return self._step(index, selection, rest.of, self.call(index, made))
 
 
-class Opaque(Plan):
+class FromRecipes(Plan):
     """Partitions that can only be made whole, each by one (function, *arguments)."""
 
     def __init__(
@@ -216,7 +216,7 @@ class Opaque(Plan):
         return Call((self.name, self.token, index), function, tuple(arguments), self._fusion)
 
 
-class InMemory(Opaque):
+class InMemory(FromRecipes):
     """Partitions that the client holds."""
 
     def __init__(self, name: str, identity: object, chunks: Sequence[Chunk]) -> None:

@@ -20,7 +20,7 @@ from distrag.arrays.steps.checks import require_fit
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph.plans.base import Plan, Sizes, dashboard_name
 from distrag.graph.plans.operands import Operands
-from distrag.graph.plans.selection import EVERYTHING, Picks, Selection
+from distrag.graph.plans.selection import EVERYTHING, RowIndices, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion, identity
 from distrag.graph.runtime.tokens import token_of
@@ -29,7 +29,7 @@ from distrag.store import Depth
 _TO_DEPTH = {depth: Selection(depth=depth).of for depth in Depth}
 
 
-class Derived(Plan):
+class Blockwise(Plan):
     """A step on each partition of its operands."""
 
     def __init__(self, step: Step, given: Sequence[Any]) -> None:
@@ -125,7 +125,7 @@ class InPartition:
             return cls(function, index, None, afterwards)
         start, stop = plan.divisions[index : index + 2].tolist()
         rows = range(start, stop) if selection.rows is None else selection.rows
-        if isinstance(rows, Picks):
+        if isinstance(rows, RowIndices):
             return cls(function, index, start + rows.numbers, afterwards)
         shift = 0 if selection.rows is None else start
         shifted = range(rows.start + shift, rows.stop + shift, rows.step)

@@ -23,9 +23,9 @@ from distrag.arrays import (
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.device import is_array, resolve_device, to_device
 from distrag.graph.plans.base import Plan, Sizes, as_partition, dashboard_name
-from distrag.graph.plans.operands import Operands, as_it_is_now
+from distrag.graph.plans.operands import Operands, snapshot
 from distrag.graph.plans.selection import EVERYTHING
-from distrag.graph.plans.user_function import UserCode
+from distrag.graph.plans.user_function import UserFunctionPlan
 from distrag.graph.runtime import config
 from distrag.graph.udf import row_order
 from distrag.graph.udf.captured_variables import Watch
@@ -45,7 +45,7 @@ def map_partitions(
     """Plan a call on each partition. Operands that are plans, as the first is, are aligned."""
     operands = Operands([*arguments, *keywords.values()], chunks_have_rows=False)
     first = operands.first
-    samples = operands.samples(row_order.made_up_rows)
+    samples = operands.samples(row_order.sample_rows)
     labels = {
         at: s._col_attrs for at, s in enumerate(samples) if isinstance(s, CSR) and s.col_attrs
     }
@@ -63,7 +63,7 @@ def map_partitions(
         for index in range(first.npartitions)
     ]
     sizes = first.sizes.of_the_same_rows(schema)
-    plan = UserCode(
+    plan = UserFunctionPlan(
         f"{first.name}-{dashboard_name(function)}",
         (identity, schema),
         schema,
@@ -181,4 +181,4 @@ def _on_device(operand: Any, device: str) -> Any:
     is_table = (
         isinstance(operand, dict | list | set | tuple) and len(operand) > _MOST_COPIED_MEMBERS
     )
-    return operand if is_table else as_it_is_now(operand)
+    return operand if is_table else snapshot(operand)

@@ -29,7 +29,7 @@ _LARGE_OPERAND_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Pending:
+class LazyValue:
     """A value that a call will compute, and a stand-in of its type."""
 
     call: Call
@@ -38,7 +38,7 @@ class Pending:
 
 
 class Operands:
-    """Plans, aligned with each other; an `Attr` of the first; `Pending` values; and plain ones."""
+    """Aligned plans, attributes of the first plan, lazy values and plain values."""
 
     def __init__(self, given: Sequence[Any], *, chunks_have_rows: bool = True) -> None:
         plans = repartition.align([operand for operand in given if isinstance(operand, Plan)])
@@ -49,11 +49,11 @@ class Operands:
         self.plans = with_key_checks([op for op in operands if isinstance(op, Plan)])
         self.first = self.plans[0]
         self._operands = [
-            as_it_is_now(to_host(operand) if is_array(operand) else operand)
+            snapshot(to_host(operand) if is_array(operand) else operand)
             for operand in _with_plans(operands, self.plans)
         ]
-        self.plain = [op for op in self._operands if not isinstance(op, Plan | Pending)]
-        self.inputs = [op.provenance for op in self._operands if isinstance(op, Plan | Pending)]
+        self.plain = [op for op in self._operands if not isinstance(op, Plan | LazyValue)]
+        self.inputs = [op.provenance for op in self._operands if isinstance(op, Plan | LazyValue)]
         self.identity = list(map(_token, self._operands))
         """Says which operands are the `inputs`, and what the others hold."""
         self._is_large = [sizeof(operand) >= _LARGE_OPERAND_BYTES for operand in self._operands]
@@ -66,7 +66,7 @@ class Operands:
                 return make(self.first.schema).row_attrs[operand.name]
             if isinstance(operand, Plan):
                 return make(operand.schema)
-            return operand.sample if isinstance(operand, Pending) else operand
+            return operand.sample if isinstance(operand, LazyValue) else operand
 
         return list(map(sample, self._operands))
 
@@ -89,7 +89,7 @@ class Operands:
             elif isinstance(operand, Attr):
                 wanted = selection.to_depth(Depth.ATTRS).with_attrs((operand.name,))
                 arguments.append(self.first.call(index, wanted).then("attribute", only_attr))
-            elif isinstance(operand, Pending):
+            elif isinstance(operand, LazyValue):
                 arguments.append(operand.call.then("barrier", identity, Fusion.BARRIER))
             elif is_large:  # it enters the graph once
                 arguments.append(Call(("operand", token), identity, (operand,), Fusion.NEVER))
@@ -116,7 +116,7 @@ def only_attr(chunk: Chunk) -> Any:
     return attr
 
 
-def as_it_is_now(value: Any, copies: dict[int, Any] | None = None) -> Any:
+def snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
     """Copy an array, or a list, a tuple, a set or a dict with the arrays and containers in it.
 
     An array that occurs several times is copied once. `copies` holds those made so far, by id.
@@ -129,11 +129,11 @@ def as_it_is_now(value: Any, copies: dict[int, Any] | None = None) -> Any:
     if is_flat(value):
         return copy.copy(value)
     if type(value) in (list, tuple):
-        return type(value)(as_it_is_now(member, copies) for member in value)
+        return type(value)(snapshot(member, copies) for member in value)
     if isinstance(value, dict) and not isinstance(value, Attrs):
         copied = copy.copy(value)
         for key, member in value.items():
-            copied[key] = as_it_is_now(member, copies)
+            copied[key] = snapshot(member, copies)
         return copied
     return copy.copy(value) if isinstance(value, list | set) else value
 
@@ -145,4 +145,4 @@ def _with_plans(operands: Sequence[Any], plans: Sequence[Plan]) -> list[Any]:
 
 
 def _token(operand: Any) -> str:
-    return "lazy" if isinstance(operand, Plan | Pending) else fingerprint(operand)
+    return "lazy" if isinstance(operand, Plan | LazyValue) else fingerprint(operand)

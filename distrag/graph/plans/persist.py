@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec, Schema, join
-from distrag.graph.plans.base import Opaque, Plan, Sizes, kaldi_codes
+from distrag.graph.plans.base import FromRecipes, Plan, Sizes, kaldi_codes
 from distrag.graph.plans.blockwise import InPartition, on_device
 from distrag.graph.plans.encode import encoded, keeps_codes
 from distrag.graph.plans.provenance import Provenance
@@ -22,7 +22,7 @@ from distrag.store.folders.base import random_id
 
 
 @dataclass(frozen=True)
-class Residence:
+class PersistedLayout:
     """What it takes to find the rows again in partitions that Dask holds."""
 
     schema: Schema
@@ -31,20 +31,22 @@ class Residence:
     provenance: Provenance
 
     @classmethod
-    def of_values(cls, plan: Plan) -> Residence:
+    def of_values(cls, plan: Plan) -> PersistedLayout:
         """Describe partitions that are held as they are."""
         return cls(plan.schema, plan.sizes, [None] * plan.npartitions, plan.provenance)
 
-    def under(self, codec: LossyCodec) -> Residence:
+    def under(self, codec: LossyCodec) -> PersistedLayout:
         """Describe the same partitions, held as codes."""
         schema = codec._decoded_schema(self.schema)
         return replace(self, schema=schema, codecs=[codec] * len(self.codecs))
 
 
-class Persisted(Opaque):
+class Persisted(FromRecipes):
     """Partitions that Dask holds. Each task that needs one of codes decodes it for itself."""
 
-    def __init__(self, residence: Residence, graph: Mapping[Any, Any], keys: Sequence[Key]) -> None:
+    def __init__(
+        self, residence: PersistedLayout, graph: Mapping[Any, Any], keys: Sequence[Key]
+    ) -> None:
         self._held = [External(key, graph) for key in keys]
         self.lossy_codecs = residence.codecs
         frame = residence.schema.dense_shape
@@ -75,9 +77,9 @@ class Persisted(Opaque):
         return self._held[index]
 
 
-def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], Residence]:
+def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], PersistedLayout]:
     """Return the calls whose results are to be held. With no codec, codes stay as they are."""
-    residence, indices = Residence.of_values(plan), range(plan.npartitions)
+    residence, indices = PersistedLayout.of_values(plan), range(plan.npartitions)
     recipes: list[tuple[Any, ...]]
     if keeps_codes(plan, codec):
         residence = residence.under(KaldiCodec())

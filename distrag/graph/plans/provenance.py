@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from distrag._version import __version__
 from distrag.graph.runtime.tokens import token_of
-from distrag.graph.udf.determinism import FirstRuns
+from distrag.graph.udf.determinism import RunHistory
 
 
 class Origin(NamedTuple):
@@ -33,7 +33,7 @@ class Provenance:
     Such a function may be random, or may read a file, so two uses must not share their results.
     """
     origins: frozenset[Origin]
-    functions: frozenset[FirstRuns]
+    functions: frozenset[RunHistory]
     """An entry for each use of a user's function."""
 
     @classmethod
@@ -43,7 +43,7 @@ class Provenance:
         inputs: Iterable[Provenance] = (),
         *,
         origins: Iterable[Origin] = (),
-        function: FirstRuns | None = None,
+        function: RunHistory | None = None,
     ) -> Provenance:
         """Describe a step. `identity` covers all that its result depends on, except `inputs`."""
         inputs = list(inputs)
@@ -59,7 +59,7 @@ class Provenance:
             layer.distrag_provenance = self
 
 
-def noted_on(graph: Mapping[Any, Any]) -> list[Provenance]:
+def provenances_in(graph: Mapping[Any, Any]) -> list[Provenance]:
     """Return what `Provenance.note_on` has attached to any of a Dask graph's layers."""
     layers = getattr(graph, "layers", {}).values()
     return [layer.distrag_provenance for layer in layers if hasattr(layer, "distrag_provenance")]

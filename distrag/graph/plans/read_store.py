@@ -17,7 +17,7 @@ from distrag.device import memory_bytes, resolve_device
 from distrag.graph.plans import lost_updates
 from distrag.graph.plans.base import Plan, Sizes, kaldi_codes
 from distrag.graph.plans.provenance import Origin
-from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, Picks, Selection, numbers_of
+from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, RowIndices, Selection, numbers_of
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, identity
 from distrag.store import (
@@ -123,7 +123,7 @@ def _read(
     rows = range(part.sizes[0]) if selection.rows is None else selection.rows or range(0)
     names = part.row_attrs if selection.row_attrs is None else selection.row_attrs
     device = resolve_device(config.device()) if selection.depth is Depth.VALUES else "cpu"
-    wanted: Any = numbers_of(rows) if isinstance(rows, Picks) or rows.step != 1 else rows
+    wanted: Any = numbers_of(rows) if isinstance(rows, RowIndices) or rows.step != 1 else rows
     with reading_version(folder, version):
         if selection.share is not None and isinstance(wanted, range):
             share = selection.share.of(read_row_splits(folder, part, wanted))

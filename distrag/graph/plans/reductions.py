@@ -13,16 +13,16 @@ from distrag.arrays import Chunk, empty_chunk, join
 from distrag.arrays.steps import Fold, State, Step
 from distrag.device import to_host
 from distrag.graph.plans.base import Plan, on_host
-from distrag.graph.plans.blockwise import Derived, InPartition, on_device
-from distrag.graph.plans.operands import Operands, Pending
+from distrag.graph.plans.blockwise import Blockwise, InPartition, on_device
+from distrag.graph.plans.operands import LazyValue, Operands
 from distrag.graph.plans.provenance import Provenance
-from distrag.graph.plans.results import NotedArray, provenance_of
+from distrag.graph.plans.results import TrackedArray, provenance_of
 from distrag.graph.plans.selection import VALUES_ONLY, Selection
-from distrag.graph.runtime import calls
+from distrag.graph.runtime import calls, lowering
 from distrag.graph.runtime.calls import Call, External, Fusion
 
 
-class Total(NotedArray):
+class ReducedArray(TrackedArray):
     """A Dask array of one block, whose graph is not to be optimised again."""
 
     _source: tuple[str, Call, Provenance]
@@ -30,12 +30,12 @@ class Total(NotedArray):
     @classmethod
     def _of(
         cls, call: Call, provenance: Provenance, shape: Sequence[float], dtype: np.dtype[Any]
-    ) -> Total:
+    ) -> ReducedArray:
         """Wrap a call whose key ends in a 0 for each axis."""
-        ((name, *_),) = calls.dask_keys([call])
-        graph = calls.lower([call], provenance, share_origins=True)
+        ((name, *_),) = lowering.dask_keys([call])
+        graph = lowering.lower([call], provenance, share_reads=True)
         meta = np.empty((0,) * len(shape), dtype)
-        total: Total = cls(graph, name, [(size,) for size in shape], meta=meta)
+        total: ReducedArray = cls(graph, name, [(size,) for size in shape], meta=meta)
         total._source = name, call, provenance
         return total
 
@@ -49,7 +49,7 @@ class Total(NotedArray):
         """Compute it alone, and so with one task for each partition."""
         if self._call is None or options.keys() - {"scheduler"}:
             return da.Array.compute(self, **options)
-        return calls.run([self._call], **options)[0]
+        return lowering.run([self._call], **options)[0]
 
     def tolist(self) -> Any:
         """Compute it, and return it as nested lists, as the result of rows in memory would."""
@@ -76,7 +76,7 @@ class Total(NotedArray):
         return graph
 
 
-def fold(action: Fold, given: Sequence[Any]) -> Pending:
+def fold(action: Fold, given: Sequence[Any]) -> LazyValue:
     """Plan the state of all rows."""
     operands = Operands(given)
     provenance = Provenance.of((action, operands.identity), operands.inputs)
@@ -91,10 +91,10 @@ def fold(action: Fold, given: Sequence[Any]) -> Pending:
         for index in range(operands.first.npartitions)
     ]
     merged = calls.merge_tree(leaves, ("merge", token), action.merge)
-    return Pending(merged, action.start(*operands.samples()), provenance)
+    return LazyValue(merged, action.start(*operands.samples()), provenance)
 
 
-def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total:
+def finish(state: LazyValue, function: Callable[..., Any], *options: Any) -> ReducedArray:
     """Plan the array ``function(state, *options)``."""
     sample = function(state.sample, *options)
     # The state of no rows has one entry, or else one for each of however many groups there are.
@@ -103,24 +103,24 @@ def finish(state: Pending, function: Callable[..., Any], *options: Any) -> Total
     key = ("total", provenance.token, *[0] * len(shape))
     # The width of text is not known yet, and Dask would cut it to any that was declared.
     dtype = np.dtype(object) if sample.dtype.kind == "U" else sample.dtype
-    return Total._of(Call(key, function, (state.call, *options)), provenance, shape, dtype)
+    return ReducedArray._of(Call(key, function, (state.call, *options)), provenance, shape, dtype)
 
 
-def as_pending(array: da.Array) -> Pending:
+def as_lazy_value(array: da.Array) -> LazyValue:
     """Plan a Dask array as one block, which every partition gets."""
     sample = np.broadcast_to(np.ones((), array.dtype), array.shape)
-    if isinstance(array, Total) and array._call is not None:
-        return Pending(array._call, sample, array._source[2])
+    if isinstance(array, ReducedArray) and array._call is not None:
+        return LazyValue(array._call, sample, array._source[2])
     whole = array.rechunk(-1)
     block = External((whole.name, *[0] * whole.ndim), whole.dask)
-    return Pending(Call(("operand", whole.name), to_host, (block,)), sample, provenance_of(array))
+    return LazyValue(Call(("operand", whole.name), to_host, (block,)), sample, provenance_of(array))
 
 
 class AcrossRows(Plan):
     """A step that compares all rows. It runs once, on their digests, and gives each a result."""
 
     def __init__(self, source: Plan, step: Step, digest: Step) -> None:
-        digests = Derived(digest, [source])
+        digests = Blockwise(digest, [source])
         schema = step(empty_chunk(digests.schema)).schema.without_attrs()
         sizes = source.sizes.of_the_same_rows(schema)
         super().__init__(digests.name, step, schema, sizes, inputs=[digests.provenance])

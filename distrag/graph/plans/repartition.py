@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Schema, empty_chunk, join
 from distrag.arrays.core.validation import at_least
 from distrag.graph.plans.base import Plan, Sizes
-from distrag.graph.plans.selection import Picks, Rows, Selection, numbers_of
+from distrag.graph.plans.selection import RowIndices, Rows, Selection, numbers_of
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.tokens import token_of
@@ -55,11 +55,11 @@ class Piece(NamedTuple):
             first, step = self.rows[rows.start], self.rows.step * rows.step
             rows = range(first, first + step * len(rows), step)
         elif self.rows is not None:
-            rows = Picks.of(numbers_of(self.rows)[numbers_of(rows)])
+            rows = RowIndices.of(numbers_of(self.rows)[numbers_of(rows)])
         return self._replace(rows=rows)
 
 
-class Regroup(Plan):
+class Repartition(Plan):
     """Each partition is a list of pieces of some sources, joined."""
 
     def __init__(
@@ -110,7 +110,7 @@ class Regroup(Plan):
         return self._step(index, selection, _join, self.schema.for_tasks, rest, *chunks)
 
 
-class Settled(Plan):
+class FixedDivisions(Plan):
     """A plan whose work is cut to suit the cluster, with partitions and a signature that are not.
 
     A write of it can therefore be resumed on more workers, or on fewer.
@@ -140,7 +140,7 @@ def slice_rows(plan: Plan, index: slice) -> Plan:
     overlaps = _overlaps(divisions, range(divisions[-1])[index])
     groups = [[Piece(plan, partition).narrowed(rows)] for partition, rows in overlaps]
     is_exact = plan.sizes.total_is_exact and not plan.schema.ragged_axes
-    return Regroup(plan.name, [plan], groups or [[]], total_is_exact=is_exact)
+    return Repartition(plan.name, [plan], groups or [[]], total_is_exact=is_exact)
 
 
 def with_divisions(plan: Plan, divisions: Sequence[int] | NDArray[np.int64]) -> Plan:
@@ -153,7 +153,7 @@ def with_divisions(plan: Plan, divisions: Sequence[int] | NDArray[np.int64]) -> 
         [Piece(plan, i).narrowed(rows) for i, rows in _overlaps(old, range(start, stop))]
         for start, stop in itertools.pairwise(new)
     ]
-    return Regroup(plan.name, [plan], groups, total_is_exact=plan.sizes.total_is_exact)
+    return Repartition(plan.name, [plan], groups, total_is_exact=plan.sizes.total_is_exact)
 
 
 def concatenate(plans: Sequence[Plan]) -> Plan:
@@ -162,14 +162,14 @@ def concatenate(plans: Sequence[Plan]) -> Plan:
         plans[0].schema.require(plan.schema, here="source 0", there=f"source {index}")
     groups = [[Piece(plan, index)] for plan in plans for index in range(plan.npartitions)]
     is_exact = all(plan.sizes.total_is_exact for plan in plans)
-    return Regroup("concatenate", plans, groups, total_is_exact=is_exact)
+    return Repartition("concatenate", plans, groups, total_is_exact=is_exact)
 
 
 def pick_partitions(plan: Plan, groups: Sequence[Sequence[int]]) -> Plan:
     """Make a partition of each group of whole partitions. Sizes may be unknown."""
     pieces = [[Piece(plan, index) for index in group] for group in groups]
     is_exact = plan.sizes.table is not None
-    return Regroup(plan.name, [plan], pieces or [[]], total_is_exact=is_exact)
+    return Repartition(plan.name, [plan], pieces or [[]], total_is_exact=is_exact)
 
 
 def align(plans: Sequence[Plan]) -> list[Plan]:
@@ -258,11 +258,14 @@ def _size_table(schema: Schema, groups: Sequence[Sequence[Piece]]) -> NDArray[np
 
 def _overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]]:
     """Yield the partitions that `rows` passes through, each with its rows in local numbers."""
-    if isinstance(rows, Picks):
+    if isinstance(rows, RowIndices):
         owners = np.searchsorted(divisions, rows.numbers, side="right") - 1
         cuts = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
         for start, stop in itertools.pairwise(cuts):
-            yield int(owners[start]), Picks.of(rows.numbers[start:stop] - divisions[owners[start]])
+            yield (
+                int(owners[start]),
+                RowIndices.of(rows.numbers[start:stop] - divisions[owners[start]]),
+            )
         return
     while rows:
         index = bisect.bisect_right(divisions, rows.start) - 1

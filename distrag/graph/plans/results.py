@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from distrag.arrays.core.attrs import Attrs
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.operands import only_attr
-from distrag.graph.plans.provenance import Provenance, noted_on
+from distrag.graph.plans.provenance import Provenance, provenances_in
 from distrag.graph.plans.selection import Selection
-from distrag.graph.runtime import calls
+from distrag.graph.runtime import lowering
 from distrag.graph.runtime.calls import Call
 from distrag.store import Depth
 
@@ -29,11 +29,11 @@ def row_attrs_of(plan: Plan) -> Attrs:
 
 def _computed_attr(plan: Plan, name: str) -> NDArray[Any]:
     selection = Selection(depth=Depth.ATTRS, row_attrs=(name,))
-    parts = calls.run(plan.each("attribute", only_attr, selection), action="row_attrs")
+    parts = lowering.run(plan.each("attribute", only_attr, selection), action="row_attrs")
     return np.concatenate(parts)
 
 
-class NotedArray(da.Array):
+class TrackedArray(da.Array):
     """A Dask array that keeps its provenance when it is persisted."""
 
     def __dask_postpersist__(self) -> tuple[Any, tuple[Any, ...]]:
@@ -51,13 +51,13 @@ def as_dask_array(
     """Wrap calls that each give a block of rows. Lengths that are unknown become NaN."""
     blocks = [replace(call, key=(*call.key, *[0] * len(row_shape))) for call in blocks]
     rows = (np.nan,) * len(blocks) if lengths is None else tuple(lengths.tolist())
-    name, chunks = calls.dask_keys(blocks[:1])[0][0], (rows, *((size,) for size in row_shape))
-    return NotedArray(calls.lower(blocks, provenance), name, chunks, meta=meta)  # type: ignore[no-untyped-call]
+    name, chunks = lowering.dask_keys(blocks[:1])[0][0], (rows, *((size,) for size in row_shape))
+    return TrackedArray(lowering.lower(blocks, provenance), name, chunks, meta=meta)  # type: ignore[no-untyped-call]
 
 
 def provenance_of(array: da.Array) -> Provenance:
     """Describe any Dask array, which may be made from collections."""
-    return Provenance.of(array.name, noted_on(array.dask))
+    return Provenance.of(array.name, provenances_in(array.dask))
 
 
 def _noted_again(
@@ -65,4 +65,4 @@ def _noted_again(
 ) -> da.Array:
     array = rebuild(graph, *arguments, **options)
     replace(provenance, functions=frozenset()).note_on(array.dask)  # which have run for good
-    return NotedArray(array.dask, array.name, array.chunks, meta=array._meta)  # type: ignore[no-untyped-call]
+    return TrackedArray(array.dask, array.name, array.chunks, meta=array._meta)  # type: ignore[no-untyped-call]

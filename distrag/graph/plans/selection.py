@@ -34,14 +34,14 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Picks:
+class RowIndices:
     """Rows by number. They all rise or all fall."""
 
     numbers: NDArray[np.int64] = field(compare=False, repr=False)
     token: str
 
     @classmethod
-    def of(cls, numbers: NDArray[np.int64]) -> Picks:
+    def of(cls, numbers: NDArray[np.int64]) -> RowIndices:
         """Wrap row numbers, so that they can be part of a key."""
         return cls(numbers, token_of(np.ascontiguousarray(numbers)))
 
@@ -49,12 +49,16 @@ class Picks:
         return len(self.numbers)
 
 
-Rows: TypeAlias = range | Picks
+Rows: TypeAlias = range | RowIndices
 
 
 def numbers_of(rows: Rows) -> NDArray[np.int64]:
     """Return rows as an array."""
-    return rows.numbers if isinstance(rows, Picks) else np.arange(rows.start, rows.stop, rows.step)
+    return (
+        rows.numbers
+        if isinstance(rows, RowIndices)
+        else np.arange(rows.start, rows.stop, rows.step)
+    )
 
 
 class Selection(NamedTuple):
@@ -100,7 +104,7 @@ class Selection(NamedTuple):
     def of(self, chunk: Chunk) -> Chunk:
         """Select from a chunk in memory."""
         chunk = self.fields._fields_of(chunk)
-        if isinstance(self.rows, Picks):
+        if isinstance(self.rows, RowIndices):
             chunk = chunk._take_rows(self.rows.numbers)
         elif self.rows is not None:
             chunk = chunk._rows(self.rows)

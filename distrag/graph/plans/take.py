@@ -12,7 +12,7 @@ from distrag.arrays.core.validation import row_positions
 from distrag.arrays.steps import Step
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, Sizes, dashboard_name
-from distrag.graph.plans.selection import Picks, Selection
+from distrag.graph.plans.selection import RowIndices, Selection
 from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.tokens import content_of
 from distrag.kernels.gather import lengths_to_splits
@@ -48,7 +48,7 @@ class Take(Plan):
         own, rows = range(*self.divisions[index : index + 2]), Selection(rows=selection.rows)
         wanted, *bounds = (rows.of(chunk._rows(own)) for chunk in (self._index, *self._bounds))
         distinct = np.unique(wanted.values[wanted.values >= 0])
-        picked = selection._replace(rows=Picks.of(distinct))
+        picked = selection._replace(rows=RowIndices.of(distinct))
         if not (bounds or wanted.ragged_axes) and np.array_equal(distinct, wanted.values):
             return self._whole.call(0, picked)
         picked = picked.unshared

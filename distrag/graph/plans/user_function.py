@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from distrag.arrays import Chunk, Schema
-from distrag.graph.plans.base import Opaque, Sizes
+from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.provenance import Provenance
 from distrag.graph.plans.selection import Selection
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.udf.captured_variables import Watch
-from distrag.graph.udf.determinism import FirstRuns, RerunCheck
+from distrag.graph.udf.determinism import RerunCheck, RunHistory
 
 
-class UserCode(Opaque):
+class UserFunctionPlan(FromRecipes):
     """Runs each recipe once in a job, and checks that later jobs get the same rows from it."""
 
     def __init__(
@@ -30,7 +30,7 @@ class UserCode(Opaque):
         inputs: Sequence[Provenance] = (),
     ) -> None:
         """`watch` holds the variables that the user's function reads."""
-        first_runs = FirstRuns(watch.name)
+        first_runs = RunHistory(watch.name)
         unchanged = Call(("check", first_runs.id), watch.require_unchanged, (), Fusion.PRECONDITION)
         recipes = [
             (_run, unchanged, watch, RerunCheck(first_runs, index), *recipe)

@@ -34,7 +34,7 @@ class Slot(NamedTuple):
 
 
 @dataclass(slots=True)
-class Program:
+class FusedTask:
     """The steps of one task. It drops each intermediate result after its last use."""
 
     name: str
@@ -69,7 +69,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The client pickles a job when it submits it, and its setting holds for the workers.
-        return Program, (
+        return FusedTask, (
             self.name,
             self.steps,
             self.device or config.device(),

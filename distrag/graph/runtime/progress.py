@@ -42,7 +42,7 @@ def progress(label: str = "distrag") -> Iterator[None]:
             bar.join()
 
 
-def in_turns(partitions: Sized) -> Callable[[], None]:
+def count_partitions(partitions: Sized) -> Callable[[], None]:
     """Let any bar count partitions, which are submitted a few at a time, in the place of tasks."""
     counts = [0, len(partitions)]
 

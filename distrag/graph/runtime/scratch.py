@@ -31,7 +31,7 @@ _PRIVATE = 0o700
 
 
 @dataclass(frozen=True)
-class Kept:
+class ScratchChunk:
     """A chunk in a scratch folder."""
 
     folder: Folder
@@ -78,7 +78,7 @@ class Scratch:
             scratch.folder.remove(_SIGN)  # first, for tasks that are still running to see
             scratch.folder.remove("")
 
-    def keep(self, name: str, chunk: Chunk) -> Kept:
+    def keep(self, name: str, chunk: Chunk) -> ScratchChunk:
         """Write a chunk, unless an earlier run of the same task has."""
         if self.is_lasting:
             self._create()
@@ -92,18 +92,18 @@ class Scratch:
             if not folder.exists(f"{receipt}/{json_files.METADATA}"):
                 part = write_partition(folder, f"parts/{random_id()}", chunk, None)
                 json_files.publish(folder, receipt, part.to_json(), "receipts")
-            return Kept(
+            return ScratchChunk(
                 folder, Part.from_json(json_files.read_sealed(folder, receipt), chunk.schema)
             )
         finally:
             if not self._exists():  # the job has failed meanwhile
                 folder.remove("")
 
-    def keep_once(self, chunk: Chunk) -> Kept:
+    def keep_once(self, chunk: Chunk) -> ScratchChunk:
         """Write a chunk under a name of its own."""
         return self.keep(random_id(), chunk)
 
-    def discard(self, kept: Kept) -> None:
+    def discard(self, kept: ScratchChunk) -> None:
         """Remove a chunk that is no longer needed."""
         self.folder.remove(posixpath.dirname(kept.part.values.path))
 

@@ -13,10 +13,10 @@ from typing import Any
 from dask.base import get_scheduler
 from distributed import Client
 
-from distrag.graph.runtime import calls, config
+from distrag.graph.runtime import calls, config, lowering
 from distrag.graph.runtime.calls import Call, External, Fusion, Key, identity
-from distrag.graph.runtime.progress import in_turns
-from distrag.graph.runtime.scratch import Kept, Scratch
+from distrag.graph.runtime.progress import count_partitions
+from distrag.graph.runtime.scratch import Scratch, ScratchChunk
 
 _SMALL_RESULTS = Fusion.BARRIER, Fusion.PRECONDITION
 
@@ -28,22 +28,22 @@ def results_in_order(
     if not outputs:
         return
     scheduler = scheduler or get_scheduler()
-    with config.task_device(device or config.device()), calls.as_action("iter_partitions"):
+    with config.task_device(device or config.device()), lowering.as_action("iter_partitions"):
         context = contextvars.copy_context()  # one span for all, and none for the caller's loop
-    gpu = context.run(calls.callers_gpu)
+    gpu = context.run(lowering.callers_gpu)
 
     def compute(turn: Sequence[Call], **options: Any) -> list[Any]:
         # Dask's global callbacks are not safe for threads.
         options |= {"action": None, "gpu": gpu, "callbacks": ()}
-        return context.copy().run(calls.run, turn, scheduler, **options)
+        return context.copy().run(lowering.run, turn, scheduler, **options)
 
     with (
-        calls.own_scratch(outputs) as job,
+        lowering.own_scratch(outputs) as job,
         _SharedResults(job, compute, getattr(scheduler, "__self__", None)) as shared,
         ThreadPoolExecutor(prefetch + 1, thread_name_prefix="distrag") as pool,
     ):
         waiting = map(shared.prepared, job)
-        ahead, advance = collections.deque[Future[list[Any]]](), in_turns(outputs)
+        ahead, advance = collections.deque[Future[list[Any]]](), count_partitions(outputs)
         for turn in range(len(job)):
             for output in itertools.islice(waiting, prefetch + 1 - len(ahead)):
                 ahead.append(pool.submit(compute, [output]))
@@ -89,7 +89,7 @@ class _SharedResults(contextlib.ExitStack):
         """Drop the results that no turn after this one needs."""
         for key in self._expiring.pop(turn, ()):
             for held in self._stand_ins.pop(key).arguments:
-                if isinstance(held, Kept) and self._scratch:
+                if isinstance(held, ScratchChunk) and self._scratch:
                     self._scratch.discard(held)
 
     def _ready_for(self, output: Call) -> list[Call]:
@@ -113,7 +113,7 @@ class _SharedResults(contextlib.ExitStack):
         elif large:
             self._scratch = self._scratch or self.enter_context(Scratch.in_use())
             writes = [call.then("held", self._scratch.keep_once) for call in large]
-            recipes += [(Kept.read, kept) for kept in self._compute(writes)]
+            recipes += [(ScratchChunk.read, kept) for kept in self._compute(writes)]
         for call, (function, held) in zip([*small, *large], recipes, strict=True):
             self._stand_ins[call.key] = Call(call.key, function, (held,))
 

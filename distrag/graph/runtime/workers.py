@@ -22,7 +22,7 @@ _PARTITIONS_FOR_A_THREAD = 8  # a task holds its input, its result and a few ste
 
 
 @dataclass(frozen=True)
-class Room:
+class WorkerLimits:
     """A worker's limits. It has one for ``"cuda"`` if it is a GPU worker."""
 
     limits: Mapping[Device, int]
@@ -44,7 +44,7 @@ class Room:
 _REPORTS = "distrag"
 
 _listeners: list[Callable[..., None]] = []
-_rooms: weakref.WeakKeyDictionary[Client, dict[str, Room]] = weakref.WeakKeyDictionary()
+_rooms: weakref.WeakKeyDictionary[Client, dict[str, WorkerLimits]] = weakref.WeakKeyDictionary()
 
 
 def active_client() -> Client | None:
@@ -89,7 +89,7 @@ def partition_bytes(device: str) -> int:
     return min(room.partition_bytes(device) for room in rooms)
 
 
-def _rooms_to_plan_for(client: Client) -> list[Room]:
+def _rooms_to_plan_for(client: Client) -> list[WorkerLimits]:
     """Return the workers' rooms. With no worker there is nothing to plan by, so wait for one."""
     while not (rooms := survey()):
         logging.getLogger("distrag").warning("distrag: the cluster has no worker yet; waiting")
@@ -99,7 +99,7 @@ def _rooms_to_plan_for(client: Client) -> list[Room]:
     return list(rooms.values())
 
 
-def survey() -> Mapping[str, Room]:
+def survey() -> Mapping[str, WorkerLimits]:
     """Check the scheduler, and each worker that is new, and return the workers' rooms."""
     if (client := active_client()) is None:
         return {}
@@ -123,7 +123,7 @@ def survey() -> Mapping[str, Room]:
     if new := [address for address in threads if address not in known]:
         for address, found in client.run(look, workers=new, on_error="ignore").items():
             _require_version(f"The worker {address}", *found)
-            known[address] = Room(found[1], threads[address])
+            known[address] = WorkerLimits(found[1], threads[address])
     _rooms[client] = {address: known[address] for address in threads if address in known}
     return _rooms[client]
 

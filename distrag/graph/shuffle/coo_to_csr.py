@@ -18,11 +18,11 @@ from distrag.arrays import CSR, Schema, assemble
 from distrag.arrays.core.csr_chunk import checked_sparse_dtype
 from distrag.arrays.steps.sparse.construction import checked_shape
 from distrag.device import phase
-from distrag.graph.plans.base import Opaque, Plan, Sizes
+from distrag.graph.plans.base import FromRecipes, Plan, Sizes
 from distrag.graph.plans.repartition import choose_divisions
-from distrag.graph.runtime import calls, config
+from distrag.graph.runtime import calls, config, lowering
 from distrag.graph.runtime.calls import Call, Fusion
-from distrag.graph.runtime.scratch import Kept, Scratch
+from distrag.graph.runtime.scratch import Scratch, ScratchChunk
 from distrag.graph.runtime.tokens import token_of
 from distrag.kernels.csr import index_type
 from distrag.kernels.gather import lengths_to_splits
@@ -42,11 +42,11 @@ class Entries(NamedTuple):
 
 Stream: TypeAlias = Callable[[], Iterable[Entries]]
 _Block: TypeAlias = tuple[Any, NDArray[np.bool_]]
-"""A row for each partition, in memory or `Kept`, and which of those have entries."""
+"""A row for each partition, in memory or `ScratchChunk`, and which of those have entries."""
 
 
 @dataclass(frozen=True)
-class Scattered:
+class CooMatrix:
     """A matrix whose entries some streams yield. Those of one cell are summed."""
 
     name: str
@@ -67,7 +67,7 @@ class Scattered:
             Call((f"{self.name}-count", token, index), _count, (stream, step, len(marks) - 1))
             for index, stream in enumerate(self.streams)
         ]
-        (total,) = calls.run([calls.merge_tree(counts, ("sum", token), _sum)])
+        (total,) = lowering.run([calls.merge_tree(counts, ("sum", token), _sum)])
         return marks, lengths_to_splits(total[:-1]), int(total[-1])
 
     def plan(self, marks: NDArray[np.int64], before: NDArray[np.int64], **cutting: Any) -> Plan:
@@ -95,7 +95,7 @@ class Scattered:
             for index, rows in enumerate(itertools.pairwise(cuts.tolist()))
         ]
         sizes = Sizes(np.diff(cuts), items)
-        return Opaque(self.name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
+        return FromRecipes(self.name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
 
     @property
     def _entry_type(self) -> np.dtype[Any]:
@@ -150,7 +150,9 @@ def _partition(
     from scipy.sparse import coo_array  # slow to import
 
     own, mine = range(index, index + 1), (block for block, is_filled in blocks if is_filled[index])
-    bands = [(b.read(own) if isinstance(b, Kept) else b._rows(own)).values.ravel() for b in mine]
+    bands = [
+        (b.read(own) if isinstance(b, ScratchChunk) else b._rows(own)).values.ravel() for b in mine
+    ]
     entries = np.concatenate([np.empty(0, np.uint8), *bands]).view(entry)
     cells, shape = (entries["rows"] - rows.start, entries["columns"]), schema.shape(len(rows))
     return CSR.from_scipy(coo_array((entries["values"], cells), shape=shape))

@@ -26,16 +26,16 @@ from distrag.graph.plans.results import row_attrs_of
 from distrag.graph.plans.selection import VALUES_ONLY, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion, identity
-from distrag.graph.runtime.scratch import Kept, Scratch
+from distrag.graph.runtime.scratch import Scratch, ScratchChunk
 from distrag.kernels import csr
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 from distrag.store import Depth
 
-_Piece = tuple[Kept, tuple[int, int]]
+_Piece = tuple[ScratchChunk, tuple[int, int]]
 """An old partition, and its first and end rows."""
 
 
-class Transposition(Plan):
+class CSRTranspose(Plan):
     """The columns of a resolved plan as rows, given the number of entries in each."""
 
     def __init__(self, source: Plan, counts: NDArray[np.int64], npartitions: int) -> None:
@@ -81,7 +81,9 @@ class Transposition(Plan):
         return self._outline._rows(range(*self.divisions[index : index + 2].tolist()))
 
 
-def _turn(scratch: Scratch, index: int, cuts: NDArray[np.int64], chunk: SparseChunk) -> Kept:
+def _turn(
+    scratch: Scratch, index: int, cuts: NDArray[np.int64], chunk: SparseChunk
+) -> ScratchChunk:
     values, rows, splits, height = csr.transpose(chunk._matrix)
     size = chunk.shape[1] * height
     cells = (splits_to_ids(splits, len(values)) * height + rows).astype(csr.index_type(size))
@@ -89,7 +91,7 @@ def _turn(scratch: Scratch, index: int, cuts: NDArray[np.int64], chunk: SparseCh
     return scratch.keep(str(index), assemble_sparse(bands, {}))
 
 
-def _listed(divisions: NDArray[np.int64], *pieces: Kept) -> list[_Piece]:
+def _listed(divisions: NDArray[np.int64], *pieces: ScratchChunk) -> list[_Piece]:
     return list(zip(pieces, itertools.pairwise(divisions.tolist()), strict=True))
 
 

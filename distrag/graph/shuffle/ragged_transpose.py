@@ -10,8 +10,8 @@ from dask.utils import format_bytes
 from distrag.arrays import empty_chunk
 from distrag.arrays.steps import Effect, Step, axes, indexing
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import Opaque, Plan, Sizes, dashboard_name
-from distrag.graph.plans.blockwise import Derived
+from distrag.graph.plans.base import FromRecipes, Plan, Sizes, dashboard_name
+from distrag.graph.plans.blockwise import Blockwise
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config
 
@@ -29,7 +29,7 @@ def transpose(source: Plan, step: Step, width: int) -> Plan:
     bands = []
     for start, stop in itertools.pairwise(width * band // count for band in range(count + 1)):
         cut = Step(Effect.LISTS, indexing.index_lists, {"index": (slice(start, stop),)})
-        bands.append(_on_all_rows(Derived(cut, [source]), step, stop - start, size // count))
+        bands.append(_on_all_rows(Blockwise(cut, [source]), step, stop - start, size // count))
     return repartition.concatenate(bands)
 
 
@@ -39,7 +39,7 @@ def _on_all_rows(source: Plan, step: Step, rows: int, size: int) -> Plan:
     sizes = Sizes(np.array([rows]), np.array([size // max(schema.item_bytes, 1)]))
     name = f"{source.name}-{dashboard_name(step.function)}"
     recipe = step, whole.call(0, VALUES_ONLY)
-    return Opaque(name, step, schema, sizes, [recipe], inputs=[whole.provenance])
+    return FromRecipes(name, step, schema, sizes, [recipe], inputs=[whole.provenance])
 
 
 def _checked_size(source: Plan, rows: int) -> int:

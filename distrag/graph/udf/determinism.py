@@ -27,7 +27,7 @@ _SAMPLED_FRAMES, _SAMPLED_VALUES = 16, 64
 _ROUNDING = 1e-4  # a GPU may sum in another order in each run
 
 # By id, for the reports that come from workers.
-_alive: weakref.WeakValueDictionary[str, FirstRuns] = weakref.WeakValueDictionary()
+_alive: weakref.WeakValueDictionary[str, RunHistory] = weakref.WeakValueDictionary()
 
 
 class Outline(NamedTuple):
@@ -41,7 +41,7 @@ class Outline(NamedTuple):
     """If the values matter: a few of them for floats, and else a hash of all."""
 
 
-class FirstRuns:
+class RunHistory:
     """The outline of what one use of a function first gave for each partition."""
 
     def __init__(self, name: str) -> None:
@@ -63,7 +63,7 @@ class FirstRuns:
 class RerunCheck:
     """Compares a partition with its first run, or records it if this is the first."""
 
-    first_runs: FirstRuns
+    first_runs: RunHistory
     index: int
 
     def __call__(self, chunk: Chunk) -> Chunk:
@@ -94,7 +94,7 @@ class RerunCheck:
 
 
 @contextlib.contextmanager
-def as_a_trial(functions: Iterable[FirstRuns]) -> Iterator[None]:
+def trial_run(functions: Iterable[RunHistory]) -> Iterator[None]:
     """Forget the runs in the block, on whose results nothing will be built."""
     before = {first_runs: dict(first_runs.outlines) for first_runs in functions}
     try:
@@ -113,7 +113,7 @@ workers.on_report(_note_report)
 
 
 def _rebuilt(state: dict[str, Any], index: int) -> RerunCheck:
-    first_runs = FirstRuns.__new__(FirstRuns)
+    first_runs = RunHistory.__new__(RunHistory)
     vars(first_runs).update(state)
     return RerunCheck(first_runs, index)
 

@@ -26,7 +26,7 @@ LEAST_DISTINCT_VALUES = 6
 _TRIALS = 8
 
 
-def made_up_rows(schema: Schema, kinds: Sequence[int] = (1, 1)) -> Chunk:
+def sample_rows(schema: Schema, kinds: Sequence[int] = (1, 1)) -> Chunk:
     """Make up a row of each kind, 1 or 2. The kinds differ in length, values and attributes."""
     lengths = _LENGTH + 4 * (np.array(kinds) - 1)
     attrs = {name: np.array(kinds).astype(named_dtype(own)) for name, own in schema.row_attrs}
@@ -51,7 +51,7 @@ def moves_made_up_rows(call: Callable[[Callable[[Schema], Chunk]], Chunk]) -> bo
     """
 
     def result_rows(kinds: Sequence[int]) -> list[str]:
-        result = call(lambda schema: made_up_rows(schema, kinds)).to("cpu")._labelled({})
+        result = call(lambda schema: sample_rows(schema, kinds)).to("cpu")._labelled({})
         return [token_of(content_of(result._rows(range(at, at + 1)))) for at in range(len(result))]
 
     def moves_it() -> bool:

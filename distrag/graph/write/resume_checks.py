@@ -19,9 +19,9 @@ from distrag.graph.plans.blockwise import on_device
 from distrag.graph.plans.encode import keeps_codes
 from distrag.graph.plans.read_store import Stored
 from distrag.graph.plans.selection import AS_CODES
-from distrag.graph.runtime import calls
+from distrag.graph.runtime import calls, lowering
 from distrag.graph.runtime.calls import External, Fusion
-from distrag.graph.udf.determinism import as_a_trial
+from distrag.graph.udf.determinism import trial_run
 from distrag.graph.write.duplicate_guard import NAME_IT, are_alike
 from distrag.store import Codec, ConflictError, Depth, Folder, Manifest, Part, read_partition
 from distrag.store.manifest import Header
@@ -55,7 +55,7 @@ def gives_version(plan: Plan, codec: Codec, folder: Folder, version: int, store:
     cuts = _cuts_in_store(plan, header, stored)
     for index in _to_try(plan, np.argsort(np.diff(cuts) == 0, kind="stable").tolist()):
         made, rows = _made_again(plan, index, codec), slice(*cuts[index : index + 2])
-        old = join(calls.run(repartition.slice_rows(stored, rows).each("host", on_host)))
+        old = join(lowering.run(repartition.slice_rows(stored, rows).each("host", on_host)))
         if are_alike(made, old):
             continue
         if header.mode == APPEND and (
@@ -105,8 +105,8 @@ def _made_again(plan: Plan, index: int, codec: Codec) -> Chunk:
             call = on_device(call).then(f"encode-{codec}", functools.partial(_encoded, codec))
         decode = functools.partial(codec._decode, frame_shape=plan.schema.dense_shape)
         call = call.then("decode", decode)
-    with as_a_trial(plan.provenance.functions):
-        (chunk,) = calls.run([call.then("host", on_host)], action="to_zarr")
+    with trial_run(plan.provenance.functions):
+        (chunk,) = lowering.run([call.then("host", on_host)], action="to_zarr")
     return chunk  # type: ignore[no-any-return]
 
 
