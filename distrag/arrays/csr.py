@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from distrag.arrays.core.chunk import Dense, checked_attrs, checked_values
 from distrag.arrays.core.col_attrs import ColAttrs
@@ -22,7 +22,7 @@ from distrag.device import Array, Device, using_device_of
 from distrag.kernels import csr
 
 
-class CSR(SparseChunk, Eager, SparseMethods, kind="csr"):
+class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="csr"):
     """A sparse matrix in compressed rows, on NumPy or CuPy. It acts as SciPy's ``csr_array`` does.
 
     Parameters

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from distrag.arrays.core import packed
 from distrag.arrays.core.chunk import (
@@ -31,7 +31,7 @@ CHANNELS_FIRST_HINT = (
 )
 
 
-class Ragged(Eager, RaggedMethods, kind="ragged"):
+class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
     """Rows of unequal length, on NumPy or CuPy: flat values plus row splits.
 
     Parameters

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.steps import Effect, Fold, Step
+
+DenseT = TypeVar("DenseT")
+"""A result with one entry for each row: an array in memory, a `DenseCollection` when lazy."""
+TotalT = TypeVar("TotalT")
+"""A result that combines all rows: an array in memory, a Dask array when lazy."""
 
 
 class Backend:

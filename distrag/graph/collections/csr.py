@@ -32,7 +32,7 @@ from distrag.graph.shuffle.csr_transpose import CSRTranspose
 _MOST_DENSE_PARTITIONS = 100_000
 
 
-class CSRCollection(Collection, SparseMethods, kind="csr"):
+class CSRCollection(Collection, SparseMethods[DenseCollection, da.Array], kind="csr"):
     """A lazy `CSR`. `from_scipy`, `from_csr` and `from_zarr` make one.
 
     A result with one entry for each row is a `DenseCollection`, and any other dense result is a

@@ -25,7 +25,7 @@ from distrag.graph.runtime import lowering
 from distrag.graph.shuffle import ragged_transpose
 
 
-class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
+class RaggedCollection(Collection, RaggedMethods["DenseCollection", da.Array], kind="ragged"):
     """A lazy `Ragged`. Readers, `from_ragged`, `from_map` and `from_zarr` make one.
 
     ``x[i]`` gives a ``Delayed`` of that row, and ``x[i : i + 1]`` a collection.
@@ -87,7 +87,7 @@ class RaggedCollection(Collection, RaggedMethods, kind="ragged"):
         )
 
 
-class DenseCollection(Collection, DenseMethods, kind="dense"):
+class DenseCollection(Collection, DenseMethods["DenseCollection", da.Array], kind="dense"):
     """A lazy array, partitioned by rows, such as one result for each row of another collection.
 
     ``x[i]`` gives a ``Delayed`` of that row.
