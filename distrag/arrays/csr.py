@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from distrag.arrays.core.chunk import Dense, checked_attrs, checked_values
+from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.chunk import Dense, checked_values
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
 from distrag.arrays.core.schema import Schema

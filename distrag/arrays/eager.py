@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from distrag.arrays.core.chunk import Chunk, assemble, checked_attrs, public_form
+from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.chunk import Chunk, assemble, public_form
 from distrag.arrays.core.keys import require_same_keys
 from distrag.arrays.core.pandas_input import require_table_in_order
 from distrag.arrays.core.schema import Schema

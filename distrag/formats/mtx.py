@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.methods.sparse.backend import require_sparse
-from distrag.arrays.steps.sparse.construction import MOST_COLUMNS
+from distrag.arrays.steps.sparse.construction import MAX_COLUMNS
 from distrag.formats.atomic_output import writing
 from distrag.formats.compression import is_compressed
 from distrag.formats.files import File, Location, local_path, naming_file
@@ -166,14 +166,14 @@ class _Source:
             sizes = [
                 int(word) if word.isdigit() and len(word) < 20 else -1 for word in line.split()
             ]
-            if len(sizes) != 3 - is_dense or min(sizes) < 0 or max(sizes) > MOST_COLUMNS:
+            if len(sizes) != 3 - is_dense or min(sizes) < 0 or max(sizes) > MAX_COLUMNS:
                 wanted = "rows and columns" if is_dense else "rows, columns and entries"
                 raise ValueError(f"expected the numbers of {wanted}, got {line[:70]!r}.")
             rows, columns, *count = sizes
             if (mirror and rows != columns) or (is_dense and banner[2] == b"pattern"):
                 raise ValueError(f"no matrix of {rows} by {columns} is {banner[0].decode()!r}.")
             count.append(rows * (rows + mirror) // 2 if mirror else rows * columns)
-            if is_dense and (count[0] > MOST_COLUMNS or _is_too_short(file, count[0])):
+            if is_dense and (count[0] > MAX_COLUMNS or _is_too_short(file, count[0])):
                 raise ValueError(f"the file is too short for {rows} by {columns} values.")
             if mirror < 0 and banner[2] == b"unsigned-integer":
                 raise ValueError("no skew-symmetric matrix is unsigned. Declare it as 'integer'.")

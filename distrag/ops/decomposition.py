@@ -14,7 +14,7 @@ from distrag.arrays import Dense
 from distrag.arrays.core.validation import at_least, real_number
 from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.arrays.steps import State
-from distrag.arrays.steps.checks import beside, require_room
+from distrag.arrays.steps.checks import on_device_of, require_room
 from distrag.arrays.steps.sparse.products import TransposedProduct
 from distrag.device import Array, namespace, to_host
 from distrag.ops.eigen import Solver, basis_width
@@ -151,7 +151,7 @@ class _Scatter(TransposedProduct):
     def start(self, chunk: Any, mean: Array, vectors: Array) -> State:  # type: ignore[override]
         scores = _centred_product(chunk, mean, vectors)
         (term,) = super().start(chunk, Dense(scores))
-        return (term - beside(chunk, mean)[:, None] * scores.sum(axis=0),)
+        return (term - on_device_of(chunk, mean)[:, None] * scores.sum(axis=0),)
 
 
 def _moments(matrix: Any) -> tuple[int, NDArray[np.float64], NDArray[np.float64]]:

@@ -15,7 +15,7 @@ import numpy as np
 from distrag.arrays import FixedRange, KaldiCodec, Schema
 from distrag.arrays.core.chunk import checked_dtype
 from distrag.arrays.core.schema import named_dtype
-from distrag.arrays.steps.sparse.construction import MOST_COLUMNS
+from distrag.arrays.steps.sparse.construction import MAX_COLUMNS
 from distrag.kernels.csr import index_type
 from distrag.store import codecs, limits
 from distrag.store.codecs import Codec
@@ -223,7 +223,7 @@ def _schema_from_json(content: Any) -> Schema:
         _count(content["ragged_axes"]),
         tuple(map(_count, content["dense_shape"])),
         tuple(sorted((name, _attr_type(dtype)) for name, dtype in content["row_attrs"].items())),
-        _count(content["columns"], MOST_COLUMNS) if content["kind"] == "csr" else None,
+        _count(content["columns"], MAX_COLUMNS) if content["kind"] == "csr" else None,
     )
     if content["kind"] != schema.kind:
         raise NewerFormatError(f"the kind {content['kind']!r}")

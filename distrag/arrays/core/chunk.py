@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.core import html
-from distrag.arrays.core.attr_values import checked_attrs as checked_attrs
+from distrag.arrays.core.attr_values import checked_attrs
 from distrag.arrays.core.attrs import Attrs
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.exact_integers import exact_array

@@ -45,9 +45,14 @@ class Schema:
     col_attrs: ColAttrs = field(default_factory=ColAttrs, compare=False, repr=False)
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether the rows are those of a sparse matrix."""
+        return self.columns is not None
+
+    @property
     def kind(self) -> str:
         """``"ragged"``, ``"dense"`` or ``"csr"``."""
-        return "csr" if self.columns is not None else "ragged" if self.ragged_axes else "dense"
+        return "csr" if self.is_sparse else "ragged" if self.ragged_axes else "dense"
 
     @property
     def item_dtypes(self) -> tuple[np.dtype[Any], ...]:

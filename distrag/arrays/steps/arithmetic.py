@@ -12,7 +12,7 @@ from distrag.arrays.core.chunk import Chunk, checked_dtype
 from distrag.arrays.core.exact_integers import require_exact
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.core.validation import checked_scalar
-from distrag.arrays.steps.checks import beside, require_same_lists
+from distrag.arrays.steps.checks import on_device_of, require_same_lists
 from distrag.device import Array, is_array, namespace
 from distrag.kernels import broadcast
 
@@ -45,8 +45,8 @@ class Elementwise:
                 return operand
             own = _aligned(operand.shape, ndim)[depth + 1 :]
             if not isinstance(operand, Chunk):
-                return beside(deepest, operand).reshape(1, *own)
-            axes, values = operand.ragged_axes, beside(deepest, operand.values)
+                return on_device_of(deepest, operand).reshape(1, *own)
+            axes, values = operand.ragged_axes, on_device_of(deepest, operand.values)
             require_same_lists(deepest, operand, axes)
             values = values.reshape(len(values), *own)
             return (
@@ -115,7 +115,7 @@ def call_numpy(chunk: Chunk, *, name: str, **options: Any) -> Chunk:
 
 def matmul(chunk: Chunk, matrix: Array) -> Chunk:
     """Multiply the last axis by a matrix or a vector."""
-    return chunk._like(chunk.values @ beside(chunk, matrix))
+    return chunk._like(chunk.values @ on_device_of(chunk, matrix))
 
 
 def _aligned(shape: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from distrag.arrays.core.validation import first_true
 from distrag.device import Array, Device, device_of, memory_bytes, to_device, to_host
 
 
-def beside(chunk: Chunk, array: Array) -> Array:
+def on_device_of(chunk: Chunk, array: Array) -> Array:
     """Return a plain operand on the chunk's device. It is uploaded, but never downloaded."""
     if device_of(array) == "cpu":
         return to_device(array, chunk.device)

@@ -10,7 +10,7 @@ import numpy as np
 from distrag.arrays.core.chunk import Chunk, assemble
 from distrag.arrays.core.error_labels import list_name
 from distrag.arrays.core.validation import as_int64, first_true, row_positions
-from distrag.arrays.steps.checks import beside, require_same_lists
+from distrag.arrays.steps.checks import on_device_of, require_same_lists
 from distrag.device import Array, namespace, to_device
 from distrag.kernels.gather import Runs, lengths_to_splits
 
@@ -125,7 +125,7 @@ def index_channels(chunk: Chunk, *, index: tuple[Any, ...]) -> Chunk:
             )
         if isinstance(entry, np.ndarray):
             picked = np.arange(values.shape[axis])[entry]  # CuPy would wrap a bad index around
-            values = values.take(beside(chunk, picked), axis)
+            values = values.take(on_device_of(chunk, picked), axis)
     return chunk._like(values[:, *(_basic(entry, max(values.shape)) for entry in index)])
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.steps import State
-from distrag.arrays.steps.checks import beside, require_real
+from distrag.arrays.steps.checks import on_device_of, require_real
 from distrag.arrays.steps.segment_view import Lines
 from distrag.arrays.steps.statistics import DoubleSpread, spread_of
 from distrag.device import Array, namespace
@@ -28,8 +28,8 @@ def standardize(chunk: Chunk, *, scale: bool) -> Chunk:
 def standardize_groups(chunk: Chunk, keys: NDArray[Any], groups: State, *, scale: bool) -> Chunk:
     """Standardize each row by the state of its group, as `Groups` gives it."""
     distinct, _, _, *moments = groups
-    members = beside(chunk, np.searchsorted(distinct, keys))
-    state = tuple(beside(chunk, part)[members] for part in moments)
+    members = on_device_of(chunk, np.searchsorted(distinct, keys))
+    state = tuple(on_device_of(chunk, part)[members] for part in moments)
     return _standardized(chunk, Lines(chunk, range(1, chunk.ragged_axes + 1)), state, scale)
 
 

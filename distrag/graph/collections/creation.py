@@ -16,7 +16,8 @@ from dask.utils import funcname
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join
-from distrag.arrays.core.chunk import checked_attrs, checked_values
+from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.validation import integers
 from distrag.device import phase, to_host

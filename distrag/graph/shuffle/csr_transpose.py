@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Schema, assemble
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
-from distrag.arrays.steps.checks import beside
+from distrag.arrays.steps.checks import on_device_of
 from distrag.device import namespace, resolve_device
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, Sizes
@@ -87,7 +87,7 @@ def _turn(
     values, rows, splits, height = csr.transpose(chunk._matrix)
     size = chunk.shape[1] * height
     cells = (splits_to_ids(splits, len(values)) * height + rows).astype(csr.index_type(size))
-    bands = csr.Matrix(values, cells, splits.take(beside(chunk, cuts)), size)
+    bands = csr.Matrix(values, cells, splits.take(on_device_of(chunk, cuts)), size)
     return scratch.keep(str(index), assemble_sparse(bands, {}))
 
 

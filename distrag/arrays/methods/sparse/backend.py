@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from distrag.arrays.core.chunk import checked_attrs, checked_dtype
+from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.chunk import checked_dtype
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.pandas_input import require_same_order
 from distrag.arrays.methods.numpy_functions import NO_SPARSE_ARRAY, NumPyFunctions

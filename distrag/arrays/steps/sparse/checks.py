@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.csr_chunk import SparseChunk
-from distrag.arrays.steps.checks import beside, require_same_lists
+from distrag.arrays.steps.checks import on_device_of, require_same_lists
 from distrag.device import Array
 
 PER_ROW_HINT = "A vector is per column; give one value per row the shape (rows, 1)."
@@ -20,4 +20,4 @@ def broadcastable(chunk: SparseChunk, dense: Chunk | Array) -> Array:
             f"Expected an operand that broadcasts to {chunk.shape[1]} columns, got one with "
             f"{dense.shape[-1]}. {PER_ROW_HINT}"
         )
-    return beside(chunk, dense)
+    return on_device_of(chunk, dense)

@@ -15,7 +15,7 @@ from distrag.arrays.core.csr_chunk import assemble_sparse, checked_sparse_dtype
 from distrag.arrays.core.error_labels import row_name
 from distrag.arrays.core.shape import checked_splits
 from distrag.arrays.core.validation import as_int64, at_least, first_true
-from distrag.arrays.steps.checks import beside, require_room, require_same_lists
+from distrag.arrays.steps.checks import on_device_of, require_room, require_same_lists
 from distrag.device import (
     Array,
     device_of,
@@ -29,7 +29,7 @@ from distrag.kernels import csr
 from distrag.kernels.csr import Matrix, index_type
 from distrag.kernels.gather import lengths_to_splits
 
-MOST_COLUMNS = 2**53
+MAX_COLUMNS = 2**53
 
 _ENTRIES_PER_BLOCK = 1 << 18
 
@@ -39,7 +39,7 @@ def checked_shape(shape: Any) -> tuple[int, int]:
     if not np.iterable(shape) or len(shape) != 2:  # type: ignore[arg-type]
         raise ValueError(f"Expected the shape of a matrix, (rows, columns), got {shape!r}.")
     rows, columns = (at_least(0, size, "each size in the shape") for size in shape)
-    if columns > MOST_COLUMNS:
+    if columns > MAX_COLUMNS:
         raise ValueError(f"Expected at most 2**53 columns, got {columns}.")
     return rows, columns
 
@@ -98,7 +98,9 @@ def one_hot(chunk: Chunk, weights: Chunk | None = None, *, columns: int) -> Any:
             f"Expected indices below the {columns} columns, but {row_name(at)} has "
             f"{int(indices[at])}."
         )
-    values = xp.ones(len(chunk), np.float32) if weights is None else beside(chunk, weights.values)
+    values = (
+        xp.ones(len(chunk), np.float32) if weights is None else on_device_of(chunk, weights.values)
+    )
     checked_sparse_dtype(values.dtype)
     kept = indices >= 0
     indices = indices[kept].astype(index_type(columns))
@@ -142,7 +144,7 @@ class RandomCells:
     @property
     def _block_rows(self) -> int:
         wanted = int(_ENTRIES_PER_BLOCK / (1 + self.columns * self.density))
-        return max(min(wanted, MOST_COLUMNS // max(self.columns, 1)), 1)
+        return max(min(wanted, MAX_COLUMNS // max(self.columns, 1)), 1)
 
     def _block(self, number: int) -> tuple[NDArray[Any], ...]:
         """Return a block's values, indices and row lengths."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
-from distrag.arrays.steps.checks import beside, require_device, require_same_lists
+from distrag.arrays.steps.checks import on_device_of, require_device, require_same_lists
 from distrag.arrays.steps.sparse.checks import broadcastable
 from distrag.device import Array, namespace, to_host
 from distrag.kernels import broadcast, csr, segments
@@ -83,11 +83,11 @@ def pick_columns(chunk: SparseChunk, wanted: Array) -> Any:
         counts = np.bincount(wanted, minlength=matrix.columns)
     else:  # the wanted columns are numbered first, and all others get the next number
         distinct, counts = np.unique(np.append(wanted, matrix.columns), return_counts=True)
-        distinct, counts[-1] = beside(chunk, distinct), 0
+        distinct, counts[-1] = on_device_of(chunk, distinct), 0
         numbers = xp.searchsorted(distinct, matrix.indices)
         numbers[distinct.take(numbers) != matrix.indices] = len(distinct) - 1
         matrix = matrix._replace(indices=numbers)
-    tables = beside(chunk, lengths_to_splits(counts)), beside(chunk, targets)
+    tables = on_device_of(chunk, lengths_to_splits(counts)), on_device_of(chunk, targets)
     matrix = csr.spread(matrix, *tables, len(wanted))
     matrix = csr.canonical(matrix) if np.any(wanted[1:] < wanted[:-1]) else matrix
     return assemble_sparse(matrix, chunk._row_attrs, chunk._col_attrs.picked(wanted))

@@ -12,7 +12,7 @@ import numpy as np
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.arrays.steps import State
-from distrag.arrays.steps.checks import beside, require_room, require_same_lists
+from distrag.arrays.steps.checks import on_device_of, require_room, require_same_lists
 from distrag.arrays.steps.sparse.checks import broadcastable
 from distrag.device import Array, namespace
 from distrag.kernels import csr
@@ -44,7 +44,7 @@ def matmul(chunk: SparseChunk, dense: Array) -> Any:
         )
     shape = (len(chunk), *dense.shape[1:])
     require_room(shape, np.result_type(chunk.dtype, dense.dtype), chunk.device)
-    out = csr.product(chunk._matrix, _as_matrix(beside(chunk, dense)))
+    out = csr.product(chunk._matrix, _as_matrix(on_device_of(chunk, dense)))
     return chunk._like(out.reshape(shape), [])
 
 
@@ -61,7 +61,7 @@ class TransposedProduct:
         require_same_lists(chunk, dense, 0)
         shape = (chunk.shape[1], *dense.values.shape[1:])
         require_room(shape, np.result_type(chunk.dtype, dense.dtype), chunk.device)
-        out = csr.transposed_product(chunk._matrix, _as_matrix(beside(chunk, dense.values)))
+        out = csr.transposed_product(chunk._matrix, _as_matrix(on_device_of(chunk, dense.values)))
         return (out.reshape(1, *shape),)
 
     def merge(self, *states: State) -> State:

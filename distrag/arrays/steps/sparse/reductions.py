@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.arrays.steps import State
-from distrag.arrays.steps.checks import beside, require_room
+from distrag.arrays.steps.checks import on_device_of, require_room
 from distrag.arrays.steps.reductions import Reduction, grouped, stacked
 from distrag.arrays.steps.statistics import Extreme, Mean, Spread, Statistic, counts_of
 from distrag.device import Array, namespace
@@ -92,7 +92,7 @@ class SparseGroups:
     def start(self, chunk: SparseChunk, keys: NDArray[Any]) -> State:
         """Return the state of the groups that occur here."""
         distinct, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-        rows = beside(chunk, groups), beside(chunk, sizes[:, None].astype(np.float64))
+        rows = on_device_of(chunk, groups), on_device_of(chunk, sizes[:, None].astype(np.float64))
         return distinct, *_of_columns(self.statistic, chunk, *rows)
 
     def merge(self, *states: State) -> State:
