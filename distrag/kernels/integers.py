@@ -12,21 +12,23 @@ from distrag.device import Array, using_device_of
 
 @functools.cache
 def exact_limit(dtype: np.dtype[Any]) -> float:
-    """Return the size up to which a floating-point type holds every whole number."""
+    """Return the magnitude up to which a floating-point type holds every whole number."""
     return 2.0 ** (np.finfo(dtype).nmant + 1)
 
 
 def are_rounded(integers: Array, dtype: np.dtype[Any]) -> Array:
-    """Mark the integers that a floating-point or complex type would change."""
+    """Return a mask of the integers that a floating-point or complex type would change."""
     with using_device_of(integers), np.errstate(invalid="ignore", over="ignore"):
         held = integers.astype(dtype).real.astype(np.float64)
-        # Converting such a float back is undefined, and may give the same integer.
+        # A float beyond the integer type's range has no defined conversion back, and could
+        # compare equal by accident.
         overflows = (held >= float(np.iinfo(integers.dtype).max + 1)) | (held == -np.inf)
         return overflows | (held.astype(integers.dtype) != integers)
 
 
 def holds_exactly(dtype: np.dtype[Any], integers: Array) -> bool:
-    """Tell whether the type holds them all. Their type or their extremes mostly settle that."""
+    """Tell whether the floating-point type `dtype` holds every one of the integers exactly."""
+    # The integers' type or their extremes usually settle it, with no conversion.
     limit = exact_limit(dtype)
     if not integers.size or np.iinfo(integers.dtype).max <= limit:
         return True

@@ -1,6 +1,7 @@
 """A shape of fixed rank, small enough to pass to a kernel by value. See constant_shape.cuh.
 
-Kernels need only `dims` and `bindex`. A slice is made on the host, as strides and an offset.
+Kernels need only `dims` and `bindex` (the index after broadcasting).
+A slice is made on the host, as strides and an offset.
 """
 
 from __future__ import annotations

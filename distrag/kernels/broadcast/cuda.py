@@ -97,7 +97,7 @@ def _layout(operand: Array | PerRow, out: Array) -> str:
 
 
 def _constant_shape(array: Array, axes: Sequence[int]) -> ConstantShape:
-    """Keep the items on axis 0, and put the given axes last."""
+    """Describe `array` to a kernel: axis 0 stays first, `axes` go last, and ones fill the gap."""
     shape, strides, itemsize, gap = array.shape, array.strides, array.itemsize, RANK - 1 - len(axes)
     return ConstantShape(
         (shape[0], *[1] * gap, *[shape[axis] for axis in axes]),

@@ -1,4 +1,8 @@
-"""Calling any ufunc with operands per row, of which only a slab at a time is repeated."""
+"""Apply any ufunc a *slab*, or run of consecutive items, at a time.
+
+An operand that has one entry per row must be repeated for each item of that row. Doing so for one
+slab at a time bounds the temporary memory.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,13 @@ _WIDEST_ELEMENT = 16
 
 @dataclass(frozen=True)
 class PerRow:
-    """An operand whose first axis has one entry for each row of the result's items."""
+    """An operand with one entry of `values` per row, which applies to all items of that row."""
 
     values: Array
     splits: Array
 
     def repeated(self, start: int, stop: int) -> Array:
-        """Return the entry of each of some items."""
+        """Return, for each item from `start` up to `stop`, the entry of that item's row."""
         xp = namespace(self.splits)
         first, last = xp.searchsorted(self.splits, xp.asarray([start, stop - 1]), "right").tolist()
         splits = xp.clip(self.splits[first - 1 : last + 1], start, stop) - start
@@ -33,7 +37,7 @@ class PerRow:
 def slabs(
     operands: Sequence[Any], outs: tuple[Array, ...], slab_bytes: int
 ) -> list[Callable[[np.ufunc], None]]:
-    """Return jobs, each of which calls a ufunc on a run of items."""
+    """Return a job for each slab. Given a ufunc, a job writes its slab of `outs`."""
     items = len(outs[0])
     step = max(slab_bytes * items // (outs[0].size * _WIDEST_ELEMENT), 1)
 

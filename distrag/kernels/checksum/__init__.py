@@ -1,4 +1,4 @@
-"""CRC32C, computed where the bytes are."""
+"""CRC32C checksums, computed on the device that holds the bytes."""
 
 from __future__ import annotations
 

@@ -17,7 +17,11 @@ _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 
 
 class Matrix(NamedTuple):
-    """Contiguous arrays on one device. The kernels trust that every index is a column."""
+    """A CSR matrix as contiguous arrays on one device: SciPy's data, indices and indptr.
+
+    The kernels do not check that the indices are below `columns`. A matrix is *canonical* if the
+    indices in each row rise strictly.
+    """
 
     values: Array
     indices: Array
@@ -37,7 +41,7 @@ def index_type(columns: int) -> np.dtype[Any]:
 
 
 def from_dense(dense: Array, is_kept: Array) -> Matrix:
-    """Return the marked cells of a 2-D array."""
+    """Return a matrix of those cells of a 2-D array for which `is_kept` is true."""
     xp, (rows, columns) = namespace(dense), dense.shape
     with using_device_of(dense):
         cells = xp.flatnonzero(is_kept)
@@ -58,7 +62,7 @@ def product(matrix: Matrix, dense: Array) -> Array:
 
 
 def transposed_product(matrix: Matrix, dense: Array) -> Array:
-    """Return ``matrix.T @ dense`` likewise. Each entry adds its row of `dense` to its column's."""
+    """Return ``matrix.T @ dense`` for a 2-D array, without making the transpose."""
     result, work = _product_types(matrix.values.dtype, dense.dtype)
     xp, shape = namespace(dense), (matrix.columns, dense.shape[1])
     with twin_for(dense, __name__) as twin:
@@ -75,8 +79,9 @@ def by_column(
 ) -> Array:
     """Reduce the entries in each column of each of `count` groups of rows, in 64 bits.
 
-    `groups` has each row's group, or is None for one. The operation is ``"Sum"``, ``"Count"``,
-    ``"Max"``, ``"Min"``, or ``"Deviations"``, which sums the squares about `origins`.
+    The result has the shape (count, columns). `groups` gives each row's group, or is None if there
+    is only one. The operation is ``"Sum"``, ``"Count"``, ``"Max"``, ``"Min"``, or ``"Deviations"``,
+    which sums the squared differences from `origins`, an array of the result's shape.
     """
     dtype, shape = matrix.values.dtype, (count, matrix.columns)
     wide = {"Count": _INT64, "Deviations": _FLOAT64}.get(operation, segments.accumulator_for(dtype))
@@ -101,7 +106,7 @@ def transpose(matrix: Matrix) -> Matrix:
 
 
 def canonical(matrix: Matrix) -> Matrix:
-    """Return the matrix with each row's indices rising: as it is, or sorted and summed anew."""
+    """Return the matrix if it is canonical, and else a sorted copy with duplicates summed."""
     indices = matrix.indices
     with twin_for(indices, __name__) as twin:
         rises = namespace(indices).ones(len(indices) + 1, bool)
@@ -133,11 +138,11 @@ def add(a: Matrix, b: Matrix) -> Matrix:
 
 
 def interleave(matrices: Sequence[Matrix]) -> Matrix:
-    """Give each row the entries that it has in each of some matrices of one shape, in turn."""
+    """Join matrices of one shape: row i gets row i of the first, then of the second, and so on."""
     xp = namespace(matrices[0].values)
     values, indices, splits, (columns, *_) = zip(*matrices, strict=True)
     with using_device_of(values[0]):
-        offsets = xp.asarray(lengths_to_splits([len(own) for own in values])[:-1])
+        offsets = xp.asarray(lengths_to_splits([len(part) for part in values])[:-1])
         bounds = xp.stack(splits, axis=1) + offsets
         runs = Runs.of(bounds[:-1].ravel(), (bounds[1:] - bounds[:-1]).ravel())
         entries = [runs.gather(xp.concatenate(arrays)) for arrays in (values, indices)]
@@ -145,8 +150,8 @@ def interleave(matrices: Sequence[Matrix]) -> Matrix:
 
 
 def side_by_side(matrices: Sequence[Matrix]) -> Matrix:
-    """Join matrices with the same rows."""
-    *offsets, columns = itertools.accumulate((own.columns for own in matrices), initial=0)
+    """Join matrices with equally many rows along their columns, as ``hstack`` does."""
+    *offsets, columns = itertools.accumulate((m.columns for m in matrices), initial=0)
     with using_device_of(matrices[0].values):
         shifted = [
             Matrix(
@@ -171,14 +176,17 @@ def in_library(matrix: Matrix) -> Any:
 
 
 def library_arrays(matrix: Matrix) -> tuple[Array, Array, Array]:
-    """Return the arrays as both libraries take them: with indices and splits of one type."""
+    """Return the arrays as SciPy and CuPy take them: with indices and splits of one type."""
     dtype = index_type(max(matrix.rows, matrix.columns, len(matrix.values)))
     return matrix.values, matrix.indices.astype(dtype, copy=False), matrix.splits.astype(dtype)
 
 
 @functools.cache
 def _product_types(a: np.dtype[Any], b: np.dtype[Any]) -> tuple[np.dtype[Any], np.dtype[Any]]:
-    """Return the result's type and the kernels'. Integers wrap around as they would in theirs."""
+    """Return the type of a product, and the type in which the kernels compute it.
+
+    Integers are computed in int64. Casting that down wraps around just as the narrow type would.
+    """
     result = np.result_type(a, b)
     return result, np.result_type(result, np.float32) if result.kind == "f" else _INT64
 
@@ -189,13 +197,14 @@ def _converted(matrix: Matrix, dtype: np.dtype[Any]) -> Matrix:
 
 
 def _typed(arrays: tuple[Array, Array, Array], columns: int) -> Matrix:
+    """Make a `Matrix` of a twin's three arrays, whose indices and splits may have any type."""
     values, indices, splits = arrays
     indices = indices.astype(index_type(columns), copy=False)
     return Matrix(values, indices, splits.astype(_INT64, copy=False), columns)
 
 
 def _merged(operation: str, copies: Array, dtype: np.dtype[Any] | None = None) -> Array:
-    """Merge the copies of a result, which threads fill so as not to wait for each other."""
+    """Reduce partial results along axis 0. Threads fill separate ones, to avoid contention."""
     if len(copies) > 1:
         merge = {"Max": copies.max, "Min": copies.min}.get(operation, copies.sum)
         copies = merge(axis=0, keepdims=True)

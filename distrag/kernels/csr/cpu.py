@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,26 +15,27 @@ from distrag.kernels.csr import Matrix, library_arrays
 from distrag.kernels.host import read_only, row_shares, share_rows
 
 _Array = NDArray[Any]
-_Arrays = tuple[_Array, _Array, _Array]
+_Arrays = tuple[_Array, _Array, _Array]  # values, indices and splits
 
 _kernel = numba.njit(nogil=True, cache=True, fastmath={"contract"})
 
 _OPERATIONS = ("Sum", "Count", "Deviations", "Max", "Min")
 _SUM, _COUNT, _DEVIATIONS, _MAX, _MIN = range(len(_OPERATIONS))
-_LEAST_ENTRIES_PER_CELL = 8  # for a further copy of the result to pay
+_MIN_ENTRIES_PER_CELL = 8  # with fewer, another partial result costs more than it saves
 _LONGEST_RANKED_ROW = 256  # up to here, comparing all pairs in SIMD beats sorting
 
 
 def multiply(matrix: Matrix, dense: _Array, out: _Array) -> None:
     """Write ``matrix @ dense``."""
-    arrays = *_arrays(matrix), read_only(dense)
-    share_rows(lambda *rows: _multiply(*arrays, out, *rows), matrix.splits, dense.shape[1])
+    arrays, dense = _arrays(matrix), read_only(dense)
+    share_rows(lambda *rows: _multiply(arrays, dense, out, *rows), matrix.splits, dense.shape[1])
 
 
 def multiply_transposed(matrix: Matrix, dense: _Array, accumulator: np.dtype[Any]) -> _Array:
-    """Return arrays that add up to ``matrix.T @ dense``."""
-    arrays, shape = (*_arrays(matrix), read_only(dense)), (matrix.columns, dense.shape[1])
-    return _in_copies(_multiply_transposed, arrays, shape, accumulator.type(0), dense.shape[1])
+    """Return partial results, whose sum along axis 0 is ``matrix.T @ dense``."""
+    kernel = functools.partial(_multiply_transposed, _arrays(matrix), read_only(dense))
+    shape = matrix.columns, dense.shape[1]
+    return _in_copies(kernel, matrix.splits, shape, accumulator.type(0), dense.shape[1])
 
 
 def by_column(
@@ -44,24 +46,24 @@ def by_column(
     shape: tuple[int, int],
     start: np.generic,
 ) -> _Array:
-    """Return arrays that between them hold each group's and column's result."""
+    """Return partial results of the shape `shape`, stacked on axis 0 for the caller to merge."""
     groups = read_only(np.empty(0, np.int64) if groups is None else groups)
     origins = read_only(np.empty((shape[0], 0)) if origins is None else origins)
-    arguments = *_arrays(matrix), _OPERATIONS.index(operation), groups, origins
-    return _in_copies(_by_column, arguments, shape, start, 1)
+    arguments = _arrays(matrix), _OPERATIONS.index(operation), groups, origins
+    return _in_copies(functools.partial(_by_column, *arguments), matrix.splits, shape, start, 1)
 
 
 def transpose(matrix: Matrix) -> _Arrays:
     """Return the arrays of the transpose."""
-    turned = in_library(matrix).tocsc()
-    return turned.data, turned.indices, turned.indptr
+    csc = in_library(matrix).tocsc()
+    return csc.data, csc.indices, csc.indptr
 
 
 def sum_duplicates(matrix: Matrix) -> _Arrays:
     """Return the arrays of a copy in which each row is sorted, and has each column once."""
     arrays, is_done = _arrays(matrix), np.empty(matrix.rows, bool)
     values, indices = np.empty_like(matrix.values), np.empty_like(matrix.indices)
-    share_rows(lambda *rows: _rank(*arrays, values, indices, is_done, *rows), matrix.splits, 4)
+    share_rows(lambda *rows: _rank(arrays, values, indices, is_done, *rows), matrix.splits, 4)
     if is_done.all():
         return values, indices, matrix.splits
     copy = in_library(matrix._replace(values=values, indices=indices))
@@ -78,13 +80,15 @@ def drop_zeros(matrix: Matrix) -> _Arrays:
 
 def spread(matrix: Matrix, firsts: _Array, targets: _Array) -> _Arrays:
     """Return the arrays of a matrix that has each entry once for each of its column's targets."""
-    # The narrowest type is the likeliest to stay in the first cache.
+    # The narrowest type is the likeliest to stay in the L1 cache.
     copies = np.diff(firsts).astype(np.min_scalar_type(np.diff(firsts).max()))
-    arrays, splits = (*_arrays(matrix), copies), np.zeros(matrix.rows + 1, np.int64)
-    share_rows(lambda *rows: _count_spread(*arrays[1:], splits[1:], *rows), matrix.splits, 1)
+    arrays, splits = _arrays(matrix), np.zeros(matrix.rows + 1, np.int64)
+    share_rows(lambda *rows: _count_spread(arrays, copies, splits[1:], *rows), matrix.splits, 1)
     np.cumsum(splits, out=splits)
     out = np.empty(splits[-1], matrix.values.dtype), np.empty(splits[-1], targets.dtype), splits
-    share_rows(lambda *rows: _spread(*arrays, firsts, targets, *out, *rows), matrix.splits, 1)
+    share_rows(
+        lambda *rows: _spread(arrays, (copies, firsts, targets), out, *rows), matrix.splits, 1
+    )
     return out
 
 
@@ -95,9 +99,9 @@ def add(a: Matrix, b: Matrix) -> _Arrays:
 
 
 def add_to(out: _Array, matrix: Matrix) -> None:
-    """Add the entries to their cells."""
+    """Add each entry to its cell of the dense array `out`."""
     arrays = _arrays(matrix)
-    share_rows(lambda *rows: _add_to(*arrays, out, *rows), matrix.splits, 16)
+    share_rows(lambda *rows: _add_to(arrays, out, *rows), matrix.splits, 16)
 
 
 def in_library(matrix: Matrix) -> Any:
@@ -112,39 +116,27 @@ def _arrays(matrix: Matrix) -> _Arrays:
 
 
 def _in_copies(
-    kernel: Callable[..., None],
-    arguments: tuple[Any, ...],
-    shape: tuple[int, int],
-    start: np.generic,
-    width: int,
+    kernel: Callable[..., None], splits: _Array, shape: tuple[int, int], start: Any, width: int
 ) -> _Array:
-    """Give each core some rows, and a result of its own."""
-    splits = arguments[2]
-    worthwhile = int(splits[-1]) * width // (_LEAST_ENTRIES_PER_CELL * shape[0] * shape[1])
+    """Call ``kernel(out, first, end)`` with a separate `out` on each core, and return them all."""
+    worthwhile = int(splits[-1]) * width // (_MIN_ENTRIES_PER_CELL * shape[0] * shape[1])
     shares = row_shares(splits, width, min(core_count(), worthwhile))
     copies = np.zeros((len(shares), *shape), start.dtype)
     if start:
         copies.fill(start)
-    on_all_cores(lambda job: kernel(*arguments, copies[job], *shares[job]), range(len(shares)))
+    on_all_cores(lambda job: kernel(copies[job], *shares[job]), range(len(shares)))
     return copies
 
 
 @numba.njit(forceinline=True)
 def _entries(splits: _Array, row: int) -> Any:
-    """Unsigned indices, here and below, spare the test for negative ones."""
+    """Return the positions of a row's entries. Unsigned, they skip Numba's test for negatives."""
     return range(np.uintp(splits[row]), np.uintp(splits[row + 1]))
 
 
 @_kernel
-def _multiply(
-    values: _Array,
-    indices: _Array,
-    splits: _Array,
-    dense: _Array,
-    out: _Array,
-    first: int,
-    end: int,
-) -> None:
+def _multiply(matrix: _Arrays, dense: _Array, out: _Array, first: int, end: int) -> None:
+    values, indices, splits = matrix
     width, flat = dense.shape[1], dense.reshape(-1)
     for row in range(first, end):
         if width == 1:
@@ -161,15 +153,8 @@ def _multiply(
 
 
 @_kernel
-def _multiply_transposed(
-    values: _Array,
-    indices: _Array,
-    splits: _Array,
-    dense: _Array,
-    out: _Array,
-    first: int,
-    end: int,
-) -> None:
+def _multiply_transposed(matrix: _Arrays, dense: _Array, out: _Array, first: int, end: int) -> None:
+    values, indices, splits = matrix
     width, flat = dense.shape[1], out.reshape(-1)
     for row in range(first, end):
         if width == 1:
@@ -185,9 +170,7 @@ def _multiply_transposed(
 
 @_kernel
 def _by_column(
-    values: _Array,
-    indices: _Array,
-    splits: _Array,
+    matrix: _Arrays,
     operation: int,
     groups: _Array,
     origins: _Array,
@@ -195,6 +178,7 @@ def _by_column(
     first: int,
     end: int,
 ) -> None:
+    values, indices, splits = matrix
     for row in range(first, end):
         group = np.uintp(groups[row] if len(groups) else 0)
         if operation == _SUM:
@@ -215,9 +199,8 @@ def _by_column(
 
 
 @_kernel
-def _count_spread(
-    indices: _Array, splits: _Array, copies: _Array, counts: _Array, first: int, end: int
-) -> None:
+def _count_spread(matrix: _Arrays, copies: _Array, counts: _Array, first: int, end: int) -> None:
+    _, indices, splits = matrix
     for row in range(first, end):
         count = np.int64(0)
         for at in _entries(splits, row):
@@ -226,19 +209,10 @@ def _count_spread(
 
 
 @_kernel
-def _spread(
-    values: _Array,
-    indices: _Array,
-    splits: _Array,
-    copies: _Array,
-    firsts: _Array,
-    targets: _Array,
-    new_values: _Array,
-    new_indices: _Array,
-    new_splits: _Array,
-    first: int,
-    end: int,
-) -> None:
+def _spread(matrix: _Arrays, mapping: Any, out: _Arrays, first: int, end: int) -> None:
+    values, indices, splits = matrix
+    copies, firsts, targets = mapping
+    new_values, new_indices, new_splits = out
     place = np.uintp(new_splits[first])
     for at in range(np.uintp(splits[first]), np.uintp(splits[end])):
         column = np.uintp(indices[at])
@@ -252,9 +226,8 @@ def _spread(
 
 
 @_kernel
-def _add_to(
-    values: _Array, indices: _Array, splits: _Array, out: _Array, first: int, end: int
-) -> None:
+def _add_to(matrix: _Arrays, out: _Array, first: int, end: int) -> None:
+    values, indices, splits = matrix
     for row in range(first, end):
         for at in _entries(splits, row):
             out[row, np.uintp(indices[at])] += values[at]
@@ -262,17 +235,14 @@ def _add_to(
 
 @_kernel
 def _rank(
-    values: _Array,
-    indices: _Array,
-    splits: _Array,
-    out_values: _Array,
-    out_indices: _Array,
-    is_done: _Array,
-    first: int,
-    stop: int,
+    matrix: _Arrays, out_values: _Array, out_indices: _Array, is_done: _Array, first: int, end: int
 ) -> None:
-    """Put each entry after those of smaller columns. Copy a long row, or one with repeats."""
-    for row in range(first, stop):
+    """Sort each row, by counting for each entry how many have a smaller column.
+
+    A row that is long or repeats a column is copied unsorted, and gets False in `is_done`.
+    """
+    values, indices, splits = matrix
+    for row in range(first, end):
         length, total = splits[row + 1] - splits[row], 0
         if length <= _LONGEST_RANKED_ROW:
             for at in _entries(splits, row):

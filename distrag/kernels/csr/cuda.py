@@ -27,8 +27,8 @@ _COUNT_DIGITS, _PLACE_ENTRIES = (
 )
 
 _DIGIT_BITS, _ENTRIES_IN_A_TILE = 8, 4096  # as in transpose.cu
-_ENOUGH_CELLS = 1 << 18  # for atomic operations seldom to meet
-_MOST_COPIES = 256
+_ENOUGH_CELLS = 1 << 18  # with so many in all partial results, atomic operations seldom collide
+_MAX_COPIES = 256
 
 _Arrays = tuple[Array, Array, Array]
 
@@ -38,13 +38,13 @@ def multiply(matrix: Matrix, dense: Array, out: Array) -> None:
     pack = _pack_length(dense)
     tiles = Tiles(matrix.splits, len(matrix.values), dense.shape[1] // pack)
     types, scratch = {"T": out.dtype, "Index": matrix.indices.dtype}, tiles.scratch()
-    for is_second in (False, True)[: tiles.count]:
+    for is_second in (False, True)[: tiles.count]:  # a single tile needs no second launch
         kernel = _MULTIPLY(**types, N=pack, WIDTH=tiles.width, SECOND=is_second)
         tiles.launch(kernel, **_entries(matrix), dense=dense, **scratch, out=out)
 
 
 def multiply_transposed(matrix: Matrix, dense: Array, accumulator: np.dtype[Any]) -> Array:
-    """Return arrays that add up to ``matrix.T @ dense``."""
+    """Return partial results, whose sum along axis 0 is ``matrix.T @ dense``."""
     # Only float32 has an atomic sum of a whole pack.
     pack = _pack_length(dense) if accumulator == np.float32 else 1
     tiles = Tiles(matrix.splits, len(matrix.values), dense.shape[1] // pack)
@@ -63,7 +63,7 @@ def by_column(
     shape: tuple[int, int],
     start: np.generic,
 ) -> Array:
-    """Return arrays that between them hold each group's and column's result."""
+    """Return partial results of the shape `shape`, stacked on axis 0 for the caller to merge."""
     types = {"T": matrix.values.dtype, "Acc": start.dtype, "Index": matrix.indices.dtype}
     copies = _copies(matrix, shape, start)
     Tiles(matrix.splits, len(matrix.values), 1).launch(
@@ -137,7 +137,7 @@ def add(a: Matrix, b: Matrix) -> _Arrays:
 
 
 def add_to(out: Array, matrix: Matrix) -> None:
-    """Add the entries to their cells."""
+    """Add each entry to its cell of the dense array `out`."""
     cells = splits_to_ids(matrix.splits, len(matrix.values)) * matrix.columns + matrix.indices
     out.reshape(-1)[cells] += matrix.values
 
@@ -181,7 +181,8 @@ def _pack_length(dense: Array) -> int:
 
 
 def _copies(matrix: Matrix, shape: tuple[int, int], start: np.generic) -> dict[str, Any]:
+    """Allocate partial results that are filled with `start`, as arguments for scatter.cu."""
     cells = math.prod(shape)
-    copies = min(max(_ENOUGH_CELLS // cells, 1), _MOST_COPIES)
+    copies = min(max(_ENOUGH_CELLS // cells, 1), _MAX_COPIES)
     out = namespace(matrix.values).full((copies, *shape), start, start.dtype)
     return {"copies": copies, "cells": cells, "out": out}

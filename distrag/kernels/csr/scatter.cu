@@ -1,5 +1,5 @@
 // Results with one entry for each column, to which the rows contribute by atomic operations. `out`
-// has `copies` of the result, of `cells` each, so that a small one does not make blocks queue.
+// has `copies` of the result, of `cells` each, so that blocks do not contend for a small one.
 
 #include "entries.cuh"
 

@@ -1,4 +1,4 @@
-"""Between float32 and integer codes that are evenly spaced from zero."""
+"""Linear quantization: convert between float32 values and integer multiples of a scale."""
 
 from __future__ import annotations
 

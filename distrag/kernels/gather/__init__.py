@@ -1,6 +1,6 @@
-"""Copying runs of items: the one way in which values are picked, repeated, cut out and joined.
+"""Copy runs of items. Every take, repeat, slice and concatenation of values goes through here.
 
-An *item* is one entry of an array's first axis.
+An *item* is one entry of an array's first axis, and a *list* is the items between two splits.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def list_starts(splits: Array, size: int) -> Array:
 
 @dataclass(frozen=True)
 class Runs:
-    """Items of a source: run i is ``starts[i]``, ``starts[i] + step``, and so on.
+    """The items to copy from an array: run i is ``starts[i]``, ``starts[i] + step``, and so on.
 
     Every item must exist. The kernels do not check.
     """
@@ -59,12 +59,12 @@ class Runs:
 
     @classmethod
     def of_lists(cls, splits: Array, lists: Array) -> Runs:
-        """Make a run of the items in each of some lists. One that does not exist is empty."""
+        """Make a run for each list whose number is in `lists`. A missing one gives an empty run."""
         xp = namespace(splits)
         with twin_for(splits, __name__) as twin:
             starts, out = xp.empty(len(lists), np.int64), xp.empty(len(lists) + 1, np.int64)
-            size, lacks = twin.find_lists(splits, xp.ascontiguousarray(lists), starts, out)
-        return cls(starts, out, size, lacks_lists=bool(lacks))
+            size, any_missing = twin.find_lists(splits, xp.ascontiguousarray(lists), starts, out)
+        return cls(starts, out, size, lacks_lists=bool(any_missing))
 
     @classmethod
     def single(cls, items: Array) -> Runs:
@@ -96,10 +96,14 @@ class Runs:
 
 
 class Table:
-    """Arrays of one type, item shape and device. On a GPU this is a table of their addresses."""
+    """Arrays of one type, item shape and device, ready to be joined by one kernel launch."""
 
     def __init__(self, arrays: Sequence[Array], check: Callable[[], None] | None = None) -> None:
-        """`check` is called if the arrays may differ. With none, they are alike and contiguous."""
+        """Record the arrays, or on a GPU their addresses.
+
+        `check` is called if the arrays seem to differ, and should raise if they do. Without it,
+        the caller promises that they are alike and contiguous.
+        """
         self._first = arrays[0]
         with twin_for(self._first, __name__) as twin:
             self._table: Any = twin.table(arrays, check)

@@ -1,4 +1,4 @@
-"""Copying runs on the CPU."""
+"""Copy runs of items on the CPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _Indices = NDArray[np.int64]
 def find_lists(
     splits: _Indices, lists: _Indices, starts: _Indices, out: _Indices
 ) -> tuple[int, int]:
-    """Write where lists start, and their splits end to end. Return their size, and if any lack."""
+    """Write where each of `lists` starts to `starts`, and the splits of those lists to `out`.
+
+    Return their total number of items, and 1 if any of them does not exist, or else 0.
+    """
     return _find_lists(read_only(splits), read_only(lists), starts, out)  # type: ignore[no-any-return]
 
 
@@ -46,7 +49,7 @@ def gather(
 def table(
     arrays: Sequence[NDArray[Any]], check: Callable[[], None] | None
 ) -> Sequence[NDArray[Any]]:
-    """Return what `concatenate` and `join_splits` take."""
+    """Return the arrays in the form that `concatenate` and `join_splits` take."""
     if check and len({(type(array), array.dtype, array.shape[1:]) for array in arrays}) > 1:
         check()
     return arrays
@@ -69,15 +72,15 @@ def join_splits(
 def _find_lists(
     splits: _Indices, lists: _Indices, starts: _Indices, out: _Indices
 ) -> tuple[int, int]:
-    size = lacks = out[0] = 0
+    size = any_missing = out[0] = 0
     for run, number in enumerate(lists):
         if 0 <= number < len(splits) - 1:
             starts[run] = splits[number]
             size += splits[number + 1] - splits[number]
         else:
-            starts[run], lacks = 0, 1
+            starts[run], any_missing = 0, 1
         out[run + 1] = size
-    return size, lacks
+    return size, any_missing
 
 
 @numba.njit(nogil=True, cache=True)

@@ -1,4 +1,4 @@
-"""Copying runs on the GPU."""
+"""Copy runs of items on the GPU."""
 
 from __future__ import annotations
 
@@ -24,24 +24,27 @@ _MEASURE_LISTS, _PLACE_LISTS = (
 )
 
 _WORDS = {word.itemsize: word for word in map(np.dtype, ("u1", "u2", "u4", "u8", "c16"))}
-_MOST_WORDS_IN_A_PACK = 4
+_MAX_WORDS_IN_A_PACK = 4
 _STEPS_PER_SPAN = 8
-_MOST_WARPS_ON_LISTS = 2048  # each adds up the tallies of all before it
+_MAX_WARPS_ON_LISTS = 2048  # each adds up the tallies of all before it
 
 
 @dataclass(frozen=True)
 class Addresses:
-    """Where contiguous arrays are. It keeps them alive."""
+    """The device addresses of contiguous arrays, with references that keep the arrays alive."""
 
     arrays: Sequence[Array]
     addresses: Array
     alignment: int
-    """A number that a power of two divides only if it divides every address."""
+    """The bitwise OR of the addresses. A power of two divides it only if it divides them all."""
 
 
 def find_lists(splits: Array, lists: Array, starts: Array, out: Array) -> tuple[int, int]:
-    """Write where lists start, and their splits end to end. Return their size, and if any lack."""
-    span = WARP * (len(lists) // (WARP * _MOST_WARPS_ON_LISTS) + 1)
+    """Write where each of `lists` starts to `starts`, and the splits of those lists to `out`.
+
+    Return their total number of items, and 1 if any of them does not exist, or else 0.
+    """
+    span = WARP * (len(lists) // (WARP * _MAX_WARPS_ON_LISTS) + 1)
     warps = len(lists) // span + 1
     tallies = namespace(out).empty((warps + 1, 2), np.int64)
     shared = {"runs": len(lists), "span": span, "tallies": tallies, "out": out}
@@ -55,8 +58,8 @@ def find_lists(splits: Array, lists: Array, starts: Array, out: Array) -> tuple[
         **shared,
     )
     launch_warps(_PLACE_LISTS, warps, **shared)
-    size, lacks = tallies[warps].get().tolist()
-    return size, lacks
+    size, any_missing = tallies[warps].get().tolist()
+    return size, any_missing
 
 
 def positions(starts: Array, splits: Array, step: int, out: Array) -> None:
@@ -74,7 +77,7 @@ def gather(source: Array, starts: Array, splits: Array | None, step: int, out: A
 
 
 def table(arrays: Sequence[Array], check: Callable[[], None] | None) -> Addresses:
-    """Return what `concatenate` and `join_splits` take."""
+    """Return the arrays in the form that `concatenate` and `join_splits` take."""
     xp = namespace(arrays[0])
     if check and len(found := _addresses_if_like_the_first(arrays)) < len(arrays):
         check()
@@ -113,7 +116,7 @@ def instances() -> Iterator[Kernel]:
 
 
 def _pack_length(word_bytes: int) -> int:
-    return min(WIDEST_LOAD // word_bytes, _MOST_WORDS_IN_A_PACK)
+    return min(WIDEST_LOAD // word_bytes, _MAX_WORDS_IN_A_PACK)
 
 
 def _copy(out: Array, alignment: int, stride_bytes: int, **arguments: Any) -> None:
@@ -132,7 +135,10 @@ def _copy(out: Array, alignment: int, stride_bytes: int, **arguments: Any) -> No
 
 
 def _addresses_if_like_the_first(arrays: Sequence[Array]) -> list[int]:
-    """List those of the contiguous arrays. This loop is most of the time that a stack takes."""
+    """Return the addresses of the contiguous arrays with the first one's type, item shape and GPU.
+
+    This loop takes most of the time of stacking many small arrays.
+    """
     first = arrays[0]
     dtype, channels, gpu = first.dtype, first.shape[1:], first.data.device_id
     try:

@@ -1,6 +1,6 @@
-// Makes runs of some lists' items, in two launches. Each warp takes a span of the runs. A *tally*
-// is a number of items, and whether a list was lacking: there is one for each warp, and then the
-// total.
+// Finds the run of items that each requested list holds, in two launches. Each warp takes a span of
+// the runs. A *tally* is a number of items, and a flag that a requested list does not exist. There
+// is a tally for each warp, followed by the total.
 
 #include "../rows.cuh"
 

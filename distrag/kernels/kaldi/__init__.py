@@ -1,6 +1,6 @@
-"""Between float32 matrices and the bytes of Kaldi's ``CompressedMatrix``, many at a time.
+"""Convert between float32 matrices and Kaldi's ``CompressedMatrix``, many at a time.
 
-Matrices lie end to end in (frames, columns). layout.py describes their bytes.
+The matrices are stacked in one (frames, columns) array. layout.py describes their bytes.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ _SIGN = np.uint32(1 << 31)
 
 
 def bounds(frames: Array, splits: Array) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Return each matrix's minimum and maximum, on the host. Of two zeros, the first is the least.
+    """Return each matrix's minimum and maximum, on the host.
 
-    They are found by their bits, since a GPU's comparisons take a subnormal for zero.
+    If the minimum is zero, it has the sign of the matrix's first zero, as in Kaldi. Values are
+    compared by their bits, since a GPU's comparisons take a subnormal for zero.
     """
     xp, bits = namespace(frames), frames.reshape(frames.size, 1).view(np.uint32)
     splits = splits * frames.shape[1]
@@ -39,7 +40,7 @@ def bounds(frames: Array, splits: Array) -> tuple[NDArray[np.float32], NDArray[n
 
 
 def encode(frames: Array, layout: Layout) -> Array:
-    """Return the bytes of contiguous, finite frames."""
+    """Return the compressed bytes of `frames`, which must be contiguous and finite."""
     with twin_for(frames, __name__) as twin:
         codes = namespace(frames).empty(layout.size, np.uint8)
         if codes.size:
@@ -48,7 +49,10 @@ def encode(frames: Array, layout: Layout) -> Array:
 
 
 def read_layout(codes: Array, code_splits: Array) -> tuple[Layout, NDArray[np.int32]]:
-    """Parse and check the headers. Return also the columns of each matrix that has any."""
+    """Parse the headers. Return the layout, and the number of columns of each non-empty matrix.
+
+    Raise `ValueError` if a matrix has an unknown token, or another size than its header implies.
+    """
     xp, count = namespace(codes), len(code_splits) - 1
     with twin_for(codes, __name__) as twin:
         codes, code_splits = xp.ascontiguousarray(codes), xp.ascontiguousarray(code_splits)
@@ -58,18 +62,18 @@ def read_layout(codes: Array, code_splits: Array) -> tuple[Layout, NDArray[np.in
         is_invalid, (*_, rows, columns) = to_host(forms) == Form.INVALID, to_host(headers).T
         if is_invalid.any():
             at = int(is_invalid.argmax())
-            own = codes[int(code_splits[at]) : int(code_splits[at + 1])]
+            matrix = codes[int(code_splits[at]) : int(code_splits[at + 1])]
             raise ValueError(
                 "Expected the bytes of a compressed matrix, from CM, CM2 or CM3 to the size in its "
-                f"header, but matrix {at} has {len(own)} bytes and begins with "
-                f"{to_host(own[:20]).tobytes()!r}."
+                f"header, but matrix {at} has {len(matrix)} bytes and begins with "
+                f"{to_host(matrix[:20]).tobytes()!r}."
             )
     layout = Layout(forms, headers, splits, code_splits, int(rows.sum()), len(codes))
     return layout, columns[rows > 0]
 
 
 def decode(codes: Array, layout: Layout, columns: int) -> Array:
-    """Return the frames."""
+    """Return the decompressed matrices, stacked in one (frames, columns) array."""
     xp = namespace(codes)
     with twin_for(codes, __name__) as twin:
         frames = xp.empty((layout.frames, columns), np.float32)

@@ -1,4 +1,4 @@
-// Parses each matrix's token and header, and holds them to the number of bytes that it has.
+// Parses each matrix's token and header, and checks them against the matrix's size in bytes.
 
 #include "matrix.cuh"
 

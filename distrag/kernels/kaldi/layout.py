@@ -1,8 +1,9 @@
-"""Where everything is in the bytes of some compressed matrices.
+"""The byte layout of Kaldi's compressed matrices.
 
-A matrix is a token, a header and its codes. Those of CM2 and CM3 are two bytes or one for each
-value, row by row. CM has four 16-bit *anchors* for each column, and then a byte for each value,
-column by column, on the three straight lines between its column's anchors.
+A matrix is a token (CM, CM2 or CM3), a header and its codes. CM2 has two bytes for each value and
+CM3 has one, row by row. CM starts with four 16-bit *anchors* for each column: its minimum,
+quartiles and maximum. Then comes a byte for each value, column by column, which interpolates
+linearly between two of the column's anchors.
 """
 
 from __future__ import annotations
@@ -36,7 +37,10 @@ _FIXED_BYTES, _VALUE_BYTES, _COLUMN_BYTES = np.array([[23, 19, 20, 20], [0, 1, 2
 
 @dataclass(frozen=True)
 class Layout:
-    """The arrays that kernels take, on their device. Each has an entry for each matrix."""
+    """The form, header and position of each of several matrices, on the kernels' device.
+
+    `splits` delimits the matrices in the `frames` rows, and `code_splits` in the `size` bytes.
+    """
 
     forms: Array
     headers: Array
@@ -48,7 +52,7 @@ class Layout:
 
     @classmethod
     def of(cls, forms: NDArray[Any], headers: NDArray[Any], device: Device) -> Layout:
-        """Lay matrices end to end."""
+        """Return the layout of matrices with these forms and headers, placed end to end."""
         column_bytes = headers["rows"] * _VALUE_BYTES[forms] + _COLUMN_BYTES[forms]
         code_splits = lengths_to_splits(_FIXED_BYTES[forms] + column_bytes * headers["columns"])
         splits = lengths_to_splits(headers["rows"])

@@ -21,7 +21,7 @@ class Magnitudes(NamedTuple):
 
 
 def magnitudes(values: Array) -> Magnitudes:
-    """Measure a C-contiguous array of float32 or float64. On a GPU, this waits for the result."""
+    """Return the range of a C-contiguous float32 or float64 array. On a GPU, this synchronizes."""
     # Without their signs, floats order as their bits do, with infinity and NaN last. Comparing
     # bits also sees subnormal numbers, which a GPU takes for zero.
     unsigned = np.dtype(f"u{values.itemsize}")

@@ -1,4 +1,8 @@
-"""Operations on each row and channel of (frames, channels), whose rows `splits` delimit."""
+"""Segmented reductions, scans and sorts.
+
+Each function takes a (frames, channels) array, and the `splits` that cut its frames into rows. It
+works on each row and channel separately. A reduction returns a (rows, channels) array.
+"""
 
 from __future__ import annotations
 
@@ -23,33 +27,37 @@ def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def total(frames: Array, splits: Array, dtype: DTypeLike | None = None) -> Array:
-    """Return the sums, (rows, channels), in `dtype` or else in their accumulator."""
+    """Return the sums, (rows, channels), in `dtype` or else in `accumulator_for` their type."""
     result = accumulator_for(frames.dtype) if dtype is None else np.dtype(dtype)
-    sums, _ = _reduce("Sum", _plain(frames), splits, accumulator_for(_part(result)), _part(result))
+    work = _kernel_type(result)
+    sums, _ = _reduce("Sum", _for_kernel(frames), splits, accumulator_for(work), work)
     return _restored(sums, result)
 
 
 def total_of_squares(frames: Array, splits: Array) -> Array:
     """Return the sums of the squares of one channel of real values, in float64."""
-    return _reduce("Squares", _plain(frames).reshape(len(frames), 1), splits, _FLOAT64, _FLOAT64)[0]
+    column = _for_kernel(frames).reshape(len(frames), 1)
+    return _reduce("Squares", column, splits, _FLOAT64, _FLOAT64)[0]
 
 
 def cumsum(frames: Array, splits: Array) -> Array:
     """Return the running sums, which are kept in their accumulator and then rounded."""
     result = frames.dtype if frames.dtype.kind in "fc" else accumulator_for(frames.dtype)
-    frames, xp = _plain(frames), namespace(frames)
+    frames, xp = _for_kernel(frames), namespace(frames)
     with twin_for(frames, __name__) as twin:
-        out = xp.empty(frames.shape, _part(result))
+        out = xp.empty(frames.shape, _kernel_type(result))
         if out.size:
             twin.cumsum(frames, xp.ascontiguousarray(splits), accumulator_for(out.dtype), out)
     return _restored(out, result)
 
 
 def worst_value(dtype: np.dtype[Any], *, largest: bool) -> Any:
-    """Return the maximum, or the minimum, of no values."""
+    """Return the identity of the maximum, or of the minimum: a value that beats no other."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
-    return not largest if dtype.kind == "b" else -np.inf if largest else np.inf
+    if dtype.kind == "b":
+        return not largest
+    return -np.inf if largest else np.inf
 
 
 def extreme(frames: Array, splits: Array, *, largest: bool) -> Array:
@@ -64,18 +72,19 @@ def extreme_at(frames: Array, splits: Array, *, largest: bool) -> tuple[Array, A
 
 def moments(frames: Array, splits: Array) -> tuple[Array, Array]:
     """Return the means and the sums of squared deviations, in float64. Both are 0 if empty."""
-    frames = _plain(frames)
+    frames = _for_kernel(frames)
     means, spreads = _reduce("Moments", frames, splits, _FLOAT64, _FLOAT64, with_extra=True)
     if frames.itemsize < 8:
         return means, spreads
-    # The first frame may lie far from the mean, and float64 has no spare digits for that.
+    # The first pass measures deviations from each row's first frame, which may lie far from the
+    # mean. That loses digits of 64-bit values, so measure again from the means.
     return _reduce("Moments", frames, splits, _FLOAT64, _FLOAT64, with_extra=True, origins=means)
 
 
 def log_sum_exp(frames: Array, splits: Array) -> Array:
     """Return the logarithms of the sums of exponentials, in float64."""
     with using_device_of(frames):
-        frames = _plain(frames if frames.dtype.kind == "f" else frames.astype(np.float64))
+        frames = _for_kernel(frames if frames.dtype.kind == "f" else frames.astype(np.float64))
         peaks = extreme(frames, splits, largest=True).astype(np.float64, copy=False)
     return _reduce("LogSumExp", frames, splits, _FLOAT64, _FLOAT64, origins=peaks)[0]
 
@@ -110,7 +119,7 @@ def argsort(frames: Array, splits: Array, *, descending: bool) -> Array:
 
 
 def _extreme(operation: str, frames: Array, splits: Array, with_extra: bool) -> tuple[Array, Array]:
-    plain, worst = _plain(frames), worst_value(frames.dtype, largest=operation.endswith("Max"))
+    plain, worst = _for_kernel(frames), worst_value(frames.dtype, largest=operation.endswith("Max"))
     best, at = _reduce(operation, plain, splits, _INT64, plain.dtype, with_extra, worst=worst)
     return _restored(best, frames.dtype), at
 
@@ -125,6 +134,7 @@ def _reduce(
     worst: Any = 0,
     origins: Array | None = None,
 ) -> tuple[Array, Array]:
+    """Run an operation of reduce.cu. Return its result, and its second one if `with_extra`."""
     xp, shape = namespace(frames), (len(splits) - 1, frames.shape[1])
     with twin_for(frames, __name__) as twin:
         out, extra = xp.empty(shape, dtype), xp.empty(shape, accumulator) if with_extra else None
@@ -135,21 +145,23 @@ def _reduce(
 
 
 @functools.cache
-def _part(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _kernel_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the type in which the kernels take such values, or each half of a complex one."""
     if dtype.kind == "c":
         return np.dtype(f"f{dtype.itemsize // 2}")
     return np.dtype({"?": np.uint8, "e": np.float32}.get(dtype.char, dtype))
 
 
-def _plain(frames: Array) -> Array:
-    xp, part = namespace(frames), _part(frames.dtype)
+def _for_kernel(frames: Array) -> Array:
+    """Return contiguous frames of a type that the kernels take."""
+    xp, dtype = namespace(frames), _kernel_type(frames.dtype)
     with using_device_of(frames):
-        frames = xp.ascontiguousarray(frames, dtype=part if frames.dtype == np.float16 else None)
-        return frames if frames.dtype == part else frames.view(part)
+        frames = xp.ascontiguousarray(frames, dtype=dtype if frames.dtype == np.float16 else None)
+        return frames if frames.dtype == dtype else frames.view(dtype)
 
 
 def _restored(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Undo `_for_kernel`: convert a kernel's result to `dtype`."""
     if array.dtype == dtype:
         return array
     with using_device_of(array):

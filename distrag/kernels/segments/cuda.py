@@ -16,9 +16,9 @@ _SOURCE = Path(__file__).with_name("reduce.cu")
 _REDUCE = KernelTemplate(_SOURCE, "reduce")
 _SCAN = KernelTemplate(_SOURCE, "scan")
 
-_LEAST_VALUES_PER_TILE = 2048
-_LEAST_FRAMES_PER_TILE = 256
-_MOST_WARPS = 1 << 15  # a row that spans them all is finished by one
+_MIN_VALUES_PER_TILE = 2048
+_MIN_FRAMES_PER_TILE = 256
+_MAX_WARPS = 1 << 15  # a single warp merges the partial results of a row that spans them all
 _LARGEST_STATE_BYTES = 16
 
 
@@ -35,7 +35,7 @@ def reduce(
     """Run one of the operations in reduce.cu on each row and channel."""
     tiles = Tiles(splits, *frames.shape)
     arguments = {"frames": frames, "worst": worst, "origins": origins, **tiles.scratch()}
-    for is_second in (False, True)[: tiles.count]:
+    for is_second in (False, True)[: tiles.count]:  # a single tile needs no second launch
         kernel = _reducer(operation, frames.dtype, accumulator, out.dtype, tiles.width, is_second)
         tiles.launch(kernel, **arguments, out=out, extra=extra)
 
@@ -99,15 +99,15 @@ def _reducer(
 
 
 class Tiles:
-    """How frames and row ends are cut, as tiles.cuh describes."""
+    """The division of frames and row ends into equal tiles of work, as tiles.cuh describes."""
 
     def __init__(self, splits: Array, frames: int, channels: int) -> None:
         self.width = width = min(1 << (channels - 1).bit_length(), WARP)
         self._groups, positions = -(-channels // width), frames + len(splits) - 1
         size = max(
-            _LEAST_VALUES_PER_TILE // width,
-            _LEAST_FRAMES_PER_TILE,
-            min(positions * self._groups // _MOST_WARPS, 1 << 24),
+            _MIN_VALUES_PER_TILE // width,
+            _MIN_FRAMES_PER_TILE,
+            min(positions * self._groups // _MAX_WARPS, 1 << 24),
         )
         self.count = -(-positions // size)
         self._arguments = {

@@ -83,7 +83,7 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(form):
 
 
 def test_threads_share_the_rows(monkeypatch):
-    monkeypatch.setattr(host, "_LEAST_VALUES_PER_JOB", 1)
+    monkeypatch.setattr(host, "_MIN_VALUES_PER_JOB", 1)
     m = dr.CSR.from_scipy(s := sp.csr_array(dense((300, 5))))
     check_all(m, s)
     check_dense(m.T @ dense((300, 2)), s.T @ dense((300, 2)))
