@@ -1,4 +1,9 @@
-"""The Zarr store: its layout, its versions, and reading and writing one partition."""
+"""The Zarr store: its versions, and reading and writing one partition. Nothing here uses Dask.
+
+``manifest.py`` describes what a version consists of, ``partition.py`` reads and writes its parts,
+and ``write.py`` explains how a new version is published safely. ``docs/format.md`` specifies the
+files.
+"""
 
 from distrag.store.codecs import Codec
 from distrag.store.errors import (

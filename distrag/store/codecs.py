@@ -1,4 +1,4 @@
-"""The codecs that a part may have, and their form in a manifest."""
+"""The values of ``to_zarr(codec=...)``, and their JSON form in a manifest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Codec: TypeAlias = LossyCodec | Literal["zstd"] | None
 
 
 def stored_schema(codec: object, schema: Schema) -> Schema:
-    """Check a user's codec, and return what rows come back as under it."""
+    """Return the schema of rows after a round trip through `codec`. Raise if it is no codec."""
     if isinstance(codec, LossyCodec):
         return codec._decoded_schema(schema)
     if codec is None or (isinstance(codec, str) and codec == ZSTD):
@@ -24,7 +24,7 @@ def stored_schema(codec: object, schema: Schema) -> Schema:
 
 
 def to_json(codec: Codec) -> dict[str, Any] | None:
-    """Return a codec's name and parameters."""
+    """Return a codec's entry in a manifest: its name and parameters, or None for no codec."""
     match codec:
         case FixedRange():
             options = {"dtype": codec.dtype.name, "range": codec.range, "truncate": codec.truncate}
@@ -35,7 +35,7 @@ def to_json(codec: Codec) -> dict[str, Any] | None:
 
 
 def from_json(entry: Any) -> Codec:
-    """Invert `to_json`."""
+    """Return the codec for an entry in a manifest. Raises `NewerFormatError` if it is unknown."""
     match entry:
         case None:
             return None

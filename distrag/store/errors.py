@@ -1,25 +1,29 @@
-"""What can go wrong in a store."""
+"""The exceptions and warnings that a store raises."""
 
 
 class CorruptStoreError(OSError):
-    """A file of a store is missing, cut short or changed. The message names it."""
+    """A file of a store is missing, truncated or changed. The message names the file."""
 
 
 class ConflictError(RuntimeError):
-    """Another writer published a version first. The store holds that version, whole."""
+    """A write published nothing, because it could have dropped or duplicated rows.
+
+    Usually another writer has published a version first. The store is intact, and the message says
+    which version is in the way.
+    """
 
 
 class ExpiredVersionError(FileNotFoundError):
-    """A vacuum has removed this version."""
+    """A vacuum has removed the version that was being opened or read. Open a later one."""
 
 
 class NoVersionError(FileNotFoundError):
-    """No write to this store has finished."""
+    """The store exists, but no write to it has finished."""
 
 
 class NewerFormatError(ValueError):
-    """A manifest uses something that this release does not know."""
+    """A manifest uses a format version, a kind or a codec that this release does not know."""
 
 
 class ClampingWarning(UserWarning):
-    """Values lay outside a codec's range, and got the nearest code. The message counts them."""
+    """Some values were outside a codec's range, and were stored as the nearest value inside it."""

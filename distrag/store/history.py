@@ -1,4 +1,4 @@
-"""What each version of a store holds, and checking it."""
+"""List the versions of a store, and check their files for damage."""
 
 from __future__ import annotations
 
@@ -11,65 +11,65 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrag.device import Device, memory_bytes
-from distrag.store import json_files
+from distrag.store import json_files, versions
 from distrag.store.codecs import Codec
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError
 from distrag.store.folders.base import Folder
 from distrag.store.manifest import Manifest, Part
-from distrag.store.partition import Depth, read_partition
+from distrag.store.partition import read_partition
 from distrag.store.stored_array import read_array
-from distrag.store.versions import (
-    backup_node,
-    checked_latest,
-    read_header,
-    read_latest,
-    read_manifest,
-    reading_version,
-    version_numbers,
-)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Version:
-    """One version of a store."""
+    """A summary of one version of a store, as `Store.versions` returns it."""
 
     number: int
+    """The number to pass as ``version=``. Versions count from 1."""
     mode: str
-    """That of the write which published it, or ``"compact"`` or ``"vacuum"``."""
+    """The ``mode`` of the write that published it, or ``"compact"`` or ``"vacuum"``."""
     published: datetime.datetime | None
+    """When it was published, by the writer's clock; None if the store does not say."""
     rows: int
     partitions: int
     codecs: tuple[Codec, ...]
-    """Each that some partition has."""
+    """The distinct codecs of its partitions."""
 
-    @classmethod
-    def _of(cls, manifest: Manifest) -> Version:
-        """Summarise a manifest."""
-        parts = manifest.parts
-        rows, codecs = sum(p.sizes[0] for p in parts), tuple(dict.fromkeys(p.codec for p in parts))
-        return cls(
-            number=manifest.version,
-            mode=manifest.mode,
-            published=manifest.published,
-            rows=rows,
-            partitions=len(parts),
-            codecs=codecs,
-        )
+
+def summarize(manifest: Manifest) -> Version:
+    """Return the summary of a version that users see."""
+    return Version(
+        number=manifest.version,
+        mode=manifest.mode,
+        published=manifest.published,
+        rows=sum(part.sizes[0] for part in manifest.parts),
+        partitions=len(manifest.parts),
+        codecs=tuple(dict.fromkeys(part.codec for part in manifest.parts)),
+    )
 
 
 def manifests(folder: Folder, problems: list[str] | None = None) -> Iterator[Manifest]:
-    """Yield those that have not expired, oldest first. Damage is an error, or joins `problems`."""
-    checked_latest(folder)
-    numbers = version_numbers(folder)
-    after_gaps = {number + 1 for number in [0, *numbers[:-1]]}  # which are missing, if not listed
-    for version in sorted({*numbers, *after_gaps}):
-        with noting_damage(problems):
-            yield (read_latest if version == numbers[-1] else read_manifest)(folder, version)
+    """Yield the manifests of the versions that have not expired, oldest first.
+
+    A damaged or missing one raises `CorruptStoreError`, unless there is a list of `problems` to
+    which its message can be added.
+    """
+    versions.checked_latest(folder)
+    numbers = versions.version_numbers(folder)
+    # Numbers have no gaps, so also try the first of any gap, which reports it as missing.
+    successors = {number + 1 for number in [0, *numbers[:-1]]}
+    for version in sorted({*numbers, *successors}):
+        read = versions.read_latest if version == numbers[-1] else versions.read_manifest
+        with collect_damage(problems):
+            yield read(folder, version)
 
 
 @contextlib.contextmanager
-def noting_damage(problems: list[str] | None) -> Iterator[None]:
-    """End the block at damage, which is noted if there is a list, or at a version that is gone."""
+def collect_damage(problems: list[str] | None) -> Iterator[None]:
+    """Catch a `CorruptStoreError` and add its message to `problems`; with None, re-raise it.
+
+    An `ExpiredVersionError` is no damage, and just ends the block.
+    """
     try:
         yield
     except ExpiredVersionError:
@@ -81,25 +81,27 @@ def noting_damage(problems: list[str] | None) -> Iterator[None]:
 
 
 def check_backup(folder: Folder, version: int) -> list[str]:
-    """Return the damage to a version's backup, if any. A killed writer may have left none."""
-    if folder.exists(key := f"{backup_node(version)}/{json_files.METADATA}"):
-        try:
-            read_header(folder, version, from_backup=True)
-        except CorruptStoreError:
-            return [f"{folder}/{key} is damaged. It is a backup, which a vacuum writes again."]
+    """Return a message if a version's backup is damaged, and else an empty list.
+
+    A missing backup is no damage, since a writer may be killed just after it publishes.
+    """
+    key = json_files.key_of(versions.backup_node(version))
+    if folder.exists(key) and not versions.read_backup_header(folder, version):
+        return [f"{folder}/{key} is damaged. It is a backup, which a vacuum writes again."]
     return []
 
 
 def check_part(folder: Folder, version: int, part: Part, device: Device) -> list[str]:
-    """Read all of a part, and return its first damage, if any."""
+    """Read all of a part. Return a message about its first damaged file, or an empty list."""
     problems: list[str] = []
-    with noting_damage(problems), reading_version(folder, version):
-        rows, most = range(part.sizes[0]), memory_bytes(device) // 8
+    with collect_damage(problems), versions.reading_version(folder, version):
+        max_bytes = memory_bytes(device) // 8
         frame_bytes = math.prod(part.values.shape[1:]) * np.dtype(part.values.dtype).itemsize
-        if part.values.shape[0] * frame_bytes <= most:
-            read_partition(folder, part, rows, Depth.VALUES, part.row_attrs, device)
-        else:  # which tells as much of the files, if less of what they mean
-            step = max(most // max(frame_bytes, 8), 1)
+        if part.values.shape[0] * frame_bytes <= max_bytes:
+            read_partition(folder, part, device=device)
+        else:
+            # Pieces verify every checksum too, but not that row splits and indices are in range.
+            step = max(max_bytes // max(frame_bytes, 8), 1)
             for array in part.arrays:
                 for start in range(0, size := array.shape[0], step):
                     read_array(folder, array, start, min(start + step, size))

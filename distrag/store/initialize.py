@@ -1,31 +1,35 @@
-"""Making a folder ready to be written to."""
+"""Prepare a folder for writing: create a new store's groups, and turn on backups in an old one.
+
+In a store with backups, a lost manifest is noticed because its backup remains. A store from an
+earlier release, or an incomplete copy, may have no backups. There, the only sign of a lost version
+is *stray* parts, whose write has neither a record nor a version, and a vacuum must not delete them.
+The file ``backups/zarr.json`` is written once a store is found to have no stray parts. From then
+on, stray parts can only be the leftovers of a failed write.
+"""
 
 from __future__ import annotations
 
 import contextlib
 
-from distrag.store import json_files
+from distrag.store import json_files, versions
 from distrag.store.errors import CorruptStoreError
 from distrag.store.folders.base import Folder
-from distrag.store.versions import (
-    ROOT,
-    back_up,
-    is_blank,
-    is_store,
-    read_header,
-    version_numbers,
-)
 from distrag.store.write_records import part_groups, write_ids
 
-_BACKUPS_BEGUN = f"backups/{json_files.METADATA}"
-_MOST_WRITES_SHOWN = 10
+_BACKUPS_ENABLED = json_files.key_of("backups")
+_MAX_WRITES_SHOWN = 10
 
 
-def claim(folder: Folder, *, is_single_writer: bool) -> None:
-    """Make `folder` a store that can be written to, or raise and leave it as it is."""
-    # Listed before the check: a writer racing with us makes the root's metadata first.
-    is_new = is_blank(folder)
-    if not is_new and not is_store(folder):
+def prepare_store(folder: Folder, *, is_single_writer: bool) -> None:
+    """Make sure that `folder` is a store that can be written to, creating it if it is new.
+
+    Raises, and changes nothing, if the folder holds something else, or if its file system is unsafe
+    for concurrent writers and `is_single_writer` is false.
+    """
+    # List first and read the root second. A concurrent writer creates the root's metadata before
+    # any other file, so in this order its new store is never mistaken for a foreign folder.
+    is_new = versions.is_blank(folder)
+    if not is_new and not versions.is_store(folder):
         raise FileExistsError(
             f"{folder} exists and is not a distrag store, so it was left as it is. "
             "Choose a new path or an empty folder."
@@ -38,49 +42,45 @@ def claim(folder: Folder, *, is_single_writer: bool) -> None:
             "dask.config.set({'distrag.single-writer': True}) or DASK_DISTRAG__SINGLE_WRITER=True."
         )
     if is_new:
-        folder.replace(json_files.METADATA, json_files.canonical(ROOT))
-    for group in ("versions", "parts", "writes"):
-        if not folder.exists(key := f"{group}/{json_files.METADATA}"):
-            folder.replace(key, json_files.canonical(json_files.group()))
-    begin_backups(folder)
+        json_files.replace(folder, "", json_files.group(distrag="store"))
+    for node in ("versions", "parts", "writes"):
+        if not folder.exists(json_files.key_of(node)):
+            json_files.replace(folder, node, json_files.group())
+    enable_backups(folder)
 
 
-def begin_backups(folder: Folder) -> None:
-    """Note that from now on a lost version shows by its backup, unless one may be lost already."""
-    if not folder.exists(_BACKUPS_BEGUN) and not _unknown_writes(folder):
-        for latest in version_numbers(folder)[-1:]:
-            with contextlib.suppress(CorruptStoreError):  # a write may be about to replace it
-                back_up(folder, latest)
-        folder.replace(_BACKUPS_BEGUN, json_files.canonical(json_files.group()))
+def enable_backups(folder: Folder) -> None:
+    """Back up the latest version and write ``backups/zarr.json``, unless there are stray parts."""
+    if not folder.exists(_BACKUPS_ENABLED) and not _stray_writes(folder):
+        if latest := versions.latest_version(folder):
+            with contextlib.suppress(CorruptStoreError):  # mode="w" may replace a damaged version
+                versions.back_up(folder, latest)
+        json_files.replace(folder, "backups", json_files.group())
 
 
 def require_no_stray_parts(folder: Folder) -> None:
-    """Raise if a store without backups has parts that may be all that is left of a version.
-
-    Such a store was written by an earlier release, or is an incomplete copy.
-    """
-    if folder.exists(_BACKUPS_BEGUN) or not (writes := _unknown_writes(folder)):
+    """Raise `CorruptStoreError` if a store without backups has stray parts."""
+    if folder.exists(_BACKUPS_ENABLED) or not (strays := _stray_writes(folder)):
         return
-    shown = ", ".join(f"parts/{write}-*" for write in writes[:_MOST_WRITES_SHOWN])
+    shown = ", ".join(f"parts/{write_id}-*" for write_id in strays[:_MAX_WRITES_SHOWN])
     raise CorruptStoreError(
-        f"{folder} has the parts of {len(writes):,} write(s) that no version or record mentions: "
+        f"{folder} has the parts of {len(strays):,} write(s) that no version or record mentions: "
         f"{shown}. Its latest versions may be lost: if so, restore its folder 'versions' from a "
         "copy. A write that failed with ConflictError leaves such parts too. If the store has all "
         "its rows, delete those folders."
     )
 
 
-def _unknown_writes(folder: Folder) -> list[str]:
+def _stray_writes(folder: Folder) -> list[str]:
     """Return the ids of the writes that have parts, but neither a record nor a version."""
-    # In the order in which a writer makes and removes them, so that no live write is missed.
+    # Parts, then records, then versions, as in a vacuum: this order misses no running write.
     if not (groups := part_groups(folder)):
         return []
     known = set(write_ids(folder))
-    for version in version_numbers(folder):
+    for version in versions.version_numbers(folder):
         try:
-            header = read_header(folder, version)
+            known.add(versions.read_header(folder, version).write)
         except CorruptStoreError:
-            return []  # they may be this version's, whose damage is reported in any case
-        known.add(header.write)
-    # A vacuum may have emptied a group since it was listed.
-    return sorted({own for key, own in groups.items() if own not in known and folder.size(key)})
+            return []  # the parts may belong to this version, whose damage is reported elsewhere
+    # Check the size, because a vacuum may have emptied a group since it was listed.
+    return sorted({groups[key] for key in groups if groups[key] not in known and folder.size(key)})

@@ -1,4 +1,9 @@
-"""The store's JSON files. Each is the ``zarr.json`` of a group or an array."""
+"""Read and write a store's JSON files, each of which is the ``zarr.json`` of a Zarr node.
+
+A *node* is a Zarr group or array, named by its path below the store's root. Manifests, write
+records and receipts are *sealed* groups, whose attributes are ``{"distrag": content, "crc32c": n}``
+with the content's checksum as ``n``.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +18,13 @@ from distrag.store.folders.base import Folder
 METADATA = "zarr.json"
 
 
+def key_of(node: str) -> str:
+    """Return the key of a node's ``zarr.json``. The root's path is the empty string."""
+    return posixpath.join(node, METADATA)
+
+
 def canonical(document: Any) -> bytes:
-    """Serialise a document in the one way that its checksum is defined on."""
+    """Serialise JSON in the form that checksums are computed on: ASCII, sorted keys, no spaces."""
     return json.dumps(document, sort_keys=True, separators=(",", ":")).encode("ascii")
 
 
@@ -24,35 +34,46 @@ def group(**attributes: Any) -> dict[str, Any]:
 
 
 def sealed(content: Any) -> dict[str, Any]:
-    """Return the metadata of a group that carries `content` and its checksum."""
+    """Return the metadata of a group whose attributes hold `content` and its checksum."""
     return group(distrag=content, crc32c=google_crc32c.value(canonical(content)))
 
 
+def write(folder: Folder, node: str, document: Any) -> None:
+    """Write the metadata of a node that no reader knows of yet."""
+    folder.write(key_of(node), canonical(document))
+
+
+def replace(folder: Folder, node: str, document: Any) -> None:
+    """Write or overwrite a node's metadata, so that readers see all of the change or none."""
+    folder.replace(key_of(node), canonical(document))
+
+
 def publish(folder: Folder, node: str, content: Any, staging: str) -> bool:
-    """Make a sealed group at one stroke, unless another writer has."""
-    return folder.create_if_absent(
-        f"{node}/{METADATA}", canonical(sealed(content)), staging=staging
-    )
+    """Atomically create a sealed group. Return False if another writer has created it first."""
+    return folder.create_if_absent(key_of(node), canonical(sealed(content)), staging=staging)
 
 
 def read(folder: Folder, node: str) -> Any:
-    """Read the metadata of a group or an array."""
-    content = folder.read(key := posixpath.join(node, METADATA))
+    """Return a node's metadata. Raises `CorruptStoreError` if it is missing or is not JSON."""
+    content = folder.read(key_of(node))
     try:
         return json.loads(content)
     except (ValueError, RecursionError):
-        raise folder.damaged(key, "is not valid JSON") from None
+        raise folder.damaged(key_of(node), "is not valid JSON") from None
 
 
 def read_sealed(folder: Folder, node: str) -> Any:
-    """Read what `sealed` wrapped."""
+    """Return the content of a sealed group. Raises `CorruptStoreError` if its checksum is wrong."""
     match document := read(folder, node):
         case {"attributes": {"distrag": content}} if document == sealed(content):
             return content
-    raise folder.damaged(f"{node}/{METADATA}", "fails its checksum")
+    raise folder.damaged(key_of(node), "fails its checksum")
 
 
 def require(folder: Folder, node: str, expected: Any) -> None:
-    """Check metadata that distrag can derive, but on which other Zarr readers depend."""
+    """Raise `CorruptStoreError` unless a node's metadata is as expected.
+
+    distrag derives this metadata from the manifest, but other Zarr readers depend on the file.
+    """
     if read(folder, node) != expected:
-        raise folder.damaged(f"{node}/{METADATA}", "does not match the manifest")
+        raise folder.damaged(key_of(node), "does not match the manifest")

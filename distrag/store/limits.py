@@ -1,4 +1,7 @@
-"""The most that a store holds. Each is far above real use, and keeps sums within int64."""
+"""Limits on what a store may hold, which are checked on writing and on opening a manifest.
+
+They are far above any real use. They keep sums of sizes within int64, even for a bad manifest.
+"""
 
 from __future__ import annotations
 
@@ -7,28 +10,28 @@ from distrag.arrays import Schema
 MAX_AXES = 32
 MAX_PARTITIONS = 1_000_000
 MAX_BYTES_IN_AN_ARRAY = 1 << 40
-"""Of one partition, and so of one row. It bounds the items on each axis too."""
+"""For one partition, and so for one row. It also limits the number of items on each axis."""
 MAX_CHUNKS_IN_AN_ARRAY = 1 << 24
 
 
-def require_at_most(most: int, count: int, what: str) -> None:
-    """Refuse a count above its limit."""
-    if count > most:
-        raise ValueError(f"Expected at most {most:,} {what}, got {count:,}.")
+def require_at_most(limit: int, count: int, what: str) -> None:
+    """Raise `ValueError` if `count` is above `limit`. `what` names the things counted."""
+    if count > limit:
+        raise ValueError(f"Expected at most {limit:,} {what}, got {count:,}.")
 
 
 def check_schema(schema: Schema) -> None:
-    """Refuse too many axes, or too large a frame."""
+    """Raise `ValueError` if there are too many axes, or if a single item is too large."""
     require_at_most(MAX_AXES, 1 + schema.ragged_axes + len(schema.dense_shape), "axes in a store")
     require_at_most(MAX_BYTES_IN_AN_ARRAY, schema.item_bytes, "bytes in a row")
 
 
 def check_part(sizes: tuple[int, ...], schema: Schema) -> None:
-    """Refuse a partition that is too large, given its number of items on each axis."""
+    """Raise `ValueError` if a partition with `sizes` items on its axes is too large."""
     size = max(sizes[-1] * schema.item_bytes, *sizes)
     require_at_most(MAX_BYTES_IN_AN_ARRAY, size, "bytes in a partition, and so in a row")
 
 
 def check_partitions(count: int) -> None:
-    """Refuse too many partitions."""
+    """Raise `ValueError` if a version would have too many partitions."""
     require_at_most(MAX_PARTITIONS, count, "partitions (join some with repartition or compact)")

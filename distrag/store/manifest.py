@@ -1,4 +1,8 @@
-"""What one version of a store consists of, and its form in JSON."""
+"""The manifest, which lists the schema and the parts of one version, and its JSON form.
+
+Parsing checks every field, because the sizes in a manifest decide what is allocated and what
+kernels index. ``docs/format.md`` specifies the JSON.
+"""
 
 from __future__ import annotations
 
@@ -25,35 +29,37 @@ from distrag.store.stored_array import StoredArray
 FORMAT_VERSION = 1
 
 EMPTY = "empty"
-"""The mode of a tombstone that only takes up a number, in a store that has no version yet."""
+"""The mode of a placeholder: a tombstone with which a vacuum takes a number in an empty store."""
 
 MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
-"""What the parsers here raise for content that has the wrong form."""
+"""The exceptions that the `from_json` methods raise for JSON of the wrong form."""
 
 _ARRAY_PATH = re.compile(r"parts/[\w-]+/\w+", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Part:
-    """One stored partition."""
+    """One stored partition: its sizes, its codec, and references to its arrays."""
 
     sizes: tuple[int, ...]
-    """The number of items on axis 0 and on each ragged axis."""
+    """The number of rows, and then the total number of items on each ragged axis."""
     values: StoredArray
-    """Under a lossy codec, the codes."""
+    """The values or, with a lossy codec, their encoded form (the *codes*)."""
     row_splits: tuple[StoredArray, ...]
     row_attrs: Mapping[str, StoredArray]
     codec: Codec = None
     code_splits: StoredArray | None = None
-    """Where the codes of each innermost list start, if there is not one code for each value."""
+    """With Kaldi's codec, the offset in `values` of each innermost list's compressed matrix."""
     clamped: int = 0
+    """The number of values that were outside the codec's range."""
     indices: StoredArray | None = None
+    """For a sparse matrix, the column of each value."""
     columns: int | None = None
-    """The schema's, for a sparse matrix."""
+    """For a sparse matrix, the number of columns. It is copied from the schema."""
 
     @property
     def arrays(self) -> list[StoredArray]:
-        """All that it refers to."""
+        """All of the part's arrays."""
         arrays = self.values, self.indices, self.code_splits, *self.row_splits
         return [*filter(None, arrays), *self.row_attrs.values()]
 
@@ -72,11 +78,11 @@ class Part:
 
     @classmethod
     def from_json(cls, entry: Any, schema: Schema) -> Part:
-        """Parse an entry, holding each of its arrays to the schema and the sizes."""
+        """Parse a part's entry, and check each array's dtype and shape against the schema."""
         codec, arrays = codecs.from_json(entry["codec"]), entry["arrays"]
         sizes = tuple(map(_count, entry["sizes"]))
         if len(sizes) != schema.ragged_axes + 1 or codecs.stored_schema(codec, schema) != schema:
-            raise ValueError(f"sizes {sizes} and the codec {codec} for {schema}")
+            raise ValueError(f"the sizes {sizes} or the codec {codec} do not fit {schema}")
         limits.check_part(sizes, schema)
         dtype = codec.dtype if isinstance(codec, FixedRange) else schema.dtype
         shape, code_splits = (sizes[-1], *schema.dense_shape), None
@@ -107,30 +113,45 @@ class Part:
 
 @dataclass(frozen=True)
 class Header:
-    """How a version came about. This much of a manifest stays in its tombstone."""
+    """The fields of a manifest that say which write published the version.
+
+    When a vacuum expires a version, it replaces the manifest by a *tombstone*, which has only these
+    fields. So a resumed write can still tell that it has been published.
+    """
 
     version: int
     write: str
     """The random id of the write that published it."""
     mode: str
     token: str
+    """A hash of that write's input, steps, partitioning, mode and codec."""
     published: datetime.datetime | None
     name: str | None = field(default=None, kw_only=True)
-    """What the write was given as `resume`, if that was a name."""
+    """The name that the user gave the write, as in ``resume="batch-17"``."""
     appended: tuple[int, ...] = field(default=(), kw_only=True)
-    """For an append: its first row, and then its number of items on each axis."""
+    """For an append: the number of its first row, followed by the `total_sizes` of its parts."""
     made_from: tuple[int, ...] = field(default=(), kw_only=True)
-    """For a rewrite: the versions of this store that its rows are made from."""
+    """In the mode ``"w"``: the versions of this same store that the rows were computed from."""
     is_expired: bool = field(default=False, kw_only=True)
 
-    def settles(self, token: str, resume: bool | str) -> bool:
-        """Tell whether a write with this token and `resume` has nothing left to do."""
+    def is_same_write(self, token: str, resume: bool | str) -> bool:
+        """Return whether this version is the result of a write with this token and ``resume``.
+
+        A named write is recognised by its name alone, and one with ``resume=True`` by its token.
+        One with ``resume=False`` is always a new write.
+        """
         if isinstance(resume, str):
             return self.name == resume
         return resume and self.name is None and self.token == token
 
+    def with_contents(
+        self, schema: Schema, parts: tuple[Part, ...], col_attrs: Mapping[str, StoredArray]
+    ) -> Manifest:
+        """Return the manifest that has this header."""
+        return Manifest(**vars(self), schema=schema, parts=parts, col_attrs=col_attrs)
+
     def to_json(self) -> dict[str, Any]:
-        """Return the content."""
+        """Return the header's fields as JSON."""
         return {
             "format": FORMAT_VERSION,
             "version": self.version,
@@ -144,19 +165,20 @@ class Header:
         }
 
     def tombstone(self) -> dict[str, Any]:
-        """Return what takes the manifest's place when it expires."""
+        """Return the JSON that replaces the manifest when the version expires."""
         return Header.to_json(self) | {"expired": True}
 
     @classmethod
     def from_json(cls, content: Any) -> Header:
-        """Parse a manifest or a tombstone."""
+        """Parse the header of a manifest or a tombstone."""
         if content["format"] != FORMAT_VERSION:
             raise NewerFormatError(f"format version {content['format']}")
-        texts = str(content["write"]), str(content["mode"]), str(content.get("token", ""))
         time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
         return Header(
             _count(content["version"]),
-            *texts,
+            str(content["write"]),
+            str(content["mode"]),
+            str(content.get("token", "")),
             time,
             name=_of_type(str | None, content.get("name")),
             appended=tuple(map(_count, content.get("appended", ()))),
@@ -167,14 +189,14 @@ class Header:
 
 @dataclass(frozen=True)
 class Manifest(Header):
-    """One version of a store."""
+    """One version of a store: a header, the schema, and the parts in the order of their rows."""
 
     schema: Schema
     parts: tuple[Part, ...]
     col_attrs: Mapping[str, StoredArray]
 
     def to_json(self) -> dict[str, Any]:
-        """Return the content."""
+        """Return the manifest as JSON."""
         return super().to_json() | {
             "schema": _schema_to_json(self.schema),
             "col_attrs": {name: dict(vars(array)) for name, array in self.col_attrs.items()},
@@ -183,8 +205,8 @@ class Manifest(Header):
 
     @classmethod
     def from_json(cls, content: Any) -> Manifest:
-        """Parse a manifest."""
-        own = Header.from_json(content)
+        """Parse a manifest. Raises `NewerFormatError`, or one of `MALFORMED`."""
+        header = Header.from_json(content)
         limits.check_partitions(len(_of_type(list, content["parts"])))
         schema = _schema_from_json(content["schema"])
         if content["col_attrs"] and schema.columns is None:
@@ -194,16 +216,16 @@ class Manifest(Header):
             name: _array(entry, _attr_type(entry["dtype"]), (schema.columns or 0,))
             for name, entry in content["col_attrs"].items()
         }
-        return cls(**vars(own), schema=schema, parts=parts, col_attrs=col_attrs)
+        return header.with_contents(schema, parts, col_attrs)
 
 
 def total_sizes(parts: Iterable[Part]) -> tuple[int, ...]:
-    """Return the number of items on each axis, or nothing for no parts."""
+    """Return the sum of the parts' `sizes` on each axis, or an empty tuple for no parts."""
     return tuple(map(sum, zip(*(part.sizes for part in parts), strict=True)))
 
 
 def now() -> datetime.datetime:
-    """Return the time as the store notes it, for people alone."""
+    """Return the time to the second. It is stored for users to read, and decides nothing."""
     return datetime.datetime.now(datetime.UTC).replace(microsecond=0)
 
 
@@ -238,36 +260,38 @@ def _schema_from_json(content: Any) -> Schema:
 
 @functools.cache
 def _name_of(dtype: np.dtype[Any]) -> str:
-    # NumPy works the name out anew each time, which is slow enough to show in a long manifest.
+    # NumPy recomputes `dtype.name` on every access, which slows the parsing of a long manifest.
     return dtype.name
 
 
 def _attr_type(name: str) -> str:
+    """Return the name of a dtype, if attributes may have that dtype."""
     if named_dtype(name).kind not in "biufUMm":
         raise ValueError(f"an attribute of type {name}")
     return name
 
 
 def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
+    """Parse a reference to an array, which must have this dtype and shape and be in ``parts/``."""
     if entry["dtype"] != dtype or tuple(map(_count, entry["shape"])) != shape:
-        raise ValueError(f"{reprlib.repr(entry)}, where {dtype} of shape {shape} belongs")
+        raise ValueError(f"expected {dtype} of shape {shape}, got {reprlib.repr(entry)}")
     zstd = _of_type(bool, entry.get("zstd", False))
     array = StoredArray(entry["path"], dtype, shape, entry["chunk_rows"], zstd)
     if not _ARRAY_PATH.fullmatch(array.path):
         raise ValueError(f"the path {array.path!r}, which is not among the store's parts")
     if not _count(array.chunk_rows, max(shape[0], 1)):
-        raise ValueError(f"the chunks of {array}")
+        raise ValueError(f"chunks of no rows in {array}")
     limits.require_at_most(limits.MAX_CHUNKS_IN_AN_ARRAY, array.chunk_count, "chunks in an array")
     return array
 
 
 def _of_type(kind: Any, value: Any) -> Any:
     if not isinstance(value, kind):
-        raise TypeError(f"{reprlib.repr(value)} in a place for another type")
+        raise TypeError(f"the value {reprlib.repr(value)} has the wrong type")
     return value
 
 
-def _count(value: Any, most: int = limits.MAX_BYTES_IN_AN_ARRAY) -> int:
-    if type(value) is not int or not 0 <= value <= most:
-        raise ValueError(f"the size {value!r}")
+def _count(value: Any, limit: int = limits.MAX_BYTES_IN_AN_ARRAY) -> int:
+    if type(value) is not int or not 0 <= value <= limit:
+        raise ValueError(f"the size {value!r} is not an integer from 0 to {limit:,}")
     return value

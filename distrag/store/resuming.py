@@ -1,4 +1,9 @@
-"""Finding what an earlier process did of the same write."""
+"""Find earlier attempts at a write, so that ``to_zarr(resume=...)`` does not repeat their work.
+
+An attempt that did not finish has left a record under ``writes/``, and one that did has published a
+version. Both hold the write's *token*, a hash of its input, steps, partitioning, mode and codec,
+and its *name*, if the user passed a string as ``resume``.
+"""
 
 from __future__ import annotations
 
@@ -13,39 +18,47 @@ from distrag.store.versions import is_store, latest_version, read_header
 from distrag.store.write_records import CREATE, REPLACE, UNKNOWN, Record, write_ids
 
 
-def unfinished(folder: Folder) -> Iterator[Record]:
-    """Yield the records of writes that may yet be published."""
-    for write in write_ids(folder):
+def unfinished_writes(folder: Folder) -> Iterator[Record]:
+    """Yield the records of the writes that can still be published. Damaged ones are skipped."""
+    for write_id in write_ids(folder):
         with contextlib.suppress(CorruptStoreError):
-            record = Record.read(folder, write)
+            record = Record.read(folder, write_id)
             if record and record.may_be_published:
                 yield record
 
 
 def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> tuple[Record | None, int]:
-    """Return the furthest record that this write may take over, or else the version that it made.
+    """Look for an earlier attempt at a write.
 
-    The one that there is not is None or 0.
+    Returns ``(record, 0)`` for the unfinished attempt with the most finished partitions,
+    ``(None, version)`` if the write has been published, and ``(None, 0)`` if there is neither.
     """
     if not is_store(folder):
         return None, 0
-    # Records come first, since a writer that is still alive removes its own once it has published.
+    # Records before versions: a running writer publishes and then removes its record, so the other
+    # order could miss both.
     name = resume if isinstance(resume, str) else None
-    records = [r for r in unfinished(folder) if (r.token, r.name) == (token, name)]
-    if version := published_as(folder, token, resume):
-        records = [r for r in records if r.base_version >= version and not r.resume]  # on purpose
+    records = [r for r in unfinished_writes(folder) if (r.token, r.name) == (token, name)]
+    if version := published_version(folder, token, resume):
+        # Only an attempt that began later, and without `resume`, is a deliberate second write.
+        records = [r for r in records if r.base_version >= version and not r.resume]
     if records:
         return max(records, key=lambda record: len(record.finished())), 0
     return None, version
 
 
-def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0) -> int:
-    """Return the version in effect that settles a write, or 0."""
+def published_version(folder: Folder, token: str, resume: bool | str, after: int = 0) -> int:
+    """Return the version that published a write, or 0 if the write still has to run.
+
+    Only the `versions_in_effect` later than `after` count. If the store has since been rewritten
+    from its own rows, the write's rows may have been filtered out, so this warns. If a later
+    version was damaged, the rows may have been replaced, so this raises `ConflictError`.
+    """
     damaged = rewritten = 0
-    for header in in_effect(folder, after):
+    for header in versions_in_effect(folder, after):
         if header.mode == UNKNOWN:
             damaged = header.version
-        if header.settles(token, resume):
+        if header.is_same_write(token, resume):
             break
         if header.mode == REPLACE:
             rewritten = header.version
@@ -56,7 +69,7 @@ def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0)
     if damaged:
         raise ConflictError(f"{found}, but version {damaged} was damaged. {advice}")
     if rewritten and resume is True and header.mode == REPLACE:
-        return 0  # it reads nothing of the store, so it can do no harm by running again
+        return 0  # an unnamed write may not read its store, so repeating a replacement is harmless
     if rewritten:
         warnings.warn(
             f"{found}, which still counts as published after the rewrite in version {rewritten}. "
@@ -66,8 +79,12 @@ def published_as(folder: Folder, token: str, resume: bool | str, after: int = 0)
     return header.version
 
 
-def in_effect(folder: Folder, after: int = 0) -> Iterator[Header]:
-    """Yield the latest version and those that its rows may come from, back to `after`."""
+def versions_in_effect(folder: Folder, after: int = 0) -> Iterator[Header]:
+    """Yield the latest version and all that its rows may derive from, newest first.
+
+    A version of the mode ``"w"`` or ``"w-"`` derives from those in its `made_from`, and any other
+    from the version before it. Versions up to number `after` are left out.
+    """
     wanted = {latest := latest_version(folder)}
     for version in range(latest, after, -1):
         if version in wanted:

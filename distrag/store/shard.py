@@ -1,4 +1,12 @@
-"""A shard's bytes: a label, chunks that each end in a checksum, and their index."""
+"""Write and read the bytes of a Zarr v3 shard, with every chunk's checksum verified.
+
+A shard is one file::
+
+    label | chunk 0, CRC32C | chunk 1, CRC32C | ... | index, CRC32C
+
+The label is the array's path, and Zarr skips it. The index has an (offset, size) pair of uint64 for
+each chunk. In this module, a chunk is Zarr's: a piece of one array.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +25,18 @@ from distrag.store.folders.base import Folder, OpenFile
 
 _CHECKSUM_BYTES = 4
 _INDEX_ENTRY_BYTES = 16
-_RESIDUE = 0x48674BC7  # the CRC32C of any bytes followed by their own CRC32C
+_RESIDUE = 0x48674BC7  # the CRC32C of any bytes that end in the CRC32C of those before
 
 _Bytes = NDArray[np.uint8]
 
 
 def write_shard(folder: Folder, key: str, label: bytes, blocks: Sequence[Array]) -> None:
-    """Write each row of some matrices of bytes, on either device, as a chunk."""
+    """Write a shard. Each block is a uint8 matrix, on either device, with one chunk in each row."""
     counts = [len(block) for block in blocks]
     sizes = np.repeat([block.shape[1] + _CHECKSUM_BYTES for block in blocks], counts)
     offsets = len(label) + np.cumsum(sizes) - sizes
     index = np.column_stack([offsets, sizes]).astype("<u8").view(np.uint8).reshape(1, -1)
+    # The index is written like one more chunk, since it too ends in a checksum.
     blocks, offsets = [*blocks, index], np.append(offsets, len(label) + sizes.sum())
     with folder.create(key, int(offsets[-1]) + index.size + _CHECKSUM_BYTES) as write_at:
 
@@ -45,14 +54,18 @@ def write_shard(folder: Folder, key: str, label: bytes, blocks: Sequence[Array])
 
 
 class Shard:
-    """An open shard whose index has been verified. So is every chunk that it returns."""
+    """An open shard, which must begin with `label` and have `chunks` chunks.
+
+    The label and the index are verified on opening, and each chunk when it is read. Any mismatch
+    raises `CorruptStoreError`.
+    """
 
     def __init__(self, folder: Folder, key: str, file: OpenFile, label: bytes, chunks: int) -> None:
         self._folder, self._key = folder, key
         self._read_into, self._local_path = file.read_into, file.local_path
         index_start = file.size - _INDEX_ENTRY_BYTES * chunks - _CHECKSUM_BYTES
         if index_start < len(label):
-            raise self.damaged("is cut short")
+            raise self.damaged("is truncated")
         found, checksum = np.empty(len(label), np.uint8), np.empty(1, "<u4")
         index = np.empty((1, _INDEX_ENTRY_BYTES * chunks), np.uint8)
         self._read_into(0, [found])
@@ -62,6 +75,7 @@ class Shard:
         if crc32c(index) != checksum:
             raise self.damaged("fails the checksum of its index")
         self._offsets, sizes = index.view("<i8").reshape(-1, 2).T
+        # The chunks must lie end to end. Zarr would read one that is marked as absent as zeros.
         ends = np.append(self._offsets[1:], index_start)
         is_bad = (sizes < _CHECKSUM_BYTES) | (self._offsets + sizes != ends)
         is_bad[0] |= self._offsets[0] != len(label)
@@ -70,19 +84,23 @@ class Shard:
         self._sizes = sizes - _CHECKSUM_BYTES
 
     def damaged(self, problem: str) -> CorruptStoreError:
-        """Make the error that names this file."""
+        """Return the error for damage to this file."""
         return self._folder.damaged(self._key, problem)
 
     def read_matrix(self, chunks: NDArray[np.int64], size: int, device: Device) -> Array:
-        """Return chunks of one size as a matrix of bytes on `device`, and verify them there."""
+        """Return the numbered chunks, of `size` bytes each, as the rows of a matrix on `device`.
+
+        Their checksums are computed on that device too.
+        """
         if (self._sizes != size).any():
             raise self.damaged("does not have the size in the manifest")
         span, is_one_run = len(chunks) * (size + _CHECKSUM_BYTES), (np.diff(chunks) == 1).all()
         if device == "cuda" and self._local_path and is_one_run and bulk.is_worthwhile(span):
-            sealed = bulk.read(self._local_path, int(self._offsets[chunks[0]]), span)
-            sealed = sealed.reshape(len(chunks), -1)
-            self._verify(chunks, crc32c(sealed), _RESIDUE)
-            return Runs.single(namespace(sealed).arange(len(chunks))).gather(sealed[:, :size])
+            # Read the chunks with their checksums in one piece, then copy them without.
+            raw = bulk.read(self._local_path, int(self._offsets[chunks[0]]), span)
+            raw = raw.reshape(len(chunks), -1)
+            self._verify(chunks, crc32c(raw), _RESIDUE)
+            return Runs.single(namespace(raw).arange(len(chunks))).gather(raw[:, :size])
 
         rows = empty((len(chunks), size), np.dtype(np.uint8), device)
         stored = np.empty(len(chunks), "<u4")
@@ -95,14 +113,14 @@ class Shard:
         return rows
 
     def read(self, chunks: NDArray[np.int64]) -> list[_Bytes]:
-        """Return chunks of any size, on the host."""
+        """Return the numbered chunks on the host. They may differ in size, as after zstd."""
         contents = [np.empty(size, np.uint8) for size in self._sizes[chunks]]
         self._fetch(chunks, contents, stored := np.empty(len(chunks), "<u4"))
         self._verify(chunks, np.concatenate([crc32c(c[None]) for c in contents]), stored)
         return contents
 
     def _fetch(self, chunks: NDArray[np.int64], targets: Any, checksums: NDArray[Any]) -> None:
-        """Make one read of each run of consecutive chunks."""
+        """Fill `targets` and `checksums` from the file, in one read per run of adjacent chunks."""
         cuts = np.flatnonzero(chunks[1:] != chunks[:-1] + 1) + 1
         for start, stop in itertools.pairwise([0, *cuts.tolist(), len(chunks)]):
             buffers = _interleaved(targets[start:stop], _as_bytes(checksums[start:stop]))
@@ -118,4 +136,5 @@ def _as_bytes(checksums: NDArray[Any]) -> _Bytes:
 
 
 def _interleaved(chunks: Any, checksums: _Bytes) -> list[_Bytes]:
+    """Return buffers in the file's order: a chunk, its checksum, the next chunk, and so on."""
     return list(itertools.chain.from_iterable(zip(chunks, checksums, strict=False)))

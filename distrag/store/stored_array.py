@@ -1,7 +1,7 @@
-"""One array as one Zarr v3 shard, whose chunks are cut along the first axis.
+"""Write and read one array as a Zarr v3 array with a single shard.
 
-Shards are read directly, not through zarr-python, which returns zeros for a missing chunk and takes
-several times as long.
+The shard is divided along the first axis into chunks (in Zarr's sense of the word). It is read
+directly, because zarr-python returns zeros for a missing chunk and takes several times as long.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from distrag.store import json_files
 from distrag.store.folders.base import Folder
 from distrag.store.shard import Shard, write_shard
 
-# The least that a ranged read fetches and verifies.
+# The target size of a chunk, which is the smallest unit that a read fetches and verifies.
 CHUNK_BYTES = 1 << 18
 
 _ZSTD = Zstd(level=3)
@@ -35,12 +35,13 @@ _CHECKSUM_CODEC = {"name": "crc32c"}
 
 @dataclass(frozen=True)
 class StoredArray:
-    """Where an array is, and everything that its Zarr metadata follows from."""
+    """A reference to a stored array, from which all of its Zarr metadata can be derived."""
 
     path: str
     dtype: str
     shape: tuple[int, ...]
     chunk_rows: int
+    """The length of each chunk along the first axis."""
     zstd: bool = False
 
     @property
@@ -50,12 +51,12 @@ class StoredArray:
 
     @property
     def shard_key(self) -> str:
-        """The file that holds the chunks. An array with no elements has none."""
+        """The key of the file that holds the chunks. An array with no elements has no such file."""
         return f"{self.path}/c{'.0' * len(self.shape)}"
 
     @property
     def label(self) -> bytes:
-        """The shard's first bytes. Checksums alone would pass another array's shard."""
+        """The shard's first bytes. They expose another array's shard, whose checksums are valid."""
         return f"{self.path}\n".encode("ascii")
 
     def metadata(self) -> dict[str, Any]:
@@ -68,9 +69,10 @@ class StoredArray:
             data_type = {"name": f"numpy.{dtype.type.__name__}", "configuration": configuration}
         trailing = [max(size, 1) for size in self.shape[1:]]
         serializer = _TEXT_CODEC if self.dtype == TEXT else _BYTES_CODEC
+        compressors = [_ZSTD_CODEC] if self.zstd else []
         sharding = {
             "chunk_shape": [self.chunk_rows, *trailing],
-            "codecs": [serializer, *[_ZSTD_CODEC] * self.zstd, _CHECKSUM_CODEC],
+            "codecs": [serializer, *compressors, _CHECKSUM_CODEC],
             "index_codecs": [_BYTES_CODEC, _CHECKSUM_CODEC],
             "index_location": "end",
         }
@@ -88,22 +90,22 @@ class StoredArray:
 
 
 def write_array(folder: Folder, path: str, array: Array, *, zstd: bool = False) -> StoredArray:
-    """Write an array, from either device, to a new path."""
-    # Zarr pads the last chunk, so the chunks are made as equal as they can be.
+    """Write a NumPy or CuPy array to a new path, and return the reference to it."""
+    # Zarr pads the last chunk to full size, so divide the rows evenly to keep the padding small.
     chunk_count = max(-(-array.nbytes // CHUNK_BYTES), 1)
     chunk_rows = max(-(-len(array) // chunk_count), 1)
     stored = StoredArray(path, dtype_name(array.dtype), array.shape, chunk_rows, zstd)
     if array.size:
         with using_device_of(array):
             write_shard(folder, stored.shard_key, stored.label, _encoded(array, stored))
-    folder.write(f"{path}/{json_files.METADATA}", json_files.canonical(stored.metadata()))
+    json_files.write(folder, path, stored.metadata())
     return stored
 
 
 def read_array(
     folder: Folder, stored: StoredArray, start: int, stop: int, device: Device = "cpu"
 ) -> Array:
-    """Read a range of the first axis, verifying every chunk that it touches."""
+    """Return ``array[start:stop]`` on `device`, reading and verifying only the chunks needed."""
     first, end = start // stored.chunk_rows, -(-stop // stored.chunk_rows)
     skipped = first * stored.chunk_rows
     rows = _read_chunks(folder, stored, np.arange(first, end if stop > start else first), device)
@@ -111,22 +113,27 @@ def read_array(
 
 
 def read_runs(folder: Folder, stored: StoredArray, runs: Runs, device: Device = "cpu") -> Array:
-    """Read runs of consecutive items. Each chunk that they touch is read once, and no other."""
+    """Return several ranges of the first axis, concatenated, on `device`.
+
+    Each chunk that the ranges touch is read once, and no other chunk is read.
+    """
     counts = np.ones(runs.size, np.int64) if runs.splits is None else np.diff(runs.splits)
     starts, stops = runs.starts[counts > 0], (runs.starts + counts)[counts > 0]
+    # A chunk is needed if more runs have begun than ended by that chunk.
     begun, ended = (
         np.bincount(chunks, minlength=stored.chunk_count + 1)
         for chunks in (starts // stored.chunk_rows, -(-stops // stored.chunk_rows))
     )
     is_touched = np.cumsum(begun - ended) > 0
     rows = _read_chunks(folder, stored, np.flatnonzero(is_touched), device)
+    # `rows` lacks the other chunks, so each run starts earlier by the rows skipped before it.
     skipped = np.cumsum(~is_touched)[runs.starts // stored.chunk_rows] * stored.chunk_rows
     splits = None if runs.splits is None else to_device(runs.splits, device)
     return Runs(to_device(runs.starts - skipped, device), splits, runs.size).gather(rows)
 
 
 def _encoded(array: Array, stored: StoredArray) -> list[Array]:
-    """Return matrices of bytes whose rows are the chunks."""
+    """Pad and encode an array's chunks, and return them as the rows of some uint8 matrices."""
     xp, whole = namespace(array), len(array) - len(array) % stored.chunk_rows
     blocks = [xp.ascontiguousarray(array[:whole])]
     if whole < len(array):
@@ -140,6 +147,7 @@ def _encoded(array: Array, stored: StoredArray) -> list[Array]:
 
 
 def _compressed(block: Array) -> list[NDArray[np.uint8]]:
+    """Compress each row of a uint8 matrix on the host, into a matrix of one row."""
     chunks: list[Any] = [None] * len(block)
 
     def compress(first: int, piece: NDArray[np.uint8]) -> None:
@@ -152,6 +160,7 @@ def _compressed(block: Array) -> list[NDArray[np.uint8]]:
 def _read_chunks(
     folder: Folder, stored: StoredArray, chunks: NDArray[np.int64], device: Device
 ) -> Array:
+    """Read and decode the numbered chunks, and return their rows, with any padding."""
     json_files.require(folder, stored.path, stored.metadata())
     dtype, shape = named_dtype(stored.dtype), (len(chunks) * stored.chunk_rows, *stored.shape[1:])
     if not math.prod(shape):
@@ -159,7 +168,7 @@ def _read_chunks(
     with folder.open(stored.shard_key) as file:
         shard = Shard(folder, stored.shard_key, file, stored.label, stored.chunk_count)
         if stored.dtype == TEXT:
-            texts = [_decoded_text(shard, own, stored.chunk_rows) for own in shard.read(chunks)]
+            texts = [_decoded_text(shard, raw, stored.chunk_rows) for raw in shard.read(chunks)]
             return np.concatenate(texts).astype(str)
         size = math.prod(shape) // len(chunks) * dtype.itemsize
         if stored.zstd:
@@ -171,16 +180,18 @@ def _read_chunks(
 
 
 def _decoded_text(shard: Shard, content: NDArray[np.uint8], count: int) -> Any:
-    # The decoder would allocate whatever count the chunk begins with. Each text takes 4 bytes.
+    # A chunk begins with its number of strings, which the decoder allocates unchecked. Each string
+    # takes at least 4 bytes, for its length.
     if int.from_bytes(content[:4].tobytes(), "little") == count and len(content) > 4 * count:
         with contextlib.suppress(ValueError):
             return VLenUTF8().decode(content)
-    raise shard.damaged(f"has a chunk that is not {count:,} texts in UTF-8")
+    raise shard.damaged(f"has a chunk that is not {count:,} strings in UTF-8")
 
 
 def _decompress(
     shard: Shard, chunks: NDArray[np.int64], first: int, piece: NDArray[np.uint8]
 ) -> None:
+    """Fill the rows of `piece` with the decompressed chunks from ``chunks[first]`` on."""
     for target, content in zip(piece, shard.read(chunks[first : first + len(piece)]), strict=True):
         try:
             target.data[:] = _ZSTD.decode(content)

@@ -1,7 +1,8 @@
-"""Telling a store from anything else, and finding and publishing its versions.
+"""Recognise a store, and list, read and publish its versions.
 
-Each manifest has a backup, which is written only after the version is published. So a backup
-without its version means a loss, and never a writer that is slow or was killed.
+Version n is the manifest at ``versions/<n>``. Its backup, at ``backups/<n>``, is written only after
+the version is published. A backup without its version therefore always means that the version has
+been lost, and never that a writer is slow or was killed.
 """
 
 from __future__ import annotations
@@ -22,52 +23,52 @@ from distrag.store.errors import (
 from distrag.store.folders.base import ADVICE_ON_DAMAGE, TEMPORARY_PREFIX, Folder
 from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Header, Manifest
 
-ROOT = json_files.group(distrag="store")
-
 
 def version_node(version: int) -> str:
-    """Return the group whose attributes are a version's manifest."""
+    """Return the path of the Zarr group whose attributes hold a version's manifest."""
     return f"versions/{version:010d}"
 
 
 def backup_node(version: int) -> str:
-    """Return the group whose attributes are the backup of a version's manifest."""
-    return f"backups/{version:010d}"  # which sorts first, so a copy that breaks off early has it
+    """Return the path of the Zarr group whose attributes hold the backup of a manifest."""
+    # "backups" sorts before "parts" and "versions", so an interrupted copy of a store tends to have
+    # the backups, which reveal what it lacks.
+    return f"backups/{version:010d}"
 
 
 def is_blank(folder: Folder) -> bool:
-    """Tell whether a folder is missing, or holds nothing but temporary files."""
+    """Return whether a folder is missing, empty, or holds only distrag's temporary files."""
     return all(name.startswith(TEMPORARY_PREFIX) for name in folder.names())
 
 
 def is_store(folder: Folder) -> bool:
-    """Tell whether distrag made this folder, even if no write to it has finished."""
-    try:
-        root = json_files.read(folder, "")
-    except CorruptStoreError:
-        root = None
-    match root:
-        case {"zarr_format": 3, "node_type": "group", "attributes": {"distrag": "store"}}:
-            return True
+    """Return whether a folder is a distrag store, even one to which no write has finished.
+
+    Raises `CorruptStoreError` if it has a version 1 but its root metadata is missing or changed.
+    """
+    with contextlib.suppress(CorruptStoreError):
+        match json_files.read(folder, ""):
+            case {"zarr_format": 3, "node_type": "group", "attributes": {"distrag": "store"}}:
+                return True
     if folder.exists(version_node(1)) or folder.exists(backup_node(1)):
         raise folder.damaged(json_files.METADATA, "is missing or changed")
     return False
 
 
 def require_store(folder: Folder) -> None:
-    """Raise unless this is a store, or what is left of a first write that got nowhere."""
+    """Raise unless a folder is a store, or is blank, as a first write that died early leaves it."""
     if not (folder.exists() and is_blank(folder)):
         _require_root(folder)
 
 
+def numbers_in(folder: Folder, group: str) -> list[int]:
+    """Return the version numbers in the group ``"versions"`` or ``"backups"``, in any order."""
+    return [int(name) for name in folder.names(group) if re.fullmatch("[0-9]{10}", name)]
+
+
 def version_numbers(folder: Folder) -> list[int]:
-    """Return those that are taken, in order. A lost version's is among them if it has a backup."""
-    return sorted({*backup_numbers(folder), *_numbers_in(folder, "versions")} - {0})
-
-
-def backup_numbers(folder: Folder) -> list[int]:
-    """Return the versions that have a backup."""
-    return _numbers_in(folder, "backups")
+    """Return the numbers in use, sorted. They include expired versions, and lost ones' backups."""
+    return sorted({*numbers_in(folder, "backups"), *numbers_in(folder, "versions")} - {0})
 
 
 def latest_version(folder: Folder) -> int:
@@ -76,15 +77,15 @@ def latest_version(folder: Folder) -> int:
 
 
 def checked_latest(folder: Folder) -> int:
-    """Return the highest version number of what must be a store with a version."""
+    """Return the highest version number. Raise if the folder is not a store or has no version."""
     _require_root(folder)
     if not (latest := latest_version(folder)):
-        raise _no_version(folder)
+        raise _no_version_error(folder)
     return latest
 
 
 def open_version(folder: Folder, version: int | None = None) -> Manifest:
-    """Read the manifest of a version, by default the latest."""
+    """Check that a folder is a store, and read the manifest of a version, by default the latest."""
     latest = checked_latest(folder)
     if version is None:
         return read_latest(folder, latest)
@@ -94,37 +95,52 @@ def open_version(folder: Folder, version: int | None = None) -> Manifest:
 
 
 def read_latest(folder: Folder, latest: int) -> Manifest:
-    """Read the version that was just the latest; if it has expired since, the one that is now."""
+    """Read the manifest of version `latest` or, if a vacuum has expired it, of the new latest.
+
+    Raises `NoVersionError` if the latest is the placeholder that a vacuum puts in an empty store.
+    """
     try:
         return read_manifest(folder, latest)
     except ExpiredVersionError:
-        if (now := latest_version(folder)) != latest:
-            return read_latest(folder, now)
+        if (current := latest_version(folder)) != latest:
+            return read_latest(folder, current)
         if read_header(folder, latest).mode == EMPTY:
-            raise _no_version(folder) from None
+            raise _no_version_error(folder) from None
         raise
 
 
 def read_manifest(folder: Folder, version: int) -> Manifest:
-    """Read the manifest of a version that was published."""
-    with _content_of(folder, version) as content:
+    """Read a version's manifest, or raise `ExpiredVersionError` or `CorruptStoreError`."""
+    with _manifest_json(folder, version) as content:
         if Header.from_json(content).is_expired:
-            raise _expired(folder, version)
+            raise _expired_error(folder, version)
         return Manifest.from_json(content)
 
 
-def read_header(folder: Folder, version: int, *, from_backup: bool = False) -> Header:
-    """Read what a version tells even once it has expired."""
-    with _content_of(folder, version, from_backup) as content:
+def read_header(folder: Folder, version: int) -> Header:
+    """Read the header of a version's manifest. This works for an expired version too."""
+    with _manifest_json(folder, version) as content:
         return Header.from_json(content)
 
 
+def read_backup_header(folder: Folder, version: int) -> Header | None:
+    """Read the header of a version's backup, or return None if that is missing or damaged."""
+    try:
+        with _manifest_json(folder, version, from_backup=True) as content:
+            return Header.from_json(content)
+    except CorruptStoreError:
+        return None
+
+
 def publish(folder: Folder, content: dict[str, Any], staging: str) -> bool:
-    """Make a manifest its version, and return False if that number is taken."""
+    """Atomically create the version with this manifest. Return False if its number is taken.
+
+    `staging` is the folder in which the file may be prepared.
+    """
     try:
         return json_files.publish(folder, version_node(content["version"]), content, staging)
     except Exception:
-        # The failure may have come after the deciding step. Raising then would invite a repeat.
+        # The version may exist despite the error, and raising would make the user write it twice.
         with contextlib.suppress(Exception):
             if read_header(folder, content["version"]).write == content["write"]:
                 return True
@@ -132,14 +148,18 @@ def publish(folder: Folder, content: dict[str, Any], staging: str) -> bool:
 
 
 def back_up(folder: Folder, version: int) -> None:
-    """Copy a published manifest, or its tombstone, to its backup."""
-    content = folder.read(f"{version_node(version)}/{json_files.METADATA}")
-    folder.replace(f"{backup_node(version)}/{json_files.METADATA}", content)
+    """Copy a version's manifest, or its tombstone if it has expired, to ``backups/``."""
+    content = folder.read(json_files.key_of(version_node(version)))
+    folder.replace(json_files.key_of(backup_node(version)), content)
 
 
 @contextlib.contextmanager
 def reading_version(folder: Folder, version: int) -> Iterator[None]:
-    """Put a failure in the block down to a vacuum, if the version has expired."""
+    """Wrap reads of a version's parts, and replace an `OSError` by its real cause, if known.
+
+    That is `FileNotFoundError` if this process cannot see the store at all, and
+    `ExpiredVersionError` if a vacuum has expired the version.
+    """
     try:
         yield
     except OSError as error:
@@ -150,7 +170,7 @@ def reading_version(folder: Folder, version: int) -> Iterator[None]:
             ) from error
         with contextlib.suppress(CorruptStoreError):
             if read_header(folder, version).is_expired:
-                raise _expired(folder, version) from None
+                raise _expired_error(folder, version) from None
         raise
 
 
@@ -165,35 +185,36 @@ def _require_root(folder: Folder) -> None:
     )
 
 
-def _numbers_in(folder: Folder, group: str) -> list[int]:
-    return [int(name) for name in folder.names(group) if re.fullmatch("[0-9]{10}", name)]
-
-
-def _no_version(folder: Folder) -> NoVersionError:
+def _no_version_error(folder: Folder) -> NoVersionError:
     return NoVersionError(
         f"The store {folder} has no version, since no write to it has finished. Run to_zarr "
-        "again, with resume=True to keep what was written; or free the room with "
+        "again, with resume=True to keep what was written; or free the space with "
         "vacuum(abandon=True)."
     )
 
 
-def _expired(folder: Folder, version: int) -> ExpiredVersionError:
+def _expired_error(folder: Folder, version: int) -> ExpiredVersionError:
     return ExpiredVersionError(
         f"Version {version} of {folder} has expired: a vacuum removed it. Open a later one."
     )
 
 
 @contextlib.contextmanager
-def _content_of(folder: Folder, version: int, from_backup: bool = False) -> Iterator[Any]:
-    """Yield a manifest's JSON, and name its file in what goes wrong with it."""
-    node = backup_node(version) if from_backup else version_node(version)
-    key = f"{node}/{json_files.METADATA}"
+def _manifest_json(folder: Folder, version: int, from_backup: bool = False) -> Iterator[Any]:
+    """Yield a manifest's JSON, and add the file's name to parsing errors in the block."""
+    key = json_files.key_of(node := backup_node(version) if from_backup else version_node(version))
     try:
         content = json_files.read_sealed(folder, node)
     except CorruptStoreError as error:
-        if from_backup or not _has_backup(folder, version):
+        if from_backup or not read_backup_header(folder, version):
             raise
-        raise _recoverable(folder, version, error) from None
+        raise CorruptStoreError(
+            f"{str(error).removesuffix(ADVICE_ON_DAMAGE)}To restore it, copy the folder "
+            f"{backup_node(version)} into the store's folder 'versions', and likewise for any "
+            "other version that is lost. If the store is an interrupted copy, copy it again. To "
+            "give the version up, open an earlier one with version=, write that back with "
+            "mode='w', and vacuum."
+        ) from None
     try:
         if (found := Header.from_json(content).version) != version:
             raise folder.damaged(key, f"is the manifest of version {found}")
@@ -204,21 +225,4 @@ def _content_of(folder: Folder, version: int, from_backup: bool = False) -> Iter
             f"{FORMAT_VERSION}) cannot read. Upgrade distrag."
         ) from None
     except MALFORMED as error:
-        raise folder.damaged(key, f"is no valid manifest ({error})") from None
-
-
-def _has_backup(folder: Folder, version: int) -> bool:
-    with contextlib.suppress(CorruptStoreError):
-        read_header(folder, version, from_backup=True)
-        return True
-    return False
-
-
-def _recoverable(folder: Folder, version: int, damage: CorruptStoreError) -> CorruptStoreError:
-    return CorruptStoreError(
-        f"{str(damage).removesuffix(ADVICE_ON_DAMAGE)}To restore it, copy the folder "
-        f"{backup_node(version)} into the store's folder 'versions', and likewise for any "
-        "other version that is lost. If the store is a copy that broke off, copy it again. To give "
-        "the version up, open an earlier one with version=, write that back with mode='w', and "
-        "vacuum."
-    )
+        raise folder.damaged(key, f"is not a valid manifest ({error})") from None

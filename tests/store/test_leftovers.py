@@ -10,7 +10,7 @@ import pytest
 
 import distrag as dr
 from distrag.cli import main
-from distrag.store import Write, write
+from distrag.store import Write
 from tests.s3_servers import refusal
 from tests.samples import keyed
 from tests.store.places import Place, at, keys_of, killed_at
@@ -60,13 +60,14 @@ def test_the_command_vacuums_a_store_without_a_version(capsys):
 
 @at("local")
 def test_a_first_write_that_is_abandoned_at_the_last_moment_publishes_nothing(place, monkeypatch):
-    def vacuum_first(*arguments):
-        monkeypatch.setattr(write, "publish", original)
-        place.store.vacuum(abandon=True)
-        return original(*arguments)
+    def vacuum_first(source, target):
+        if "/versions/0" in str(target):
+            monkeypatch.setattr(os, "rename", rename)
+            place.store.vacuum(abandon=True)
+        rename(source, target)
 
-    original = write.publish
-    monkeypatch.setattr(write, "publish", vacuum_first)
+    rename = os.rename
+    monkeypatch.setattr(os, "rename", vacuum_first)
     with pytest.raises(FileNotFoundError, match="abandons unfinished writes"):
         place.write(A)
     for look in (place.open, place.store.versions, place.store.verify, place.store.compact):
@@ -174,7 +175,7 @@ def test_uploads_are_found_on_every_page_of_the_listing(bucket, monkeypatch):
         return {"Uploads": [{"Key": f"s.zarr/{page}", "UploadId": ""}], **more}
 
     monkeypatch.setattr("distrag.store.folders.remote._Connection.call", paged)
-    assert [upload.key for upload in Place(*bucket).folder.uploads()] == ["0", "1", "2"]
+    assert [key for key, _ in Place(*bucket).folder.uploads()] == ["0", "1", "2"]
 
 
 def test_abandoning_raises_if_uploads_may_not_be_listed(bucket, s3_faults):

@@ -55,7 +55,7 @@ def test_an_append_with_any_one_failure_raises_only_if_it_is_not_published(place
         *tasks, commit = sorted(append.dask, key=lambda key: key == append.key)
         with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="sync"):
             parts = dict(zip(tasks, dask.get(append.dask, tasks), strict=True))
-            patch.setattr(remote, "_MOST_SECONDS_BEFORE_A_RETRY", 0)
+            patch.setattr(remote, "_MAX_RETRY_DELAY_SECONDS", 0)
             patch.setattr(remote._Connection, "call", failing(remote._Connection.call))
             for name in ("mkdir", "fsync", "rename", "unlink"):
                 patch.setattr(os, name, failing(getattr(os, name)))
@@ -95,7 +95,7 @@ def test_an_error_says_so_if_it_cannot_tell_whether_the_write_was_published(plac
         raise ConnectionError
 
     original = remote._Connection.call
-    monkeypatch.setattr(remote, "_MOST_SECONDS_BEFORE_A_RETRY", 0)
+    monkeypatch.setattr(remote, "_MAX_RETRY_DELAY_SECONDS", 0)
     monkeypatch.setattr(remote._Connection, "call", until_published)
     with pytest.raises(ConnectionError, match="may have been published as version 1"):
         place.write(A)

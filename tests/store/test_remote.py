@@ -29,7 +29,7 @@ EVERYWHERE = at("moto", "seaweedfs", "memory")
 @pytest.fixture(autouse=True)
 def _small_requests(monkeypatch, set_piece_bytes):
     monkeypatch.setattr(stored_array, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(remote, "_MOST_BYTES_TO_FETCH_WHOLE", 300)
+    monkeypatch.setattr(remote, "_MAX_BYTES_TO_FETCH_WHOLE", 300)
     set_piece_bytes(500)
 
 

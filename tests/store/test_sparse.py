@@ -137,5 +137,5 @@ def test_a_manifest_that_does_not_fit_is_refused(change):
     path = Path("m.zarr/versions/0000000001/zarr.json")
     change(content := json.loads(path.read_text())["attributes"]["distrag"])
     path.write_bytes(json_files.canonical(json_files.sealed(content)))
-    with pytest.raises(dr.CorruptStoreError, match="no valid manifest"):
+    with pytest.raises(dr.CorruptStoreError, match="not a valid manifest"):
         dr.from_zarr("m.zarr")

@@ -1,4 +1,4 @@
-"""Looking after a store."""
+"""`Store`: list, verify, compact and vacuum the versions of a store."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from distrag.graph.runtime import config, lowering
 from distrag.graph.runtime.calls import Call
 from distrag.store import (
     CorruptStoreError,
-    Depth,
     Folder,
     Manifest,
     Part,
@@ -30,16 +29,20 @@ from distrag.store import (
     read_partition,
 )
 from distrag.store.folders.base import random_id
-from distrag.store.initialize import claim, require_no_stray_parts
+from distrag.store.initialize import prepare_store, require_no_stray_parts
 from distrag.store.vacuum import vacuum
 from distrag.store.versions import reading_version, require_store
 from distrag.store.write_records import COMPACT, Record
 
-_MOST_PROBLEMS_SHOWN = 20
+_MAX_PROBLEMS_SHOWN = 20
 
 
 class Store:
-    """A store with all its versions, by its path, or by its URL and fsspec's options for it."""
+    """A store that ``to_zarr`` has written, with methods to inspect and maintain its versions.
+
+    `url` is a path, or an fsspec URL with its `storage_options`. Raises `FileNotFoundError` if
+    nothing is there, and `ValueError` if it is not a store.
+    """
 
     def __init__(
         self, url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
@@ -52,61 +55,67 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        """The size of all its files."""
+        """The total size of the store's files, including old versions and unfinished writes."""
         return self._folder.size("")
 
     def versions(self) -> list[Version]:
-        """Describe those that can be opened, oldest first."""
-        return list(map(Version._of, history.manifests(self._folder)))
+        """Return a summary of each version that a vacuum has not removed, oldest first."""
+        return list(map(history.summarize, history.manifests(self._folder)))
 
     def open(self, version: int | None = None) -> Any:
-        """Return a version's collection; by default, the latest's."""
+        """Return a version as a lazy collection, as `from_zarr` does. The default is the latest."""
         return collection_of(Stored.open(self._folder, version))
 
     def verify(self, version: int | None = None) -> int:
-        """Read every byte of one version, or of all, on the workers. Return the partitions read.
+        """Read and check every byte of one version, or of all versions, on the workers.
 
-        `CorruptStoreError` names the first damaged file of each partition.
+        Returns the number of stored partitions that were read. If anything is damaged, raises
+        `CorruptStoreError`, which names the first damaged file of each partition (up to 20).
         """
         folder, problems = self._folder, list[str]()
-        one = None if version is None else [open_version(folder, version)]
-        # Each goes with the last version that has it, which a vacuum removes last.
+        chosen = None if version is None else [open_version(folder, version)]
+        # Pair each part with the last version that has it. If its files vanish during the check,
+        # a vacuum can be the cause only if that version has expired.
         parts, columns = dict[str, tuple[int, Part]](), dict[str, Any]()
-        for manifest in one or history.manifests(folder, problems):
+        for manifest in chosen or history.manifests(folder, problems):
             parts |= {repr(part): (manifest.version, part) for part in manifest.parts}
             arrays = {array.path: array for array in manifest.col_attrs.values()}
             columns |= col_attrs_in(folder, arrays, manifest.version).sources
             problems += history.check_backup(folder, manifest.version)
         if version is None:
-            with history.noting_damage(problems):
+            with history.collect_damage(problems):
                 require_no_stray_parts(folder)
         for read in columns.values():
-            with history.noting_damage(problems):
+            with history.collect_damage(problems):
                 read()
-        token = random_id()  # no earlier result will do
+        token = random_id()  # new task keys, so that Dask reuses no earlier result
         checks = [
-            Call(("verify", token, index), _check, (folder, *own))
-            for index, own in enumerate(parts.values())
+            Call(("verify", token, index), _check, (folder, number, part))
+            for index, (number, part) in enumerate(parts.values())
         ]
-        problems += [problem for own in lowering.run(checks, action="verify") for problem in own]
+        for found in lowering.run(checks, action="verify"):
+            problems += found
         if problems:
-            shown = "\n".join(problems[:_MOST_PROBLEMS_SHOWN])
+            shown = "\n".join(problems[:_MAX_PROBLEMS_SHOWN])
             raise CorruptStoreError(f"{len(problems):,} damaged file(s):\n{shown}")
         return len(parts)
 
     def compact(self, *, partition_size: int | str | None = None) -> Any:
         """Join small neighbouring partitions in a new version, and return its collection.
 
-        Partitions with one codec are joined up to `partition_size`, with their codes unchanged.
-        Others are not copied, and if none can be joined, nothing is published. Appends may run
-        meanwhile, but one that is published first makes this raise `ConflictError`.
+        Neighbours with the same codec are joined up to `partition_size` (a number of bytes, or a
+        string such as ``"64 MiB"``). Lossy codes are copied as they are, so no value changes.
+        The other partitions are not copied, and if none can be joined, no version is published.
+
+        Appends may run at the same time. If one of them is published first, this raises
+        `ConflictError`, and can be run again.
         """
         folder, old = self._folder, open_version(self._folder)
-        groups = _runs(old, config.partition_bytes(partition_size))
+        groups = _groups_to_join(old, config.partition_bytes(partition_size))
         if len(groups) == len(old.parts):
             return collection_of(Stored(folder, old))
-        claim(folder, is_single_writer=config.single_writer())
-        record = Record.create(folder, "", COMPACT, old.version, len(groups))
+        prepare_store(folder, is_single_writer=config.single_writer())
+        record = Record(folder, "", COMPACT, old.version, len(groups)).save()
         write = Write(record, old.schema, col_attrs=old.col_attrs)
         joins = [
             Call(("compact", record.id, index), _join, (write, index, group))
@@ -118,20 +127,22 @@ class Store:
         return collection_of(Stored(folder, write.commit(parts)))
 
     def vacuum(self, *, keep: int = 1, abandon: bool = False, dry_run: bool = False) -> Vacuumed:
-        """Remove old versions for good, and all files that nothing needs.
+        """Permanently remove old versions and all files that nothing needs, and report on them.
 
-        It is safe beside any writer. A reader that needs a removed file gets `ExpiredVersionError`.
+        It is safe to run while others write to the store. A reader that still needs a removed file
+        gets `ExpiredVersionError`.
 
         Parameters
         ----------
         keep
-            How many of the latest versions stay.
+            How many of the latest versions to keep.
         abandon
-            Whether to end unfinished writes too, which are else left to go on or to be resumed.
-            One that is still running then fails, and publishes nothing. Their temporary files and
-            open uploads go too. This also works in a store whose first write never finished.
+            Whether to also end unfinished writes, and remove their partitions, temporary files and
+            multipart uploads. A write that is still running then fails and publishes nothing. This
+            also works in a store whose first write never finished. By default, unfinished writes
+            are left to continue or to be resumed.
         dry_run
-            Only report what would go.
+            Whether to only report what would be removed.
         """
         return vacuum(
             self._folder,
@@ -146,12 +157,12 @@ def _check(folder: Folder, version: int, part: Part) -> list[str]:
     return history.check_part(folder, version, part, resolve_device(config.device()))
 
 
-def _runs(manifest: Manifest, most_bytes: int) -> list[list[Part]]:
-    """Group neighbours that have one codec, and that fit in a partition once they are decoded."""
+def _groups_to_join(manifest: Manifest, max_bytes: int) -> list[list[Part]]:
+    """Group neighbouring parts that have the same codec and, decoded, fit in `max_bytes`."""
     groups, held = list[list[Part]](), 0
     for part in manifest.parts:
         size = manifest.schema.nbytes(part.sizes[0], part.sizes[-1])
-        if not groups or held + size > most_bytes or part.codec != groups[-1][0].codec:
+        if not groups or held + size > max_bytes or part.codec != groups[-1][0].codec:
             groups.append([])
             held = 0
         groups[-1].append(part)
@@ -160,10 +171,8 @@ def _runs(manifest: Manifest, most_bytes: int) -> list[list[Part]]:
 
 
 def _join(write: Write, index: int, parts: list[Part]) -> Part | None:
-    with reading_version(folder := write.folder, write.record.base_version):
-        chunks = [
-            read_partition(folder, part, range(part.sizes[0]), Depth.VALUES, part.row_attrs)
-            for part in parts
-        ]
+    """Read some parts, and write them as partition `index` of a compaction, without decoding."""
+    with reading_version(write.folder, write.record.base_version):
+        chunks = [read_partition(write.folder, part) for part in parts]
     joined = replace(write, codec=parts[0].codec).add_codes(index, join(chunks))
     return joined and replace(joined, clamped=sum(part.clamped for part in parts))

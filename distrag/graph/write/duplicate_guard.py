@@ -1,4 +1,8 @@
-"""Telling whether a write with `resume` has been published before."""
+"""Keep ``to_zarr(resume=True)`` from writing the same rows twice when its token has changed.
+
+A resumed write is recognised by its *token*, a hash of its input, steps, partitioning, mode and
+codec. The checks here cover the cases where a second run of one program gets another token.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import numpy as np
 from distrag.arrays import Chunk
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.read_store import Stored, origins_in
-from distrag.graph.runtime.tokens import content_of, token_of
+from distrag.graph.runtime.tokens import token_of
 from distrag.store import ConflictError, Folder, Part, Write, open_version, resuming
 from distrag.store.manifest import total_sizes
 from distrag.store.write_records import APPEND
@@ -18,7 +22,10 @@ NAME_IT = "name the write, as in resume='batch-17'"
 
 
 def checked_resume(resume: bool | str, plan: Plan, folder: Folder) -> bool | str:
-    """Return the option, if a second run could know the write by it."""
+    """Return `resume` as a plain bool or str. Raise if a second run could not recognise the write.
+
+    That is so for an unnamed write that reads its own store, since it changes its own input.
+    """
     if not isinstance(resume, bool | np.bool_ | str) or resume == "":
         raise TypeError(f"Expected resume to be True, False or a name, got {resume!r}.")
     if isinstance(resume, str):
@@ -32,22 +39,24 @@ def checked_resume(resume: bool | str, plan: Plan, folder: Folder) -> bool | str
 
 
 def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
-    """Refuse an append that looks like an earlier one, although its token differs.
+    """Raise `ConflictError` if an append with ``resume=True`` looks like an earlier append.
 
-    A program that is run again may get another token: its workers may cut the rows differently, or
-    its source may have been compacted.
+    A program that is run again may get another token, because its workers partition the rows
+    differently or its source has been compacted. Two appends look alike if they have the same sizes
+    and the same first, middle and last row.
     """
     record, sizes = write.record, total_sizes(parts)
     if not (parts and record.mode == APPEND and record.resume and write.resume is True):
         return
-    published = resuming.in_effect(write.folder)
-    # A later version with this token is a twin's, and the commit will return it.
-    others = (
+    # Leave out a later version with this token. It is from a concurrent run of this same write, and
+    # the commit will return it and publish nothing.
+    suspects = [
         other
-        for other in published
-        if other.version <= record.base_version or not other.settles(record.token, write.resume)
-    )
-    if not (suspects := [other for other in others if other.appended[1:] == sizes]):
+        for other in resuming.versions_in_effect(write.folder)
+        if other.appended[1:] == sizes
+        and (other.version <= record.base_version or not other.is_same_write(record.token, True))
+    ]
+    if not suspects:
         return
     latest = open_version(write.folder)
     stored, new = Stored(write.folder, latest), Stored(write.folder, replace(latest, parts=parts))
@@ -56,38 +65,36 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
         # A rewrite, or a version that was damaged, may have dropped its rows.
         if (first := other.appended[0]) + sizes[0] > stored.divisions[-1]:
             continue
-        if all(
-            are_alike(own, stored.read_row(first + row), loosely=True)
-            for row, own in samples.items()
-        ):
+        pairs = ((sample, stored.read_row(first + row)) for row, sample in samples.items())
+        if all(are_close(*pair, loosely=True) for pair in pairs):
             write.folder.remove(record.node)
             raise ConflictError(
                 f"Version {other.version} of {write.folder} seems to have appended these rows "
                 "already, from another source version, plan or partitioning. Nothing was "
-                f"published. To append them all the same, {NAME_IT}."
+                f"published. To append them anyway, {NAME_IT}."
             )
 
 
-def are_alike(a: Chunk, b: Chunk, *, loosely: bool = False, within: float = 0) -> bool:
-    """Compare rows on the host up to rounding, which may depend on the device.
+def are_close(a: Chunk, b: Chunk, *, loosely: bool = False, within: float = 0) -> bool:
+    """Return whether two chunks on the host are equal up to rounding, which varies by device.
 
-    `loosely` also allows for other partitions, and for a 16-bit code that rounds the other way.
-    `within` is a share of the largest value by which they may differ in any case.
+    The tolerance is a fraction of the largest finite magnitude in each channel of `a`, and that
+    fraction is at least `within`. With `loosely`, it is a larger fraction of the largest in all
+    channels, which covers another partitioning, or a 16-bit code that is rounded the other way.
     """
-    if _outline(a) != _outline(b):
+    if _structure_token(a) != _structure_token(b):
         return False
     if a.dtype.kind not in "fc":
         return np.array_equal(a.values, b.values)
-    # Each channel has a scale of its own.
-    scale = np.abs(a.values).max(
-        axis=None if loosely else 0, initial=0, where=np.isfinite(a.values)
-    )
-    tolerance = max(float(np.finfo(a.dtype).eps) ** (0.55 if loosely else 0.7), within) * scale
+    axis, exponent = (None, 0.55) if loosely else (0, 0.7)
+    scale = np.abs(a.values).max(axis=axis, initial=0, where=np.isfinite(a.values))
+    tolerance = max(float(np.finfo(a.dtype).eps) ** exponent, within) * scale
     return np.allclose(a.values, b.values, 0, tolerance, equal_nan=True)
 
 
-def _outline(chunk: Chunk) -> str:
-    """Hash all but the values."""
-    _, layers, attrs, *columns = content_of(chunk)
-    attrs = {name: attrs[name].tolist() for name in sorted(attrs)}  # text of any width
-    return token_of(chunk.values.shape, layers, repr(attrs), columns[:1])
+def _structure_token(chunk: Chunk) -> str:
+    """Hash a chunk's shape, row splits, row attributes and any column indices: all but values."""
+    # As lists, strings compare equal whatever the width of their dtype.
+    attrs = {name: attr.tolist() for name, attr in sorted(chunk.row_attrs.items())}
+    values, *indices = chunk._item_arrays
+    return token_of(values.shape, chunk.ragged_shape.layers, repr(attrs), indices)

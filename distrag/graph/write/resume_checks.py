@@ -1,7 +1,8 @@
-"""Checking that a plan still gives what an earlier write with its signature stored.
+"""Check that a plan still computes the rows that an earlier attempt at the same write stored.
 
-A signature covers distrag's own steps exactly. But a user's function may read any file or module,
-so where a plan has one, a finished partition is made again and compared with the stored one.
+A resumed write finds earlier attempts by a hash of its plan, which fully describes distrag's own
+steps. But a user's function may read any file or module, and a Dask input is known only by its key.
+So for each of those in the plan, one stored partition is computed again and compared.
 """
 
 from __future__ import annotations
@@ -22,57 +23,61 @@ from distrag.graph.plans.selection import AS_CODES
 from distrag.graph.runtime import calls, lowering
 from distrag.graph.runtime.calls import External, Fusion
 from distrag.graph.udf.determinism import trial_run
-from distrag.graph.write.duplicate_guard import NAME_IT, are_alike
-from distrag.store import Codec, ConflictError, Depth, Folder, Manifest, Part, read_partition
+from distrag.graph.write.duplicate_guard import NAME_IT, are_close
+from distrag.store import Codec, ConflictError, Folder, Manifest, Part, read_partition
 from distrag.store.manifest import Header
 from distrag.store.versions import read_header
 from distrag.store.write_records import APPEND, REPLACE
 
-# How far a model's results may move on another GPU, as a share of the largest.
+# How much a half-precision model's results may differ between GPUs, relative to the largest value.
 _HALF_PRECISION_DRIFT = 0.02
 
 
-def gives_parts(plan: Plan, codec: Codec, folder: Folder, parts: Mapping[int, Part | None]) -> bool:
-    """Tell whether a plan gives the partitions that an unfinished write has left."""
-    for index in _to_try(plan, sorted(parts, key=lambda index: (parts[index] is None, index))):
-        made, part = _made_again(plan, index, codec), parts[index]
-        if not (are_alike(made, _read(folder, part, plan)) if part else not len(made)):
+def same_parts(plan: Plan, codec: Codec, folder: Folder, parts: Mapping[int, Part | None]) -> bool:
+    """Return whether a plan computes the parts of an unfinished write. None is an empty part."""
+    # Prefer partitions that have rows, since they tell more.
+    for index in _sample(plan, sorted(parts, key=lambda index: (parts[index] is None, index))):
+        made, part = _recompute(plan, index, codec), parts[index]
+        is_same = are_close(made, _read(folder, part, plan)) if part else len(made) == 0
+        if not is_same:
             return False
     return True
 
 
-def gives_version(plan: Plan, codec: Codec, folder: Folder, version: int, store: Manifest) -> bool:
-    """Tell whether a plan gives the rows that were written as `version`.
+def same_version(plan: Plan, codec: Codec, folder: Folder, version: int, store: Manifest) -> bool:
+    """Return whether a plan computes the rows that were published as `version`.
 
-    `store` is that version's manifest or, if a vacuum has removed it, the latest.
+    `store` is that version's manifest or, if it has expired, the latest. Raises `ConflictError` for
+    an append whose rows differ only slightly, or differ on every run, as they may not be new rows.
     """
-    if not any(True for _ in _to_try(plan, range(plan.npartitions))):
+    if next(_sample(plan, range(plan.npartitions)), None) is None:
         return True
     later = (read_header(folder, number) for number in range(version + 1, store.version + 1))
     if any(header.mode == REPLACE for header in later):
-        return True  # its rows are gone, and `published_as` has warned of that
+        return True  # its rows are gone, and `resuming.published_version` has warned of that
     stored, header = Stored(folder, store), read_header(folder, version)
-    cuts = _cuts_in_store(plan, header, stored)
-    for index in _to_try(plan, np.argsort(np.diff(cuts) == 0, kind="stable").tolist()):
-        made, rows = _made_again(plan, index, codec), slice(*cuts[index : index + 2])
+    cuts = _divisions_in_store(plan, header, stored)
+    empty_last = np.argsort(np.diff(cuts) == 0, kind="stable").tolist()
+    for index in _sample(plan, empty_last):
+        made, rows = _recompute(plan, index, codec), slice(*cuts[index : index + 2])
         old = join(lowering.run(repartition.slice_rows(stored, rows).each("host", on_host)))
-        if are_alike(made, old):
+        if are_close(made, old):
             continue
         if header.mode == APPEND and (
-            are_alike(made, old, within=_HALF_PRECISION_DRIFT)
-            or not are_alike(made, _made_again(plan, index, codec))
+            are_close(made, old, within=_HALF_PRECISION_DRIFT)
+            or not are_close(made, _recompute(plan, index, codec))
         ):
             raise ConflictError(
                 f"Version {version} of {folder} was appended by this same program, whose results "
-                "differ from run to run, so there is no telling whether these rows are new. "
+                "differ from run to run, so distrag cannot tell whether these rows are new. "
                 f"Nothing was written. To append once, {NAME_IT}."
             )
         return False
     return True
 
 
-def _to_try(plan: Plan, indices: Iterable[int]) -> Iterator[int]:
-    """Yield the first of some partitions for each user's function and each input held by Dask."""
+def _sample(plan: Plan, indices: Iterable[int]) -> Iterator[int]:
+    """Yield each partition that uses a user's function or Dask input that no earlier one used."""
     tried: set[object] = set()
     for index in indices:
         sources: set[object] = set()
@@ -85,18 +90,18 @@ def _to_try(plan: Plan, indices: Iterable[int]) -> Iterator[int]:
             yield index
 
 
-def _cuts_in_store(plan: Plan, header: Header, stored: Stored) -> NDArray[np.int64]:
-    """Return the row of the store at which each of the plan's partitions starts, and the end."""
+def _divisions_in_store(plan: Plan, header: Header, stored: Stored) -> NDArray[np.int64]:
+    """Return the boundaries of the plan's partitions, as row numbers in the store."""
     first = header.appended[0] if header.mode == APPEND and header.appended else 0
     cuts = stored.divisions[stored.divisions >= first]
-    # A store leaves out empty partitions, and a compaction joins them.
+    # The store's boundaries are the plan's, unless it left out empty partitions or was compacted.
     if stored.version == header.version and len(cuts) == plan.npartitions + 1:
         return cuts
     return first + plan.resolved.divisions
 
 
-def _made_again(plan: Plan, index: int, codec: Codec) -> Chunk:
-    """Compute a partition as it would come back from the store."""
+def _recompute(plan: Plan, index: int, codec: Codec) -> Chunk:
+    """Compute a partition as it would be read back: on the host, and after any lossy codec."""
     call = plan.call(index)
     if isinstance(codec, LossyCodec):
         if keeps_codes(plan, codec):
@@ -115,7 +120,7 @@ def _encoded(codec: LossyCodec, chunk: Chunk) -> Chunk:
 
 
 def _read(folder: Folder, part: Part, plan: Plan) -> Chunk:
-    chunk = read_partition(folder, part, range(part.sizes[0]), Depth.VALUES, part.row_attrs)
+    chunk = read_partition(folder, part)
     if isinstance(part.codec, LossyCodec):
         return part.codec._decode(chunk, plan.schema.dense_shape)
     return chunk

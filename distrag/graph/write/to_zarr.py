@@ -1,4 +1,8 @@
-"""Writing a plan to a store, from the start or from where an earlier process left off."""
+"""The job behind ``to_zarr``: one task for each partition that is not yet stored, and a commit.
+
+``store/write.py`` explains the write protocol. This module decides whether to begin a new write, to
+take over an unfinished one, or to do nothing because the write has been published already.
+"""
 
 from __future__ import annotations
 
@@ -22,39 +26,47 @@ from distrag.graph.write import duplicate_guard, resume_checks
 from distrag.store import Codec, Folder, Part, Write, resuming
 from distrag.store.codecs import stored_schema
 from distrag.store.folders.base import random_id
+from distrag.store.initialize import prepare_store
 from distrag.store.versions import latest_version, read_latest
 from distrag.store.write_records import REPLACE, Record, drop_receipts
 
 
 class WriteJob(NamedTuple):
-    """The partitions that are still to be written, and what makes a plan of their results."""
+    """The work that remains of a write."""
 
     calls: list[Call]
+    """One call for each partition that is not yet stored."""
     finish: Callable[..., Plan]
+    """Takes the results of `calls`, publishes the version, and returns the plan that reads it."""
 
     @classmethod
     def start(
         cls, plan: Plan, folder: Folder, mode: str, codec: Codec, *, resume: bool | str
     ) -> WriteJob:
-        """Begin a write, or take one up."""
+        """Begin a write or, with `resume`, continue an earlier attempt at the same write.
+
+        This writes to the store, and with `resume` it may compute a few partitions to compare them
+        with the stored ones.
+        """
         token = token_of(plan.provenance.signature, mode, repr(codec))
         resume = duplicate_guard.checked_resume(resume, plan, folder)
-        seen = latest_version(folder) if resume else 0
-        record, version = resuming.earlier_attempt(folder, token, resume) if resume else (None, 0)
+        record, version, seen = None, 0, 0
+        if resume:
+            seen = latest_version(folder)
+            record, version = resuming.earlier_attempt(folder, token, resume)
         if version:
             store = read_latest(folder, version)
-            is_named = isinstance(resume, str)  # and so lands once, whatever has changed
-            if is_named or resume_checks.gives_version(plan, codec, folder, version, store):
+            is_named = isinstance(resume, str)  # a named write is never repeated, even if changed
+            if is_named or resume_checks.same_version(plan, codec, folder, version, store):
                 return cls([], functools.partial(Stored, folder, store))
         if record and (record.mode, record.partitions) != (mode, plan.npartitions):
-            record = None  # it contradicts its own token, and taking it up could drop rows
+            record = None  # it contradicts its token, so taking it over could drop rows
         done = _finished_parts(plan, codec, record) if record else {}
         origins = origins_in(folder, plan) if mode == REPLACE else []
         is_single_writer = config.single_writer()
         if record and done is not None:
-            write = Write.under(
-                record, plan.schema, codec, resume, is_single_writer=is_single_writer
-            )
+            prepare_store(folder, is_single_writer=is_single_writer)
+            write = Write.from_record(record, plan.schema, codec, resume)
         else:
             if resume:
                 _warn_of_other_attempts(folder, mode)
@@ -72,8 +84,9 @@ class WriteJob(NamedTuple):
                 read_as_latest=base,
                 is_single_writer=is_single_writer,
             )
-            if resume and resuming.published_as(folder, token, resume, after=seen):
-                folder.remove(write.record.node)  # a twin has published since the first look
+            if resume and resuming.published_version(folder, token, resume, after=seen):
+                # Another process has published this same write since `seen` was read.
+                folder.remove(write.record.node)
                 return cls.start(plan, folder, mode, codec, resume=resume)
         lost_updates.note_own_write(write.record.id)
         write = replace(write, made_from=tuple(sorted({origin.version for origin in origins})))
@@ -82,16 +95,16 @@ class WriteJob(NamedTuple):
 
 
 def _finished_parts(plan: Plan, codec: Codec, record: Record) -> dict[int, Part | None] | None:
-    """Return what an unfinished write has left, or None if the plan no longer gives that."""
+    """Return an unfinished write's parts by index, or None if the plan now computes other rows."""
     parts = record.receipts(stored_schema(codec, plan.schema).for_tasks)
-    if resume_checks.gives_parts(plan, codec, record.folder, parts):
+    if resume_checks.same_parts(plan, codec, record.folder, parts):
         return parts
-    drop_receipts(record.folder, record.id)  # so that no later attempt takes it for the furthest
+    drop_receipts(record.folder, record.id)  # or later resumes would keep choosing this record
     return None
 
 
 def _calls(plan: Plan, write: Write, indices: list[int]) -> list[Call]:
-    """Return a call for each partition that writes it and returns its manifest entry."""
+    """Return, for each of these partitions, a call that writes it and returns its `Part`."""
     add: Callable[..., Part | None] = write.add
     selection, wrap = (
         EVERYTHING,
@@ -99,7 +112,7 @@ def _calls(plan: Plan, write: Write, indices: list[int]) -> list[Call]:
     )
     if keeps_codes(plan, write.codec):
         add, selection, wrap = write.add_codes, AS_CODES, calls.identity
-    attempt = random_id()  # Dask may still hold the failures of an earlier one
+    attempt = random_id()  # new task keys, since Dask may still hold an earlier attempt's errors
     return [
         Call(
             (f"{plan.name}-write", attempt, index),
@@ -113,16 +126,17 @@ def _calls(plan: Plan, write: Write, indices: list[int]) -> list[Call]:
 def _commit(
     write: Write, done: Mapping[int, Part | None], indices: list[int], *written: Part | None
 ) -> Plan:
+    """Publish the parts `done` by an earlier attempt, and those just `written` for `indices`."""
     by_index = {**done, **dict(zip(indices, written, strict=True))}
     parts = [by_index[index] for index in range(write.record.partitions)]
     duplicate_guard.refuse_likely_repeat(write, tuple(filter(None, parts)))
-    # The warning comes first, so that nothing is published where it is made an error.
+    # Warn before the commit, so that nothing is published if the user turns warnings into errors.
     warn_of_clamping(sum(part.clamped for part in parts if part), write.codec, write.folder)
     return Stored(write.folder, write.commit(parts))
 
 
 def _warn_of_other_attempts(folder: Folder, mode: str) -> None:
-    if any(record.mode == mode for record in resuming.unfinished(folder)):
+    if any(record.mode == mode for record in resuming.unfinished_writes(folder)):
         warnings.warn(
             f"{folder} has an unfinished write, but with another name, input, plan, partitioning, "
             "codec or result, so this one starts afresh.",

@@ -1,4 +1,4 @@
-"""The few file operations that a store needs, each durable once it returns."""
+"""`Folder`: the file operations that a store needs from a file system."""
 
 from __future__ import annotations
 
@@ -16,97 +16,100 @@ TEMPORARY_PREFIX = ".distrag-"
 ADVICE_ON_DAMAGE = "Restore it from a copy, or open an earlier version."
 
 Transfer: TypeAlias = Callable[[int, Sequence[Any]], None]
-"""Moves a file's bytes from an offset on, to or from arrays of bytes. Any thread may call it."""
+"""``transfer(offset, buffers)`` reads or writes like ``preadv`` or ``pwritev``, but in full.
+
+Any thread may call it.
+"""
+
+Upload: TypeAlias = tuple[str, Callable[[], None]]
+"""The key of an unfinished multipart upload, and a function that aborts it.
+
+Such an upload takes up space on S3, but appears in no listing of files.
+"""
 
 
 class OpenFile(NamedTuple):
-    """A file to read."""
+    """A file that is open for reading."""
 
     size: int
     read_into: Transfer
     local_path: Path | None = None
-
-
-class Upload(NamedTuple):
-    """An unfinished multipart upload. It takes up room on S3, but shows in no listing of files."""
-
-    key: str
-    id: str
+    """Its path if it is on a mounted file system, so that KvikIO can read it to a GPU."""
 
 
 def random_id() -> str:
-    """Return a name that no other writer will choose."""
+    """Return 32 random hex digits, as a name that no other process will choose."""
     return uuid.uuid4().hex
 
 
 class Folder(abc.ABC):
-    """A store's root. Keys are paths below it."""
+    """The root folder of a store. A *key* is a path relative to it, with ``/`` as the separator.
+
+    Every write is durable once it returns, and creates any missing parent folders.
+    """
 
     def damaged(self, key: str, problem: str) -> CorruptStoreError:
-        """Make the error for a file that is not as it was written."""
+        """Return the error for a damaged file. `problem` is a phrase such as ``"is missing"``."""
         return CorruptStoreError(f"{self}/{key} {problem}. {ADVICE_ON_DAMAGE}")
 
     @abc.abstractmethod
     def exists(self, key: str = "") -> bool:
-        """Tell whether there is a file or a folder at `key`."""
+        """Return whether there is a file or a folder at `key`."""
 
     @abc.abstractmethod
     def names(self, key: str = "") -> list[str]:
-        """List a folder. A missing one is empty, and a file lists itself."""
+        """Return the names in a folder: none if it is missing, and for a file its own name."""
 
     @abc.abstractmethod
     def size(self, key: str) -> int:
-        """Return the bytes in all files under a folder."""
+        """Return the total size of all files under a folder, in bytes."""
 
     @abc.abstractmethod
     def read(self, key: str) -> bytes:
-        """Read a file that must exist."""
+        """Return a file's content. Raises `CorruptStoreError` if it is missing."""
 
     @abc.abstractmethod
     def open(self, key: str) -> AbstractContextManager[OpenFile]:
-        """Open a file that must exist."""
+        """Open a file for ranged reads. Raises `CorruptStoreError` if it is missing."""
 
     @abc.abstractmethod
     def create(self, key: str, size: int) -> AbstractContextManager[Transfer]:
-        """Write, in any order, a file that no reader knows of yet."""
+        """Like `write`, but yield a function that writes the file's `size` bytes in any order."""
 
     @abc.abstractmethod
     def write(self, key: str, content: bytes) -> None:
-        """Write a file that no reader knows of yet."""
+        """Write a file that no reader knows of yet. This need not be atomic."""
 
     @abc.abstractmethod
     def replace(self, key: str, content: bytes) -> None:
-        """Write a file so that readers see all of it or none."""
+        """Write or overwrite a file, so that readers see all of the new content or none."""
 
     @abc.abstractmethod
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
-        """Publish a file in a new folder, unless another writer has.
+        """Atomically create a new folder with the one file `key` in it.
 
-        The folder outlasts the file, and so shows if it is lost, unless it is under `staging`, the
-        folder for temporary files.
+        Returns False if another writer has created it first. `staging` is the key of a folder for
+        temporary files. Unless the new folder is inside `staging`, it stays listed even if the file
+        is later lost, so that the loss is noticed.
         """
 
     @abc.abstractmethod
     def creates_atomically(self) -> bool:
-        """Tell whether `create_if_absent` lets only one of several racing writers succeed."""
+        """Return whether `create_if_absent` lets only one of several racing writers succeed."""
 
     @abc.abstractmethod
     def delete(self, key: str) -> None:
-        """Delete a file or a folder, if it is there. What a writer adds meanwhile may stay."""
+        """Delete a file or a folder, if it exists. Files that are added meanwhile may stay."""
 
     def remove(self, key: str) -> None:
-        """Delete as much as possible and ignore errors, to tidy up."""
-        with contextlib.suppress(Exception):  # each file system's client has errors of its own
+        """Like `delete`, but ignore all errors. This is for clean-up that must not fail."""
+        with contextlib.suppress(Exception):  # fsspec's clients raise more than OSError
             self.delete(key)
 
     @abc.abstractmethod
     def temporaries(self) -> list[str]:
-        """Return the keys of the temporary files and folders, in use or left over."""
+        """Return the keys of distrag's temporary files and folders, even those still in use."""
 
     def uploads(self) -> list[Upload]:
-        """Return the unfinished uploads below the root."""
+        """Return the unfinished multipart uploads below the root. Only S3 has any."""
         return []
-
-    def abort(self, upload: Upload) -> None:
-        """End one of `uploads`, and free its room."""
-        raise NotImplementedError

@@ -1,4 +1,4 @@
-"""A store on a local or shared file system."""
+"""`LocalFolder`: a store on a mounted file system, whether local or shared like NFS."""
 
 from __future__ import annotations
 
@@ -13,19 +13,20 @@ from typing import Any, BinaryIO
 
 from distrag.store.folders.base import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, random_id
 
-_MOST_BUFFERS_IN_A_CALL = 1024
+_IOV_MAX = 1024  # the most buffers that one call of preadv or pwritev takes
 
-# A file may be gone already, a writer may add to a folder, and NFS keeps a file that is open.
+# A delete ignores these: the file is gone already, a writer has added to the folder, or NFS keeps
+# the file because some process has it open.
 _HARMLESS_IN_A_DELETE = (errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY)
 
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):
-    """A folder by its absolute path, which means the same in a worker's working directory."""
+    """A folder on disk. `root` is absolute, since workers may have other working directories."""
 
     root: Path
     is_durable: bool = True
-    """Whether a write waits for the disk."""
+    """Whether writes call ``fsync``. Scratch files do without."""
 
     def __str__(self) -> str:
         return str(self.root)
@@ -44,7 +45,7 @@ class LocalFolder(Folder):
     def size(self, key: str) -> int:
         total = 0
         for parent, _, names in os.walk(self.root / key):
-            with contextlib.suppress(FileNotFoundError):  # others may be at work here
+            with contextlib.suppress(FileNotFoundError):  # another process may be deleting files
                 total += sum(Path(parent, name).lstat().st_size for name in names)
         return total
 
@@ -58,7 +59,7 @@ class LocalFolder(Folder):
             try:
                 _transfer(os.preadv, file.fileno(), offset, buffers)
             except EOFError:
-                raise self.damaged(key, "is cut short") from None
+                raise self.damaged(key, "is truncated") from None
 
         with self._opened(key) as file:
             yield OpenFile(os.fstat(file.fileno()).st_size, read_into, self.root / key)
@@ -73,7 +74,7 @@ class LocalFolder(Folder):
                 if self.is_durable:
                     os.fsync(file.fileno())
             except OSError as error:
-                if error.errno and not error.filename:  # as when the disk is full
+                if error.errno and not error.filename:  # a full disk's error names no file
                     error.filename = str(path)
                 raise
         self._sync(path.parent)
@@ -87,19 +88,19 @@ class LocalFolder(Folder):
         temporary = path.with_name(TEMPORARY_PREFIX + random_id())
         try:
             self.write(str(temporary), content)
-            with failing_unless(lambda: _holds(path, content)):
+            with failing_unless(lambda: _has_content(path, content)):
                 temporary.rename(path)
         finally:
             temporary.unlink(missing_ok=True)
         self._sync(path.parent)
 
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
-        # Renaming a folder is atomic, and fails if the target holds anything.
+        # Renaming a folder is atomic and, unlike renaming a file, fails if the target has content.
         path = self.root / key
         staged = self.root / staging / (TEMPORARY_PREFIX + random_id())
         try:
             self.write(str(staged / path.name), content)
-            with failing_unless(lambda: _holds(path, content)):
+            with failing_unless(lambda: _has_content(path, content)):
                 staged.rename(path.parent)
         except OSError as error:
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST) and path.parent.is_dir():
@@ -135,7 +136,8 @@ class LocalFolder(Folder):
                 raise error
 
     def temporaries(self) -> list[str]:
-        # A folder at the top is the draft of some exported file, and no part of a store.
+        # At the root, take only files. A temporary folder there belongs to an export in progress,
+        # such as `write_kaldi` to a path inside the store.
         paths = [path for path in self.root.glob(f"{TEMPORARY_PREFIX}*") if path.is_file()]
         for place in ("versions", "versions/*", "backups", "backups/*", "parts", "writes"):
             paths += self.root.glob(f"{place}/{TEMPORARY_PREFIX}*")
@@ -160,10 +162,10 @@ class LocalFolder(Folder):
 
 @contextlib.contextmanager
 def failing_unless(is_done: Callable[[], bool]) -> Iterator[None]:
-    """Look before believing an error from a rename or a link in the block.
+    """Suppress an `OSError` from a rename or a link if ``is_done()`` shows that it took effect.
 
-    If the reply is lost, NFS sends the request again and reports that one's error, although the
-    first succeeded. See BUGS in rename(2).
+    When a reply is lost, the NFS client repeats the request and reports the repeat's error, even
+    though the first request succeeded. See BUGS in rename(2).
     """
     try:
         yield
@@ -172,7 +174,7 @@ def failing_unless(is_done: Callable[[], bool]) -> Iterator[None]:
             raise
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     try:
         return path.read_bytes() == content
     except OSError:
@@ -182,9 +184,9 @@ def _holds(path: Path, content: bytes) -> bool:
 def _transfer(
     call: Callable[..., int], descriptor: int, offset: int, buffers: Sequence[Any]
 ) -> None:
-    """Repeat ``preadv`` or ``pwritev``, either of which may stop early, until all has moved."""
-    for first in range(0, len(buffers), _MOST_BUFFERS_IN_A_CALL):
-        batch = list(buffers[first : first + _MOST_BUFFERS_IN_A_CALL])
+    """Call ``preadv`` or ``pwritev`` until all bytes have moved. Raises `EOFError` if none move."""
+    for first in range(0, len(buffers), _IOV_MAX):
+        batch = list(buffers[first : first + _IOV_MAX])
         left = sum(map(len, batch))
         while left:
             if not (moved := call(descriptor, batch, offset)):
@@ -196,7 +198,7 @@ def _transfer(
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
+    """Call ``fsync`` on a file or on a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

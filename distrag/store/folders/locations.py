@@ -1,4 +1,4 @@
-"""Turning what users call a store into its folder."""
+"""Turn a store's path or URL into a `Folder`, and a `Folder` into a canonical address."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from distrag.store.folders.base import Folder
 from distrag.store.folders.local import LocalFolder
 
-_SAME_PROTOCOL = {"s3a": "s3", "gcs": "gs", "az": "abfs", "ssh": "sftp"}
+_ALIASES = {"s3a": "s3", "gcs": "gs", "az": "abfs", "ssh": "sftp"}
 
 
 def folder_at(
@@ -20,7 +20,7 @@ def folder_at(
     *,
     is_durable: bool = True,
 ) -> Folder:
-    """Locate a store by a path, or by an fsspec URL and its options."""
+    """Return the folder at a local path, or at an fsspec URL with its options. Nothing is read."""
     path = re.sub("^(file|local)://", "", os.fspath(url))
     if "://" in path:
         from distrag.store.folders.remote import RemoteFolder  # fsspec is slow to import
@@ -35,7 +35,10 @@ def folder_at(
 
 
 def address_of(folder: Folder) -> str:
-    """Return what a store is known by, with or without a cache and by any name of its protocol."""
+    """Return a string that is equal for different spellings of one store's location.
+
+    It leaves out an fsspec cache prefix, and uses one name for each protocol (``s3`` for ``s3a``).
+    """
     plain = str(folder_at(re.sub(r"^\w*cache::", "", str(folder))))
     protocol, is_url, path = plain.partition("://")
-    return f"{_SAME_PROTOCOL.get(protocol, protocol)}://{path.lstrip('/')}" if is_url else plain
+    return f"{_ALIASES.get(protocol, protocol)}://{path.lstrip('/')}" if is_url else plain

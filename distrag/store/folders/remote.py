@@ -1,4 +1,4 @@
-"""A store at an fsspec URL.
+"""`RemoteFolder`: a store at an fsspec URL, such as on S3.
 
 fsspec's bulk methods (``rm``, ``cat``, ``pipe``, ``copy``) read a path as a glob pattern, and could
 touch another store's files. Only methods that take one literal path are used here.
@@ -36,20 +36,22 @@ from distrag.store.folders.base import (
     random_id,
 )
 
-_MOST_SECONDS_BEFORE_A_RETRY = 0.5
-_MOST_BYTES_TO_FETCH_WHOLE = 1 << 19  # in one request, where the label, index and data take three
+_MAX_RETRY_DELAY_SECONDS = 0.5
+# A smaller shard is fetched whole, in one request. Its label, index and data would take three.
+_MAX_BYTES_TO_FETCH_WHOLE = 1 << 19
 _REQUESTS_AT_ONCE = 64
 
-# Their clients send a conditional request for mode="create". Others look, and then write.
+# For mode="create", these clients send a conditional request, which is atomic. Other clients check
+# whether the file exists and then write it, which is not.
 _CONDITIONAL_PROTOCOLS = {"s3", "gs", "abfs"}
 
-# These are not safe for threads, so calls to them take turns.
+# These clients are not thread-safe, so one lock serialises all calls to them.
 _SERIAL_PROTOCOLS = {"memory", "sftp", "ftp", "tar"}
-_turn = threading.Lock()
+_serial_lock = threading.Lock()
 
 
 class RemoteFolder(Folder):
-    """A URL and its options. Each process makes its own connection."""
+    """A folder at a URL. It holds only the URL and options, and each process connects itself."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         self._url, self._options = url.rstrip("/"), pickle.dumps(dict(storage_options))
@@ -69,7 +71,7 @@ class RemoteFolder(Folder):
             entries = self._server.call("ls", path, detail=True)
         except FileNotFoundError:
             return []
-        # Some tools make a folder as an empty object, whose name is the folder's and a slash.
+        # Some tools mark a folder with an empty object named "<folder>/". Leave that marker out.
         names = (entry["name"] for entry in entries if entry["name"] != f"{path}/")
         return [posixpath.basename(name.rstrip("/")) for name in names]
 
@@ -89,21 +91,22 @@ class RemoteFolder(Folder):
             else:
                 content = memoryview(whole)[offset:end]
             if len(content) < end - offset:
-                raise self.damaged(key, "is cut short")
+                raise self.damaged(key, "is truncated")
             if len(content) > end - offset:
                 raise OSError(f"The server of {self} does not honour requests for byte ranges.")
             for buffer in buffers:
                 buffer[:], content = content[: len(buffer)], content[len(buffer) :]
 
-        size = self._fetch("info", key).get("size")  # which not every server tells
-        whole = self.read(key) if size is None or size <= _MOST_BYTES_TO_FETCH_WHOLE else None
+        size = self._fetch("info", key).get("size")  # not every server reports it
+        whole = self.read(key) if size is None or size <= _MAX_BYTES_TO_FETCH_WHOLE else None
         yield OpenFile(size if whole is None else len(whole), read_into)
 
     @contextlib.contextmanager
     def create(self, key: str, size: int) -> Iterator[Transfer]:
         def write_at(offset: int, buffers: Sequence[Any]) -> None:
             for buffer in buffers:
-                content[offset : (offset := offset + len(buffer))] = np.frombuffer(buffer, np.uint8)
+                content[offset : offset + len(buffer)] = np.frombuffer(buffer, np.uint8)
+                offset += len(buffer)
 
         content = np.empty(size, np.uint8)
         yield write_at
@@ -114,19 +117,19 @@ class RemoteFolder(Folder):
         self._server.call("pipe_file", self._path(key), content)
 
     def replace(self, key: str, content: bytes) -> None:
-        self.write(key, content)
+        self.write(key, content)  # on an object store, every upload is atomic
 
     def create_if_absent(self, key: str, content: bytes, *, staging: str) -> bool:
         if self._server.can_rename:
             return self._create_by_renaming(key, content, staging)
         self._prepare_to_write(key)
-        # If a reply is lost, the repeated request finds the file that the first one made.
-        is_ours = self._create(key, content) or self._holds(key, content)
-        # An object store has no empty folders. The file is published, so nothing may fail now.
+        # After a lost reply, the retry fails on the file that the first request made, so compare.
+        is_ours = self._create(key, content) or self._has_content(key, content)
+        # An object store has no empty folders, so a second file keeps this one listed if the first
+        # is lost. The first is already published, so an error here must not be raised.
         if not key.startswith(staging):
             with contextlib.suppress(Exception):
-                witness = f"{posixpath.dirname(key)}/published/{json_files.METADATA}"
-                self.write(witness, json_files.canonical(json_files.group()))
+                json_files.write(self, f"{posixpath.dirname(key)}/published", json_files.group())
         return is_ours
 
     def creates_atomically(self) -> bool:
@@ -135,7 +138,7 @@ class RemoteFolder(Folder):
             return True
         if not self._server.protocols & _CONDITIONAL_PROTOCOLS:
             return False
-        # Some servers accept the condition and ignore it. Only a try can tell.
+        # Some servers accept the condition and ignore it. Test it by creating one file twice.
         key = TEMPORARY_PREFIX + random_id()
         try:
             self._create_conditionally(key, b"first")
@@ -173,25 +176,23 @@ class RemoteFolder(Folder):
             page = self._server.call(
                 "call_s3", "list_multipart_uploads", Bucket=bucket, Prefix=prefix, **position
             )
-            uploads += [
-                Upload(upload["Key"].removeprefix(prefix), upload["UploadId"])
-                for upload in page.get("Uploads", ())
-                if upload["Key"].startswith(prefix)
-            ]
+            for upload in page.get("Uploads", ()):
+                if (path := upload["Key"]).startswith(prefix):
+                    abort = functools.partial(self._abort_upload, bucket, path, upload["UploadId"])
+                    uploads.append((path.removeprefix(prefix), abort))
             if not page.get("IsTruncated"):
                 return uploads
             position = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
 
-    def abort(self, upload: Upload) -> None:
+    def _abort_upload(self, bucket: str, path: str, upload_id: str) -> None:
         self._require_no_cache()
-        bucket, _, key = self._path(upload.key).partition("/")
         with contextlib.suppress(FileNotFoundError):
             self._server.call(
-                "call_s3", "abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload.id
+                "call_s3", "abort_multipart_upload", Bucket=bucket, Key=path, UploadId=upload_id
             )
 
     def _create_by_renaming(self, key: str, content: bytes, staging: str) -> bool:
-        """Let no reader, and no crash, come between making a folder and filling it."""
+        """Fill a temporary folder and rename it, so that the new folder is never seen empty."""
         node, name = posixpath.split(key)
         staged = f"{staging}/{TEMPORARY_PREFIX}{random_id()}"
         try:
@@ -203,48 +204,55 @@ class RemoteFolder(Folder):
         finally:
             self.remove(staged)
 
-    def _holds(self, key: str, content: bytes) -> bool:
+    def _has_content(self, key: str, content: bytes) -> bool:
         try:
             return self.read(key) == content
         except CorruptStoreError:  # it has been removed since
             return False
 
     def _create(self, key: str, content: bytes) -> bool:
+        """Create a file, atomically if the server can. Return False if it exists."""
         try:
             return self._create_conditionally(key, content)
-        except NotImplementedError:  # so `creates_atomically` is false
+        except NotImplementedError:  # the user has promised that there is a single writer
             if self.exists(key):
                 return False
             self.write(key, content)
             return True
 
     def _create_conditionally(self, key: str, content: bytes, retries: int = 5) -> bool:
-        """Return False if the file exists, which may be after a try whose reply was lost."""
+        """Create a file with a conditional request. Return False if it exists.
+
+        It may exist because an earlier try of this same call succeeded and its reply was lost.
+        Raises `NotImplementedError` if the server rejects conditional requests.
+        """
         try:
             self._server.call("pipe_file", self._path(key), content, mode="create")
         except FileExistsError:
             return False
         except Exception as error:
             if getattr(error, "errno", None) == errno.ENOSYS:
-                raise NotImplementedError(f"{self} takes no conditional writes.") from error
-            if _http_status(error) == 412:  # s3fs knows only Amazon's wording of this
+                raise NotImplementedError(f"{self} does not support conditional writes.") from error
+            if _http_status(error) == 412:  # Precondition Failed: s3fs knows only Amazon's text
                 return False
             if not retries or isinstance(error, PermissionError | FileNotFoundError):
                 raise
             # S3 may fail requests that overlap, and a reply may be lost.
-            time.sleep(random.uniform(0, _MOST_SECONDS_BEFORE_A_RETRY))
+            time.sleep(random.uniform(0, _MAX_RETRY_DELAY_SECONDS))
             return self._create_conditionally(key, content, retries - 1)
         return True
 
     @property
     def _server(self) -> _Connection:
+        """The connection to the file system itself, bypassing any cache in the URL."""
         return _connect(self._url, self._options).uncached
 
     def _path(self, key: str) -> str:
         return posixpath.join(self._server.root, key).rstrip("/")
 
     def _fetch(self, method: str, key: str, **options: Any) -> Any:
-        # Parts have random names and never change, so they alone are safe to take from a cache.
+        """Call a method that reads a file. Raises `CorruptStoreError` if the file is missing."""
+        # Only parts may come from a cache, because they have random names and never change.
         source = _connect(self._url, self._options) if key.startswith("parts/") else self._server
         try:
             return source.call(method, self._path(key), **options)
@@ -253,9 +261,9 @@ class RemoteFolder(Folder):
 
     def _prepare_to_write(self, key: str) -> None:
         self._require_no_cache()
-        if self._server.has_folders:  # on S3, this would make a bucket
+        if self._server.has_folders:  # on S3, makedirs would create a bucket
             parent = posixpath.dirname(self._path(key))
-            for _ in parent.split("/"):  # another task may be first to make each level
+            for _ in parent.split("/"):  # it fails whenever another task wins the race for a level
                 with contextlib.suppress(OSError):
                     self._server.call("makedirs", parent, exist_ok=True)
                     break
@@ -266,23 +274,23 @@ class RemoteFolder(Folder):
 
 
 class _Connection:
-    """A file system, whose methods are run on fsspec's event loop."""
+    """An fsspec file system, whose methods are called on fsspec's event loop."""
 
     def __init__(self, fs: Any, root: str) -> None:
         self.root = root
         self.protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
         self.has_folders = not fs.async_impl and "memory" not in self.protocols
-        """Blocking file systems, such as SFTP, have real folders. Object stores need none."""
+        """Whether folders must be created, as on SFTP. The async clients are object stores."""
         self.can_rename = self.has_folders and type(fs).mv is not fsspec.AbstractFileSystem.mv
-        """fsspec's own ``mv`` only copies and deletes."""
+        """Whether ``mv`` is a real rename. The default in fsspec copies and then deletes."""
         self.uncached: _Connection = self
         if isinstance(fs, CachingFileSystem):
             self.uncached = _Connection(fs.fs, root).uncached
         else:
-            fs.dircache.use_listings_cache = False  # a remembered listing would hide other writers
+            fs.dircache.use_listings_cache = False  # a cached listing would hide other writers
         self._fs = fs if fs.async_impl else AsyncFileSystemWrapper(fs, asynchronous=True)
         is_serial = bool(self.uncached.protocols & _SERIAL_PROTOCOLS)
-        self._lock = _turn if is_serial else contextlib.nullcontext()
+        self._lock = _serial_lock if is_serial else contextlib.nullcontext()
         self._at_once = 1 if is_serial else _REQUESTS_AT_ONCE
 
     def call(self, method: str, *arguments: Any, **options: Any) -> Any:
@@ -292,7 +300,7 @@ class _Connection:
             return fsspec.asyn.sync(fsspec.asyn.get_loop(), request, *arguments, **options)
 
     def failures(self, method: str, paths: Sequence[str]) -> Iterator[BaseException]:
-        """Call a method for each path, for several at a time, and yield the errors."""
+        """Call a method on each path, in concurrent batches, and yield the exceptions raised."""
 
         async def call_all(batch: Sequence[str]) -> list[Any]:
             requests = map(getattr(self._fs, f"_{method}"), batch)
@@ -307,7 +315,8 @@ class _Connection:
 
 @functools.lru_cache
 def _connect(url: str, options: bytes) -> _Connection:
-    # Other code may share a cached instance, and run it on another event loop.
+    """Return this process's connection for a URL and its pickled storage options."""
+    # Bypass fsspec's instance cache: other code may use a shared instance on another event loop.
     fresh = {"skip_instance_cache": True}
     given = pickle.loads(options) | fresh
     first, *others = (link.partition("://")[0] for link in url.split("::"))
@@ -318,7 +327,7 @@ def _connect(url: str, options: bytes) -> _Connection:
     fs, root = fsspec.url_to_fs(url, **given)
     if "?versionId=" in url or ("?" in url and "?" not in root):
         raise ValueError(
-            f"fsspec takes what follows {_without_password(url).partition('?')[0]}? for a query, "
+            f"fsspec reads what follows {_without_password(url).partition('?')[0]}? as a query, "
             "and would use another path. Choose a name without '?', and pass any options as "
             "storage_options."
         )
@@ -330,15 +339,17 @@ def _without_password(url: str) -> str:
 
 
 def _http_status(error: Exception) -> int | None:
+    """Return the HTTP status of the botocore error behind an error from s3fs, if there is one."""
     match getattr(error.__cause__, "response", None):
         case {"ResponseMetadata": {"HTTPStatusCode": int(status)}}:
             return status
     return None
 
 
+# A forked child must neither share its parent's connections nor inherit a lock that is held.
 os.register_at_fork(after_in_child=_connect.cache_clear)
 os.register_at_fork(
-    before=_turn.acquire,
-    after_in_parent=_turn.release,
-    after_in_child=_turn.release,
+    before=_serial_lock.acquire,
+    after_in_parent=_serial_lock.release,
+    after_in_child=_serial_lock.release,
 )
