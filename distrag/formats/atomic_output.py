@@ -1,7 +1,8 @@
-"""Writing a file so that it appears under its name only once it is whole.
+"""Atomic output: a file appears under its name only once it is complete and on the disk.
 
-Each file is made inside a private, hidden folder beside its final place, and then renamed. So
-nobody else can read it meanwhile, and it is still created with the usual permissions.
+A local file is written inside a hidden folder next to its target, and then renamed. Only the owner
+may enter that folder, so nobody else can read the unfinished file, although the file itself is
+created with the usual permissions.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _may_replace = ContextVar("may_replace", default=True)
 
 @contextlib.contextmanager
 def only_new_files() -> Iterator[None]:
-    """Make every writer in the block fail if its path exists, or appears while it writes."""
+    """Make writers in the block raise FileExistsError if the target exists or appears meanwhile."""
     token = _may_replace.set(False)
     try:
         yield
@@ -37,13 +38,17 @@ def only_new_files() -> Iterator[None]:
 
 
 def name_is_taken(name: object) -> FileExistsError:
-    """Make the error for a file that is in the way under `only_new_files`."""
+    """Return the error for a target that exists under `only_new_files`."""
     return FileExistsError(f"{name} exists already. Pass --mode w to replace it.")
 
 
 @contextlib.contextmanager
 def replacing(path: Location) -> Iterator[Path]:
-    """Yield where to make a file or a folder, which takes the place of `path` once it is whole."""
+    """Yield a temporary path at which to create a file or a folder; then rename it to `path`.
+
+    If the block raises, the temporary is removed and `path` is left as it was. Raises
+    FileExistsError if `path` exists and is not a regular file.
+    """
     with _Draft(path) as draft:
         yield draft.path
         draft.finish()
@@ -52,21 +57,24 @@ def replacing(path: Location) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def writing(path: Location) -> Iterator[Any]:
-    """Yield a binary file by way of `replacing`. It is compressed if its name says so."""
-    with replacing(path) as temporary, _opened(temporary, path) as file:
+    """Yield a binary file that atomically replaces `path`, compressed if the name calls for it."""
+    with replacing(path) as temporary, _open_compressed(temporary, path) as file:
         yield file
 
 
 @contextlib.contextmanager
 def writing_with_index(path: Location, index_path: Location) -> Iterator[tuple[Any, Any]]:
-    """Do as `writing` does for a file and for an index of offsets into it.
+    """Yield two files like that of `writing`: one for data, and one for offsets into the data.
 
-    Both are on the disk before either is renamed. The old index is taken away first and the new one
-    comes last, so that even a killed process leaves no index that points into the wrong file. After
-    an error, both old files are put back.
+    Both are on the disk before either is renamed. The old index is removed first and the new index
+    is renamed last, so even a killed process leaves no index that points into the wrong data. After
+    an error, both old files are restored.
     """
     with _Draft(path) as data, _Draft(index_path) as index:
-        with _opened(data.path, path) as file, _opened(index.path, index_path) as index_file:
+        with (
+            _open_compressed(data.path, path) as file,
+            _open_compressed(index.path, index_path) as index_file,
+        ):
             yield file, index_file
         data.finish()
         index.finish()
@@ -75,7 +83,7 @@ def writing_with_index(path: Location, index_path: Location) -> Iterator[tuple[A
                 index.move_old_aside()
                 data.link_old_aside()
             data.publish(may_replace=_may_replace.get())
-            index.publish(may_replace=False)  # one that is there now is another writer's
+            index.publish(may_replace=False)  # if one exists now, it is another writer's
         except BaseException:
             try:
                 if not index.is_published:
@@ -89,7 +97,10 @@ def writing_with_index(path: Location, index_path: Location) -> Iterator[tuple[A
 
 @contextlib.contextmanager
 def writing_at_url(url: Location, storage_options: Mapping[str, Any]) -> Iterator[Any]:
-    """Yield a binary file, which takes the place of a path or an fsspec URL once it is whole."""
+    """Yield a binary file that replaces a path or an fsspec URL once it is complete.
+
+    Unlike `writing`, this never compresses.
+    """
     system, target = fsspec.url_to_fs(os.fspath(url), **storage_options)
     if isinstance(system, LocalFileSystem):
         with replacing(target) as draft, draft.open("wb") as file:
@@ -112,16 +123,17 @@ def writing_at_url(url: Location, storage_options: Mapping[str, Any]) -> Iterato
 
 
 class _Draft:
-    """A file or a folder in the making. What is not published is removed at the block's end."""
+    """A file or folder being written at `path`, inside a hidden folder next to its target.
+
+    The hidden folder can also hold the target's old file. It is removed when the block ends.
+    """
 
     def __init__(self, path: Location) -> None:
         self._target = target = local_path(path).resolve()
         if local_path(path).exists() and not target.is_file():
             raise FileExistsError(f"Expected a new path or a plain file to replace, got {target}.")
-        if not target.parent.is_dir():
-            raise FileNotFoundError(
-                f"Expected a folder at {target.parent} to write {target.name} in."
-            )
+        if not (parent := target.parent).is_dir():
+            raise FileNotFoundError(f"Expected a folder at {parent} to write {target.name} in.")
         self._folder = target.with_name(TEMPORARY_PREFIX + random_id())
         self.path, self._old = self._folder / "new", self._folder / "old"
         self._status: os.stat_result | None = None
@@ -137,13 +149,13 @@ class _Draft:
 
     @property
     def is_published(self) -> bool:
-        """Whether the target is this very file."""
-        return self._status is not None and _is_at(self._target, self._status)
+        """Whether the new file now has the target's name."""
+        return self._status is not None and _is_same_file(self._target, self._status)
 
     def finish(self) -> None:
-        """Wait until all is on the disk, and take over the permissions of any old file."""
-        for made in (*self.path.rglob("*"), self.path):
-            sync(made)
+        """Flush the draft to the disk, and give it the group and permissions of any old file."""
+        for path in (*self.path.rglob("*"), self.path):
+            sync(path)
         self._status = self.path.stat()
         if self._target.is_file():
             old = self._target.stat()
@@ -151,15 +163,15 @@ class _Draft:
             if old.st_gid != self._status.st_gid:
                 try:
                     os.chown(self.path, -1, old.st_gid)
-                except OSError:  # what the old group was allowed must not pass to another
+                except OSError:  # the new group gets no more rights than all other users had
                     mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
             self.path.chmod(mode)
 
     def publish(self, *, may_replace: bool) -> None:
-        """Give it the target's name."""
+        """Give the draft the target's name. Raise FileExistsError if it may not replace a file."""
         if self.path.is_dir():
             try:
-                _rename(self.path, self._target)  # which never replaces a folder that has files
+                _rename(self.path, self._target)  # fails if the target is a non-empty folder
             except OSError as error:
                 if self._target.exists():
                     raise FileExistsError(f"{self._target} exists already.") from error
@@ -168,7 +180,7 @@ class _Draft:
             _rename(self.path, self._target)
         else:
             try:
-                _give_name(os.link, self.path, self._target)
+                _rename_or_link(os.link, self.path, self._target)
             except FileExistsError:
                 raise name_is_taken(self._target) from None
             except OSError:  # a file system without hard links
@@ -176,12 +188,12 @@ class _Draft:
                     _rename(self.path, self._target)
 
     def move_old_aside(self) -> None:
-        """Take away the file that is to be replaced, and keep it for `restore_old`."""
+        """Move any old file into the hidden folder, from where `restore_old` can bring it back."""
         with contextlib.suppress(FileNotFoundError):
             _rename(self._target, self._old)
 
     def link_old_aside(self) -> None:
-        """Keep the file that is to be replaced for `restore_old`, if possible in its place too."""
+        """Like `move_old_aside`, but leave the old file in place too, if hard links allow it."""
         try:
             os.link(self._target, self._old)
         except OSError:
@@ -195,23 +207,23 @@ class _Draft:
             self._target.unlink()
 
     def keep(self) -> Path:
-        """Spare the file that was set aside, since it cannot be put back, and return its path."""
+        """Stop the old file from being removed with the hidden folder, and return its path."""
         self._is_kept = self._old.exists()
         return self._old
 
 
 @contextlib.contextmanager
-def _opened(temporary: Path, name: Location) -> Iterator[Any]:
+def _open_compressed(temporary: Path, name: Location) -> Iterator[Any]:
     with temporary.open("wb") as raw, compressing(raw, name) as file:
         yield file
 
 
 @contextlib.contextmanager
 def _reserving(system: Any, path: str) -> Iterator[None]:
-    """Take a new name with an empty file, which the block then replaces."""
+    """Claim a new name by creating an empty file, which the block then replaces."""
     system.invalidate_cache(path)
     try:
-        if system.exists(path):  # for servers that ignore the condition below
+        if system.exists(path):  # some servers ignore mode="create"
             raise FileExistsError
         if isinstance(system, LocalFileSystem):
             Path(path).touch(exist_ok=False)
@@ -227,16 +239,16 @@ def _reserving(system: Any, path: str) -> Iterator[None]:
 
 
 def _rename(source: Path, target: Path) -> None:
-    _give_name(os.replace, source, target)
+    _rename_or_link(os.replace, source, target)
 
 
-def _give_name(call: Callable[[Path, Path], None], source: Path, target: Path) -> None:
-    """Rename or link, and wait for the disk."""
+def _rename_or_link(call: Callable[[Path, Path], None], source: Path, target: Path) -> None:
+    """Call ``os.replace`` or ``os.link``, and flush the target's folder to the disk."""
     status = source.stat()
-    with failing_unless(lambda: _is_at(target, status)):
+    with failing_unless(lambda: _is_same_file(target, status)):
         call(source, target)
     sync(target.parent)
 
 
-def _is_at(path: Path, status: os.stat_result) -> bool:
+def _is_same_file(path: Path, status: os.stat_result) -> bool:
     return path.exists() and os.path.samestat(path.stat(), status)

@@ -1,4 +1,4 @@
-"""Files that are compressed as a whole, which their names tell: ``.gz``, ``.bz2`` and ``.xz``."""
+"""Whole-file compression, chosen by the file name's ending: ``.gz``, ``.bz2`` or ``.xz``."""
 
 from __future__ import annotations
 
@@ -19,31 +19,35 @@ ENDINGS = ".gz", ".bz2", ".xz"
 # What the decompressors raise for damaged bytes.
 DAMAGE_ERRORS = EOFError, OSError, lzma.LZMAError, zlib.error
 
-_OTHER_ENDINGS = ".7z", ".br", ".lz4", ".lzma", ".tar", ".tgz", ".zip", ".zst"
-_GZIP_LEVEL = 6  # that of the gzip program. Python's default is several times slower
+_UNSUPPORTED_ENDINGS = ".7z", ".br", ".lz4", ".lzma", ".tar", ".tgz", ".zip", ".zst"
+_GZIP_LEVEL = 6  # the gzip program's default. Python's default, 9, is several times slower
 
 
 def is_compressed(name: str | os.PathLike[str]) -> bool:
-    """Tell whether a name has one of the `ENDINGS`."""
+    """Return whether a file name ends in ``.gz``, ``.bz2`` or ``.xz``."""
     return Path(name).suffix.lower() in ENDINGS
 
 
 def format_ending(name: str | os.PathLike[str]) -> str:
-    """Return a name's ending before any compression's: ``.csv`` for ``A.CSV.gz``."""
+    """Return the lower-case ending that names the format: ``.csv`` for ``A.CSV.gz``."""
     path = Path(name)
     return Path(path.stem if is_compressed(path) else path).suffix.lower()
 
 
 def decompressing(file: Any, name: str | os.PathLike[str]) -> AbstractContextManager[Any]:
-    """Wrap an open binary file so that it gives the bytes that were compressed, if any were."""
+    """Wrap an open binary file so that reads are decompressed, if `name` calls for that."""
     if not is_compressed(name):
         return contextlib.nullcontext(file)
     return io.BufferedReader(compr[infer_compression(os.fspath(name))](file, mode="rb"))
 
 
 def compressing(file: Any, name: str | os.PathLike[str]) -> AbstractContextManager[Any]:
-    """Wrap an open binary file so that what is written is compressed as the name says."""
-    if Path(name).suffix.lower() in _OTHER_ENDINGS:
+    """Wrap an open binary file so that writes are compressed, if `name` calls for that.
+
+    Raises ValueError for an ending such as ``.zip``, which promises a compression that is not
+    supported.
+    """
+    if Path(name).suffix.lower() in _UNSUPPORTED_ENDINGS:
         raise ValueError(
             f"Expected a plain file, or one that ends in {', '.join(ENDINGS)}, got {name}. Other "
             "compressions and archives are not written."

@@ -1,4 +1,4 @@
-"""Packages that only an extra installs."""
+"""Import optional dependencies."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _EXTRAS = {"pyarrow": "arrow", "h5py": "anndata", "pandas": "anndata"}
 
 
 def required(module: str) -> Any:
-    """Import from an optional package."""
+    """Import and return an optional module. If it is missing, name the extra that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

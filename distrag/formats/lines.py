@@ -1,8 +1,9 @@
-"""Cutting a text file with one record a line into spans that workers can read on their own."""
+"""Read text files by lines with their byte offsets, so that each task can read its own range."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +11,12 @@ from typing import NamedTuple
 
 from distrag.formats.files import File
 
-# What a spreadsheet leaves of an empty row.
+# A line with only these characters is blank: spreadsheets save an empty row as its delimiters.
 _BLANK = b' \t\r\n,;"'
 
 
 class Line(NamedTuple):
-    """A line that is not blank."""
+    """A line without its line ending. `number` counts from 1; `start` and `stop` are offsets."""
 
     number: int
     start: int
@@ -25,13 +26,16 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class TextFile(File):
-    """A UTF-8 file. If it is compressed, offsets count the bytes of the text."""
+    """A UTF-8 text file. If it is compressed, offsets refer to the decompressed bytes."""
 
     comment_marks: tuple[bytes, ...] = ()
 
     def lines(self, start: int = 0, stop: int | None = None, number: int = 1) -> Iterator[Line]:
-        """Yield the lines between two byte offsets, the first of which begins line `number`."""
-        # Latin-1 has a character for each byte, which keeps offsets while any line end is accepted.
+        """Yield the lines between two byte offsets, skipping blank lines and comments.
+
+        `start` must be the beginning of a line, and `number` is that line's number.
+        """
+        # Text mode accepts any line ending. With Latin-1, characters and bytes have equal offsets.
         with self.open() as stream, io.TextIOWrapper(stream, "latin-1", newline="") as file:
             file.seek(start)
             for line_number, text in enumerate(file, number):
@@ -43,7 +47,7 @@ class TextFile(File):
                 start += len(text)
 
     def text(self, line: Line) -> str:
-        """Decode a line."""
+        """Return a line as a string. Raise ValueError if it is not UTF-8, or holds a NUL."""
         try:
             text = line.content.decode("utf-8")
         except UnicodeDecodeError:
@@ -52,6 +56,15 @@ class TextFile(File):
             raise self.error(line, "expected UTF-8 text, got other bytes. Save the file as UTF-8.")
         return text
 
+    @contextlib.contextmanager
+    def parsing(self, line: Line) -> Iterator[str]:
+        """Yield a line's `text`. A ValueError in the block gets the path and the line number."""
+        text = self.text(line)
+        try:
+            yield text
+        except ValueError as error:
+            raise self.error(line, error) from None
+
     def error(self, line: Line, problem: object) -> ValueError:
-        """Make an error that names the file and the line."""
+        """Return a ValueError that starts with the path and the line number."""
         return ValueError(f"{self.path}, line {line.number}: {problem}")

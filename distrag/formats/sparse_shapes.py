@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-_MOST_EMPTY_ROWS = 1 << 28
+_MAX_EMPTY_ROWS = 1 << 28
 
 
 def require_rows_in_proportion(rows: int, entries: int) -> None:
-    """Refuse a matrix with vastly more rows than entries.
+    """Raise ValueError if a file declares vastly more rows than entries.
 
-    Each row takes 8 bytes of row splits even if it is empty, so a file of a few bytes could
-    otherwise fill memory or a disk.
+    Even an empty row takes 8 bytes in ``indptr``, so a file of a few bytes could otherwise fill
+    memory or a disk.
     """
-    if rows - entries > _MOST_EMPTY_ROWS:
+    if rows - entries > _MAX_EMPTY_ROWS:
         raise ValueError(
-            f"expected at most {_MOST_EMPTY_ROWS:,} more rows than entries, since even an empty "
+            f"expected at most {_MAX_EMPTY_ROWS:,} more rows than entries, since even an empty "
             f"row takes memory, got {rows:,} rows for {entries:,} entries. Check the declared "
             "shape, number the rows without gaps, or use the transpose."
         )

@@ -1,4 +1,4 @@
-"""What writers do with the rows that they are given, lazy or not."""
+"""Helpers shared by the file writers, which take both collections and rows in memory."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from distrag.graph.runtime import streaming
 
 
 def parts_of(rows: Any) -> Iterator[Any]:
-    """Yield a collection's partitions that have rows, or rows in memory, as chunks on the host."""
+    """Yield the non-empty partitions of `rows` in order, in host memory.
+
+    Rows that are in memory already count as one partition.
+    """
     is_lazy = isinstance(rows, Collection)
     parts = streaming.results_in_order(rows._outputs, prefetch=2) if is_lazy else [rows.to("cpu")]
     return (part for part in parts if len(part))
 
 
 def would_lose(path: object, lost: Iterable[str]) -> FileExistsError:
-    """Make the error for replacing a file that holds more than the rows do."""
+    """Return the error for replacing a file with contents, listed in `lost`, that would be lost."""
     return FileExistsError(
         f"{path} holds {', '.join(lost)}, which the new file would lack. Write to another path, or "
         "remove it first."

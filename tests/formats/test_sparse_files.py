@@ -27,7 +27,7 @@ def route(request, monkeypatch, tmp_path):
         yield
         return
     monkeypatch.setattr(mtx, "_BLOCK_BYTES", 30_011)
-    monkeypatch.setattr(npz, "_ENTRIES_IN_A_BLOCK", 2003)
+    monkeypatch.setattr(npz, "_ENTRIES_PER_BLOCK", 2003)
     with dask.config.set(
         {"distrag.partition-size": 40_000, "distrag.scratch": tmp_path / "scratch"}
     ):
@@ -124,7 +124,7 @@ def test_text_that_would_be_misread_is_refused(saved, message):
 @pytest.mark.parametrize("name", ["m.mtx", "m.mtx.gz", "m.npz"])
 @pytest.mark.parametrize("dtype", ["float32", "int16", "uint64"])
 def test_scipy_reads_what_is_written(name, dtype, device, monkeypatch):
-    monkeypatch.setattr(mtx, "_LINES_IN_A_WRITE", 1000)
+    monkeypatch.setattr(mtx, "_LINES_PER_WRITE", 1000)
     theirs, is_npz = abs(matrices.matrix("uneven") * 10 / 3).astype(dtype), name == "m.npz"
     m = dr.from_scipy(theirs, npartitions=3)
     (dr.write_npz if is_npz else dr.write_mtx)(m[m.getnnz(axis=1) >= 0], name)

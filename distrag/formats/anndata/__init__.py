@@ -1,1 +1,1 @@
-"""AnnData, in ``.h5ad`` files and in Zarr."""
+"""AnnData, in ``.h5ad`` files and Zarr folders."""

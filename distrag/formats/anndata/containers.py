@@ -1,8 +1,8 @@
-"""Create the HDF5 file or the Zarr folder of AnnData, so that a full disk is one plain error.
+"""Create AnnData's HDF5 file or Zarr folder, such that a full disk raises one plain OSError.
 
-Neither library recovers from a failed write. HDF5 cannot close its file, and crashes the process
-when that exits. Zarr goes on writing other chunks in the background, into a folder that is being
-removed. So both are told that every write succeeds, and the first error is raised outside them.
+Neither library recovers from a failed write. HDF5 cannot close its file, and crashes the process at
+exit. Zarr keeps writing other chunks in the background, into a folder that is being removed. So
+both are told that every write succeeds, and the first error is raised outside their code.
 """
 
 from __future__ import annotations
@@ -23,26 +23,23 @@ from distrag.formats.extras import required
 
 @contextlib.contextmanager
 def new_hdf5(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
-    """Yield the root, and a function to call often, which raises the error of any write so far."""
-    with (
-        _FirstError() as errors,
-        _File(path, errors) as file,
-        required("h5py").File(file, "w") as root,
-    ):
+    """Yield a new file's root group, and a function that raises the error of any failed write.
+
+    Call that function often: after a failure, all that is written piles up in memory.
+    """
+    h5py = required("h5py")
+    with _FirstError() as errors, _File(path, errors) as file, h5py.File(file, "w") as root:
         yield root, errors.check
 
 
 @contextlib.contextmanager
 def new_zarr(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
-    """Do as `new_hdf5` does. Every chunk is stored, so that a reader can tell if one is lost."""
-    with (
-        _FirstError() as errors,
-        warnings.catch_warnings(),
-        zarr.config.set({"array.write_empty_chunks": True}),
-    ):
-        # It speaks of anndata's future default for sharding, which Zarr's second format lacks.
+    """Like `new_hdf5`, for Zarr. Even empty chunks are stored, so that readers detect lost ones."""
+    settings = {"array.write_empty_chunks": True}
+    with _FirstError() as errors, warnings.catch_warnings(), zarr.config.set(settings):
+        # anndata warns of its future default for sharding, which Zarr format 2 does not have.
         warnings.filterwarnings("ignore", "zarr v3 autosharding")
-        # Every release of anndata opens that format.
+        # Every release of anndata can open format 2.
         root = zarr.create_group(_Store(path, errors), zarr_format=2)
         yield root, errors.check
         for _, node in root.members(max_depth=None):
@@ -51,7 +48,7 @@ def new_zarr(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
 
 
 class _FirstError:
-    """The error of the first write that failed. It is raised at the block's end at the latest."""
+    """A context manager that holds the first write error, and raises it on exit at the latest."""
 
     def __init__(self) -> None:
         self.error: OSError | None = None
@@ -60,25 +57,27 @@ class _FirstError:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or issubclass(kind, Exception):  # any other error follows from this one
+        if kind is None or issubclass(kind, Exception):  # a later error is likely a consequence
             self.check()
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Keep an error of the block for later."""
+        """Catch an OSError in the block, and hold it if it is the first."""
         try:
             yield
         except OSError as error:
-            # Its frames would hold on to a buffer that HDF5 frees.
+            # The traceback's frames would keep a view of a buffer that HDF5 frees.
             self.error = self.error or error.with_traceback(None)
 
     def check(self) -> None:
-        """Raise the error, if there is one."""
+        """Raise the held error, if there is one."""
         if self.error:
             raise self.error
 
 
 class _Store(LocalStore):
+    """A Zarr store whose write errors are deferred."""
+
     def __init__(self, path: Path, errors: _FirstError) -> None:
         super().__init__(path)
         self._errors = errors
@@ -93,7 +92,10 @@ class _Store(LocalStore):
 
 
 class _File(io.FileIO):
-    """A new file. What cannot be written is kept in memory, since HDF5 may read it back."""
+    """A new file whose write errors are deferred.
+
+    Data that could not be written is kept in memory, since HDF5 may read it back.
+    """
 
     def __init__(self, path: Path, errors: _FirstError) -> None:
         super().__init__(path, "x+")

@@ -1,8 +1,8 @@
-"""Notice when an AnnData Zarr has lost a chunk.
+"""Detect chunk files that an AnnData Zarr store has lost.
 
-Zarr reads a chunk without a file as the array's fill value, and by default writes no file for a
-chunk that holds only that value. So an absent chunk is an error only where AnnData's layout speaks
-against such a chunk. The checks list files, and read values only if one is absent.
+Zarr reads a missing chunk as the array's fill value, and by default writes no file for a chunk that
+holds only that value. So a missing chunk is an error only where AnnData's layout makes such a chunk
+impossible or implausible. The checks list the files, and read values only if a file is missing.
 """
 
 from __future__ import annotations
@@ -17,53 +17,54 @@ from typing import Any
 import numpy as np
 
 EVERY_CHUNK_IS_STORED = "distrag-every-chunk-is-stored"
-"""An attribute that `write_anndata` sets on each array. Any absent chunk of those is lost."""
+"""A Zarr attribute that `write_anndata` sets on each array: any missing chunk has been lost."""
 
 _CanBeFill = Callable[[range], bool]
-"""Whether a run of positions in a 1-D array can hold nothing but the fill value."""
+"""Returns whether a range of a 1-D array can plausibly hold only the fill value."""
 
 
 class ChunkFiles:
-    """The files of a Zarr folder, or of a zipped one."""
+    """Checks the chunk files of a Zarr folder or zip file. Each check raises OSError on a loss."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def check_matrix(self, node: Any, width: int) -> None:
-        """Check ``X`` or a layer. If it is sparse, its indices lie below `width`."""
+        """Check ``X`` or a layer. `width` is the size of the axis that its indices refer to."""
         if node.attrs["encoding-type"] == "array":
-            self._names_in(node)  # any block of a dense matrix can be all zeros
+            self._file_names(node)  # only empty files are errors: any block may be all zeros
             return
         data, indices, indptr = node["data"], node["indices"], node["indptr"]
         row_starts = functools.cache(lambda: np.unique(indptr[:]))
 
-        def can_be_empty_rows(gap: range) -> bool:
-            # Only the first rows can start at 0. If they do not, the next row gets their entries.
+        def indptr_can_be_zero(gap: range) -> bool:
+            # Zeros in indptr mean that the matrix begins with empty rows. If those zeros are wrong,
+            # the next row gets all the earlier entries, and so probably repeats a column.
             if gap.start or gap.stop == indptr.shape[0]:
                 return not gap.start and not data.shape[0]
             count = int(indptr[gap.stop])
             return count <= width and len(np.unique(indices[:count])) == count
 
-        def can_be_one_column(gap: range) -> bool:
-            # Then each entry but the first has to begin a row, or a row has that column twice.
+        def indices_can_be_zero(gap: range) -> bool:
+            # Entries in column 0 must be in different rows: each after the first begins a row.
             first, end = np.searchsorted(row_starts(), [gap.start + 1, gap.stop])
             return bool(end - first == len(gap) - 1)
 
-        # A sparse matrix may store zeros, but a whole chunk of them looks just like a lost one.
+        # A sparse matrix may store explicit zeros, but a whole chunk of them is taken for a loss.
         self._check(data, _never)
-        self._check(indptr, can_be_empty_rows)
-        self._check(indices, can_be_one_column)
+        self._check(indptr, indptr_can_be_zero)
+        self._check(indices, indices_can_be_zero)
 
     def check_column(self, node: Any, *, is_index: bool) -> None:
         """Check the index or a column of ``obs`` or ``var``."""
         if node.attrs.get("encoding-type") != "categorical":
             self._check_nullable(node, _never if is_index else _always)
             return
-        self._check_nullable(node["categories"], lambda gap: len(gap) == 1)  # they all differ
-        self._check(node["codes"], _always)  # any rows can all have the first category
+        self._check_nullable(node["categories"], lambda gap: len(gap) == 1)  # no two are equal
+        self._check(node["codes"], _always)  # code 0 is the first category
 
     def _check_nullable(self, node: Any, can_be_fill: _CanBeFill) -> None:
-        """Check an array, or a group of values and a mask."""
+        """Check an array, or the group of values and a mask in which anndata stores nullables."""
         self._check(values := node if hasattr(node, "shape") else node["values"], can_be_fill)
         if values is not node:
             self._check(node["mask"], _always)
@@ -71,7 +72,7 @@ class ChunkFiles:
     def _check(self, array: Any, can_be_fill: _CanBeFill) -> None:
         if array.attrs.get(EVERY_CHUNK_IS_STORED):
             can_be_fill = _never
-        gaps = _gaps(array, self._names_in(array))
+        gaps = _gaps(array, self._file_names(array))
         if missing := [name for gap, names in gaps if not can_be_fill(gap) for name in names]:
             raise OSError(
                 f"{array.path} is missing chunks: {', '.join(missing):.100}. Restore them from a "
@@ -79,29 +80,29 @@ class ChunkFiles:
                 "zarr.config.set({'array.write_empty_chunks': True})."
             )
 
-    def _names_in(self, array: Any) -> set[str]:
-        """Return the paths of the files in an array's folder. An empty file is an error."""
+    def _file_names(self, array: Any) -> set[str]:
+        """Return the relative paths of an array's files. Raise OSError for an empty chunk file."""
         if self._path.is_dir():
             folder = self._path / array.path
-            files = (own for own in folder.rglob("*") if own.is_file())
-            sizes = {own.relative_to(folder).as_posix(): own.stat().st_size for own in files}
+            files = (f for f in folder.rglob("*") if f.is_file())
+            sizes = {f.relative_to(folder).as_posix(): f.stat().st_size for f in files}
         else:
             prefix = f"{array.path}/"
-            members = (own for own in self._members if own.filename.startswith(prefix))
-            sizes = {own.filename.removeprefix(prefix): own.file_size for own in members}
+            members = (f for f in self._members if f.filename.startswith(prefix))
+            sizes = {f.filename.removeprefix(prefix): f.file_size for f in members}
         for name, size in sizes.items():
-            if not (size or name.startswith(".")):  # Zarr takes an empty shard for an absent one
+            if not (size or name.startswith(".")):  # Zarr reads an empty shard as a missing one
                 raise OSError(f"the chunk {array.path}/{name} is empty. Restore it from a copy.")
         return set(sizes)
 
     @functools.cached_property
     def _members(self) -> list[zipfile.ZipInfo]:
         with zipfile.ZipFile(self._path) as archive:
-            return [own for own in archive.infolist() if not own.is_dir()]
+            return [f for f in archive.infolist() if not f.is_dir()]
 
 
 def _gaps(array: Any, names: Container[str]) -> Iterator[tuple[range, list[str]]]:
-    """Yield each run of positions in a 1-D array that has no files, and those files' names."""
+    """Yield each range of a 1-D array whose chunks are not among `names`, with their names."""
     size, step = array.shape[0], max((array.shards or array.chunks)[0], 1)  # a shard is one file
 
     def name_of(start: int) -> str:

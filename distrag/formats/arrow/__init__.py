@@ -1,1 +1,1 @@
-"""Arrow and Awkward arrays in memory."""
+"""Conversions between distrag's in-memory rows and Arrow or Awkward arrays."""

@@ -1,6 +1,6 @@
-"""Convert Arrow columns to NumPy arrays of given types.
+"""Convert Arrow columns to NumPy arrays and chunks of a given schema.
 
-A null becomes the blank of its type: an empty list, NaN, NaT or empty text.
+Depending on its type, a null becomes an empty list, NaN, NaT or an empty string.
 """
 
 from __future__ import annotations
@@ -15,19 +15,17 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Dense, Ragged, Schema
 from distrag.arrays.core.schema import named_dtype
 from distrag.arrays.core.validation import first_true
-from distrag.formats.arrow.schema import (
-    Column,
-    columns_by_name,
-    columns_of,
-    is_tensor,
-    with_a_blank,
-)
+from distrag.formats.arrow.schema import Column, columns_by_name, columns_of, nullable_dtype
 from distrag.formats.extras import required
 from distrag.kernels.gather import lengths_to_splits
 
 
 def chunk_of(table: Any, column: str, schema: Schema, first_row: int = 0) -> Chunk:
-    """Convert a table's `column` and attributes to `schema`. Errors count rows from `first_row`."""
+    """Return a table's `column` and attributes as a `Ragged` or a `Dense` with `schema`.
+
+    Raises ValueError for a frame of the wrong size, or a value that the dtype cannot hold.
+    `first_row` is the number that such errors give the table's first row.
+    """
     columns = columns_by_name(columns_of(table.schema))
     *levels, items = _levels(table, columns[column], schema.ragged_axes + len(schema.dense_shape))
     values = _numpy_of(items, schema.dtype, column)
@@ -36,8 +34,8 @@ def chunk_of(table: Any, column: str, schema: Schema, first_row: int = 0) -> Chu
         if (at := _first_of_another_size(lists, size)) is not None:
             raise ValueError(
                 f"Expected frames of the shape {schema.dense_shape} in {column!r}, but row "
-                f"{first_row + _row_of(at, levels[:axis])} has a list of {len(lists[at])} in the "
-                f"place of {size}. Without frame_shape, lists of any length are read."
+                f"{first_row + _row_of(at, levels[:axis])} has a list of {len(lists[at])} instead "
+                f"of {size}. Without frame_shape, lists of any length are read."
             )
         values = values.reshape(len(lists) - lists.null_count, size, *values.shape[1:])
         if lists.null_count:
@@ -53,27 +51,27 @@ def chunk_of(table: Any, column: str, schema: Schema, first_row: int = 0) -> Chu
 
 
 def attr_of(array: Any, name: str) -> NDArray[Any]:
-    """Convert a lone Arrow array to an attribute."""
+    """Convert one Arrow array to a row attribute. `name` is for error messages."""
     table = required("pyarrow").table([array], [name])
     column = columns_of(table.schema)[0]
     items, dtype = items_of(table, column), column.attr_dtype()
-    return _numpy_of(items, with_a_blank(dtype) if items.null_count else dtype, name)
+    return _numpy_of(items, nullable_dtype(dtype) if items.null_count else dtype, name)
 
 
 def items_of(table: Any, column: Column) -> Any:
-    """Return what lies inside a column's structs and lists, as one Arrow array."""
+    """Return a column's innermost items, without their structs and lists, as one Arrow array."""
     return _levels(table, column, len(column.axes))[-1]
 
 
 def _numpy_of(array: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
-    """Convert numbers, booleans, text or times. A value that `dtype` cannot hold is an error."""
+    """Convert a flat Arrow array to `dtype`. Raise ValueError if that would change a value."""
     pa = required("pyarrow")
     if dtype.kind == "U":
         return np.array([text or "" for text in array.to_pylist()], str)
     if array.null_count and dtype.kind not in "Mm":
         _require_floats(dtype, array, name)
     kind = pa.from_numpy_dtype(dtype)
-    if array.null_count == len(array):  # which may have any type
+    if array.null_count == len(array):  # its type is arbitrary, and may not be castable
         array = pa.nulls(len(array), kind)
     try:
         return np.asarray(array.cast(kind).to_numpy(zero_copy_only=False))
@@ -86,22 +84,23 @@ def _numpy_of(array: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
 
 
 def _levels(table: Any, column: Column, depth: int) -> list[Any]:
-    """Return the lists at each of `depth` levels of a column, and then their items."""
+    """Return the list array at each of a column's first `depth` levels, and then their items."""
     pa, fields = required("pyarrow"), iter(column.path[1:])
     levels = [_unwrapped(table.column(column.position), fields)]
     for _ in range(depth):
-        if levels[-1].null_count == len(levels[-1]):  # which may have any type
+        if levels[-1].null_count == len(levels[-1]):  # its type is arbitrary: make it lists
             levels[-1] = pa.nulls(len(levels[-1]), pa.list_(pa.null()))
         levels.append(_unwrapped(required("pyarrow.compute").list_flatten(levels[-1]), fields))
     return levels
 
 
 def _unwrapped(array: Any, fields: Iterator[str]) -> Any:
-    """Undo extension types and dictionaries, and take the next of `fields` from each struct."""
+    """Strip extension types, decode dictionaries, and take the next of `fields` from structs."""
     pa, kind = required("pyarrow"), array.type
     if isinstance(kind, pa.BaseExtensionType):
+        is_tensor = isinstance(kind, pa.FixedShapeTensorType)
         chunks = array.chunks or [pa.nulls(0, kind)]
-        inner = pa.chunked_array([_as_lists(c) if is_tensor(kind) else c.storage for c in chunks])
+        inner = pa.chunked_array([_as_lists(c) if is_tensor else c.storage for c in chunks])
     elif pa.types.is_dictionary(kind):
         inner = pa.chunked_array([c.dictionary_decode() for c in array.chunks], kind.value_type)
     elif pa.types.is_struct(kind):
@@ -117,25 +116,26 @@ def _as_lists(tensors: Any) -> Any:
     shape, size = tensors.type.shape, math.prod(tensors.type.shape)
     items = storage.values.slice(storage.offset * size, len(storage) * size)
     if (order := tensors.type.permutation) and order != sorted(order):
-        places = np.arange(len(items)).reshape(-1, *shape).transpose(0, *np.add(order, 1))
-        items, shape = items.take(places.ravel()), places.shape[1:]
+        indices = np.arange(len(items)).reshape(-1, *shape).transpose(0, *np.add(order, 1))
+        items, shape = items.take(indices.ravel()), indices.shape[1:]
     for inner in reversed(shape[1:]):
         items = nest(items, inner)
     return nest(items, shape[0], mask=storage.is_null()) if shape else items
 
 
-def _lengths(lists: Any, of_null: int = 0) -> NDArray[Any]:
-    return np.asarray(required("pyarrow.compute").list_value_length(lists).fill_null(of_null))
+def _lengths(lists: Any, null_length: int = 0) -> NDArray[Any]:
+    return np.asarray(required("pyarrow.compute").list_value_length(lists).fill_null(null_length))
 
 
 def _first_of_another_size(lists: Any, size: int) -> int | None:
+    """Return the index of the first list that is not null and not of `size`, or None."""
     if getattr(lists.type, "list_size", None) == size:
         return None
-    return first_true(_lengths(lists, of_null=size) != size)
+    return first_true(_lengths(lists, null_length=size) != size)
 
 
 def _row_of(item: int, levels: Sequence[Any]) -> int:
-    """Return the row that holds an item of the innermost of some levels of lists."""
+    """Return the row that contains an item of the innermost of `levels`."""
     for lists in reversed(levels):
         item = int(np.searchsorted(np.cumsum(_lengths(lists)), item, side="right"))
     return item

@@ -1,6 +1,7 @@
-"""Posteriors and sparse matrices with no frames, which have no row of their own to hold their key.
+"""Preserve the keys of posteriors and sparse matrices that have no frames.
 
-Their keys are kept as text, with spaces between them, in two attributes of the other records' rows.
+Each frame of such an object is a row, so an object without frames has no row to hold its key. These
+keys are joined with spaces and kept in two row attributes of the neighbouring records.
 """
 
 from __future__ import annotations
@@ -12,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 BEFORE = "empty_before"
-"""On a record's first frame: the empty records just before it."""
+"""On the first frame of a record: the keys of the empty records just before that record."""
 AFTER = "empty_after"
-"""On the last frame of all: the empty records that end the file."""
+"""On the very last frame: the keys of the empty records at the end of the file."""
 
 
 def frameless_attrs(keys: Sequence[str], frames: Sequence[int]) -> dict[str, NDArray[Any]]:
-    """Return both attributes, given each record's key and number of frames. Some have frames."""
+    """Return both attributes, given each record's key and number of frames, which are not all 0."""
     before: dict[int, list[str]] = {}
     row = 0
     for key, count in zip(keys, frames, strict=True):

@@ -1,4 +1,8 @@
-"""From what users name, to where each object is: specifiers, globs and the lines of an scp."""
+"""Locate Kaldi objects: expand paths, globs and ``ark:`` prefixes, and parse script files (scp).
+
+Each line of an scp is ``key path:offset[rows,columns]``, where the offset and the ranges are
+optional.
+"""
 
 from __future__ import annotations
 
@@ -16,24 +20,24 @@ from distrag.formats.lines import TextFile
 SPECIFIER = re.compile(r"(?:\w+,)*(ark|scp)(?:,\w+)*:")
 _LOCATION = re.compile(r"(.*?)(?::(\d{1,18}))?(?:\[([\d:,]*)\])?")
 _RANGE = re.compile(r"(\d{1,18}):(\d{1,18})|:")
-_ROWS_OF_SLACK = 3  # by which Kaldi lets a range pass the last row
+_ROW_TOLERANCE = 3  # Kaldi lets a range end this far past the last row
 
 scripts_read: dict[Path, set[Path]] = {}
-"""For each ark, the scp files that this process has read it through. Writers check them."""
+"""For each ark, the scp files through which this process has read it. `write_kaldi` checks them."""
 
 
 class Entry(NamedTuple):
-    """Where an object is, and the part of it that is wanted."""
+    """The location of an object, and the ranges of rows and columns to take from it."""
 
     key: str
     file: TextFile
     offset: int
-    """0 if the object is all of the file, with no key before it."""
+    """The byte offset. It is 0 if the whole file is one object with no key."""
     ranges: tuple[slice, ...] = ()
 
     def cut(self, array: Any) -> Any:
-        """Return the wanted part of an array."""
-        limits = (len(array) + _ROWS_OF_SLACK, *array.shape[1:])
+        """Return the `ranges` of an array. Raise ValueError if they lie outside it."""
+        limits = (len(array) + _ROW_TOLERANCE, *array.shape[1:])
         if len(self.ranges) > array.ndim or any(
             part.stop is not None and not (part.start < size and part.stop <= limit)
             for part, size, limit in zip(self.ranges, array.shape, limits, strict=False)
@@ -43,7 +47,7 @@ class Entry(NamedTuple):
 
 
 def files_named(given: Location) -> Iterator[tuple[TextFile, bool]]:
-    """Yield each file that a path, a glob or a specifier names, and whether it is an scp."""
+    """Yield each file that a path, a glob or a Kaldi specifier names, and whether it is an scp."""
     prefix = SPECIFIER.match(text := os.fspath(given))
     require_plain(text := text[prefix.end() :].strip() if prefix else text)
     path = str(Path(text).expanduser())
@@ -54,7 +58,7 @@ def files_named(given: Location) -> Iterator[tuple[TextFile, bool]]:
 
 
 def require_plain(location: str) -> None:
-    """Refuse what Kaldi would run, or take from standard input."""
+    """Raise ValueError for a location that Kaldi would run as a command, or take as stdin."""
     if location.endswith("|") or location.startswith("|") or location == "-":
         raise ValueError(
             f"expected a file, got the pipe {location!r:.200}, which is never run. Run it "
@@ -63,7 +67,7 @@ def require_plain(location: str) -> None:
 
 
 def entries_in(script: TextFile) -> Iterator[Entry]:
-    """Parse an scp."""
+    """Yield the entry on each line of an scp, and note the scp in `scripts_read`."""
     files: dict[str, TextFile] = {}
     for line in script.lines():
         key, *rest = script.text(line).split(None, 1) or [""]
@@ -73,7 +77,7 @@ def entries_in(script: TextFile) -> Iterator[Entry]:
             require_plain(location := rest[0].strip())
             path, offset, ranges = _LOCATION.fullmatch(location).groups()  # type: ignore[union-attr]
             if path not in files:
-                files[path] = _found(Path(path), script.path.parent)
+                files[path] = _locate(Path(path), script.path.parent)
                 if offset:
                     scripts_read.setdefault(files[path].path.resolve(), set()).add(script.path)
             parts = () if ranges is None else tuple(map(_slice, ranges.split(",")))
@@ -84,24 +88,26 @@ def entries_in(script: TextFile) -> Iterator[Entry]:
 
 def offsets_into(ark: Path, script: TextFile) -> Iterator[tuple[str, int]]:
     """Yield the key and the offset on each line of an scp that may point into `ark`."""
-    is_the_ark: dict[str, bool] = {}
+    points_into_ark: dict[str, bool] = {}
     for line in script.lines():
         key, *rest = line.content.decode(errors="replace").split(None, 1) or [""]
         path, offset, _ = _LOCATION.fullmatch("".join(rest).strip()).groups()  # type: ignore[union-attr]
-        if offset and path not in is_the_ark:
+        if offset and path not in points_into_ark:
             found = _candidates(Path(path), script.path.parent)
-            is_the_ark[path] = any(own.resolve() == ark.resolve() for own in found)
-        if offset and is_the_ark[path]:
+            points_into_ark[path] = any(file.resolve() == ark.resolve() for file in found)
+        if offset and points_into_ark[path]:
             yield key, int(offset)
 
 
-def _candidates(path: Path, beside: Path) -> list[Path]:
-    """Return the files that a path may mean: from the working directory, or beside its scp."""
-    return [own for own in (path, beside / path) if os.path.isfile(own)]  # noqa: PTH113, no errors
+def _candidates(path: Path, script_folder: Path) -> list[Path]:
+    """Return the existing files at `path`, from the working directory and from the scp's folder."""
+    # Unlike Path.is_file, this never raises, even for a name that is too long.
+    return list(filter(os.path.isfile, (path, script_folder / path)))
 
 
-def _found(path: Path, beside: Path) -> TextFile:
-    if not (found := _candidates(path, beside)):
+def _locate(path: Path, script_folder: Path) -> TextFile:
+    """Return the file that a path in an scp names. Raise ValueError for none, or for two."""
+    if not (found := _candidates(path, script_folder)):
         raise ValueError(f"there is no file {path}, from the working directory or beside the scp.")
     if not found[0].samefile(found[-1]):
         raise ValueError(
@@ -113,7 +119,5 @@ def _found(path: Path, beside: Path) -> TextFile:
 
 def _slice(text: str) -> slice:
     if not (ends := _RANGE.fullmatch(text)) or (ends[1] and int(ends[1]) > int(ends[2])):
-        raise ValueError(
-            f"expected a range such as 3:5, with both ends included, got {text!r:.40}."
-        )
+        raise ValueError(f"expected a range like 3:5, with both ends included, got {text!r:.40}.")
     return slice(int(ends[1]), int(ends[2]) + 1) if ends[1] else slice(None)

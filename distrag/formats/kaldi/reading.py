@@ -1,4 +1,4 @@
-"""Archives and script files as lazy collections."""
+"""Read Kaldi's archives (ark) and script files (scp) as lazy collections."""
 
 from __future__ import annotations
 
@@ -7,39 +7,22 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from distrag.arrays import (
-    CSR,
-    Chunk,
-    KaldiCodec,
-    Ragged,
-    Schema,
-    assemble,
-    empty_chunk,
-    join,
-)
+from distrag.arrays import CSR, Chunk, KaldiCodec, Ragged, Schema, assemble, empty_chunk, join
 from distrag.arrays.core.schema import TEXT
 from distrag.arrays.core.validation import at_least, one_of
 from distrag.device import phase
-from distrag.formats.files import Location
+from distrag.formats.files import Locations
 from distrag.formats.kaldi.frameless import frameless_attrs
 from distrag.formats.kaldi.locations import Entry, entries_in, files_named
-from distrag.formats.kaldi.records import (
-    INTEGERS,
-    KINDS,
-    MATRIX,
-    POSTERIOR,
-    SPARSE,
-    Archive,
-    KaldiObject,
-)
+from distrag.formats.kaldi.records import KINDS, SPARSE_KINDS, Archive, KaldiObject
 from distrag.formats.lines import TextFile
-from distrag.formats.whole_numbers import FLOAT32, converted, type_needed
-from distrag.graph.collections.base import collection_of
+from distrag.formats.whole_numbers import FLOAT32, as_floats, narrowest_dtype
+from distrag.graph import CSRCollection, RaggedCollection
 from distrag.graph.plans.base import FromRecipes, Plan, Sizes, kaldi_codes
 from distrag.graph.plans.blockwise import InPartition
 from distrag.graph.plans.repartition import choose_divisions
@@ -52,76 +35,104 @@ from distrag.store import Depth
 _SAMPLED_ENTRIES = 16
 
 
+class _Options(TypedDict, total=False):
+    """The options of `read_kaldi` that do not affect the type of its result."""
+
+    dtype: DTypeLike | None
+    columns: int | None
+    npartitions: int | None
+    partition_size: int | str | None
+
+
+@overload
 def read_kaldi(
-    path: Location | Sequence[Location],
+    path: Locations, *, kind: Literal["matrix", "vector", "integers"], **options: Unpack[_Options]
+) -> RaggedCollection: ...
+@overload
+def read_kaldi(
+    path: Locations, *, kind: Literal["posterior", "sparse"], **options: Unpack[_Options]
+) -> CSRCollection: ...
+@overload
+def read_kaldi(
+    path: Locations, *, kind: str | None = None, **options: Unpack[_Options]
+) -> RaggedCollection | CSRCollection: ...
+def read_kaldi(
+    path: Locations,
     *,
     kind: str | None = None,
     dtype: DTypeLike | None = None,
     columns: int | None = None,
     npartitions: int | None = None,
     partition_size: int | str | None = None,
-) -> Any:
-    """Read a row for each record, with its key in ``row_attrs["key"]``.
+) -> RaggedCollection | CSRCollection:
+    """Read each record of a Kaldi archive as a row, with its key in ``row_attrs["key"]``.
 
-    This call scans an archive's headers, or reads a few of a script file's objects. Posteriors and
-    sparse matrices are parsed in full, and give a `CSRCollection` with a row for each frame. The
-    keys of those that have no frames are kept in ``row_attrs["empty_before"]`` and
-    ``row_attrs["empty_after"]`` of the frames next to them, from where `write_kaldi` restores them.
+    Matrices and vectors give a `RaggedCollection`. This call scans the headers in an archive, or
+    reads a few of the objects that a script file lists.
+
+    Posteriors and sparse matrices give a `CSRCollection` with a row for each frame, and this call
+    parses them in full. A record without frames has no row, so its key is kept in
+    ``row_attrs["empty_before"]`` of the next frame or ``row_attrs["empty_after"]`` of the last.
+    `write_kaldi` restores such records.
 
     Parameters
     ----------
     path
-        An ark or an scp, with or without ``ark:`` or ``scp:`` before it; a glob, whose files
-        come in the order of their numbers; or a list.
+        An ark or an scp, optionally after ``ark:`` or ``scp:``; a glob, whose files are sorted by
+        name with numbers compared by value; or a list of these.
     kind
-        ``"matrix"``, ``"vector"``, ``"integers"``, ``"posterior"`` or ``"sparse"``. It is needed
-        for binary integers and posteriors, and for text in brackets on one line.
+        ``"matrix"``, ``"vector"``, ``"integers"``, ``"posterior"`` or ``"sparse"``. It is required
+        where the file is ambiguous: for binary integers and posteriors, and for text whose brackets
+        are on one line.
     dtype
         float32 or float64 for floats, and int32 or int64 for integers. The default is the narrower
-        one, unless the scan meets a double, or a whole number that needs the wider one. A type that
-        would round a whole number is an error.
+        type, unless the scan finds a double, or a whole number that needs the wider type. A dtype
+        that would round a whole number raises ValueError.
     columns
-        The width of posteriors, whose default is their highest id and one, or of sparse matrices.
+        The number of columns of posteriors or sparse matrices. For posteriors, the default is the
+        highest id plus one.
     npartitions, partition_size
-        How to cut the records. The size counts decoded values.
+        The number of partitions, or the size of each in decoded bytes. Give at most one.
     """
-    given = [path] if isinstance(path, str | os.PathLike) else list(path)
-    if not (files := [file for own in given for file in files_named(own)]):
+    given = [path] if isinstance(path, str | os.PathLike) else path
+    if not (files := [file for name in given for file in files_named(name)]):
         raise ValueError("Expected one or more files, got none.")
     scan = _Scan(None if kind is None else one_of(KINDS, kind, "kind"))
     for file, is_script in files:
         (scan.add_script if is_script else scan.add_archive)(file)
     reader = scan.reader(path, dtype, columns)
     rows, items = (lengths_to_splits(sizes) for sizes in (scan.rows, scan.items))
-    offsets = reader.schema.nbytes(rows, items)
-    cutting = {"npartitions": npartitions, "partition_size": partition_size}
-    cuts = choose_divisions(np.arange(len(rows)), offsets, **cutting)  # type: ignore[arg-type]
+    marks, offsets = np.arange(len(rows)), reader.schema.nbytes(rows, items)
+    cuts = choose_divisions(marks, offsets, npartitions=npartitions, partition_size=partition_size)
     groups = [scan.entries[start:stop] for start, stop in itertools.pairwise(cuts)]
     source = files, sorted({repr(entry.file) for entry in scan.entries}), reader, cuts
     if reader.schema.columns is None:
         sizes = Sizes(np.diff(cuts), np.diff(items[cuts]), is_guess=any(s for _, s in files))
         lengths = None if sizes.is_guess else np.diff(items)
-        return collection_of(
+        return RaggedCollection(
             _Records(source, reader, groups, sizes, lengths, scan.may_be_compressed)
         )
     sizes, recipes = Sizes(np.diff(rows[cuts]), np.diff(items[cuts])), [(reader, g) for g in groups]
-    frames = collection_of(
+    frames = CSRCollection(
         FromRecipes("read-kaldi", source, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
     )
     if all(scan.rows):
         return frames
     if not any(scan.rows):
-        raise ValueError(
-            f"No record in {scan.entries[0].file.path} has a frame, so no row could keep its keys."
-        )
+        first = scan.entries[0].file.path
+        raise ValueError(f"No record in {first} has a frame, so no row could hold the keys.")
     return frames.with_row_attrs(**frameless_attrs([e.key for e in scan.entries], scan.rows))
 
 
 class _Scan:
-    """Every record's place and size, and what they have in common."""
+    """Collects each record's location and size, and the kind, width and dtype that they share.
+
+    For record ``i``, ``rows[i]`` is the number of rows that it adds to the collection, and
+    ``items[i]`` the number of frames or values in those rows.
+    """
 
     def __init__(self, kind: str | None) -> None:
-        self.kind, self._width, self._is_wide = kind, 0, False
+        self.kind, self._width, self._needs_64_bits = kind, 0, False
         self.may_be_compressed = False
         self.entries: list[Entry] = []
         self.rows: list[int] = []
@@ -134,59 +145,61 @@ class _Scan:
                 self._measure(archive, self.entries[-1])
 
     def add_script(self, script: TextFile) -> None:
+        """Add the entries of an scp. Those that are not sampled are assumed to be of mean size."""
         entries, before = list(entries_in(script)), len(self.items)
         self._sample(entries)
-        if rest := len(entries) + before - len(self.items):
+        if rest := len(entries) + before - len(self.items):  # the entries that were not sampled
             self.items += [int(np.mean(self.items[before:])) + 1] * rest
             self.rows += [1] * rest
-            self.may_be_compressed |= self.kind == MATRIX
+            self.may_be_compressed |= self.kind == "matrix"
         self.entries += entries
 
     def reader(self, path: object, dtype: DTypeLike | None, columns: int | None) -> _Reader:
+        """Return the reader for the scanned records, after checking the user's options."""
         if self.kind is None:
             raise ValueError(
                 f"Expected records in {path!s:.200}, but it is empty. To allow that, give kind=."
             )
-        narrow, wide = ("int32", "int64") if self.kind == INTEGERS else ("float32", "float64")
-        own = wide if self._is_wide else narrow
-        if dtype is not None and np.dtype(dtype) not in (narrow, wide):
+        narrow, wide = ("int32", "int64") if self.kind == "integers" else ("float32", "float64")
+        inferred = wide if self._needs_64_bits else narrow
+        chosen = inferred if dtype is None else dtype
+        if np.dtype(chosen) not in (narrow, wide):
             raise TypeError(
                 f"Expected dtype to be {narrow} or {wide} for the kind {self.kind!r}, got {dtype}."
             )
-        frame, width = (self._width,) if self.kind == MATRIX else (), None
-        if self.kind in (POSTERIOR, SPARSE):
+        frame, width = (self._width,) if self.kind == "matrix" else (), None
+        if self.kind in SPARSE_KINDS:
             width = self._width if columns is None else at_least(self._width, columns, "columns")
         elif columns is not None:
             raise ValueError(
                 f"Expected columns only for posteriors and sparse matrices, got {columns!r} for "
                 f"the kind {self.kind!r}."
             )
-        schema = Schema(
-            np.dtype(own if dtype is None else dtype), 1, frame, (("key", TEXT),), width
-        )
+        schema = Schema(np.dtype(chosen), 1, frame, (("key", TEXT),), width)
         return _Reader(self.kind, schema, may_round=dtype is not None)
 
     def _sample(self, entries: list[Entry]) -> None:
-        """Measure entries until the others can be taken as like them."""
+        """Measure enough of the first entries to estimate the rest; all, if they are sparse."""
         count = items = 0
-        for file, own in itertools.groupby(entries, attrgetter("file")):
+        for file, group in itertools.groupby(entries, attrgetter("file")):
             with Archive.opened(file) as archive:
-                for entry in own:
+                for entry in group:
                     archive.seek(entry.key, entry.offset)
                     self._measure(archive, entry)
                     count, items = count + 1, items + self.items[-1]
-                    if count >= _SAMPLED_ENTRIES and items and self.kind not in (POSTERIOR, SPARSE):
+                    if count >= _SAMPLED_ENTRIES and items and self.kind not in SPARSE_KINDS:
                         return
 
     def _measure(self, archive: Archive, entry: Entry) -> None:
+        """Record the size of the object at the archive's position, and move past it."""
         if self.kind is None and len(kinds := archive.kinds()) > 1:
             choices = " or ".join(map(repr, kinds))
-            raise ValueError(f"the bytes do not tell what this is. Pass kind={choices}.")
+            raise ValueError(f"the kind cannot be told from the bytes. Pass kind={choices}.")
         self.kind = self.kind or kinds[0]
         shape, data, *_ = record = archive.read(self.kind, with_data=False)
-        self._is_wide = self._is_wide or self._needs_wide_type(record)
+        self._needs_64_bits = self._needs_64_bits or self._has_wide_values(record)
         self.may_be_compressed |= record.is_compressed
-        if self.kind in (POSTERIOR, SPARSE):
+        if self.kind in SPARSE_KINDS:
             if entry.ranges:
                 raise ValueError("expected no range for a sparse object.")
             rows, items, self._width = shape[0], len(data[0]), max(self._width, shape[1])
@@ -197,18 +210,21 @@ class _Scan:
         self.rows.append(rows)
         self.items.append(items)
 
-    def _needs_wide_type(self, record: KaldiObject) -> bool:
-        if self.kind == INTEGERS:
+    def _has_wide_values(self, record: KaldiObject) -> bool:
+        if self.kind == "integers":
             return not _fits_int32(record.data)
-        if record.words is None:
+        if not record.words:
             return record.is_double
-        values = record.data[0] if self.kind in (POSTERIOR, SPARSE) else record.data
-        return type_needed(values, record.words) != FLOAT32
+        values = record.data[0] if self.kind in SPARSE_KINDS else record.data
+        return narrowest_dtype(values, record.words) != FLOAT32
 
 
 @dataclass(frozen=True)
 class _Reader:
-    """Makes a partition of some entries."""
+    """Reads a list of entries into one partition.
+
+    `may_round` says whether doubles may be narrowed, which the user allows by passing a dtype.
+    """
 
     kind: str
     schema: Schema
@@ -219,11 +235,11 @@ class _Reader:
         if not entries:
             return (kaldi_codes if as_codes else identity)(empty_chunk(self.schema))
         rows = []
-        for file, own in itertools.groupby(entries, attrgetter("file")):
+        for file, group in itertools.groupby(entries, attrgetter("file")):
             with Archive.opened(file) as archive:
-                for entry in own:
+                for entry in group:
                     archive.seek(entry.key, entry.offset)
-                    rows.append(self._converted(archive.read(self.kind), entry))
+                    rows.append(self._checked_data(archive.read(self.kind), entry))
         keys = np.array([entry.key for entry in entries])
         if self.schema.columns is None:
             return self._ragged(rows, {"key": keys}, as_codes)
@@ -233,11 +249,11 @@ class _Reader:
         return CSR(values, ids, lengths_to_splits(lengths), shape=shape, row_attrs=attrs)
 
     def _ragged(self, rows: list[Any], attrs: dict[str, Any], as_codes: bool) -> Chunk:
-        """Join arrays and compressed matrices, converting those of one sort all at once."""
+        """Join arrays and compressed matrices (bytes), converting each form in one batch."""
         is_coded = np.array([isinstance(row, bytes) for row in rows])
-        nothing = empty_chunk(self.schema).values
+        no_frames = empty_chunk(self.schema).values
         plain: Chunk = Ragged.from_rows(
-            [nothing if isinstance(row, bytes) else row for row in rows], row_attrs=attrs
+            [no_frames if isinstance(row, bytes) else row for row in rows], row_attrs=attrs
         )
         if not is_coded.any():
             return kaldi_codes(plain) if as_codes else plain
@@ -253,14 +269,18 @@ class _Reader:
         order = np.where(is_coded, len(rows) + np.cumsum(is_coded) - 1, np.arange(len(rows)))
         return join([plain, coded])._take_rows(order)._labelled(attrs)
 
-    def _converted(self, record: KaldiObject, entry: Entry) -> Any:
+    def _checked_data(self, record: KaldiObject, entry: Entry) -> Any:
+        """Return a record's data in the schema's dtype, cut to the entry's ranges if it has any.
+
+        A compressed matrix without ranges is returned as its bytes.
+        """
         shape, data, is_double, words = record
         if is_double and self.schema.dtype != np.float64 and not self.may_round:
             raise ValueError("expected floats, like the first objects, got doubles. Pass dtype=.")
         if self.schema.columns is not None:
-            return converted(data[0], self.schema.dtype, words), *data[1:]
-        if words is not None:
-            data = converted(data, self.schema.dtype, words)
+            return as_floats(data[0], self.schema.dtype, words), *data[1:]
+        if words:
+            data = as_floats(data, self.schema.dtype, words)
         if entry.ranges:
             data = entry.cut(KaldiCodec().decode(data) if record.is_compressed else data)
             shape = data.shape
@@ -268,8 +288,8 @@ class _Reader:
             raise ValueError(f"expected {frame[0]} columns, like the first matrix, got {shape[1]}.")
         if isinstance(data, bytes):
             return data
-        if self.kind != INTEGERS:
-            return converted(data, self.schema.dtype).reshape(len(data), *self.schema.dense_shape)
+        if self.kind != "integers":
+            return as_floats(data, self.schema.dtype).reshape(len(data), *self.schema.dense_shape)
         if self.schema.dtype == np.int32 and not _fits_int32(data):
             raise ValueError("a value is too large for int32. Pass dtype='int64'.")
         return data.astype(self.schema.dtype, copy=False)
@@ -280,7 +300,11 @@ def _fits_int32(values: NDArray[Any]) -> bool:
 
 
 class _Records(Plan):
-    """A row for each entry. Only those that are selected are read, and none for what is scanned."""
+    """The plan of a ragged collection with a row for each entry.
+
+    A task reads only the selected rows. Keys, and any `lengths` that the scan found, need no read
+    at all.
+    """
 
     def __init__(
         self,

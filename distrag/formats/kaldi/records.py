@@ -1,4 +1,9 @@
-"""Parsing an archive's records: a key, a space and an object, which is binary or text."""
+"""Parse the records of a Kaldi archive (ark).
+
+A record is a key, a space and an object. The object is binary if it begins with `BINARY`, and
+otherwise text. Its *kind* is one of `KINDS`: a matrix or a vector of floats, a vector of integers,
+a posterior (a list of id and weight pairs for each frame) or a sparse matrix.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ import contextlib
 import itertools
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,20 +20,20 @@ from numpy.typing import NDArray
 
 from distrag.formats.compression import DAMAGE_ERRORS, is_compressed
 from distrag.formats.files import File
+from distrag.formats.whole_numbers import require_no_overflow
 
-SparseRow = tuple[NDArray[Any], NDArray[Any]]  # Ids and weights.
+SparseRow = tuple[NDArray[Any], NDArray[Any]]  # ids and weights
 
-KINDS = MATRIX, VECTOR, INTEGERS, POSTERIOR, SPARSE = (
-    "matrix",
-    "vector",
-    "integers",
-    "posterior",
-    "sparse",
-)
+SPARSE_KINDS = "posterior", "sparse"
+KINDS = "matrix", "vector", "integers", *SPARSE_KINDS
 BINARY = b"\0B"
 SIZED_INT = np.dtype([("size", "u1"), ("value", "<i4")])
+"""Kaldi writes each binary integer after a byte that gives its size, which is always 4."""
 
-_TOKENS = {b"FM": MATRIX, b"DM": MATRIX, b"CM": MATRIX, b"FV": VECTOR, b"DV": VECTOR, b"SM": SPARSE}
+# A binary object begins with a token: F, D, C or S for float, double, compressed or sparse, and
+# then M or V for matrix or vector. Integers and posteriors have no token.
+_TOKENS = {b"SM": "sparse", b"FV": "vector", b"DV": "vector"}
+_TOKENS |= dict.fromkeys([b"FM", b"DM", b"CM"], "matrix")
 _KEY = re.compile(rb"\s*([^\x00-\x20\x7f]+)(?:[ \t]|(?=[\r\n]))")
 _FRAME = re.compile(rb"\s*(?:dim=(\d{1,18})\s*)?\[([^][]*)\]")
 _LINE_END = re.compile(rb"\n|\r(?=[^\n])")
@@ -37,27 +42,33 @@ _AUDIO = re.compile(
 )
 _COMPRESSIONS = {b"\x1f\x8b": ".gz", b"BZh91AY&SY": ".bz2", b"\xfd7zXZ\0": ".xz"}
 _SCRIPT_LINE = re.compile(rb"[^\s\0]*(/|\.ark|\.wav|:\d)")
-_RECORD = re.compile(rb"(?!rows=)[^\x00-\x20[]+[ \t]+(\0B|\[|rows=)|(?!rows=)[A-Za-z]\S*[ \t]")
-_LONGEST_KEY, _BYTES_AHEAD, _LONGEST_READ = 1024, 4096, 1 << 24
+_STARTS_WITH_KEY = re.compile(
+    rb"(?!rows=)[^\x00-\x20[]+[ \t]+(\0B|\[|rows=)|(?!rows=)[A-Za-z]\S*[ \t]"
+)
+_MAX_KEY_BYTES, _READ_AHEAD, _MAX_READ = 1024, 4096, 1 << 24
 
-_A_WHOLE_ARCHIVE = (
+_IS_AN_ARCHIVE = (
     "the scp gives no offset, but this file is a whole archive and not a single object. Read the "
     "archive itself, or give each record's offset in the scp, as in feats.ark:12."
 )
-_AUDIO_INSTEAD = (
-    "this is an audio file (WAV or the like), as a wav.scp lists them, and no Kaldi matrix. Read "
+_IS_AUDIO = (
+    "this is an audio file (WAV or similar), as listed in a wav.scp, and not a Kaldi matrix. Read "
     "the feats.scp of its features, or load the samples with an audio library and from_map."
 )
 
 
 class KaldiObject(NamedTuple):
-    """An object. Its data is an array; a compressed matrix's bytes; or a CSR's three arrays."""
+    """A parsed object.
+
+    `data` is an array; or the bytes of a compressed matrix; or, for the `SPARSE_KINDS`, the arrays
+    (weights, ids, row lengths). It is not usable if the object was skipped.
+    """
 
     shape: tuple[int, ...]
     data: Any = None
     is_double: bool = False
-    words: list[bytes] | None = None
-    """The text of the floats, if they were parsed from text."""
+    words: Sequence[bytes] = ()
+    """The text of each float, if the object was text."""
 
     @property
     def is_compressed(self) -> bool:
@@ -66,58 +77,56 @@ class KaldiObject(NamedTuple):
 
 
 class Archive:
-    """An open file. It raises ValueError for what is malformed, before it allocates for it."""
+    """A parser on an open archive. `size` is that of the file, or None if it is compressed.
+
+    Malformed input raises ValueError, and a corrupt size never causes a large allocation.
+    """
 
     def __init__(self, stream: Any, size: int | None) -> None:
         self._stream, self._size = stream, size
-        self._ahead = (
-            b""  # read from the stream, and not yet taken: a decompressor cannot step back
-        )
+        # Bytes that were read ahead. Seeking back would make a decompressor start all over.
+        self._buffer = b""
         self.key, self.start = "", 0
-        """The record under way, for errors."""
+        """The key and the offset of the current record, for error messages."""
 
     @classmethod
     @contextlib.contextmanager
     def opened(cls, file: File) -> Iterator[Archive]:
-        """Open a file. An error in the block names it, the key and the offset."""
+        """Yield a parser. Parse errors in the block get the path, the key and the offset."""
         with file.open() as stream:
             archive = cls(stream, None if is_compressed(file.path) else file.size)
             try:
                 yield archive
             except (OverflowError, ValueError, *DAMAGE_ERRORS) as error:
-                if isinstance(error, OSError) and error.errno:  # the disk's fault, not the file's
+                if isinstance(error, OSError) and error.errno:  # an I/O error, not damaged content
                     raise
                 key = f"key {archive.key!r}, " if archive.key else ""
                 raise ValueError(f"{file.path}, {key}offset {archive.start}: {error}") from None
 
     @property
     def offset(self) -> int:
-        """Where the next byte is."""
-        return int(self._stream.tell()) - len(self._ahead)
+        """The offset of the next unparsed byte."""
+        return int(self._stream.tell()) - len(self._buffer)
 
     def seek(self, key: str, offset: int) -> None:
-        """Go to an object."""
+        """Move to the object at `offset`. An offset of 0 means a file of one object with no key."""
         self.key, self.start = key, offset
         self._go_to(offset)
-        if not self._peek(1):
+        if not (ahead := self._peek(_MAX_KEY_BYTES)):
             raise ValueError("the file ends before this object.")
-        if (
-            not offset
-            and _RECORD.match(ahead := self._peek(_LONGEST_KEY))
-            and not _AUDIO.match(ahead)
-        ):
-            raise ValueError(_A_WHOLE_ARCHIVE)
+        if offset == 0 and _STARTS_WITH_KEY.match(ahead) and not _AUDIO.match(ahead):
+            raise ValueError(_IS_AN_ARCHIVE)
 
     def next_key(self) -> bool:
-        """Go past a key to its object, unless the file has ended."""
+        """Read the next record's key into `key`. Return False at the end of the file."""
         if is_first := not self.offset:
             self._require_archive()
-        if is_first and self._peek(3) == codecs.BOM_UTF8:
-            self._take(3)
+            if self._peek(3) == codecs.BOM_UTF8:
+                self._take(3)
         while self._peek(1).isspace():
             self._take(1)
         self.key, self.start = "", self.offset
-        if not (ahead := self._peek(_LONGEST_KEY)):
+        if not (ahead := self._peek(_MAX_KEY_BYTES)):
             return False
         if not (match := _KEY.match(ahead)):
             raise ValueError(f"expected a key and a space, got {ahead[:24]!r}. Text must be UTF-8.")
@@ -138,10 +147,10 @@ class Archive:
         return True
 
     def kinds(self) -> tuple[str, ...]:
-        """Return what the next object may be."""
+        """Return the kinds that the next object may have, judging by its first bytes."""
         ahead = self._peek(64)
         if _AUDIO.match(ahead):
-            raise ValueError(_AUDIO_INSTEAD)
+            raise ValueError(_IS_AUDIO)
         if b"PKL" in ahead[:5]:
             raise ValueError(
                 "this is a pickled object, which could run any code, and so is not read. If you "
@@ -150,76 +159,74 @@ class Archive:
         if ahead.startswith(BINARY):
             if ahead[2:3] != b"\4" and ahead[2:4] not in _TOKENS:
                 raise ValueError(f"expected a token such as FM or CM, got {ahead[2:8]!r}.")
-            return (INTEGERS, POSTERIOR) if ahead[2:3] == b"\4" else (_TOKENS[ahead[2:4]],)
+            return ("integers", "posterior") if ahead[2:3] == b"\4" else (_TOKENS[ahead[2:4]],)
         line = re.split(rb"[\r\n]", ahead)[0].strip()
         if line.startswith(b"["):
-            return (MATRIX,) if line == b"[" else (MATRIX, VECTOR, POSTERIOR)
+            return ("matrix",) if line == b"[" else ("matrix", "vector", "posterior")
         if line.startswith(b"rows="):
-            return (SPARSE,)
+            return ("sparse",)
         if _SCRIPT_LINE.match(line):
             raise ValueError(
                 f"expected values, got {line[:40]!r}, which looks like a line of a script file. If "
                 "this is one, put 'scp:' before its path."
             )
-        return (INTEGERS,) if line else (INTEGERS, POSTERIOR)
+        return ("integers",) if line else ("integers", "posterior")
 
     def read(self, kind: str, *, with_data: bool = True) -> KaldiObject:
-        """Read the next object. Without its data, a binary array is passed over."""
+        """Parse the next object as `kind`. Without `with_data`, skip a binary array's values."""
         is_whole_file = not self.offset
-        found = self._object(kind, with_data)
-        if is_whole_file and self._peek(_LONGEST_KEY).strip():
-            raise ValueError(_A_WHOLE_ARCHIVE)
+        found = self._read_object(kind, with_data)
+        if is_whole_file and self._peek(_MAX_KEY_BYTES).strip():
+            raise ValueError(_IS_AN_ARCHIVE)
         return found
 
     def _require_archive(self) -> None:
-        """Say what the file is, if its first bytes show that it is no archive."""
+        """Raise ValueError if the first bytes show that this is some other type of file."""
         ahead = self._peek(64)
         for magic, ending in _COMPRESSIONS.items():
             if ahead.startswith(magic):
                 raise ValueError(f"the file is compressed. Give it a name that ends in {ending}.")
         if _AUDIO.match(ahead):
-            raise ValueError(_AUDIO_INSTEAD)
+            raise ValueError(_IS_AUDIO)
         if ahead.startswith(BINARY) or re.match(rb"\s*\[\s", ahead):
             raise ValueError(
-                "the file is a single object with no key, as a global cmvn.ark or a .mat is, and "
+                "the file is a single object with no key, like a global cmvn.ark or a .mat, and "
                 "not an archive. To read it as one row, read an scp whose one line is a key, a "
                 "space and this file's path."
             )
 
-    def _object(self, kind: str, with_data: bool) -> KaldiObject:
+    def _read_object(self, kind: str, with_data: bool) -> KaldiObject:
         if kind not in (kinds := self.kinds()):
             raise ValueError(f"expected the kind {kind!r}, got {' or '.join(map(repr, kinds))}.")
         if self._peek(2) != BINARY:
-            return (
-                self._text_array(kind)
-                if kind in (MATRIX, VECTOR, INTEGERS)
-                else self._text_rows(kind)
-            )
+            return self._text_rows(kind) if kind in SPARSE_KINDS else self._text_array(kind)
         self._take(2)
-        if kind in (POSTERIOR, SPARSE):
+        if kind in SPARSE_KINDS:
             return self._binary_rows(kind)
-        if kind == INTEGERS:
-            count = self._count()
+        if kind == "integers":
+            count = self._read_size()
             content = self._take(count * SIZED_INT.itemsize)
-            if ((cells := np.frombuffer(content, SIZED_INT))["size"] != 4).any():
+            if ((integers := np.frombuffer(content, SIZED_INT))["size"] != 4).any():
                 raise ValueError("expected integers of four bytes.")
-            return KaldiObject((count,), cells["value"])
+            return KaldiObject((count,), integers["value"])
         token = self._take(4 if self._peek(3)[2:] in (b"2", b"3") else 3)
         if token in (b"CM ", b"CM2 ", b"CM3 "):
             return self._compressed(token, with_data)
         if token[2:] != b" ":
             raise ValueError(f"expected a token such as FM or CM, got {token!r}.")
         dtype = np.dtype("<f8" if token.startswith(b"D") else "<f4")
-        shape = (self._count(), self._count()) if kind == MATRIX else (self._count(),)
-        _require_columns(shape)
+        shape = (self._read_size(), self._read_size()) if kind == "matrix" else (self._read_size(),)
+        if shape[0] and 0 in shape[1:]:
+            raise ValueError(f"expected a matrix with columns, got {shape[0]} by 0.")
         content = self._take(int(np.prod(shape)) * dtype.itemsize, with_data)
         data = np.frombuffer(content, dtype).reshape(shape) if with_data else None
         return KaldiObject(shape, data, dtype.itemsize == 8)
 
     def _compressed(self, token: bytes, with_data: bool) -> KaldiObject:
+        """Read a compressed matrix without decoding it. Its data includes the token and header."""
         _, _, rows, columns = struct.unpack("<ffii", header := self._take(16))
         if not rows or not columns:
-            if self._peek(4) == bytes(4):  # Kaldi writes more than it reads back
+            if self._peek(4) == bytes(4):  # Kaldi writes 4 extra bytes for an empty matrix
                 self._take(4)
             return KaldiObject((0, 0), np.empty((0, 0), np.float32))
         if min(rows, columns) < 0:
@@ -228,26 +235,28 @@ class Archive:
         return KaldiObject((rows, columns), token + header + self._take(size, with_data))
 
     def _binary_rows(self, kind: str) -> KaldiObject:
+        """Parse a binary posterior or sparse matrix."""
         rows: list[SparseRow] = []
         widths: set[int] = set()
-        if kind == SPARSE:
+        if kind == "sparse":
             self._expect(b"SM ")
-        for _ in range(self._count()):
-            if kind == SPARSE:
+        for _ in range(self._read_size()):
+            if kind == "sparse":
                 self._expect(b"SV ")
-                widths.add(self._count())
-            count = self._count()
+                widths.add(self._read_size())
+            count = self._read_size()
             size = 8 if self._peek(6)[5:] == b"\x08" else 4
             entry = np.dtype([("id", SIZED_INT), ("size", "u1"), ("weight", f"<f{size}")])
             entries = np.frombuffer(self._take(count * entry.itemsize), entry)
             if (entries["id"]["size"] != 4).any() or (entries["size"] != size).any():
                 raise ValueError(f"expected pairs of an integer and a float in row {len(rows)}.")
             rows.append((entries["id"]["value"], entries["weight"]))
-        return _sparse(rows, widths, any(len(row) and row.itemsize == 8 for _, row in rows))
+        return _sparse_object(rows, widths, any(len(row) and row.itemsize == 8 for _, row in rows))
 
     def _text_array(self, kind: str) -> KaldiObject:
+        """Parse a text matrix, vector or list of integers."""
         lines = [self._line()]
-        if kind == INTEGERS:
+        if kind == "integers":
             values = _integers(lines[0].split(), np.int64)
             return KaldiObject(values.shape, values)
         while b"]" not in lines[-1]:
@@ -258,14 +267,15 @@ class Archive:
         if b";" in content and len(content.strip().splitlines()) > 1:
             raise ValueError("expected spaces between values, got semicolons, which end rows.")
         rows = [words for line in re.split(rb"[\r\n;]", content) if (words := line.split())]
-        if len(widths := set(map(len, rows))) > 1 or (kind == VECTOR and len(rows) > 1):
+        if len(widths := set(map(len, rows))) > 1 or (kind == "vector" and len(rows) > 1):
             raise ValueError(f"expected a {kind}, got rows of the lengths {sorted(widths)}.")
         shape = (len(rows), max(widths, default=0))
         words = list(itertools.chain.from_iterable(rows))
-        values = _floats(words).reshape(shape if kind == MATRIX else shape[1:])
+        values = _floats(words).reshape(shape if kind == "matrix" else shape[1:])
         return KaldiObject(values.shape, values, words=words)
 
     def _text_rows(self, kind: str) -> KaldiObject:
+        """Parse a text posterior or sparse matrix, which is one line of rows in brackets."""
         line = self._line()
         rows: list[SparseRow] = []
         widths: set[int] = set()
@@ -273,26 +283,25 @@ class Archive:
         declared = re.match(rb"\s*rows=(\d{1,18})", line)
         at = declared.end() if declared else 0
         while frame := _FRAME.match(line, at):
-            if len(words := frame[2].split()) % 2 or bool(frame[1]) != (kind == SPARSE):
+            if len(words := frame[2].split()) % 2 or bool(frame[1]) != (kind == "sparse"):
                 raise ValueError(f"expected pairs of an integer and a float in row {len(rows)}.")
             rows.append((_integers(words[::2], np.int32), _floats(words[1::2])))
             weights += words[1::2]
-            at, widths = frame.end(), widths | {int(width) for width in [frame[1]] if width}
-        if line[at:].strip() or (
-            kind == SPARSE and (not declared or int(declared[1]) != len(rows))
-        ):
-            raise ValueError(
-                f"expected rows in brackets, got {line[at : at + 24]!r} after {len(rows)}."
-            )
-        return _sparse(rows, widths, is_double=False)._replace(words=weights)
+            if frame[1]:
+                widths.add(int(frame[1]))
+            at = frame.end()
+        is_miscounted = kind == "sparse" and (not declared or int(declared[1]) != len(rows))
+        if (rest := line[at:]).strip() or is_miscounted:
+            raise ValueError(f"expected rows in brackets, got {rest[:24]!r} after {len(rows)}.")
+        return _sparse_object(rows, widths, is_double=False)._replace(words=weights)
 
     def _line(self) -> bytes:
-        """Take a line, up to a line feed or a carriage return that has none after it."""
-        while not (end := _LINE_END.search(self._ahead)):
-            if not (more := self._stream.read(len(self._ahead) + _BYTES_AHEAD)):
+        """Consume and return a line of numbers, which ends in LF, CRLF or a lone CR."""
+        while not (end := _LINE_END.search(self._buffer)):
+            if not (more := self._stream.read(len(self._buffer) + _READ_AHEAD)):
                 break
-            self._ahead += more
-        if not (line := self._take(end.end() if end else len(self._ahead))):
+            self._buffer += more
+        if not (line := self._take(end.end() if end else len(self._buffer))):
             raise ValueError("the file is cut short.")
         if b"\0" in line:
             raise ValueError("expected text, got other bytes.")
@@ -300,7 +309,7 @@ class Archive:
             raise ValueError(f"expected plain numbers between spaces, got {line[:70]!r}.")
         return bytes(line)
 
-    def _count(self) -> int:
+    def _read_size(self) -> int:
         size, count = struct.unpack("<bi", self._take(5))
         if size != 4 or count < 0:
             raise ValueError(f"expected a size, got {count} in {size} bytes.")
@@ -311,27 +320,28 @@ class Archive:
             raise ValueError(f"expected {token!r}, got {found!r}.")
 
     def _go_to(self, offset: int) -> None:
-        if 0 <= (skipped := offset - self.offset) <= len(self._ahead):
-            self._ahead = self._ahead[skipped:]
+        if 0 <= (skipped := offset - self.offset) <= len(self._buffer):
+            self._buffer = self._buffer[skipped:]
         else:
             self._stream.seek(offset)
-            self._ahead = b""
+            self._buffer = b""
 
     def _peek(self, count: int) -> bytes:
-        if len(self._ahead) < count:
-            self._ahead += self._stream.read(_BYTES_AHEAD)
-        return self._ahead[:count]
+        if len(self._buffer) < count:
+            self._buffer += self._stream.read(_READ_AHEAD)
+        return self._buffer[:count]
 
-    def _take(self, count: int, is_wanted: bool = True) -> bytes:
-        left = count if self._size is None else self._size - self.offset
-        if self._size is not None and count <= left and not is_wanted:
+    def _take(self, count: int, keep: bool = True) -> bytes:
+        """Consume `count` bytes, and return them if `keep`. Raise ValueError if fewer are left."""
+        remaining = count if self._size is None else self._size - self.offset
+        if self._size is not None and count <= remaining and not keep:
             self._go_to(self.offset + count)
             return b""
-        pieces, self._ahead = [self._ahead[:count]], self._ahead[count:]
-        # How much a compressed file has left is known only by reading it.
+        pieces, self._buffer = [self._buffer[:count]], self._buffer[count:]
+        # Read in bounded pieces: `count` may be corrupt, and a compressed file's size is unknown.
         missing = count - len(pieces[0])
-        while count <= left and (piece := self._stream.read(min(missing, _LONGEST_READ))):
-            pieces.append(piece if is_wanted else b"")
+        while count <= remaining and (piece := self._stream.read(min(missing, _MAX_READ))):
+            pieces.append(piece if keep else b"")
             missing -= len(piece)
         if missing:
             raise ValueError(
@@ -356,27 +366,19 @@ def _floats(words: list[bytes]) -> NDArray[np.float64]:
     except ValueError as error:
         word = str(error).partition(": ")[2]
         raise ValueError(f"expected numbers such as -1.5 or 2e-3, got {word:.40}.") from None
-    if np.isinf(values).any() and any(
-        b"inf" not in w.lower() for w in np.array(words)[np.isinf(values)]
-    ):
-        raise ValueError("a value is too large for float64.")
+    require_no_overflow(values, words)
     return values
 
 
-def _require_columns(shape: tuple[int, ...]) -> None:
-    if len(shape) == 2 and shape[0] and not shape[1]:
-        raise ValueError(f"expected a matrix with columns, got {shape[0]} by 0.")
-
-
-def _sparse(rows: list[SparseRow], widths: set[int], is_double: bool) -> KaldiObject:
-    ids, weights = (
-        np.concatenate([np.empty(0, t), *(row[at] for row in rows)]) for at, t in enumerate("if")
-    )
+def _sparse_object(rows: list[SparseRow], widths: set[int], is_double: bool) -> KaldiObject:
+    """Join sparse rows. `widths` holds the widths that they declare; a posterior declares none."""
+    ids = np.concatenate([np.empty(0, np.int32), *(row[0] for row in rows)])
+    weights = np.concatenate([np.empty(0, np.float32), *(row[1] for row in rows)])
     needed = int(ids.max(initial=-1)) + 1
     if len(widths) > 1 or ids.min(initial=0) < 0 or needed > max(widths, default=needed):
         raise ValueError(
             f"expected rows of one width with ids inside it, got the widths {sorted(widths)} and "
             f"ids from {ids.min(initial=0)} to {needed - 1}."
         )
-    lengths = np.array([len(own) for own, _ in rows], np.int64)
+    lengths = np.array([len(row[0]) for row in rows], np.int64)
     return KaldiObject((len(rows), max(widths, default=needed)), (weights, ids, lengths), is_double)

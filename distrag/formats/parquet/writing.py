@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import fsspec
+from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Dense, Ragged, empty_chunk
 from distrag.device import is_array
@@ -18,11 +19,11 @@ from distrag.formats.extras import required
 from distrag.formats.files import Location
 from distrag.formats.parquet.dataset import Shard
 from distrag.formats.writer_input import parts_of, would_lose
-from distrag.graph import Collection, CSRCollection
+from distrag.graph import Collection, CSRCollection, DenseCollection, RaggedCollection
 from distrag.graph.runtime import config
 
-_ENDINGS = (b"PAR1", b"PARE")  # of a plain and of an encrypted file
-# Metadata in which a library describes the old columns, or itself.
+_MAGIC_BYTES = (b"PAR1", b"PARE")  # the last bytes of a plain and of an encrypted file
+# Metadata keys that libraries write, which are not the user's and need not be preserved.
 _LIBRARY_KEYS = re.compile(
     rb"pandas|huggingface|ak:parameters|awkward_array_metadata|writer\.model\.name"
     rb"|(ARROW:|PARQUET:|org\.apache\.spark\.|parquet\.avro\.).*"
@@ -30,27 +31,28 @@ _LIBRARY_KEYS = re.compile(
 
 
 def write_parquet(
-    rows: Any,
+    rows: Ragged | Dense | NDArray[Any] | RaggedCollection | DenseCollection,
     path: Location,
     column: str = "values",
     *,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> None:
-    """Write ragged or dense rows, lazy or not, to one file, as `to_arrow` converts them.
+    """Write ragged or dense rows to one Parquet file, converted as by `to_arrow`.
 
-    The partitions pass through this process in turn, each as a row group or more.
+    The partitions are computed in order and written by this process, each as one or more row
+    groups.
 
     Parameters
     ----------
     rows
         A `Ragged`, an array, or a collection of either.
     path
-        A path or an fsspec URL. A file there is replaced once the new one is whole. That is an
-        error if the old file has a column or metadata that the new one lacks, or if it is one of
-        several files in a folder or a glob that `rows` are read from.
+        A path or an fsspec URL. An existing file is replaced once the new one is complete.
+        FileExistsError is raised if the old file has a column or metadata that the new one would
+        lack, or if it is one of several files in a folder or a glob that `rows` are read from.
     column
-        The name of the column of values. Each attribute has a column under its own name.
+        The name of the column of values. Each row attribute gets a column with its own name.
     storage_options
         Passed to fsspec.
     **options
@@ -64,9 +66,8 @@ def write_parquet(
             f"Expected a Ragged, an array or a collection, got {type(rows).__name__}. For lists, "
             "see Ragged.from_nested."
         )
-    schema = to_arrow(
-        empty_chunk(rows._schema) if isinstance(rows, Collection) else rows, column
-    ).schema
+    sample: Any = empty_chunk(rows._schema) if isinstance(rows, Collection) else rows
+    schema = to_arrow(sample, column).schema
     _require_nothing_to_lose(rows, schema, path, storage_options or {})
     writer_for = required("pyarrow.parquet").ParquetWriter
     with (
@@ -82,7 +83,7 @@ def write_parquet(
 def _require_nothing_to_lose(
     rows: Any, schema: Any, path: Location, storage_options: Mapping[str, Any]
 ) -> None:
-    """Refuse to replace a Parquet file that holds more than the new one, of `schema`, will."""
+    """Raise FileExistsError if replacing the file at `path` by one of `schema` would lose data."""
     system, located = fsspec.url_to_fs(os.fspath(path), **storage_options)
     system.invalidate_cache()
     if not system.isfile(located):
@@ -96,14 +97,15 @@ def _require_nothing_to_lose(
     if not _is_parquet(old):
         return
     try:
-        with old.opened() as parquet:
+        with old.open() as parquet:
             columns = columns_of(old.schema(parquet))
-            metadata = [parquet.metadata.metadata, *(own.metadata for own in parquet.schema_arrow)]
+            metadata = [parquet.metadata.metadata, *(f.metadata for f in parquet.schema_arrow)]
     except (OSError, ValueError) as error:
         raise would_lose(path, [f"something unreadable ({error})"]) from error
-    keys = dict.fromkeys(k for own in metadata for k in own or () if not _LIBRARY_KEYS.fullmatch(k))
-    lost = _lost(columns, columns_by_name(columns_of(schema)))
-    lost += [f"the metadata {key.decode(errors='replace')!r}" for key in keys]
+    keys = dict.fromkeys(key for mapping in metadata for key in mapping or ())
+    lost = _lost_columns(columns, columns_by_name(columns_of(schema)))
+    users_keys = (key.decode(errors="replace") for key in keys if not _LIBRARY_KEYS.fullmatch(key))
+    lost += [f"the metadata {key!r}" for key in users_keys]
     if lost:
         raise would_lose(path, lost)
 
@@ -111,13 +113,13 @@ def _require_nothing_to_lose(
 def _is_parquet(shard: Shard) -> bool:
     with shard.system.open(shard.path) as file:
         file.seek(max(file.seek(0, os.SEEK_END) - 4, 0))
-        return file.read() in _ENDINGS
+        return file.read() in _MAGIC_BYTES
 
 
-def _lost(old: list[Column], new: Mapping[str, Column]) -> list[str]:
-    """Describe what the `old` columns hold and the `new` ones do not."""
+def _lost_columns(old: list[Column], new: Mapping[str, Column]) -> list[str]:
+    """List what the `old` columns hold and the `new` ones, whose first is the values, do not."""
     values, readable, lost = next(iter(new.values())), columns_by_name(old), []
-    # A file's only column of lists is its values, which may get another name.
+    # If the old file has a single column of lists, the new values replace it under any name.
     lists = [column for column in old if column.axes]
     is_renamed = len(lists) == 1 and lists[0].holds_numbers and values.name not in readable
     renamed = lists[0] if is_renamed else None

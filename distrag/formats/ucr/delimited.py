@@ -1,4 +1,4 @@
-"""Series in delimited text: ``.tsv``, ``.txt`` and ``.csv``. For ``.ts``, see `ucr_ts`."""
+"""The layout of delimited time series files: ``.tsv``, ``.txt`` and ``.csv``."""
 
 from __future__ import annotations
 
@@ -12,60 +12,51 @@ from typing import ClassVar
 import numpy as np
 
 from distrag.formats.lines import Line, TextFile
+from distrag.formats.ucr import headers
 from distrag.formats.ucr.fields import Fields, Labels, are_numbers, is_number, numbers
-from distrag.formats.ucr.headers import (
-    INDEX_HEADINGS,
-    LABEL_HEADINGS,
-    Role,
-    Row,
-    counts_from,
-    is_monotonic,
-    names_labels,
-    role_of,
-    stem,
-    width,
-)
+from distrag.formats.ucr.headers import INDEX_HEADINGS, LABEL_HEADINGS, Role, Row, stem, width
 
-_LINES_TO_DETECT_FROM = 30
-_BYTES_TO_DETECT_FROM = 1 << 18
-_MOST_CLASSES_THAT_ARE_FRACTIONS = 10
-_GREATEST_CLASS_NUMBER = 100
+_SAMPLE_LINES = 30
+_SAMPLE_BYTES = 1 << 18
+_MAX_FLOAT_CLASSES = 10
+_MAX_CLASS_NUMBER = 100
 _INDEX_OR_KEY = INDEX_HEADINGS | {"id", "key"}
 
 
 class HeaderError(ValueError):
-    """A file has a header that cannot be used, or a line that may be one."""
+    """A file's header cannot be used, or it is unclear whether a line is a header."""
 
 
 @dataclass(frozen=True)
 class Delimited:
-    """On each line, a label and the values of one channel."""
+    """The layout of a file in which each line holds a label and the values of one channel."""
 
     channels: ClassVar[int] = 1
 
     labels: Labels
     delimiter: str | None
-    """None for runs of white space."""
+    """None if fields are separated by runs of white space."""
     label_column: int = 0
     has_index: bool = False
-    """Whether the first column holds neither labels nor values, but the rows' numbers or names."""
+    """Whether the first column is an index: row numbers or names, rather than labels or values."""
     has_keys: bool = False
-    """Whether that column holds names, which are kept."""
+    """Whether the index holds names, which are kept as ``row_attrs["key"]``."""
 
     @classmethod
     def detect(cls, file: TextFile, labels: Labels, header: bool | None) -> tuple[Delimited, Line]:
-        """Return the file's layout, and the line of its first series."""
+        """Infer the layout from the first lines. Return it, and the line of the first series.
+
+        Raises ValueError if the file has no series, or if those lines are ambiguous.
+        """
         if not (lines := _first_lines(file)):
             raise ValueError(f"Expected one series on each line of {file.path}, but it is empty.")
         texts = [file.text(line) for line in lines]
         dialect, rows = cls(labels, _delimiter_of(texts)), []
-        for line, text in zip(lines, texts, strict=True):
-            try:
+        for line in lines:
+            with file.parsing(line) as text:
                 rows.append([field.strip() for field in dialect._fields(text)] or [""])
-            except ValueError as error:
-                raise file.error(line, error) from None
 
-        start, headings = (0, None) if header is False else _top(file, lines, rows, labels, header)
+        start, headings = _find_header(file, lines, rows, labels, header)
         if start == len(rows):
             raise file.error(
                 lines[-1],
@@ -88,18 +79,16 @@ class Delimited:
                 lines[start],
                 f"expected a label first, but {rows[start][0][:40]} and those below it look like "
                 "values. Pass labels=False if the series have no labels, or labels='targets' if "
-                "these are the targets of a regression. If they are classes, head them 'label'.",
+                "these are the targets of a regression. For classes, add the heading 'label'.",
             )
         return dialect, lines[start]
 
     def split(self, text: str) -> Fields:
-        """Cut a line into its label and its values."""
+        """Split a line into its label, its values and any key."""
         fields = self._fields(text) or [""]
-        if len(fields) <= self.label_column:
-            raise ValueError(
-                f"expected a label in column {self.label_column + 1}, as in the header."
-            )
-        label = fields.pop(self.label_column).strip() if self.labels else ""
+        if len(fields) <= (column := self.label_column):
+            raise ValueError(f"expected a label in column {column + 1}, as in the header.")
+        label = fields.pop(column).strip() if self.labels else ""
         key = fields.pop(0).strip() if self.has_index else ""
         if self.labels and not any(map(str.strip, fields)):
             raise ValueError(
@@ -109,63 +98,65 @@ class Delimited:
         return Fields(label, [fields], key)
 
     def _with_headings(self, headings: Row, rows: Sequence[Row]) -> Delimited:
-        """Find the labels by their heading, and any index such as pandas writes before them."""
+        """Return the layout with the label column and any index column that the headings show."""
         names = [heading.lower() for heading in headings[: max(width(headings), 1)]]
         if self.labels and len(names) < max(map(width, rows)):
-            return self  # R writes no heading above the names of its rows
+            return self  # R writes no heading above its column of row names
 
         def is_text(column: int) -> bool:
             return not any(is_number(row[column]) for row in rows if len(row) > column)
 
-        named = [at for at, name in enumerate(names) if name in LABEL_HEADINGS]
+        label_columns = [at for at, name in enumerate(names) if name in LABEL_HEADINGS]
         is_index_first = names[0] in _INDEX_OR_KEY
-        others = _columns_beside_values(names)
+        others = _non_value_columns(names)
         if others is None:  # the headings do not tell which columns are values
             if not self.labels:
                 others = [0] if names[0] in INDEX_HEADINGS else []
             else:
-                column = named[0] if named else int(len(names) > 2 and is_text(1))
+                guess = 1 if len(names) > 2 and is_text(1) else 0
+                column = label_columns[0] if label_columns else guess
                 others = [0, column] if column == 1 or is_index_first else [column]
         column = 0
         if self.labels and others:
-            column = named[0] if named else others[-1]
+            column = label_columns[0] if label_columns else others[-1]
             others = [at for at in others if at != column]
-        # A first column is the index if it is headed so, or if nothing else is left for it.
-        is_spare = bool(self.labels and named) or is_text(column)
+        # The first column is an index if its heading says so, or if it can have no other role.
+        is_spare = bool(self.labels and label_columns) or is_text(column)
         has_index = 0 in others and (is_index_first or is_spare)
         if extra := others[1:] if has_index else others:
             raise ValueError(
-                f"the column {headings[extra[0]][:40]!r} is headed unlike the values, and is "
-                "neither the index nor the labels. Remove it, or head it 'label' and leave "
-                "labels=True. To read it as values, head it like them."
+                f"the column {headings[extra[0]][:40]!r} is not named like the columns of values, "
+                "and is neither the index nor the labels. Remove it, or name it 'label' and leave "
+                "labels=True. To read it as values, name it like the others."
             )
         is_numbered = names[0] in INDEX_HEADINGS and all(row[0].isdecimal() for row in rows)
         has_keys = has_index and not is_numbered
         return replace(self, label_column=column, has_index=has_index, has_keys=has_keys)
 
     def _lacks_labels(self, headings: Row | None, rows: Sequence[Row]) -> bool:
-        """Tell whether the first column looks like the series' first values."""
+        """Return whether the first column looks like values rather than labels."""
         firsts = [row[0] for row in rows]
         if self.label_column or not are_numbers(firsts):
             return False
-        # pandas' numbers for unnamed columns say nothing of what is in them.
-        if headings is not None and not counts_from(0, headings):
-            if names_labels(headings[0]):
+        # pandas' default headings, 0, 1, 2 and so on, say nothing about the columns.
+        if headings is not None and not headers.counts_from(0, headings):
+            if headers.is_label_heading(headings[0]):
                 return False
-            if len(headings) >= max(map(width, rows)) and _columns_beside_values(headings) == []:
+            if len(headings) >= max(map(width, rows)) and _non_value_columns(headings) == []:
                 return True
-        values = (values := numbers(firsts))[np.isfinite(values)]
+        values = numbers(firsts)
+        values = values[np.isfinite(values)]
         distinct = len(np.unique(values))
         rarely_repeat = 4 * distinct > 3 * len(rows)
-        are_many = distinct > _MOST_CLASSES_THAT_ARE_FRACTIONS
+        are_many = distinct > _MAX_FLOAT_CLASSES
         if (values % 1).any():
             return rarely_repeat or are_many
-        # Old files of the archive write their few class numbers as 1.0000000e+00, and np.savetxt
-        # writes any number with 18 decimals.
+        # Whole numbers with exponents may be either: old UCR files write their few classes as
+        # 1.0000000e+00, and np.savetxt writes every value with 18 decimals.
         if not (rarely_repeat and all("e" in first.lower() for first in firsts)):
             return False
         is_from_savetxt = firsts[0] == f"{values[0]:.18e}"
-        return (are_many and is_from_savetxt) or bool(abs(values).max() > _GREATEST_CLASS_NUMBER)
+        return (are_many and is_from_savetxt) or bool(abs(values).max() > _MAX_CLASS_NUMBER)
 
     def _fields(self, text: str) -> list[str]:
         if '"' not in text:
@@ -174,7 +165,7 @@ class Delimited:
             [text.strip(" ")],
             delimiter=self.delimiter or " ",
             skipinitialspace=True,
-            strict=text.count('"') % 2 == 1,  # or an open quote would take the rest of the line
+            strict=text.count('"') % 2 == 1,  # or an unclosed quote swallows the rest of the line
         )
         try:
             return next(reader)
@@ -182,29 +173,34 @@ class Delimited:
             raise ValueError(f"expected quotes around single fields ({error}).") from None
 
 
-def _columns_beside_values(names: Row) -> list[int] | None:
-    """Return the columns that are not values, if headings like ``t1,t2`` or ``0,1`` show it."""
+def _non_value_columns(names: Row) -> list[int] | None:
+    """Return the columns that hold no values, or None if the headings do not show which do.
+
+    Columns of values are recognised by headings that share a stem, like ``t1,t2`` or ``0,1``.
+    """
     stems = {at: stem(name) for at, name in enumerate(names) if name not in INDEX_HEADINGS}
     counts = Counter(stems.values())
     if max(counts.values(), default=0) < 2:
         return None
     # Dates such as "31 Jan,1 Feb" are values too, though their stems differ.
-    values = {at for at, own in stems.items() if counts[own] > 1 or (at and own != names[at])}
+    values = {at for at, root in stems.items() if counts[root] > 1 or (at and root != names[at])}
     return [at for at in range(len(names)) if at not in values]
 
 
-def _top(
+def _find_header(
     file: TextFile, lines: Sequence[Line], rows: Sequence[Row], labels: Labels, header: bool | None
 ) -> tuple[int, Row | None]:
-    """Return how many of the first lines are titles or the header, and the header if any."""
+    """Return the number of title and header lines at the top, and the header's fields if any."""
+    if header is False:
+        return 0, None
     for at, (line, row) in enumerate(zip(lines, rows, strict=True)):
-        role = role_of(row, rows[at + 1 :], has_labels=bool(labels))
+        role = headers.role_of(row, rows[at + 1 :], has_labels=bool(labels))
         if role is Role.TITLE:
             continue
         shown = f"cannot tell whether {file.text(line)[:60]!r} is a header or title, or a series."
         if role is Role.SERIES and header and at and are_numbers(row[1:]):
-            # The user may have meant the title.
-            if len(row) > 2 and is_monotonic(row[1:]):
+            # By header=True, the user may have meant the title above this line.
+            if len(row) > 2 and headers.is_monotonic(row[1:]):
                 raise file.error(line, f"{shown} Remove the title above it, and pass header=.")
             return at, None
         if role is Role.HEADER or header:
@@ -217,24 +213,28 @@ def _top(
 
 
 def _commented_headings(row: Row, width: int) -> Row | None:
-    """Return the headings in a comment, as np.savetxt writes them, if one names the labels."""
+    """Return the headings in a comment, as np.savetxt writes them, if they include a label's."""
     headings = " ".join(row).removeprefix("# ").split()
     has_labels = not LABEL_HEADINGS.isdisjoint(map(str.lower, headings))
     return headings if row[0].startswith("#") and len(headings) == width and has_labels else None
 
 
 def _first_lines(file: TextFile) -> list[Line]:
+    """Return the sample of lines from which the layout is inferred."""
     lines: list[Line] = []
-    for line in itertools.islice(file.lines(), _LINES_TO_DETECT_FROM):
+    for line in itertools.islice(file.lines(), _SAMPLE_LINES):
         lines.append(line)
-        if line.stop > _BYTES_TO_DETECT_FROM and len(lines) > 5:
+        if line.stop > _SAMPLE_BYTES and len(lines) > 5:
             break
     return lines
 
 
 def _delimiter_of(texts: Sequence[str]) -> str | None:
-    """Return the mark that most lines have. The first half, with any title, does not count."""
+    """Return the delimiter that most lines contain, or None for white space.
+
+    Only the second half of the lines counts, since the first half may hold titles.
+    """
     texts = [text.strip() for text in texts[len(texts) // 2 :]]
-    # Commas come last, since beside the others they are decimal or inside a label.
-    common = (mark for mark in "\t;," if 2 * sum(mark in text for text in texts) > len(texts))
+    # Try commas last: next to tabs or semicolons, they are decimal commas or part of a label.
+    common = (char for char in "\t;," if 2 * sum(char in text for text in texts) > len(texts))
     return next(common, None)

@@ -1,4 +1,9 @@
-"""The ``.ts`` format of aeon, sktime and the UEA archive."""
+"""The ``.ts`` time series format of aeon, sktime and the UEA archive.
+
+A file starts with ``@`` tags, up to ``@data``. Each later line is one series: its channels and then
+any label, separated by colons. A channel is a list of values, or of ``(time,value)`` pairs,
+separated by commas.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +25,13 @@ _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?")
 
 @dataclass(frozen=True)
 class Ts:
-    """``@`` tags, and then on each line the channels and a label, with colons between them."""
+    """The layout of a ``.ts`` file's lines, as its tags declare it."""
 
     COMMENT_MARKS: ClassVar[tuple[bytes, ...]] = (b"#", b"%")
     has_keys: ClassVar[bool] = False
 
     labels: Labels
-    """What to make of the labels, if the lines have them."""
+    """How to read the labels. It is False if the lines have none, or the user wants none."""
     ends_in_label: bool
     classes: tuple[str, ...]
     channels: int
@@ -35,7 +40,7 @@ class Ts:
 
     @classmethod
     def detect(cls, file: TextFile, labels: Labels) -> tuple[Ts, Line]:
-        """Return what the tags say, and the line of the first series."""
+        """Parse the tags. Return the layout, and the line of the first series."""
         lines, tags = file.lines(), dict[str, list[str]]()
         for line in lines:
             tag, *words = file.text(line).lower().split() or [""]
@@ -49,27 +54,27 @@ class Ts:
             if is_flag and words[:1] not in (["true"], ["false"]):
                 raise file.error(line, f"expected true or false after {tag}.")
             tags[tag] = words
-        first = next(lines, None)
-        if first is None:
+        if (first := next(lines, None)) is None:
             raise ValueError(f"Expected series after a line '@data' in {file.path}, found none.")
 
         def is_set(tag: str) -> bool:
             return tags.get(tag, [])[:1] == ["true"]
 
         def count(tag: str) -> int | None:
-            words = tags.get(tag, [])
-            is_number = bool(words) and words[0].isdecimal() and len(words[0]) < 10
-            return int(words[0]) if is_number else None
+            word = next(iter(tags.get(tag, [])), "")
+            return int(word) if word.isdecimal() and len(word) < 10 else None
 
         ends_in_label = is_set("@classlabel") or is_set("@targetlabel")
         if not ends_in_label:
             labels = False
         elif labels and is_set("@targetlabel"):
             labels = "targets"
-        channels = count("@dimensions") or count("@dimension") or int(is_set("@univariate"))
-        if not channels:
-            parts = _parts(file.text(first).rstrip(": \t"), is_set("@timestamps"))
-            channels = max(len(parts) - ends_in_label, 1)
+        channels = count("@dimensions") or count("@dimension")
+        if not channels and is_set("@univariate"):
+            channels = 1
+        elif not channels:
+            parts = _split_at_colons(file.text(first).rstrip(": \t"), is_set("@timestamps"))
+            channels = max(len(parts) - 1, 1) if ends_in_label else len(parts)
         dialect = cls(
             labels,
             ends_in_label,
@@ -81,13 +86,13 @@ class Ts:
         return dialect, first
 
     def split(self, text: str) -> Fields:
-        """Cut a line into its label and each channel's values."""
+        """Split a line into its label and channels. Raise ValueError if it contradicts the tags."""
         if self.has_time_stamps and not text.lstrip().startswith(("(", ":")):
             raise ValueError("expected pairs such as (0,1.5),(1,2.5), as @timeStamps true says.")
-        parts = _parts(text.strip(), self.has_time_stamps)
+        parts = _split_at_colons(text.strip(), self.has_time_stamps)
         if len(parts) == self.channels + 1 and not self.ends_in_label and not parts[-1]:
             parts.pop()  # aeon and sktime end each channel with a colon
-        if len(parts) != self.channels + self.ends_in_label:
+        if len(parts) != self.channels + (1 if self.ends_in_label else 0):
             label = " and a label" if self.ends_in_label else ""
             raise ValueError(
                 f"expected {self.channels} channel(s){label} with colons between them, got "
@@ -96,10 +101,12 @@ class Ts:
         label = parts.pop().strip() if self.ends_in_label else ""
         if self.ends_in_label and not label:
             raise ValueError("expected a label after the last colon. The file may be cut short.")
-        # A label with a space in it is listed as several words.
+        # @classLabel lists a label that contains spaces as several words.
         if self.classes and any(word not in self.classes for word in label.lower().split()):
             raise ValueError(f"expected a label listed under @classLabel, got {label[:40]!r}.")
-        channels = _by_time(parts) if self.has_time_stamps else [part.split(",") for part in parts]
+        channels = (
+            _align_by_time(parts) if self.has_time_stamps else [part.split(",") for part in parts]
+        )
         lengths = sorted({len(channel) for channel in channels})
         if len(lengths) > 1:
             raise ValueError(f"expected channels of one length, got {lengths}. Pad them with '?'.")
@@ -134,13 +141,17 @@ def description(file: TextFile) -> list[str]:
     return kept
 
 
-def _parts(text: str, has_time_stamps: bool) -> list[str]:
-    # The colons of a time of day are inside brackets, and so follow no closing one.
+def _split_at_colons(text: str, has_time_stamps: bool) -> list[str]:
+    # A time of day has colons too. Those are inside parentheses, so they never follow a ")".
     return re.split(r"(?:^|(?<=[):]))\s*:", text) if has_time_stamps else text.split(":")
 
 
-def _by_time(parts: Sequence[str]) -> list[list[str]]:
-    """Return each channel's values at every time that any channel has, in the order of time."""
+def _align_by_time(parts: Sequence[str]) -> list[list[str]]:
+    """Return each channel's values at the union of all channels' times, sorted by time.
+
+    A channel gets ``?`` for a time that it lacks. Stamps that are neither numbers nor ISO times
+    must be the same in all channels, and keep their order.
+    """
     channels = []
     for part in parts:
         pairs = [(stamp.strip(), value) for stamp, value in _STAMPED_VALUE.findall(part)]
@@ -148,20 +159,17 @@ def _by_time(parts: Sequence[str]) -> list[list[str]]:
             raise ValueError(f"expected pairs such as (0,1.5),(1,2.5), got {part[:40]!r}.")
         channels.append(pairs)
     stamps = [[stamp for stamp, _ in pairs] for pairs in channels]
-    times = _as_times([stamp for own in stamps for stamp in own])
-    if all(own == stamps[0] for own in stamps):
+    times = _as_times([stamp for channel in stamps for stamp in channel])
+    if all(channel == stamps[0] for channel in stamps):
         count = len(stamps[0])
         order = range(count) if times is None else np.argsort(times[:count], kind="stable").tolist()
         return [[pairs[at][1] for at in order] for pairs in channels]
     if times is not None:
-        distinct, places = np.unique(times, return_inverse=True)
-        owns = np.split(places, np.cumsum([len(own) for own in stamps])[:-1])
-        values = [
-            {place: value for place, (_, value) in zip(own.tolist(), pairs, strict=True)}
-            for own, pairs in zip(owns, channels, strict=True)
-        ]
-        if sum(map(len, values)) == len(places):
-            return [[own.get(place, "?") for place in range(len(distinct))] for own in values]
+        distinct, inverse = np.unique(times, return_inverse=True)
+        frames = iter(inverse.tolist())  # the frame of each pair, channel after channel
+        by_frame = [{next(frames): value for _, value in pairs} for pairs in channels]
+        if sum(map(len, by_frame)) == len(times):  # no channel repeats a time
+            return [[values.get(at, "?") for at in range(len(distinct))] for values in by_frame]
     raise ValueError(
         "expected channels with the same time stamps, or else with stamps that are numbers or ISO "
         "times and do not repeat, so that they can be matched."
@@ -169,7 +177,7 @@ def _by_time(parts: Sequence[str]) -> list[list[str]]:
 
 
 def _as_times(stamps: list[str]) -> NDArray[Any] | None:
-    """Return stamps as something that sorts by time, if they are numbers or ISO times."""
+    """Parse stamps into a sortable array, or return None unless they are numbers or ISO times."""
     is_iso = all(map(_ISO_TIME.fullmatch, stamps))
     for dtype in ("datetime64[us]",) if is_iso else ("int64", "float64"):
         try:

@@ -127,9 +127,9 @@ ON_A_FULL_DISK = """
 import errno, os, resource, sys
 import anndata, distrag as dr
 from distrag.cli import main
-from distrag.formats import annotated_writing
+from distrag.formats.anndata import writing
 
-annotated_writing._ENTRIES_IN_A_CHUNK = 1000  # so that Zarr has many writes under way
+writing._ENTRIES_PER_CHUNK = 1000  # so that Zarr has many writes under way
 names = [f"cell {n}" for n in range(5000)]
 m = dr.CSR.random((5000, 50), 0.1, seed=0).with_row_attrs(obs_names=names)
 dr.write_anndata(m, "x.h5ad")

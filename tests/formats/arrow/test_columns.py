@@ -80,7 +80,7 @@ def test_frame_shape_gives_the_dense_axes(frame_shape, shape, read):
 def test_a_frame_of_another_size_names_its_row(odd, read):
     frame = [0.0, 0.0]
     lists = [[frame] * 3, None, [], [None, frame], [frame], [frame, odd], [frame]]
-    with pytest.raises(ValueError, match=f"row 5 has a list of {len(odd)} in the place of 2"):
+    with pytest.raises(ValueError, match=f"row 5 has a list of {len(odd)} instead of 2"):
         read({"x": lists}, "x", frame_shape=(2,))
     assert str(read({"x": lists[1:4]}, "x", frame_shape=2).tolist()) == (
         "[[], [], [[nan, nan], [0.0, 0.0]]]"
@@ -97,7 +97,7 @@ def test_a_frame_shape_that_cannot_fit_is_refused(read):
         read({"x": [[1.0]]}, "x", frame_shape=(1, 1))
     with pytest.raises(TypeError, match="frame_shape to be an integer"):
         read({"x": [[1.0]]}, "x", frame_shape=(None,))
-    with pytest.raises(ValueError, match="row 0 has a list of 3 in the place of 2"):
+    with pytest.raises(ValueError, match="row 0 has a list of 3 instead of 2"):
         read({"x": tensors(np.zeros((1, 2, 3)))}, "x", frame_shape=(2,))
 
 

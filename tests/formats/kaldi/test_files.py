@@ -394,7 +394,7 @@ def test_a_gzipped_archive_is_never_unpacked_again(monkeypatch):
 
 @pytest.mark.parametrize("name", ["ark,t:x.ark", "ark,scp:x.ark,x.scp", "x.scp"])
 def test_specifiers_for_writing_are_not_taken_for_names(name):
-    with pytest.raises(ValueError, match="asked for apart"):
+    with pytest.raises(ValueError, match="separate arguments"):
         dr.write_kaldi(utterances(), name)
 
 
