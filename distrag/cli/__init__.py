@@ -1,4 +1,8 @@
-"""The command line."""
+"""The ``distrag`` command: its parser, the options of all subcommands, and its error reports.
+
+A subcommand is a function that takes the parsed options. Its name is the subcommand's name, and
+its docstring is the help text.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import dask
@@ -19,8 +24,8 @@ from distrag.cli import convert, neighbours, stores
 from distrag.cli.signals import run_until_signalled
 from distrag.formats.atomic_output import only_new_files
 
-# The library's errors name its own arguments.
-_OPTIONS_FOR_ARGUMENTS = {
+# The library's errors suggest Python arguments. These are the flags that stand for them.
+_FLAGS = {
     "header=": "--header or --no-header",
     "labels=False": "--no-labels",
     "labels='targets'": "--targets",
@@ -33,8 +38,10 @@ _OPTIONS_FOR_ARGUMENTS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that refuses abbreviated options, and reports an error in one line."""
+
     def __init__(self, **options: Any) -> None:
-        # A new option would make the prefix in someone's script ambiguous.
+        # An option that is added later could make an abbreviation in a user's script ambiguous.
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
@@ -42,17 +49,18 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
+    """Run the command in `arguments`, or else in ``sys.argv``, and return its exit status."""
     options = _parser().parse_args(arguments)
     return run_until_signalled(lambda: _run(options))
 
 
 def _run(options: argparse.Namespace) -> int:
+    """Run a subcommand. Turn any exception into one line on standard error, and the status 1."""
     try:
-        with _running_as(options):
+        with _configured(options):
             options.run(options)
             sys.stdout.flush()
-    except BrokenPipeError:  # as under `head`
+    except BrokenPipeError:  # the reader, such as `head`, has gone; keep the last flush quiet
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception as error:
@@ -60,7 +68,7 @@ def _run(options: argparse.Namespace) -> int:
             raise
         message = error.args[0] if isinstance(error, KeyError) else str(error) or repr(error)
         words = " ".join([str(message), *getattr(error, "__notes__", ())]).split()
-        if flags := [own for name, own in _OPTIONS_FOR_ARGUMENTS.items() if name in str(message)]:
+        if flags := [flag for argument, flag in _FLAGS.items() if argument in str(message)]:
             words.append(f"(On the command line: {'; '.join(flags)}.)")
         print("distrag: error:", *map(stores.printable, words), file=sys.stderr)
         return 1
@@ -76,27 +84,33 @@ def _parser() -> argparse.ArgumentParser:
         help="a Dask scheduler's address or file, or 'local' to start workers here; the default is "
         "DASK_SCHEDULER_ADDRESS, or else this process's threads",
     )
-    add("--device", choices=("auto", "cuda", "cpu"), help="the default is any GPU")
-    add("--partition-size", metavar="SIZE", help="such as 64MB")
+    add("--device", choices=("auto", "cuda", "cpu"), help="the default, auto, prefers a GPU")
+    add("--partition-size", metavar="SIZE", help="the size of new partitions, such as 64MB")
     add(
         "--progress",
         action=argparse.BooleanOptionalAction,
-        help="a bar on long work; the default is to show it on a terminal",
+        help="show a progress bar during long work; by default, only on a terminal",
     )
     add("--traceback", action="store_true", help="show where an error came from")
 
     parser = _Parser(prog="distrag", description=dr.__doc__)
     parser.add_argument("--version", action="version", version=f"distrag {dr.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for run, add_options in {**convert.COMMANDS, **neighbours.COMMANDS, **stores.COMMANDS}.items():
-        about = {"help": run.__doc__, "description": run.__doc__}
-        add_options(command := commands.add_parser(run.__name__, parents=[shared], **about))  # type: ignore[arg-type]
+
+    def new_command(run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        about = run.__doc__
+        command = commands.add_parser(run.__name__, parents=[shared], help=about, description=about)
         command.set_defaults(run=run)
+        return command
+
+    for module in (convert, neighbours, stores):
+        module.add_commands(new_command)
     return parser
 
 
 @contextlib.contextmanager
-def _running_as(options: argparse.Namespace) -> Iterator[None]:
+def _configured(options: argparse.Namespace) -> Iterator[None]:
+    """Apply the options that all subcommands share: Dask's settings, the scheduler, the bar."""
     given = {"distrag.device": options.device, "distrag.partition-size": options.partition_size}
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
@@ -109,7 +123,7 @@ def _running_as(options: argparse.Namespace) -> Iterator[None]:
         elif options.scheduler:
             kind = "scheduler_file" if options.scheduler.endswith(".json") else "address"
             if kind == "scheduler_file":
-                os.stat(options.scheduler)  # noqa: PTH116, or else Dask waits for it for ever
+                Path(options.scheduler).stat()  # Dask would wait for a missing file for ever
             if not stack.enter_context(Client(**{kind: options.scheduler})).nthreads():
                 print("distrag: the scheduler has no worker yet; waiting", file=sys.stderr)
         if options.progress is None:

@@ -1,10 +1,11 @@
-"""From any format to any other."""
+"""The subcommand ``convert``, which copies rows from any format to any other."""
 
 from __future__ import annotations
 
 import argparse
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,95 +20,82 @@ from distrag.formats.kaldi.frameless import AFTER, BEFORE
 from distrag.store import Codec
 
 _CODEC = re.compile(r"none|zstd|kaldi(:[1-7])?|u?int(8|16)(:[\d.e+-]+)?")
-# The options that each format takes.
-_OWN_OPTIONS = {"store": ("codec", "resume"), "kaldi": ("codec", "scp", "text")}
-# The only attributes that some formats have a place for.
+# The options for writing that apply to some formats only.
+_WRITE_OPTIONS = {"store": ("codec", "resume"), "kaldi": ("codec", "scp", "text")}
+# The only attributes that these formats can hold. The other formats hold any.
 _ATTRS_HELD = {"kaldi": ("key", BEFORE, AFTER), "ucr": ("label",), "mtx": (), "npz": ()}
 
 
 def convert(options: argparse.Namespace) -> None:
     """Copy files or stores into a store, or into a file."""
     target = options.target
-    kind = options.to or sources.format_by_name(target) or ("" if Path(target).suffix else "store")
-    if not kind:
+    kind = options.to or sources.format_by_name(target)
+    if not kind and Path(target).suffix:
         raise ValueError(f"Cannot tell the format of {target} by its name. Give it with --to.")
-    for key in {key for keys in _OWN_OPTIONS.values() for key in keys}:
-        if getattr(options, key) and key not in _OWN_OPTIONS.get(kind, ()):
+    kind = kind or "store"
+    for key in {key for keys in _WRITE_OPTIONS.values() for key in keys}:
+        if getattr(options, key) and key not in _WRITE_OPTIONS.get(kind, ()):
             raise ValueError(f"--{key} does not apply to {target}.")
     if options.frame_shift is not None and not options.segments:
         raise ValueError("--frame-shift does not apply without --segments.")
     if kind != "store":
         _check_files(kind, options)
     with sources.with_progress(options):
-        also = ("kind",) if kind == "kaldi" else ()
-        rows = _labelled(sources.opened(options.sources, options, also), options)
-        left_out = _attrs_left_out(rows, kind, options)
+        also_used = ["kind"] if kind == "kaldi" else []  # --kind also says what an ark will hold
+        rows = _joined(sources.open_all(options.sources, options, *also_used), options)
+        left_out, codec = _attrs_left_out(rows, kind, options), _codec(options.codec, rows)
         if kind == "store":
-            rows.to_zarr(
-                target, mode=options.mode, codec=_codec(options.codec, rows), resume=options.resume
-            )
-            rows = dr.from_zarr(target)  # a write that had landed before returns its own version
+            rows.to_zarr(target, mode=options.mode, codec=codec, resume=options.resume)
+            # Not to_zarr's result, which is an old version if a named write had already finished.
+            rows = dr.from_zarr(target)
         elif kind == "kaldi":
-            method = getattr(_codec(options.codec, rows), "method", None)
-            # Under --dtype, integers have become floats.
-            own = None if rows.dtype.kind == "f" and options.kind == "integers" else options.kind
-            dr.write_kaldi(
-                rows, target, options.scp, compression=method, text=options.text, kind=own
-            )
-        elif kind == "parquet":
-            dr.write_parquet(rows, target)
+            _write_kaldi(rows, codec, options)
         else:
             getattr(dr, f"write_{kind}")(rows, target)
     print(f"{target} has {len(rows):,} rows")
     if left_out:
-        print(f"distrag: its format has no place for the attributes {left_out}", file=sys.stderr)
+        print(f"distrag: that format has no place for the attributes {left_out}", file=sys.stderr)
 
 
-def _add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "sources", nargs="+", metavar="source", help="their rows are joined in turn"
-    )
-    parser.add_argument("target")
+def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
+    """Register ``convert`` and its options."""
+    parser = new_command(convert)
+    parser.add_argument("sources", nargs="+", metavar="source", help="files or stores to join")
+    parser.add_argument("target", help="the file or store to write")
     sources.add_options(parser)
     add = parser.add_argument_group("Kaldi's tables").add_argument
     add("--segments", metavar="FILE", help="cut recordings into utterances")
-    add(
-        "--frame-shift",
-        type=float,
-        metavar="SECONDS",
-        help="for --segments: one over a waveform's sample rate; the default for features is 0.01",
-    )
-    add("--table", action="append", default=[], metavar="NAME=FILE", help="such as speaker=utt2spk")
+    about = "for --segments: one over a waveform's sample rate; the default for features is 0.01"
+    add("--frame-shift", type=float, metavar="SECONDS", help=about)
+    about = "attach a table as a row attribute, as in speaker=utt2spk"
+    add("--table", action="append", default=[], metavar="NAME=FILE", help=about)
     add = parser.add_argument_group("writing").add_argument
-    add("--to", choices=sources.FORMATS, help="the default goes by the name; .zarr is a store")
-    add(
-        "--mode", choices=("w-", "w", "a"), default="w-", help="create (default), replace or append"
-    )
+    add("--to", choices=sources.FORMATS, help="by default the name decides; .zarr is a store")
+    about = "create (default), replace or append"
+    add("--mode", choices=("w-", "w", "a"), default="w-", help=about)
     add(
         "--codec",
         type=_checked_codec,
         help="zstd; kaldi or kaldi:METHOD; or int8, uint8, int16 or uint16, whose range is the "
         "data's unless it follows, as in int8:2.5",
     )
-    add("--resume", action="store_true", help="go on from the same command, which was cut off")
-    add(
-        "--resume-as",
-        dest="resume",
-        metavar="NAME",
-        help="the same, for a write that lands once by name",
-        default=False,
-    )
+    add("--resume", action="store_true", help="continue the same command after an interruption")
+    about = "like --resume, and names the write, so that a repeat of a finished one adds nothing"
+    add("--resume-as", dest="resume", metavar="NAME", help=about)
     add("--scp", metavar="FILE", help="write a script file beside an ark")
     add("--text", action="store_true", help="write an ark as text")
 
 
 def _checked_codec(text: str) -> str | None:
     if not _CODEC.fullmatch(text):
-        raise argparse.ArgumentTypeError(f"expected such as zstd, kaldi or int8:2.5, got {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected a codec such as zstd, kaldi or int8:2.5, got {text!r}"
+        )
     return None if text == "none" else text
 
 
 def _codec(text: str | None, rows: Any) -> Codec:
+    """Return the codec that ``--codec`` names. A range that is not given is fitted to `rows`."""
     if text is None:
         return None
     match text.partition(":"):
@@ -119,7 +107,15 @@ def _codec(text: str | None, rows: Any) -> Codec:
             return dr.FixedRange(dtype, float(bound)) if bound else dr.FixedRange.fit(rows, dtype)
 
 
+def _write_kaldi(rows: Any, codec: Codec, options: argparse.Namespace) -> None:
+    # If --dtype has turned integers into floats, --kind described only what was read.
+    kind = None if rows.dtype.kind == "f" and options.kind == "integers" else options.kind
+    ark, method = options.target, getattr(codec, "method", None)
+    dr.write_kaldi(rows, ark, options.scp, compression=method, text=options.text, kind=kind)
+
+
 def _check_files(kind: str, options: argparse.Namespace) -> None:
+    """For a target that is no store, raise if an option does not suit it or its name is taken."""
     if options.mode == "a":
         raise ValueError("Only a store can be appended to.")
     if kind == "kaldi" and not (options.codec or "kaldi").startswith("kaldi"):
@@ -137,7 +133,7 @@ def _exists(name: str, kind: str) -> bool:
 
 
 def _attrs_left_out(rows: Any, kind: str, options: argparse.Namespace) -> list[str]:
-    """List the attributes that the target cannot hold. One that was asked for is an error."""
+    """Return the attributes that the target cannot hold, or raise if an option asked for one."""
     if kind not in _ATTRS_HELD:
         return []
     left_out = [name for name in rows.row_attrs if name not in _ATTRS_HELD[kind]]
@@ -152,10 +148,11 @@ def _attrs_left_out(rows: Any, kind: str, options: argparse.Namespace) -> list[s
     return left_out
 
 
-def _labelled(collections: list[Any], options: argparse.Namespace) -> Any:
-    if all(own.dtype.kind == "f" for own in collections):  # one file may have needed float64
-        dtype = np.result_type(*(own.dtype for own in collections))
-        collections = [sources.converted(own, dtype) for own in collections]
+def _joined(collections: list[Any], options: argparse.Namespace) -> Any:
+    """Concatenate the sources, and apply ``--segments`` and each ``--table`` to the result."""
+    if all(part.dtype.kind == "f" for part in collections):  # one file may have needed float64
+        dtype = np.result_type(*(part.dtype for part in collections))
+        collections = [sources.converted(part, dtype) for part in collections]
     rows = dr.concatenate(collections) if len(collections) > 1 else collections[0]
     if options.segments:
         rows = dr.cut_segments(rows, options.segments, frame_shift=options.frame_shift)
@@ -165,6 +162,3 @@ def _labelled(collections: list[Any], options: argparse.Namespace) -> Any:
             raise ValueError(f"Expected NAME=FILE after --table, got {table!r}.")
         rows = dr.with_tables(rows, **{name: path})
     return rows
-
-
-COMMANDS = {convert: _add_options}

@@ -1,4 +1,4 @@
-"""The nearest rows, or spans of rows, under DTW, as CSV."""
+"""The subcommands ``knn`` and ``search``, which write the nearest matches under DTW as CSV."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _WINDOWS = "a radius in frames, as 10, or a fraction, as 0.1"
 
 
 def knn(options: argparse.Namespace) -> None:
-    """Write each query's nearest rows under DTW as CSV, and report any labels' error rate."""
+    """Write each query's nearest rows under DTW as CSV, and the error rate if there are labels."""
     _report(dr.dtw.knn, options, window=options.window)
 
 
@@ -33,14 +33,15 @@ def search(options: argparse.Namespace) -> None:
     _report(dr.dtw.search, options)
 
 
-def _report(find: Callable[..., Any], options: argparse.Namespace, **own: Any) -> None:
+def _report(find: Callable[..., Any], options: argparse.Namespace, **extra: Any) -> None:
+    """Call `find`, which is ``knn`` or ``search``, and write a line for each query and rank."""
     with _output(options) as file:
         with sources.with_progress(options):
-            sides = sources.opened([options.queries, options.corpus], options)
+            sides = sources.open_all([options.queries, options.corpus], options)
             queries, corpus = (_prepared(side, options) for side in sides)
-            wanted = ("k", "metric", "root", "normalize", "exclude_self", "exclude_same")
-            found = find(queries, corpus, **own, **{key: getattr(options, key) for key in wanted})
-            distances, indices, *span = dask.compute(*found)
+            shared = ("k", "metric", "root", "normalize", "exclude_self", "exclude_same")
+            found = find(queries, corpus, **extra, **{key: vars(options)[key] for key in shared})
+            distances, indices, *span = dask.compute(*found)  # only a search gives a span
             label = options.label or "label"
             numbers, ranks = np.indices(indices.shape).reshape(2, -1)
             columns = {
@@ -53,27 +54,37 @@ def _report(find: Callable[..., Any], options: argparse.Namespace, **own: Any) -
         write_csv(columns, file)
     if (label in queries.row_attrs) != (label in corpus.row_attrs):
         print(f"no error rate, since only one side has {label!r}", file=sys.stderr)
-    if label in queries.row_attrs and label in corpus.row_attrs and len(indices):
+    elif label in queries.row_attrs and len(indices):
         _print_error_rate(queries.row_attrs[label], corpus.row_attrs[label], indices[:, 0])
 
 
-def _print_error_rate(own: NDArray[Any], labels: NDArray[Any], nearest: NDArray[np.int64]) -> None:
-    """Compare the queries' own labels with their nearest rows'. A query with none is wrong."""
-    if "U" in (own.dtype.kind, labels.dtype.kind):
-        own, labels = own.astype(str), labels.astype(str)
+def _print_error_rate(truth: NDArray[Any], labels: NDArray[Any], nearest: NDArray[Any]) -> None:
+    """Print the share of the queries whose `truth` differs from the label of their nearest row.
+
+    A query with no neighbour has ``len(labels)`` in `nearest`, and counts as wrong.
+    """
+    if "U" in (truth.dtype.kind, labels.dtype.kind):
+        truth, labels = truth.astype(str), labels.astype(str)
     is_found = nearest < len(labels)
     lost = np.count_nonzero(~is_found)
-    wrong = lost + np.count_nonzero(own[is_found] != labels[nearest[is_found]])
+    wrong = lost + np.count_nonzero(truth[is_found] != labels[nearest[is_found]])
     reason = f", {lost:,} of them for want of a finite distance" if lost else ""
-    print(f"{wrong:,} of {len(own):,} wrong ({wrong / len(own):.2%}){reason}", file=sys.stderr)
-    if wrong == len(own) and not np.isin(own, labels).any():
+    print(f"{wrong:,} of {len(truth):,} wrong ({wrong / len(truth):.2%}){reason}", file=sys.stderr)
+    if wrong == len(truth) and not np.isin(truth, labels).any():
         print("the two sides share no label; as text, 1 and 1.0 differ", file=sys.stderr)
+
+
+def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
+    """Register ``knn`` and ``search``, and their options."""
+    _add_options(parser := new_command(knn))
+    parser.add_argument("--window", type=_window, help=_WINDOWS)
+    _add_options(new_command(search))
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("queries", help="a store or a file")
-    add("corpus")
+    add("corpus", help="the store or file to look in")
     add("-k", type=int, default=1, help="neighbours for each query (default: 1)")
     add("-o", "--output", metavar="FILE", help="the default is standard output")
     add("--mode", choices=("w-", "w"), default="w-", help="create (default) or replace that file")
@@ -81,19 +92,11 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("--metric", choices=METRICS, default="sqeuclidean", help="(default: %(default)s)")
     add("--standardize", action="store_true", help="give each row's channels mean 0, variance 1")
     add("--root", action="store_true", help="take each distance's square root")
-    add(
-        "--normalize",
-        action="store_true",
-        help="divide it by both lengths, or in a search the query's",
-    )
-    add("--exclude-self", action="store_true", help="keep query i from row i")
-    add("--exclude-same", metavar="NAME", help="keep it from rows that share this attribute")
+    about = "divide each distance by the sum of both lengths, or in a search by the query's length"
+    add("--normalize", action="store_true", help=about)
+    add("--exclude-self", action="store_true", help="never match query i with row i")
+    add("--exclude-same", metavar="NAME", help="never match rows that agree in this attribute")
     sources.add_options(parser)
-
-
-def _add_knn_options(parser: argparse.ArgumentParser) -> None:
-    _add_options(parser)
-    parser.add_argument("--window", type=_window, help=_WINDOWS)
 
 
 def _window(text: str) -> float:
@@ -104,6 +107,7 @@ def _window(text: str) -> float:
 
 
 def _prepared(rows: Any, options: argparse.Namespace) -> Any:
+    """Check the queries or the corpus, and standardize them if the options ask for that."""
     if options.label:
         rows._require_attr(options.label)
     if not isinstance(rows, dr.RaggedCollection):
@@ -112,7 +116,10 @@ def _prepared(rows: Any, options: argparse.Namespace) -> Any:
 
 
 def _columns(side: str, rows: Any, numbers: NDArray[np.int64], label: str) -> dict[str, Any]:
-    """Return row numbers, with their keys and labels. All are blank where there is no such row."""
+    """Return the CSV columns of one side: the row numbers, and those rows' keys and labels.
+
+    The number ``len(rows)`` stands for "no neighbour", and gives blank cells.
+    """
     names = [name for name in dict.fromkeys(("key", label)) if name in rows.row_attrs]
     attrs = {f"{side}_{name}": np.append(rows.row_attrs[name].astype(str), "") for name in names}
     is_missing = numbers == len(rows)
@@ -127,9 +134,6 @@ def _output(options: argparse.Namespace) -> Iterator[TextIO]:
         return
     if options.mode == "w-" and Path(options.output).expanduser().exists():
         raise FileExistsError(f"{options.output} exists already. Pass --mode w to replace it.")
-    # The mark tells Excel that the file is UTF-8.
+    # The byte-order mark tells Excel that the file is UTF-8.
     with writing(options.output) as file, io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
         yield text
-
-
-COMMANDS = {knn: _add_knn_options, search: _add_options}

@@ -1,11 +1,12 @@
-"""Telling a file's format by its name, and opening it."""
+"""The formats that the command line knows, and how it opens a file or a store to read."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,74 +19,57 @@ from distrag.formats.whole_numbers import chunk_converted
 from distrag.store import folder_at
 from distrag.store.versions import is_store
 
-_ENDINGS = {
-    "kaldi": (".ark", ".scp"),
-    "parquet": (".parquet", ".pq"),
-    "anndata": (".h5ad", ".zarr.zip"),
-    "mtx": (".mtx",),
-    "npz": (".npz",),
-    "ucr": (".tsv", ".txt", ".csv", ".ts"),
-    "store": (".zarr",),
-}
-FORMATS = tuple(_ENDINGS)
-_MAY_BE_COMPRESSED = "kaldi", "mtx", "ucr"
 
-# The options that each reader takes.
-_READERS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "kaldi": (dr.read_kaldi, ("kind", "dtype")),
-    "parquet": (dr.read_parquet, ("column", "frame_shape", "row_attrs")),
-    "anndata": (dr.read_anndata, ("layer", "raw", "row_attrs", "col_attrs")),
-    "mtx": (dr.read_mtx, ("transpose",)),
-    "npz": (dr.read_npz, ()),
-    "ucr": (dr.read_ucr, ("dtype", "labels", "header")),
-    "store": (dr.from_zarr, ("version",)),
+class Format(NamedTuple):
+    """How a format is recognised and read."""
+
+    endings: tuple[str, ...]
+    read: Callable[..., Any]
+    arguments: tuple[str, ...]
+    """The arguments of `read` that are also options of the command line."""
+
+
+FORMATS = {
+    "kaldi": Format((".ark", ".scp"), dr.read_kaldi, ("kind", "dtype")),
+    "parquet": Format((".parquet", ".pq"), dr.read_parquet, ("column", "frame_shape", "row_attrs")),
+    "anndata": Format(
+        (".h5ad", ".zarr.zip"), dr.read_anndata, ("layer", "raw", "row_attrs", "col_attrs")
+    ),
+    "mtx": Format((".mtx",), dr.read_mtx, ("transpose",)),
+    "npz": Format((".npz",), dr.read_npz, ()),
+    "ucr": Format((".tsv", ".txt", ".csv", ".ts"), dr.read_ucr, ("dtype", "labels", "header")),
+    "store": Format((".zarr",), dr.from_zarr, ("version",)),
 }
+_MAY_BE_COMPRESSED = "kaldi", "mtx", "ucr"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    """Add those that say how to read."""
+    """Add the options for reading. Each is None unless it is given."""
     add = parser.add_argument_group("reading").add_argument
-    add("--from", dest="format", choices=FORMATS, help="the default goes by the name")
-    add("--version", type=int, help="of a store; the default is the latest")
+    add("--from", dest="format", choices=FORMATS, help="by default, the name's ending decides")
+    add("--version", type=int, help="the version of a store to read (default: the latest)")
     add("--column", help="the Parquet column that holds the values (default: values)")
-    add(
-        "--frame-shape",
-        type=_sizes,
-        metavar="N[,M]",
-        help="the sizes of a Parquet column's innermost lists, which then become dense axes",
-    )
-    add("--kind", choices=KINDS, help="of the Kaldi objects that are read or written")
-    add("--layer", help="of AnnData, in the place of X")
-    add("--raw", action="store_true", default=None, help="read AnnData's raw.X")
-    add(
-        "--transpose", action="store_true", default=None, help="make a sparse matrix's columns rows"
-    )
-    add(
-        "--dtype",
-        choices=("float32", "float64", "int64"),
-        help="convert the values; it is an error if that would round a whole number",
-    )
-    add(
-        "--header",
-        action=argparse.BooleanOptionalAction,
-        help="whether delimited text has a line of headings; by default its first lines tell",
-    )
-    add("--no-labels", dest="labels", action="store_false", default=None, help="series have none")
-    add(
-        "--targets",
-        dest="labels",
-        action="store_const",
-        const="targets",
-        help="the labels of series are numbers, for a regression",
-    )
-    for name, where in (("row", "Parquet or of AnnData's obs"), ("col", "AnnData's var")):
-        about = f"the columns of {where} to keep (default: all)"
-        add(
-            f"--{name}-attrs",
-            type=lambda text: text.split(",") if text else [],
-            metavar="A,B",
-            help=about,
-        )
+    about = "the sizes of a Parquet column's innermost lists, which then become dense axes"
+    add("--frame-shape", type=_sizes, metavar="N[,M]", help=about)
+    add("--kind", choices=KINDS, help="the kind of the Kaldi objects that are read or written")
+    add("--layer", help="the AnnData layer to read instead of X")
+    add("--raw", action="store_const", const=True, help="read AnnData's raw.X")
+    add("--transpose", action="store_const", const=True, help="transpose a sparse matrix")
+    about = "convert the values; it is an error if that would round a whole number"
+    add("--dtype", choices=("float32", "float64", "int64"), help=about)
+    about = "whether delimited text has a line of headings; by default its first lines decide"
+    add("--header", action=argparse.BooleanOptionalAction, help=about)
+    about = "the series have no labels"
+    add("--no-labels", dest="labels", action="store_const", const=False, help=about)
+    about = "the labels of the series are numbers, for a regression"
+    add("--targets", dest="labels", action="store_const", const="targets", help=about)
+    for axis, table in (("row", "Parquet or of AnnData's obs"), ("col", "AnnData's var")):
+        about = f"the columns of {table} to keep (default: all)"
+        add(f"--{axis}-attrs", type=_names, metavar="A,B", help=about)
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",") if text else []
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -95,17 +79,21 @@ def _sizes(text: str) -> tuple[int, ...]:
 
 
 def format_by_name(name: str) -> str | None:
-    """Return the format that a name's ending, or Kaldi's prefix, stands for."""
+    """Return the format that a name's ending, or a prefix such as ``ark:``, implies, or None."""
     if SPECIFIER.match(name):
         return "kaldi"
-    name, formats = name.lower().rstrip("/"), FORMATS
+    name, candidates = name.lower().rstrip("/"), tuple(FORMATS)
     if is_compressed(name):
-        name, formats = name.rpartition(".")[0], _MAY_BE_COMPRESSED
-    return next((own for own in formats if name.endswith(_ENDINGS[own])), None)
+        name, candidates = name.rpartition(".")[0], _MAY_BE_COMPRESSED
+    return next((kind for kind in candidates if name.endswith(FORMATS[kind].endings)), None)
 
 
 def format_of(name: str, options: argparse.Namespace) -> str:
-    """Return the format of something to read."""
+    """Return the format of a source: that of ``--from``, or else by its name or its contents.
+
+    A ``.zarr`` folder may be a store or AnnData, and any other folder also a Parquet data set.
+    Raise `FileNotFoundError` or `ValueError` if nothing tells the format.
+    """
     if options.format:
         return str(options.format)
     named, path = format_by_name(name), Path(name)
@@ -119,7 +107,7 @@ def format_of(name: str, options: argparse.Namespace) -> str:
         return "parquet"
     if named or "://" in name:
         return "store"
-    path.stat()
+    path.stat()  # raises if nothing is there
     for matrix in path.glob("*.mtx*"):
         raise ValueError(f"Expected a file, such as {matrix}, got its folder.")
     raise ValueError(
@@ -128,27 +116,27 @@ def format_of(name: str, options: argparse.Namespace) -> str:
     )
 
 
-def opened(names: list[str], options: argparse.Namespace, also: tuple[str, ...] = ()) -> list[Any]:
-    """Return a collection for each name. Each option must suit one of them, or be in `also`."""
-    readers = [_READERS[format_of(name, options)] for name in names]
-    given = {
-        key: value
-        for _, keys in _READERS.values()
-        for key in keys
-        if (value := getattr(options, key)) is not None
-    }
-    known = {"dtype", "transpose", *also}.union(*(keys for _, keys in readers))
-    for key in given.keys() - known:
+def open_all(names: list[str], options: argparse.Namespace, *also_used: str) -> list[Any]:
+    """Return a lazy collection for each named file or store.
+
+    Raise `ValueError` if an option for reading applies to none of them, unless it is in
+    `also_used`: the options that the caller has a use for.
+    """
+    formats = [FORMATS[format_of(name, options)] for name in names]
+    keys = {key for format_ in FORMATS.values() for key in format_.arguments}
+    given = {key: getattr(options, key) for key in keys if getattr(options, key) is not None}
+    used = {"dtype", "transpose", *also_used}.union(*(format_.arguments for format_ in formats))
+    for key in given.keys() - used:
         flag = "no-labels or --targets" if key == "labels" else key.replace("_", "-")
         raise ValueError(f"--{flag} does not apply to {' or '.join(names)}.")
     given.setdefault("column", "values")
     collections = []
-    for name, (read, keys) in zip(names, readers, strict=True):
-        own = {key: given[key] for key in keys if key in given}
+    for name, format_ in zip(names, formats, strict=True):
+        arguments = {key: given[key] for key in format_.arguments if key in given}
         if options.kind == "integers" and options.dtype != "int64":
-            own.pop("dtype", None)
-        rows = read(name, **own)
-        if options.transpose and "transpose" not in own:
+            arguments.pop("dtype", None)  # read them as integers, and convert them below
+        rows = format_.read(name, **arguments)
+        if options.transpose and "transpose" not in arguments:
             if not isinstance(rows, dr.CSRCollection):
                 raise ValueError(f"--transpose is for sparse matrices, and {name} is not one.")
             rows = rows.T
@@ -157,7 +145,11 @@ def opened(names: list[str], options: argparse.Namespace, also: tuple[str, ...] 
 
 
 def converted(rows: Any, dtype: Any) -> Any:
-    """Return a collection with values of another type, in which no whole number is rounded."""
+    """Return the collection with its values cast to `dtype`.
+
+    An integer type must hold every value of the present type, or this raises `ValueError`. With a
+    floating-point type, the job fails if it would round a whole number.
+    """
     if rows.dtype == (dtype := np.dtype(dtype)):
         return rows
     if dtype.kind != "f":
@@ -170,5 +162,5 @@ def converted(rows: Any, dtype: Any) -> Any:
 
 
 def with_progress(options: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
-    """Show a bar if one is wanted. Nothing else may be printed inside the block."""
+    """Show a progress bar if the options ask for one. The block must print nothing else."""
     return dr.progress(options.command) if options.progress else contextlib.nullcontext()

@@ -1,10 +1,10 @@
-"""Describing and looking after stores."""
+"""The subcommands ``info``, ``versions``, ``verify``, ``compact`` and ``vacuum``."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import distrag as dr
 from distrag.arrays.core.schema import describe_shape, dtype_name
 from distrag.cli import sources
 
-_MOST_BINS, _LONGEST_BAR = 10, 40
+_MAX_BINS, _MAX_BAR_LENGTH = 10, 40
 _MODES = {
     "w-": "created",
     "w": "replaced",
@@ -28,7 +28,7 @@ _MODES = {
 def info(options: argparse.Namespace) -> None:
     """Show the schema, sizes, versions and row lengths of a store or a file."""
     with sources.with_progress(options):
-        (rows,) = sources.opened([options.source], options)
+        (rows,) = sources.open_all([options.source], options)
         schema, lengths = rows._schema, _lengths(rows)
     facts = {
         "kind": schema.kind,
@@ -41,9 +41,8 @@ def info(options: argparse.Namespace) -> None:
     if lengths is not None:
         facts["items" if schema.columns is None else "entries"] = f"{lengths.sum():,}"
     facts["in memory"] = format_bytes(int(rows._plan.nbytes.sum()))
-    store = (
-        dr.Store(options.source) if sources.format_of(options.source, options) == "store" else None
-    )
+    is_store = sources.format_of(options.source, options) == "store"
+    store = dr.Store(options.source) if is_store else None
     if store:
         facts["on disk"] = f"{format_bytes(store.nbytes)}, with all versions"
     print(*(f"{name:11}{fact}" for name, fact in facts.items() if fact != ""), sep="\n")
@@ -54,14 +53,14 @@ def info(options: argparse.Namespace) -> None:
 
 
 def verify(options: argparse.Namespace) -> None:
-    """Read all of a store, and check every checksum."""
+    """Read a whole store, and check every checksum."""
     with sources.with_progress(options):
         count = dr.Store(options.store).verify(options.version)
     print(f"{options.store} is whole: {count:,} partition(s) verified")
 
 
 def versions(options: argparse.Namespace) -> None:
-    """List the versions of a store. The option --version of other commands opens one."""
+    """List the versions of a store. Other commands open one of them with --version."""
     print(*_versions(dr.Store(options.store)), sep="\n")
 
 
@@ -74,9 +73,9 @@ def compact(options: argparse.Namespace) -> None:
 
 
 def vacuum(options: argparse.Namespace) -> None:
-    """Remove a store's old versions for good, and the files that nothing needs."""
-    own = {"keep": options.keep, "abandon": options.abandon, "dry_run": options.dry_run}
-    gone = dr.Store(options.store).vacuum(**own)
+    """Permanently remove a store's old versions, and the files that no version needs."""
+    store = dr.Store(options.store)
+    gone = store.vacuum(keep=options.keep, abandon=options.abandon, dry_run=options.dry_run)
     span = f" ({gone.versions[0]} to {gone.versions[-1]})" if gone.versions else ""
     print(
         "would remove" if options.dry_run else "removed",
@@ -88,7 +87,7 @@ def vacuum(options: argparse.Namespace) -> None:
 
 
 def printable(text: str) -> str:
-    """Escape text that a terminal would act on."""
+    """Return `text`, escaped if it has control characters that a terminal would act on."""
     return text if text.isprintable() else repr(text)
 
 
@@ -97,6 +96,7 @@ def _listed(types: Mapping[str, str]) -> str:
 
 
 def _lengths(rows: Any) -> NDArray[np.int64] | None:
+    """Compute each row's number of items or stored entries. Dense rows give None."""
     if isinstance(rows, dr.DenseCollection):
         return None
     lengths = rows.getnnz(axis=1) if isinstance(rows, dr.CSRCollection) else rows.lengths()
@@ -104,6 +104,7 @@ def _lengths(rows: Any) -> NDArray[np.int64] | None:
 
 
 def _versions(store: dr.Store) -> Iterator[str]:
+    """Yield the lines of a table of the store's versions."""
     yield f"version  {'published (UTC)':19}  {'how':9}  {'rows':>13}  partitions  codecs"
     for version in store.versions():
         time = f"{version.published:%Y-%m-%d %H:%M:%S}" if version.published else ""
@@ -115,46 +116,33 @@ def _versions(store: dr.Store) -> Iterator[str]:
 
 
 def _histogram(lengths: NDArray[np.int64]) -> Iterator[str]:
+    """Yield the lines of a histogram, whose bins grow geometrically if a few rows are huge."""
     least, median, most = int(lengths.min()), int(np.median(lengths)), int(lengths.max())
     yield f"lengths from {least:,} to {most:,}, median {median:,}"
     if most - least > 20 * (median - least + 1):  # even bins would put nearly all in the first
-        edges = least - 1 + np.geomspace(1, most - least + 2, _MOST_BINS + 1).round().astype(int)
+        edges = least - 1 + np.geomspace(1, most - least + 2, _MAX_BINS + 1).round().astype(int)
     else:
-        step = (most - least) // _MOST_BINS + 1
+        step = (most - least) // _MAX_BINS + 1
         edges = np.arange(least, most + step + 1, step)
     counts, edges = np.histogram(lengths, np.unique(edges))
-    spans = [f"{a:,}" + f"-{b - 1:,}" * int(b > a + 1) for a, b in itertools.pairwise(edges)]
+    spans = [f"{a:,}-{b - 1:,}" if b > a + 1 else f"{a:,}" for a, b in itertools.pairwise(edges)]
+    span_width, count_width = len(spans[-1]) + 2, len(f"{counts.max():,}")
     for span, count in zip(spans, counts, strict=True):
-        bar = "#" * -(-_LONGEST_BAR * int(count) // int(counts.max()))
-        yield f"{span:>{len(spans[-1]) + 2}}  {count:{len(f'{counts.max():,}')},}  {bar}".rstrip()
+        bar = "#" * -(-_MAX_BAR_LENGTH * int(count) // int(counts.max()))
+        yield f"{span:>{span_width}}  {count:{count_width},}  {bar}".rstrip()
 
 
-def _add_info_options(parser: argparse.ArgumentParser) -> None:
+def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
+    """Register this module's subcommands and their options."""
+    parser = new_command(info)
     parser.add_argument("source", help="a store or a file")
     sources.add_options(parser)
 
-
-def _add_store(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("store")
-
-
-def _add_verify_options(parser: argparse.ArgumentParser) -> None:
-    _add_store(parser)
-    parser.add_argument("--version", type=int, help="the default is all of them")
-
-
-def _add_vacuum_options(parser: argparse.ArgumentParser) -> None:
-    _add_store(parser)
-    add = parser.add_argument
+    parsers = {run: new_command(run) for run in (versions, verify, compact, vacuum)}
+    for parser in parsers.values():
+        parser.add_argument("store")
+    parsers[verify].add_argument("--version", type=int, help="the one to check (default: all)")
+    add = parsers[vacuum].add_argument
     add("--keep", type=int, default=1, help="how many of the latest versions stay (default: 1)")
     add("--abandon", action="store_true", help="end unfinished writes too, even running ones")
-    add("--dry-run", action="store_true", help="only report what would go")
-
-
-COMMANDS = {
-    info: _add_info_options,
-    versions: _add_store,
-    verify: _add_verify_options,
-    compact: _add_store,
-    vacuum: _add_vacuum_options,
-}
+    add("--dry-run", action="store_true", help="only report what would be removed")

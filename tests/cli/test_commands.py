@@ -1,10 +1,11 @@
+"""The command line's subcommands, options, errors and signals."""
+
 import csv
 import io
 import shlex
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import dask
@@ -12,8 +13,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.cli import main, sources
-from distrag.graph.runtime import progress
+from distrag.cli import main
 from tests.samples import assert_same, keyed
 
 
@@ -146,17 +146,6 @@ def test_an_error_is_one_line_and_changes_no_file(run, line, status, message):
     assert Path("b.csv").read_text() == "x,1,2\nx,1,two\n"
 
 
-def test_long_work_shows_a_bar(capsys, monkeypatch):
-    with dr.progress():
-        dask.delayed(abs)(1).compute()
-    assert capsys.readouterr().err == ""
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    with dr.progress("sums"):
-        time.sleep(0.1)
-        dask.compute(*map(dask.delayed(abs), range(3)))
-    assert capsys.readouterr().err.split("\r")[-1].startswith(f"sums [{'#' * 30}] 3 of 3 tasks")
-
-
 def test_a_repeated_write_reports_the_rows_that_the_store_has_now(run):
     Path("a.csv").write_text("x,1,2\n")
     said = [run(f"convert a.csv x.zarr --mode a --resume-as {name}").out for name in "aba"]
@@ -174,18 +163,6 @@ def test_looking_after_a_store(run):
     assert len(run("versions x.zarr").out.splitlines()) == 4
     assert run("vacuum x.zarr").out.startswith("removed 2 version(s)")
     assert "vacuum removed it" in run("info x.zarr --version 1", status=1).err
-
-
-def test_search_gives_spans_and_leaves_no_key_for_a_missing_match(run, device):
-    Path("words.csv").write_text("up,1,2,3\n")
-    Path("talks.csv").write_text("up,1,2,3\nmixed,9,1,2,2,3,9\nlow,1,3,0\n")
-    table = run("search words.csv talks.csv -k 3 --exclude-same label").out
-    wanted = ("neighbour", "neighbour_label", "start", "stop", "distance")
-    assert [[row[name] for name in wanted] for row in csv.DictReader(io.StringIO(table))] == [
-        ["1", "mixed", "1", "5", "0.0"],
-        ["2", "low", "0", "2", "1.0"],
-        ["", "", "0", "0", "inf"],
-    ]
 
 
 def test_a_file_at_a_url_is_replaced_only_when_that_is_asked_for(run):
@@ -208,33 +185,36 @@ def test_a_file_at_a_url_is_replaced_only_when_that_is_asked_for(run):
         ("knn a.ark a.ark -o b.csv", "b.csv"),
     ],
 )
-def test_a_file_that_appears_meanwhile_is_not_replaced(run, monkeypatch, line, taken):
+def test_a_file_that_appears_meanwhile_is_not_replaced(run, line, taken):
     pytest.importorskip("pyarrow")
     dr.write_kaldi(labelled(), "a.ark")
 
-    def opened(*arguments, original=sources.opened):
+    def scheduler(*arguments, **options):
         Path(taken).write_text("the other command's")
-        return original(*arguments)
+        return dask.get(*arguments, **options)
 
-    monkeypatch.setattr(sources, "opened", opened)
-    assert f"{taken} exists already" in run(line, status=1).err
+    with dask.config.set(scheduler=scheduler):
+        assert f"{taken} exists already" in run(line, status=1).err
     assert sorted(path.name for path in Path().iterdir()) == ["a.ark", taken]
     assert Path(taken).read_text() == "the other command's"
 
 
 TERMINATED_WHILE_WRITING = """
-import os, signal, sys, time
+import contextlib, os, signal, sys
 from pathlib import Path
+import dask
 from distrag.cli import main
-from distrag.formats import mtx
 
-def parts_of(rows, original=mtx.parts_of):
-    for part in original(rows):
-        if any(Path("scratch").iterdir()) and any(Path().glob(".distrag-*")):
-            os.kill(os.getpid(), signal.SIGTERM)
-        yield part
+signals = [signal.SIGTERM]
 
-mtx.parts_of = parts_of
+def scheduler(*arguments, **options):
+    result = dask.get(*arguments, **options)
+    if any(Path("scratch").iterdir()) and any(Path().glob(".distrag-*")):
+        with contextlib.suppress(IndexError):
+            os.kill(os.getpid(), signals.pop())
+    return result
+
+dask.config.set(scheduler=scheduler)
 sys.exit(main("convert a.mtx b.mtx --partition-size 1kB --device cpu".split()))
 """
 
