@@ -1,4 +1,4 @@
-"""Starting a cluster on this machine."""
+"""Start a Dask cluster on this machine, with GPU workers if there is a GPU."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from distrag.device import gpu_count, resolve_device
 from distrag.graph.runtime import config
 
 _START_SECONDS = 120
-# Dask else closes the nanny of a worker that is away 15 s after any of its deaths. A GPU worker can
-# take that long to restart.
+# By default, 15 s after a worker dies, Dask closes its nanny (the process that restarts it) if the
+# worker is absent at that moment. A GPU worker can take that long to restart.
 _KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": 10**9}
 _THREADS_PER_GPU_WORKER = 2  # one reads while the other computes; more only contend for the GIL
 _MAIN_GUARD = (
@@ -27,7 +27,7 @@ _MAIN_GUARD = (
 
 
 class _OwningClient(Client):
-    """A client that takes its cluster down with it."""
+    """A client that also closes its cluster when it is closed or shut down."""
 
     owned: contextlib.ExitStack[Any] | None = None
 
@@ -41,14 +41,15 @@ class _OwningClient(Client):
 
 
 def local_cluster(**options: Any) -> Client:
-    """Start workers on this machine, on loopback, and return their client.
+    """Start a Dask cluster on this machine, listening on loopback, and return its client.
 
-    It is a ``LocalCUDACluster`` with a worker for each GPU if there is one, and else, or if the
-    setting ``distrag.device`` is ``"cpu"``, a ``LocalCluster``. A line on standard error says
-    which, and where the dashboard is. Closing the client, or leaving its ``with`` block, stops the
-    workers.
+    If the machine has a GPU, the cluster is a ``LocalCUDACluster`` with one worker of two threads
+    for each GPU. If it has none, or the setting ``distrag.device`` is ``"cpu"``, the cluster is a
+    ``LocalCluster``. A line on standard error says which, and where the dashboard is. Closing the
+    client, or leaving its ``with`` block, stops the workers.
 
-    GPU workers have two threads.
+    Workers import the main script, so call this under ``if __name__ == "__main__":``. If the
+    workers do not start, it raises `RuntimeError`.
 
     Other users of the machine can connect to the cluster, and so run code as you. On a shared
     machine pass ``security=True``, which adds TLS and needs the package ``cryptography``.
@@ -56,8 +57,10 @@ def local_cluster(**options: Any) -> Client:
     Parameters
     ----------
     **options
-        Passed to the cluster. If ``n_workers`` is above the number of GPUs, workers share them.
+        Passed to the cluster's constructor. If ``n_workers`` is above the number of GPUs, several
+        workers share a GPU.
     """
+    # multiprocessing sets this attribute while a new process imports the main script.
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise SystemExit(f"distrag: local_cluster() ran while a worker was starting. {_MAIN_GUARD}")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", **options}
@@ -74,13 +77,14 @@ def local_cluster(**options: Any) -> Client:
     return client
 
 
-def _start(kind: Any, options: dict[str, Any]) -> Any:
+def _start(cluster_class: Any, options: dict[str, Any]) -> Any:
+    """Return a running cluster, or raise `RuntimeError` if its workers do not start."""
     failure = RuntimeError(
         "The workers did not start; their messages above say why. The usual causes are an option "
         f"that they do not know, and a missing guard. {_MAIN_GUARD}"
     )
     try:
-        cluster = kind(**options)
+        cluster = cluster_class(**options)
     except RuntimeError as error:
         if "failed to start" not in str(error):
             raise
@@ -93,6 +97,7 @@ def _start(kind: Any, options: dict[str, Any]) -> Any:
 
 
 def _cuda_cluster(options: dict[str, Any]) -> Any:
+    """Start a ``LocalCUDACluster``, which may have more workers than there are GPUs."""
     try:
         from dask_cuda import LocalCUDACluster
     except ImportError as error:
@@ -108,7 +113,8 @@ def _cuda_cluster(options: dict[str, Any]) -> Any:
     if workers <= gpus:
         return _start(LocalCUDACluster, options)
 
-    # dask-cuda starts one worker for each GPU, so the others are copies of their specifications.
+    # dask-cuda starts at most one worker per GPU. The others are made by copying those workers'
+    # specifications, and the workers of a GPU divide 80% of its memory among them.
     shares = {
         "memory_limit": system.MEMORY_LIMIT // workers,
         "device_memory_limit": 0.8 / -(-workers // gpus),

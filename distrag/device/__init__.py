@@ -1,4 +1,4 @@
-"""Which device an array is on, moving it, and running code there."""
+"""The CPU and the GPU: where an array lives, copies between them, and launching kernels."""
 
 from distrag.device.concurrency import current_gpu, taking_turns_on_gpu
 from distrag.device.cores import core_count, on_all_cores, single_core

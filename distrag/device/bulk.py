@@ -1,4 +1,4 @@
-"""Long reads from a local file to a GPU, through KvikIO, whose threads do not need the GIL."""
+"""Read large ranges of a local file into GPU memory with KvikIO, whose threads need no GIL."""
 
 from __future__ import annotations
 
@@ -13,19 +13,21 @@ import numpy as np
 from distrag.device import staging
 from distrag.device.cores import machine_cores
 
-_MOST_THREADS = 14
-_TASK_BYTES = 8 << 20  # about a tenth faster than its usual 4 MiB
+_MAX_THREADS = 14
+_TASK_BYTES = 8 << 20  # about a tenth faster than KvikIO's default of 4 MiB
 
-_setup_lock = threading.Lock()  # its pool must not be resized while another thread reads
+_setup_lock = (
+    threading.Lock()
+)  # KvikIO's thread pool must not be resized while another thread reads
 
 
 def is_worthwhile(size: int) -> bool:
-    """Tell whether a read of this size should come this way."""
+    """Tell whether KvikIO is available, and a read of `size` bytes is large enough to use it."""
     return size > staging.PIECE_BYTES and _kvikio() is not None
 
 
 def read(path: Path, offset: int, size: int) -> Any:
-    """Return a range of a file as bytes on the current GPU."""
+    """Return `size` bytes from `offset` on the current GPU. A short read raises `OSError`."""
     import cupy
 
     target = cupy.empty(size, np.uint8)
@@ -42,15 +44,16 @@ def read(path: Path, offset: int, size: int) -> Any:
 
 @functools.cache
 def _kvikio() -> Any:
+    """Import and configure KvikIO. Return the module, or None if it is not available."""
     with _setup_lock:
         try:
             import kvikio.defaults
         except (ImportError, OSError, RuntimeError):
-            return None  # pinned buffers will do, at about two thirds of the speed
+            return None  # staging.py is used instead, at about two thirds of the speed
 
-        # Left alone, it would use one thread, and pass by the page cache where it can.
+        # By default KvikIO uses one thread, and bypasses the page cache where it can.
         if "KVIKIO_NTHREADS" not in os.environ and kvikio.defaults.get("num_threads") == 1:
-            kvikio.defaults.set("num_threads", min(machine_cores(), _MOST_THREADS))
+            kvikio.defaults.set("num_threads", min(machine_cores(), _MAX_THREADS))
         if "KVIKIO_COMPAT_MODE" not in os.environ:
             kvikio.defaults.set("compat_mode", kvikio.CompatMode.ON)
     return kvikio

@@ -1,4 +1,8 @@
-"""Letting the threads of one process take turns on a GPU, which has room for only a few tasks."""
+"""Limit how many threads of one process use a GPU at once, since its memory holds few tasks.
+
+Each GPU has a semaphore. A task acquires it when it first uses the GPU, which is called taking a
+*turn*, and releases it when the task ends.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,15 @@ from contextvars import ContextVar
 from distrag.device import placement
 
 # A task holds a few partitions of up to 512 MiB, and DTW's blocks take up to a quarter of the card.
-_BYTES_FOR_A_TASK, _MOST_TASKS = 4 << 30, 4
+_BYTES_PER_TASK, _MAX_TASKS = 4 << 30, 4
 
-_turns: dict[int, threading.Semaphore] = {}
+_semaphores: dict[int, threading.Semaphore] = {}
 _current_turn: ContextVar[_Turn | None] = ContextVar("turn", default=None)
 
 
 def current_gpu() -> int | None:
-    """Return the GPU that this thread has chosen, by CuPy or PyTorch. CUDA is not started."""
-    # Another thread may be halfway through importing either.
+    """Return this thread's current GPU in CuPy or PyTorch, or None. Does not initialise CUDA."""
+    # Another thread may be halfway through importing either library.
     if cuda := getattr(sys.modules.get("cupy"), "cuda", None):
         with contextlib.suppress(RuntimeError, AttributeError):  # CUDA has not started
             if cuda.driver.ctxGetCurrent():
@@ -31,12 +35,13 @@ def current_gpu() -> int | None:
 
 @contextlib.contextmanager
 def taking_turns_on_gpu(gpu: int | None) -> Iterator[None]:
-    """Make the block wait for room on `gpu`, and make that the current one, when it first needs it.
+    """When the block first uses a GPU, make `gpu` the current one, and wait for a turn on it.
 
-    Until then it runs freely, so that all threads can parse files. None is the thread's own GPU.
+    Until then the block runs freely, so that all threads can parse files at once. If `gpu` is
+    None, the thread keeps its current GPU.
     """
     with contextlib.ExitStack() as stack:
-        # A job that a task starts shares that task's turn, for which it would otherwise wait.
+        # A job that runs inside a task shares that task's turn. Waiting for another could deadlock.
         if (turn := _current_turn.get()) is None:
             turn = stack.enter_context(contextlib.closing(_Turn()))
             stack.callback(_current_turn.reset, _current_turn.set(turn))
@@ -52,7 +57,7 @@ def taking_turns_on_gpu(gpu: int | None) -> Iterator[None]:
 
 
 class _Turn:
-    """One task's place among those that a GPU has room for."""
+    """One task's hold on a GPU's semaphore. Only the first call of `take` acquires it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -61,12 +66,10 @@ class _Turn:
     def take(self, gpu: int) -> None:
         with self._lock:
             if self._held is None:
-                tasks = min(
-                    max(placement.memory_bytes("cuda") // _BYTES_FOR_A_TASK, 1), _MOST_TASKS
-                )
-                places = _turns.setdefault(gpu, threading.Semaphore(tasks))
-                places.acquire()
-                self._held = places
+                tasks = min(max(placement.memory_bytes("cuda") // _BYTES_PER_TASK, 1), _MAX_TASKS)
+                semaphore = _semaphores.setdefault(gpu, threading.Semaphore(tasks))
+                semaphore.acquire()
+                self._held = semaphore
 
     def close(self) -> None:
         if self._held is not None:

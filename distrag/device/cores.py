@@ -1,4 +1,4 @@
-"""Spreading CPU kernels, which release the GIL, over cores."""
+"""Run CPU kernels on several cores. They release the GIL, so threads are enough."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def machine_cores() -> int:
 
 
 def on_all_cores(run: Callable[[Job], object], jobs: Sequence[Job]) -> None:
-    """Call `run` on every job, handing the jobs out in order."""
+    """Call `run` with each job, on up to `core_count` threads, and wait until all are done."""
     threads = min(core_count(), len(jobs))
     if threads <= 1:
         for job in jobs:

@@ -1,8 +1,9 @@
-"""Compiling CUDA kernels on first use, and launching them with checked arguments.
+"""Compile CUDA kernels on first use, and launch them with checked arguments.
 
-CuPy passes whatever bytes it is given. The launcher therefore reads each kernel's parameter list
-from its source, takes arguments by name, and holds them to the declared types. A ``void*`` takes
-any array, and a struct takes an object of a class of its name that has ``as_struct``.
+CuPy passes a kernel whatever bytes it is given. `Kernel.launch` therefore reads the parameter list
+from the kernel's source, takes arguments by name, and checks them against the declared types. A
+``void*`` takes any array, and any pointer takes None. A struct takes an object whose class has the
+struct's name and an ``as_struct`` method.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-# Contraction is off so that a value never depends on which instance of a template computed it.
+# Automatic fused multiply-add is off, so that every instance of a template rounds alike.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _INTEGERS = {"int8": "signed char", "int16": "short", "int64": "long long"} | {
@@ -50,7 +51,7 @@ class KernelTemplate:
 
     @functools.cache  # noqa: B019, since templates live as long as their modules
     def __call__(self, **arguments: np.dtype[Any] | str | int) -> Kernel:
-        """Fill in the template's parameters, in the order that it declares them."""
+        """Return an instance. Give the template's parameters in the order of their declaration."""
         return Kernel(self, {name: _spell(value) for name, value in arguments.items()})
 
 
@@ -63,7 +64,7 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        """The CUDA source, which needs no header."""
+        """The CUDA source, with its includes expanded."""
         return _PRELUDE + _read_with_includes(self.template.path)
 
     @property
@@ -82,7 +83,11 @@ class Kernel:
         return int(per_multiprocessor) * _multiprocessors(gpu)
 
     def launch(self, blocks: int, threads: int, /, **arguments: Any) -> None:
-        """Launch the kernel. Its loops stride over the grid, so `blocks` is only a ceiling."""
+        """Launch at most `blocks` blocks of `threads` threads.
+
+        Kernels use grid-stride loops, so fewer blocks do the same work. Raise `TypeError` if the
+        arguments do not match the kernel's parameters in name, type, layout or device.
+        """
         import cupy
 
         gpu, checks = cupy.cuda.runtime.getDevice(), _parameter_checks(self)
@@ -94,14 +99,14 @@ class Kernel:
 
 
 def multiprocessors() -> int:
-    """Return how many the current GPU has."""
+    """Return the number of streaming multiprocessors of the current GPU."""
     import cupy
 
     return _multiprocessors(cupy.cuda.runtime.getDevice())
 
 
 def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int], Any]:
-    """Return what turns a value, on a given GPU, into an argument."""
+    """Return a function of a value and a GPU that checks and converts one kernel argument."""
     import cupy
 
     dtype = _C_TYPES.get(c_type)
@@ -131,6 +136,7 @@ def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int],
 
 
 def _spell(value: np.dtype[Any] | str | int) -> str:
+    """Return a template argument as C++ source."""
     if isinstance(value, np.dtype):
         return _C_NAMES[value]
     return str(value).lower() if isinstance(value, bool) else str(value)
@@ -153,6 +159,7 @@ def _read_with_includes(path: Path) -> str:
 
 @functools.cache
 def _parameter_checks(kernel: Kernel) -> dict[str, Callable[[Any, int], Any]]:
+    """Parse the kernel's declaration, and return a check for each parameter, in order."""
     (declared,) = re.findall(
         rf"__global__[^{{]*?\b{kernel.template.name}\(([^)]*)\)",
         re.sub(r"//.*", "", kernel.source),

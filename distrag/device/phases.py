@@ -1,4 +1,4 @@
-"""Naming what a thread is doing, for Dask's metrics and for NVIDIA's profilers."""
+"""Label the *phases* of a task, such as "read", for Dask's metrics and NVIDIA's profilers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
 
 @contextlib.contextmanager
 def metering(task: str, meter: Meter) -> Iterator[None]:
-    """Report this thread's phases to `meter`. Whatever lies in none of them counts as kernels."""
+    """Time the block's phases with `meter`, a context manager that takes a label.
+
+    Time outside any phase counts as "kernels". `task` names the block's NVTX range.
+    """
     token = _meter.set(meter)
     try:
         with _nvtx_range(task), phase("kernels"):
@@ -26,7 +29,7 @@ def metering(task: str, meter: Meter) -> Iterator[None]:
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    """Put a block's time down to `name`, less that of the phases inside it."""
+    """Attribute the block's time to the phase `name`, except that of the phases nested in it."""
     if (meter := _meter.get()) is None:
         yield
         return
@@ -36,6 +39,7 @@ def phase(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _nvtx_range(name: str) -> Iterator[None]:
+    """Mark the block for NVIDIA's profilers, if CuPy has been imported."""
     # Another thread may be halfway through importing CuPy.
     nvtx = getattr(getattr(sys.modules.get("cupy"), "cuda", None), "nvtx", None)
     if nvtx is None or not getattr(nvtx, "available", False):

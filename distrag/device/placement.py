@@ -1,4 +1,7 @@
-"""Where arrays live. CuPy is imported only once something asks for the GPU."""
+"""Find an array's device, copy arrays between devices, and tell what the machine's GPU can do.
+
+CuPy is imported only once something asks for the GPU.
+"""
 
 from __future__ import annotations
 
@@ -23,17 +26,17 @@ Array: TypeAlias = Any
 
 Device: TypeAlias = Literal["cpu", "cuda"]
 
-_OLDEST_COMPUTE_CAPABILITY = (7, 5)
+_MIN_COMPUTE_CAPABILITY = (7, 5)
 _HOST_WORKING_BYTES = 32 << 20
 _PAGE_BYTES = 4096
 _DLPACK_CUDA = 2
 _NO_CHANGE = contextlib.nullcontext()
-_LEAST_METERED_BYTES = 1 << 20
+_MIN_TIMED_BYTES = 1 << 20  # smaller copies are not worth reporting as a phase
 
 _limits: ContextVar[Mapping[Device, int] | None] = ContextVar("limits", default=None)
 
 before_gpu_use: ContextVar[Callable[[], None] | None] = ContextVar("before_gpu_use", default=None)
-"""What `resolve_device` calls before it lets this thread use a GPU."""
+"""A hook that `resolve_device` calls before it answers "cuda". Tasks wait there for their turn."""
 
 
 def device_of(array: object) -> Device:
@@ -63,7 +66,7 @@ def using_device_of(array: Array) -> contextlib.AbstractContextManager[object]:
 
 
 def wait_for_kernels(array: Array) -> None:
-    """Wait until an array is made, so that the wait is not put down to what moves it."""
+    """Synchronize a CuPy array's stream, so that a later copy's time excludes the kernels'."""
     if device_of(array) == "cuda":
         with using_device_of(array):
             namespace(array).cuda.get_current_stream().synchronize()
@@ -73,7 +76,7 @@ def to_host(array: Array) -> NDArray[Any]:
     """Return `array` as a NumPy array, copying only from a GPU."""
     if device_of(array) == "cpu":
         return np.asarray(array)
-    if array.nbytes < _LEAST_METERED_BYTES:
+    if array.nbytes < _MIN_TIMED_BYTES:
         return np.asarray(array.get())
     wait_for_kernels(array)
     return _download(array)
@@ -96,7 +99,7 @@ def to_device(array: Array, device: str) -> Array:
         return array
     if resolve_device(device) == "cpu":
         return to_host(array)
-    if getattr(array, "nbytes", 0) < _LEAST_METERED_BYTES:
+    if getattr(array, "nbytes", 0) < _MIN_TIMED_BYTES:
         return _upload(array)
     with phase("copy"):
         return _upload(array)
@@ -115,7 +118,7 @@ def _upload(array: Array) -> Array:
 
 
 def from_dlpack(tensor: Any) -> Array:
-    """Return a NumPy or a CuPy array that shares another library's memory."""
+    """Return a NumPy or a CuPy array that shares the memory of a DLPack tensor."""
     kind, number = tensor.__dlpack_device__()
     if kind != _DLPACK_CUDA:
         return np.from_dlpack(tensor)
@@ -126,18 +129,19 @@ def from_dlpack(tensor: Any) -> Array:
 
 
 def _is_worth_staging(array: Any) -> bool:
+    """Tell whether to copy the array in pieces through pinned buffers, and not in one call."""
     is_large = is_array(array) and array.nbytes > 2 * staging.PIECE_BYTES
     return is_large and array.flags.c_contiguous and array.dtype.isnative
 
 
 def _in_pages(array: Array) -> tuple[Array, Array]:
-    """Return an array's bytes as a matrix, and those that are left over."""
+    """Return two views of an array's bytes: its whole pages as a matrix, and the remainder."""
     flat, end = array.reshape(-1).view(np.uint8), array.nbytes - array.nbytes % _PAGE_BYTES
     return flat[:end].reshape(-1, _PAGE_BYTES), flat[end:]
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Array:
-    """Return a new array on `device`."""
+    """Return an uninitialised array on `device`."""
     if device == "cpu":
         return np.empty(shape, dtype)
     import cupy
@@ -147,7 +151,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Array
 
 @contextlib.contextmanager
 def memory_limits(limits: Mapping[Device, int]) -> Iterator[None]:
-    """Let this thread count on no more than a worker's share of each device."""
+    """Cap what `memory_bytes` reports in the block, at a Dask worker's limit for each device."""
     token = _limits.set(limits)
     try:
         yield
@@ -156,20 +160,19 @@ def memory_limits(limits: Mapping[Device, int]) -> Iterator[None]:
 
 
 def memory_bytes(device: Device) -> int:
-    """Return how much this thread may count on, of the host's memory or of the current GPU's."""
+    """Return the size of the host's or the current GPU's memory, or this thread's lower limit."""
     if device == "cpu":
         size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     else:
         import cupy
 
-        size = cupy.get_default_memory_pool().get_limit() or gpu_memory(
-            cupy.cuda.runtime.getDevice()
-        )
+        pool_limit = cupy.get_default_memory_pool().get_limit()
+        size = pool_limit or gpu_memory(cupy.cuda.runtime.getDevice())
     return int(min(size, (_limits.get() or {}).get(device, size)))
 
 
 def working_bytes(device: Device) -> int:
-    """Return how large one temporary may be on the CPU or on the current GPU."""
+    """Return how many bytes one temporary array may take, on the CPU or on the current GPU."""
     share = memory_bytes(device) // 64
     return min(share, _HOST_WORKING_BYTES) if device == "cpu" else share
 
@@ -183,7 +186,11 @@ def gpu_memory(gpu: int) -> int:
 
 
 def resolve_device(device: str) -> Device:
-    """Turn ``"auto"``, ``"cuda"`` or ``"cpu"`` into the device that this process will use."""
+    """Turn ``"auto"``, ``"cuda"`` or ``"cpu"`` into the device that this process will use.
+
+    If no GPU can be used, ``"cuda"`` raises `RuntimeError`. ``"auto"`` then gives the CPU, with a
+    warning if the machine does have a GPU.
+    """
     if device not in ("auto", "cuda", "cpu"):
         raise ValueError(f"Expected the device 'auto', 'cuda' or 'cpu', got {device!r}.")
     if device == "cpu" or (device == "auto" and not _gpu_is_visible()):
@@ -215,7 +222,7 @@ def _has_gpu_driver() -> bool:
 
 @functools.cache
 def gpu_problem() -> str | None:
-    """Say why this process cannot use a GPU, or return None if it can. Makes no CUDA context."""
+    """Return why this process cannot use a GPU, or None if it can. Makes no CUDA context."""
     try:
         import cupy
     except ImportError as error:
@@ -226,15 +233,15 @@ def gpu_problem() -> str | None:
     except (RuntimeError, OSError) as error:
         return f"CUDA does not start ({error})"
     capability = properties["major"], properties["minor"]
-    if capability < _OLDEST_COMPUTE_CAPABILITY:
+    if capability < _MIN_COMPUTE_CAPABILITY:
         return "its compute capability is {}.{}, and distrag needs {}.{}".format(
-            *capability, *_OLDEST_COMPUTE_CAPABILITY
+            *capability, *_MIN_COMPUTE_CAPABILITY
         )
     return None
 
 
 def gpu_fault() -> str | None:
-    """Name any fault that has made this process's CUDA context useless for good."""
+    """Return the sticky error, such as an illegal address, that broke the CUDA context, or None."""
     if "cupy" not in sys.modules or gpu_problem():
         return None
     cuda = sys.modules["cupy"].cuda

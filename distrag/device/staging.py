@@ -1,7 +1,8 @@
-"""Moving bytes between files and either device, in pieces, on many threads.
+"""Fill or read a large array on either device in *pieces* of about 8 MiB, on many threads.
 
-A GPU's pieces pass through a few pinned buffers, which are reused because pinning is slow. Each has
-its own stream, so one piece is read while others are copied, and kernels run meanwhile.
+The caller's function, which typically reads or writes a file, always sees a piece in host memory.
+A GPU array's pieces are staged in a few pinned buffers, which are reused because pinning is slow.
+Each buffer has a stream, so one piece is read while others are copied, and kernels run meanwhile.
 """
 
 from __future__ import annotations
@@ -21,21 +22,21 @@ from numpy.typing import NDArray
 from distrag.device.cores import machine_cores
 
 PIECE_BYTES = 8 << 20
-MOST_THREADS = 12
+MAX_THREADS = 12
 
 Visitor: TypeAlias = Callable[[int, NDArray[np.uint8]], object]
-"""Gets the number of a piece's first row, and its rows on the host, which it must not keep."""
+"""Takes the index of a piece's first row, and the piece on the host, which it must not keep."""
 
 _idle_buffers: dict[int, list[tuple[Any, NDArray[np.uint8]]]] = collections.defaultdict(list)
 
 
 def fill(rows: Any, write_to: Visitor) -> None:
-    """Fill a contiguous matrix of bytes, on either device, a piece of whole rows at a time."""
+    """Fill a contiguous matrix of bytes by calling `write_to` with each piece of whole rows."""
     _in_pieces(rows, write_to, is_filling=True)
 
 
 def drain(rows: Any, read_from: Visitor) -> None:
-    """Show a contiguous matrix of bytes, on either device, a piece of whole rows at a time."""
+    """Call `read_from` with each piece of whole rows of a contiguous matrix of bytes."""
     _in_pieces(rows, read_from, is_filling=False)
 
 
@@ -63,6 +64,7 @@ def _in_pieces(rows: Any, visit: Visitor, *, is_filling: bool) -> None:
 def _through_pinned_buffer(
     visit: Visitor, ready: Any, is_filling: bool, first: int, piece: Any
 ) -> None:
+    """Visit a piece of a GPU array by way of a host buffer, once the event `ready` has passed."""
     with piece.device, _pinned_buffer(piece.device.id, piece.size) as (stream, buffer):
         stream.wait_event(ready)
         if is_filling:
@@ -77,6 +79,7 @@ def _through_pinned_buffer(
 
 @contextlib.contextmanager
 def _pinned_buffer(gpu: int, size: int) -> Iterator[tuple[Any, NDArray[np.uint8]]]:
+    """Borrow a stream and a host buffer of `size` bytes."""
     import cupy
 
     idle = _idle_buffers[gpu]
@@ -94,7 +97,7 @@ def _pinned_buffer(gpu: int, size: int) -> Iterator[tuple[Any, NDArray[np.uint8]
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(machine_cores(), MOST_THREADS), thread_name_prefix="distrag-io")
+    return ThreadPoolExecutor(min(machine_cores(), MAX_THREADS), thread_name_prefix="distrag-io")
 
 
 os.register_at_fork(after_in_child=_threads.cache_clear)

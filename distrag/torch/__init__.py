@@ -1,4 +1,4 @@
-"""Tensors from rows and back, and batches for a training loop. This module imports PyTorch."""
+"""Conversion to and from PyTorch tensors, and batches for training. Imports PyTorch."""
 
 from distrag.torch.batches import Batch, Batches
 from distrag.torch.exchange import from_torch, to_torch

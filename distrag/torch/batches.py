@@ -1,4 +1,4 @@
-"""Batches from a store, for a training loop."""
+"""`Batches`, a PyTorch dataset that reads padded batches from a store or a collection."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import dask
@@ -29,24 +29,29 @@ from distrag.torch.exchange import to_torch, torch
 from distrag.torch.ranks import LoopState, Place
 from distrag.torch.schedule import Draw, Schedule, even_cuts
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 class Batch(NamedTuple):
-    """Rows of about one length, on the host."""
+    """One batch: rows of similar length, as tensors on the host."""
 
-    values: Any
+    values: Tensor
     """A tensor of the shape (rows, longest, ...), padded on the right."""
-    lengths: Any
-    rows: Any
-    """Their numbers in the collection."""
+    lengths: Tensor
+    """The length of each row without its padding."""
+    rows: Tensor
+    """The index of each row in the collection."""
     row_attrs: dict[str, Any]
-    """Tensors of numbers and booleans, and NumPy arrays of text, which times become."""
+    """The rows' attributes: tensors for numbers and booleans, NumPy strings for text and times."""
 
 
 class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
-    """Yields each row once an epoch, in a `Batch`. Give ``DataLoader`` ``batch_size=None``.
+    """An iterable dataset of `Batch` objects, which holds each row once per epoch.
 
-    Each of its workers reads and decodes its own rows on the CPU, with no Dask client. This call
-    reads the rows' lengths. The batches follow from the options and the epoch; their order also
+    The rows come already batched, so pass ``batch_size=None`` to ``DataLoader``. Each worker of the
+    loader reads and decodes its rows on the CPU, with no Dask client. The constructor reads the
+    lengths of all rows. The options and the epoch determine the batches, and their order also
     depends on the number of workers.
 
     Parameters
@@ -54,21 +59,24 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     source
         A store's path, or a collection with one ragged axis.
     frames
-        The most that a batch holds, padding included.
+        The largest number of frames in a batch, padding included.
     drop_longer
-        Whether rows longer than that are left out. They are else an error.
+        Leave out the rows that are longer than `frames`. By default they raise `ValueError`.
     shuffle, seed
-        Blocks of neighbouring rows are shuffled into buffers, whose rows are sorted into batches,
-        which are shuffled. Ranks that differ in their seed, options or rows are an error.
+        *Blocks* of consecutive rows are shuffled and gathered into *buffers*. A buffer's rows are
+        sorted by length and cut into batches, and those batches are shuffled. It is an error if
+        the ranks of a process group differ in their seed, options or rows.
     block_size, buffer_size
-        Their sizes, once decoded. A worker holds two buffers. Where partitions can only be made
-        whole, as after a filter or from Parquet, they are the blocks.
+        The decoded size in bytes of a block and of a buffer. A worker holds two buffers. If the
+        source can only compute whole partitions, as after a filter or from Parquet, each partition
+        is one block.
     rank, world_size
-        By default, those of ``torch.distributed`` when the batches are used, or else the variables
-        ``RANK`` and ``WORLD_SIZE``. The largest batches are halved until all ranks have equally
-        many; if there are too few rows for that, some repeat.
+        This process's share of the batches in distributed training. By default they come from
+        ``torch.distributed`` at the time of use, or else from the environment variables ``RANK``
+        and ``WORLD_SIZE``. The largest batches are halved until all ranks have equally many; if
+        there are too few rows for that, some rows repeat.
     fill_value
-        The padding.
+        The value to pad with.
     """
 
     def __init__(
@@ -90,8 +98,8 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
             raise TypeError(f"Expected a collection with one ragged axis, got {rows!r:.200}.")
         given = None if rank is None and world_size is None else Place.checked(rank, world_size)
         frames, self._fill_value = at_least(1, frames, "frames"), fill_value
-        rows._meta.to_padded(fill_value=fill_value)
-        # Dask's shared threads are gone in a rank that was forked, and it would wait for ever.
+        rows._meta.to_padded(fill_value=fill_value)  # refuses a bad fill_value now, not in a worker
+        # A forked rank lacks the threads of Dask's shared pool, and would wait for them for ever.
         with (
             ThreadPoolExecutor(CPU_COUNT) as pool,
             dask.config.set(pool=pool),
@@ -110,16 +118,16 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         )
         seed = at_least(0, seed, "seed") if shuffle else 0
         slots, plan = lengths.clip(1), rows._plan  # an empty row takes room in a batch too
-        blocks = even_cuts(slots, block) if _gives_some_rows(plan) else plan.divisions[1:-1]
+        blocks = even_cuts(slots, block) if _can_read_part(plan) else plan.divisions[1:-1]
         self._schedule = Schedule(slots, frames, blocks, buffer, shuffle, seed)
         self._lengths, self._whole = lengths, repartition.with_divisions(plan, [0, len(lengths)])
         stores = token_of(sorted({origin.store for origin in plan.provenance.origins}))
         self._loop = LoopState(given, stores, token_of(*vars(self._schedule).values()))
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the shuffle. Call it before each epoch, on every rank.
+        """Set the epoch, which selects the shuffle. Call this before each epoch, on every rank.
 
-        If it is never called, each pass has the batches of epoch 0 in a new order.
+        If this is never called, each pass has the batches of epoch 0 in a new order.
         """
         self._loop.set_epoch(at_least(0, epoch, "epoch"))
 
@@ -134,32 +142,33 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return len(self._draws())
 
     def __iter__(self) -> Iterator[Batch]:
-        buffers = self._own_buffers()
-        held = [np.unique(np.concatenate(batches)) for batches in buffers]
-        reads = [self._whole.call(0, Selection(rows=RowIndices.of(rows))) for rows in held]
+        buffers = self._worker_buffers()
+        buffer_rows = [np.unique(np.concatenate(batches)) for batches in buffers]
+        reads = [self._whole.call(0, Selection(rows=RowIndices.of(rows))) for rows in buffer_rows]
         chunks = streaming.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
-        for batches, numbers, chunk in zip(buffers, held, chunks, strict=True):
+        for batches, numbers, chunk in zip(buffers, buffer_rows, chunks, strict=True):
             self._require_measured_lengths(numbers, chunk.lengths())
             for rows in batches:
-                own = chunk._take_rows(np.searchsorted(numbers, rows))
-                attrs = {name: _tensor_if_numbers(attr) for name, attr in own.row_attrs.items()}
-                values, lengths = to_torch(own, fill_value=self._fill_value)
+                batch = chunk._take_rows(np.searchsorted(numbers, rows))
+                attrs = {name: _tensor_if_numbers(a) for name, a in batch.row_attrs.items()}
+                values, lengths = to_torch(batch, fill_value=self._fill_value)
                 yield Batch(values, lengths, to_torch(rows.copy()), attrs)
 
     def _draws(self) -> list[Draw]:
+        """Return this rank's batches for the current epoch."""
         rank, world_size = self._loop.place()
         return self._schedule.draws(self._loop.epoch or 0, rank, world_size)
 
-    def _own_buffers(self) -> list[list[NDArray[np.int64]]]:
+    def _worker_buffers(self) -> list[list[NDArray[np.int64]]]:
         """Return the rows of each batch in this worker's next pass, grouped by buffer."""
         draws, info = self._draws(), torch.utils.data.get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         draws = draws[len(draws) * worker // workers : len(draws) * (worker + 1) // workers]
-        buffers = [
-            [d.rows for d in own] for _, own in itertools.groupby(draws, attrgetter("buffer"))
-        ]
-        # Passes cannot stand in for epochs: one rank may make more of them than another, and the
-        # ranks' shares would then overlap. A new order within a share is always safe.
+        by_buffer = itertools.groupby(draws, attrgetter("buffer"))
+        buffers = [[draw.rows for draw in group] for _, group in by_buffer]
+        # Without set_epoch, the number of passes so far cannot serve as the epoch: one rank may
+        # make more passes than another, and the ranks' shares would then overlap. Reordering
+        # the batches within a share is always safe.
         if self._loop.epoch is None and self._schedule.shuffle:
             earlier_passes = self._loop.count_pass(worker)
             if earlier_passes:
@@ -170,6 +179,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return buffers
 
     def _require_measured_lengths(self, rows: NDArray[np.int64], lengths: NDArray[Any]) -> None:
+        """Raise `ValueError` if the rows' lengths differ from those that the constructor read."""
         if (at := first_true(lengths != self._lengths[rows])) is not None:
             raise ValueError(
                 f"Row {rows[at]} had {self._lengths[rows[at]]} frames when Batches measured it, "
@@ -178,12 +188,12 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
             )
 
 
-def _gives_some_rows(plan: Plan) -> bool:
-    """Tell whether it takes less to make a few rows than their whole partition."""
+def _can_read_part(plan: Plan) -> bool:
+    """Tell whether the plan can compute a few rows without computing their whole partition."""
     index = int(np.diff(plan.divisions).argmax())
     selections = VALUES_ONLY, VALUES_ONLY._replace(rows=range(min(plan.divisions[-1], 1)))
     whole, some = (calls.sources_of(plan.call(index, selection)) for selection in selections)
-    return not whole & some
+    return not whole & some  # a source that both need is one that is read whole
 
 
 def _tensor_if_numbers(attr: NDArray[Any]) -> Any:

@@ -1,32 +1,49 @@
-"""Between arrays and tensors through DLPack, on the device where they are."""
+"""Convert between distrag's arrays and PyTorch's tensors through DLPack, on the same device."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import CSR, Ragged
 from distrag.arrays.core.validation import first_true, one_of
 from distrag.device import Array, from_dlpack, is_array, to_device, to_host, using_device_of
 from distrag.formats.extras import required
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn.utils.rnn import PackedSequence
+
 torch = required("torch")
 
 
+@overload
+def to_torch(
+    rows: Ragged, *, layout: Literal["padded"] = ..., **padding: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def to_torch(rows: Ragged, *, layout: Literal["packed"]) -> PackedSequence: ...
+@overload
+def to_torch(rows: Ragged, *, layout: Literal["jagged"]) -> Tensor: ...
+@overload
+def to_torch(rows: CSR | NDArray[Any]) -> Tensor: ...
 def to_torch(rows: Any, *, layout: str = "padded", **padding: Any) -> Any:
-    """Convert a `Ragged`, a `CSR` or an array. Attributes are left behind.
+    """Convert a `Ragged`, a `CSR` or an array to PyTorch, on its device. Attributes are dropped.
 
-    An array, a sparse matrix and a jagged tensor share their values with `rows`, unless those are
-    read-only. Padding and packing copy them once.
+    A plain, sparse or jagged tensor shares its values with `rows`, unless those are read-only.
+    Padding and packing copy the values once.
 
     Parameters
     ----------
     rows
-        A `CSR` gives a sparse CSR tensor, and an array a plain one.
+        A `CSR` gives a sparse CSR tensor, and a NumPy or CuPy array a plain tensor. A `Ragged` must
+        have one ragged axis.
     layout
-        For a `Ragged`. ``"padded"`` gives the values and the lengths, which are on the host, where
-        PyTorch wants them; ``"packed"`` a ``PackedSequence``; and ``"jagged"`` a nested tensor.
+        What a `Ragged` becomes. ``"padded"`` gives a pair: the padded values, and the lengths on
+        the host, where PyTorch wants them. ``"packed"`` gives a ``PackedSequence``, and raises
+        `ValueError` if a row is empty. ``"jagged"`` gives a nested tensor.
     **padding
         Passed to `Ragged.to_padded`.
     """
@@ -40,7 +57,7 @@ def to_torch(rows: Any, *, layout: str = "padded", **padding: Any) -> Any:
     if is_array(rows):
         return _tensor(rows)
     if isinstance(rows, CSR):
-        # PyTorch wants one type for both.
+        # PyTorch wants indptr and indices to have the same type.
         index_type = rows.indices.dtype if rows.nnz < 2**31 else np.int64
         with using_device_of(rows.data):
             indices = (
@@ -63,16 +80,30 @@ def to_torch(rows: Any, *, layout: str = "padded", **padding: Any) -> Any:
         padded = rows.to_padded(**padding)
         return _tensor(padded), _tensor(lengths.clip(max=padded.shape[1]))
     if not len(rows) or first_true(lengths == 0) is not None:
-        raise ValueError(
-            "Expected rows, and no empty one, as PyTorch packs them. Filter them first."
-        )
+        raise ValueError("Expected some rows, and no empty one, to pack. Filter the rows first.")
     return torch.nn.utils.rnn.PackedSequence(*map(_tensor, rows.to_packed()))
 
 
+@overload
+def from_torch(tensor: Tensor, lengths: Tensor | ArrayLike, *, side: str = ...) -> Ragged: ...
+@overload
+def from_torch(tensor: PackedSequence) -> Ragged: ...
+@overload
+def from_torch(tensor: Tensor, lengths: None = ..., *, side: str = ...) -> Any: ...
 def from_torch(tensor: Any, lengths: Any = None, *, side: str = "right") -> Any:
-    """Invert `to_torch`, for any of its results. The result takes no part in gradients.
+    """Convert any result of `to_torch` back, on the tensor's device and without gradients.
 
-    With `lengths`, the tensor is (rows, length, ...), and has its padding on `side`.
+    A ``PackedSequence``, a jagged tensor, or a padded tensor with `lengths` gives a `Ragged`. A
+    sparse tensor gives a `CSR`, and any other tensor a NumPy or CuPy array.
+
+    Parameters
+    ----------
+    tensor
+        A tensor or a ``PackedSequence``. The type bfloat16, which NumPy lacks, is an error.
+    lengths
+        The length of each row of a padded tensor, whose shape is (rows, length, ...).
+    side
+        The side on which that tensor is padded, ``"right"`` or ``"left"``.
     """
     is_packed = isinstance(tensor, torch.nn.utils.rnn.PackedSequence)
     if not (is_packed or torch.is_tensor(tensor)):
@@ -84,7 +115,7 @@ def from_torch(tensor: Any, lengths: Any = None, *, side: str = "right") -> Any:
     if lengths is not None:
         raise ValueError("Expected lengths only beside a padded tensor.")
     if is_packed:
-        fields: list[Any] = [None if own is None else _array(own) for own in tensor]
+        fields: list[Any] = [None if field is None else _array(field) for field in tensor]
         return Ragged.from_packed(*fields)
     if tensor.is_nested:
         if tensor.layout != torch.jagged or not isinstance(tensor.shape[1], torch.SymInt):

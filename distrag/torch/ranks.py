@@ -1,4 +1,4 @@
-"""Which rank a process is, and how the training loop's state reaches a loader's workers."""
+"""Find a process's rank, and share the rank and the epoch with the workers of a DataLoader."""
 
 from __future__ import annotations
 
@@ -10,27 +10,27 @@ from typing import Any, NamedTuple
 from distrag.arrays.core.validation import at_least
 from distrag.torch.exchange import torch
 
-# Where launchers say how many processes they started. SLURM_NTASKS is not among them, since it is
-# also set for a batch script, which is one process.
+# The variables in which launchers give the number of processes. SLURM_NTASKS is left out, since it
+# is also set for a batch script, which is one process.
 _PROCESS_COUNTS = "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
 
-# The positions in the shared tensor. The count of passes has one for each of a loader's workers.
+# Indices into LoopState's shared tensor. From _PASSES on, it has a counter for each loader worker.
 _EPOCH, _RANK, _WORLD_SIZE, _DISAGREES, _PASSES = range(5)
-_MOST_WORKERS = 256
+_MAX_WORKERS = 256
 
 _loops: weakref.WeakSet[LoopState] = weakref.WeakSet()
 _times_made: collections.Counter[str] = collections.Counter()
 
 
 class Place(NamedTuple):
-    """A process's number, and how many processes share the batches."""
+    """A process's rank, and the number of processes that share the batches."""
 
     rank: int
     world_size: int
 
     @classmethod
     def checked(cls, rank: int | None, world_size: int | None) -> Place:
-        """Return the place, or raise if there is no such rank."""
+        """Return the place, or raise `ValueError` unless ``0 <= rank < world_size``."""
         if rank is None or world_size is None or not 0 <= rank < world_size:
             raise ValueError(f"Expected a rank below a world_size, got {rank} and {world_size}.")
         return cls(at_least(0, rank, "rank"), at_least(1, world_size, "world_size"))
@@ -40,16 +40,17 @@ class LoopState:
     """The epoch and the rank of one `Batches`, in memory that is shared with a loader's workers.
 
     The process group may start after the `Batches` is made, and a spawned worker has no group. So
-    the training process looks for the group at each use, and before it starts another process.
+    the training process looks for the group at each use, and before each fork or pickle.
 
     Parameters
     ----------
     given
-        The place that the user asked for, if any.
+        The rank and world size that the user passed, if any.
     name
-        What tells this `Batches` from the program's others, and is the same on every rank.
+        Identifies the data, and is the same on every rank. Ranks compare their n-th `Batches` of
+        one name with each other.
     digest
-        A summary of all that the ranks must agree on.
+        A hash of everything that the ranks must agree on.
     """
 
     def __init__(self, given: Place | None, name: str, digest: str) -> None:
@@ -57,7 +58,7 @@ class LoopState:
         _times_made[name] += 1
         self._given, self._process = given, os.getpid()
         self._to_compare: tuple[str, str] | None = f"{name}/{_times_made[name]}", digest
-        self._shared = torch.zeros(_PASSES + _MOST_WORKERS, dtype=torch.int64, device="cpu")
+        self._shared = torch.zeros(_PASSES + _MAX_WORKERS, dtype=torch.int64, device="cpu")
         self._shared[_EPOCH] = -1
         _loops.add(self)
         self.refresh()
@@ -72,7 +73,7 @@ class LoopState:
 
     @property
     def epoch(self) -> int | None:
-        """The latest that was set, or None."""
+        """The epoch that was set last, or None if none has been set."""
         return epoch if (epoch := int(self._shared[_EPOCH])) >= 0 else None
 
     def set_epoch(self, epoch: int) -> None:
@@ -81,12 +82,16 @@ class LoopState:
         self._shared[_EPOCH] = epoch
 
     def count_pass(self, worker: int) -> int:
-        """Note that a worker starts on its batches, and return how often it has before."""
-        count = self._shared[_PASSES + worker % _MOST_WORKERS]
+        """Count a new pass of a loader worker, and return how many passes it made before."""
+        count = self._shared[_PASSES + worker % _MAX_WORKERS]
         return int(count.add_(1)) - 1
 
     def place(self) -> Place:
-        """Return this process's share of the batches, or raise if the shares would not add up."""
+        """Return this process's rank and world size.
+
+        Raise `ValueError` if the ranks made different `Batches`, and `RuntimeError` if a launcher
+        started several processes but the rank is unknown.
+        """
         self.refresh()
         if self._shared[_DISAGREES]:
             raise ValueError(
@@ -114,7 +119,7 @@ class LoopState:
         if torch.utils.data.get_worker_info():
             return
         is_new_process = self._process != os.getpid()
-        if is_new_process:  # such as a rank from mp.spawn, whose siblings have the same tensor
+        if is_new_process:  # a rank from mp.spawn must not share the tensor with its siblings
             self._shared, self._process, self._to_compare = self._shared.clone(), os.getpid(), None
         self._shared.share_memory_()
 
@@ -127,6 +132,7 @@ class LoopState:
             self._shared[_RANK], self._shared[_WORLD_SIZE] = place
 
     def _compare_with_other_ranks(self, place: Place) -> None:
+        """Set the disagreement flag if this rank's digest or given rank is not the group's."""
         if self._given and self._given.world_size != place.world_size:
             return  # only the user knows how the group is split, as for a model on several GPUs
         if self._given and self._given.rank != place.rank:

@@ -1,22 +1,22 @@
-"""Which rows make each batch of an epoch. It follows from the lengths and the seed alone."""
+"""Assign rows to the batches of an epoch, given only their lengths and a seed."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.kernels.gather import lengths_to_splits
 
-_LENGTH_JITTER = 0.05  # so that a row has other neighbours in each epoch
+_LENGTH_JITTER = 0.05  # so that a row is batched with other rows in each epoch
 
 
 class Draw(NamedTuple):
-    """A batch's rows, and the buffer that they come from."""
+    """A planned batch: the number of the buffer that it is read with, and its row indices."""
 
     buffer: int
     rows: NDArray[np.int64]
@@ -24,12 +24,17 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """Blocks of neighbouring rows are shuffled into buffers, which are cut into batches."""
+    """Everything that determines the batches of each epoch.
+
+    A *block* is a run of consecutive rows, which keeps reads long. The blocks are shuffled and
+    gathered into *buffers* of about `buffer_frames`, each of which is read at once. A buffer's
+    rows are then sorted by length and cut into batches.
+    """
 
     lengths: NDArray[np.int64]
-    """Each row's frames, with an empty row counted as one."""
+    """Each row's number of frames, with an empty row counted as one."""
     frames: int
-    """The most in a batch. Longer rows are left out."""
+    """The largest number of frames in a batch, padding included. Longer rows are left out."""
     blocks: NDArray[np.int64]
     """The rows at which one block ends and the next begins."""
     buffer_frames: int
@@ -52,10 +57,9 @@ class Schedule:
     def _order(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
         return rng.permutation(count) if self.shuffle else np.arange(count)
 
-    def _bucketed(
-        self, rows: NDArray[np.int64], rng: np.random.Generator
-    ) -> list[NDArray[np.int64]]:
-        jitter = rng.uniform(1, 1 + _LENGTH_JITTER * self.shuffle, len(rows))
+    def _bucketed(self, rows: NDArray[Any], rng: np.random.Generator) -> list[NDArray[np.int64]]:
+        """Sort rows from about the longest to the shortest, and cut them into full batches."""
+        jitter = rng.uniform(1, 1 + _LENGTH_JITTER if self.shuffle else 1, len(rows))
         rows = rows[np.argsort(-self.lengths[rows] * jitter, kind="stable")]
         longest_from_here, cuts = np.maximum.accumulate(self.lengths[rows][::-1])[::-1], [0]
         while cuts[-1] < len(rows):
@@ -64,21 +68,20 @@ class Schedule:
 
 
 def even_cuts(lengths: NDArray[np.int64], frames: int) -> NDArray[np.int64]:
-    """Return where to cut rows into equal runs of about so many frames, or fewer."""
+    """Return the row indices that cut rows into about equal runs, of `frames` frames or fewer."""
     splits = lengths_to_splits(lengths)
     marks = np.linspace(0, splits[-1], min(-(-splits[-1] // frames), len(lengths)) + 1)[1:-1]
     return np.unique(np.searchsorted(splits, marks))
 
 
 def _filled(draws: list[Draw], count: int) -> list[Draw]:
-    """Halve the largest batches until there are `count`. Only single rows are ever repeated."""
+    """Halve the largest batches until there are `count`. If all have one row, repeat some."""
     while len(draws) < count:
-        largest = heapq.nlargest(
-            count - len(draws), range(len(draws)), lambda at: len(draws[at].rows)
-        )
-        if len(draws[largest[0]].rows) == 1:
+        sizes = [len(draw.rows) for draw in draws]
+        largest = heapq.nlargest(count - len(draws), range(len(draws)), sizes.__getitem__)
+        if sizes[largest[0]] == 1:
             return list(itertools.islice(itertools.cycle(draws), count))
         for at in sorted(largest, reverse=True):
             buffer, rows = draws[at]
-            draws[at : at + 1] = [Draw(buffer, own) for own in np.array_split(rows, 2) if len(own)]
+            draws[at : at + 1] = [Draw(buffer, cut) for cut in np.array_split(rows, 2) if len(cut)]
     return draws

@@ -1,3 +1,5 @@
+"""Choosing a device, launching kernels, and moving arrays."""
+
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +16,14 @@ from distrag.kernels.gather import cuda
 from tests.samples import keyed
 
 
-def test_a_gpu_that_cannot_be_used_is_said_aloud(monkeypatch):
+@pytest.fixture
+def broken_gpu(monkeypatch):
+    """Pretend that the machine has a GPU which cannot be used."""
     monkeypatch.setattr(placement, "_gpu_is_visible", lambda: True)
     monkeypatch.setattr(placement, "gpu_problem", lambda: "it is on fire")
+
+
+def test_a_gpu_that_cannot_be_used_is_reported(broken_gpu):
     with pytest.warns(RuntimeWarning, match="has a GPU, but it is on fire"):
         assert resolve_device("auto") == "cpu"
     with pytest.raises(RuntimeError, match="'cuda' was asked for, but it is on fire"):
@@ -52,7 +59,7 @@ def test_kernels_keep_to_one_core_inside_a_task():
         ("span", lambda good: np.int64(2**31), OverflowError, "int32"),
     ],
 )
-def test_the_launcher_holds_arguments_to_the_source(name, value, error, message):
+def test_the_launcher_checks_arguments_against_the_source(name, value, error, message):
     starts, splits, out = (to_device(np.array(a), "cuda") for a in ([7], [0, 2], [0, 0]))
     arguments = {"starts": starts, "splits": splits, "out": out}
     arguments |= {"runs": 1, "step": 1, "items": 2, "span": 32}
@@ -86,7 +93,7 @@ def test_large_arrays_move_through_a_few_pinned_buffers_after_their_kernels():
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(round_trip, range(6)))
     (buffers,) = staging._idle_buffers.values()
-    assert 0 < len(buffers) <= staging.MOST_THREADS
+    assert 0 < len(buffers) <= staging.MAX_THREADS
 
 
 def test_no_piece_outlives_a_transfer_that_is_interrupted(set_piece_bytes):
