@@ -1,30 +1,38 @@
-"""Kaldi's ``CompressedMatrix``, byte for byte."""
+"""`KaldiCodec`: the compression of Kaldi's ``CompressedMatrix``, with identical bytes."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.codecs import outliers
 from distrag.arrays.codecs.base import LossyCodec, as_float32, refuse_first, require_finite
-from distrag.arrays.core.chunk import Chunk, assemble, checked_values
+from distrag.arrays.core.chunk import Chunk, Dense, checked_values
 from distrag.arrays.core.schema import Schema, describe_shape
 from distrag.arrays.core.validation import at_least, first_true, is_integer
 from distrag.arrays.methods import Backend
-from distrag.arrays.steps import Effect
+from distrag.arrays.steps import Effect, Step, axes
 from distrag.device import Array, namespace, to_host, using_device_of
 from distrag.kernels import kaldi
 from distrag.kernels.kaldi.layout import HEADER, Form, Layout
 
+Rows = TypeVar("Rows")
+_Bytes = NDArray[Any] | bytes
+_Shape = tuple[int, ...] | int | None
+
 _AUTOMATIC = 1
-_MOST_FRAMES_FOR_CM2 = 8
+_MAX_FRAMES_FOR_CM2 = 8
 _CODES_IN_A_BYTE = 256
-_GREATEST_SAFE_VALUE = 1e36  # decoding multiplies a span by up to 128 in float32
-# Each method's form, and its lowest and highest value if they are fixed.
+_MAX_SAFE_VALUE = 1e36  # decoding multiplies a span by up to 128 in float32
+_OUTLIER_REMEDY = (
+    "KaldiCodec spreads its codes over the matrix's whole range, so the others would be lost. "
+    "Limit the values with clip(low, high), give the channels one scale, or use no lossy codec."
+)
+# For each method: Kaldi's byte format, and the range of values if it does not depend on the data.
 _METHODS = {
     _AUTOMATIC: (Form.CM, None),
     2: (Form.CM, None),
@@ -38,14 +46,20 @@ _METHODS = {
 
 @dataclass(frozen=True)
 class KaldiCodec(LossyCodec):
-    """Compresses each (frames, channels) matrix on its own, as Kaldi does.
+    """A codec that compresses each matrix of (frames, channels) separately, as Kaldi does.
 
     Parameters
     ----------
     method
-        Kaldi's number. 1 is 2 for more than eight frames, and else 3. 2 takes a byte for each
-        value, spaced by each channel's quartiles. 3 and 5 take two bytes and one, spaced evenly
-        over the matrix's range. 4 is for int16, 6 for uint8, and 7 for values from 0 to 1.
+        The number of Kaldi's compression method.
+
+        - 1, the default: method 2 for a matrix of more than eight frames, and method 3 otherwise.
+        - 2: one byte per value, with codes spaced by the quartiles of each channel.
+        - 3: two bytes per value, spaced evenly over the range of the matrix.
+        - 4: two bytes per value, for integers that fit in int16.
+        - 5: one byte per value, spaced evenly over the range of the matrix.
+        - 6: one byte per value, for integers from 0 to 255.
+        - 7: one byte per value, spaced evenly from 0 to 1.
 
     Examples
     --------
@@ -62,25 +76,35 @@ class KaldiCodec(LossyCodec):
             raise ValueError(f"Expected one of Kaldi's methods, 1 to 7, got {self.method!r}.")
         vars(self).update(method=int(self.method))
 
+    @overload
+    def encode(self, data: NDArray[Any] | list[Any]) -> NDArray[np.uint8]: ...
+    @overload
+    def encode(self, data: Rows) -> Rows: ...
     def encode(self, data: Any) -> Any:
-        """Return the bytes that Kaldi writes, from the token on, as uint8.
+        """Return the bytes that Kaldi would write, as uint8, starting with a token such as "CM ".
 
-        A 2-D array is one matrix. In a `Ragged` or a collection, each list along the innermost
-        ragged axis is one, and is replaced by the list of its bytes. NaN and infinity are refused.
+        A 2-D array is one matrix, and gives a 1-D array. In a `Ragged` or a collection, each list
+        along the innermost ragged axis is a matrix, and is replaced by the list of its bytes. NaN
+        and infinity raise a ValueError.
         """
         if isinstance(data, Backend):
             self._decoded_schema(data._schema)
             return data._apply(Effect.ROWWISE, self._encode)
         matrix = _as_one_row(data, 2, "a matrix")
-        if not matrix.values.size:
+        if not matrix.values.size:  # Kaldi writes every empty matrix alike
             matrix = _as_one_row(matrix.values.reshape(0, 1), 2, "a matrix")
         return self.encode(matrix).values
 
-    def decode(self, codes: Any, *, frame_shape: tuple[int, ...] | None = None) -> Any:
-        """Invert `encode`, whatever the method was.
+    @overload
+    def decode(self, codes: _Bytes, *, frame_shape: _Shape = None) -> NDArray[np.float32]: ...
+    @overload
+    def decode(self, codes: Rows, *, frame_shape: _Shape = None) -> Rows: ...
+    def decode(self, codes: Any, *, frame_shape: _Shape = None) -> Any:
+        """Return the float32 values of bytes from `encode`, whichever method made them.
 
-        The values' dense axes are ``(channels,)``, unless `frame_shape` says otherwise. A
-        collection needs it, since its bytes have not been read yet.
+        `frame_shape` gives the dense axes of the result. In memory it defaults to ``(channels,)``,
+        as the headers say. For a collection it is required, since the headers have not been read
+        yet.
         """
         if not isinstance(codes, Backend):
             given = np.frombuffer(codes, np.uint8) if isinstance(codes, bytes) else codes
@@ -113,15 +137,16 @@ class KaldiCodec(LossyCodec):
             return self._codes_of(matrices), 0
 
     def _encode(self, chunk: Chunk) -> Chunk:
+        """Encode a chunk as Kaldi would, without the further checks of `_encode_checked`."""
         return self._codes_of(_Matrices.of(chunk))
 
     def _codes_of(self, matrices: _Matrices) -> Chunk:
         chunk, frames, lengths, lows, highs = matrices
         form, fixed = _METHODS[self.method]
-        headers = _headers(fixed or (lows, highs), lengths, frames.shape[1])
+        headers = _headers(lengths, frames.shape[1], *(fixed or (lows, highs)))
         if (at := first_true(np.isinf(headers["range"]))) is not None:
             matrices.refuse_peak(at, "a range that float32 holds", "Scale it down.")
-        is_short = (lengths <= _MOST_FRAMES_FOR_CM2) & (self.method == _AUTOMATIC)
+        is_short = (lengths <= _MAX_FRAMES_FOR_CM2) & (self.method == _AUTOMATIC)
         forms = np.select([lengths == 0, is_short], [Form.EMPTY, Form.CM2], form)
         layout = Layout.of(forms, headers, chunk.device)
         outer = chunk.ragged_shape.layers[:-1]
@@ -141,7 +166,11 @@ class KaldiCodec(LossyCodec):
 
 
 class _Matrices(NamedTuple):
-    """A chunk's innermost lists as float32 matrices, with the facts that go into their headers."""
+    """The innermost lists of a chunk, seen as float32 matrices.
+
+    `frames` has the values of all matrices, as (frames, channels). `lengths`, `lows` and `highs`
+    are on the host, and have each matrix's number of frames, minimum and maximum.
+    """
 
     chunk: Chunk
     frames: Array
@@ -151,7 +180,7 @@ class _Matrices(NamedTuple):
 
     @classmethod
     def of(cls, chunk: Chunk) -> _Matrices:
-        """Measure the matrices, which must be finite."""
+        """Convert a chunk to float32 and measure its matrices. Raise for NaN and infinity."""
         chunk, splits = chunk._like(as_float32(chunk.values)), chunk.ragged_shape.layers[-1]
         frames = chunk.values.reshape(len(chunk.values), math.prod(chunk.values.shape[1:]))
         lengths = np.diff(to_host(splits))
@@ -167,56 +196,54 @@ class _Matrices(NamedTuple):
         """Each matrix's largest absolute value."""
         return np.maximum(-self.lows, self.highs)
 
-    def count_outside(self, least: int, most: int) -> int:
-        """Return how many values lie outside a range."""
-        if least <= self.lows.min(initial=0) and self.highs.max(initial=0) <= most:
+    def count_outside(self, low: int, high: int) -> int:
+        """Return how many values are below `low` or above `high`."""
+        if low <= self.lows.min(initial=0) and self.highs.max(initial=0) <= high:
             return 0
-        return int(((self.frames < least) | (self.frames > most)).sum())
+        return int(((self.frames < low) | (self.frames > high)).sum())
 
     def require_safe_sizes(self) -> None:
-        """Refuse values so large that decoding would overflow."""
-        if (at := first_true(self.peaks > _GREATEST_SAFE_VALUE)) is not None:
+        """Raise a ValueError for values so large that decoding could overflow."""
+        if (at := first_true(self.peaks > _MAX_SAFE_VALUE)) is not None:
             remedy = "Kaldi's arithmetic may make infinities of its whole matrix. Clip it."
-            self.refuse_peak(at, f"values up to {_GREATEST_SAFE_VALUE:g} in size", remedy)
+            self.refuse_peak(at, f"values up to {_MAX_SAFE_VALUE:g} in size", remedy)
 
     def require_no_rounding(self, original: Array) -> None:
-        """Refuse large, close numbers, such as time stamps, that float32 cannot tell apart."""
+        """Raise a ValueError if converting `original` to float32 blurred large, close numbers.
+
+        Time stamps are an example. A matrix is at risk if float32 cannot hold every integer of its
+        size, and has fewer than 256 values within its range.
+        """
         spacings = np.spacing(self.peaks)
         is_coarse = (spacings > 1) & (self.highs - self.lows < _CODES_IN_A_BYTE * spacings)
         if not is_coarse.any():
             return
-        is_at_risk = namespace(original).asarray(np.repeat(is_coarse, self.lengths))
-        is_rounded = (original != self.chunk.values) & is_at_risk.reshape(
-            -1, *[1] * (original.ndim - 1)
-        )
+        is_at_risk = np.repeat(is_coarse, self.lengths).reshape(-1, *[1] * (original.ndim - 1))
+        is_rounded = (original != self.chunk.values) & namespace(original).asarray(is_at_risk)
         if is_rounded.any():
             remedy = "Subtract an offset first, or store the rows with no lossy codec."
             expected = "values that float32 tells apart, since the codec works in it"
             refuse_first(self.chunk._like(original), is_rounded, expected, remedy)
 
     def require_no_outliers(self, bits: int) -> None:
-        """Refuse a value so far out that the others in its matrix would share a few codes."""
-        splits, gap = self.chunk.ragged_shape.layers[-1], outliers.GREATEST_GAP[bits]
+        """Raise a ValueError if an outlier leaves only a few codes for the rest of its matrix."""
+        splits, ratio = self.chunk.ragged_shape.layers[-1], outliers.MAX_RATIO[bits]
+        expected = f"no value that is over {ratio} times the others in its matrix"
         for at in outliers.matrices_with_outliers(self.frames, splits, self.lows, self.highs, bits):
-            self.refuse_peak(
-                at,
-                f"no value that is over {gap} times the others in its matrix",
-                "KaldiCodec spreads its codes over the matrix's whole range, so the others would "
-                "be lost. Limit the values with clip(low, high), give the channels one scale, or "
-                "use no lossy codec.",
-            )
+            self.refuse_peak(at, expected, _OUTLIER_REMEDY)
 
     def refuse_peak(self, matrix: int, expected: str, remedy: str) -> NoReturn:
-        """Raise an error that names a matrix's largest value."""
+        """Raise a ValueError that names the value of largest magnitude in the given matrix."""
         is_peak = abs(self.chunk.values) == self.peaks[matrix]
         is_peak[: int(self.lengths[:matrix].sum())] = False
         refuse_first(self.chunk, is_peak, expected, remedy)
 
 
-def _headers(bounds: tuple[Any, Any], lengths: NDArray[np.int64], columns: int) -> NDArray[Any]:
-    lows, highs = bounds
+def _headers(lengths: NDArray[np.int64], columns: int, lows: Any, highs: Any) -> NDArray[Any]:
+    """Return Kaldi's header for each matrix, given the ranges of their values."""
     headers, wide = np.zeros(len(lengths), HEADER), np.asarray(lows, np.float64)
     with np.errstate(over="ignore"):
+        # As in Kaldi, a constant matrix gets the range 1 + |min|.
         highs = np.where(highs == lows, wide + (1 + abs(wide)), highs).astype(np.float32)
         headers["min"], headers["range"] = lows, highs - np.asarray(lows, np.float32)
     headers["rows"], headers["columns"] = lengths, columns
@@ -225,8 +252,8 @@ def _headers(bounds: tuple[Any, Any], lengths: NDArray[np.int64], columns: int) 
 
 
 def _as_one_row(data: Any, ndim: int, what: str) -> Any:
+    """Return an array with `ndim` axes as a `Ragged` with one row. Errors call it `what`."""
     array: Array = checked_values(data)
     if array.ndim != ndim:
         raise ValueError(f"Expected {what}, a Ragged or a collection, got the shape {array.shape}.")
-    with using_device_of(array):
-        return assemble(array, [namespace(array).asarray([0, len(array)])], {})
+    return Step(Effect.ROWS, axes.as_one_row)(Dense(array))

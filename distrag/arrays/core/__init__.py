@@ -1,1 +1,4 @@
-"""The data structures that every operation works on: chunks, shapes, schemas and attributes."""
+"""The data structures that every operation works on, and the checks of users' input.
+
+Start with `shape`, which defines items and row splits, and then read `chunk` and `schema`.
+"""

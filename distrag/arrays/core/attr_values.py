@@ -1,4 +1,4 @@
-"""Convert what users give as attributes, from lists to DataFrames, to plain NumPy arrays."""
+"""Convert users' attributes (lists, arrays, pandas, Arrow or Polars columns) to NumPy arrays."""
 
 from __future__ import annotations
 
@@ -12,22 +12,27 @@ from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.core import pandas_input
 from distrag.arrays.core.exact_integers import exact_array, require_exact
-from distrag.arrays.core.pandas_input import is_pandas, require_same_order
 from distrag.device import to_host
 
-_BLANKS = {"U": "", "f": np.nan, "M": "NaT", "m": "NaT"}
+# What stands for a missing value, by dtype kind: text, float, datetime and timedelta.
+_MISSING_VALUES = {"U": "", "f": np.nan, "M": "NaT", "m": "NaT"}
 
 
 def checked_attrs(
     attrs: Mapping[str, ArrayLike] | None, count: int, of: str = "row"
 ) -> dict[str, NDArray[Any]]:
-    """Return attributes as 1-D NumPy arrays with one value for each of `count` rows or columns."""
+    """Return a dict or DataFrame of attributes as a dict of 1-D NumPy arrays.
+
+    `of` is ``"row"`` or ``"column"``, and `count` is how many there are. Each attribute must have
+    `count` strings, numbers, booleans or times. A pandas Series whose index shows that it is in
+    another order than the other attributes is refused.
+    """
     if attrs is None:
         return {}
-    checked, label = {}, f"{of[:3]}_attrs"
-    if is_pandas(attrs, "DataFrame"):
+    checked, label = {}, pandas_input.ATTRS_NAMES[of]
+    if pandas_input.is_pandas(attrs, "DataFrame"):
         attrs = pandas_input.columns_and_index(attrs, of)
-    elif is_pandas(attrs) or not hasattr(attrs, "items"):
+    elif pandas_input.is_pandas(attrs) or not hasattr(attrs, "items"):
         raise TypeError(
             f"Expected {label} to be a pandas DataFrame or a dict, such as {{'key': values}}, got "
             f"{type(attrs).__name__}."
@@ -50,12 +55,17 @@ def checked_attrs(
         checked[name] = attr.astype(attr.dtype.newbyteorder("="), copy=False)
     pandas_input.require_one_order(attrs, of)
     for given in attrs.values():
-        require_same_order(given, checked, of)
+        pandas_input.require_same_order(given, checked, of)
     return checked
 
 
 def as_attr(given: Any, name: str) -> NDArray[Any]:
-    """Convert one attribute's values. `name` is for errors."""
+    """Convert the values of one attribute to a NumPy array. Errors call the attribute `name`.
+
+    Missing entries of a column or a masked array become empty strings, NaT or NaN. Raise a
+    ValueError if the conversion would round an integer. The caller checks the shape and dtype of
+    the result.
+    """
     remedy = f"Give {name} as integers alone, with none missing, or as text."
     if pandas_input.is_column(given):
         present, is_missing = pandas_input.present_and_missing(given)
@@ -63,33 +73,40 @@ def as_attr(given: Any, name: str) -> NDArray[Any]:
         present, is_missing = given.compressed(), given.mask
     elif isinstance(given, list | tuple):
         array = exact_array(given, remedy)
-        # As objects, since NumPy would make text of a NaN among strings.
-        return _typed(np.array(given, object) if array.dtype.kind == "U" else array, remedy)
+        # Look at strings as objects, since NumPy would turn a NaN among them into "nan".
+        return _from_objects(np.array(given, object) if array.dtype.kind == "U" else array, remedy)
     elif (items := _items_with_nulls(given)) is not None:
         is_missing = np.array([item is None for item in items])
         present = np.array(items, object)[~is_missing]
     else:
-        return _typed(to_host(given), remedy)
-    return _with_blanks(_typed(present, remedy), is_missing, remedy)
+        return _from_objects(to_host(given), remedy)
+    return _fill_missing(_from_objects(present, remedy), is_missing, remedy)
 
 
 def _items_with_nulls(given: Any) -> list[Any] | None:
-    """List an Arrow or a Polars column that has nulls, since NumPy would round its integers."""
+    """Return an Arrow or Polars column that has nulls as a list, and None for anything else.
+
+    NumPy would convert the integers in such a column to floats, and might round them.
+    """
     count = getattr(given, "null_count", 0)
     if not (count() if callable(count) else count):
         return None
     return list(given.to_pylist() if hasattr(given, "to_pylist") else given)
 
 
-def _typed(array: NDArray[Any], remedy: str) -> NDArray[Any]:
-    """Convert objects that are all of one kind. Return any other array as it is."""
+def _from_objects(array: NDArray[Any], remedy: str) -> NDArray[Any]:
+    """Give a 1-D object array a proper dtype, if its items are all of one kind.
+
+    The kinds are strings, times, durations and numbers. NumPy's ``StringDType`` is converted too.
+    Any other array is returned unchanged.
+    """
     if array.dtype.kind not in "OT" or array.ndim != 1:
         return array
     items = array.tolist()
     types = set(map(type, items))
 
     def all_are(*kinds: Any) -> bool:
-        return all(issubclass(own, kinds) for own in types)
+        return all(issubclass(found, kinds) for found in types)
 
     if all_are(str):
         return np.array(items, str)
@@ -103,19 +120,22 @@ def _typed(array: NDArray[Any], remedy: str) -> NDArray[Any]:
 
 
 def _as_datetime64(time: Any) -> Any:
-    """Convert a date or a time. One with a time zone comes in UTC."""
-    if hasattr(time, "to_datetime64"):  # pandas' Timestamp, which has nanoseconds
+    """Convert a date or a datetime to ``np.datetime64``, in UTC if it has a time zone."""
+    if hasattr(time, "to_datetime64"):  # a pandas Timestamp, whose nanoseconds this keeps
         return time.to_datetime64()
     if getattr(time, "tzinfo", None) is not None:
         time = time.astimezone(datetime.UTC).replace(tzinfo=None)
     return np.datetime64(time)
 
 
-def _with_blanks(present: NDArray[Any], is_missing: NDArray[np.bool_], remedy: str) -> NDArray[Any]:
-    """Fill in what is missing as empty text, NaT or NaN. For NaN, integers become floats."""
+def _fill_missing(present: NDArray[Any], is_missing: NDArray[Any], remedy: str) -> NDArray[Any]:
+    """Return an array with `present` in order, and "", NaT or NaN where `is_missing`.
+
+    If any value is missing, integers and booleans become float64, which must hold them exactly.
+    """
     dtype = present.dtype
     if dtype.kind in "biu" and is_missing.any():
         require_exact(present, dtype := np.dtype(np.float64), remedy)
-    attr = np.full(is_missing.shape, _BLANKS.get(dtype.kind, 0), dtype)
+    attr = np.full(is_missing.shape, _MISSING_VALUES.get(dtype.kind, 0), dtype)
     attr[~is_missing] = present
     return attr

@@ -1,4 +1,4 @@
-"""The read-only mapping behind ``row_attrs`` and ``col_attrs``, in memory and lazy."""
+"""`Attrs`, the read-only mapping that ``row_attrs`` and ``col_attrs`` return."""
 
 from __future__ import annotations
 
@@ -12,17 +12,22 @@ from distrag.kernels.host import read_only
 Source: TypeAlias = NDArray[Any] | Callable[[], NDArray[Any]]
 """An attribute's values, or a function that loads them."""
 
-if TYPE_CHECKING:  # which has dict inherit from Mapping, and so refuses this order of bases
+# Type checkers treat dict as a subclass of Mapping, and would refuse the order of Attrs' bases.
+if TYPE_CHECKING:
     _Dict = object
 else:
     _Dict = dict
 
 
 class Attrs(Mapping[str, NDArray[Any]], _Dict):
-    """Attribute names, each with a read-only array. A lazy one is loaded at its first lookup.
+    """A mapping from attribute names to read-only NumPy arrays.
 
-    It is a ``dict`` because pandas takes any other mapping for a list of its names. All its
-    methods come from ``Mapping``, and so go through ``__getitem__``.
+    Each source is an array, or a function that loads one. A function is called at the first lookup
+    of its name, and the result is cached.
+
+    The class inherits from ``dict`` only so that ``pandas.DataFrame(attrs)`` works: pandas treats
+    any other mapping as a list of its keys. ``Mapping`` is the first base, so ``items``, ``values``
+    and ``get`` all go through ``__getitem__``.
     """
 
     __slots__ = ("_loaded", "sources")
@@ -46,7 +51,7 @@ class Attrs(Mapping[str, NDArray[Any]], _Dict):
         return name in self.sources
 
     def __iter__(self) -> Iterator[str]:
-        # Without an iterator of its own, dict(attrs) and **attrs would bypass __getitem__.
+        # If this were dict.__iter__, dict(attrs) and **attrs would bypass __getitem__.
         return iter(self.sources)
 
     def __len__(self) -> int:
@@ -56,18 +61,17 @@ class Attrs(Mapping[str, NDArray[Any]], _Dict):
         return not self == other
 
     def __repr__(self) -> str:
-        shown = {
-            name: "<lazy>" if callable(own) else repr(own) for name, own in self.sources.items()
-        }
-        return f"{{{', '.join(f'{name!r}: {text}' for name, text in shown.items())}}}"
+        shown = (f"{k!r}: {'<lazy>' if callable(v) else repr(v)}" for k, v in self.sources.items())
+        return "{" + ", ".join(shown) + "}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.sources,)  # so that a token does not depend on what has been read
+        # Leave out the cache, so that Dask's token does not depend on what has been loaded.
+        return type(self), (self.sources,)
 
     def _refuse_change(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             f"{self._label} is read-only. with_{self._label}(name=values) returns a copy that has "
-            "the attribute, and name=None one that lacks it."
+            "the attribute, and name=None a copy without it."
         )
 
     __setitem__ = __delitem__ = __ior__ = _refuse_change

@@ -1,4 +1,19 @@
-"""What every in-memory container is: values, their rows' structure, and attributes of the rows."""
+"""`Chunk`, the base class of all in-memory containers, and the functions that build one.
+
+A *chunk* is some rows in the memory of one device: a `Ragged`, a `CSR`, or a `Dense`. Each
+partition of a lazy collection is computed as one chunk. (Zarr's chunks, in the store, are
+unrelated.) A chunk has three parts, shown here for the rows ``[[1, 2], [], [3]]``:
+
+    values      [1, 2, 3]                   all rows end to end, in a NumPy or CuPy array
+    shape       row splits [0, 2, 2, 3]     where each row starts; see `RaggedShape`
+    row_attrs   {"key": ["a", "b", "c"]}    named arrays with one value per row, on the host
+
+Axis 0 counts the rows. It is followed by the *ragged* axes, along which lengths vary, and then by
+the *dense* axes, which have fixed sizes and are the trailing axes of the values. Three utterances
+with 500 frames of 80 features in all have the shape ``(3, None, 80)``, and values of the shape
+``(500, 80)``. A *frame* is one entry of the first axis of the values, and the *channels* are the
+numbers in a frame.
+"""
 
 from __future__ import annotations
 
@@ -16,31 +31,29 @@ from distrag.arrays.core.exact_integers import exact_array
 from distrag.arrays.core.pandas_input import is_pandas
 from distrag.arrays.core.schema import Schema, dtype_name, named_dtype
 from distrag.arrays.core.shape import RaggedShape
-from distrag.device import (
-    Array,
-    Device,
-    device_of,
-    namespace,
-    to_device,
-    to_host,
-    using_device_of,
-)
+from distrag.device import Array, Device, device_of, namespace, to_device, to_host, using_device_of
 from distrag.kernels.gather import Runs
 
 RowAttrs: TypeAlias = Mapping[str, NDArray[Any]]
 
-_ROWS_IN_A_PREVIEW = 5
+_PREVIEW_ROWS = 5
 _NO_ATTRS = Attrs({})
 
 KINDS: dict[str, type[Chunk]] = {}
+"""The class for each `Schema.kind`. `Ragged` and `CSR` are defined in modules that import this one,
+so they register themselves with a class keyword: ``class Ragged(..., kind="ragged")``."""
 
 
 class Chunk:
-    """A run of rows on one device. Each partition of a collection is a chunk."""
+    """Rows in memory, on one device: their values, row splits and attributes.
+
+    A chunk never changes, so chunks may share arrays. The methods with an underscore serve the rest
+    of distrag, and do not check their arguments.
+    """
 
     __slots__ = ("_row_attrs", "_shape", "_values")
 
-    _values: Array
+    _values: NDArray[Any]
     _shape: RaggedShape
     _row_attrs: dict[str, NDArray[Any]]
 
@@ -50,33 +63,35 @@ class Chunk:
 
     @classmethod
     def _unchecked(cls, values: Array, shape: RaggedShape, row_attrs: RowAttrs) -> Self:
+        """Wrap the parts of a chunk, without checking that they fit together."""
         chunk = cls.__new__(cls)
         chunk._values, chunk._shape, chunk._row_attrs = values, shape, dict(row_attrs)
         return chunk
 
     @classmethod
     def _from_arrays(
-        cls, schema: Schema, items: Sequence[Array], shape: RaggedShape, row_attrs: RowAttrs
+        cls, schema: Schema, items: Sequence[Array], layers: Sequence[Array], row_attrs: RowAttrs
     ) -> Chunk:
-        return cls._unchecked(items[0], shape, row_attrs)
+        """Build a chunk of this class from its `_item_arrays`. See `assemble_as`."""
+        return assemble(items[0], layers, row_attrs)
 
     @property
     def _item_arrays(self) -> tuple[Array, ...]:
-        """The arrays with one entry for each innermost item: the values, and a CSR's indices."""
+        """The arrays with one entry per innermost item: the values, and a CSR's indices."""
         return (self._values,)
 
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Self:
-        """Return the chunk with other column attributes. Only a sparse chunk has any."""
+        """Return the chunk with its column attributes replaced. Only a sparse chunk has any."""
         return self
 
     @property
-    def values(self) -> Array:
-        """All rows' values, end to end, with the dense axes last."""
+    def values(self) -> NDArray[Any]:
+        """The values of all rows, end to end, in a NumPy or CuPy array. Dense axes come last."""
         return self._values
 
     @property
     def ragged_shape(self) -> RaggedShape:
-        """The row splits."""
+        """The row splits of all ragged axes, as a `RaggedShape`."""
         return self._shape
 
     @property
@@ -86,40 +101,39 @@ class Chunk:
 
     @property
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """Names, each with one value per row. They are on the host, and read-only."""
+        """The rows' attributes: read-only NumPy arrays, by name, with one value per row."""
         return Attrs(self._row_attrs) if self._row_attrs else _NO_ATTRS
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The type of the values."""
-        dtype: np.dtype[Any] = self._values.dtype
-        return dtype
+        """The data type of the values."""
+        return self._values.dtype
 
     @property
     def device(self) -> Device:
-        """``"cpu"`` or ``"cuda"``."""
+        """Where the values are: ``"cpu"`` or ``"cuda"``."""
         return device_of(self._values)
 
     @property
     def schema(self) -> Schema:
-        """The type, axes and attributes, without the sizes."""
+        """The dtype, axes and attribute types: all that does not depend on which rows these are."""
         attrs = sorted((name, dtype_name(attr.dtype)) for name, attr in self._row_attrs.items())
         return Schema(self.dtype, self.ragged_axes, self._values.shape[1:], tuple(attrs))
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        """The size of each axis, with None for a ragged one."""
-        return self._shape.sizes[:1] + (None,) * len(self._shape.layers) + self._values.shape[1:]  # type: ignore[no-any-return]
+        """The size of each axis, with None for each ragged axis."""
+        return self._shape.sizes[:1] + (None,) * len(self._shape.layers) + self._values.shape[1:]
 
     @property
     def ndim(self) -> int:
-        """The number of axes, dense ones included."""
-        return self.ragged_axes + int(self._values.ndim)
+        """The number of axes: the rows, the ragged axes and the dense axes."""
+        return len(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The size of the values, row splits and attributes."""
-        arrays = (self._values, *self._shape.layers, *self._row_attrs.values())
+        """The bytes in the values, row splits and row attributes, and in any column indices."""
+        arrays = (*self._item_arrays, *self._shape.layers, *self._row_attrs.values())
         return sum(int(array.nbytes) for array in arrays)
 
     def __len__(self) -> int:
@@ -133,37 +147,44 @@ class Chunk:
 
     def _repr_html_(self) -> str:
         facts = {"device": self.device, "size": f"{self.nbytes:,} bytes"}
-        first = self._rows(range(min(len(self), _ROWS_IN_A_PREVIEW)))
+        summary = html.summary(type(self).__name__, self.schema, len(self), facts)
+        first = self._rows(range(min(len(self), _PREVIEW_ROWS)))
         columns: list[tuple[str, Any]] = [("row", range(len(first))), *first.row_attrs.items()]
         if self.ragged_axes:
             columns.append(("length", first.ragged_shape.lengths().tolist()))
-        return html.summary(type(self).__name__, self.schema, len(self), facts) + html.table(
-            columns
-        )
+        return summary + html.table(columns)
 
     def to(self, device: str) -> Self:
-        """Return the rows on ``"cpu"`` or ``"cuda"``, copying only if they are elsewhere."""
+        """Return the rows on `device`, ``"cpu"`` or ``"cuda"``. Arrays already there are shared."""
         shape = self._shape.to(device)
         return self._remade(lambda array: to_device(array, device), shape, self._row_attrs)
 
     def _remade(
         self, pick: Callable[[Array], Array], shape: RaggedShape, row_attrs: RowAttrs
     ) -> Self:
-        """Return a chunk of this kind with ``pick(array)`` for each array of innermost items."""
+        """Return a chunk of this class that holds ``pick(array)`` for each of `_item_arrays`."""
         return self._unchecked(pick(self._values), shape, row_attrs)
 
     def _labelled(self, row_attrs: RowAttrs) -> Self:
-        """Return the same rows with other attributes."""
+        """Return the same rows with their attributes replaced by `row_attrs`."""
         return self._remade(lambda array: array, self._shape, row_attrs)
 
     def _like(self, values: Array, layers: Sequence[Array] | None = None) -> Chunk:
-        """Return the same rows and attributes with other values, and perhaps other lists."""
+        """Return a chunk with these row attributes, new values, and optionally new row splits.
+
+        `layers` has the row splits of each ragged axis, and must keep the number of rows. An empty
+        list gives a `Dense`.
+        """
         if layers is None or layers is self._shape.layers:
             return self._unchecked(values, self._shape, self._row_attrs)
         return assemble(values, layers, self._row_attrs)
 
     def _value_splits(self, axis: int = 0) -> Array:
-        """Return where each item on `axis` starts among the values."""
+        """Return where each item on `axis` starts in the values, and where the last one ends.
+
+        For ``[[[1, 2], [3]], [[4]]]``, that is ``[0, 3, 4]`` on axis 0 and ``[0, 2, 3, 4]`` on axis
+        1.
+        """
         if axis == self.ragged_axes - 1:
             return self._shape.layers[axis]
         with using_device_of(self._values):
@@ -175,42 +196,45 @@ class Chunk:
             return splits
 
     def _items(self, axis: int, runs: Runs) -> tuple[Array, list[Array]]:
-        """Return the values and the layers under some items on `axis`."""
-        layers, values = self._shape._below(axis, runs)
-        return values.gather(self._values), layers
+        """Copy the items `runs` of `axis`. Return their values, and the row splits inside them."""
+        layers, innermost = self._shape._below(axis, runs)
+        return innermost.gather(self._values), layers
 
     def _attrs_of(self, rows: Array) -> dict[str, NDArray[Any]]:
-        """Return the attributes of some rows. Those of row -1 are zero, or empty text."""
+        """Return the attributes of the given rows. Row -1 gets zeros and empty strings."""
         if not self._row_attrs:
             return {}
         rows, attrs = to_host(rows), self._row_attrs
-        if (rows < 0).any():
+        if (rows < 0).any():  # append a blank value, for index -1 to find
             attrs = {name: np.append(attr, np.zeros(1, attr.dtype)) for name, attr in attrs.items()}
         return {name: attr[rows] for name, attr in attrs.items()}
 
     def _take_rows(self, rows: Array) -> Self:
-        """Return a copy of rows that are known to exist."""
+        """Return a copy of the given rows, which must exist. Row -1 gives an empty ragged row."""
         with using_device_of(self._values):
             layers, items = self._shape._below(0, Runs.single(to_device(rows, self.device)))
             return self._gathered(items, layers, self._attrs_of(rows))
 
     def _gathered(self, items: Runs, layers: Sequence[Array], row_attrs: RowAttrs) -> Self:
-        """Return a copy of some innermost items, in new lists."""
+        """Return a copy of the innermost items `items`, divided by the row splits `layers`."""
         return self._remade(items.gather, RaggedShape._unchecked(layers, items.size), row_attrs)
 
     def _rows(self, rows: range) -> Self:
-        """Return rows that are known to exist. Consecutive ones share their values with self."""
+        """Return a range of rows, which must exist. A step of 1 gives a view of the values."""
         if len(rows) > 1 and rows.step != 1:
             return self._take_rows(np.arange(rows.start, rows.stop, rows.step))
         picked = slice(rows[0], rows[-1] + 1) if rows else slice(0, 0)
         with using_device_of(self._values):
-            shape, owned = self._shape._slice(picked.start, picked.stop)
+            shape, items = self._shape._slice(picked.start, picked.stop)
         attrs = {name: attr[picked] for name, attr in self._row_attrs.items()}
-        return self._remade(lambda array: array[owned], shape, attrs)
+        return self._remade(lambda array: array[items], shape, attrs)
 
 
 class Dense(Chunk, kind="dense"):
-    """A partition of a `DenseCollection`. Users see only its values, as a plain array."""
+    """A chunk with no ragged axis, such as a partition of a `DenseCollection`.
+
+    It lets a plain array carry row attributes. Users only ever see its values.
+    """
 
     __slots__ = ()
 
@@ -221,7 +245,7 @@ class Dense(Chunk, kind="dense"):
 
 
 def assemble(values: Array, layers: Sequence[Array], row_attrs: RowAttrs) -> Chunk:
-    """Make a chunk of parts that are known to fit together."""
+    """Return a `Ragged`, or a `Dense` if `layers` has no row splits. Nothing is checked."""
     shape = RaggedShape._unchecked(layers, len(values))
     return KINDS["ragged" if layers else "dense"]._unchecked(values, shape, row_attrs)
 
@@ -229,25 +253,30 @@ def assemble(values: Array, layers: Sequence[Array], row_attrs: RowAttrs) -> Chu
 def assemble_as(
     schema: Schema, items: Sequence[Array], layers: Sequence[Array], row_attrs: RowAttrs
 ) -> Chunk:
-    """Make a chunk of the schema's kind. `items` are the arrays that `_item_arrays` lists."""
-    shape = RaggedShape._unchecked(layers, len(items[0]))
-    return KINDS[schema.kind]._from_arrays(schema, items, shape, row_attrs)
+    """Return a chunk of the schema's kind, which may be sparse. Nothing is checked.
+
+    `items` are the chunk's `_item_arrays`, and `layers` the row splits of each ragged axis.
+    """
+    return KINDS[schema.kind]._from_arrays(schema, items, layers, row_attrs)
 
 
 def empty_chunk(schema: Schema) -> Chunk:
-    """Make a chunk with no rows, on the host."""
+    """Return a chunk on the host with the given schema and no rows."""
     items = [np.empty((0, *schema.dense_shape), dtype) for dtype in schema.item_dtypes]
     attrs = {name: np.empty(0, named_dtype(dtype)) for name, dtype in schema.row_attrs}
     return assemble_as(schema, items, [np.zeros(1, np.int64)] * schema.ragged_axes, attrs)
 
 
 def public_form(chunk: Chunk) -> Any:
-    """Return what users see of a chunk: a dense one is a plain array."""
+    """Return a chunk as users get it: a `Dense` as its plain array, and any other unchanged."""
     return chunk.values if isinstance(chunk, Dense) else chunk
 
 
 def checked_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return `dtype` in native byte order, if it can hold values."""
+    """Return `dtype` in native byte order.
+
+    Raise a TypeError unless it is boolean or numeric. Long doubles are refused too.
+    """
     if dtype.kind not in "biufc" or dtype.type in (np.longdouble, np.clongdouble):
         raise TypeError(
             f"Expected values that are booleans or numbers of up to 64 bits, got dtype {dtype}. "
@@ -257,13 +286,18 @@ def checked_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def checked_values(values: Any) -> Array:
-    """Return `values` as a NumPy or CuPy array of numbers with at least one axis."""
+    """Convert a user's values to a NumPy or CuPy array, without a copy where possible.
+
+    The result has at least one axis, and a dtype that passes `checked_dtype`. Scalars are refused,
+    and so are lazy arrays, sparse matrices and arrays with masked entries.
+    """
     if type(values) is not np.ndarray and device_of(values) == "cpu":
         if np.ma.is_masked(values):
             raise TypeError("Expected a plain array, got a masked one. Use its filled(np.nan).")
         may_be_mixed = isinstance(values, list | tuple) or is_pandas(values)
         values = exact_array(values) if may_be_mixed else np.asarray(values)
     if values.ndim == 0:
+        # NumPy wraps an object that it cannot convert in an array with no axes.
         if hasattr(values.item(), "__dask_graph__"):
             raise TypeError("Expected an array in memory, got a lazy one. Compute it first.")
         if hasattr(values.item(), "asformat"):

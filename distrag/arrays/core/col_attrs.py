@@ -1,4 +1,4 @@
-"""The attributes of a matrix's columns."""
+"""`ColAttrs`, the attributes of a sparse matrix's columns, such as gene names."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from distrag.arrays.core.validation import first_true
 
 
 class ColAttrs(Attrs):
-    """Names, in sorted order, each with one value per column."""
+    """Arrays with one value per column, sorted by name. All partitions of a matrix share them."""
 
     __slots__ = ()
 
@@ -24,22 +24,18 @@ class ColAttrs(Attrs):
         super().__init__(dict(sorted((sources or {}).items())))
 
     def loaded(self) -> ColAttrs:
-        """Return the same attributes, with no tie to a store."""
+        """Return the attributes with every array loaded, so that they no longer need a store."""
         return ColAttrs(dict(self))
 
     def picked(self, columns: NDArray[np.int64]) -> ColAttrs:
-        """Return the attributes of some columns."""
-        return ColAttrs(
-            {
-                name: functools.partial(_load, source, columns)
-                if callable(source)
-                else source[columns]
-                for name, source in self.sources.items()
-            }
-        )
+        """Return the attributes of the given columns. Lazy attributes stay lazy."""
+        return ColAttrs({name: _pick(source, columns) for name, source in self.sources.items()})
 
     def require(self, other: ColAttrs, *, here: str, there: str) -> None:
-        """Raise an error that names the first way in which `other` differs."""
+        """Raise a ValueError unless `other` has the same names and values.
+
+        The message calls the owner of these attributes `here`, and the owner of the others `there`.
+        """
         if list(self) != list(other):
             raise ValueError(
                 f"Expected the col_attrs of {here}, {list(self)}, but {there} has {list(other)}. "
@@ -48,13 +44,14 @@ class ColAttrs(Attrs):
         self.require_agreement(other, here=here, there=there)
 
     def require_agreement(self, other: ColAttrs, *, here: str, there: str) -> None:
-        """Do the same for only the attributes that both have."""
+        """Raise a ValueError if an attribute that both have differs. NaN equals NaN here."""
         for name in (name for name in self if name in other):
-            mine, theirs = self[name], other[name]
-            if (at := _first_difference(mine, theirs)) is not None:
+            left, right = self[name], other[name]
+            are_not_both_nan = (left == left) | (right == right)
+            if (at := first_true((left != right) & are_not_both_nan)) is not None:
                 raise ValueError(
                     f"Expected the columns of {here}, but col_attrs[{name!r}] of column {at} is "
-                    f"{mine[at].item()!r} there and {theirs[at].item()!r} in {there}. Put them in "
+                    f"{left[at].item()!r} there and {right[at].item()!r} in {there}. Put them in "
                     f"one order with select(..., by={name!r}, axis=1)."
                 )
 
@@ -62,9 +59,9 @@ class ColAttrs(Attrs):
 NO_COL_ATTRS = ColAttrs()
 
 
+def _pick(source: Source, columns: NDArray[np.int64]) -> Source:
+    return functools.partial(_load, source, columns) if callable(source) else source[columns]
+
+
 def _load(source: Callable[[], NDArray[Any]], columns: NDArray[np.int64]) -> NDArray[Any]:
     return source()[columns]
-
-
-def _first_difference(mine: NDArray[Any], theirs: NDArray[Any]) -> int | None:
-    return first_true((mine != theirs) & ((mine == mine) | (theirs == theirs)))

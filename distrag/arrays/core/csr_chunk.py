@@ -1,4 +1,14 @@
-"""A chunk whose rows are those of a sparse matrix: ragged lists of (column, value)."""
+"""`SparseChunk`, the chunk that holds rows of a sparse matrix.
+
+A matrix in compressed sparse row (CSR) form is a ragged array of its stored values, or *entries*,
+with a second array that gives the column of each entry. For ``[[0, 5, 0], [7, 0, 8]]``:
+
+    values      [5, 7, 8]   SciPy's ``data``
+    indices     [1, 0, 2]
+    row splits  [0, 1, 3]   SciPy's ``indptr``
+
+Code that only picks or joins rows therefore works for both ragged and sparse chunks.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +28,11 @@ from distrag.kernels.csr import Matrix
 
 
 class SparseChunk(Chunk):
-    """The data of a `CSR`. Each row's indices rise, and all arrays are contiguous."""
+    """The arrays of a `CSR`, without its operations.
+
+    They are in canonical form: the column indices increase strictly within each row. All are
+    contiguous.
+    """
 
     __slots__ = ("_col_attrs", "_columns", "_indices")
 
@@ -28,9 +42,9 @@ class SparseChunk(Chunk):
 
     @classmethod
     def _from_arrays(
-        cls, schema: Schema, items: Sequence[Array], shape: RaggedShape, row_attrs: RowAttrs
+        cls, schema: Schema, items: Sequence[Array], layers: Sequence[Array], row_attrs: RowAttrs
     ) -> Any:
-        matrix = Matrix(items[0], items[1], shape.layers[0], schema.columns or 0)
+        matrix = Matrix(items[0], items[1], layers[0], schema.columns or 0)
         return assemble_sparse(matrix, row_attrs, schema.col_attrs)
 
     @property
@@ -39,12 +53,12 @@ class SparseChunk(Chunk):
 
     @property
     def col_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """Names, each with one value per column. They are on the host, and read-only."""
+        """The columns' attributes: read-only NumPy arrays, by name, with one value per column."""
         return self._col_attrs
 
     @property
     def schema(self) -> Schema:
-        """The type, width and attributes, without the sizes."""
+        """The dtype, columns and attribute types: all that does not depend on the rows."""
         return replace(super().schema, columns=self._columns, col_attrs=self._col_attrs)
 
     @property
@@ -53,27 +67,19 @@ class SparseChunk(Chunk):
         return len(self), self._columns
 
     @property
-    def ndim(self) -> int:
-        """2."""
-        return 2
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the values, indices, row splits and row attributes."""
-        return super().nbytes + int(self._indices.nbytes)
-
-    @property
     def _matrix(self) -> Matrix:
+        """The arrays in the form that the kernels take."""
         return Matrix(self._values, self._indices, self._shape.layers[0], self._columns)
 
     def _with_entries(self, matrix: Matrix) -> Any:
-        """Return the same rows and columns with other entries."""
+        """Return a chunk with the same attributes, and the entries of `matrix`."""
         return assemble_sparse(matrix, self._row_attrs, self._col_attrs)
 
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
         return assemble_sparse(self._matrix, self._row_attrs, col_attrs)
 
     def _like(self, values: Array, layers: Sequence[Array] | None = None) -> Any:
+        """Keep the column indices, unless new row splits make the result ragged or dense."""
         if layers is None or layers is self._shape.layers:
             return self._with_entries(self._matrix._replace(values=values))
         return super()._like(values, layers)
@@ -86,7 +92,7 @@ class SparseChunk(Chunk):
 
 
 def assemble_sparse(matrix: Matrix, row_attrs: RowAttrs, col_attrs: ColAttrs = NO_COL_ATTRS) -> Any:
-    """Make a `CSR` of parts that are known to be valid."""
+    """Return a `CSR` of a canonical matrix and its attributes. Nothing is checked."""
     shape = RaggedShape._unchecked([matrix.splits], len(matrix.values))
     chunk: Any = KINDS["csr"]._unchecked(matrix.values, shape, row_attrs)
     chunk._indices, chunk._columns, chunk._col_attrs = matrix.indices, matrix.columns, col_attrs
@@ -94,7 +100,7 @@ def assemble_sparse(matrix: Matrix, row_attrs: RowAttrs, col_attrs: ColAttrs = N
 
 
 def checked_sparse_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return `dtype` if a sparse matrix can hold it."""
+    """Return `dtype`. Raise a TypeError for complex types and float16, which `CSR` lacks."""
     if dtype.kind == "c":
         raise TypeError(
             f"Expected real values in a sparse matrix, got complex ones ({dtype}). Keep the real "

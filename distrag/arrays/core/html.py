@@ -1,4 +1,4 @@
-"""Tables for notebooks. Every cell is escaped, since names and keys are users' text."""
+"""HTML tables for ``_repr_html_`` in notebooks. Every cell is escaped, as it may be user text."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from html import escape
 
 from distrag.arrays.core.schema import Schema, describe_shape
 
-_MOST_CHARACTERS = 200
+_MAX_LENGTH = 200  # of the text in a cell
 
 
 def summary(title: str, schema: Schema, rows: int | None, others: Mapping[str, str]) -> str:
-    """Describe so many rows, with other facts."""
+    """Return a title and a table of the shape, dtype and attribute names, followed by `others`.
+
+    `rows` is None if the number of rows is unknown. Empty facts are left out.
+    """
     facts = {
         "shape": describe_shape(schema.shape(rows)),
         "dtype": schema.dtype.name,
@@ -24,7 +27,7 @@ def summary(title: str, schema: Schema, rows: int | None, others: Mapping[str, s
 
 
 def table(columns: Sequence[tuple[str, Iterable[object]]]) -> str:
-    """Lay out named columns."""
+    """Return a table with a header row, given a (name, values) pair for each column."""
     names, values = zip(*columns, strict=True)
     return _table([_cells("th", names), *(_cells("td", row) for row in zip(*values, strict=True))])
 
@@ -34,7 +37,5 @@ def _table(lines: Iterable[str]) -> str:
 
 
 def _cells(tag: str, values: Iterable[object]) -> str:
-    texts = (
-        text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS) for text in map(str, values)
-    )
+    texts = (s if len(s) <= _MAX_LENGTH else s[:_MAX_LENGTH] + "…" for s in map(str, values))
     return "".join(f'<{tag} style="text-align: left">{escape(text)}</{tag}>' for text in texts)

@@ -1,7 +1,9 @@
-"""Take pandas objects as attributes, masks and operands, without importing pandas.
+"""Accept pandas objects as attributes, masks and operands, without importing pandas.
 
-distrag pairs rows by position, where pandas pairs them by label. So an index that names the rows
-in another order is refused.
+distrag pairs rows by position, whereas pandas pairs them by index label. A Series whose index lists
+the rows' keys in another order would therefore be paired wrongly, and the checks here refuse it.
+
+The argument `of` is ``"row"`` or ``"column"``, whichever the attributes describe.
 """
 
 from __future__ import annotations
@@ -13,28 +15,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_INDEX_NAMES = {"row": "obs_names", "column": "var_names"}  # as read_anndata names them
+ATTRS_NAMES = {"row": "row_attrs", "column": "col_attrs"}
+# The attribute that an unnamed index becomes. read_anndata uses the same names.
+_INDEX_NAMES = {"row": "obs_names", "column": "var_names"}
 KEY_NAMES = ("key", *_INDEX_NAMES.values())
-"""The attributes that name rows: distrag's own, and AnnData's for cells and for genes."""
+"""The attributes that identify rows: distrag's "key", and AnnData's names of cells and genes."""
 
 
 def is_pandas(value: object, *classes: str) -> bool:
-    """Tell whether `value` is of one of pandas' classes, by default a Series or a DataFrame."""
+    """Return whether `value` is of a named pandas class: by default, Series or DataFrame."""
     if not hasattr(value, "isna") or (pandas := sys.modules.get("pandas")) is None:
         return False
-    # Another thread may be halfway through importing pandas.
+    # A class may be missing while another thread is still importing pandas.
     names = classes or ("Series", "DataFrame")
     return any(isinstance(value, getattr(pandas, name, ())) for name in names)
 
 
 def is_column(value: object) -> bool:
-    """Tell whether `value` is a Series, an Index, or an array of pandas such as a Categorical."""
+    """Return whether `value` is a pandas Series, Index or extension array, such as Categorical."""
     array_type = getattr(sys.modules.get("pandas.api.extensions"), "ExtensionArray", ())
     return is_pandas(value, "Series", "Index") or isinstance(value, array_type)
 
 
 def require_no_table(rows: object) -> None:
-    """Refuse a DataFrame as rows of values, since any of its columns may hold labels instead."""
+    """Raise a TypeError for a DataFrame, since its values cannot be told from its labels."""
     if is_pandas(rows, "DataFrame"):
         raise TypeError(
             "Expected rows of values, got a DataFrame, whose columns may also hold labels. If each "
@@ -45,7 +49,12 @@ def require_no_table(rows: object) -> None:
 
 
 def columns_and_index(frame: Any, of: str) -> dict[str, Any]:
-    """Return a DataFrame's columns, and each level of its index that is more than row numbers."""
+    """Return a DataFrame's columns by name, and the levels of its index that hold labels.
+
+    An unnamed index is called ``obs_names`` for rows and ``var_names`` for columns. Unnamed levels
+    of a MultiIndex are ``level_0`` and so on. Raise a ValueError if two different columns would
+    share a name.
+    """
     if not frame.columns.is_unique:
         repeated = frame.columns[frame.columns.duplicated()][0]
         raise ValueError(f"Expected each column's name once, but {repeated!r} repeats. Rename one.")
@@ -66,7 +75,10 @@ def columns_and_index(frame: Any, of: str) -> dict[str, Any]:
 
 
 def present_and_missing(column: Any) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """Return the values of a column that are not missing, and where the others are."""
+    """Return a pandas column's values without the missing ones, and a mask of the missing ones.
+
+    Categories are decoded, and times with a time zone are converted to UTC.
+    """
     array = getattr(column, "array", column)
     is_missing = np.asarray(array.isna())
     present = array[~is_missing]
@@ -78,15 +90,19 @@ def present_and_missing(column: Any) -> tuple[NDArray[Any], NDArray[np.bool_]]:
 
 
 def require_same_order(given: Any, attrs: Mapping[str, NDArray[Any]], of: str = "row") -> None:
-    """Refuse a Series or a DataFrame whose index has an attribute's values in another order."""
+    """Raise a ValueError if the index of a Series or DataFrame disagrees with `attrs`.
+
+    Each level of the index that holds labels is checked by `_require_order_of`. Anything that is
+    not a Series or DataFrame passes.
+    """
     if is_pandas(given):
         for level in filter(_has_labels, _levels(given.index)):
             _require_order_of(level, attrs, of)
 
 
 def require_one_order(attrs: Mapping[str, Any], of: str) -> None:
-    """Refuse Series that have the same labels in different orders."""
-    indices = {name: own.index for name, own in attrs.items() if is_pandas(own)}
+    """Raise a ValueError if Series in `attrs` have the same index labels in different orders."""
+    indices = {name: attr.index for name, attr in attrs.items() if is_pandas(attr)}
     for name, index in indices.items():
         first, labels = next(iter(indices.items()))
         if not index.equals(labels) and index.isin(labels).all():
@@ -97,7 +113,12 @@ def require_one_order(attrs: Mapping[str, Any], of: str) -> None:
 
 
 def require_table_in_order(new: Mapping[str, Any], attrs: Mapping[str, NDArray[Any]]) -> None:
-    """Refuse columns that come with the rows' own keys, but in another order."""
+    """Raise a ValueError if new attributes include the rows' keys, but in another order.
+
+    That happens with ``with_row_attrs(**frame)`` when the frame is sorted differently from the
+    rows. `attrs` are the current attributes. Keys that are passed alone simply replace the old
+    ones.
+    """
     for name in KEY_NAMES:
         if len(new) > 1 and name in new and name in attrs:
             given, keys = np.asarray(new[name]).astype(str), attrs[name].astype(str)
@@ -110,21 +131,27 @@ def require_table_in_order(new: Mapping[str, Any], attrs: Mapping[str, NDArray[A
 
 
 def _require_order_of(labels: Any, attrs: Mapping[str, NDArray[Any]], of: str) -> None:
+    """Raise if index labels occur in an attribute, but do not equal it position by position.
+
+    The labels are compared with the attribute of their name. If there is none, labels that are not
+    numbers are compared with the `KEY_NAMES` attributes or, without those, with all attributes.
+    They pass if they equal any one of these.
+    """
     if labels.name in attrs:
         names = [labels.name]
-    elif labels.dtype.kind in "biuf":  # which may well occur in an unrelated attribute
+    elif labels.dtype.kind in "biuf":  # numbers may match an unrelated attribute by chance
         return
     else:
         names = [name for name in KEY_NAMES if name in attrs] or list(attrs)
     labels = labels.tz_convert(None) if getattr(labels, "tz", None) else labels
-    # As objects, so that pandas compares the values and not their types.
+    # Convert to objects, so that pandas compares the values and not their dtypes.
     labels, index_type = labels.astype(object), sys.modules["pandas"].Index
     orders = {name: index_type(attrs[name]).astype(object) for name in names}
     if any(labels.equals(order) for order in orders.values()):
         return
     for name, order in orders.items():
         if labels.isin(order).any():
-            attr = f"{of[:3]}_attrs[{name!r}]"
+            attr = f"{ATTRS_NAMES[of]}[{name!r}]"
             raise ValueError(
                 f"Expected a pandas index that equals {attr}, since {of}s are paired by position, "
                 f"but its labels are in other places. Reorder it with .loc[x.{attr}], or pair by "
@@ -137,5 +164,5 @@ def _levels(index: Any) -> list[Any]:
 
 
 def _has_labels(index: Any) -> bool:
-    """Tell an index that has a name, or holds more than integers, from row numbers."""
+    """Return whether an index holds labels. Unnamed integers are taken for mere row numbers."""
     return isinstance(index.name, str) or (len(index) > 0 and index.dtype.kind not in "iu")

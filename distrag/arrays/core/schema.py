@@ -1,4 +1,4 @@
-"""What all partitions of a collection have in common."""
+"""`Schema`: the dtype, axes and attribute types that all partitions of a collection share."""
 
 from __future__ import annotations
 
@@ -13,36 +13,44 @@ from distrag.arrays.core.col_attrs import NO_COL_ATTRS, ColAttrs
 from distrag.kernels.csr import index_type
 
 TEXT = "string"
+"""The type name of a text attribute. NumPy's names include a width, which varies by chunk."""
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """Name a type as a schema does: text of any width is ``"string"``."""
+    """Return the name of a dtype in a schema: NumPy's, or ``"string"`` for text of any width."""
     return TEXT if dtype.kind == "U" else dtype.name
 
 
 def named_dtype(name: str) -> np.dtype[Any]:
-    """Invert `dtype_name`."""
+    """Return the dtype for a name that `dtype_name` gave."""
     return np.dtype(str if name == TEXT else name)
 
 
 def describe_shape(shape: Sequence[object]) -> str:
-    """Write a shape in which None is an unknown number of rows, or a ragged axis."""
+    """Format a shape for users. ``(None, None, 80)`` gives ``"(?, ragged, 80)"``."""
     sizes = [("ragged" if axis else "?") if n is None else str(n) for axis, n in enumerate(shape)]
-    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+    return f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The type, axes and attributes of a chunk, without its sizes."""
+    """What is known of a chunk, or of a lazy collection, without its rows.
+
+    Float32 utterances of the shape ``(rows, ragged, 80)`` with a text attribute have the schema
+    ``Schema(float32, ragged_axes=1, dense_shape=(80,), row_attrs=(("key", "string"),))``.
+    """
 
     dtype: np.dtype[Any]
     ragged_axes: int
+    """The number of ragged axes. A sparse matrix has one, along which its stored values lie."""
     dense_shape: tuple[int, ...]
+    """The sizes of the axes after the ragged ones."""
     row_attrs: tuple[tuple[str, str], ...] = ()
-    """(name, type name), sorted by name."""
+    """A pair of (name, `dtype_name`) for each row attribute, sorted by name."""
     columns: int | None = None
-    """The width, if the rows are those of a sparse matrix."""
+    """The number of columns of a sparse matrix, and None for any other kind."""
     col_attrs: ColAttrs = field(default_factory=ColAttrs, compare=False, repr=False)
+    """A sparse matrix's column attributes, with their values. ``==`` ignores them."""
 
     @property
     def is_sparse(self) -> bool:
@@ -51,58 +59,61 @@ class Schema:
 
     @property
     def kind(self) -> str:
-        """``"ragged"``, ``"dense"`` or ``"csr"``."""
+        """Which container holds such rows: ``"ragged"``, ``"dense"`` or ``"csr"``."""
         return "csr" if self.is_sparse else "ragged" if self.ragged_axes else "dense"
 
     @property
     def item_dtypes(self) -> tuple[np.dtype[Any], ...]:
-        """The types of a chunk's `_item_arrays`."""
+        """The dtype of the values, followed for a sparse matrix by that of the column indices."""
         return (self.dtype,) if self.columns is None else (self.dtype, index_type(self.columns))
 
     @property
     def item_bytes(self) -> int:
-        """The size of one item of the innermost ragged axis, or of one dense row."""
+        """The bytes in one item of the innermost ragged axis, or in one row if there is none."""
         return sum(dtype.itemsize for dtype in self.item_dtypes) * math.prod(self.dense_shape)
 
     @property
     def for_tasks(self) -> Schema:
-        """The same without the `col_attrs`, which would travel with every task."""
+        """The schema without `col_attrs`, whose arrays are too large to send with every task."""
         return replace(self, col_attrs=NO_COL_ATTRS)
 
     def nbytes(self, rows: Any, items: Any) -> Any:
-        """Return about how much so many rows and innermost items take, with their row splits."""
+        """Estimate the bytes in `rows` rows that hold `items` innermost items in all.
+
+        The estimate counts one 8-byte row split per row, and no attributes. Both may be arrays.
+        """
         return items * self.item_bytes + 8 * rows
 
     def shape(self, rows: int | None) -> tuple[int | None, ...]:
-        """Return the shape of so many rows, with None for each ragged axis."""
+        """Return the shape of a chunk with `rows` rows, with None for each ragged axis."""
         return (rows, *[self.columns] * self.ragged_axes, *self.dense_shape)
 
     def without_attrs(self) -> Schema:
-        """Return the schema of the values alone."""
+        """Return the schema without row or column attributes."""
         return Schema(self.dtype, self.ragged_axes, self.dense_shape, columns=self.columns)
 
     def describe(self, rows: int | None) -> str:
-        """Summarise so many rows for a repr."""
+        """Return the shape, dtype and attribute names of `rows` rows, as text for a repr."""
         text = f"shape={describe_shape(self.shape(rows))}, dtype={self.dtype}"
         attrs = {"row_attrs": dict(self.row_attrs), "col_attrs": self.col_attrs}
-        return text + "".join(f", {name}={list(own)}" for name, own in attrs.items() if own)
+        return text + "".join(f", {name}={list(names)}" for name, names in attrs.items() if names)
 
     def require(self, other: Schema, *, here: str, there: str) -> None:
-        """Raise an error that names the first way in which `other` differs from this schema."""
-        for what, mine, theirs, remedy in (
+        """Raise a ValueError that names the first difference, if `other` differs.
+
+        The message calls this schema's owner `here` and the other's `there`, such as "source 0" and
+        "source 3". Column attributes are not compared.
+        """
+        attrs = dict(self.row_attrs), dict(other.row_attrs)
+        for what, expected, found, remedy in (
             ("ragged axes", self.ragged_axes, other.ragged_axes, ""),
             ("kind", self.kind, other.kind, ""),
             ("number of columns", self.columns, other.columns, ""),
             ("dense axes", self.dense_shape, other.dense_shape, ""),
             ("dtype", self.dtype, other.dtype, " Convert one of them with astype."),
-            (
-                "row_attrs",
-                dict(self.row_attrs),
-                dict(other.row_attrs),
-                " Give both the same names and types.",
-            ),
+            ("row_attrs", *attrs, " Give both the same names and types."),
         ):
-            if mine != theirs:
+            if expected != found:
                 raise ValueError(
-                    f"Expected the {what} of {here}, {mine}, but {there} has {theirs}.{remedy}"
+                    f"Expected the {what} of {here}, {expected}, but {there} has {found}.{remedy}"
                 )

@@ -1,4 +1,19 @@
-"""The structure of a ragged array, apart from its values."""
+"""`RaggedShape`: how the values of a ragged array are divided into rows and lists.
+
+The terms follow k2. Take this array, which has two ragged axes:
+
+    [ [[a, b], [c]],  [],  [[d]] ]
+
+- An *item* is one entry on an axis. Items are numbered over the whole array, not within their
+  parent. Axis 0 has 3 items, the *rows*. Axis 1 has 3: ``[a, b]``, ``[c]`` and ``[d]``. Axis 2 has
+  4, the values.
+- A *list along axis n* is an item on axis n - 1, seen as the sequence of its children. So the lists
+  along axis 1 are the rows.
+- The *row splits* of an axis say where each list along it starts, and where the last one ends.
+  They are ``[0, 2, 2, 3]`` for axis 1, and ``[0, 2, 3, 4]`` for axis 2. Arrow calls them offsets.
+- The *row ids* of an axis say which list each item is in: ``[0, 0, 2]`` and ``[0, 0, 1, 2]``.
+- A *layer* is the row splits of one axis. ``layers[0]`` belongs to axis 1.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +21,11 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from distrag.arrays.core import validation
 from distrag.arrays.core.validation import at_least, axis_between, first_true, integers
-from distrag.device import (
-    Array,
-    Device,
-    device_of,
-    is_array,
-    namespace,
-    to_device,
-    using_device_of,
-)
+from distrag.device import Array, Device, device_of, namespace, to_device, using_device_of
 from distrag.kernels.gather import Runs, lengths_to_splits, splits_to_ids
 
 ONLY_RAGGED_AXES = "Only ragged axes have row splits."
@@ -25,23 +33,33 @@ _LENGTHS_HINT = "If these are lengths, pass RaggedShape.from_lengths(lengths)."
 
 
 class RaggedShape:
-    """One array of row splits for each ragged axis.
+    """The structure of a ragged array without its values: the row splits of each ragged axis.
 
-    Item ``i`` of axis ``a - 1`` owns the items ``row_splits(a)[i]`` up to ``row_splits(a)[i + 1]``
-    of axis ``a``. Items are counted over the whole array, not within their parent.
+    Item ``i`` of axis ``a - 1`` is a list of the items from ``row_splits(a)[i]`` up to
+    ``row_splits(a)[i + 1]`` of axis ``a``. Items are numbered over the whole array, not within
+    their parent.
 
     Parameters
     ----------
     row_splits
-        One integer array, or a list of one per ragged axis, outermost first.
+        One integer array, or a list with one per ragged axis, outermost first. Each starts at 0 and
+        never decreases. All are moved to the device of the first.
+
+    Examples
+    --------
+    The shape of ``[[[a, b], [c]], [], [[d]]]``:
+
+    >>> shape = RaggedShape([[0, 2, 2, 3], [0, 2, 3, 4]])
+    >>> shape.sizes, shape.lengths(1).tolist(), shape.row_ids(2).tolist()
+    ((3, 3, 4), [2, 0, 1], [0, 0, 1, 2])
     """
 
     __slots__ = ("layers", "sizes")
 
-    layers: tuple[Array, ...]
-    """The row splits of axes 1, 2, ..., as contiguous int64."""
+    layers: tuple[NDArray[Any], ...]
+    """The row splits of axis 1, axis 2 and so on, each a contiguous int64 array."""
     sizes: tuple[int, ...]
-    """The number of items on axes 0, 1, ..."""
+    """The number of items on axis 0 (the rows), axis 1 and so on."""
 
     def __init__(self, row_splits: Array | Sequence[Any]) -> None:
         is_nested = isinstance(row_splits, list | tuple) and any(map(np.ndim, row_splits[:1]))
@@ -60,7 +78,7 @@ class RaggedShape:
 
     @classmethod
     def from_lengths(cls, lengths: ArrayLike) -> Self:
-        """Make the shape of rows with these lengths."""
+        """Return the shape with one ragged axis whose rows have the given lengths."""
         counts = integers(lengths, "lengths")
         with using_device_of(counts):
             if (at := first_true(counts < 0)) is not None:
@@ -69,9 +87,10 @@ class RaggedShape:
 
     @classmethod
     def from_row_ids(cls, row_ids: ArrayLike, *, rows: int | None = None) -> Self:
-        """Make the shape in which item i is in row ``row_ids[i]``.
+        """Return the shape with one ragged axis in which item i is in row ``row_ids[i]``.
 
-        Ids cannot show empty rows at the end; `rows` does.
+        The ids must not decrease. Pass the number of `rows` if the last rows may be empty, since no
+        id names them.
 
         Examples
         --------
@@ -92,7 +111,11 @@ class RaggedShape:
 
     @classmethod
     def _unchecked(cls, layers: Sequence[Array], innermost_size: int) -> Self:
-        """Wrap splits that are known to be valid. With none, this is a dense array's shape."""
+        """Wrap row splits without checking them. No layers give the shape of a dense chunk.
+
+        `innermost_size` is the number of values. Reading it from the last layer would wait for the
+        GPU.
+        """
         shape = cls.__new__(cls)
         shape.layers = tuple(layers)
         shape.sizes = (*[len(layer) - 1 for layer in layers], int(innermost_size))
@@ -109,32 +132,32 @@ class RaggedShape:
             return NotImplemented
         with using_device_of(self.layers[0]):
             return self.sizes == other.sizes and all(
-                (mine == to_device(theirs, self.device)).all()
-                for mine, theirs in zip(self.layers, other.layers, strict=True)
+                (left == to_device(right, self.device)).all()
+                for left, right in zip(self.layers, other.layers, strict=True)
             )
 
     @property
     def device(self) -> Device:
-        """``"cpu"`` or ``"cuda"``."""
+        """Where the row splits are: ``"cpu"`` or ``"cuda"``."""
         return device_of(self.layers[0])
 
     def tot_size(self, axis: int) -> int:
         """Return the number of items on `axis`, over all rows."""
         return self.sizes[axis_between(axis, 0, len(self.layers), ONLY_RAGGED_AXES)]
 
-    def row_splits(self, axis: int = 1) -> Array:
+    def row_splits(self, axis: int = 1) -> NDArray[Any]:
         """Return where each list along `axis` starts, and where the last one ends."""
         return self.layers[axis_between(axis, 1, len(self.layers), ONLY_RAGGED_AXES) - 1]
 
-    def row_ids(self, axis: int = 1) -> Array:
-        """Return, for each item on `axis`, the list that it is in."""
-        return splits_to_ids(self.row_splits(axis), self.tot_size(axis))
+    def row_ids(self, axis: int = 1) -> NDArray[Any]:
+        """Return, for each item on `axis`, the number of the list that holds it."""
+        return splits_to_ids(self.row_splits(axis), self.tot_size(axis))  # type: ignore[no-any-return]
 
-    def lengths(self, axis: int = 1) -> Array:
+    def lengths(self, axis: int = 1) -> NDArray[Any]:
         """Return the length of each list along `axis`."""
         splits = self.row_splits(axis)
         with using_device_of(splits):
-            return splits[1:] - splits[:-1]
+            return splits[1:] - splits[:-1]  # type: ignore[no-any-return]
 
     def max_size(self, axis: int = 1) -> int:
         """Return the length of the longest list along `axis`, or 0 if there is none."""
@@ -143,22 +166,28 @@ class RaggedShape:
             return int(lengths.max()) if len(lengths) else 0
 
     def compose(self, inner: RaggedShape) -> RaggedShape:
-        """Return the shape in which the innermost items of this one are the rows of `inner`."""
+        """Return a deeper shape, in which the rows of `inner` replace the innermost items."""
         return RaggedShape([*self.layers, *inner.layers])
 
-    def remove_axis(self, axis: int) -> RaggedShape:
-        """Return the shape without the items on `axis`; their children move up."""
+    def remove_axis(self, axis: int) -> Self:
+        """Return the shape with the items on `axis` replaced by their children.
+
+        Removing axis 1 of ``[[[a, b], [c]], [[d]]]`` gives ``[[a, b, c], [d]]``, and removing axis
+        0 gives ``[[a, b], [c], [d]]``. Removing the last axis drops its row splits. One ragged axis
+        must remain.
+        """
         if len(self.layers) == 1:
             raise ValueError("Expected two or more ragged axes, since a shape keeps one, got 1.")
         axis_between(axis, 0, len(self.layers), ONLY_RAGGED_AXES)
         sizes = self.sizes[:axis] + self.sizes[axis + 1 :]
         return self._unchecked(self._layers_without(axis), sizes[-1])
 
-    def to(self, device: str) -> RaggedShape:
-        """Return the shape on ``"cpu"`` or ``"cuda"``."""
+    def to(self, device: str) -> Self:
+        """Return the shape on `device`, ``"cpu"`` or ``"cuda"``."""
         return self._unchecked([to_device(layer, device) for layer in self.layers], self.sizes[-1])
 
     def _layers_without(self, axis: int) -> list[Array]:
+        """Return the layers that `remove_axis` leaves, which here may be none."""
         layers = list(self.layers)
         if 0 < axis < len(layers):
             with using_device_of(layers[0]):
@@ -167,7 +196,7 @@ class RaggedShape:
         return layers
 
     def _slice(self, start: int, stop: int) -> tuple[RaggedShape, slice]:
-        """Return the shape of a run of rows, and the values that they own."""
+        """Return the shape of the rows ``start:stop``, and the slice of the values in them."""
         layers = []
         for layer in self.layers:
             splits = layer[start : stop + 1]
@@ -176,7 +205,11 @@ class RaggedShape:
         return self._unchecked(layers, stop - start), slice(start, stop)
 
     def _below(self, axis: int, runs: Runs) -> tuple[list[Array], Runs]:
-        """Return the layers and the values under some items on `axis`. Item -1 is an empty list."""
+        """Follow the items `runs` of `axis` down to the values.
+
+        Return the row splits inside those items, one array for each deeper axis, and the positions
+        of their values. Item -1 counts as an empty list.
+        """
         layers = []
         for layer in self.layers[axis:]:
             runs = Runs.of_lists(layer, runs.positions())
@@ -185,16 +218,18 @@ class RaggedShape:
 
 
 def checked_splits(splits: Any, name: str, hint: str) -> Array:
-    """Return a user's splits as contiguous int64."""
-    if not is_array(splits):
-        splits = np.asarray(splits)
+    """Return a user's row splits as a contiguous int64 array, on the device where they are.
+
+    They must be 1-D integers that start at 0 and never decrease. Errors call them `name`, and those
+    about their order end with `hint`.
+    """
+    splits = validation.as_array(splits)
     if splits.ndim != 1 or not len(splits):
         raise ValueError(
             f"Expected {name} to be 1-D with one entry more than there are rows, got shape "
             f"{splits.shape}. No rows is [0]; several ragged axes take a list of arrays."
         )
-    if splits.dtype.kind not in "iu":
-        raise TypeError(f"Expected integers in {name}, got {splits.dtype}. Use astype('int64').")
+    validation.require_integers(splits, name)
     with using_device_of(splits):
         splits = namespace(splits).ascontiguousarray(splits, dtype=np.int64)
         at = first_true(splits[1:] < splits[:-1])

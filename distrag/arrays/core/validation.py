@@ -1,4 +1,7 @@
-"""Checking users' indices, axes and options. Kernels trust what passes here."""
+"""Check users' options, axes and indices. The kernels do no checks, and rely on these.
+
+The argument `name` is what an error message calls the value.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from distrag.device import Array, is_array, namespace, using_device_of
 
 
 def is_integer(value: object) -> bool:
-    """Tell whether `value` is one integer, which a boolean is not."""
+    """Return whether `value` is an integer scalar or 0-D array. Booleans do not count."""
     if isinstance(value, int):
         return not isinstance(value, bool)
     is_numpy = is_array(value) or isinstance(value, np.generic)
@@ -20,7 +23,7 @@ def is_integer(value: object) -> bool:
 
 
 def at_least(least: int, value: Any, name: str) -> int:
-    """Return an option that must be an integer of `least` or more."""
+    """Return `value` as an int. Raise unless it is an integer of `least` or more."""
     if not is_integer(value):
         raise TypeError(f"Expected {name} to be an integer, got {value!r}.")
     if value < least:
@@ -29,7 +32,7 @@ def at_least(least: int, value: Any, name: str) -> int:
 
 
 def real_number(value: Any, name: str) -> float:
-    """Return an option that must be one real number, which a boolean is not."""
+    """Return `value` as a float. Raise a TypeError unless it is one real number, and no boolean."""
     kind = getattr(getattr(value, "dtype", None), "kind", "b" if isinstance(value, bool) else "f")
     if not isinstance(value, SupportsFloat) or kind not in "iuf" or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"Expected {name} to be a real number, got {value!r:.200}.")
@@ -37,14 +40,18 @@ def real_number(value: Any, name: str) -> float:
 
 
 def one_of(choices: tuple[str, ...], value: str, name: str) -> str:
-    """Return an option that must be among `choices`."""
+    """Return `value`. Raise a ValueError unless it is among `choices`."""
     if value not in choices:
         raise ValueError(f"Expected {name} to be {' or '.join(map(repr, choices))}, got {value!r}.")
     return value
 
 
 def checked_scalar(given: Any, dtype: np.dtype[Any], name: str) -> Any:
-    """Return an option that must be one value of `dtype`. Only a float may be rounded."""
+    """Return `given` as a scalar of `dtype`.
+
+    Raise a ValueError if it does not fit. A float may be rounded to a narrower float, but an
+    integer must keep its exact value.
+    """
     try:
         with np.errstate(over="raise"):
             value = dtype.type(given)
@@ -57,7 +64,7 @@ def checked_scalar(given: Any, dtype: np.dtype[Any], name: str) -> Any:
 
 
 def checked_axis(axis: Any, ndim: int) -> int:
-    """Return the axis that an integer, negative or not, stands for."""
+    """Return `axis` as a number from 0 to ``ndim - 1``. Negative axes count from the end."""
     if not is_integer(axis):
         raise TypeError(f"Expected an axis to be an integer, got {axis!r}.")
     if not -ndim <= axis < ndim:
@@ -66,7 +73,7 @@ def checked_axis(axis: Any, ndim: int) -> int:
 
 
 def axis_between(axis: int, first: int, last: int, reason: str) -> int:
-    """Return `axis` if it lies between `first` and `last`."""
+    """Return `axis`. Raise a ValueError that ends with `reason` unless first <= axis <= last."""
     if not first <= operator.index(axis) <= last:
         expected = f"axis {first}" if first == last else f"an axis from {first} to {last}"
         raise ValueError(f"Expected {expected}, got {axis}. {reason}")
@@ -74,21 +81,30 @@ def axis_between(axis: int, first: int, last: int, reason: str) -> int:
 
 
 def integers(given: Any, name: str) -> Array:
-    """Return a 1-D array of integers, on the device where it is."""
+    """Return `given` as a 1-D int64 array, on the device where it is. Refuse lazy arrays."""
     if hasattr(given, "__dask_graph__"):
         raise TypeError(
             f"Expected {name} in memory, got a lazy {type(given).__name__}. Compute it first."
         )
-    array = given if is_array(given) else np.asarray(given)
-    if array.ndim != 1:
+    if (array := as_array(given)).ndim != 1:
         raise ValueError(f"Expected {name} to be 1-D, got shape {array.shape}.")
-    if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"Expected integers in {name}, got {array.dtype}.")
+    require_integers(array, name)
     return as_int64(array, name)
 
 
+def as_array(given: Any) -> Array:
+    """Return a NumPy or CuPy array unchanged, and convert anything else to a NumPy array."""
+    return given if is_array(given) else np.asarray(given)
+
+
+def require_integers(array: Array, name: str) -> None:
+    """Raise a TypeError unless `array` has integers or is empty, as ``[]`` is."""
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"Expected integers in {name}, got {array.dtype}. Use astype('int64').")
+
+
 def as_int64(array: Array, name: str) -> Array:
-    """Convert integers, none of which may wrap around."""
+    """Convert integers to int64. Raise an IndexError for uint64 values that would wrap around."""
     with using_device_of(array):
         if array.dtype == np.uint64 and array.size and int(array.max()) >= 2**63:
             raise IndexError(f"Expected {name} to be below 2**63, got {int(array.max())}.")
@@ -96,18 +112,22 @@ def as_int64(array: Array, name: str) -> Array:
 
 
 def row_position(index: Any, rows: int) -> int:
-    """Return the row that an integer, negative or not, stands for."""
+    """Return `index` as a row from 0 to ``rows - 1``. Negative indices count from the end."""
     if not -rows <= int(index) < rows:
         raise IndexError(f"Row {int(index)} is out of range for {rows} rows.")
     return int(index) % rows
 
 
 def row_positions(index: Array, rows: int, *, allow_fill: bool = False) -> Array:
-    """Return the rows that int64 indices stand for. With `allow_fill`, -1 stays as it is."""
+    """Apply `row_position` to an int64 array. Raise an IndexError if an index is out of range.
+
+    With `allow_fill`, -1 is kept as the mark of a missing row, and other negative indices are
+    refused.
+    """
     if not index.size:
         return index
     with using_device_of(index):
-        extremes = index.min(), index.max()
+        extremes = index.min(), index.max()  # launch both before waiting for the GPU
         lowest, highest = map(int, extremes)
         if allow_fill and lowest < -1:
             raise IndexError(f"Expected no index below -1 with allow_fill=True, got {lowest}.")
@@ -120,5 +140,5 @@ def row_positions(index: Array, rows: int, *, allow_fill: bool = False) -> Array
 
 
 def first_true(mask: Array) -> int | None:
-    """Return the position of the first true entry, if there is one."""
+    """Return the position of the first true entry of `mask`, or None if there is none."""
     return int(mask.argmax()) if mask.any() else None

@@ -1,7 +1,18 @@
-"""Operations from chunks to a chunk, each written once for memory and for partitions.
+"""The operations on chunks, each written once for both in-memory and lazy containers.
 
-A step's operands that are chunks have the same rows. Any other operand is the same for every row.
-The result has the `row_attrs` of the first chunk.
+A *chunk* is some rows in memory; see `distrag.arrays.core.chunk`. There are two kinds of operation:
+
+- A *step* is a function that takes chunks and returns a chunk. `axes.lengths` is one: it turns
+  ``[[1, 2], [], [3]]`` into ``[2, 0, 1]``. A `Ragged` or a `CSR` calls a step at once, and a lazy
+  collection calls it on each partition.
+- A *fold* is a reduction over all rows, like Dask's chunk, combine and aggregate. For a mean, the
+  partitions ``[[1, 2], []]`` and ``[[3]]`` start with the (sum, count) states (3, 2) and (3, 1).
+  These are merged into (6, 3), and the last division gives 2.0.
+
+Unless a step says otherwise, all its chunk operands hold the same rows, any other operand applies
+to every row, and the result has the `row_attrs` of the first chunk. The methods in
+`distrag.arrays.methods` check users' options before they run a step, so axes here are never
+negative.
 """
 
 from __future__ import annotations
@@ -15,44 +26,57 @@ from distrag.arrays.core.chunk import Chunk
 from distrag.device import Array, using_device_of
 
 State = tuple[Array, ...]
+"""A partial result of a reduction, such as (sums, counts) for a mean."""
 
 
 class Effect(enum.Enum):
-    """What a step does to its first chunk. A lazy plan tells from it what need not be read."""
+    """What a step changes in its first chunk.
+
+    A lazy collection uses it to decide what it already knows of the result, such as the number of
+    rows, and what it need not read. ``x.astype("float32").lengths()`` reads no values, for
+    instance, because `astype` has the effect `VALUES` and `lengths` the effect `MEASURE`.
+    """
 
     VALUES = enum.auto()
-    """It changes only the values."""
+    """Only the values change. The rows and the row splits stay as they are. Example: `astype`."""
     LISTS = enum.auto()
-    """It moves values within each row, without looking at them."""
+    """Values are moved, dropped or repeated within each row. Example: ``x[:, 1:]``.
+
+    The new row splits do not depend on the first chunk's values. They may depend on the values of
+    the other operands, such as a mask.
+    """
     JOIN = enum.auto()
-    """It does the same with the values of all its chunks."""
+    """Each row is made of that row's values in all chunks. Example: ``concatenate(axis=1)``.
+
+    The new row splits depend only on the row splits of the chunks.
+    """
     MEASURE = enum.auto()
-    """It describes each row from its row splits alone."""
+    """The result depends only on the row splits, so no values are needed. Example: `lengths`."""
     SUMMARY = enum.auto()
-    """It reduces each row's values to few."""
+    """Each row is reduced to a few values, so the result is small. Example: ``sum(axis=1)``."""
     ROWWISE = enum.auto()
-    """It makes anything of each row."""
+    """Each row gives one row, whose lengths may depend on its values. Example: `from_padded`."""
     FILTER = enum.auto()
-    """It drops rows, as the other operands say."""
+    """Rows are kept unchanged or dropped, as the other operands decide. Example: ``x[mask]``."""
     ROWS = enum.auto()
-    """It makes any number of rows of each row, without looking at the values."""
+    """Each row gives any number of rows, independently of its values. Example: `windows`."""
 
     @property
     def keeps_rows(self) -> bool:
-        """Whether each row in gives one row out."""
+        """Whether row i of the result comes from row i of the input, for every row."""
         return self not in (Effect.FILTER, Effect.ROWS)
 
 
 @dataclass(frozen=True)
 class Step:
-    """A function of operands, with its options."""
+    """A function from chunks to a chunk, with its `Effect` and its keyword arguments."""
 
     effect: Effect
     function: Callable[..., Chunk]
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self, *operands: Any) -> Chunk:
-        """Run on the first chunk's device."""
+        """Call the function. If the first chunk is on a GPU, make that the current one."""
         first = next(operand for operand in operands if isinstance(operand, Chunk))
         with using_device_of(first.values):
             return self.function(*operands, **self.options)
@@ -60,19 +84,23 @@ class Step:
 
 @dataclass(frozen=True)
 class Attr:
-    """An operand that stands for one of the first chunk's `row_attrs`."""
+    """A placeholder operand, which is replaced by ``row_attrs[name]`` of the first chunk."""
 
     name: str
 
 
 class Fold(Protocol):
-    """A reduction over all rows, whose runs of rows may be reduced apart."""
+    """A reduction over all rows that can reduce each partition separately.
+
+    Implementations also have a ``finish`` method, with options of their own, which turns the final
+    state into the result. ``__name__`` goes into the names of Dask tasks.
+    """
 
     @property
     def __name__(self) -> str: ...
 
     def start(self, *operands: Any) -> State:
-        """Return the state of some rows."""
+        """Reduce one chunk, the first operand, to a state."""
 
     def merge(self, *states: State) -> State:
-        """Return the state of consecutive runs of rows."""
+        """Combine the states of consecutive chunks, given in row order, into one state."""

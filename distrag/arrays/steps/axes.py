@@ -1,4 +1,4 @@
-"""Measuring, removing, adding and swapping axes."""
+"""Steps that measure, remove, add and swap ragged axes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from distrag.kernels.gather import Runs
 
 
 def lengths(chunk: Chunk, *, axis: int) -> Chunk:
-    """Replace each list along `axis` by its length."""
+    """Replace each list along `axis` by its length. ``[[a, b], []]`` gives ``[2, 0]``."""
     return chunk._like(chunk.ragged_shape.lengths(axis), chunk.ragged_shape.layers[: axis - 1])
 
 
 def remove_axis(chunk: Chunk, *, axis: int) -> Chunk:
-    """Move the children of the items on `axis` up. New rows get their old row's attributes."""
+    """Replace the items on `axis` by their children.
+
+    On axis 0 the children become the rows, and each gets the attributes of the row that it was in.
+    """
     layers = chunk.ragged_shape._layers_without(axis)
     if axis or not chunk._row_attrs:
         return chunk._like(chunk.values, layers)
@@ -22,13 +25,16 @@ def remove_axis(chunk: Chunk, *, axis: int) -> Chunk:
 
 
 def as_one_row(chunk: Chunk) -> Chunk:
-    """Make all rows the lists of one row, which has no attributes."""
+    """Add an outer axis: return one row, with no attributes, whose items are the old rows."""
     outer = namespace(chunk.values).asarray([0, len(chunk)])
     return assemble(chunk.values, [outer, *chunk.ragged_shape.layers], {})
 
 
 def transpose(chunk: Chunk, *, pad: bool) -> Chunk:
-    """Swap axes 0 and 1. The new rows have no attributes."""
+    """Swap axes 0 and 1. The new rows have no attributes.
+
+    Raise a ValueError if the rows differ in length, unless `pad` lets empty lists fill the gaps.
+    """
     shape, xp = chunk.ragged_shape, namespace(chunk.values)
     counts, width = shape.lengths(1), shape.max_size(1)
     if not pad and (at := first_true(counts != width)) is not None:
@@ -37,7 +43,8 @@ def transpose(chunk: Chunk, *, pad: bool) -> Chunk:
             f"Expected rows of equal length to transpose, but row {at} has {int(counts[at])} items "
             f"and row {int(counts.argmax())} has {width}. {remedy}"
         )
-    places = xp.arange(width)[:, None]
-    items = xp.where(places < counts, shape.row_splits(1)[:-1] + places, -1)
+    positions = xp.arange(width)[:, None]
+    # Item -1 gives an empty list.
+    items = xp.where(positions < counts, shape.row_splits(1)[:-1] + positions, -1)
     values, below = chunk._items(1, Runs.single(items.ravel()))
     return assemble(values, [xp.arange(width + 1) * len(chunk), *below], {})

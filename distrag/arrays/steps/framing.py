@@ -1,4 +1,4 @@
-"""Cutting rows along time: spans, and sliding windows."""
+"""Steps that cut rows along time: spans, sliding windows and frame splicing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,12 @@ from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_
 
 
 def spans(source: Chunk, index: Chunk, given: Chunk) -> Chunk:
-    """Cut a span from each row in `index`. `given` holds each (row, start, stop) as it came."""
+    """Return ``source[row, start:stop]`` for each span, as a row with that row's attributes.
+
+    `index` has each span's row in `source`, which may hold only some rows of a collection. `given`
+    has each (row, start, stop) as the user gave it. Raise an IndexError if a span does not lie
+    within its row.
+    """
     rows = to_device(row_positions(index.values, len(source)), source.device)
     _, starts, stops = to_device(given.values, source.device).T
     lengths = source.ragged_shape.lengths(1).take(rows)
@@ -24,25 +29,31 @@ def spans(source: Chunk, index: Chunk, given: Chunk) -> Chunk:
 
 
 def windows(chunk: Chunk, *, size: int, step: int, partial: bool) -> Chunk:
-    """Make a row of each window."""
+    """Return a row for each window of `size` items along axis 1. Windows start `step` apart.
+
+    With `partial`, a row's remaining items form a last, shorter window.
+    """
     xp, lengths = namespace(chunk.values), chunk.ragged_shape.lengths(1)
     counts = xp.maximum((lengths - size) // step + 1, 0)
-    if partial:
+    if partial:  # add a window if items remain, and the next window would start among them
         covered = xp.where(counts > 0, (counts - 1) * step + size, 0)
         counts += lengths > xp.maximum(covered, counts * step)
     splits = lengths_to_splits(counts)
     total = int(splits[-1])
-    rows, starts = (
-        splits_to_ids(splits, total),
-        (xp.arange(total) - list_starts(splits, total)) * step,
-    )
+    rows = splits_to_ids(splits, total)
+    starts = (xp.arange(total) - list_starts(splits, total)) * step
     return _cut(chunk, rows, starts, xp.minimum(lengths.take(rows) - starts, size))
 
 
 def splice(chunk: Chunk, *, left: int, right: int, step: int) -> Chunk:
-    """Put each frame's neighbours beside it on the channel axis, repeating a list's end frames."""
+    """Replace every `step`-th frame by the frames from `left` before it to `right` after it.
+
+    Their channels are concatenated. Beyond either end of a list, its first or last frame is
+    repeated.
+    """
     xp, (*outer, splits) = namespace(chunk.values), chunk.ragged_shape.layers
-    centres = Runs.of(splits[:-1], -((splits[:-1] - splits[1:]) // step), step)
+    counts = -((splits[:-1] - splits[1:]) // step)  # lengths / step, rounded up
+    centres = Runs.of(splits[:-1], counts, step)
     lists = splits_to_ids(centres.splits, centres.size)[:, None]
     frames = centres.positions()[:, None] + xp.arange(-left, right + 1)
     frames = xp.minimum(xp.maximum(frames, splits.take(lists)), splits.take(lists + 1) - 1)
@@ -52,6 +63,7 @@ def splice(chunk: Chunk, *, left: int, right: int, step: int) -> Chunk:
 
 
 def _cut(chunk: Chunk, rows: Array, starts: Array, counts: Array) -> Chunk:
+    """Return new rows, where row i is ``chunk[rows[i], starts[i] : starts[i] + counts[i]]``."""
     runs = Runs.of(chunk.ragged_shape.row_splits(1).take(rows) + starts, counts)
     values, below = chunk._items(1, runs)
     return assemble(values, [runs.splits, *below], chunk._attrs_of(rows))

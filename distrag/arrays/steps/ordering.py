@@ -1,4 +1,7 @@
-"""What depends on the order of values along a line: sorting, running sums and beam pruning."""
+"""Steps that depend on the order of values: sorting, running sums and beam pruning.
+
+Sorting and running sums treat each list along their axis, and each channel, separately.
+"""
 
 from __future__ import annotations
 
@@ -6,50 +9,54 @@ import numpy as np
 
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.steps.checks import require_real
-from distrag.arrays.steps.segment_view import Lines
+from distrag.arrays.steps.segment_view import SegmentView
 from distrag.device import namespace
 from distrag.kernels import segments
 from distrag.kernels.gather import list_starts, splits_to_ids
 
 
 def sort(chunk: Chunk, *, axis: int, descending: bool) -> Chunk:
-    """Sort each line."""
+    """Sort the values along `axis`. Ties keep their order, and NaN comes last."""
     require_real(chunk, "sorting")
-    lines = Lines(chunk, [axis])
-    order = segments.argsort(lines.frames, lines.splits, descending=descending)
+    view = SegmentView(chunk, [axis])
+    order = segments.argsort(view.frames, view.splits, descending=descending)
     if not order.size:
         return chunk._like(chunk.values.copy())
-    return chunk._like(lines.restored(namespace(order).take_along_axis(lines.frames, order, 0)))
+    return chunk._like(view.restored(namespace(order).take_along_axis(view.frames, order, 0)))
 
 
 def argsort(chunk: Chunk, *, axis: int, descending: bool) -> Chunk:
-    """Return the positions in each line that sort it."""
+    """Return the positions, counted within each list, that sort the values along `axis`."""
     require_real(chunk, "sorting")
-    lines = Lines(chunk, [axis])
-    order = segments.argsort(lines.frames, lines.splits, descending=descending)
-    return chunk._like(lines.restored(order - list_starts(lines.splits, len(order))[:, None]))
+    view = SegmentView(chunk, [axis])
+    order = segments.argsort(view.frames, view.splits, descending=descending)
+    return chunk._like(view.restored(order - list_starts(view.splits, len(order))[:, None]))
 
 
 def cumsum(chunk: Chunk, *, axis: int) -> Chunk:
-    """Return the running sums along each line."""
-    lines = Lines(chunk, [axis])
-    return chunk._like(lines.restored(segments.cumsum(lines.frames, lines.splits)))
+    """Return the running sums along `axis`."""
+    view = SegmentView(chunk, [axis])
+    return chunk._like(view.restored(segments.cumsum(view.frames, view.splits)))
 
 
 def scores(chunk: Chunk, *, axis: int) -> Chunk:
-    """Return the largest value under each item on `axis`, in float64; NaN if it has none."""
+    """Replace each item on `axis` by its largest value, as float64, or by NaN if it is empty."""
     require_real(chunk, "pruning")
-    lines = Lines(chunk, range(axis + 1, chunk.ndim))
-    bests = segments.extreme(lines.frames, lines.splits, largest=True)[:, 0].astype(np.float64)
-    has_values = lines.splits[1:] > lines.splits[:-1]
-    return chunk._like(namespace(bests).where(has_values, bests, np.nan), lines.layers_above)
+    view = SegmentView(chunk, range(axis + 1, chunk.ndim))
+    bests = segments.extreme(view.frames, view.splits, largest=True)[:, 0].astype(np.float64)
+    has_values = view.splits[1:] > view.splits[:-1]
+    return chunk._like(namespace(bests).where(has_values, bests, np.nan), view.layers_above)
 
 
 def prune_mask(chunk: Chunk, *, axis: int, beam: float, max_items: int | None) -> Chunk:
-    """Mark the items on `axis` that score well among their siblings."""
+    """Return a mask of the items on `axis` that score within `beam` of the best in their list.
+
+    At most the `max_items` best items of each list are marked. An item with a NaN score never is.
+    See `scores`.
+    """
     scored = scores(chunk, axis=axis)
-    lines, xp = Lines(scored, [axis]), namespace(chunk.values)
-    frames, splits = lines.frames, lines.splits
+    view, xp = SegmentView(scored, [axis]), namespace(chunk.values)
+    frames, splits = view.frames, view.splits
     keep = ~xp.isnan(frames)
     if beam < np.inf:
         bests = segments.extreme(xp.where(keep, frames, -np.inf), splits, largest=True)

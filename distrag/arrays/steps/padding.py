@@ -1,4 +1,4 @@
-"""Between a ragged axis and a padded, dense one."""
+"""Steps that convert between a ragged axis and a padded, dense one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.error_labels import list_name, row_name
-from distrag.arrays.core.validation import first_true
+from distrag.arrays.core.validation import first_true, require_integers
 from distrag.device import Array, namespace, to_device
 from distrag.kernels.gather import Runs
 
@@ -18,7 +18,11 @@ SIDES = ("right", "left")
 def to_padded(
     chunk: Chunk, *, length: int, fill_value: Any, mode: str, side: str, truncate: bool
 ) -> Chunk:
-    """Pad each list along the innermost ragged axis."""
+    """Make the innermost ragged axis a dense one of size `length`, with padding on `side`.
+
+    The mode ``"constant"`` pads with `fill_value`. ``"edge"`` repeats the nearest item, and uses
+    `fill_value` only for empty lists. A longer list raises a ValueError, unless `truncate` is true.
+    """
     xp, axis, channels = namespace(chunk.values), chunk.ragged_axes, chunk.values.shape[1:]
     *outer, splits = chunk.ragged_shape.layers
     counts = chunk.ragged_shape.lengths(axis)
@@ -30,12 +34,13 @@ def to_padded(
     shape, counts = (len(counts), length, *channels), xp.minimum(counts, length)[:, None]
     if not len(chunk.values):
         return chunk._like(xp.full(shape, fill_value, chunk.dtype), outer)
-    places = xp.arange(length) - (length - counts) * (side == "left")
-    nearest = xp.minimum(xp.maximum(places, 0), counts - 1)
+    # For each cell of the result: its position in the list, and the nearest position that exists.
+    positions = xp.arange(length) - (length - counts if side == "left" else xp.zeros_like(counts))
+    nearest = xp.minimum(xp.maximum(positions, 0), counts - 1)
     items = xp.maximum(splits[:-1, None] + nearest, 0)
     values = Runs.single(items.ravel()).gather(chunk.values).reshape(shape)
-    is_filled = places != nearest if mode == "constant" else xp.zeros(places.shape, bool)
-    is_filled = (is_filled | (counts == 0)).reshape(*places.shape, *[1] * len(channels))
+    is_filled = positions != nearest if mode == "constant" else xp.zeros(positions.shape, bool)
+    is_filled = (is_filled | (counts == 0)).reshape(*positions.shape, *[1] * len(channels))
     xp.copyto(values, xp.full((), fill_value, chunk.dtype), where=is_filled)
     return chunk._like(values, outer)
 
@@ -43,7 +48,12 @@ def to_padded(
 def from_padded(
     padded: Chunk, lengths: Chunk | None = None, *, side: str, channels_first: bool | None
 ) -> Chunk:
-    """Keep so many frames of each row; without `lengths`, all but the NaN frames on `side`."""
+    """Drop the padding on `side` from dense rows of the shape (rows, length, ...).
+
+    Row i keeps ``lengths[i]`` frames. Without `lengths`, the padding is the frames at that end that
+    are NaN in every channel. With `channels_first`, time is the last axis of the input. Raise a
+    ValueError if neither is given and the shape suggests that time may be last; see `is_wide`.
+    """
     if padded.ragged_axes or padded.ndim < 2:
         raise ValueError(
             f"Expected a padded array of the shape (rows, length, ...), got {padded.shape}."
@@ -59,7 +69,7 @@ def from_padded(
     rows, length, *channels = values.shape
     if lengths is None:
         is_padding = nan_frames(values if side == "left" else values[:, ::-1])
-        # Each row gets a last frame that is real, so that argmin finds one.
+        # Append a frame that is not padding, so that argmin finds one in every row.
         is_padding = xp.concatenate([is_padding, xp.zeros((rows, 1), bool)], axis=1)
         counts = length - is_padding.argmin(axis=1)
     else:
@@ -70,23 +80,23 @@ def from_padded(
 
 
 def is_wide(shape: tuple[Any, ...]) -> bool:
-    """Tell whether (rows, time, channel) would have fewer frames than channels."""
+    """Return whether `shape`, read as (rows, time, channel), has fewer frames than channels."""
     return len(shape) == 3 and bool(0 < shape[1] < shape[2])
 
 
 def nan_frames(values: Array) -> Array:
-    """Tell which frames of an array of the shape (rows, length, ...) are NaN in every channel."""
+    """Return a (rows, length) mask of the frames that are NaN in every channel."""
     is_nan = namespace(values).isnan(values)
     return is_nan.all(axis=tuple(range(2, values.ndim))) if values.ndim > 2 else is_nan
 
 
 def _checked_lengths(lengths: Chunk, rows: int, length: int, device: str) -> Array:
+    """Return `lengths` as int64 on `device`. There must be one per row, from 0 to `length`."""
     if lengths.shape != (rows,):
         raise ValueError(
             f"Expected one length for each row of the padded {rows}, got the shape {lengths.shape}."
         )
-    if rows and lengths.dtype.kind not in "iu":
-        raise TypeError(f"Expected integers in lengths, got {lengths.dtype}.")
+    require_integers(lengths.values, "lengths")
     counts = to_device(lengths.values, device).astype(np.int64, copy=False)
     if (at := first_true((counts < 0) | (counts > length))) is not None:
         raise ValueError(

@@ -1,4 +1,7 @@
-"""Reducing axes: within each row, over all rows, and over the rows that share an attribute."""
+"""Reductions along axes: within each row, over all rows, and over groups of rows.
+
+This module arranges the values and the results. The arithmetic is in `statistics`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from numpy.typing import NDArray
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.validation import checked_axis
 from distrag.arrays.steps import State
-from distrag.arrays.steps.segment_view import Lines
+from distrag.arrays.steps.segment_view import SegmentView
 from distrag.arrays.steps.statistics import Position, Statistic, spread_of, statistic
 from distrag.device import Array, device_of, namespace, to_device
 from distrag.kernels import segments
@@ -22,26 +25,27 @@ from distrag.kernels.gather import lengths_to_splits
 
 @dataclass(frozen=True)
 class Reduction:
-    """A statistic over some axes. It is a step's function, or a `Fold` if axis 0 is among them."""
+    """A statistic over some axes, such as the mean over axis 1.
+
+    If the axes include 0, use it as a `Fold`: `start`, `merge`, then `finish`. Otherwise call it,
+    as the function of a step.
+    """
 
     statistic: Statistic
     axes: tuple[int, ...]
     shape: tuple[int, ...]
-    """The dense axes of the result."""
+    """The sizes of the dense axes of the result."""
 
     @classmethod
     def of(
         cls, statistic: Statistic, shape: tuple[int | None, ...], axis: Any, keepdims: bool
     ) -> Reduction:
-        """Check the axes, given a shape with None for each ragged one."""
-        given = (
-            range(len(shape))
-            if axis is None
-            else [axis]
-            if isinstance(axis, str) or not np.iterable(axis)
-            else axis
-        )
-        axes = tuple(sorted([checked_axis(axis, len(shape)) for axis in given]))
+        """Check a user's `axis` against `shape`, which has None for each ragged axis."""
+        if axis is None:
+            axis = range(len(shape))
+        elif isinstance(axis, str) or not np.iterable(axis):
+            axis = [axis]
+        axes = tuple(sorted([checked_axis(each, len(shape)) for each in axis]))
         return cls(statistic, axes, _dense_axes_left(shape[1:], axes, bool(keepdims)))
 
     @property
@@ -50,64 +54,64 @@ class Reduction:
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Reduce within each row."""
-        lines = Lines(chunk, self.axes)
-        results = self.statistic.of(lines.frames, lines.splits)
-        return chunk._like(results.reshape(len(results), *self.shape), lines.layers_above)
+        view = SegmentView(chunk, self.axes)
+        results = self.statistic.of(view.frames, view.splits)
+        return chunk._like(results.reshape(len(results), *self.shape), view.layers_above)
 
     def start(self, chunk: Chunk) -> State:
-        """Return the state of all rows."""
-        lines = Lines(chunk, self.axes)
-        return self.statistic.start(lines.frames, lines.splits)
+        """Reduce all rows of one chunk to a state."""
+        view = SegmentView(chunk, self.axes)
+        return self.statistic.start(view.frames, view.splits)
 
     def merge(self, *states: State) -> State:
-        """Merge states on the host."""
-        if isinstance(self.statistic, Position):
+        """Merge the states of consecutive chunks. They must be on the host."""
+        if isinstance(self.statistic, Position):  # whose merge needs the empty states last
             states = tuple(sorted(states, key=lambda state: not state[-1].any()))
         return self.statistic.merge(stacked(states), np.array([0, len(states)]))
 
     def finish(self, state: State) -> Array:
-        """Return the result over all rows."""
+        """Return the result for the state of all rows: an array, or a scalar if no axis remains."""
         return self.statistic.finish(state).reshape(self.shape)[()]
 
 
 @dataclass(frozen=True)
 class Groups:
-    """The `Fold` of each channel's values in the rows that share a key.
+    """The `Fold` behind ``groupby``: statistics of each channel, over the rows that share a key.
 
-    Its state is the sorted keys, then each group's rows, sums, and state of the variance.
+    The state serves all statistics at once, and each of its arrays has one entry per group. They
+    are the sorted keys, the numbers of rows, the sums, and then the arrays of a `Spread` state.
     """
 
     dtype: np.dtype[Any]
     channels: tuple[int, ...]
 
-    @property
-    def __name__(self) -> str:
-        return "groupby"
+    __name__ = "groupby"
 
     def start(self, chunk: Chunk, keys: NDArray[Any]) -> State:
-        """Reduce each row, and merge the rows of each group."""
+        """Return the state of the groups in one chunk. `keys` has the key of each row."""
         frames = chunk.values.reshape(len(chunk.values), math.prod(self.channels))
         splits, rows = chunk._value_splits(), namespace(frames).ones((len(chunk), 1), np.int64)
         moments = spread_of(self.dtype).start(frames, splits)
         return self._grouped(keys, rows, segments.total(frames, splits), *moments)
 
     def merge(self, *states: State) -> State:
-        """Merge states on the host."""
+        """Merge the states of several chunks, on the host. Their groups may differ."""
         return self._grouped(*stacked(states))
 
     def finish(self, state: State, name: str, dtype: Any = None, ddof: float = 0) -> Array:
-        """Return the keys, or one statistic of each group."""
+        """Return "keys", or the "size", "count", "sum", "mean", "var" or "std" of each group."""
         keys, rows, sums, moments, counts = *state[:3], state[3:], state[-3]
         if name in ("keys", "size", "count"):
             return {"keys": keys, "size": rows[:, 0], "count": counts[:, 0]}[name]
         if name == "mean" and self.dtype.kind != "f":
-            # A sum of integers may have wrapped around.
+            # A sum of integers may have wrapped around, but the variance's means have not.
             sums = spread_of(self.dtype).means(moments) * counts
         parts = {"sum": (sums,), "mean": (sums, counts)}.get(name, moments)
         results = statistic(name, self.dtype, dtype=dtype, ddof=ddof).finish(parts)
         return results.reshape(len(keys), *self.channels)
 
     def _grouped(self, keys: NDArray[Any], *members: Array) -> State:
+        """Merge the entries of a state that have equal keys."""
         distinct, (rows, sums, *moments), splits = grouped(keys, *members)
         merged = spread_of(self.dtype).merge(tuple(moments), splits)
         return distinct, segments.total(rows, splits), segments.total(sums, splits), *merged
@@ -117,6 +121,11 @@ class Groups:
 def _dense_axes_left(
     row_shape: tuple[int | None, ...], axes: tuple[int, ...], keepdims: bool
 ) -> tuple[int, ...]:
+    """Return the sizes of the dense axes that remain after reducing `axes`.
+
+    `row_shape` is the shape without axis 0. Raise a ValueError if an axis repeats, or if an axis is
+    reduced without the ragged axes inside it.
+    """
     if len(set(axes)) < len(axes):
         raise ValueError(f"Expected each axis once, got {axes}.")
     depth = row_shape.count(None)
@@ -131,15 +140,17 @@ def _dense_axes_left(
 
 
 def stacked(states: tuple[State, ...]) -> State:
-    """Put states on the host one after another."""
+    """Concatenate states on the host, array by array."""
     return tuple(np.concatenate(parts) for parts in zip(*states, strict=True))
 
 
 def grouped(keys: NDArray[Any], *members: Array) -> tuple[NDArray[Any], State, Array]:
-    """Return the distinct keys, the members in their order, and the splits between them."""
+    """Sort the entries of some arrays by key, so that each group is one segment.
+
+    Return the distinct keys, the sorted arrays, and the splits between groups. The keys ``[b, a,
+    b]`` and the array ``[1, 2, 3]`` give ``[a, b]``, ``([2, 1, 3],)`` and ``[0, 1, 3]``.
+    """
     distinct, sizes = np.unique(keys, return_counts=True)
-    order, splits = (
-        to_device(array, device_of(members[0]))
-        for array in (np.argsort(keys, kind="stable"), lengths_to_splits(sizes))
-    )
-    return distinct, tuple(member[order] for member in members), splits
+    device = device_of(members[0])
+    order = to_device(np.argsort(keys, kind="stable"), device)
+    return distinct, tuple(m[order] for m in members), to_device(lengths_to_splits(sizes), device)

@@ -1,7 +1,14 @@
-"""What reductions compute. Each has a state for some values, and states can be merged.
+"""The statistics that reductions compute, in stages so that partial results can be merged.
 
-A state is a tuple of arrays with one entry for each line. `merge` takes the states of members, and
-the splits that group them.
+The input is a 2-D array of (frames, channels), and splits that divide the frames into *segments*.
+Each channel is reduced separately. For the mean of one channel:
+
+    start    frames [1, 2, 6], splits [0, 2, 3]   ->  state: sums [3, 6], counts [2, 1]
+    merge    that state, splits [0, 2]            ->  state: sums [9], counts [3]
+    finish   that state                           ->  [3.0]
+
+A *state* is a tuple of arrays, each with one entry per segment. In `merge`, these entries are
+called *members*, and the splits divide them into the groups to be merged.
 """
 
 from __future__ import annotations
@@ -9,55 +16,74 @@ from __future__ import annotations
 import abc
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from distrag.arrays.core.validation import checked_scalar
 from distrag.arrays.steps import State
+from distrag.arrays.steps.checks import require_real
 from distrag.device import Array, namespace
 from distrag.kernels import broadcast, segments
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 
-_SAFE_EXPONENT = 400  # squares of such sizes, and of their rounding errors, fit in float64
-_EXPONENT_OF_ZERO = -2000  # below that of any float64, so that zeros never set a group's scale
+# Between 2**-400 and 2**400, the squares of values and of their rounding errors fit in float64.
+_SAFE_EXPONENT = 400
+# Below the exponent of any float64, so that a segment of zeros never sets its group's scale.
+_EXPONENT_OF_ZERO = -2000
+# The ufunc that combines a statistic's result with its initial value.
+_UFUNC_NAMES = {"sum": "add", "logsumexp": "logaddexp", "max": "maximum", "min": "minimum"}
+_UFUNC_NAMES |= {"any": "maximum", "all": "minimum"}
 
 
 @dataclass(frozen=True)
 class Statistic(abc.ABC):
-    """The options that any statistic may have. `dtype` is the result's."""
+    """A statistic with its options. `name` is NumPy's, and tells apart those that share a class."""
 
     name: str
     dtype: np.dtype[Any]
+    """The dtype of the result."""
     initial: Any = None
     ddof: float = 0
 
-    takes_complex: ClassVar[bool] = False
-
     def of(self, frames: Array, splits: Array) -> Array:
-        """Return the statistic of each line and channel."""
+        """Return the statistic of each segment and channel."""
         return self.finish(self.start(frames, splits))
 
     @abc.abstractmethod
     def start(self, frames: Array, splits: Array) -> State:
-        """Return the state of each line."""
+        """Return the state of each segment."""
 
     def merge(self, members: State, splits: Array) -> State:
-        """Return the state of each group of members."""
+        """Return the state of each group of members. By default, reduce them like values."""
         return self.start(members[0], splits)
 
-    @abc.abstractmethod
     def finish(self, state: State) -> Array:
-        """Turn states into results."""
+        """Return the result for each entry of a state.
+
+        By default that is the state's only array, combined with the initial value if there is one.
+        """
+        (results,) = state
+        if self.initial is not None:
+            combine = getattr(namespace(results), _UFUNC_NAMES[self.name])
+            with np.errstate(invalid="ignore"):
+                results = combine(results, self.initial)
+        return results.astype(self.dtype, copy=False)
 
 
-class Sum(Statistic):
-    """The sum, kept in 64 bits."""
+class Additive(Statistic):
+    """A statistic whose states are merged by adding them."""
 
-    takes_complex = True
+    def merge(self, members: State, splits: Array) -> State:
+        """Add up each array of the states."""
+        return tuple(segments.total(member, splits) for member in members)
+
+
+class Sum(Additive):
+    """The sum, accumulated in 64 bits."""
 
     def of(self, frames: Array, splits: Array) -> Array:
-        """Round in the kernel where that is all that `finish` would do."""
+        """Return the sums. Let the kernel round to 32 bits if `finish` would do nothing else."""
         if self.initial is None and frames.dtype == self.dtype and self.dtype.char in "fF":
             return segments.total(frames, splits, self.dtype)
         return super().of(frames, splits)
@@ -65,33 +91,20 @@ class Sum(Statistic):
     def start(self, frames: Array, splits: Array) -> State:
         """Return the sums."""
         wide = segments.accumulator_for(self.dtype)
-        if frames.dtype.kind != wide.kind == "c":
+        if wide.kind == "c" and frames.dtype.kind != "c":
             frames = frames.astype(wide)
         return (segments.total(frames, splits, wide),)
 
-    def finish(self, state: State) -> Array:
-        """Add the initial value, and round."""
-        sums = state[0] if self.initial is None else state[0] + self.initial
-        return sums.astype(self.dtype, copy=False)
 
-
-class Mean(Sum):
-    """The sum over the count."""
-
-    def of(self, frames: Array, splits: Array) -> Array:
-        """Return the means."""
-        return Statistic.of(self, frames, splits)
+class Mean(Additive):
+    """The sum divided by the count."""
 
     def start(self, frames: Array, splits: Array) -> State:
         """Return the sums and the counts."""
-        return *super().start(frames, splits), counts_of(splits)
-
-    def merge(self, members: State, splits: Array) -> State:
-        """Add up both."""
-        return tuple(segments.total(member, splits) for member in members)
+        return *Sum("sum", self.dtype).start(frames, splits), counts_of(splits)
 
     def finish(self, state: State) -> Array:
-        """Divide."""
+        """Divide the sums by the counts. An empty segment gives NaN."""
         with np.errstate(invalid="ignore"):
             return (state[0] / state[1]).astype(self.dtype, copy=False)
 
@@ -99,9 +112,10 @@ class Mean(Sum):
 class Spread(Statistic):
     """The variance or the standard deviation.
 
-    Its state ends in the counts, the means and the sums of squared deviations. Where float64 cannot
-    hold those of the values themselves, a subclass puts each line's *reference* first, and they are
-    those of the values `relative` to it.
+    The state is (counts, means, spreads), where a *spread* is the sum of squared deviations from
+    the mean. All arithmetic is in float64, which is not enough for 64-bit values. The subclasses
+    for those therefore put a *reference* for each segment first in the state. The means and spreads
+    are then those of the values `relative` to it.
     """
 
     def start(self, frames: Array, splits: Array) -> State:
@@ -109,15 +123,15 @@ class Spread(Statistic):
         return counts_of(splits), *segments.moments(frames, splits)
 
     def relative(self, frames: Array, splits: Array, state: State) -> Array:
-        """Return the values whose means and deviations a state has, as floats."""
+        """Return the values as floats, relative to their segment's reference if there is one."""
         return frames.astype(np.result_type(frames.dtype, np.float32), copy=False)
 
     def means(self, state: State) -> Array:
-        """Return the means of the values themselves."""
+        """Return the means of the original values, with any reference undone."""
         return state[-2]
 
     def merge(self, members: State, splits: Array) -> State:
-        """Merge about one member's mean, so that an offset costs no precision."""
+        """Merge relative to a group's largest mean, so that a large offset costs no precision."""
         counts, means, spreads = members
         xp, groups = namespace(means), splits_to_ids(splits, len(means))
         totals = segments.total(counts, splits)
@@ -130,17 +144,19 @@ class Spread(Statistic):
             return totals, origins + shifts, segments.total(spreads, splits)
 
     def finish(self, state: State) -> Array:
-        """Divide by the degrees of freedom; with none, the result is NaN."""
-        counts, _, spreads = state
-        xp = namespace(spreads)
-        variances = spreads / xp.where(
-            (counts > self.ddof) & (counts > 0), counts - self.ddof, np.nan
-        )
+        """Divide the spreads by ``count - ddof``. Give NaN if that or the count is not positive."""
+        counts, _, spreads = state[-3:]
+        xp, has_enough = namespace(spreads), (counts > self.ddof) & (counts > 0)
+        variances = spreads / xp.where(has_enough, counts - self.ddof, np.nan)
         return (xp.sqrt(variances) if self.name == "std" else variances).astype(self.dtype)
 
 
-class LongIntegerSpread(Spread):
-    """That of 64-bit integers, which float64 would round. The reference is a line's minimum."""
+class Int64Spread(Spread):
+    """The spread of int64 or uint64 values, which float64 would round.
+
+    A segment's reference is its minimum, which is subtracted exactly before the conversion to
+    floats.
+    """
 
     def start(self, frames: Array, splits: Array) -> State:
         """Return the minima, and the state of the distances from them."""
@@ -148,30 +164,30 @@ class LongIntegerSpread(Spread):
         return minima, *super().start(self.relative(frames, splits, (minima,)), splits)
 
     def relative(self, frames: Array, splits: Array, state: State) -> Array:
-        """Subtract the minima."""
-        return _as_distances(_per_line(np.subtract, frames, state[0], splits))
+        """Subtract each segment's minimum, and convert to float64."""
+        return _as_distances(per_segment(np.subtract, frames, state[0], splits))
 
     def means(self, state: State) -> Array:
-        """Add the minima."""
+        """Add the minima back to the relative means."""
         return state[0] + state[-2]
 
     def merge(self, members: State, splits: Array) -> State:
-        """Refer all members to their group's minimum."""
+        """Shift the members' means to their group's minimum, and merge."""
         minima, counts, means, spreads = members
         least = segments.extreme(minima, splits, largest=False)
-        shifts = _as_distances(_per_line(np.subtract, minima, least, splits))
+        shifts = _as_distances(per_segment(np.subtract, minima, least, splits))
         return least, *super().merge((counts, means + shifts, spreads), splits)
 
-    def finish(self, state: State) -> Array:
-        """Ignore the minima."""
-        return super().finish(state[1:])
 
+class Float64Spread(Spread):
+    """The spread of float64 values, whose squares may overflow or underflow.
 
-class DoubleSpread(Spread):
-    """That of float64 values, whose squares may not fit. The reference is a power of two."""
+    A segment's reference is an exponent e, and its values are divided by ``2**e``. For values of
+    ordinary size, e is 0 and nothing is scaled.
+    """
 
     def start(self, frames: Array, splits: Array) -> State:
-        """Return the exponents, which are 0 for lines of ordinary size, and the scaled state."""
+        """Return the exponents, and the state of the scaled values."""
         xp, (counts, means, spreads) = namespace(frames), super().start(frames, splits)
         sizes = xp.maximum(abs(means), xp.sqrt(spreads))
         is_safe = (sizes > 2.0**-_SAFE_EXPONENT) & (sizes < 2.0**_SAFE_EXPONENT)
@@ -183,36 +199,36 @@ class DoubleSpread(Spread):
         return exponents, *super().start(self.relative(frames, splits, (exponents,)), splits)
 
     def relative(self, frames: Array, splits: Array, state: State) -> Array:
-        """Divide by the powers of two, which is exact."""
+        """Divide by each segment's power of two, which is exact."""
         is_scaled = (state[0] != 0) & (state[0] != _EXPONENT_OF_ZERO)
-        return _per_line(np.ldexp, frames, -state[0], splits) if is_scaled.any() else frames
+        return per_segment(np.ldexp, frames, -state[0], splits) if is_scaled.any() else frames
 
     def means(self, state: State) -> Array:
-        """Multiply by the powers of two."""
+        """Multiply the scaled means by the powers of two."""
         return namespace(state[0]).ldexp(state[-2], state[0])
 
     def merge(self, members: State, splits: Array) -> State:
-        """Refer all members to their group's largest power of two."""
+        """Rescale the members to their group's largest exponent, and merge."""
         exponents, counts, means, spreads = members
         xp, largest = namespace(means), segments.extreme(exponents, splits, largest=True)
-        shifts = _per_line(np.subtract, exponents, largest, splits)
+        shifts = per_segment(np.subtract, exponents, largest, splits)
         scaled = counts, xp.ldexp(means, shifts), xp.ldexp(spreads, 2 * shifts)
         return largest, *super().merge(scaled, splits)
 
     def finish(self, state: State) -> Array:
-        """Scale the result back."""
-        results = Spread(self.name, np.dtype(np.float64), ddof=self.ddof).finish(state[1:])
+        """Finish in float64, and undo the scaling."""
+        results = Spread(self.name, np.dtype(np.float64), ddof=self.ddof).finish(state)
         exponents = state[0] if self.name == "std" else 2 * state[0]
         with np.errstate(over="ignore"):
             return namespace(results).ldexp(results, exponents).astype(self.dtype, copy=False)
 
 
 class Extreme(Statistic):
-    """The maximum or the minimum. Those of truth values are `any` and `all`."""
+    """The maximum or the minimum. ``any`` and ``all`` are the maximum and minimum of booleans."""
 
     @property
     def seeks_largest(self) -> bool:
-        """Whether it is a maximum."""
+        """Whether this is a maximum, and not a minimum."""
         return self.name in ("max", "any")
 
     def start(self, frames: Array, splits: Array) -> State:
@@ -220,16 +236,9 @@ class Extreme(Statistic):
         frames = frames.astype(self.dtype, copy=False)
         return (segments.extreme(frames, splits, largest=self.seeks_largest),)
 
-    def finish(self, state: State) -> Array:
-        """Let the initial value take part."""
-        if self.initial is None:
-            return state[0]
-        xp = namespace(state[0])
-        return (xp.maximum if self.seeks_largest else xp.minimum)(state[0], self.initial)
-
 
 class Position(Statistic):
-    """Where the maximum or the minimum first occurs. Members without values must come last."""
+    """``argmax`` or ``argmin``: the first position of the extreme, or -1 in an empty segment."""
 
     def start(self, frames: Array, splits: Array) -> State:
         """Return the extremes, their positions, and the counts."""
@@ -237,7 +246,10 @@ class Position(Statistic):
         return *segments.extreme_at(frames, splits, largest=largest), counts_of(splits)
 
     def merge(self, members: State, splits: Array) -> State:
-        """Offset each winner's position by the values before it. There is one group."""
+        """Pick the best member, and add the counts of the members before it to its position.
+
+        All members must form one group. Empty ones must come last, or they could win a tie.
+        """
         bests, positions, counts = members
         xp, starts = namespace(bests), lengths_to_splits(counts[:, 0])
         best, winners, _ = self.start(bests, splits)
@@ -245,7 +257,7 @@ class Position(Statistic):
         return best, at, starts[-1:, None]
 
     def finish(self, state: State) -> Array:
-        """Return -1 where the initial value is better than all."""
+        """Return the positions, with -1 where the initial value is more extreme than any value."""
         best, positions, _ = state
         if self.initial is None:
             return positions
@@ -257,55 +269,47 @@ class LogSumExp(Statistic):
     """The logarithm of the sum of exponentials."""
 
     def start(self, frames: Array, splits: Array) -> State:
-        """Return it in float64."""
+        """Return the result for each segment, in float64."""
         return (segments.log_sum_exp(frames, splits),)
 
-    def finish(self, state: State) -> Array:
-        """Let the initial value take part, and round."""
-        (logs,) = state
-        if self.initial is not None:
-            with np.errstate(invalid="ignore"):
-                logs = namespace(logs).logaddexp(logs, self.initial)
-        return logs.astype(self.dtype, copy=False)
+
+_SPREADS_OF_64_BITS = {"f": Float64Spread, "i": Int64Spread, "u": Int64Spread}
 
 
 def counts_of(splits: Array) -> Array:
-    """Return each line's length, as a column."""
+    """Return the length of each segment, in the shape (segments, 1)."""
     return (splits[1:] - splits[:-1])[:, None]
 
 
-def _per_line(ufunc: np.ufunc, frames: Array, operands: Array, splits: Array) -> Array:
-    """Call a ufunc on each frame and its line's operand."""
+def per_segment(ufunc: np.ufunc, frames: Array, operands: Array, splits: Array) -> Array:
+    """Return ``ufunc(frame, operands[i])`` for each frame, where i is its segment."""
     return broadcast.apply(ufunc, [frames, broadcast.PerRow(operands, splits)], len(frames))[0]
 
 
 def _as_distances(differences: Array) -> Array:
-    """Convert differences of 0 or more, which may have wrapped around in int64, to floats."""
+    """Convert non-negative differences to float64. Those of 2**63 or more wrapped in int64."""
     return differences.view(np.uint64).astype(np.float64)
 
 
 def spread_of(source: np.dtype[Any]) -> Spread:
-    """Return the variance of values of a type."""
-    return _spread_class(source)("var", np.dtype(np.float64))
-
-
-def _spread_class(source: np.dtype[Any]) -> type[Spread]:
-    if source.itemsize < 8 or source.kind == "c":
-        return Spread
-    return DoubleSpread if source.kind == "f" else LongIntegerSpread
+    """Return the `Spread` that computes the float64 variance of values of the dtype `source`."""
+    kind = _SPREADS_OF_64_BITS.get(source.kind, Spread) if source.itemsize == 8 else Spread
+    return kind("var", np.dtype(np.float64))
 
 
 def statistic(
     name: str, source: np.dtype[Any], *, dtype: Any = None, initial: Any = None, ddof: float = 0
 ) -> Statistic:
-    """Return a statistic of values of the type `source`, with its options checked."""
+    """Return the statistic `name` for values of the dtype `source`.
+
+    Raise a TypeError if it is not defined for complex values, or if `dtype` cannot hold the result,
+    and a ValueError if `initial` does not fit.
+    """
     kind, result = _kind_and_type(name, source)
-    if dtype is not None:
-        if not np.can_cast(source if name == "sum" else result, dtype, "same_kind"):
-            raise TypeError(
-                f"Expected a dtype that holds the {name}, such as {result}, got {dtype}."
-            )
-        result = np.dtype(dtype)
+    narrowest = source if name == "sum" else result
+    if dtype is not None and not np.can_cast(narrowest, dtype, "same_kind"):
+        raise TypeError(f"Expected a dtype that holds the {name}, such as {result}, got {dtype}.")
+    result = result if dtype is None else np.dtype(dtype)
     if initial is not None:
         initial = checked_scalar(initial, source if kind is Position else result, "initial")
     return kind(name, result, initial, ddof)
@@ -313,20 +317,19 @@ def statistic(
 
 @functools.cache
 def _kind_and_type(name: str, source: np.dtype[Any]) -> tuple[type[Statistic], np.dtype[Any]]:
+    """Return the class of a statistic, and the default dtype of its result."""
     inexact = source if source.kind in "fc" else np.dtype(np.float64)
     total = source if source.kind in "fc" else segments.accumulator_for(source)
     kinds: dict[str, tuple[type[Statistic], np.dtype[Any]]] = {
         "sum": (Sum, total),
         "mean": (Mean, inexact),
         "logsumexp": (LogSumExp, inexact),
-        **dict.fromkeys(("var", "std"), (_spread_class(source), inexact)),
+        **dict.fromkeys(("var", "std"), (type(spread_of(source)), inexact)),
         **dict.fromkeys(("min", "max"), (Extreme, source)),
         **dict.fromkeys(("any", "all"), (Extreme, np.dtype(bool))),
         **dict.fromkeys(("argmin", "argmax"), (Position, np.dtype(np.int64))),
     }
     kind, result = kinds[name]
-    if source.kind == "c" and not (kind.takes_complex or result.kind == "b"):
-        raise TypeError(
-            f"Expected real values for {name}, got {source}. Take their magnitudes first."
-        )
+    if name not in ("sum", "mean", "any", "all"):
+        require_real(source, name)
     return kind, result

@@ -94,8 +94,8 @@ def first_values(chunk: Chunk) -> NDArray[Any]:
         return np.empty(0)
     with using_device_of(chunk.values):
         splits = chunk._value_splits()
-        first_channel = chunk.values[(slice(None), *[0] * (chunk.values.ndim - 1))]
-        return to_host(first_channel[splits[:-1][splits[:-1] < splits[1:]]])
+        first_channel: Any = (slice(None), *[0] * (chunk.values.ndim - 1))
+        return to_host(chunk.values[first_channel][splits[:-1][splits[:-1] < splits[1:]]])
 
 
 def _is_permuted(before: NDArray[Any], after: NDArray[Any], *, least_distinct: int = 2) -> bool:

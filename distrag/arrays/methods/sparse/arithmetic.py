@@ -19,7 +19,7 @@ from distrag.arrays.methods.backend import Backend, run
 from distrag.arrays.methods.sparse.backend import SparseBackend
 from distrag.arrays.steps import Effect, Step, arithmetic
 from distrag.arrays.steps.sparse import entries, products
-from distrag.arrays.steps.sparse.checks import PER_ROW_HINT
+from distrag.arrays.steps.sparse.entries import PER_ROW_HINT
 from distrag.device import is_array, to_host
 
 

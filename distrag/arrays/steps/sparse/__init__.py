@@ -1,1 +1,5 @@
-"""The steps on sparse chunks. Those that only pick or join rows are the ragged ones."""
+"""The steps and folds that are specific to sparse matrices.
+
+An *entry* is a stored value, which may be zero. A *cell* is any position in the matrix, stored or
+not. Rows are picked and joined by the steps for ragged arrays, in the parent package.
+"""

@@ -1,4 +1,4 @@
-"""Making sparse chunks: of users' arrays, of dense rows, of one index per row, and at random."""
+"""Build sparse chunks from users' arrays, from dense rows, from one index per row, or at random."""
 
 from __future__ import annotations
 
@@ -14,28 +14,27 @@ from distrag.arrays.core.chunk import Chunk, checked_values
 from distrag.arrays.core.csr_chunk import assemble_sparse, checked_sparse_dtype
 from distrag.arrays.core.error_labels import row_name
 from distrag.arrays.core.shape import checked_splits
-from distrag.arrays.core.validation import as_int64, at_least, first_true
-from distrag.arrays.steps.checks import on_device_of, require_room, require_same_lists
-from distrag.device import (
-    Array,
-    device_of,
-    is_array,
-    namespace,
-    on_all_cores,
-    to_device,
-    using_device_of,
+from distrag.arrays.core.validation import (
+    as_array,
+    as_int64,
+    at_least,
+    first_true,
+    require_integers,
 )
+from distrag.arrays.steps.checks import on_device_of, require_room, require_same_lists
+from distrag.device import Array, device_of, namespace, on_all_cores, to_device, using_device_of
 from distrag.kernels import csr
 from distrag.kernels.csr import Matrix, index_type
 from distrag.kernels.gather import lengths_to_splits
 
 MAX_COLUMNS = 2**53
+"""The most columns that a matrix may have. Up to here, float64 holds every integer."""
 
 _ENTRIES_PER_BLOCK = 1 << 18
 
 
 def checked_shape(shape: Any) -> tuple[int, int]:
-    """Return the numbers of rows and columns."""
+    """Return a user's `shape` as (rows, columns). Raise unless it is two valid sizes."""
     if not np.iterable(shape) or len(shape) != 2:  # type: ignore[arg-type]
         raise ValueError(f"Expected the shape of a matrix, (rows, columns), got {shape!r}.")
     rows, columns = (at_least(0, size, "each size in the shape") for size in shape)
@@ -45,13 +44,16 @@ def checked_shape(shape: Any) -> tuple[int, int]:
 
 
 def checked_matrix(data: Any, indices: Any, indptr: Any, shape: Any) -> Matrix:
-    """Check users' arrays, and return them in canonical form on the device of `data`."""
+    """Check a user's CSR arrays, and return them in canonical form on the device of `data`.
+
+    In canonical form, the columns in each row are sorted, and entries in the same cell have been
+    summed. The inputs are never changed.
+    """
     (rows, columns), values = checked_shape(shape), checked_values(data)
     checked_sparse_dtype(values.dtype)
     splits = checked_splits(indptr, "indptr", "It is where each row starts, then the total.")
-    indices = indices if is_array(indices) else np.asarray(indices)
-    if indices.size and indices.dtype.kind not in "iu":
-        raise TypeError(f"Expected integers in indices, got {indices.dtype}.")
+    indices = as_array(indices)
+    require_integers(indices, "indices")
     if len(splits) != rows + 1:
         raise ValueError(
             f"Expected {rows + 1} entries in indptr, for the {rows} rows of the shape, got "
@@ -76,7 +78,7 @@ def checked_matrix(data: Any, indices: Any, indptr: Any, shape: Any) -> Matrix:
 
 
 def from_dense(chunk: Chunk) -> Any:
-    """Keep the values that are not zero."""
+    """Return a sparse chunk with the nonzero values of a 2-D dense chunk."""
     if chunk.ragged_axes or chunk.ndim != 2:
         raise ValueError(f"Expected a matrix, with two dense axes, got the shape {chunk.shape}.")
     checked_sparse_dtype(chunk.dtype)
@@ -84,12 +86,16 @@ def from_dense(chunk: Chunk) -> Any:
 
 
 def one_hot(chunk: Chunk, weights: Chunk | None = None, *, columns: int) -> Any:
-    """Give each row one entry, in the column that is its value, unless that is negative."""
+    """Return a sparse chunk whose row i has one entry, in the column ``chunk.values[i]``.
+
+    The entry is ``weights.values[i]``, or by default a float32 1. A negative column gives an empty
+    row.
+    """
     given = [chunk] if weights is None else [chunk, weights]
     if any(operand.ndim != 1 for operand in given) or chunk.dtype.kind not in "iu":
         raise ValueError(
-            f"Expected one integer index, and any one weight, for each row, got {chunk.dtype} and "
-            f"the shapes {[operand.shape for operand in given]}."
+            "Expected one integer index for each row, and one weight if there are weights, got "
+            f"{chunk.dtype} indices and the shapes {[operand.shape for operand in given]}."
         )
     require_same_lists(chunk, given[-1], 0)
     indices, xp = as_int64(chunk.values, "indices"), namespace(chunk.values)
@@ -98,9 +104,8 @@ def one_hot(chunk: Chunk, weights: Chunk | None = None, *, columns: int) -> Any:
             f"Expected indices below the {columns} columns, but {row_name(at)} has "
             f"{int(indices[at])}."
         )
-    values = (
-        xp.ones(len(chunk), np.float32) if weights is None else on_device_of(chunk, weights.values)
-    )
+    values = xp.ones(len(chunk), np.float32) if weights is None else weights.values
+    values = on_device_of(chunk, values)
     checked_sparse_dtype(values.dtype)
     kept = indices >= 0
     indices = indices[kept].astype(index_type(columns))
@@ -110,7 +115,11 @@ def one_hot(chunk: Chunk, weights: Chunk | None = None, *, columns: int) -> Any:
 
 @dataclass(frozen=True)
 class RandomCells:
-    """A random matrix. Each block of rows has its own stream, so partitions do not change it."""
+    """A recipe for a matrix whose cells hold a standard normal value with probability `density`.
+
+    The rows are generated in fixed blocks, each with its own random stream. A row's entries
+    therefore do not depend on how the matrix is partitioned.
+    """
 
     rows: int
     columns: int
@@ -120,7 +129,7 @@ class RandomCells:
 
     @classmethod
     def of(cls, shape: Any, density: float, dtype: DTypeLike, seed: int | None) -> RandomCells:
-        """Check the options."""
+        """Check a user's options. Without a `seed`, draw one now, for all partitions to share."""
         if not (isinstance(density, Real) and 0 <= density <= 1):
             raise ValueError(f"Expected a density from 0 to 1, got {density!r}.")
         if np.dtype(dtype) not in (np.float32, np.float64):
@@ -130,7 +139,7 @@ class RandomCells:
         return cls(*checked_shape(shape), float(density), np.dtype(dtype), seed)
 
     def rows_between(self, start: int, stop: int) -> Any:
-        """Make some of the rows."""
+        """Generate the rows ``start:stop``, as a `CSR` on the host."""
         entries = math.ceil((stop - start) * self.columns * self.density)
         require_room((entries,), np.dtype(np.float64), "cpu", "The vector of stored values")
         size = self._block_rows
@@ -143,6 +152,7 @@ class RandomCells:
 
     @property
     def _block_rows(self) -> int:
+        """The rows in a block: about `_ENTRIES_PER_BLOCK` entries, and at most 2**53 cells."""
         wanted = int(_ENTRIES_PER_BLOCK / (1 + self.columns * self.density))
         return max(min(wanted, MAX_COLUMNS // max(self.columns, 1)), 1)
 
@@ -157,9 +167,14 @@ class RandomCells:
         return values, indices.astype(index_type(self.columns)), counts
 
     def _cells(self, rng: np.random.Generator, count: int) -> NDArray[np.int64]:
-        """Draw the gaps between chosen cells, which are geometric. float64 counts them exactly."""
+        """Choose each of `count` cells with probability `density`, and return their numbers.
+
+        Only the gaps between chosen cells are drawn, from a geometric distribution. Their running
+        sums are exact in float64, since `count` is at most 2**53.
+        """
         if self.density in (0, 1):
-            return np.arange(count * int(self.density))
+            return np.arange(count if self.density == 1 else 0)
+        # Draw a few more than the expected number, so that one round is usually enough.
         draws, runs = int(count * self.density * 1.01) + 64, [np.array([-1.0])]
         while runs[-1][-1] < count:
             with np.errstate(over="ignore"):
