@@ -139,18 +139,18 @@ def _matrix_in(root: Any, key: str) -> Any:
     """Return the array or group of the matrix under `key`, or raise if it cannot be read."""
     if "obs" not in root:
         raise ValueError(f"expected AnnData, which has 'obs', got the keys {sorted(root)!r:.200}.")
-    if key not in root:
+    if (node := root.get(key)) is None:
         layers = sorted(root["layers"]) if "layers" in root else []
         raise KeyError(f"there is no {key!r}. The layers are {layers}.")
-    if root[key].attrs.get("encoding-type") not in ("array", "csr_matrix", "csc_matrix"):
+    if node.attrs.get("encoding-type") not in ("array", "csr_matrix", "csc_matrix"):
         raise ValueError(f"expected {key!r} to be an array, CSR or CSC {_OLD_FORMAT}")
-    return root[key]
+    return node
 
 
-def _indptr_of(node: Any, lists: int) -> NDArray[np.int64]:
-    if node["indptr"].shape != (lists + 1,):
-        raise ValueError(f"expected {lists + 1} items in indptr, got {node['indptr'].shape}.")
-    splits: NDArray[np.int64] = checked_splits(node["indptr"][:], "indptr", "")
+def _indptr_of(node: Any, height: int) -> NDArray[np.int64]:
+    if (indptr := node["indptr"]).shape != (height + 1,):
+        raise ValueError(f"expected {height + 1} items in indptr, got {indptr.shape}.")
+    splits: NDArray[np.int64] = checked_splits(indptr[:], "indptr", "")
     if not node["data"].shape == node["indices"].shape == (splits[-1],):
         raise ValueError(f"expected data and indices to be as long as indptr says, {splits[-1]}.")
     return splits
@@ -181,13 +181,13 @@ def _attrs_in(
 
 def _column(frame: Any, name: str, chunks: ChunkFiles | None) -> NDArray[Any]:
     read, pa = required("anndata.io").read_elem, required("pyarrow")
-    is_index = name == frame.attrs["_index"]
+    node, is_index = frame[name], name == frame.attrs["_index"]
     if chunks:
-        chunks.check_column(frame[name], is_index=is_index)
+        chunks.check_column(node, is_index=is_index)
     if frame.attrs["encoding-version"] == "0.1.0":  # its columns cannot be read singly
         values = read(frame).index if is_index else read(frame)[name]
     else:
-        values = read(frame[name])
+        values = read(node)
     if isinstance(values, np.ndarray):
         is_number = values.dtype.kind in "biuf"
         values = values.astype(values.dtype.newbyteorder("=") if is_number else object, copy=False)
