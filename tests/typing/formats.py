@@ -1,0 +1,35 @@
+"""The types that a program sees when it reads and writes files."""
+
+from typing import Any, assert_type
+
+import distrag as dr
+
+
+def time_series() -> None:
+    series = assert_type(dr.read_ucr("train.tsv"), dr.RaggedCollection)
+    dr.write_ucr(series, "copy.ts")
+    dr.write_parquet(series, "copy.parquet")
+    assert_type(dr.read_parquet("copy.parquet"), dr.RaggedCollection | dr.DenseCollection)
+
+
+def speech(waves: dr.Ragged) -> None:
+    assert_type(dr.read_kaldi("any.ark"), dr.RaggedCollection | dr.CSRCollection)
+    assert_type(dr.read_kaldi("post.ark", kind="posterior", columns=9), dr.CSRCollection)
+    feats = assert_type(dr.read_kaldi("feats.scp", kind="matrix"), dr.RaggedCollection)
+    assert_type(dr.with_tables(feats, speaker="utt2spk"), dr.RaggedCollection)
+    assert_type(dr.cut_segments(feats, "segments"), dr.RaggedCollection)
+    assert_type(dr.cut_segments(waves, "segments", frame_shift=1 / 16000), dr.Ragged)
+    dr.write_kaldi(feats, "out.ark", "out.scp")
+
+
+def sparse_matrices() -> None:
+    assert_type(dr.read_npz("m.npz"), dr.CSRCollection)
+    assert_type(dr.read_mtx("m.mtx"), dr.CSRCollection)
+    cells = assert_type(dr.read_anndata("cells.h5ad"), dr.CSRCollection)
+    dr.write_mtx(cells, "cells.mtx")
+
+
+def arrow(rows: dr.Ragged) -> None:
+    # A column without a ragged axis gives an array, for which `Any` leaves room.
+    assert_type(dr.from_arrow(dr.to_arrow(rows)), dr.Ragged | Any)
+    assert_type(dr.from_awkward(dr.to_awkward(rows)), dr.Ragged | Any)
