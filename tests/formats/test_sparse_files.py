@@ -1,7 +1,8 @@
+"""Matrix Market and ``.npz`` files."""
+
 import codecs
 import gzip
 import io
-import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -14,20 +15,32 @@ import scipy.sparse as sp
 import distrag as dr
 from distrag.formats import mtx, npz
 from tests import matrices
+from tests.formats.mutants import read_mutants
 
 CLEAN = (
     b"%%MatrixMarket matrix coordinate real general\n% a note\n3 2 3\n3 1 1.5\n1 2 -2e3\n2 1 4\n"
 )
 
 
+@pytest.fixture
+def set_block_sizes(monkeypatch):
+    """Return a function that shrinks the blocks in which files are read and written."""
+
+    def set_block_sizes(mtx_bytes=30_011):
+        monkeypatch.setattr(mtx, "_BLOCK_BYTES", mtx_bytes)
+        monkeypatch.setattr(mtx, "_LINES_PER_WRITE", 1000)
+        monkeypatch.setattr(npz, "_ENTRIES_PER_BLOCK", 2003)
+
+    return set_block_sizes
+
+
 @pytest.fixture(params=["in memory", "through scratch"])
-def route(request, monkeypatch, tmp_path):
+def route(request, set_block_sizes, tmp_path):
     """Run a test on one block, and on many that pass through files."""
     if request.param == "in memory":
         yield
         return
-    monkeypatch.setattr(mtx, "_BLOCK_BYTES", 30_011)
-    monkeypatch.setattr(npz, "_ENTRIES_PER_BLOCK", 2003)
+    set_block_sizes()
     with dask.config.set(
         {"distrag.partition-size": 40_000, "distrag.scratch": tmp_path / "scratch"}
     ):
@@ -56,15 +69,15 @@ def test_real_matrices_are_as_scipy_reads_them(real_data, route, device):
 
 
 @pytest.mark.parametrize("block", range(1, 24, 2))
-def test_blocks_may_end_anywhere(monkeypatch, block):
-    monkeypatch.setattr(mtx, "_BLOCK_BYTES", block)
+def test_blocks_may_end_anywhere(set_block_sizes, block):
+    set_block_sizes(mtx_bytes=block)
     Path("m.mtx").write_bytes(CLEAN)
     check(dr.read_mtx("m.mtx"), scipy.io.mmread("m.mtx", spmatrix=False))
 
 
 @pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric"])
-def test_dense_files(symmetry, monkeypatch):
-    monkeypatch.setattr(mtx, "_BLOCK_BYTES", 17)
+def test_dense_files(symmetry, set_block_sizes):
+    set_block_sizes(mtx_bytes=17)
     half = np.random.default_rng(0).integers(-2, 3, (7, 7))
     full = {"general": half[:5], "symmetric": half + half.T}.get(symmetry, half - half.T)
     scipy.io.mmwrite("m.mtx", full, symmetry=symmetry)
@@ -123,8 +136,8 @@ def test_text_that_would_be_misread_is_refused(saved, message):
 
 @pytest.mark.parametrize("name", ["m.mtx", "m.mtx.gz", "m.npz"])
 @pytest.mark.parametrize("dtype", ["float32", "int16", "uint64"])
-def test_scipy_reads_what_is_written(name, dtype, device, monkeypatch):
-    monkeypatch.setattr(mtx, "_LINES_PER_WRITE", 1000)
+def test_scipy_reads_what_is_written(name, dtype, device, set_block_sizes):
+    set_block_sizes()
     theirs, is_npz = abs(matrices.matrix("uneven") * 10 / 3).astype(dtype), name == "m.npz"
     m = dr.from_scipy(theirs, npartitions=3)
     (dr.write_npz if is_npz else dr.write_mtx)(m[m.getnnz(axis=1) >= 0], name)
@@ -188,29 +201,20 @@ def test_mutated_files_give_a_matrix_or_an_error_that_names_them(name):
         at, new = rng.integers(len(content)), rng.choice([b"", b"9", b" ", b"\n", rng.bytes(2)])
         return content[:at] + bytes(new) + content[at + rng.choice([0, 1, 1, 1, 999]) :]
 
-    errors = []
-    tracemalloc.start()
-    for _ in range(150):
-        if name == "m.npz":  # inside the archive, past its checksums
-            victim = rng.choice(list(members))
-            with zipfile.ZipFile(name, "w") as archive:
-                for own, content in members.items():
-                    archive.writestr(own, mutated(content) if own == victim else content)
-        else:
-            Path(name).write_bytes(
-                mutated(
-                    gzip.compress(text.getvalue(), mtime=0) if ".gz" in name else text.getvalue()
-                )
-            )
-        try:
-            read(name).head(3)
-        except (OSError, TypeError, ValueError) as error:
-            errors.append(str(error))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    def mutant():
+        if name != "m.npz":
+            content = text.getvalue()
+            return mutated(gzip.compress(content, mtime=0) if ".gz" in name else content)
+        victim = rng.choice(list(members))  # inside the archive, past its checksums
+        with zipfile.ZipFile(repacked := io.BytesIO(), "w") as archive:
+            for member, content in members.items():
+                archive.writestr(member, mutated(content) if member == victim else content)
+        return repacked.getvalue()
+
+    mutants = [mutant() for _ in range(150)]
+    errors = read_mutants(read, name, mutants, (OSError, TypeError, ValueError), 100 << 20)
     assert len(errors) > 50
     assert [error for error in errors if name not in error] == []
-    assert peak < 100 << 20
 
 
 def test_carriage_returns_alone_are_named():

@@ -1,3 +1,6 @@
+"""Reading and writing AnnData, checked against the anndata package."""
+
+import functools
 import shutil
 import zipfile
 from pathlib import Path
@@ -30,10 +33,28 @@ def saved(data, name):
     if name.endswith(".h5ad"):
         data.write_h5ad(name, compression="gzip")
     else:
-        data.write_zarr(name.removesuffix(".zip"))
-    if name.endswith(".zip"):
-        shutil.make_archive(name.removesuffix(".zip"), "zip", name.removesuffix(".zip"))
+        data.write_zarr(name)
     return name
+
+
+@pytest.fixture(scope="module")
+def saved_cells(tmp_path_factory):
+    """Return a function that copies `cells` to a name. anndata is slow, so it saves each once."""
+
+    @functools.cache
+    def original(ending, form):
+        return saved(cells(form), str(tmp_path_factory.mktemp("cells") / f"cells{ending}"))
+
+    def saved_cells(name, form=sp.csr_matrix):
+        if name.endswith(".h5ad"):
+            shutil.copy(original(".h5ad", form), name)
+        elif name.endswith(".zip"):
+            shutil.make_archive(name.removesuffix(".zip"), "zip", original(".zarr", form))
+        else:
+            shutil.copytree(original(".zarr", form), name)
+        return name
+
+    return saved_cells
 
 
 def dense(x):
@@ -42,9 +63,9 @@ def dense(x):
 
 @pytest.mark.parametrize("name", ["x.h5ad", "x.zarr", "x.zarr.zip"])
 @pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_matrix, np.array])
-def test_each_layout_in_each_container(name, form, device):
+def test_each_layout_in_each_container(name, form, saved_cells, device):
     theirs = cells(form)
-    m = dr.read_anndata(saved(theirs, name), npartitions=3).to_zarr("store").compute()
+    m = dr.read_anndata(saved_cells(name, form), npartitions=3).to_zarr("store").compute()
     np.testing.assert_array_equal(m.toarray(), dense(theirs.X))
     assert m.row_attrs["obs_names"].tolist() == theirs.obs_names.tolist()
     assert m.row_attrs["kind"].tolist() == ["b", "é", ""] * 10
@@ -83,9 +104,9 @@ def test_the_real_cells(real_data):
 
 @pytest.mark.parametrize("name", ["out.h5ad", "out.zarr"])
 @pytest.mark.parametrize("least", [0, 3, 99])
-def test_anndata_opens_what_is_written(name, least, device):
+def test_anndata_opens_what_is_written(name, least, saved_cells, device):
     given = cells()
-    m = dr.read_anndata(saved(given, "in.h5ad"), npartitions=4)
+    m = dr.read_anndata(saved_cells("in.h5ad"), npartitions=4)
     dr.write_anndata(m[m.sum(axis=1) >= least], name)
     theirs = (ad.read_h5ad if name.endswith("h5ad") else ad.read_zarr)(name)
     kept = given[dense(given.X).sum(axis=1) >= least]
@@ -127,24 +148,24 @@ def test_bad_files_are_named():
         dr.read_anndata("x.h5ad")
 
 
-def test_a_folder_that_is_written_again_is_another_source():
-    old = dr.read_anndata(saved(cells(), "x.zarr"))
+def test_a_folder_that_is_written_again_is_another_source(saved_cells):
+    old = dr.read_anndata(saved_cells("x.zarr"))
     zarr.open_array("x.zarr/X/data", mode="r+")[:] = 7
     assert dr.read_anndata("x.zarr").name != old.name
     with pytest.raises(OSError, match="has changed"):
         old.compute()
 
 
-def test_a_transpose_swaps_the_indices():
-    dr.write_anndata(dr.read_anndata(saved(cells(), "x.h5ad")).T, "turned.h5ad")
+def test_a_transpose_swaps_the_indices(saved_cells):
+    dr.write_anndata(dr.read_anndata(saved_cells("x.h5ad")).T, "turned.h5ad")
     turned = ad.read_h5ad("turned.h5ad")
     assert (turned.obs_names[0], turned.var_names[0]) == ("a", "cell0")
 
 
 @pytest.mark.parametrize(("option", "name"), [("row_attrs", "kind"), ("col_attrs", "varies")])
-def test_columns_to_keep_are_no_mapping(option, name):
+def test_columns_to_keep_are_no_mapping(option, name, saved_cells):
     with pytest.raises(TypeError, match=f"with_{option}"):
-        dr.read_anndata(saved(cells(), "x.h5ad"), **{option: {name: [1]}})
+        dr.read_anndata(saved_cells("x.h5ad"), **{option: {name: [1]}})
 
 
 def test_a_file_that_holds_more_than_would_be_written_is_not_replaced():

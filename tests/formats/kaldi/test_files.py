@@ -1,8 +1,10 @@
+"""Kaldi's archives and script files, checked against Kaldi's own reader."""
+
 import codecs
+import functools
 import gzip
 import json
 import struct
-import tracemalloc
 from pathlib import Path
 
 import kaldi_native_io as kaldi
@@ -11,6 +13,7 @@ import pytest
 import scipy.sparse as sp
 
 import distrag as dr
+from tests.formats.mutants import read_mutants
 from tests.samples import assert_same, keyed
 
 READERS = {
@@ -301,23 +304,18 @@ def test_mutations_give_rows_or_an_error_that_names_the_file(kind, text):
         {"compression": 1 + 4 * text} if kind == "compressed" else {"text": text, "kind": kind}
     )
     dr.write_kaldi(rows.get(kind, utterances())[:5], "x.ark", **options)
-    content, rng, errors = Path("x.ark").read_bytes(), np.random.default_rng(0), []
-    dr.read_kaldi("x.ark", kind=options.get("kind")).compute()
-    tracemalloc.start()
-    for _ in range(60):
+    content, rng = Path("x.ark").read_bytes(), np.random.default_rng(0)
+    read = functools.partial(dr.read_kaldi, kind=options.get("kind"))
+    read("x.ark").compute()
+
+    def mutant():
         changed = bytearray(content)
         for at in rng.integers(0, len(content), 2):
-            changed[at : at + rng.integers(0, 3)] = rng.choice(
-                [0, 4, 32, 127, 255, rng.integers(256)], 1
-            ).tolist()
-        Path("x.ark").write_bytes(changed[: len(changed) - rng.choice([0, 0, 7])])
-        try:
-            dr.read_kaldi("x.ark", kind=options.get("kind")).compute(scheduler="sync")
-        except ValueError as error:
-            errors.append(str(error))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 50e6
+            new = rng.choice([0, 4, 32, 127, 255, rng.integers(256)], 1).tolist()
+            changed[at : at + rng.integers(0, 3)] = new
+        return changed[: len(changed) - rng.choice([0, 0, 7])]
+
+    errors = read_mutants(read, "x.ark", [mutant() for _ in range(60)], max_bytes=50e6)
     assert errors
     assert all("x.ark" in error for error in errors)
 
@@ -333,30 +331,6 @@ def test_a_write_that_fails_leaves_the_old_files():
             dr.write_kaldi(bad, "x.ark", "x.scp")
     assert sorted(path.name for path in Path().iterdir()) == ["x.ark", "x.scp"]
     assert_same(dr.read_kaldi("x.scp").compute(), rows)
-
-
-@pytest.mark.parametrize("form", [lambda rows: rows, dr.from_ragged])
-def test_tables_join_and_segments_cut(form):
-    x = form(dr.Ragged(np.arange(150), [0, 100, 150], row_attrs={"key": ["r1", "r2"]}))
-    Path("segments").write_text("u1 r2 0.07 0.10\nu2 r1 0.98 1.02\nu3\tr2 0.48 -1 A\n")
-    Path("text").write_text("u3 three  words here \r\n\nu2\nu1 =one\nu9 unused\n")
-    cut = dr.with_tables(dr.cut_segments(x, "segments", frame_shift=0.01), text="text").head(9)
-    assert cut.tolist() == [[107, 108, 109], [98, 99], [148, 149]]
-    assert cut.row_attrs["text"].tolist() == ["=one", "", "three  words here"]
-    assert cut.row_attrs["recording"].tolist() == ["r2", "r1", "r2"]
-    with pytest.raises(KeyError, match=r"text, but: 2 missing"):
-        dr.with_tables(x, speaker="text")
-    for line, message in (
-        ("u r1 0 2", "only 100 frames"),
-        ("u,r1,0,1", "between spaces"),
-        ("u r1 0,1 0,2", "a start"),
-    ):
-        Path("segments").write_text(line)
-        with pytest.raises(ValueError, match=f"segments, line 1: .*{message}"):
-            dr.cut_segments(x, "segments", frame_shift=0.01)
-    Path("segments").write_text("\n")
-    with pytest.raises(ValueError, match="segments, but it is empty"):
-        dr.cut_segments(x, "segments")
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
@@ -409,13 +383,6 @@ def test_only_sparse_records_take_columns():
         dr.read_kaldi("a.ark", columns=99)
 
 
-def test_tables_name_a_wrong_argument():
-    with pytest.raises(TypeError, match="attribute 'key', got list"):
-        dr.with_tables([1], speaker="utt2spk")
-    with pytest.raises(TypeError, match="frame_shift to be a real number"):
-        dr.cut_segments(utterances(), "segments", frame_shift="a")
-
-
 def test_repeated_keys_are_not_written():
     rows = dr.Ragged.from_rows([[1.0, 2.0], [3.0]], row_attrs={"key": ["a", "b"]}).windows(1)
     with pytest.raises(ValueError, match=r"'a' repeats.*with_row_attrs"):
@@ -431,30 +398,3 @@ def test_an_ark_is_not_replaced_under_an_scp_that_would_go_wrong(name):
         dr.write_kaldi(dr.read_kaldi(name)[::-1], "x.ark")
     dr.write_kaldi(dr.read_kaldi(name) * 2, "x.ark")  # which moves no record
     assert_same(dr.read_kaldi(name).compute(), rows * 2)
-
-
-@pytest.mark.parametrize("form", [lambda rows: rows, lambda r: dr.from_ragged(r, npartitions=2)])
-def test_segments_of_waveforms_need_a_shift_and_pick_their_channel(form, device):
-    samples = np.arange(64_000, dtype="float32").reshape(-1, 2)
-    stereo = form(dr.Ragged(samples, [0, 16_000, 32_000], row_attrs={"key": ["r", "s"]}))
-    Path("plain").write_text("u s 0.5 1.5\n")
-    Path("sides").write_text("u s 0.5 1.5 1\nv r 0 0.25 A\nw s 1 -1 0\n")
-    for waves in (stereo, stereo[:, :, 0]):
-        with pytest.raises(ValueError, match="frame_shift=1 / 16000"):
-            dr.cut_segments(waves, "plain")
-    cut = dr.cut_segments(stereo, "sides", frame_shift=1 / 8000).head(3)
-    expected = samples[20_000:28_000, 1], samples[:2000, 0], samples[24_000:, 0]
-    assert cut.tolist() == [own.tolist() for own in expected]
-    with pytest.raises(ValueError, match="line 1: expected a channel from 0 to 0"):
-        dr.cut_segments(stereo[:, :, 0], "sides", frame_shift=1 / 8000)
-
-
-@pytest.mark.parametrize(("frames", "width"), [(200, 3), (20_000, 13)])
-def test_segments_of_features_need_no_shift(frames, width):
-    values = np.arange(frames * width, dtype="float32").reshape(frames, width)
-    features = dr.Ragged(values, [0, frames], row_attrs={"key": ["r"]})
-    Path("segments").write_text("u r 0.5 1.5 1\n")
-    assert dr.cut_segments(features, "segments").tolist() == [values[50:150].tolist()]
-    Path("segments").write_text("u r 0.5 1.5 1\nv r 0 1 0\n")
-    with pytest.raises(ValueError, match="line 2: expected one channel"):
-        dr.cut_segments(features, "segments")

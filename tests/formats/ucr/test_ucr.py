@@ -1,9 +1,12 @@
+"""Time series in delimited text and in ``.ts`` files."""
+
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import distrag as dr
+from tests.formats.mutants import read_mutants
 from tests.samples import assert_same, attrs_of
 
 TSV = "1\t0.5\t-2\t3e2\nb c\t1.5\tNaN\tNaN\n1\tNaN\t4\tNaN\n-1\tNaN\tNaN\tNaN\n"
@@ -354,13 +357,13 @@ def test_mutated_lines_give_rows_or_an_error_that_names_a_file(name):
         [[1.5, 2], [3], [4, 5]], row_attrs={"label": [*"aba"], "key": [*"klm"]}
     )
     dr.write_kaldi(rows, "x.ark", name) if name == "x.scp" else dr.write_ucr(rows, name)
-    content, rng, errors = Path(name).read_bytes(), np.random.default_rng(0), []
-    for _ in range(100):
+    content, rng = Path(name).read_bytes(), np.random.default_rng(0)
+
+    def mutant():
         at, new = rng.integers(len(content)), rng.choice([*b'9\t\n,:"[', rng.integers(256)])
-        Path(name).write_bytes(content[:at] + bytes([new]) + content[at + rng.integers(3) :])
-        try:
-            (dr.read_kaldi if name == "x.scp" else dr.read_ucr)(name).compute()
-        except ValueError as error:
-            errors.append(str(error))
+        return content[:at] + bytes([new]) + content[at + rng.integers(3) :]
+
+    reader = dr.read_kaldi if name == "x.scp" else dr.read_ucr
+    errors = read_mutants(reader, name, [mutant() for _ in range(100)])
     assert len(errors) > 10
     assert [error for error in errors if name not in error and "x.ark" not in error] == []
