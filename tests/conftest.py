@@ -1,5 +1,9 @@
+"""Fixtures that several test folders share: storage forms, small sizes, and S3 servers."""
+
 import collections
+import functools
 import itertools
+import os
 import uuid
 
 import dask
@@ -16,11 +20,20 @@ from tests import s3_servers
 from tests.matrices import labelled
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _environment():
+    with pytest.MonkeyPatch.context() as patch:
+        # No test cuts the power, so none need wait for the disk. Worker processes still do.
+        patch.setattr(os, "fsync", os.fstat)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
 @pytest.fixture(params=["memory", "store", "filtered"])
 def form(request, device):
-    """Return a function that gives rows, or a SciPy matrix, one of three forms.
+    """Return a function that puts rows or a matrix in memory, in a store, or behind a filter.
 
-    Each call cuts the rows at other places, and the first partition is always empty.
+    The lazy forms are partitioned at random, and their first partition is always empty.
     """
     rng, numbers = np.random.default_rng(0), itertools.count()
 
@@ -58,15 +71,32 @@ def long_spans(monkeypatch):
 
 @pytest.fixture
 def set_piece_bytes(monkeypatch):
-    """Return a function that shrinks the pieces of transfers, whose buffers no other test gets."""
+    """Return a function that sets the size of a transfer's pieces, with a fresh pool of buffers."""
     monkeypatch.setattr(staging, "_idle_buffers", collections.defaultdict(list))
     return lambda size: monkeypatch.setattr(staging, "PIECE_BYTES", size)
 
 
+@pytest.fixture
+def set_chunk_bytes(monkeypatch):
+    """Return a function that sets the size of Zarr chunks, so that small arrays have several."""
+    return functools.partial(monkeypatch.setattr, stored_array, "CHUNK_BYTES")
+
+
 @pytest.fixture(scope="session")
-def moto_server():
-    """Run an imitation of S3 on loopback, into which tests can inject faults."""
+def _s3_client():
+    """Make all S3 clients share botocore's description of the API, which is slow to parse."""
     pytest.importorskip("s3fs")
+    import botocore.session
+
+    with pytest.MonkeyPatch.context() as patch:
+        shared = functools.cache(botocore.session.create_loader)
+        patch.setattr(botocore.session, "create_loader", shared)
+        yield
+
+
+@pytest.fixture(scope="session")
+def moto_server(_s3_client):
+    """Run an imitation of S3 on loopback, into which tests can inject faults."""
     pytest.importorskip("moto.moto_server.werkzeug_app")
     with s3_servers.moto() as server:
         yield server
@@ -85,9 +115,8 @@ def s3_faults(moto_server):
 
 
 @pytest.fixture(scope="session")
-def real_s3_options(request, tmp_path_factory):
+def real_s3_options(request, tmp_path_factory, _s3_client):
     """Run SeaweedFS on loopback, and return the options that reach it."""
-    pytest.importorskip("s3fs")
     if not (program := s3_servers.find_seaweedfs()):
         end = pytest.fail if request.config.option.require_s3 else pytest.skip
         end("SeaweedFS is missing. .ci/run shows how to install it.")
@@ -95,28 +124,27 @@ def real_s3_options(request, tmp_path_factory):
         yield options
 
 
-def _in_new_bucket(options, monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+def _in_new_bucket(options):
     name = uuid.uuid4().hex
     fsspec.filesystem("s3", **options).call_s3("create_bucket", Bucket=name)
     return f"s3://{name}/s.zarr", options
 
 
 @pytest.fixture
-def bucket(s3_options, monkeypatch):
+def bucket(s3_options):
     """Return the URL of a store in a new bucket, and its options."""
-    return _in_new_bucket(s3_options, monkeypatch)
+    return _in_new_bucket(s3_options)
 
 
 @pytest.fixture
-def real_bucket(real_s3_options, monkeypatch):
-    """Return the same on a real server."""
-    return _in_new_bucket(real_s3_options, monkeypatch)
+def real_bucket(real_s3_options):
+    """Return the URL of a store in a new bucket on SeaweedFS, and its options."""
+    return _in_new_bucket(real_s3_options)
 
 
 @pytest.fixture
 def read(monkeypatch):
-    """Count the bytes read from each kind of array."""
+    """Return a function that runs `work`, and counts the bytes it reads from each kind of array."""
     sizes, original = [], stored_array.Shard._fetch
 
     def counted(shard, chunks, targets, checksums):

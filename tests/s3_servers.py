@@ -1,7 +1,9 @@
 """S3 servers on loopback: moto for injected faults, and SeaweedFS as a real one."""
 
 import contextlib
+import http.server
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -17,36 +19,75 @@ SECRET = "not-for-logs"
 
 
 def _options(port):
-    # With keys and a region given, the client looks for neither elsewhere.
-    keys = {"key": "test", "secret": SECRET, "client_kwargs": {"region_name": "us-east-1"}}
+    # With keys and a region given, the client looks for neither elsewhere. Plain HTTP has no
+    # certificate to verify, and saying so spares each client the loading of all root certificates.
+    client = {"region_name": "us-east-1", "verify": False}
+    keys = {"key": "test", "secret": SECRET, "client_kwargs": client}
     return {"endpoint_url": f"http://{HOST}:{port}", **keys}
+
+
+class _KeepAliveHandler(http.server.BaseHTTPRequestHandler):
+    """Passes requests to `server.answer`. Werkzeug's server would reconnect for every request."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self):
+        from werkzeug.test import create_environ
+
+        path, _, query = self.path.partition("?")
+        environ = create_environ(
+            path,
+            f"http://{self.headers['Host']}",
+            query,
+            self.command,
+            headers=self.headers.items(),
+            data=self.rfile.read(int(self.headers.get("Content-Length", 0))),
+        )
+        response = self.server.answer(environ)
+        body = b"" if self.command == "HEAD" else response.get_data()
+        if self.command != "HEAD":
+            response.content_length = len(body)
+        self.send_response_only(response.status_code)
+        for name, value in response.headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = serve  # noqa: N815
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # a client's process may end at any time
+            super().handle()
 
 
 @contextlib.contextmanager
 def moto():
-    """Yield the server's `options` and `faults`.
+    """Yield the server's `options` and its list of `faults`.
 
     A fault is called with each request and a function that serves it. It returns a response, or
     None to let the request pass.
     """
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug import Request, Response
-    from werkzeug.serving import make_server
 
-    backend, faults = create_backend_app("s3"), []
+    backend, faults, lock = create_backend_app("s3"), [], threading.Lock()
 
-    def app(environ, start_response):
-        for fault in list(faults):
-            if response := fault(Request(environ), lambda: Response.from_app(backend, environ)):
-                return response(environ, start_response)
-        return backend(environ, start_response)
+    def answer(environ):
+        def serve():
+            return Response.from_app(backend, environ, buffered=True)
 
-    # One request at a time, which makes a conditional write atomic, as it is on S3.
-    server = make_server(HOST, 0, app, threaded=False)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield SimpleNamespace(options=_options(server.port), faults=faults)
-    server.shutdown()
-    server.server_close()
+        with lock:  # one request at a time, which makes a conditional write atomic, as it is on S3
+            for fault in list(faults):
+                if response := fault(Request(environ), serve):
+                    return response
+            return serve()
+
+    with http.server.ThreadingHTTPServer((HOST, 0), _KeepAliveHandler) as server:
+        server.answer = answer
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield SimpleNamespace(options=_options(server.server_port), faults=faults)
+        server.shutdown()
 
 
 def refusal(status, code):
@@ -71,7 +112,7 @@ def seaweedfs(program, folder):
     ]
     with contextlib.ExitStack() as stack:
         sockets = {name: stack.enter_context(socket.create_server((HOST, 0))) for name in names}
-        ports = {name: own.getsockname()[1] for name, own in sockets.items()}
+        ports = {name: held.getsockname()[1] for name, held in sockets.items()}
     keys = {"accessKey": "test", "secretKey": SECRET}
     user = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
@@ -82,7 +123,7 @@ def seaweedfs(program, folder):
         "master.telemetry": "false",
         "master.electionTimeout": "1s",
         "master.volumeSizeLimitMB": 64,
-        "volume.max": 1000,  # each bucket takes several
+        "volume.max": 1000,  # each bucket takes one
         "volume.minFreeSpace": 0,
         "filer.localSocket": "filer.sock",
         "s3": "true",
@@ -91,10 +132,12 @@ def seaweedfs(program, folder):
         "s3.port.iceberg": 0,
     }
     command = [program, "server", *(f"-{name}={value}" for name, value in flags.items())]
+    # By default, it would create seven volumes for each bucket.
+    env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     log = folder / "log"
     with (
         log.open("wb") as file,
-        subprocess.Popen(command, cwd=folder, stdout=file, stderr=file) as server,
+        subprocess.Popen(command, cwd=folder, env=env, stdout=file, stderr=file) as server,
     ):
         try:
             _wait_until_ready(server, ports["s3.port"], log)

@@ -1,4 +1,4 @@
-"""Running one test body on stores of several file systems, and killing a job at any step."""
+"""Run one test body on stores in several file systems, and interrupt a job at any step."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from distrag.store.folders import remote
 
 
 class LookingFirst(LocalFileSystem):
-    """Like SFTP, it has real folders, and to create a file it looks and then writes."""
+    """A file system like SFTP: it has real folders, and cannot create a file atomically."""
 
     protocol = "looking"
 
@@ -38,7 +38,22 @@ def keys_of(*pieces):
     return [key for rows in pieces for key in rows.row_attrs["key"].tolist()]
 
 
+def write_parts(delayed):
+    """Run the tasks of a ``to_zarr(compute=False)``, and return the function that commits it."""
+    tasks = [key for key in delayed.dask if key != delayed.key]
+    parts = dict(zip(tasks, dask.get(delayed.dask, tasks), strict=True))
+    return lambda: delayed.dask[delayed.key](parts)
+
+
+def wrap_requests(patch, wrap):
+    """Wrap the calls of fsspec's methods, as ``wrap(original)(connection, method, path, ...)``."""
+    for name in ("call", "failures"):
+        patch.setattr(remote._Connection, name, wrap(getattr(remote._Connection, name)))
+
+
 class Place(NamedTuple):
+    """The URL of a store and its options, with shortcuts to use the store and its raw files."""
+
     url: str
     options: dict
 
@@ -97,7 +112,7 @@ class Killed(BaseException):
 
 @contextlib.contextmanager
 def killed_at(step):
-    """Let only so many changes to files succeed. As after SIGKILL, no clean-up gets to run.
+    """Let only the first `step` changes to files succeed. As after SIGKILL, no clean-up runs.
 
     Yields a list, which is empty afterwards if the block got to its end first.
     """
@@ -118,8 +133,6 @@ def killed_at(step):
     with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="sync"):
         for name in ("mkdir", "pwritev", "rename", "unlink", "rmdir"):
             patch.setattr(os, name, guarded(getattr(os, name)))
-        for name in ("call", "failures"):
-            original = getattr(remote._Connection, name)
-            patch.setattr(remote._Connection, name, guarded(original, is_a_change))
+        wrap_requests(patch, lambda original: guarded(original, is_a_change))
         with contextlib.suppress(Killed):
             yield kills

@@ -1,17 +1,17 @@
+"""`Store`: listing, verifying, compacting and vacuuming versions."""
+
 import errno
-import itertools
 import os
 import shutil
 from pathlib import Path
 
-import dask
 import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.store import folder_at, history
-from distrag.store.folders.local import LocalFolder
+from distrag.store import history
 from tests.samples import assert_same, keyed
+from tests.store.places import write_parts
 
 A, B, C = keyed(0, 6), keyed(1, 4), keyed(2, 3)
 
@@ -83,8 +83,7 @@ def test_a_vacuum_removes_what_its_dry_run_says_and_tells_readers(device):
 
 def test_unfinished_writes_are_spared_until_they_are_abandoned_or_have_lost():
     def half_done(mode):
-        delayed = write(B, mode, compute=False)
-        dask.get(delayed.dask, [key for key in delayed.dask if key != delayed.key])
+        write_parts(delayed := write(B, mode, compute=False))
         return delayed
 
     write(A)
@@ -107,27 +106,26 @@ def test_a_vacuum_frees_a_full_disk(monkeypatch, abandon):
         return original(*arguments)
 
     write(C), write(A, "w")
-    job = dr.graph.write.to_zarr.WriteJob.start(
-        dr.from_ragged(keyed(0, 40), npartitions=20)._plan,
-        folder_at("s.zarr"),
-        "a",
-        None,
-        resume=False,
-    )
-    dr.graph.runtime.lowering.run(job.calls)
+    write_parts(write(keyed(0, 40), npartitions=20, compute=False))
     full, original = (store := dr.Store("s.zarr")).nbytes, os.pwritev
     monkeypatch.setattr(os, "pwritev", limited)
     with pytest.raises(OSError, match=r"No space.*s\.zarr"):
         write(B)
     assert store.vacuum(abandon=abandon).versions == (1,)
     assert store.nbytes < full
-    assert keys_now() == keys_after()
+    store.verify()
+    assert_same(store.open().compute(), A)
 
 
-def test_a_partition_beyond_memory_is_verified_in_pieces(monkeypatch, device):
-    dr.from_ragged(dr.Ragged.from_rows([np.arange(200_000)])).to_zarr("s.zarr")
+@pytest.fixture
+def little_memory(monkeypatch):
+    """Leave `verify` a megabyte of memory, and make it fail if it reads a whole partition."""
     monkeypatch.setattr(history, "memory_bytes", lambda device: 10**6)
     monkeypatch.setattr(history, "read_partition", None)
+
+
+def test_a_partition_beyond_memory_is_verified_in_pieces(little_memory, device):
+    dr.from_ragged(dr.Ragged.from_rows([np.arange(200_000)])).to_zarr("s.zarr")
     assert dr.Store("s.zarr").verify() == 1
     with next(Path("s.zarr/parts").glob("*/values/c.0")).open("r+b") as file:
         file.seek(1_590_000), file.write(b"damage")
@@ -156,121 +154,15 @@ def test_a_store_at_a_url(bucket):
     assert_same(store.open().compute(), dr.concatenate([A, B]))
 
 
-class Killed(BaseException):
-    pass
-
-
-def kill():
-    raise Killed
-
-
-def vacuum(**options):
-    return lambda: dr.Store("s.zarr").vacuum(**options)
-
-
-# Each job, and what it makes of the rows.
-JOBS = {
-    "append": (lambda: write(B, npartitions=1, resume=True), lambda rows: [*rows, B]),
-    "append-other": (lambda: (write(C, npartitions=1), vacuum()()), lambda rows: [*rows, C]),
-    "replace": (lambda: (write(C, "w", npartitions=1), vacuum()()), lambda rows: [C]),
-    "compact": (lambda: (dr.Store("s.zarr").compact(), vacuum()()), list),
-    "vacuum": (vacuum(), list),
-    "abandon": (vacuum(abandon=True), list),
-}
-
-
-@pytest.fixture
-def at_every_step(monkeypatch):
-    """Run a job many times, with an intruder before its first file operation, its second, ..."""
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    write(C), write(A, "w")
-    shutil.copytree("s.zarr", "start")
-    countdown, intruders = [-1], []
-
-    def watched(original):
-        def operation(*arguments, **options):
-            countdown[0] -= 1
-            if not countdown[0]:
-                intruders[-1]()
-            return original(*arguments, **options)
-
-        return operation
-
-    for name in ("names", "read", "replace", "create_if_absent", "remove"):
-        monkeypatch.setattr(LocalFolder, name, watched(getattr(LocalFolder, name)))
-
-    def outcomes(job, intruder):
-        intruders.append(intruder)
-        for step in itertools.count(1):
-            shutil.rmtree("s.zarr")
-            shutil.copytree("start", "s.zarr")
-            countdown[0], error = step, None
-            try:
-                job()
-            except (Killed, dr.ConflictError, FileNotFoundError) as raised:
-                error = raised
-            if countdown[0] > 0:
-                assert step > 5
-                return
-            yield error
-
-    with dask.config.set(scheduler="sync"):
-        yield outcomes
-
-
-def keys_now():
-    dr.Store("s.zarr").verify()
-    return dr.from_zarr("s.zarr").row_attrs["key"].tolist()
-
-
-def keys_after(*names):
-    rows = [A]
-    for name in names:
-        rows = JOBS[name][1](rows)
-    return [key for own in rows for key in own.row_attrs["key"].tolist()]
-
-
-@pytest.mark.parametrize("name", ["append", "replace", "compact", "abandon"])
-def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_the_job_can_be_repeated(
-    at_every_step, name
-):
-    for _ in at_every_step(job := JOBS[name][0], kill):
-        assert keys_now() in (keys_after(), keys_after(name))
-        job()
-        assert keys_now() == keys_after(name)
-
-
-@pytest.mark.parametrize(
-    ("slow", "quick"),
-    [
-        *(("append", name) for name in JOBS),
-        *(("vacuum", name) for name in ("append-other", "replace", "compact")),
-        ("abandon", "append-other"),
-        ("abandon", "abandon"),
-        ("vacuum", "vacuum"),
-        ("replace", "abandon"),
-        ("compact", "append-other"),
-    ],
-)
-def test_a_job_that_pauses_at_any_step_loses_nothing_to_another(at_every_step, slow, quick):
-    may_lose = quick in ("replace", "abandon") or slow == "compact"
-    for error in at_every_step(JOBS[slow][0], JOBS[quick][0]):
-        if error:
-            assert may_lose and slow != "vacuum", error  # noqa: PT018
-            assert keys_now() == keys_after(quick)
-        elif slow == quick:
-            assert keys_now() == keys_after(slow)
-        else:
-            assert keys_now() in (keys_after(slow, quick), keys_after(quick, slow))
-
-
 def test_a_task_whose_files_a_vacuum_removes_says_so(monkeypatch):
-    def cut_off(*arguments, **options):
+    def vacuum_first(*arguments):
+        monkeypatch.setattr(os, "pwritev", pwritev)
         dr.Store("s.zarr").vacuum(abandon=True)
-        raise FileNotFoundError
+        return pwritev(*arguments)
 
     write(A)
-    monkeypatch.setattr("distrag.store.write.write_partition", cut_off)
-    with dask.config.set(scheduler="sync"), pytest.raises(FileNotFoundError, match="abandons"):
-        write(B)
+    append, pwritev = write(B, npartitions=1, compute=False), os.pwritev
+    monkeypatch.setattr(os, "pwritev", vacuum_first)
+    with pytest.raises(FileNotFoundError, match="abandons"):
+        write_parts(append)
     assert_same(dr.from_zarr("s.zarr").compute(), A)

@@ -9,7 +9,6 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.store import stored_array
 from tests.checks import check
 from tests.samples import assert_same, keyed, ragged
 
@@ -18,8 +17,8 @@ FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1-codecs.zarr"
 
 
 @pytest.fixture(autouse=True)
-def _several_chunks_and_pieces(monkeypatch, set_piece_bytes):
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 101)
+def _several_chunks_and_pieces(set_chunk_bytes, set_piece_bytes):
+    set_chunk_bytes(101)
     set_piece_bytes(300)
 
 
@@ -80,8 +79,8 @@ def test_dense_rows(device):
     assert not Path("t.zarr").exists()
 
 
-def test_zstd_shrinks_tokens_and_zarr_alone_reads_them(device, monkeypatch):
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 4096)
+def test_zstd_shrinks_tokens_and_zarr_alone_reads_them(device, set_chunk_bytes):
+    set_chunk_bytes(4096)
     tokens = dr.Ragged(np.random.default_rng(0).integers(0, 200, 5000), [0, 10, 5000])
     assert_same(dr.from_ragged(tokens.to(device)).to_zarr("s.zarr", codec="zstd").compute(), tokens)
     assert size_of("s.zarr") < tokens.nbytes / 3
@@ -140,8 +139,8 @@ def test_values_that_would_wrap_are_refused(device):
 
 
 @pytest.mark.parametrize("codec", [dr.KaldiCodec(), dr.FixedRange("int8", 6)], ids=repr)
-def test_persisted_codes_take_a_quarter_of_the_memory(device, codec, monkeypatch):
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 4096)
+def test_persisted_codes_take_a_quarter_of_the_memory(device, codec, set_chunk_bytes):
+    set_chunk_bytes(4096)
     r = keyed(0, 6, (8,), longest=2000)
     x, expected = dr.from_ragged(r, npartitions=2), through(codec, r)
     stored = x.to_zarr("s.zarr", codec=codec)
@@ -155,9 +154,9 @@ def test_persisted_codes_take_a_quarter_of_the_memory(device, codec, monkeypatch
 
 @pytest.mark.parametrize("codec", [None, dr.KaldiCodec()], ids=repr)
 def test_a_scan_of_ten_times_the_store_needs_no_more_memory(
-    device, codec, monkeypatch, set_piece_bytes
+    device, codec, set_chunk_bytes, set_piece_bytes
 ):
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 1 << 18)
+    set_chunk_bytes(1 << 18)
     set_piece_bytes(1 << 19)
     block = dr.from_ragged(dr.Ragged(np.ones((1 << 14, 32), "float32"), [0, 1 << 14]))
 

@@ -4,14 +4,14 @@ import json
 import re
 from pathlib import Path
 
-import dask
 import numpy as np
 import pytest
 
 import distrag as dr
 from distrag.kernels.checksum import crc32c
-from distrag.store import json_files, stored_array
+from distrag.store import json_files
 from tests.samples import assert_same, keyed
+from tests.store.places import write_parts
 
 MANIFEST = Path("s.zarr/versions/0000000002/zarr.json")
 WITH_EACH_CODEC = pytest.mark.parametrize(
@@ -25,9 +25,9 @@ def codec():
 
 
 @pytest.fixture
-def files(monkeypatch, set_piece_bytes, device, codec):
+def files(ram_disk, set_chunk_bytes, set_piece_bytes, device, codec):
     """Write two versions, and return the files that the second one depends on."""
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 64)
+    set_chunk_bytes(64)
     set_piece_bytes(70)  # so that whole arrays are read as large ones are
     for seed in (0, 1):
         dr.from_ragged(keyed(seed, 9)).to_zarr("s.zarr", mode="a", codec=codec)
@@ -139,8 +139,7 @@ def test_a_chunk_with_a_good_checksum_and_bad_content(array, codec, start):
 )
 def test_a_record_or_receipt_with_a_good_checksum_and_bad_content_is_passed_over(file, change):
     rows = dr.from_ragged(keyed(0, 3))
-    delayed = rows.to_zarr("s.zarr", compute=False)
-    dask.get(delayed.dask, [key for key in delayed.dask if key != delayed.key])
+    write_parts(rows.to_zarr("s.zarr", compute=False))
     (path,) = Path("s.zarr/writes").glob(f"*/{file}")
     content = json.loads(path.read_text())["attributes"]["distrag"]
     path.write_bytes(json_files.canonical(json_files.sealed(content | change)))

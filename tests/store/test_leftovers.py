@@ -13,7 +13,7 @@ from distrag.cli import main
 from distrag.store import Write
 from tests.s3_servers import refusal
 from tests.samples import keyed
-from tests.store.places import Place, at, keys_of, killed_at
+from tests.store.places import Place, at, keys_of, killed_at, write_parts
 
 A, B = keyed(0, 3), keyed(1, 2)
 
@@ -29,31 +29,30 @@ def assert_tidy(place):
 
 
 @at("local", "looking", "memory")
-def test_a_first_write_that_is_killed_at_any_step_can_be_vacuumed(place, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+def test_a_first_write_that_is_killed_at_any_step_can_be_vacuumed(place):
     for step in itertools.count(1, 4 if place.url.startswith("looking") else 1):
-        own = place.beside(f"{step}.zarr")
+        trial = place.beside(f"{step}.zarr")
         with killed_at(step) as kills:
-            own.write(A, "w-")
+            trial.write(A, "w-")
         if not kills:
             break
-        if not own.fs.exists(own.root):
+        if not trial.fs.exists(trial.root):
             continue
-        is_published = bool(own.files("versions/0000000001"))
-        assert own.store.vacuum().parts == 0
-        own.store.vacuum(abandon=True)
-        assert_tidy(own)
+        is_published = bool(trial.files("versions/0000000001"))
+        assert trial.store.vacuum().parts == 0
+        trial.store.vacuum(abandon=True)
+        assert_tidy(trial)
         if not is_published:
             with pytest.raises((FileNotFoundError, ValueError), match=r"no version|other file"):
-                own.open()
-            own.write(A, ("w-", "w", "a")[step % 3])
-        assert (own.keys(), own.store.verify()) == (keys_of(A), 1)
-        own.lose("")
+                trial.open()
+            trial.write(A, ("w-", "w", "a")[step % 3])
+        assert (trial.keys(), trial.store.verify()) == (keys_of(A), 1)
+        trial.lose("")
     assert step > 15
 
 
 def test_the_command_vacuums_a_store_without_a_version(capsys):
-    Write.begin(Place("s.zarr", {}).folder, "w-", A.schema, token="", partitions=2).add(0, A)
+    write_parts(Place("s.zarr", {}).write(A, "w-", compute=False))
     main(["vacuum", "s.zarr", "--abandon"])
     assert "1 unfinished write(s) and 1 part(s)" in capsys.readouterr().out
 
@@ -83,19 +82,18 @@ def test_an_append_to_a_store_whose_first_write_was_abandoned_keeps_its_columns(
 
 
 @at("local")
-def test_a_vacuum_that_is_killed_at_any_step_leaves_nothing_to_the_next(place, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+def test_a_vacuum_that_is_killed_at_any_step_leaves_nothing_to_the_next(place):
     place.write(B), place.write(A, "w"), place.write(B, compute=False)
     for step in itertools.count():
-        (own := place.beside(f"{step}.zarr")).put(place.files())
+        (trial := place.beside(f"{step}.zarr")).put(place.files())
         with killed_at(step) as kills:
-            own.store.vacuum(abandon=True)
+            trial.store.vacuum(abandon=True)
         if not kills:
             break
-        own.store.verify(), own.store.vacuum(abandon=True)
-        assert_tidy(own)
-        assert own.keys() == keys_of(A)
-        own.lose("")
+        trial.store.verify(), trial.store.vacuum(abandon=True)
+        assert_tidy(trial)
+        assert trial.keys() == keys_of(A)
+        trial.lose("")
     assert step > 15
 
 
@@ -150,7 +148,7 @@ def test_open_uploads_end_with_their_write_and_no_others_do(place):
         return key
 
     def open_uploads():
-        return {own["Key"] for own in place.fs.list_multipart_uploads(bucket)}
+        return {entry["Key"] for entry in place.fs.list_multipart_uploads(bucket)}
 
     bucket = place.root.partition("/")[0]
     shards = [
@@ -168,13 +166,17 @@ def test_open_uploads_end_with_their_write_and_no_others_do(place):
     assert open_uploads() == others
 
 
-def test_uploads_are_found_on_every_page_of_the_listing(bucket, monkeypatch):
-    def paged(connection, method, name, **options):
-        page = int(options.get("KeyMarker", 0))
-        more = {"IsTruncated": page < 2, "NextKeyMarker": page + 1, "NextUploadIdMarker": ""}
-        return {"Uploads": [{"Key": f"s.zarr/{page}", "UploadId": ""}], **more}
+def test_uploads_are_found_on_every_page_of_the_listing(bucket, s3_faults):
+    def one_on_each_page(request, serve):
+        page, response = int(request.args.get("key-marker", 0)), serve()
+        response.data = f"""<ListMultipartUploadsResult>
+            <IsTruncated>{str(page < 2).lower()}</IsTruncated>
+            <NextKeyMarker>{page + 1}</NextKeyMarker><NextUploadIdMarker>id</NextUploadIdMarker>
+            <Upload><Key>s.zarr/{page}</Key><UploadId>id</UploadId></Upload>
+        </ListMultipartUploadsResult>"""
+        return response
 
-    monkeypatch.setattr("distrag.store.folders.remote._Connection.call", paged)
+    s3_faults.append(one_on_each_page)
     assert [key for key, _ in Place(*bucket).folder.uploads()] == ["0", "1", "2"]
 
 

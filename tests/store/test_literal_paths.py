@@ -24,16 +24,16 @@ A, B = keyed(0, 3), keyed(1, 2)
     indirect=["place"],
 )
 def test_a_vacuum_frees_its_own_store_and_not_a_copy_beside_it(place, name, neighbour):
-    own, copy = place.beside(name), place.beside(neighbour)
-    own.write(A), own.write(B, "w")
-    copy.put(before := own.files())
-    gone = own.store.vacuum()
+    original, copy = place.beside(name), place.beside(neighbour)
+    original.write(A), original.write(B, "w")
+    copy.put(before := original.files())
+    gone = original.store.vacuum()
     assert copy.files() == before
-    removed = before.keys() - own.files().keys()
+    removed = before.keys() - original.files().keys()
     assert (gone.parts, gone.nbytes) == (1, sum(len(before[key]) for key in removed))
     assert removed
-    assert own.store.vacuum().parts == 0
-    assert own.keys() == keys_of(B)
+    assert original.store.vacuum().parts == 0
+    assert original.keys() == keys_of(B)
 
 
 @at("local", "memory")

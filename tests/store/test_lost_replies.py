@@ -4,13 +4,11 @@ import errno
 import itertools
 import os
 
-import dask
 import pytest
 
-from distrag.store.folders import remote
 from tests.s3_servers import refusal
 from tests.samples import keyed
-from tests.store.places import Place, at, keys_of
+from tests.store.places import Place, at, keys_of, wrap_requests, write_parts
 
 A, B = keyed(0, 3), keyed(1, 2)
 
@@ -26,8 +24,8 @@ def test_every_rename_and_mkdir_may_report_the_error_of_its_repeat(place, monkey
         return operation
 
     errors = {"rename": code, "replace": code, "mkdir": errno.EEXIST}
-    for name, own in (errors | {"unlink": errno.ENOENT, "rmdir": errno.ENOENT}).items():
-        monkeypatch.setattr(os, name, repeated(getattr(os, name), own))
+    for name, number in (errors | {"unlink": errno.ENOENT, "rmdir": errno.ENOENT}).items():
+        monkeypatch.setattr(os, name, repeated(getattr(os, name), number))
     place.write(A), place.write(B), place.write(B, compute=False), place.store.compact()
     gone = place.store.vacuum(abandon=True)
     assert (gone.versions, gone.parts, gone.abandoned) == ((1, 2), 2, 1)
@@ -49,22 +47,19 @@ def test_an_append_with_any_one_failure_raises_only_if_it_is_not_published(place
         return operation
 
     for step in itertools.count():
-        own, calls, expected = place.beside(str(step)), itertools.count(), keys_of(A, B)
-        own.write(A)
-        append = own.write(B, compute=False)
-        *tasks, commit = sorted(append.dask, key=lambda key: key == append.key)
-        with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="sync"):
-            parts = dict(zip(tasks, dask.get(append.dask, tasks), strict=True))
-            patch.setattr(remote, "_MAX_RETRY_DELAY_SECONDS", 0)
-            patch.setattr(remote._Connection, "call", failing(remote._Connection.call))
+        trial, calls, expected = place.beside(str(step)), itertools.count(), keys_of(A, B)
+        trial.write(A)
+        commit = write_parts(trial.write(B, compute=False))
+        with pytest.MonkeyPatch.context() as patch:
+            wrap_requests(patch, failing)
             for name in ("mkdir", "fsync", "rename", "unlink"):
                 patch.setattr(os, name, failing(getattr(os, name)))
             try:
-                append.dask[commit](parts)
+                commit()
             except OSError:
                 expected = keys_of(A)
-        assert own.keys() == expected
-        own.lose("")
+        assert trial.keys() == expected
+        trial.lose("")
         if next(calls) <= step:
             break
     assert step > 5
@@ -87,15 +82,16 @@ def test_s3_may_lose_the_reply_to_each_conditional_write(bucket, s3_faults):
 
 @at("memory")
 def test_an_error_says_so_if_it_cannot_tell_whether_the_write_was_published(place, monkeypatch):
-    def until_published(connection, method, path, *arguments, **options):
-        if not place.fs.exists(f"{place.root}/versions/0000000001"):
-            result = original(connection, method, path, *arguments, **options)
+    def until_published(original):
+        def request(*arguments, **options):
             if not place.fs.exists(f"{place.root}/versions/0000000001"):
-                return result
-        raise ConnectionError
+                result = original(*arguments, **options)
+                if not place.fs.exists(f"{place.root}/versions/0000000001"):
+                    return result
+            raise ConnectionError
 
-    original = remote._Connection.call
-    monkeypatch.setattr(remote, "_MAX_RETRY_DELAY_SECONDS", 0)
-    monkeypatch.setattr(remote._Connection, "call", until_published)
+        return request
+
+    wrap_requests(monkeypatch, until_published)
     with pytest.raises(ConnectionError, match="may have been published as version 1"):
         place.write(A)

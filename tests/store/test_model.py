@@ -13,7 +13,7 @@ import pytest
 
 import distrag as dr
 from tests.samples import keyed
-from tests.store.places import at, keys_of, killed_at
+from tests.store.places import at, keys_of, killed_at, write_parts
 
 STEPS = 30
 
@@ -62,9 +62,7 @@ class Model:
         job = self._new_job()
         if job.mode != "w-" or self.rows is None:
             delayed = self.place.write(job.rows, job.mode, 2, compute=False)
-            tasks = [key for key in delayed.dask if key != delayed.key]
-            parts = dict(zip(tasks, dask.get(delayed.dask, tasks), strict=True))
-            self.under_way[job] = lambda: delayed.dask[delayed.key](parts)
+            self.under_way[job] = write_parts(delayed)
 
     def finish(self):
         if self.under_way:
@@ -98,7 +96,7 @@ class Model:
             assert self.place.store.vacuum(keep=keep).parts == 0
 
     def lose(self):
-        """Delete something, check that nothing takes the loss for the truth, and make it good."""
+        """Delete something, check that nothing takes the loss for the truth, and restore it."""
         if self.rows is None:
             return
         files, latest = self.place.files(), f"{max(self.history):010d}"
@@ -170,8 +168,7 @@ class Model:
 @pytest.mark.filterwarnings("ignore:.*starts afresh")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DISTRAG_MODEL_SEEDS", "3"))))
 @at("local", "memory")
-def test_the_store_holds_what_the_model_does(place, seed, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+def test_the_store_holds_what_the_model_does(place, seed):
     model = Model(place, f"{seed} {'://' in place.url}")
     with dask.config.set(scheduler="sync"):
         for _ in range(STEPS):

@@ -39,17 +39,19 @@ def test_appends_from_threads_all_land_beside_a_vacuum(place):
     with ThreadPoolExecutor(4) as pool:
         appends = [pool.submit(append, rows) for rows in pieces]
         ready.wait(120)
-        while not all(own.done() for own in appends):
+        while not all(each.done() for each in appends):
             place.store.vacuum()
-    for own in appends:
-        own.result()
+    for each in appends:
+        each.result()
     assert sorted(place.keys()) == keys_of(*pieces)
 
 
 @pytest.mark.cluster
 @at("local", "seaweedfs")
 def test_appends_from_processes_all_land(place):
-    pieces, context = [keyed(seed, 2) for seed in range(6)], multiprocessing.get_context("spawn")
+    pieces = [keyed(seed, 2) for seed in range(6)]
+    context = multiprocessing.get_context("forkserver")  # to import only once
+    context.set_forkserver_preload(["distrag", "distributed.worker", "s3fs"])
     writes = [Write.begin(place.folder, "a", A.schema, token="", partitions=1) for _ in pieces]
     parts = [[write.add(0, rows)] for write, rows in zip(writes, pieces, strict=True)]
     ready = context.Barrier(3)

@@ -14,7 +14,7 @@ import zarr
 from distributed import Client
 
 import distrag as dr
-from distrag.store import folder_at, stored_array
+from distrag.store import folder_at
 from distrag.store.folders import remote
 from tests.s3_servers import SECRET
 from tests.samples import assert_same, keyed
@@ -27,8 +27,8 @@ EVERYWHERE = at("moto", "seaweedfs", "memory")
 
 
 @pytest.fixture(autouse=True)
-def _small_requests(monkeypatch, set_piece_bytes):
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 200)
+def _small_requests(monkeypatch, set_chunk_bytes, set_piece_bytes):
+    set_chunk_bytes(200)
     monkeypatch.setattr(remote, "_MAX_BYTES_TO_FETCH_WHOLE", 300)
     set_piece_bytes(500)
 

@@ -1,3 +1,5 @@
+"""What is written is read back the same, by distrag and by zarr-python alone."""
+
 import itertools
 from pathlib import Path
 
@@ -6,7 +8,6 @@ import pytest
 import zarr
 
 import distrag as dr
-from distrag.store import stored_array
 from tests.samples import assert_same, attrs_of, keyed, nested
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -20,8 +21,8 @@ ATTRS = {
 
 
 @pytest.fixture(autouse=True)
-def _several_chunks(monkeypatch):
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 40)
+def _several_chunks(set_chunk_bytes):
+    set_chunk_bytes(40)
 
 
 def read_with_zarr(path):
@@ -87,21 +88,19 @@ def test_no_rows():
     assert_same(dr.from_ragged(r).to_zarr("s.zarr", mode="a").compute(), r)
 
 
-def test_only_what_is_needed_is_read(monkeypatch):
+def test_only_what_is_needed_is_read(read):
     r = dr.Ragged(np.arange(1000.0), np.arange(0, 1001, 10), row_attrs={"n": np.arange(100)})
     stored = dr.from_ragged(r).to_zarr("s.zarr")
-    read, fetch = [], stored_array.Shard._fetch
 
-    def counted(shard, chunks, *arguments):
-        read.extend([shard._key.split("/")[-2]] * len(chunks))
-        fetch(shard, chunks, *arguments)
+    def lengths_and_attrs():
+        assert stored.standardize().lengths().compute().tolist() == [10] * 100
+        assert stored.astype("int8").row_attrs["n"].tolist() == list(range(100))
 
-    monkeypatch.setattr(stored_array.Shard, "_fetch", counted)
-    assert stored.standardize().lengths().compute().tolist() == [10] * 100
-    assert stored.astype("int8").row_attrs["n"].tolist() == list(range(100))
-    assert read.count("values") == 0
-    assert_same(stored.astype("int32")[50:52].compute(), r[50:52].astype("int32"))
-    assert read.count("values") == 4
+    def two_rows():
+        assert_same(stored.astype("int32")[50:52].compute(), r[50:52].astype("int32"))
+
+    assert read(lengths_and_attrs)["values"] == 0
+    assert read(two_rows)["values"] == 4 * 40  # four chunks
 
 
 def test_format_1_opens():

@@ -1,3 +1,5 @@
+"""Sparse matrices in a store, with their column indices and attributes."""
+
 import json
 import re
 from pathlib import Path
@@ -9,7 +11,7 @@ import zarr
 
 import distrag as dr
 from distrag.arrays.core.csr_chunk import assemble_sparse
-from distrag.store import json_files, stored_array
+from distrag.store import json_files
 from tests.matrices import check_dense, check_labels, check_sparse, labelled, matrix
 
 S = matrix("uneven")
@@ -21,8 +23,8 @@ def lazy(source=S):
 
 
 @pytest.mark.parametrize("codec", [None, "zstd", dr.FixedRange("int8", 127 / 4)], ids=repr)
-def test_each_codec_reads_ranges_and_appends(device, monkeypatch, codec):
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 256)
+def test_each_codec_reads_ranges_and_appends(device, set_chunk_bytes, codec):
+    set_chunk_bytes(256)
     lazy().to_zarr("m.zarr", codec=codec)
     lazy()[:100].to_zarr("m.zarr", mode="a", codec=codec)
     m, expected = dr.from_zarr("m.zarr"), sp.vstack([S, S[:100]]).tocsr()

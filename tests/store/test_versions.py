@@ -1,3 +1,5 @@
+"""Creating, appending and replacing: each write is one new version, or leaves no trace."""
+
 import json
 import os
 import shutil
@@ -166,51 +168,23 @@ def test_bad_paths_and_modes():
     assert not list(Path().iterdir())
 
 
-def test_what_could_not_be_opened_is_not_written(monkeypatch):
+@pytest.fixture
+def set_limit(monkeypatch):
+    """Return a function that lowers one of the store's limits to what a test can reach."""
+    return lambda name, value: monkeypatch.setattr(limits, name, value)
+
+
+def test_what_could_not_be_opened_is_not_written(set_limit):
     with pytest.raises(ValueError, match="at most 32 axes in a store, got 33"):
         write(dr.Ragged(np.ones([1] * 32), [0, 1]), "w")
     write(OLD, "w")
-    monkeypatch.setattr(limits, "MAX_PARTITIONS", 3)
+    set_limit("MAX_PARTITIONS", 3)
     with pytest.raises(ValueError, match=r"at most 3 partitions .*compact.* got 4"):
         write(NEW, "a")
-    monkeypatch.setattr(limits, "MAX_BYTES_IN_AN_ARRAY", 1000)
+    set_limit("MAX_BYTES_IN_AN_ARRAY", 1000)
     with pytest.raises(ValueError, match=r"at most 1,000 bytes .* in a row, got 2,400"):
         write(dr.Ragged(np.ones(300), [0, 300]), "w")
     assert_same(latest(), OLD)
-
-
-@pytest.mark.parametrize("mode", ["a", "w"])
-def test_a_rewrite_does_not_drop_what_was_written_since_its_rows_were_opened(mode):
-    opened = dr.from_ragged(OLD, npartitions=2).to_zarr("s.zarr")
-    dr.Store("s.zarr").compact()
-    opened = (opened * 2).to_zarr("s.zarr", mode="w")
-    expected = dr.from_ragged(NEW).to_zarr("s.zarr", mode=mode).compute()
-    for rows in (opened, opened.persist(), opened - dr.from_zarr("s.zarr").max()):
-        with pytest.raises(dr.ConflictError, match=r"version 4 has written since.*version=3"):
-            (rows + 1).to_zarr("s.zarr", mode="w")
-    assert_same(dr.from_zarr("s.zarr").compute(), expected)
-    assert_same(dr.from_zarr("s.zarr", version=1).to_zarr("s.zarr", mode="w").compute(), OLD)
-
-
-@pytest.mark.parametrize("rows", [0, 3])
-def test_every_way_to_make_rows_remembers_the_store(rows):
-    series = dr.Ragged.from_nested([[1.0, 2.0], [3.0], [4.0]])
-    x, other = dr.from_ragged(series[:rows]).to_zarr("s.zarr"), dr.from_ragged(series)
-    other.to_zarr("s.zarr", mode="a")
-    both, unit = dr.concatenate([other, x]), dr.from_csr(dr.CSR.from_indices(np.arange(3), 3))
-    sums = both[:3].sum(axis=1)
-    for made in (
-        *(x, both, x[:0], x.partitions[:0], both[[0]], both.repartition(npartitions=3)),
-        *(both[both.sum(axis=1) > 3].resolve_sizes(), both.unique(), dr.stack([both, both])),
-        *(other - both.max(), other - both.max() * 2, other.with_row_attrs(total=sums)),
-        *(unit @ sums, unit @ (unit.T @ sums), unit.multiply(sums.to_dask_array()[:, None])),
-        *(other.map_partitions(lambda a, b: a, both[:3]), both.persist()),
-        *(dr.dtw.cdist(both), dr.dtw.pairs(other, both[:3]), dr.dtw.knn(other, both)[0]),
-        dr.dtw.radius_neighbors(other, both, 1).T,
-        dr.concatenate([dr.from_zarr("s.zarr", version=1), x]),
-    ):
-        with pytest.raises(dr.ConflictError, match="made from version 1"):
-            made.to_zarr("s.zarr", mode="w")
 
 
 def test_unknown_keys_in_a_manifest_are_ignored():
