@@ -1,7 +1,11 @@
-import dask
+"""A cluster of two worker processes, which the tests of a module share."""
+
+from pathlib import Path
+
 import pytest
 
 import distrag as dr
+from tests.cluster.forking import quick_workers
 
 
 @pytest.fixture(scope="module")
@@ -12,9 +16,8 @@ def cluster_options():
 @pytest.fixture(scope="module")
 def two_workers(module_device, cluster_options):
     """Start two worker processes, which share the GPU if there is only one."""
-    with dask.config.set({"distrag.device": module_device}):
-        client = dr.local_cluster(**{"n_workers": 2, "threads_per_worker": 1} | cluster_options)
-    with client:
+    options = {"n_workers": 2, "threads_per_worker": 1} | cluster_options
+    with quick_workers(module_device), dr.local_cluster(**options) as client:
         yield client
 
 
@@ -22,3 +25,10 @@ def two_workers(module_device, cluster_options):
 def client(two_workers, device):
     two_workers.wait_for_workers(2, timeout=120)
     return two_workers
+
+
+@pytest.fixture
+def unshared_folder(monkeypatch):
+    """Return a path that leads each process to a different folder: its working directory."""
+    monkeypatch.setattr(Path, "resolve", lambda path: path)
+    return "/proc/self/cwd"

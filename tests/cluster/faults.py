@@ -1,10 +1,9 @@
-"""Kill workers and clients at random, and hold a store to a list of what it must contain.
+"""Kill workers and clients at random, and check after each kill that a store has the right rows.
 
 ``python -m tests.cluster.faults 200`` makes a long run, and prints what it did.
 """
 
 import collections
-import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -21,6 +20,7 @@ import numpy as np
 from distributed import Client
 
 import distrag as dr
+from tests.cluster.forking import quick_workers
 
 ROWS, PARTITIONS = 24, 6
 
@@ -39,7 +39,7 @@ def slowly(part):
 
 
 def act(address, url, job, batch, has_begun):
-    """Be a client."""
+    """Run one job as a client, in a process that may be killed. Signal its start and its end."""
     faulthandler.enable()
     faulthandler.dump_traceback_later(100)  # to show where it hangs
     warnings.filterwarnings("ignore", ".*starts afresh")  # some killed writes are never resumed
@@ -89,11 +89,11 @@ class Run:
         assert is_killed or signals.recv()
         return not is_killed
 
-    def check(self, *allowed):
-        """Hold the store to one of some lists of batches, row for row."""
+    def check(self, allowed):
+        """Check that the store holds one of the allowed lists of batches, row for row."""
         stored = (store := dr.Store(self.url)).open().compute(scheduler="sync")
         keys = stored.row_attrs["key"].tolist()
-        self.batches = next((own for own in allowed if keys_of(own) == keys), None)
+        self.batches = next((batches for batches in allowed if keys_of(batches) == keys), None)
         assert self.batches, (keys, allowed)
         assert stored.equals(dr.Ragged.from_rows(row for b in self.batches for row in rows_of(b)))
         with dask.config.set(scheduler="sync"):
@@ -106,8 +106,8 @@ class Run:
         while True:
             choices = [["worker"], ["client"], ["client"], ["worker", "client"]]
             victims = self.random.choice(choices[1:3] if job == "vacuum" else choices)
-            has_finished = self.attempt(job, batch, victims * may_fail)
-            self.check(new, *[old] * (not has_finished))
+            has_finished = self.attempt(job, batch, victims if may_fail else [])
+            self.check([new] if has_finished else [new, old])
             if has_finished or new is old or self.random.random() < 0.2:
                 return
             job, old = f"resumed {job.split()[-1]}", self.batches
@@ -115,23 +115,21 @@ class Run:
 
 def run(faults, seed):
     """Return how many faults struck each kind of job."""
-    multiprocessing.set_forkserver_preload(["distrag", "distributed.worker", __name__])
-    quick = {"distributed.worker.multiprocessing-method": "forkserver", "distrag.device": "cpu"}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(dask.config.set(quick))
-        client = dr.local_cluster(n_workers=2, threads_per_worker=1, silence_logs=50)
-        own = Run(
-            stack.enter_context(client), stack.enter_context(tempfile.TemporaryDirectory()), seed
-        )
-        own.step("write", may_fail=False)
-        while own.faults.total() < faults:
-            for job in own.random.sample(["write", "append", "append", "compact", "vacuum"], 5):
-                own.step(job)
+    with (
+        quick_workers("cpu"),
+        dr.local_cluster(n_workers=2, threads_per_worker=1, silence_logs=50) as client,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        trial = Run(client, folder, seed)
+        trial.step("write", may_fail=False)
+        while trial.faults.total() < faults:
+            for job in trial.random.sample(["write", "append", "append", "compact", "vacuum"], 5):
+                trial.step(job)
         for _ in range(2):  # one of which abandons
-            own.step("vacuum", may_fail=False)
-        parts = len(list(own.url.glob("parts/*/")))
-        assert parts == dr.from_zarr(own.url).npartitions, "the last vacuum has left orphans"
-    return own.faults
+            trial.step("vacuum", may_fail=False)
+        parts = len(list(trial.url.glob("parts/*/")))
+        assert parts == dr.from_zarr(trial.url).npartitions, "the last vacuum has left orphans"
+    return trial.faults
 
 
 if __name__ == "__main__":

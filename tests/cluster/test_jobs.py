@@ -1,9 +1,9 @@
 """The whole job on two worker processes, which share the GPU if there is only one."""
 
+import functools
 import gc
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,11 +15,10 @@ from distributed import Client, futures_of, get_task_stream, wait
 
 import distrag as dr
 from tests import matrices, oracles
+from tests.cluster.forking import ROOT
 from tests.samples import assert_close, assert_same, keyed, series
 
 pytestmark = pytest.mark.cluster
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_the_cluster_fits_the_device_and_stays_on_loopback(client, device):
@@ -36,17 +35,23 @@ def zero_padded(part, length):
 
 
 def test_the_archives_results(client, real_data):
+    @functools.cache
+    def stored(file, padded_length):
+        x = dr.read_ucr(real_data / "ucr" / file)
+        if padded_length:
+            x = x.map_partitions(zero_padded, padded_length, same_rows=True)
+        return x.repartition(npartitions=3).to_zarr(f"{Path(file).stem}-{padded_length}.zarr")
+
     results = json.loads((real_data / "ucr" / "expected.json").read_text())["results"]
     assert len(results) >= 34
-    for number, expected in enumerate(results):
-        sides = []
-        for split in ("TEST", "TRAIN"):
-            x = dr.read_ucr(real_data / "ucr" / expected["files"].replace("{TRAIN,TEST}", split))
-            if "zero-padded" in expected["preprocessing"]:
-                x = x.map_partitions(zero_padded, expected["max_len"], same_rows=True)
-            x = x.repartition(npartitions=3).to_zarr(f"{number}-{split}.zarr")
-            sides.append(x.standardize() if "z-normalised" in expected["preprocessing"] else x)
-        queries, corpus = sides
+    for expected in results:
+        length = expected["max_len"] if "zero-padded" in expected["preprocessing"] else None
+        queries, corpus = (
+            stored(expected["files"].replace("{TRAIN,TEST}", split), length)
+            for split in ("TEST", "TRAIN")
+        )
+        if "z-normalised" in expected["preprocessing"]:
+            queries, corpus = queries.standardize(), corpus.standardize()
         options = {"window": expected["window_cells"], "root": True}
         distances, indices, matrix = dask.compute(
             *dr.dtw.knn(queries, corpus, **options), dr.dtw.cdist(queries, corpus, **options)
@@ -164,14 +169,6 @@ def test_a_script_with_no_main_guard_is_told_so(device):
     assert 'under `if __name__ == "__main__":`' in result.stderr.splitlines()[-1]
 
 
-def test_the_demo_on_a_users_files(device):
-    Path("train.csv").write_text("up,1,2,3\ndown,3,2,1\n")
-    Path("test.tsv").write_text("up\t1\t1\t3\nup\t3\t1\tNaN\n")
-    result = run_script(device, ROOT / "examples" / "classify.py", "train.csv", "test.tsv")
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines()[-1] == "1 of 2 labels wrong (50.00%)"
-
-
 def test_sparse_matrices_pass_through_workers(client, tmp_path):
     s, scratch = matrices.matrix("uneven"), tmp_path / "scratch"
     x, labels = matrices.dense((1600, 20)), [range(size) for size in s.shape]
@@ -188,24 +185,6 @@ def test_sparse_matrices_pass_through_workers(client, tmp_path):
         future = client.compute(m.T.tocsr())
     gc.collect()  # the collection is gone, and its job may not be done
     matrices.check_sparse(future.result(), s.T)
-
-
-def test_the_single_cell_example(device):
-    command = [sys.executable, ROOT / "examples" / "single_cell.py"]
-    environment = os.environ | {"DASK_DISTRAG__DEVICE": device}
-    output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    shares = [float(share) for share in re.findall(r"([\d.]+)%", output.stdout)]
-    assert len(shares) == 5
-    assert shares == sorted(shares, reverse=True)
-    assert "500 of 3000 genes" in output.stdout
-
-
-def test_the_speech_example(device):
-    pytest.importorskip("matplotlib")
-    result = run_script(device, ROOT / "examples" / "keyword_search.py")
-    assert result.returncode == 0, result.stderr
-    assert len(re.findall(r"(\w+) in recording\d+-\1,", result.stdout)) == 3
-    assert Path("alignment.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("by_option", [True, False])

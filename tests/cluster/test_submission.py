@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from pathlib import Path
 
 import dask
 import numpy as np
@@ -50,18 +49,16 @@ def fails_twice(part, folder):
     return part
 
 
-@pytest.mark.parametrize("compute", [lambda own: own.compute(), lambda own: dask.compute(own)[0]])
+@pytest.mark.parametrize("compute", [lambda x: x.compute(), lambda x: dask.compute(x)[0]])
 def test_a_step_keeps_its_retries(client, tmp_path, compute):
     with dask.annotate(retries=2):
         y = dr.from_ragged(rows := keyed(0, 5)).map_partitions(fails_twice, tmp_path, meta=rows)
     assert_same(compute(y * 2), rows * 2)
 
 
-@pytest.mark.parametrize("compute", [lambda own: own.compute(), dask.compute])
-def test_a_scratch_folder_that_is_not_shared_is_named(client, monkeypatch, compute):
-    # This path leads each process to its own working directory.
-    monkeypatch.setattr(Path, "resolve", lambda path: path)
-    with dask.config.set({"distrag.scratch": "/proc/self/cwd"}):
+@pytest.mark.parametrize("compute", [lambda x: x.compute(), dask.compute])
+def test_a_scratch_folder_that_is_not_shared_is_named(client, unshared_folder, compute):
+    with dask.config.set({"distrag.scratch": unshared_folder}):
         turned = dr.from_csr(dr.CSR.from_dense(np.eye(4)), npartitions=2).T.tocsr()
         with pytest.raises(
             FileNotFoundError, match=r"cannot see the scratch.*Set distrag\.scratch"

@@ -9,15 +9,14 @@ from dask.utils import key_split
 from distributed import get_task_stream, span
 
 import distrag as dr
-from distrag.graph.runtime import progress
 from tests.samples import keyed, series
 
 
 @pytest.mark.cluster
 def test_tasks_have_names_spans_and_phases(client, device):
     def spans(dask_scheduler):
-        own = dask_scheduler.extensions["spans"].spans_search_by_name["job",][-1].children
-        return {s.name[-1]: {key[2] for key in s.cumulative_worker_metrics} for s in own}
+        children = dask_scheduler.extensions["spans"].spans_search_by_name["job",][-1].children
+        return {s.name[-1]: {key[2] for key in s.cumulative_worker_metrics} for s in children}
 
     rows = dr.Ragged.from_rows(series(0, [300] * 2000))
     with span("job"), get_task_stream(client) as stream:
@@ -44,13 +43,27 @@ def test_tasks_have_names_spans_and_phases(client, device):
     assert "distrag.compute" in found
 
 
+def wait_for_the_bar():
+    time.sleep(1.2)  # it appears after a second
+
+
+def test_only_long_work_shows_a_bar(capsys):
+    with dask.config.set(scheduler="threads"):
+        with dr.progress():
+            dask.delayed(abs)(1).compute()
+        assert capsys.readouterr().err == ""
+        with dr.progress("sums"):
+            wait_for_the_bar()
+            dask.compute(*map(dask.delayed(abs), range(3)))
+    assert capsys.readouterr().err.split("\r")[-1].startswith(f"sums [{'#' * 30}] 3 of 3 tasks")
+
+
 @pytest.mark.cluster
-def test_the_bar_counts_tasks_or_partitions(client, capsys, monkeypatch):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+def test_the_bar_counts_tasks_or_partitions(client, capsys):
     x = dr.from_ragged(keyed(0, 9), npartitions=3)
     for job, counts in ((dask.compute, "4 of 4 tasks"), (list, "3 of 3 partitions")):
         with dr.progress():
-            time.sleep(0.1)
+            wait_for_the_bar()
             job(x)
         assert counts in capsys.readouterr().err.split("\r")[-1]
 

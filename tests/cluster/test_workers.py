@@ -1,5 +1,6 @@
 """Workers that die, that are small, or that lack something."""
 
+import importlib
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import dask
 import numpy as np
 import pytest
-from distributed import wait
+from distributed import Client, wait
 
 import distrag as dr
 from distrag import device as devices
@@ -38,13 +39,15 @@ def once(mark):
 
 
 def die_after(module, name, mark):
+    """On a worker, make the first call of a function kill the process just before it returns."""
+
     def deadly(*arguments, **options):
         result = original(*arguments, **options)
         if once(mark):
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
-    original = getattr(sys.modules[module], name)
+    original = getattr(importlib.import_module(module), name)
     setattr(sys.modules[module], name, deadly)
 
 
@@ -122,11 +125,21 @@ def test_persisted_partitions_spill_and_come_back(client, device):
     np.testing.assert_array_equal(x.max(axis=1).compute(), r.max(axis=1))
 
 
-def test_a_row_that_cannot_fit_is_refused(device, monkeypatch):
+@pytest.fixture
+def limit_memory(device, monkeypatch):
+    """Return a function that makes local tasks believe that they run on a tiny worker."""
+
+    def limit(size):
+        monkeypatch.setattr(workers, "this_worker", object)
+        monkeypatch.setattr(workers, "limits_of", lambda worker: {device: size})
+
+    return limit
+
+
+def test_a_row_that_cannot_fit_is_refused(device, limit_memory):
     r = dr.Ragged.from_rows([np.ones(n, "float32") for n in (9, 9, 200, 200, 300)])
     x = dr.from_ragged(r, divisions=[0, 2, 5]).to_zarr("x.zarr", codec=dr.FixedRange("int8", 1.0))
-    monkeypatch.setattr(workers, "this_worker", object)
-    monkeypatch.setattr(workers, "limits_of", lambda worker: {device: 1000})
+    limit_memory(1000)
     with pytest.raises(MemoryError, match="row 4 takes 1,200 bytes, and this worker has 1,000"):
         x.sum().compute(scheduler="sync")
     with dask.config.set(scheduler="sync"):
@@ -161,24 +174,19 @@ def test_a_worker_with_the_wrong_software_is_named(client, change, message):
 
     x = dr.from_ragged(keyed(0, 4))
     client.run(spoil)
-    workers._rooms.clear()
     try:
-        with pytest.raises(RuntimeError, match=message):
+        # A new client, since each checks a worker only once.
+        with Client(client.scheduler.address), pytest.raises(RuntimeError, match=message):
             x.compute()
     finally:
         client.run(mend)
 
 
-def test_a_worker_that_cannot_see_the_store_says_so(client):
-    # This path leads each process to its own working directory.
-    x, hidden = (
-        dr.from_ragged(keyed(0, 4)),
-        dr.store.local.LocalFolder(Path("/proc/self/cwd/x.zarr")),
-    )
-    stored = x.to_zarr("x.zarr")
-    stored._plan._folder = hidden
+def test_a_worker_that_cannot_see_the_store_says_so(client, unshared_folder):
+    x, path = dr.from_ragged(keyed(0, 4)), f"{unshared_folder}/x.zarr"
+    with dask.config.set(scheduler="sync"):
+        stored = x.to_zarr(path)
     with pytest.raises(FileNotFoundError, match="This worker cannot see the store"):
         stored.compute()
-    job = dr.graph.write.to_zarr.WriteJob.start(x._plan, hidden, "a", None, resume=False)
     with pytest.raises(FileNotFoundError, match="this worker cannot see the store"):
-        dr.graph.runtime.lowering.run(job.calls)
+        x.to_zarr(path, mode="a")

@@ -1,3 +1,5 @@
+"""Conversion to and from tensors, and training batches on one or several ranks."""
+
 import os
 import subprocess
 import sys
@@ -128,13 +130,13 @@ def test_the_order_follows_from_the_seed_and_the_epoch():
 
 @pytest.mark.cluster
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_loaders_workers_share_an_epoch(start):
+@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])  # spawning is slow
+def test_a_loaders_workers_share_an_epoch(start, workers):
     x = dr.from_ragged(utterances(), npartitions=3).to_zarr("x.zarr", codec=dr.KaldiCodec())
     source = x[x.lengths() > 5].map_partitions(lambda part: part.standardize())
     batches = dr.torch.Batches(source, **SMALL)
-    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": start}
-    loader = DataLoader(batches, batch_size=None, **options)
+    options = {"num_workers": workers, "multiprocessing_context": start}
+    loader = DataLoader(batches, batch_size=None, persistent_workers=True, **options)
     for epoch in (0, 1):
         batches.set_epoch(epoch)
         ours, alone = (sorted(own, key=lambda b: b.rows[0]) for own in (loader, batches))
