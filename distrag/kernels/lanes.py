@@ -1,10 +1,12 @@
 """A SIMD vector type for Numba.
 
-LLVM maps ``<16 x float>`` onto whatever the CPU has: AVX-512, AVX2, SSE or NEON. Spelling the
-vectors out keeps them in registers across loops that the auto-vectoriser would send through memory,
-and rounds every lane alike, with no scalar remainder loop.
+A vector has 16 elements, its *lanes*. LLVM maps ``<16 x float>`` onto whatever the CPU has:
+AVX-512, AVX2, SSE or NEON. Explicit vectors stay in registers across loops where the
+auto-vectoriser would go through memory. There is also no scalar remainder loop, so every lane is
+rounded in the same way.
 
-``+``, ``-``, ``*``, ``>`` and ``abs`` work lane by lane.
+``+``, ``-``, ``*``, ``>`` and ``abs`` work lane by lane. The functions here can be called only from
+compiled code. They are Numba intrinsics, whose callers leave out the first parameter.
 """
 
 from __future__ import annotations
@@ -20,11 +22,12 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 LANES = 16
 
+# What an intrinsic returns: its signature, and a function that emits its LLVM code.
 _Typed = tuple[Any, Callable[..., Any]]
 
 
 class Lanes(types.Type):  # type: ignore[misc]
-    """`LANES` floats, unsigned integers or booleans."""
+    """Numba's type for a vector of `LANES` floats, unsigned integers or booleans."""
 
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
@@ -39,6 +42,7 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any) -> Any:
+    """Emit a pointer to one row of a (rows, LANES) array, typed as a vector."""
     data = context.make_array(array_type)(context, builder, array).data
     vector = context.get_value_type(Lanes(array_type.dtype))
     return builder.gep(builder.bitcast(data, vector.as_pointer()), [row], source_etype=vector)
@@ -68,7 +72,7 @@ def store(_: Any, array: Any, row: Any, lanes: Any) -> _Typed:
 
 @intrinsic
 def splat(_: Any, value: Any, like: Any) -> _Typed:
-    """Put `value` in every lane, in the type of `like`: an array or a vector."""
+    """Return `value` in every lane, converted to the dtype of the array or vector `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
@@ -87,10 +91,10 @@ def where(_: Any, condition: Any, chosen: Any, other: Any) -> _Typed:
 
 @intrinsic
 def least(_: Any, a: Any, b: Any) -> _Typed:
-    """Take the lesser of floats that are NaN or not negative. NaN loses."""
+    """Return the lane-wise minimum, ignoring NaN as ``np.fmin`` does. No lane may be negative."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        # Such floats order as their bits do.
+        # As unsigned integers, such floats keep their order, and NaN lies above infinity.
         bits = ir.VectorType(ir.IntType(a.dtype.bitwidth), LANES)
         x, y = (builder.bitcast(argument, bits) for argument in arguments)
         return builder.bitcast(
@@ -101,6 +105,8 @@ def least(_: Any, a: Any, b: Any) -> _Typed:
 
 
 def _llvm_call(name: str) -> Callable[..., Any]:
+    """Return a function that emits a call of LLVM's floating-point intrinsic `name`."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = arguments[0].type
         function = cgutils.get_or_insert_function(
@@ -126,6 +132,8 @@ def sqrt(_: Any, a: Any) -> _Typed:
 
 
 def _define_operator(function: Any, on_floats: str, on_integers: str, *comparison: str) -> None:
+    """Define a binary operator on vectors, given the names of llvmlite's builder methods."""
+
     def typer(a: Any, b: Any) -> Lanes | None:
         if not isinstance(a, Lanes) or a != b:
             return None

@@ -1,4 +1,8 @@
-"""DTW on the CPU: sorting rows into groups of one row per SIMD lane, and sharing out the groups."""
+"""The CPU's DTW functions. `cuda.py` has the same functions for the GPU.
+
+They sort the rows into groups of 16, one row for each SIMD lane, and divide the groups among
+threads. The recurrence itself is in `cpu_sweep.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,54 +14,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
-from distrag.kernels.dtw import cpu_sweep
-from distrag.kernels.dtw.cpu_sweep import MATCHES, MOVES, PASS_ROWS, VALUES, band_of
-from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.cpu_sweep import (
+    MATCHES,
+    MOVES,
+    PASS_ROWS,
+    VALUES,
+    Kind,
+    band_of,
+    compile_sweep,
+)
+from distrag.kernels.dtw.sequences import METRICS, Sequences
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.host import read_only
 from distrag.kernels.lanes import LANES
 
 _JOBS_PER_CORE = 8
-_LEAST_CELLS_PER_JOB = 1 << 22  # about what it costs to wake a thread
-_LONGEST_PIECE = 1 << 13  # a group of them stays in the L2 cache
+_MIN_CELLS_PER_JOB = 1 << 22  # these take about as long as waking a thread
+_MAX_PIECE_FRAMES = 1 << 13  # a group of such pieces fits in the L2 cache
 
 _Rows = NDArray[np.int64]
-_Share = tuple[_Rows, _Rows, _Rows]
+# One call of the kernel: its arguments `groups`, `x_groups` and `x_rows`.
+_Job = tuple[_Rows, _Rows, _Rows]
 
 
 def all_pairs(x: Sequences, y: Sequences, out: NDArray[Any]) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
     strides = (len(y), 1)
-    # Every cost is symmetric, so the side that fills the lanes better takes them.
+    # Every cost is symmetric, so the side that wastes fewer lanes can be made y.
     if (_padded_cells(y, x), x.lengths.max()) < (_padded_cells(x, y), y.lengths.max()):
         x, y, strides = y, x, strides[::-1]
-    _run(x, y, _shares_of_all(x, y), out, strides)
+    _run(x, y, _jobs_for_all_pairs(x, y), out, strides)
 
 
 def row_pairs(x: Sequences, y: Sequences, out: NDArray[Any]) -> None:
     """Fill `out[i]` for row i of `x` and of `y`."""
+    rows = np.arange(len(x))
     if x.lengths.max() < y.lengths.max():
-        x, y = y, x  # the lanes' side is the one that is copied
-    _run(x, y, _shares_of(x, y, *[np.arange(len(x))] * 2), out, (0, 1))
+        x, y = y, x  # the kernel copies whole rows of y, so make y the shorter side
+    _run(x, y, _jobs_for_pairs(x, y, rows, rows), out, (0, 1))
 
 
 def listed_pairs(x: Sequences, y: Sequences, partners: NDArray[Any], out: NDArray[Any]) -> None:
     """Fill `out[i, j]` for each j in `partners[i]` that is not negative."""
     rows, places = np.nonzero(partners >= 0)
-    _run(x, y, _shares_of(x, y, rows, partners[rows, places].astype(np.int64)), out, (len(y), 1))
+    jobs = _jobs_for_pairs(x, y, rows, partners[rows, places].astype(np.int64))
+    _run(x, y, jobs, out, (len(y), 1))
 
 
 def matches(
     x: Sequences, y: Sequences, out: NDArray[Any], stops: NDArray[Any], ends: NDArray[Any] | None
 ) -> None:
-    """Fill in the value and the stop of each row of `x` inside each row of `y`."""
+    """Fill `out[i, j]` and `stops[i, j]` for the best match of row i of `x` in row j of `y`.
+
+    `ends`, if given, is a (rows of y, frames of x) matrix for the last column of each pair's table.
+    """
     extras = stops.reshape(-1), np.empty((0, 0), out.dtype) if ends is None else ends
-    _run(x, y, _shares_of_all(x, y), out, (len(y), 1), MATCHES, extras, starts_anywhere=True)
+    _run(x, y, _jobs_for_all_pairs(x, y), out, (len(y), 1), MATCHES, extras, starts_anywhere=True)
 
 
 def piece_length(x: Sequences, y: Sequences) -> int:
-    """Return how long a row of `y` may be for `matches` to use every lane and core."""
-    return min(len(y.frames) // (LANES * core_count()), _LONGEST_PIECE)
+    """Return the length of the pieces of `y` with which `matches` uses every lane and core."""
+    return min(len(y.frames) // (LANES * core_count()), _MAX_PIECE_FRAMES)
 
 
 def trace(
@@ -68,32 +85,29 @@ def trace(
     splits: _Rows,
     steps: NDArray[np.int32],
 ) -> NDArray[np.int64]:
-    """Fill `out`, and the end of each pair's run of `steps`. Return where each path starts."""
+    """Fill `out[i]` for row i of `x` and of `y`, and write the pair's path to `steps`.
+
+    Path i is written backwards from ``steps[splits[i + 1] - 1]``. Returns the index in `steps` at
+    which each path starts.
+    """
     radii = np.maximum(_radii(x), _radii(y)).astype(np.int64)
     widths = np.minimum(2 * radii + abs(x.lengths - y.lengths) + PASS_ROWS, y.lengths)
     offsets = lengths_to_splits(-(-x.lengths // PASS_ROWS) * widths)
     extras = np.empty(offsets[-1], np.uint8), offsets
-    shares = _shares_of(x, y, *[np.arange(len(x))] * 2)
-    _run(x, y, shares, out, (0, 1), MOVES, extras, starts_anywhere=starts_anywhere)
-    is_lost = (x.penalties + y.penalties != 0) | ~np.isfinite(out)
-    arguments = x.lengths, y.lengths, radii, is_lost, starts_anywhere
+    jobs = _jobs_for_pairs(x, y, np.arange(len(x)), np.arange(len(y)))
+    _run(x, y, jobs, out, (0, 1), MOVES, extras, starts_anywhere=starts_anywhere)
+    has_no_path = (x.penalties + y.penalties != 0) | ~np.isfinite(out)
+    arguments = x.lengths, y.lengths, radii, has_no_path, starts_anywhere
     return _trace_back(*arguments, *extras, splits, steps)  # type: ignore[no-any-return]
 
 
 def envelope_costs(
     lows: NDArray[Any], highs: NDArray[Any], rows: NDArray[Any], squared: bool, out: NDArray[Any]
 ) -> None:
-    """Write how far each of `rows` lies outside each envelope."""
-    arrays, step = [read_only(array) for array in (lows, highs, rows)], LANES
-    on_all_cores(
-        lambda at: _envelope_costs(
-            *(array[at : at + step] for array in arrays[:2]),
-            arrays[2],
-            squared,
-            out[at : at + step],
-        ),
-        range(0, len(lows), step),
-    )
+    """Fill `out[i, j]` with the summed distance of `rows[j]` outside [`lows[i]`, `highs[i]`]."""
+    lows, highs, rows = map(read_only, (lows, highs, rows))
+    blocks = [slice(start, start + LANES) for start in range(0, len(lows), LANES)]
+    on_all_cores(lambda at: _envelope_costs(lows[at], highs[at], rows, squared, out[at]), blocks)
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
@@ -116,15 +130,16 @@ def _trace_back(
     x_lengths: _Rows,
     y_lengths: _Rows,
     radii: _Rows,
-    is_lost: NDArray[np.bool_],
+    has_no_path: NDArray[np.bool_],
     starts_anywhere: bool,
     moves: NDArray[np.uint8],
     offsets: _Rows,
     splits: _Rows,
     steps: NDArray[np.int32],
 ) -> _Rows:
+    """Follow each pair's `moves` back from its last cell. `cpu_sweep._save_moves` lays them out."""
     firsts = splits[1:].copy()
-    for pair in np.flatnonzero(~is_lost):
+    for pair in np.flatnonzero(~has_no_path):
         n, m = x_lengths[pair], y_lengths[pair]
         below, above = band_of(n, m, radii[pair])
         i, j, width = n - 1, m - 1, min(below + above + PASS_ROWS, m)
@@ -133,13 +148,13 @@ def _trace_back(
             steps[firsts[pair], 0], steps[firsts[pair], 1] = i, j
             if i == 0 and (j == 0 or starts_anywhere):
                 break
-            move = 2 if i == 0 else 1
+            move = 2 if i == 0 else 1  # 0 is diagonal, 1 is up and 2 is left
             if i and j:
                 number = (n - 1 - i) // PASS_ROWS
                 top = n - (number + 1) * PASS_ROWS
                 code = moves[offsets[pair] + number * width + j - max(top - below, 0)]
                 move = code >> 2 * (i - top) & 3
-            i, j = i - (move != 2), j - (move != 1)
+            i, j = i if move == 2 else i - 1, j if move == 1 else j - 1
     return firsts
 
 
@@ -165,6 +180,7 @@ def unit_frames(frames: NDArray[Any], zero_mark: float) -> NDArray[Any]:
 
 
 def _padded_cells(rows: Sequences, lanes: Sequences) -> int:
+    """Return the work, in vectors of cells, if `lanes` is the side that is grouped."""
     return len(rows.frames) * int(np.sort(lanes.lengths)[::-LANES].sum())
 
 
@@ -175,10 +191,11 @@ def _in_groups(order: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def _job_count(cells: int) -> int:
     cores = core_count()
-    return 1 if cores == 1 else min(cores * _JOBS_PER_CORE, cells // _LEAST_CELLS_PER_JOB + 1)
+    return 1 if cores == 1 else min(cores * _JOBS_PER_CORE, cells // _MIN_CELLS_PER_JOB + 1)
 
 
-def _shares_of_all(x: Sequences, y: Sequences) -> list[_Share]:
+def _jobs_for_all_pairs(x: Sequences, y: Sequences) -> list[_Job]:
+    """Deal the groups of `y` to jobs, and the rows of `x` too if there are few groups."""
     groups = _in_groups(np.argsort(-y.lengths, kind="stable"))
     jobs = _job_count(len(x.frames) * len(y.frames) * x.channels)
     group_jobs = min(jobs, len(groups))
@@ -189,9 +206,10 @@ def _shares_of_all(x: Sequences, y: Sequences) -> list[_Share]:
     ]
 
 
-def _shares_of(x: Sequences, y: Sequences, x_rows: _Rows, y_rows: _Rows) -> list[_Share]:
+def _jobs_for_pairs(x: Sequences, y: Sequences, x_rows: _Rows, y_rows: _Rows) -> list[_Job]:
+    """Deal the pairs ``(x_rows[i], y_rows[i])`` to jobs, in groups of similar sizes."""
     n, m = x.lengths[x_rows], y.lengths[y_rows]
-    # Lanes run for as long as the longest row on either side, so group by both lengths.
+    # A group takes as long as its longest row on either side, so group by both lengths.
     groups = _in_groups(np.lexsort((-n, -np.round(4 * np.log2(m + 1)))))
     jobs = min(_job_count(int(n @ m) * x.channels), len(groups))
     return [
@@ -203,27 +221,21 @@ def _shares_of(x: Sequences, y: Sequences, x_rows: _Rows, y_rows: _Rows) -> list
 def _run(
     x: Sequences,
     y: Sequences,
-    shares: list[_Share],
+    jobs: list[_Job],
     out: NDArray[Any],
     strides: tuple[int, int],
     goal: int = VALUES,
     extras: tuple[NDArray[Any], ...] = (),
-    *,
     starts_anywhere: bool = False,
 ) -> None:
-    sweep = cpu_sweep.compile_sweep(
-        x.metric,
-        one_channel=x.channels == 1,
-        windowed=x.radii is not None,
-        goal=goal,
-        starts_anywhere=starts_anywhere,
-    )
-    sides = [read_only(a) for side in (x, y) for a in (side.frames, side.row_splits, _radii(side))]
-    on_all_cores(
-        lambda share: sweep(*sides, *map(read_only, share), out.reshape(-1), *strides, extras),
-        shares,
-    )
+    """Run the jobs on all cores. `compile_sweep` describes the other arguments."""
+    metric, windowed = METRICS.index(x.metric), x.radii is not None
+    sweep = compile_sweep(Kind(metric, x.channels == 1, windowed, goal, starts_anywhere))
+    sides = [tuple(map(read_only, (s.frames, s.row_splits, _radii(s)))) for s in (x, y)]
+    flat = out.reshape(-1)
+    on_all_cores(lambda job: sweep(*sides, *map(read_only, job), flat, strides, extras), jobs)
 
 
 def _radii(side: Sequences) -> NDArray[np.int32]:
+    """Return each row's window radius. With no window, it is the row's length."""
     return side.lengths.astype(np.int32) if side.radii is None else side.radii

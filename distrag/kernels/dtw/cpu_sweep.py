@@ -1,17 +1,24 @@
-"""The DTW recurrence on the CPU, for 16 pairs at once and four table rows in each pass.
+"""The DTW recurrence on the CPU, for 16 pairs of sequences at once.
 
-The y rows are transposed, one to a lane, and all start at column 0. The x rows all end in the last
-table row. Above a shorter one lie NaN frames, which the minimum treats as "no path", beside a
-border of 0 that gives its table the corner to start from.
+Cell (i, j) of a pair's *table* is the cost of the best path that ends at frame i of x and frame j
+of y. Each pair has one SIMD lane, and the 16 y sequences that run side by side are a *group*. Only
+one row of the table is kept in memory. A *pass* moves that row down by four: it goes from left to
+right, with four cells of each pair in registers.
 
-A pair with an empty row, a NaN or an infinity gets a meaningless value, and harms no other pair.
+Sequences differ in length. All y sequences start at column 0, and each pair's value is read at its
+last column. All x sequences end in the last table row, and a shorter one is padded at the top with
+NaN frames. The minimum treats NaN as "no path". The left border is 0 beside the padding, which
+gives the pair's first real cell a corner to start from.
+
+A pair with an empty sequence, a NaN or an infinity gets a meaningless value, which the caller
+replaces. It does not affect the other lanes.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -22,14 +29,307 @@ from distrag.kernels.lanes import LANES, least, load, multiply_add, splat, sqrt,
 
 PASS_ROWS = 4
 _SQEUCLIDEAN, _EUCLIDEAN, _CITYBLOCK, _COSINE, _HYPOT = range(len(METRICS))
+# A kernel's goal: DTW values, best subsequence matches, or the moves from which paths are traced.
 VALUES, MATCHES, MOVES = range(3)
 
-_helper = numba.njit(forceinline=True)
+_Array = NDArray[Any]
+
+# `pairs` has one of these records for each lane. x_row and y_row are row numbers in the batches.
+_PAIR_FIELDS = "x_row", "y_row", "x_start", "x_length", "y_length", "radius"
+_PAIR = np.dtype([(name, np.int64) for name in _PAIR_FIELDS])
+# The rows of `limits`, a uint32 array with a column for each lane. _X_TOP is the table row of x's
+# first frame. The window allows cell (i, j) if `origin + j - i <= span` in unsigned arithmetic,
+# which tests both edges of the band at once.
+_X_TOP, _BAND_ORIGIN, _BAND_SPAN, _Y_LENGTH = range(4)
+
+# Helpers are inlined into each kernel, where `Kind` is a constant, so branches on it cost nothing.
+# Python never calls them, and leaving out their wrappers saves compile time.
+_INLINED = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_allocating_helper = numba.njit(**_INLINED)
+# Without Numba's runtime a helper cannot allocate, but does not count references to its arrays.
+_helper = numba.njit(**_INLINED, _nrt=False)
 
 
-# Local costs, as in costs.cuh. `metric` is a constant once these are inlined.
+class Kind(NamedTuple):
+    """The options for which a kernel is specialised."""
+
+    metric: int
+    """An index into `METRICS`."""
+    one_channel: bool
+    windowed: bool
+    goal: int
+    starts_anywhere: bool
+    """Whether a path may start at any frame of y, as in subsequence search."""
+
+
+@functools.cache
+def compile_sweep(kind: Kind) -> Callable[..., None]:
+    """Return the kernel for `kind`. Numba compiles it on first use, and caches it on disk.
+
+    The kernel's `x` and `y` are each (frames, row splits, window radii). `groups` is a
+    (groups, LANES) array of row numbers of y. Each group is compared with every row in `x_rows`.
+    If `x_groups` is not empty, it gives each lane a separate row of x instead, and `x_rows` has one
+    entry, which is ignored.
+
+    The value of rows i and j goes to ``out[i * strides[0] + j * strides[1]]``. `extras` depends on
+    the goal:
+
+    - `VALUES`: empty.
+    - `MATCHES`: ``(stops, ends)``. `stops` is indexed like `out`. `ends`, unless it is empty, gets
+      the last column of each table, as a (rows of y, frames of x) matrix.
+    - `MOVES`: ``(moves, starts)``, as described in `_save_moves`.
+    """
+    goal = kind.goal  # Numba drops branches on a plain constant before it types `extras`
+
+    def sweep(
+        x: Any,
+        y: Any,
+        groups: _Array,
+        x_groups: _Array,
+        x_rows: _Array,
+        out: _Array,
+        strides: tuple[int, int],
+        extras: Any,
+    ) -> None:
+        channels, shares_x = 1 if kind.one_channel else x[0].shape[1], len(x_groups) == 0
+        xs, last_cells = _aligned(PASS_ROWS * channels, out), _aligned(PASS_ROWS, out)
+        pairs, limits = np.empty(LANES, _PAIR), np.empty((4, LANES), np.uint32)
+        for number, group in enumerate(groups):
+            ys, columns = _load_y(y, group, pairs, limits)
+            table_row = _aligned(columns + 1, out)
+            codes = _aligned(columns if goal == MOVES else 0, limits)
+            for x_row in x_rows:
+                for lane in range(LANES):
+                    _assign_x(pairs[lane], x_row if shares_x else x_groups[number, lane], x, y)
+                rows, diagonals = _set_limits(kind.windowed, pairs, columns, limits)
+                _set_top_border(kind.starts_anywhere, table_row)
+                for i in range(0, rows, PASS_ROWS):
+                    _load_x(x[0], channels, pairs, i - rows, shares_x and i > 0, xs)
+                    last = _run_pass(kind, xs, ys, channels, limits, i, diagonals, table_row, codes)
+                    if goal == MOVES:
+                        _save_moves(codes, pairs, i - rows, *extras)
+                    if goal == MATCHES and extras[1].size:
+                        _save_ends(last, last_cells, pairs, i - rows, extras[1])
+                for lane, pair in enumerate(pairs):
+                    place, stop = pair.x_row * strides[0] + pair.y_row * strides[1], pair.y_length
+                    if goal == MATCHES:
+                        extras[0][place] = stop = _best_stop(table_row, lane, stop)
+                    out[place] = table_row[stop, lane]
+
+    # Numba names the cache file and the symbols after the function, so each kind needs a name.
+    sweep.__qualname__ = "sweep_" + "".join(str(int(option)) for option in kind)
+    return numba.njit(sweep, nogil=True, cache=True)  # type: ignore[no-any-return]
+
+
+# Setting up the lanes
+
+
+@_allocating_helper
+def _aligned(rows: int, like: _Array) -> _Array:
+    """Return (rows, LANES) zeros in the dtype of `like`, starting at a cache line."""
+    memory = np.zeros((rows + 1) * LANES, like.dtype)
+    skip = np.intp(-memory.ctypes.data % 64) // memory.itemsize
+    return memory[skip : skip + rows * LANES].reshape(rows, LANES)
+
+
+@_allocating_helper
+def _load_y(y: Any, group: _Array, pairs: _Array, limits: _Array) -> tuple[_Array, int]:
+    """Give each lane its row of y. Return `ys` and the greatest length.
+
+    Channel c of frame j is the vector ``ys[j * channels + c]``.
+    """
+    (frames, splits, _), columns = y, 0
+    for lane, row in enumerate(group):
+        pairs[lane].y_row = row
+        pairs[lane].y_length = limits[_Y_LENGTH, lane] = splits[row + 1] - splits[row]
+        columns = max(columns, pairs[lane].y_length)
+    ys = _aligned(columns * frames.shape[1], frames)
+    for lane, pair in enumerate(pairs):
+        for at, value in enumerate(frames[splits[pair.y_row] : splits[pair.y_row + 1]].flat):
+            ys[at, lane] = value
+    return ys, columns
+
+
+@_helper
+def _assign_x(pair: Any, row: int, x: Any, y: Any) -> None:
+    """Complete a lane's record with its row of x."""
+    (_, splits, x_radii), y_radii = x, y[2]
+    pair.x_row, pair.x_start, pair.x_length = row, splits[row], splits[row + 1] - splits[row]
+    pair.radius = max(x_radii[row], y_radii[pair.y_row])
+
+
+@_helper
+def band_of(x_length: int, y_length: int, radius: int) -> tuple[int, int]:
+    """Return how far the window lets column j lie below row i, and how far above it."""
+    return radius + max(0, x_length - y_length), radius + max(0, y_length - x_length)
+
+
+@_helper
+def _set_limits(windowed: bool, pairs: _Array, columns: int, limits: _Array) -> tuple[int, Any]:
+    """Fill `limits`. Return the table's rows, and the range of ``j - i`` that any lane needs."""
+    rows = 0
+    for pair in pairs:
+        rows = max(rows, pair.x_length)
+    rows += -rows % PASS_ROWS
+    lowest, highest = (columns, -rows) if windowed else (-rows, columns)
+    for lane, pair in enumerate(pairs):
+        limits[_X_TOP, lane] = top = rows - pair.x_length
+        if windowed:
+            below, above = band_of(pair.x_length, pair.y_length, pair.radius)
+            limits[_BAND_ORIGIN, lane], limits[_BAND_SPAN, lane] = top + below, below + above
+            lowest, highest = min(lowest, -top - below), max(highest, above - top)
+    return rows, (lowest, highest)
+
+
+@_helper
+def _set_top_border(starts_anywhere: bool, table_row: _Array) -> None:
+    """Make `table_row` the row above the table. Entry 0 is the left border, and j + 1 column j."""
+    for j in range(len(table_row)):
+        store(table_row, j, splat(0 if starts_anywhere or j == 0 else np.inf, table_row))
+
+
+@_helper
+def _load_x(
+    frames: _Array, channels: int, pairs: _Array, from_end: int, is_same: bool, xs: _Array
+) -> None:
+    """Copy a pass's four frames of x, which start at the negative index `from_end`, to `xs`.
+
+    Channel c of the pass's frame r is the vector ``xs[r * channels + c]``.
+    `is_same` says that all lanes have the same frames, and that none of them is padding.
+    """
+    if is_same:
+        first = pairs[0].x_start + pairs[0].x_length + from_end
+        for r in range(PASS_ROWS):
+            for c in range(channels):
+                store(xs, r * channels + c, splat(frames[np.uintp(first + r), c], xs))
+    else:
+        for lane, pair in enumerate(pairs):
+            start, first = pair.x_start, pair.x_length + from_end
+            for r in range(PASS_ROWS):
+                for c in range(channels):
+                    value = frames[np.uintp(start + first + r), c] if first + r >= 0 else np.nan
+                    xs[r * channels + c, lane] = value
+
+
+# The recurrence. Tuples of four hold one vector for each table row of a pass.
+
+
+@_helper
+def _run_pass(
+    kind: Kind,
+    xs: _Array,
+    ys: _Array,
+    channels: int,
+    limits: _Array,
+    i: int,
+    diagonals: tuple[int, int],
+    table_row: _Array,
+    codes: _Array,
+) -> Any:
+    """Advance `table_row` through table rows i to i + 3, and return their last cells.
+
+    For `MOVES`, ``codes[j]`` gets the moves of column j.
+    """
+    columns, zero, infinity = len(table_row) - 1, splat(0, xs), splat(np.inf, xs)
+    start = min(max(i + diagonals[0], 0), columns)
+    stop = min(i + PASS_ROWS + diagonals[1], columns)
+    is_padding = _rows_above(load(limits, _X_TOP), i)
+    zeros, infinities = (zero, zero, zero, zero), (infinity, infinity, infinity, infinity)
+    corner, left = load(table_row, start), _where_each(is_padding, zeros, infinities)
+    store(table_row, start, left[3])
+    for j in range(start, stop):
+        up, y = load(table_row, j + 1), load(ys, j * channels)
+        x = load(xs, 0), load(xs, 1), load(xs, 2), load(xs, 3)  # used only with one channel
+        cost = zeros if _adds_onto_path(kind) else _local_costs(kind.metric, xs, ys, channels, j)
+        span = load(limits, _BAND_SPAN)
+        band = load(limits, _BAND_ORIGIN) + splat(j - i, span), span
+        cell0 = _cell(kind, (corner, up, left[0]), x[0], y, cost[0], band, 0, is_padding[0])
+        cell1 = _cell(kind, (left[0], cell0, left[1]), x[1], y, cost[1], band, 1, is_padding[1])
+        cell2 = _cell(kind, (left[1], cell1, left[2]), x[2], y, cost[2], band, 2, is_padding[2])
+        cell3 = _cell(kind, (left[2], cell2, left[3]), x[3], y, cost[3], band, 3, is_padding[3])
+        cells = cell0, cell1, cell2, cell3
+        store(table_row, j + 1, cell3)
+        if kind.goal == MOVES:
+            store(codes, j, _moves(corner, up, left, cells, span))
+        if kind.goal == MATCHES:  # past the end of its y, a lane keeps its last column
+            is_real = load(limits, _Y_LENGTH) > splat(j, span)
+            cells = _where_each((is_real, is_real, is_real, is_real), cells, left)
+        corner, left = up, cells
+    return left
+
+
+@_helper
+def _rows_above(top: Any, i: int) -> Any:
+    """Tell for each of the table rows i to i + 3 whether it lies above the row `top`."""
+    above0, above1 = top > splat(i, top), top > splat(i + 1, top)
+    return above0, above1, top > splat(i + 2, top), top > splat(i + 3, top)
+
+
+@_helper
+def _where_each(c: Any, a: Any, b: Any) -> Any:
+    """Return ``where(c, a, b)`` for each of the four table rows."""
+    first, second = where(c[0], a[0], b[0]), where(c[1], a[1], b[1])
+    return first, second, where(c[2], a[2], b[2]), where(c[3], a[3], b[3])
+
+
+@_helper
+def _cell(
+    kind: Kind, before: Any, x: Any, y: Any, cost: Any, band: Any, row: int, is_padding: Any
+) -> Any:
+    """Return the least of the three cells `before`, plus the local cost of the frames `x` and `y`.
+
+    That is `cost`, unless `_adds_onto_path`. `row` is the table row's position in the pass.
+    """
+    (diagonal, up, left), (place, span) = before, band
+    path = least(least(diagonal, left), up)
+    path = _add(kind.metric, path, x, y) if _adds_onto_path(kind) else path + cost
+    if kind.windowed:
+        return where(place - splat(row, span) > span, splat(np.inf, path), path)
+    return where(is_padding, splat(0, path), path) if kind.starts_anywhere else path
+
+
+@_helper
+def _moves(corner: Any, up: Any, left: Any, cells: Any, like: Any) -> Any:
+    """Return the moves into one column's four cells, two bits each, in the dtype of `like`."""
+    code = _move(corner, up, left[0], 1, like) + _move(left[0], cells[0], left[1], 4, like)
+    code = code + _move(left[1], cells[1], left[2], 16, like)
+    return code + _move(left[2], cells[2], left[3], 64, like)
+
+
+@_helper
+def _move(diagonal: Any, up: Any, left: Any, unit: int, like: Any) -> Any:
+    """Return `unit` times 0, 1 or 2, for the first of the three cells that is least."""
+    best = least(least(diagonal, left), up)
+    sideways = where(up > best, splat(2 * unit, like), splat(unit, like))
+    return where(diagonal > best, sideways, splat(0, like))
+
+
+# Local costs, as in costs.cuh
+
+
+@_helper
+def _adds_onto_path(kind: Kind) -> bool:
+    """Tell whether the cost is one term, which `_add` can add straight to a path's cost."""
+    return kind.one_channel and kind.metric in (_SQEUCLIDEAN, _CITYBLOCK)
+
+
+@_helper
+def _local_costs(metric: int, xs: _Array, ys: _Array, channels: int, j: int) -> Any:
+    """Return the local costs of the pass's four frames of x against frame j of y."""
+    sum0 = sum1 = sum2 = sum3 = splat(0, xs)
+    for c in range(channels):
+        y = load(ys, j * channels + c)
+        sum0 = _add(metric, sum0, load(xs, c), y)
+        sum1 = _add(metric, sum1, load(xs, channels + c), y)
+        sum2 = _add(metric, sum2, load(xs, 2 * channels + c), y)
+        sum3 = _add(metric, sum3, load(xs, 3 * channels + c), y)
+    first, second = _finish(metric, sum0), _finish(metric, sum1)
+    return first, second, _finish(metric, sum2), _finish(metric, sum3)
+
+
 @_helper
 def _add(metric: int, total: Any, a: Any, b: Any) -> Any:
+    """Add the term for one channel's values, `a` and `b`, to `total`."""
     if metric == _CITYBLOCK:
         return total + abs(a - b)
     if metric == _HYPOT:
@@ -39,6 +339,7 @@ def _add(metric: int, total: Any, a: Any, b: Any) -> Any:
 
 @_helper
 def _finish(metric: int, total: Any) -> Any:
+    """Turn a sum over channels into the local cost."""
     if metric in (_EUCLIDEAN, _HYPOT):
         return sqrt(total)
     if metric == _COSINE:
@@ -47,212 +348,12 @@ def _finish(metric: int, total: Any) -> Any:
     return total
 
 
-@_helper
-def _cell(
-    kind: tuple[int, bool, bool, bool],
-    before: tuple[Any, Any, Any],
-    x: Any,
-    y: Any,
-    cost: Any,
-    band: tuple[Any, Any],
-    row_of_pass: int,
-    is_above: Any,
-) -> Any:
-    """Extend the best of three paths, by the frames `x` and `y` or by their summed `cost`."""
-    metric, adds_onto_path, windowed, starts_anywhere = kind
-    (diagonal, up, left), (place, span) = before, band
-    path = least(least(diagonal, left), up)
-    path = _add(metric, path, x, y) if adds_onto_path else path + _finish(metric, cost)
-    if windowed:
-        return where(place - splat(row_of_pass, span) > span, splat(np.inf, path), path)
-    return where(is_above, splat(0, path), path) if starts_anywhere else path
+# Results other than values
 
 
 @_helper
-def _move(before: tuple[Any, Any, Any], row_of_pass: int, like: Any) -> Any:
-    """Return two bits: 0 for the diagonal, or else 1 for up and 2 for left."""
-    diagonal, up, left = before
-    best, one = least(least(diagonal, left), up), 1 << 2 * row_of_pass
-    sideways = where(up > best, splat(2 * one, like), splat(one, like))
-    return where(diagonal > best, sideways, splat(0, like))
-
-
-@_helper
-def band_of(x_length: int, y_length: int, radius: int) -> tuple[int, int]:
-    """Return how far j may lie below i, and above it."""
-    return radius + max(0, x_length - y_length), radius + max(0, y_length - x_length)
-
-
-@_helper
-def _aligned(rows: int, like: NDArray[Any]) -> NDArray[Any]:
-    """Allocate (rows, LANES) so that no vector straddles a cache line."""
-    memory = np.zeros((rows + 1) * LANES, like.dtype)
-    skip = np.intp(-memory.ctypes.data % 64) // memory.itemsize
-    return memory[skip : skip + rows * LANES].reshape(rows, LANES)
-
-
-@_helper
-def _fill_lane(
-    lanes: NDArray[Any], lane: int, frames: NDArray[Any], start: int, first: int, count: int
-) -> None:
-    """Copy `count` frames of the row at `start`, from its frame `first` on; NaN before frame 0."""
-    channels = frames.shape[1]
-    for i in range(count):
-        for channel in range(channels):
-            value = frames[start + first + i, channel] if first + i >= 0 else np.nan
-            lanes[i * channels + channel, lane] = value
-
-
-@functools.cache
-def compile_sweep(
-    metric_name: str, *, one_channel: bool, windowed: bool, goal: int, starts_anywhere: bool
-) -> Callable[..., None]:
-    """Return the kernel for one kind of job. Numba compiles it on first use, and keeps it on disk.
-
-    It sweeps each of `groups`, rows of y, against each of `x_rows`; or, if there are `x_groups`,
-    lane by lane against those. The value of rows i and j goes to
-    ``out[i * x_stride + j * y_stride]``. `extras` is what walk.cu describes for each goal: the
-    stops and the ends for `MATCHES`, and the moves and where each pair's begin for `MOVES`.
-    """
-    metric = METRICS.index(metric_name)
-    adds_onto_path = one_channel and metric in (_SQEUCLIDEAN, _CITYBLOCK)
-    kind = metric, adds_onto_path, windowed, starts_anywhere
-
-    def sweep(
-        x_frames: NDArray[Any],
-        x_splits: NDArray[np.int64],
-        x_radii: NDArray[np.int32],
-        y_frames: NDArray[Any],
-        y_splits: NDArray[np.int64],
-        y_radii: NDArray[np.int32],
-        groups: NDArray[np.int64],
-        x_groups: NDArray[np.int64],
-        x_rows: NDArray[np.int64],
-        out: NDArray[Any],
-        x_stride: int,
-        y_stride: int,
-        extras: Any,
-    ) -> None:
-        channels, paired = 1 if one_channel else x_frames.shape[1], len(x_groups) > 0
-        zero, infinity = splat(0, out), splat(np.inf, out)
-        xs, last_cells = _aligned(PASS_ROWS * channels, out), _aligned(PASS_ROWS, out)
-        own_rows, x_starts, x_lengths, y_lengths, radii = np.empty((5, LANES), np.int64)
-        # By lane: the table row where x starts; the band, which allows cell (i, j) of the table if
-        # origin + j - i <= span without sign; and the length of y.
-        limits = np.zeros((4, LANES), np.uint32)
-
-        for number, group in enumerate(groups):
-            for lane, y_row in enumerate(group):
-                limits[3, lane] = y_lengths[lane] = y_splits[y_row + 1] - y_splits[y_row]
-            columns = y_lengths.max()
-            ys, table_row = _aligned(columns * channels, out), _aligned(columns + 1, out)
-            codes = _aligned(columns if goal == MOVES else 0, limits)
-            for lane, y_row in enumerate(group):
-                _fill_lane(ys, lane, y_frames, y_splits[y_row], 0, y_lengths[lane])
-
-            for shared_row in x_rows:
-                for lane in range(LANES):
-                    own_rows[lane] = x_row = x_groups[number, lane] if paired else shared_row
-                    x_starts[lane] = x_splits[x_row]
-                    x_lengths[lane] = x_splits[x_row + 1] - x_splits[x_row]
-                    radii[lane] = max(x_radii[x_row], y_radii[group[lane]])
-                rows = x_lengths.max() + -x_lengths.max() % PASS_ROWS
-
-                lowest, highest = (columns, -rows) if windowed else (-rows, columns)  # of j - i
-                for lane in range(LANES):
-                    limits[0, lane] = first_row = rows - x_lengths[lane]
-                    if windowed:
-                        below, above = band_of(x_lengths[lane], y_lengths[lane], radii[lane])
-                        limits[1, lane], limits[2, lane] = first_row + below, below + above
-                        lowest = min(lowest, -first_row - below)
-                        highest = max(highest, above - first_row)
-                first_rows, origin, span = load(limits, 0), load(limits, 1), load(limits, 2)
-
-                # table_row[j + 1] is the cell of column j, and table_row[0] the border.
-                store(table_row, 0, zero)
-                for j in range(columns):
-                    store(table_row, j + 1, zero if starts_anywhere else infinity)
-
-                for i in range(0, rows, PASS_ROWS):
-                    if paired or i < PASS_ROWS:
-                        for lane in range(LANES):
-                            first = i - rows + x_lengths[lane]
-                            _fill_lane(xs, lane, x_frames, x_starts[lane], first, PASS_ROWS)
-                    else:
-                        frame = x_starts[0] + x_lengths[0] - rows + i
-                        for r in range(PASS_ROWS):
-                            for c in range(channels):
-                                store(xs, r * channels + c, splat(x_frames[frame + r, c], xs))
-
-                    start = min(max(i + lowest, 0), columns)
-                    stop = min(i + PASS_ROWS + highest, columns)
-                    corner = load(table_row, start)
-                    pad0, pad1 = first_rows > splat(i, span), first_rows > splat(i + 1, span)
-                    pad2, pad3 = first_rows > splat(i + 2, span), first_rows > splat(i + 3, span)
-                    left0, left1 = where(pad0, zero, infinity), where(pad1, zero, infinity)
-                    left2, left3 = where(pad2, zero, infinity), where(pad3, zero, infinity)
-                    store(table_row, start, left3)
-                    x0, x1 = load(xs, 0), load(xs, channels)
-                    x2, x3 = load(xs, 2 * channels), load(xs, 3 * channels)
-
-                    for j in range(start, stop):
-                        up, y = load(table_row, j + 1), load(ys, j * channels)
-                        cost0 = cost1 = cost2 = cost3 = zero
-                        if not adds_onto_path:
-                            for c in range(channels):
-                                y = load(ys, j * channels + c)
-                                cost0 = _add(metric, cost0, load(xs, c), y)
-                                cost1 = _add(metric, cost1, load(xs, channels + c), y)
-                                cost2 = _add(metric, cost2, load(xs, 2 * channels + c), y)
-                                cost3 = _add(metric, cost3, load(xs, 3 * channels + c), y)
-
-                        band = origin + splat(j - i, span), span
-                        cell0 = _cell(kind, (corner, up, left0), x0, y, cost0, band, 0, pad0)
-                        cell1 = _cell(kind, (left0, cell0, left1), x1, y, cost1, band, 1, pad1)
-                        cell2 = _cell(kind, (left1, cell1, left2), x2, y, cost2, band, 2, pad2)
-                        cell3 = _cell(kind, (left2, cell2, left3), x3, y, cost3, band, 3, pad3)
-                        store(table_row, j + 1, cell3)
-                        if goal == MOVES:
-                            code = _move((corner, up, left0), 0, span)
-                            code = code + _move((left0, cell0, left1), 1, span)
-                            code = code + _move((left1, cell1, left2), 2, span)
-                            store(codes, j, code + _move((left2, cell2, left3), 3, span))
-                        if goal == MATCHES:  # a lane keeps the cells of its own last column
-                            is_real = load(limits, 3) > splat(j, span)
-                            cell0, cell1 = (
-                                where(is_real, cell0, left0),
-                                where(is_real, cell1, left1),
-                            )
-                            cell2, cell3 = (
-                                where(is_real, cell2, left2),
-                                where(is_real, cell3, left3),
-                            )
-                        corner, left0, left1, left2, left3 = up, cell0, cell1, cell2, cell3
-
-                    if goal == MOVES:
-                        _keep_moves(codes, i - rows, group, x_lengths, y_lengths, radii, *extras)
-                    if goal == MATCHES and extras[1].size:
-                        for r, cell in enumerate((left0, left1, left2, left3)):
-                            store(last_cells, r, cell)
-                        for r in range(max(rows - x_lengths[0] - i, 0), PASS_ROWS):
-                            frame = x_starts[0] + x_lengths[0] - rows + i + r
-                            for lane, y_row in enumerate(group):
-                                extras[1][y_row, frame] = last_cells[r, lane]
-
-                for lane, y_row in enumerate(group):
-                    place, end = own_rows[lane] * x_stride + y_row * y_stride, y_lengths[lane]
-                    if goal == MATCHES:
-                        extras[0][place] = end = _best_stop(table_row, lane, end)
-                    out[place] = table_row[end, lane]
-
-    # Numba names the cache file and the symbols after the function, so each kind needs its own.
-    flags = "".join(str(int(flag)) for flag in (one_channel, windowed, goal, starts_anywhere))
-    sweep.__qualname__ = f"sweep_{metric_name}_{flags}"
-    return numba.njit(sweep, nogil=True, cache=True)  # type: ignore[no-any-return]
-
-
-@_helper
-def _best_stop(table_row: NDArray[Any], lane: int, length: int) -> int:
+def _best_stop(table_row: _Array, lane: int, length: int) -> int:
+    """Return j + 1 for the first column j with the least cell in a lane's last table row."""
     best = min(length, 1)
     for stop in range(2, length + 1):
         best = stop if table_row[stop, lane] < table_row[best, lane] else best
@@ -260,22 +361,28 @@ def _best_stop(table_row: NDArray[Any], lane: int, length: int) -> int:
 
 
 @_helper
-def _keep_moves(
-    codes: NDArray[np.uint32],
-    from_end: int,
-    group: NDArray[np.int64],
-    x_lengths: NDArray[np.int64],
-    y_lengths: NDArray[np.int64],
-    radii: NDArray[np.int64],
-    moves: NDArray[np.uint8],
-    offsets: NDArray[np.int64],
-) -> None:
-    """Copy a pass's codes within each pair's band. A pair's passes count from its last."""
-    for lane, pair in enumerate(group):
-        n, m, i = x_lengths[lane], y_lengths[lane], x_lengths[lane] + from_end
-        if i + PASS_ROWS > 0 and not (lane and pair == group[lane - 1]):
-            below, above = band_of(n, m, radii[lane])
-            first, width = max(i - below, 0), min(below + above + PASS_ROWS, m)
-            place = offsets[pair] + (-from_end // PASS_ROWS - 1) * width - first
-            for j in range(first, min(first + width, m)):
-                moves[np.uintp(place + j)] = codes[np.uintp(j), lane]
+def _save_ends(cells: Any, buffer: _Array, pairs: _Array, from_end: int, ends: _Array) -> None:
+    """Copy a pass's last cells to `ends`, by way of `buffer`. All lanes have the same row of x."""
+    for r, cell in enumerate(cells):
+        store(buffer, r, cell)
+    first = pairs[0].x_length + from_end
+    for r in range(max(-first, 0), PASS_ROWS):
+        for lane, pair in enumerate(pairs):
+            ends[pair.y_row, pair.x_start + first + r] = buffer[r, lane]
+
+
+@_helper
+def _save_moves(codes: _Array, pairs: _Array, from_end: int, moves: _Array, starts: _Array) -> None:
+    """Copy the part of a pass's `codes` that lies in each pair's band to `moves`.
+
+    A pair's moves start at ``starts[y_row]``. They are a matrix of bytes, as wide as the band,
+    with a row for each pass, last pass first.
+    """
+    for lane, pair in enumerate(pairs):
+        i, is_repeat = pair.x_length + from_end, lane > 0 and pair.y_row == pairs[lane - 1].y_row
+        if i + PASS_ROWS > 0 and not is_repeat:
+            below, above = band_of(pair.x_length, pair.y_length, pair.radius)
+            first, width = max(i - below, 0), min(below + above + PASS_ROWS, pair.y_length)
+            place = starts[pair.y_row] + (-from_end // PASS_ROWS - 1) * width - first
+            for j in range(first, min(first + width, pair.y_length)):
+                moves[np.uintp(place + j)] = codes.flat[np.uintp(j * LANES + lane)]
