@@ -14,7 +14,7 @@ from distrag.dtw.job import Job, even_runs, home_of
 from distrag.dtw.precision import checked
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw import Sequences
-from distrag.kernels.dtw.matching import usual_reach
+from distrag.kernels.dtw.matching import typical_match_length
 from distrag.kernels.gather import lengths_to_splits
 
 
@@ -48,7 +48,7 @@ def starts_of(
     xp, shape = namespace(values), values.shape
     rows, stops, values = (to_host(matrix).ravel() for matrix in (rows, stops, values))
     starts, pending = np.zeros(len(rows), np.int64), np.flatnonzero(stops)
-    reaches = usual_reach(x.lengths.repeat(shape[1]))
+    reaches = typical_match_length(x.lengths.repeat(shape[1]))
     while len(pending):
         sizes, is_done = lengths_to_splits(reaches[pending]) * 2 * x.channels, []
         for run in even_runs(sizes, job.most_values):

@@ -58,8 +58,8 @@ def rounds(monkeypatch):
         sizes.append((len(y), len(y.frames)))
         return original(twin, x, y, with_ends)
 
-    sizes, original = [], matching._whole
-    monkeypatch.setattr(matching, "_whole", counted)
+    sizes, original = [], matching._search_whole
+    monkeypatch.setattr(matching, "_search_whole", counted)
     return sizes
 
 

@@ -70,8 +70,8 @@ def test_lengths_at_every_boundary(device, frame, dtype, window):
 def test_every_slot_size_and_track_width(monkeypatch, tile, width):
     monkeypatch.setitem(TILES, (4, True), [tile])
     monkeypatch.setattr(cuda_walk, "_WIDTHS", [width])
-    monkeypatch.setattr(tapes, "_MOST_PADDING", 100)
-    monkeypatch.setattr(cuda, "_SHORTEST_RELAY", 10_000)
+    monkeypatch.setattr(tapes, "_MAX_PADDING", 100)
+    monkeypatch.setattr(cuda, "_MIN_RELAY_FRAMES", 10_000)
     with dask.config.set({"distrag.device": "cuda"}):
         for window in (None, 0, 37):
             check(series(4, BOUNDARIES), series(5, BOUNDARIES[::-1]), "cuda", window=window)

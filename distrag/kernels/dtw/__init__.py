@@ -1,4 +1,11 @@
-"""Dynamic time warping between batches of sequences. Every `out` is C-contiguous."""
+"""Dynamic time warping between two batches of sequences on one device.
+
+A pair's *value* is the least sum of local costs over its warping paths. Every `out` must be
+C-contiguous.
+
+The kernels assume that sequences are finite and not empty. The functions here overwrite the values
+of all other pairs afterwards, using `Sequences.penalties`.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +15,8 @@ from numpy.typing import NDArray
 from distrag.device import Array, device_of, namespace, to_device
 from distrag.kernels import twin_for
 from distrag.kernels.dtw.bounds import has_lower_bounds, lower_bounds
-from distrag.kernels.dtw.integers import require_fit_in_float64
 from distrag.kernels.dtw.matching import best_matches
-from distrag.kernels.dtw.sequences import LONGEST_ROW, METRICS, Sequences
+from distrag.kernels.dtw.sequences import LONGEST_ROW, METRICS, Sequences, require_fit_in_float64
 from distrag.kernels.dtw.smallest import leave_out, left_out, smallest
 from distrag.kernels.gather import Runs, lengths_to_splits
 
@@ -34,74 +40,90 @@ __all__ = [
 
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
-    """Write the value of every row of `x` against every row of `y` to a matrix."""
+    """Write the value of every row of `x` against every row of `y` to the matrix `out`."""
     with twin_for(out, __name__) as twin:
         twin.all_pairs(x, y, out)
-        _settle_matrix(x, y, out)
+        _fix_special_rows(x, y, out)
 
 
 def listed_pairs(x: Sequences, y: Sequences, partners: Array, out: Array) -> None:
-    """Write at least the entries of that matrix that `partners` lists for each row; -1 is none."""
+    """Write `out[i, j]` for each j in `partners[i]`, where -1 stands for no partner.
+
+    Entries for rows that are empty or not finite are written too, listed or not.
+    """
     with twin_for(out, __name__) as twin:
         twin.listed_pairs(x, y, partners, out)
-        _settle_matrix(x, y, out)
+        _fix_special_rows(x, y, out)
 
 
 def matches(x: Sequences, y: Sequences) -> tuple[Array, Array]:
-    """Return the matrices of each row of `x` inside each row of `y`: values, and earliest stops."""
+    """Find the best subsequence match of each row of `x` in each row of `y`.
+
+    Returns two (len(x), len(y)) matrices: the matches' values, and the frame of y before which each
+    match stops. In a tie, the earliest stop wins.
+    """
     with twin_for(x.frames, __name__) as twin:
         values, stops = best_matches(twin, x, y)
-        _settle_matrix(x, y, values)
+        _fix_special_rows(x, y, values)
         return values, stops
 
 
 def row_pairs(x: Sequences, y: Sequences, out: Array) -> None:
-    """Write the value of each row of `x` against the same row of `y`."""
+    """Write the value of row i of `x` against row i of `y` to `out[i]`."""
     with twin_for(out, __name__) as twin:
         twin.row_pairs(x, y, out)
-        _settle_pairs(x, y, out)
+        _fix_special_pairs(x, y, out)
 
 
 def paths(
     x: Sequences, y: Sequences, *, starts_anywhere: bool = False
 ) -> tuple[Array, Array, Array]:
-    """Return the same values, the paths' int32 steps, and their splits.
+    """Return the value and the best path of each row of `x` against the same row of `y`.
 
-    A pair whose value is not finite has no path. With `starts_anywhere`, that is in the row of `y`.
+    The results are the values, the (i, j) steps of all paths as one int32 array, and that array's
+    row splits. A pair whose value is not finite has an empty path. With `starts_anywhere`, a path
+    may start at any frame of y.
     """
-    xp, room = namespace(x.frames), lengths_to_splits(x.lengths + y.lengths)
+    xp, max_splits = namespace(x.frames), lengths_to_splits(x.lengths + y.lengths)
     with twin_for(x.frames, __name__) as twin:
-        values, steps = xp.zeros(len(x), x.frames.dtype), xp.empty((room[-1], 2), np.int32)
-        splits = to_device(room, device_of(values))
+        values, steps = xp.zeros(len(x), x.frames.dtype), xp.empty((max_splits[-1], 2), np.int32)
+        splits = to_device(max_splits, device_of(values))
         firsts = twin.trace(x, y, starts_anywhere, values, splits, steps)
-        _settle_pairs(x, y, values)
+        _fix_special_pairs(x, y, values)
         runs = Runs.of(firsts, splits[1:] - firsts)
         return values, runs.gather(steps), runs.splits
 
 
 def path_bytes(n: NDArray[np.int64], m: NDArray[np.int64], radii: Array | None) -> Array:
-    """Return the most that `paths` takes for pairs of these lengths: two bits a cell, and steps."""
+    """Return an upper bound on the memory that `paths` needs for pairs of lengths `n` and `m`.
+
+    It needs two bits for each cell inside the window, and max_splits for the steps.
+    """
     band = m if radii is None else np.minimum(2.0 * radii + abs(n - m), m)
     return (n + 8.0) * (band + 16) / 4 + 16 * (n + m)
 
 
-def _settle_matrix(x: Sequences, y: Sequences, out: Array) -> None:
+def _fix_special_rows(x: Sequences, y: Sequences, out: Array) -> None:
+    """Overwrite the rows and columns of `out` whose sequence is empty or not finite."""
     xp = namespace(out)
     for side, other, matrix in ((x, y, out), (y, x, out.T)):
         if len(rows := np.flatnonzero(side.penalties)):
-            matrix[xp.asarray(rows)] = _settled(
+            matrix[xp.asarray(rows)] = _special_values(
                 xp.asarray(side.penalties[rows, None]),
                 xp.asarray(other.penalties),
                 xp.asarray(side.lengths[rows, None]) + xp.asarray(other.lengths),
             )
 
 
-def _settle_pairs(x: Sequences, y: Sequences, out: Array) -> None:
+def _fix_special_pairs(x: Sequences, y: Sequences, out: Array) -> None:
+    """Overwrite the entries of `out` for which either sequence is empty or not finite."""
     if len(rows := np.flatnonzero(x.penalties + y.penalties)):
-        values = _settled(x.penalties[rows], y.penalties[rows], (x.lengths + y.lengths)[rows])
+        values = _special_values(
+            x.penalties[rows], y.penalties[rows], (x.lengths + y.lengths)[rows]
+        )
         out[namespace(out).asarray(rows)] = namespace(out).asarray(values)
 
 
-def _settled(x_penalties: Array, y_penalties: Array, total_lengths: Array) -> Array:
-    """Return the values of pairs that an empty row, a NaN or an infinity decides."""
+def _special_values(x_penalties: Array, y_penalties: Array, total_lengths: Array) -> Array:
+    """Return NaN if either sequence holds a NaN, 0 if both are empty, and otherwise infinity."""
     return namespace(x_penalties).where(total_lengths == 0, 0, x_penalties + y_penalties)

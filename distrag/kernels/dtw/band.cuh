@@ -1,12 +1,13 @@
-// The part of a pair's table that its window allows, in the steps of the streamed tape.
+// The cells of a pair's DTW table that its window allows, measured in steps of the streamed tape.
+// tapes.py defines the terms.
 
 #include "tapes.cuh"
 
 template <int R>
 struct Band {
   int held, streamed;  // the two lengths
-  int below, above;    // how far a held frame's number may lie below a streamed one's, and above
-  int gap;             // the frames before the streamed row in its first step
+  int below, above;    // how far a held frame's index may lie below, or above, a streamed one's
+  int gap;             // the padding frames before the streamed row, in its first step
 
   __device__ Band(int held, int streamed, int radius)
       : held(held),
@@ -17,28 +18,30 @@ struct Band {
 
   __device__ int steps() const { return streamed / R + 1; }
 
-  // Where the held frames from `first` on begin: one frame early, for its diagonal.
+  // The first step that the held frames from `first` on need. It includes the streamed frame before
+  // the band, from which a diagonal move enters.
   __device__ int first_step(int first) const { return (gap + max(first - above, 0) - 1) / R; }
 
-  // Where the held frames before `stop` end.
+  // One past the last step that the held frames before `stop` need.
   __device__ int stop_step(int stop) const {
     return (gap + min(min(stop, held) + below, streamed) + R - 1) / R;
   }
 
-  // The steps whose cells are all allowed, for held frames before `stop` and from `first` on.
+  // The range of steps in which all cells of the held frames [first, stop) are inside the band.
   __device__ int first_full_step(int stop) const { return max(gap + stop - above + R - 2, 0) / R; }
   __device__ int stop_full_step(int first) const { return (gap + first + below + 1) / R; }
 
   // The cell of held frame `first + k` and frame r of a step is allowed if
-  // `place(first, step) + k - r <= span()`. Unsigned, that is a test of both sides.
+  // `place(first, step) + k - r <= span()`. In unsigned arithmetic, that tests both edges.
   __device__ uint32 place(int first, int step) const {
     return uint32(first) + below + gap - uint32(step) * R;
   }
   __device__ uint32 span() const { return below + above; }
 };
 
-// A pair's moves are a word for each slot of K held frames and each step in its band, with two bits
-// for each cell: whether the diagonal loses, and whether the held frame before loses.
+// Where a pair's moves are stored. There is a 64-bit word for each slot of K held frames and each
+// step in that slot's band. A cell has two bits. The low bit is set if the diagonal cell is not
+// a best predecessor, and the high bit if the cell of the previous held frame is not.
 template <int K, int R>
 struct Moves {
   static_assert(K * R <= 32);

@@ -1,4 +1,8 @@
-"""LB_Keogh: what one row must cost outside the envelope that a window lays around the other."""
+"""LB_Keogh, a cheap lower bound on DTW under a window.
+
+A sequence's *envelope* is its running minimum and maximum within the window's radius. Every frame
+of the other sequence costs at least its distance from that envelope.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,21 @@ from distrag.kernels.dtw.sequences import Sequences
 
 
 def has_lower_bounds(x: Sequences, y: Sequences) -> bool:
-    """Tell whether there are any. Unequal lengths widen a band until its envelope is useless."""
+    """Tell whether `lower_bounds` applies to these batches.
+
+    It needs a window, a cost that is a sum over channels, and rows of one length. Unequal lengths
+    would widen the window until the envelope is useless.
+    """
     lengths = np.concatenate([x.lengths, y.lengths])
     is_sum = x.metric in ("sqeuclidean", "cityblock")
     return bool(is_sum and x.radii is not None and lengths.min() == lengths.max() > 0)
 
 
 def lower_bounds(x: Sequences, y: Sequences) -> Array:
-    """Return a matrix with no NaN, which is nowhere above that of all pairs, rounding included."""
+    """Return a lower bound for every entry of the `all_pairs` matrix.
+
+    The bounds hold despite rounding, and none is NaN.
+    """
     xp, length, dtype = namespace(x.frames), int(x.lengths[0]), x.frames.dtype
     radius = 0 if x.radii is None else int(x.radii[0])
     with twin_for(x.frames, __package__) as twin:
@@ -25,7 +36,8 @@ def lower_bounds(x: Sequences, y: Sequences) -> Array:
         lows, highs = (_running(f, rows, radius).reshape(len(x), -1) for f in (xp.fmin, xp.fmax))
         out = xp.empty((len(x), len(y)), dtype)
         twin.envelope_costs(lows, highs, y.frames.reshape(len(y), -1), x.metric != "cityblock", out)
-        # Either sum may be off by a rounding in each term, and by the terms that underflow.
+        # Leave a margin: the bound and the DTW value may each be off by one rounding error for
+        # every term of the sum, and by the terms that underflow.
         limits, terms = np.finfo(dtype), 4 * length * x.channels
         xp.minimum(out, limits.max, out=out)
         out *= dtype.type(max(1 - terms * float(limits.eps), 0))
@@ -34,7 +46,10 @@ def lower_bounds(x: Sequences, y: Sequences) -> Array:
 
 
 def _running(extreme: Array, rows: Array, radius: int) -> Array:
-    """Return the extreme within `radius` of each frame. Each pass doubles the reach."""
+    """Apply `extreme`, fmin or fmax, over a sliding window of `radius` frames on each side.
+
+    Each iteration doubles the window, so the time grows with the logarithm of the radius.
+    """
     xp, reach, last = namespace(rows), 0, rows.shape[1] - 1
     while reach < radius:
         shift = min(reach + 1, radius - reach)

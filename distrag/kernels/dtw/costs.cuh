@@ -1,6 +1,7 @@
-// Local costs. `add` folds one channel of two frames into a sum, and `finish` turns the sum into
-// the cost. Both must be symmetric, must not go below +0, and must pass NaN on.
-// With `is_sum`, a one-channel cost is added straight onto the path: one instruction fewer.
+// The local cost of two frames. `add` adds the term for one channel to a sum, and `finish` turns
+// the sum into the cost. A cost must be symmetric, must be +0 or more, and must propagate NaN.
+// `is_sum` says that `finish` does nothing. A one-channel cost is then added straight to the path's
+// cost, which saves an instruction.
 
 struct Sqeuclidean {
   static constexpr bool is_sum = true;
@@ -41,8 +42,9 @@ struct Hypot : Euclidean {
   }
 };
 
-// Takes the output of `unit_frames`. Half the squared distance of unit vectors is 1 - cos without
-// its cancellation. Only a zero frame against another kind gets past 8, by its mark.
+// Takes the output of `unit_frames`. Half the squared distance of two unit vectors equals 1 - cos,
+// and avoids that formula's cancellation. The sum exceeds 8 only if exactly one of the frames is
+// zero, since `unit_frames` marks a zero frame with a large value in an extra channel.
 struct Cosine : Sqeuclidean {
   static constexpr bool is_sum = false;
   template <class T>

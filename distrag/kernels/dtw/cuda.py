@@ -1,4 +1,9 @@
-"""DTW on the GPU: choosing between its two kernels."""
+"""The GPU's DTW functions. `cpu.py` has the same functions for the CPU.
+
+They choose between two kernels. sweep.cu is the faster, and computes all pairs with no window.
+walk.cu takes one pair at a time, and handles windows, listed pairs, search and paths. It can also
+spread one long pair over many warps, which is called a *relay*.
+"""
 
 from __future__ import annotations
 
@@ -23,18 +28,18 @@ _UNIT_FRAMES = KernelTemplate(_HERE / "pack.cu", "unit_frames")
 _TRACE_BACK = KernelTemplate(_HERE / "trace_back.cu", "trace_back")
 _ENVELOPE_COSTS = KernelTemplate(_HERE / "envelopes.cu", "envelope_costs")
 
-_SHORTEST_RELAY = 1024  # frames; a warp does a shorter pair in the time of a launch
+_MIN_RELAY_FRAMES = 1024  # one warp finishes a shorter pair in the time of a launch
 _ENVELOPES_PER_THREAD = 8
 
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
     xp, (x_long, y_long) = namespace(out), map(_long_rows, (x, y))
-    largest = int(x.lengths.max()) * int(y.lengths.max()) * bool(x_long.any() and y_long.any())
+    largest = int(x.lengths.max()) * int(y.lengths.max()) if x_long.any() and y_long.any() else 0
     if largest * busy_warps() <= 2 * len(x.frames) * len(y.frames):
         _all_pairs_side_by_side(x, y, out)
         return
-    # A few pairs would keep their warps long after all others are done, so they go as relays.
+    # A few long pairs would still be running after all others are done, so they become relays.
     for x_part, y_part in (~x_long, np.ones_like(y_long)), (x_long, ~y_long):
         rows, columns = np.flatnonzero(x_part), np.flatnonzero(y_part)
         if len(rows) and len(columns):
@@ -51,10 +56,8 @@ def row_pairs(x: Sequences, y: Sequences, out: Array) -> None:
 
 def listed_pairs(x: Sequences, y: Sequences, partners: Array, out: Array) -> None:
     """Fill `out[i, j]` for each j in `partners[i]` that is not negative."""
-    counts, is_long = (
-        to_host((partners >= 0).sum(axis=1)),
-        _long_rows(x).any() & _long_rows(y).any(),
-    )
+    counts = to_host((partners >= 0).sum(axis=1))
+    is_long = _long_rows(x).any() & _long_rows(y).any()
     if is_long and 0 < counts.sum() < busy_warps():
         rows, places = np.nonzero((listed := to_host(partners)) >= 0)
         _relay(x, y, np.column_stack([rows, listed[rows, places]]), out)
@@ -66,21 +69,28 @@ def listed_pairs(x: Sequences, y: Sequences, partners: Array, out: Array) -> Non
 
 
 def matches(x: Sequences, y: Sequences, out: Array, stops: Array, ends: Array | None) -> None:
-    """Fill in the value and the stop of each row of `x` inside each row of `y`."""
+    """Fill `out[i, j]` and `stops[i, j]` for the best match of row i of `x` in row j of `y`.
+
+    `ends`, if given, is a (rows of y, frames of x) matrix for the last column of each pair's table.
+    """
     walk = Walk(x, y, _longest_first(y), goal="Matches")
     splits = namespace(out).asarray(x.row_splits)
     walk.launch(out, (len(y), 1), starts_anywhere=True, stops=stops, ends=ends, offsets=splits)
 
 
 def piece_length(x: Sequences, y: Sequences) -> int:
-    """Return how long a row of `y` may be for `matches` to keep the GPU busy to the end."""
+    """Return the length of the pieces of `y` with which `matches` keeps the whole GPU busy."""
     return len(y.frames) * -(-len(x) // WARP) // (4 * busy_warps())
 
 
 def trace(
     x: Sequences, y: Sequences, starts_anywhere: bool, out: Array, splits: Array, steps: Array
 ) -> Array:
-    """Fill `out`, and the end of each pair's run of `steps`. Return where each path starts."""
+    """Fill `out[i]` for row i of `x` and of `y`, and write the pair's path to `steps`.
+
+    Path i is written backwards from ``steps[splits[i + 1] - 1]``. Returns the index in `steps` at
+    which each path starts.
+    """
     xp, (k, r) = namespace(out), MOVES_TILE
     radii = np.maximum(*(side.lengths if side.radii is None else side.radii for side in (x, y)))
     spans = (2 * radii.astype(np.int64) + abs(x.lengths - y.lengths) + k) // r + 2
@@ -105,7 +115,7 @@ def trace(
 
 
 def envelope_costs(lows: Array, highs: Array, rows: Array, squared: bool, out: Array) -> None:
-    """Write how far each of `rows` lies outside each envelope."""
+    """Fill `out[i, j]` with the summed distance of `rows[j]` outside [`lows[i]`, `highs[i]`]."""
     xp, size = namespace(out), _ENVELOPES_PER_THREAD
     groups = xp.arange(-(-len(lows) // size) * size).clip(0, len(lows) - 1)
     envelopes = xp.stack([lows, highs], axis=-1)[groups].reshape(-1, size, lows.shape[1], 2)
@@ -138,7 +148,7 @@ def unit_frames(frames: Array, zero_mark: float) -> Array:
 
 
 def instances() -> Iterator[Kernel]:
-    """Yield kernels that between them take every branch of the source."""
+    """Yield kernels that together cover every branch of the CUDA source, for compile checks."""
     goals = itertools.cycle([("Values", True), ("Matches", False), ("Values", False)])
     metrics = itertools.cycle(METRICS)
     yield SWEEP(**recurrence(np.dtype(np.float32), METRICS[0], (8, 4), 40))
@@ -158,6 +168,7 @@ def instances() -> Iterator[Kernel]:
 
 
 def _all_pairs_side_by_side(x: Sequences, y: Sequences, out: Array) -> None:
+    """Fill the whole matrix without relays, so that no pair has more than one warp."""
     if x.radii is None:
         sweep(x, y, out)
     elif len(x) >= len(y):  # the held side needs a row for each track
@@ -167,7 +178,7 @@ def _all_pairs_side_by_side(x: Sequences, y: Sequences, out: Array) -> None:
 
 
 def _relay(x: Sequences, y: Sequences, pairs: NDArray[np.int64], out: Array) -> None:
-    """Fill some entries of the matrix, each with as many warps as its rows have strips."""
+    """Fill `out[i, j]` for each (i, j) in `pairs`, spreading each pair over many warps."""
     xp, frames = namespace(out), int(x.lengths.max() + y.lengths.max()) * len(pairs)
     batches = min(frames * x.channels * out.itemsize // working_bytes("cuda") + 1, len(pairs))
     for rows, columns in map(np.transpose, np.array_split(pairs, batches)):
@@ -176,8 +187,10 @@ def _relay(x: Sequences, y: Sequences, pairs: NDArray[np.int64], out: Array) -> 
 
 
 def _long_rows(side: Sequences) -> NDArray[np.bool_]:
-    return np.asarray(side.lengths >= max(side.lengths.max() // 8, _SHORTEST_RELAY))
+    """Tell which rows are long enough for a relay, and at least an eighth of the longest."""
+    return np.asarray(side.lengths >= max(side.lengths.max() // 8, _MIN_RELAY_FRAMES))
 
 
 def _longest_first(side: Sequences) -> Array:
+    """Return the row numbers in order of descending length, on the GPU."""
     return namespace(side.frames).asarray(np.argsort(-side.lengths, kind="stable"), np.int32)

@@ -1,4 +1,4 @@
-"""Laying out and launching sweep.cu: all pairs, with no window."""
+"""Plan and launch sweep.cu, which computes all pairs with no window. See `tapes.py` for terms."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from distrag.kernels.spans import WARP
 SWEEP = KernelTemplate(Path(__file__).with_name("sweep.cu"), "sweep")
 
 _STEP_OVERHEAD_CELLS = 5  # a step's shuffles and loads, in the time of one-channel cells
-_FEWEST_HELD_FRAMES, _SAMPLED_ROWS = 64, 4096
-# With fewer channels, wider slots gain 6%. With so many, compiling for their number gains 5%.
+_MIN_HELD_FRAMES, _SAMPLED_ROWS = 64, 4096
+# Below this many channels, the wide tile can be 6% faster. From this many on, a kernel that is
+# compiled for the exact number of channels is 5% faster.
 _MANY_CHANNELS, _WIDE_TILE = 32, (16, 4)
-_ITEMS_PER_BLOCK = 16  # enough for the last items to leave few multiprocessors idle
-_LONGEST_RUN_STEPS = 4096  # keeps the columns between strips within reach of the L2 cache
+_ITEMS_PER_BLOCK = 16  # so that few multiprocessors idle while the last items finish
+_MAX_RUN_STEPS = 4096  # so that the table columns passed between strips stay in the L2 cache
 
 
 def sweep(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
-    # Every cost is symmetric, so either side may be the held one.
-    # One that leaves most of a strip empty is not worth laying out.
+    # Every cost is symmetric, so either batch may be held. A batch that would leave most of a strip
+    # empty is not considered, unless both would.
     sides = [(x, y, (len(y), 1)), (y, x, (1, len(y)))]
-    sides = [choice for choice in sides if len(choice[0].frames) >= _FEWEST_HELD_FRAMES] or sides
+    sides = [choice for choice in sides if len(choice[0].frames) >= _MIN_HELD_FRAMES] or sides
     layouts = [(_Layout.of(held, streamed), strides) for held, streamed, strides in sides]
     layout, strides = min(layouts, key=lambda choice: choice[0].work)
     xp, (held, streamed) = namespace(out), layout.cut_into_items()
@@ -62,7 +63,7 @@ def sweep(x: Sequences, y: Sequences, out: Array) -> None:
 
 @dataclass(frozen=True)
 class _Layout:
-    """Which side is held, the tile of one step, and both sides dealt across tracks."""
+    """One way to run a sweep: which batch is held, the tile, and the ranks of both batches."""
 
     held: Sequences
     streamed: Sequences
@@ -74,8 +75,8 @@ class _Layout:
     @classmethod
     def of(cls, held: Sequences, streamed: Sequences) -> _Layout:
         k, r = _best_tile(held)
-        # The lanes of a track each read another step of the stream. With many channels that
-        # overflows L1, so tracks get narrower.
+        # Each lane of a track reads a different step of the stream. With many channels those steps
+        # would overflow the L1 cache, so use more tracks, with fewer lanes each.
         tracks = 1 << (min(held.channels, WARP).bit_length() - 1)
         warps = 4 if held.channels == 1 else 8
         return cls(
@@ -95,39 +96,42 @@ class _Layout:
 
     @property
     def width(self) -> int:
-        """The lanes of one held track."""
+        """The number of lanes on one held track."""
         return WARP // self.held_ranks.tracks
 
     @property
     def strips(self) -> int:
+        """The number of strips on the held tape."""
         return -(-self.held_ranks.length // self.width)
 
     @property
     def work(self) -> int:
-        """The time of the sweep, in proportion."""
+        """An estimate of the sweep's time, in arbitrary units."""
         steps = (self.streamed_ranks.length + self.width - 1) * self.streamed_ranks.tracks
         return self.strips * steps * _step_time(self.frames_per_slot, self.frames_per_step)
 
     def cut_into_items(self) -> tuple[Tape, Tape]:
+        """Return the held and the streamed tape, with runs that give each block enough items."""
         blocks = self.kernel.resident_blocks(WARP * self.streamed_ranks.tracks)
         item = self.strips * self.streamed_ranks.length / (_ITEMS_PER_BLOCK * blocks)
-        # A held run loses half a strip at its end, and a streamed run `width` steps in each strip.
-        # This shape of an item makes the two losses equal, and so their sum least.
+        # A held run wastes half a strip at its end, and a streamed run wastes `width` steps in each
+        # strip. These run lengths make the two losses equal, which minimises their sum.
         steps = min(math.sqrt(2 * item * self.width), self.streamed_ranks.length)
-        steps = min(max(steps, item / self.strips), _LONGEST_RUN_STEPS)
+        steps = min(max(steps, item / self.strips), _MAX_RUN_STEPS)
         held = self.held_ranks.cut(round(item / steps * self.width), alignment=self.width)
-        steps = min(item * held.runs / self.strips, _LONGEST_RUN_STEPS)
+        steps = min(item * held.runs / self.strips, _MAX_RUN_STEPS)
         return held, self.streamed_ranks.cut(math.ceil(steps), margin=WARP)
 
 
 def _best_tile(held: Sequences) -> tuple[int, int]:
+    """Return the (K, R) with the least estimated time, padding included, on a sample of rows."""
     lengths = held.lengths[:: len(held) // _SAMPLED_ROWS + 1]
-    may_be_wide = held.frames.itemsize == 4 and 1 < held.channels < _MANY_CHANNELS
-    return min(
-        TILES[held.frames.itemsize, held.channels == 1] + [_WIDE_TILE] * may_be_wide,
-        key=lambda tile: slots_for(lengths, tile[0]).sum() * _step_time(*tile) / tile[1],
-    )
+    tiles = TILES[held.frames.itemsize, held.channels == 1]
+    if held.frames.itemsize == 4 and 1 < held.channels < _MANY_CHANNELS:
+        tiles = [*tiles, _WIDE_TILE]
+    return min(tiles, key=lambda t: slots_for(lengths, t[0]).sum() * _step_time(*t) / t[1])
 
 
 def _step_time(k: int, r: int) -> int:
+    """Return the time of one step, in units of the time of a one-channel cell."""
     return k * r + _STEP_OVERHEAD_CELLS

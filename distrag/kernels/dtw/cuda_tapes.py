@@ -1,4 +1,4 @@
-"""Packing the two tapes on the GPU, and what else the two CUDA kernels share."""
+"""Copy batches to tapes on the GPU, for sweep.cu and walk.cu. `tapes.py` defines the terms."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from distrag.kernels.spans import WARP
 PACK_HELD = KernelTemplate(Path(__file__).with_name("pack.cu"), "pack_held")
 PACK_STREAM = KernelTemplate(Path(__file__).with_name("pack.cu"), "pack_stream")
 
-# (K, R): the frames in a slot and in a step, by item size and by whether there is one channel.
+# The choices of (K, R), the frames in a slot and in a step. The key is the dtype's size in bytes,
+# and whether there is just one channel.
 TILES = {
     (4, True): [(32, 4), (16, 4), (8, 4)],
     (8, True): [(16, 2)],
@@ -26,7 +27,10 @@ THREADS = 128
 
 
 def recurrence(dtype: np.dtype[Any], metric: str, tile: tuple[int, int], channels: int) -> Any:
-    """Return the arguments with which both kernels' templates begin. `channels` may be 0."""
+    """Return the template arguments that sweep.cu and walk.cu share.
+
+    `channels` is 0 for a kernel that takes the number of channels at run time.
+    """
     return {
         "T": dtype,
         "Cost": metric.capitalize(),
@@ -37,7 +41,7 @@ def recurrence(dtype: np.dtype[Any], metric: str, tile: tuple[int, int], channel
 
 
 def pack_held(side: Sequences, tape: Tape, frames_per_slot: int) -> dict[str, Any]:
-    """Return the arguments that describe the held tape."""
+    """Copy a batch to the held tape. Return the kernel arguments that describe the tape."""
     xp, run_strips = namespace(side.frames), tape.run_splits // (WARP // tape.tracks)
     strips = int(run_strips[-1])
     held = xp.empty((strips, side.channels, frames_per_slot * WARP), side.frames.dtype)
@@ -63,9 +67,12 @@ def pack_held(side: Sequences, tape: Tape, frames_per_slot: int) -> dict[str, An
 def pack_stream(
     side: Sequences, tape: Tape, frames_per_step: int, *, starts_anywhere: bool = False
 ) -> dict[str, Any]:
-    """Return the streamed tape, its border, and the arguments that they were made from."""
+    """Copy a batch to the streamed tape. Return the kernel arguments that describe the tape.
+
+    Among them is `border`, the edge of the DTW table beside each streamed frame.
+    """
     xp, dtype, rows = namespace(side.frames), side.frames.dtype, _rows_on_tape(side, tape)
-    steps = int(tape.rank_splits[-1]) + WARP  # lanes run on past the last row by their lag
+    steps = int(tape.rank_splits[-1]) + WARP  # lanes read up to a warp's steps past the last row
     packed = {
         "stream": xp.empty((tape.tracks, steps, side.channels, frames_per_step), dtype),
         "border": xp.empty((tape.tracks, steps, frames_per_step), dtype),
@@ -82,6 +89,7 @@ def pack_stream(
 
 
 def _rows_on_tape(side: Sequences, tape: Tape) -> dict[str, Any]:
+    """Return the arguments that both packing kernels take."""
     xp = namespace(side.frames)
     return {
         "frames": side.frames,

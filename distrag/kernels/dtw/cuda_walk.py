@@ -1,4 +1,4 @@
-"""Laying out and launching walk.cu: one pair to each track at a time."""
+"""Plan and launch walk.cu, in which a track takes one pair at a time. See `tapes.py` for terms."""
 
 from __future__ import annotations
 
@@ -19,13 +19,16 @@ WALK = KernelTemplate(Path(__file__).with_name("walk.cu"), "walk")
 MOVES_TILE = (8, 4)
 
 _WARPS_PER_MULTIPROCESSOR = 16
-_WIDTHS = (1, 2, 4, 8, 16, 32)
-# In the time of one-channel cells:
-_STEP_OVERHEAD, _WARY_STEP_OVERHEAD, _STRIP_OVERHEAD, _COLUMN = 8, 25, 150, 8
+_WIDTHS = (1, 2, 4, 8, 16, 32)  # the choices for the number of lanes on a track
+# The cost model, in units of the time of a one-channel cell. A checked step is one near an edge of
+# the table or the window. _COLUMN is the cost of passing a step's cells to the next strip.
+_STEP_OVERHEAD, _CHECKED_STEP_OVERHEAD, _STRIP_OVERHEAD, _COLUMN = 8, 25, 150, 8
 _WORK_PER_ITEM = 100_000
-_RELAY_LAG = 32  # the steps that a strip is behind the one before it, beyond its width
+_RELAY_LAG = 32  # a strip runs this many steps, plus its width, behind the previous strip
 _ITEMS_PER_BLOCK = 16
 _SAMPLED_ROWS = 16
+# The kernel's arguments that only some launches use. The others pass null pointers.
+_OPTIONAL_ARRAYS = "partners columns strip_order progress offsets stops ends moves"
 
 
 def busy_warps() -> int:
@@ -34,10 +37,12 @@ def busy_warps() -> int:
 
 
 class Walk:
-    """Held rows against their streamed partners: a list for each, or one list for all.
+    """A launch of walk.cu, with the tile and the track width that a cost model finds fastest.
 
-    With no partners, it is a relay of each row against the same row. `rows` are the held rows that
-    take part, by default all.
+    Each held row is compared with its `partners`, which are row numbers of the streamed batch. They
+    are a matrix with a list for each held row, or a single list for all held rows. If `partners` is
+    None, row i is compared with row i in a *relay*, which gives each strip a warp. `rows` are the
+    held rows that take part, by default all.
     """
 
     def __init__(
@@ -52,7 +57,7 @@ class Walk:
         self._held, self._streamed, self._partners = held, streamed, partners
         self._is_relay = partners is None
         self._count = 1 if partners is None else partners.shape[-1]
-        if rows is None:  # in a relay, rows of one length go by the length of their partners
+        if rows is None:  # in a relay, equally long rows are ordered by their partners' lengths
             rows = np.argsort(-streamed.lengths) if self._is_relay else np.arange(len(held))
         self._rows, self._samples = rows, self._sampled_pairs(rows)
         tiles = [MOVES_TILE] if goal == "Moves" else TILES[held.frames.itemsize, held.channels == 1]
@@ -77,26 +82,19 @@ class Walk:
         starts_anywhere: bool = False,
         **extras: Array,
     ) -> None:
-        """Fill `out` by the strides of the held and the streamed rows. `extras` serve the goal."""
+        """Write each pair's value to `out`, with these strides for held and streamed rows.
+
+        `extras` are the kernel arguments that the goal needs; `Goal` in walk.cu lists them.
+        """
         xp, side, (k, r) = namespace(out), self._streamed, self._tile
         ranks = Ranks.in_order(steps_for(side.lengths, r))
         tape = ranks.cut(ranks.length, margin=WARP)
         stream = pack_stream(side, tape, r, starts_anywhere=starts_anywhere)
         blocks, threads, items = self._relay() if self._is_relay else self._batches(tape)
-        unused = (
-            "partners",
-            "columns",
-            "strip_order",
-            "progress",
-            "offsets",
-            "stops",
-            "ends",
-            "moves",
-        )
         self._kernel.launch(
             blocks,
             threads,
-            **dict.fromkeys(unused) | items | extras,
+            **dict.fromkeys(_OPTIONAL_ARRAYS.split()) | items | extras,
             **pack_held(self._held, self._tape, k),
             **{name: stream[name] for name in ("stream", "border", "rank_splits", "row_splits")},
             stream_radii=None if side.radii is None else xp.asarray(side.radii),
@@ -109,9 +107,10 @@ class Walk:
         )
 
     def _relay(self) -> tuple[int, int, dict[str, Any]]:
+        """Return the blocks, the threads and the kernel arguments for a relay."""
         xp, tracks = namespace(self._held.frames), self._tape.tracks
         run_strips = self._tape.run_splits // (WARP // tracks)
-        # All first strips come first, and so on, so that few have to wait.
+        # Start every pair's first strip, then every second strip, and so on, so that few wait.
         depths = np.arange(run_strips[-1]) - np.repeat(run_strips[:-1], np.diff(run_strips))
         items = {
             "strip_order": xp.asarray(np.argsort(depths, kind="stable"), np.int32),
@@ -121,6 +120,10 @@ class Walk:
         return min(len(depths), self._kernel.resident_blocks(WARP)), WARP, items
 
     def _batches(self, streamed: Tape) -> tuple[int, int, dict[str, Any]]:
+        """Return the blocks, the threads and the kernel arguments for lists of partners.
+
+        An item of work is one held run against a batch of its partners.
+        """
         frames, tape, partners = self._held.frames, self._tape, self._partners
         # With many channels, a block's warps have to share the held strip for it to stay in L1.
         warps = min(2 if self._held.channels == 1 else 8, self._count)
@@ -137,7 +140,7 @@ class Walk:
         blocks = min(blocks, count, max(working_bytes("cuda") // (size * frames.itemsize), 1))
         items = {
             "partners": partners,
-            "partner_stride": self._count * (partners is not None and partners.ndim == 2),
+            "partner_stride": self._count if partners is not None and partners.ndim == 2 else 0,
             "batch": batch,
             "columns": namespace(frames).empty(blocks * size, frames.dtype),
             "column_steps": steps,
@@ -146,31 +149,39 @@ class Walk:
         return blocks, WARP * warps, items
 
     def _sampled_pairs(self, rows: NDArray[np.int64]) -> tuple[NDArray[Any], ...]:
-        """Return the two lengths and the band's width of some pairs, the largest among them."""
+        """Return the held length, streamed length and band width of a sample of pairs.
+
+        In a relay, the first is the pair with the most cells.
+        """
         held, streamed, spread = self._held, self._streamed, np.linspace(0, 1, _SAMPLED_ROWS, False)
-        mine = rows[(spread * len(rows)).astype(int)]
-        theirs = mine if self._is_relay else (spread * len(streamed)).astype(int)
+        held_rows = rows[(spread * len(rows)).astype(int)]
+        streamed_rows = held_rows if self._is_relay else (spread * len(streamed)).astype(int)
         if self._is_relay:
-            mine[0] = (held.lengths * streamed.lengths).argmax()
-        n, m = held.lengths[mine], streamed.lengths[theirs]
+            held_rows[0] = (held.lengths * streamed.lengths).argmax()
+        n, m = held.lengths[held_rows], streamed.lengths[streamed_rows]
         if held.radii is None or streamed.radii is None:
             return n, m, m
-        return n, m, 2.0 * np.maximum(held.radii[mine], streamed.radii[theirs]) + abs(n - m)
+        return (
+            n,
+            m,
+            2.0 * np.maximum(held.radii[held_rows], streamed.radii[streamed_rows]) + abs(n - m),
+        )
 
     def _walks(self, k: Any, r: Any, width: Any) -> tuple[Any, Any, Any]:
-        """Return a warp's time, strips and steps in a strip, for each sampled pair."""
+        """Estimate, for each sampled pair, a warp's time, its strips and the steps per strip."""
         (n, m, band), is_windowed = self._samples, self._held.radii is not None
-        strips, steps = (
-            np.maximum(-(-n // (k * width)), 1),
-            np.minimum(band + k * width, m) / r + width,
-        )
-        wary = np.minimum(steps, 2 * width * (1 + is_windowed * k / r))
+        strips = np.maximum(-(-n // (k * width)), 1)
+        steps = np.minimum(band + k * width, m) / r + width
+        checked = np.minimum(steps, 2 * width * (1 + k / r if is_windowed else 1))
         cells = k * r * (1 + 0.7 * (self._held.channels - 1)) + _STEP_OVERHEAD + _COLUMN / width
-        extra = _WARY_STEP_OVERHEAD + is_windowed * k * r
-        return strips * (steps * cells + wary * extra + _STRIP_OVERHEAD), strips, steps
+        extra = _CHECKED_STEP_OVERHEAD + (k * r if is_windowed else 0)
+        return strips * (steps * cells + checked * extra + _STRIP_OVERHEAD), strips, steps
 
     def _times(self, k: Any, r: Any, width: Any) -> NDArray[Any]:
-        """Return how long each choice takes, in proportion: all its work, or its longest walk."""
+        """Estimate the time of each choice of tile and width, in arbitrary units.
+
+        It is the time for all the work, or for the slowest pair if that is longer.
+        """
         times, strips, steps = self._walks(k, r, width)
         warps: Any = busy_warps()
         longest, walks = times, -(-len(self._rows) * width // WARP) * self._count

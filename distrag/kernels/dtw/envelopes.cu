@@ -1,4 +1,5 @@
-// LB_Keogh of every row against every envelope. A thread takes one row and N envelopes.
+// LB_Keogh of every row against every envelope; see bounds.py. A thread takes one row and N
+// envelopes.
 // `envelopes` is [group][position][N][low, high], and `values` is [position][row].
 
 #include "costs.cuh"

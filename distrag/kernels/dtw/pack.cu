@@ -1,5 +1,5 @@
-// Copies rows onto the two tapes that `sweep` reads, and normalises frames for the cosine cost.
-// One thread writes one slot, one step or one frame.
+// Copies rows to the tapes that `sweep` and `walk` read, and normalises frames for the cosine cost.
+// tapes.py defines the terms. One thread writes one slot, one step or one frame.
 
 #include "tapes.cuh"
 
@@ -47,8 +47,8 @@ __global__ void pack_held(const T* __restrict__ frames, const int64* __restrict_
 }
 
 // `stream` is [track][step][channel][R] and `border` is [track][step][R]. A row ends where its rank
-// ends. Everything else is gap: NaN frames, beside a border of 0. Beside real frames the
-// border is the cost of `entering` there: infinity, or 0 for a free start.
+// ends. The gaps between rows are NaN frames, with a border of 0. At real frames the border is
+// `entering`, the cost of starting a path there: infinity, or 0 in subsequence search.
 template <class T, int R>
 __global__ void pack_stream(const T* __restrict__ frames, const int64* __restrict__ row_splits,
                             int channels, const int* __restrict__ rows,

@@ -1,19 +1,21 @@
-// The DTW recurrence, with the table in registers. tapes.py draws the layout.
+// The DTW recurrence, with the table in registers. tapes.py defines the terms and draws the layout.
 //
-// A lane holds K frames of one row and the K table cells under them. The other side streams past,
-// R frames a step. Each lane runs one step behind its left neighbour and takes that neighbour's
-// last cells by shuffle. A row longer than its track goes on in the next strip, through a column in
-// global memory.
+// A lane holds K frames of one row, and one table cell for each. The other row streams past, R
+// frames in each step. Each lane runs one step behind its left neighbour, and gets that neighbour's
+// last cells by a warp shuffle. A row that does not fit in one strip continues in the next, which
+// reads the previous strip's last column of cells from global memory.
 //
-// Before each streamed row lie NaN frames. They make every cell NaN, which the minimum treats as
-// "no path", and the 0 in the border beside them is the corner from which the table starts.
+// Each streamed row is preceded by NaN frames. They make every cell NaN, which the minimum treats
+// as "no path". The table's border is 0 beside them, which gives the new row a corner to start
+// from.
 //
-// A pair with an empty row, a NaN or an infinity gets a meaningless value, and harms no other pair.
+// A pair with an empty row, a NaN or an infinity gets a meaningless value, which the caller
+// replaces. It does not affect other pairs.
 
 #include "costs.cuh"
 #include "tapes.cuh"
 
-// The least of three values that are NaN or not negative. NaN loses.
+// The minimum of three values, ignoring NaN as fmin does. No value may be negative.
 template <class T>
 __device__ T least(T a, T b, T c) {
   if constexpr (sizeof(T) == 8) {
@@ -22,7 +24,7 @@ __device__ T least(T a, T b, T c) {
     return __longlong_as_double(min(min(bits(a), bits(b)), bits(c)));
   } else {
 #if __CUDA_ARCH__ >= 900
-    // Such floats order as their bits do, and Hopper has a three-way integer minimum.
+    // Such floats keep their order as unsigned integers, and Hopper has a three-way integer min.
     return __uint_as_float(min(min(__float_as_uint(a), __float_as_uint(b)), __float_as_uint(c)));
 #else
     return fminf(fminf(a, b), c);
@@ -54,8 +56,8 @@ __device__ void load_channel(const T* source, T (&frames)[K]) {
   }
 }
 
-// The R x K local costs of one step. CHANNELS is 0 if only the launch knows them. They are summed
-// as in a matrix product: K + R loads feed 2 K R instructions.
+// The R x K local costs of one step. CHANNELS is 0 if the channel count is known only at run time.
+// Channels are summed as in a matrix product, so that K + R loads feed 2 K R instructions.
 template <class T, class Cost, int K, int R, int CHANNELS>
 struct Costs {
   const T* strip;
@@ -65,7 +67,7 @@ struct Costs {
   __device__ Costs(const T* strip, int channels) : strip(strip), channels(channels) {}
   __device__ void load(const Pack<T, R>* step) {
     add_channel<true>(step, 0);
-#pragma unroll(CHANNELS ? 13 : K == 16 ? 2 : 4)  // as measured
+#pragma unroll(CHANNELS ? 13 : K == 16 ? 2 : 4)  // the fastest in benchmarks
     for (int channel = 1; channel < channels; ++channel) add_channel<false>(step, channel);
   }
   template <bool FIRST>
@@ -82,7 +84,7 @@ struct Costs {
   __device__ T extend(T path, int r, int k) const { return path + Cost::finish(sums[r][k]); }
 };
 
-// One channel stays in registers for the whole strip.
+// With one channel, the held frames stay in registers for the whole strip.
 template <class T, class Cost, int K, int R>
 struct Costs<T, Cost, K, R, 1> {
   T held[K];
@@ -96,7 +98,8 @@ struct Costs<T, Cost, K, R, 1> {
   }
 };
 
-// Sees every cell, and may change it.
+// An observer's `cell` is called for every cell, and may replace its value. Its `frame` is called
+// after each streamed frame. This default does nothing.
 struct Unobserved {
   template <class T>
   __device__ T cell(T value, int r, int k, T best, T diagonal, T held_before) {
@@ -106,7 +109,8 @@ struct Unobserved {
   __device__ void frame(const T (&cells)[K], int r) {}
 };
 
-// A lane's part of the table.
+// A lane's part of the table. `cells` has the latest cell of each held frame, and `right` the last
+// held frame's cells in the latest step, which the next lane needs.
 template <class T, int K, int R>
 struct Table {
   T cells[K], corner = infinity<T>();
@@ -144,7 +148,7 @@ struct Table {
   }
 };
 
-// The block's next item of work.
+// Returns the block's next item of work, from a counter that all blocks share.
 __device__ int64 take_item(uint64* next_item) {
   __shared__ int64 item;
   __syncthreads();

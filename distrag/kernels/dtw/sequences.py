@@ -1,4 +1,4 @@
-"""One side of a DTW batch, in the form that both twins take."""
+"""A batch of sequences, in the form that the CPU and CUDA kernels take."""
 
 from __future__ import annotations
 
@@ -11,33 +11,36 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, device_of, namespace, to_device, to_host
 from distrag.kernels import twin_for
-from distrag.kernels.dtw.integers import require_fit_in_float64
 from distrag.kernels.gather import Runs, lengths_to_splits
+from distrag.kernels.integers import holds_exactly
 from distrag.kernels.magnitudes import Magnitudes, magnitudes
 
 METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine", "hypot")
 
-# Positions within a pair's band then fit 32 bits.
+# With this limit, positions within a pair's window fit in 32 bits.
 LONGEST_ROW = 2**30 - 1
 
-# A zero frame carries this in an extra channel: further from any unit vector than its opposite.
+# For the cosine cost, frames become unit vectors with an extra channel of 0. A zero frame has no
+# direction, and gets this in the extra channel. That puts it further from a unit vector than any
+# other unit vector is, so the kernels can recognise it.
 _ZERO_FRAME_MARK = 4.0
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """Frames on a device, and what is known about each row on the host."""
+    """A batch of sequences. The frames are on either device, and all else is on the host."""
 
     frames: Array
     """(frames, channels), C-contiguous, float32 or float64."""
     row_splits: NDArray[np.int64]
     metric: str
     radii: NDArray[np.int32] | None
-    """A pair's window is the larger of its two radii."""
+    """Each row's window radius, or None for no window. A pair uses the larger of its two radii."""
     penalties: NDArray[np.float32]
-    """NaN for a row that holds one; infinity for a row that holds one or is empty; else 0."""
+    """NaN for a row that holds a NaN, infinity for one that is empty or holds an infinity, and 0
+    for the others. A penalty other than 0 decides the value of every pair that has the row."""
     magnitudes: Magnitudes
-    """Of the values that were given. Rows that are taken from these keep the same bounds."""
+    """The range of the input's magnitudes. `take` keeps it as it is, so it may be too wide."""
 
     @classmethod
     def prepare(
@@ -49,19 +52,23 @@ class Sequences:
         metric: str,
         window: float | None,
     ) -> Sequences:
-        """Convert (frames, channels) of any real type and layout. An int `window` is in cells."""
+        """Make a batch from (frames, channels) of any real dtype and memory layout.
+
+        An int `window` is a radius in frames, and a float is a fraction of each row's length.
+        Raises `ValueError` for integers that float64 would round.
+        """
         with twin_for(frames, __package__) as twin:
             given, frames = frames, namespace(frames).ascontiguousarray(frames, dtype=dtype)
-            found = magnitudes(frames)
-            if given.dtype.kind in "iu" and found.largest >= 2**53:
+            extremes = magnitudes(frames)
+            if given.dtype.kind in "iu" and extremes.largest >= 2**53:
                 require_fit_in_float64(given)
-            penalties = _penalties(frames, row_splits, found.all_finite)
+            penalties = _penalties(frames, row_splits, extremes.all_finite)
             if metric == "cosine":
-                frames = twin.unit_frames(_without_subnormals(frames, found), _ZERO_FRAME_MARK)
+                frames = twin.unit_frames(_without_subnormals(frames, extremes), _ZERO_FRAME_MARK)
             elif metric == "euclidean" and frames.shape[1] == 1:
                 metric = "cityblock"  # the same cost, with no square to overflow
         radii = _radii(np.diff(row_splits), window)
-        return cls(frames, row_splits, metric, radii, penalties, found)
+        return cls(frames, row_splits, metric, radii, penalties, extremes)
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
@@ -77,27 +84,36 @@ class Sequences:
         return np.diff(self.row_splits)
 
     def take(self, rows: NDArray[np.int64], starts: Any = 0, stops: Any = None) -> Sequences:
-        """Return a copy of some rows, or of a span of each."""
+        """Return a copy of some rows, or of the frames from `starts` to `stops` in each."""
+        firsts = self.row_splits[rows] + starts
         splits = lengths_to_splits((self.lengths[rows] if stops is None else stops) - starts)
-        runs = (
-            to_device(a, device_of(self.frames)) for a in (self.row_splits[rows] + starts, splits)
-        )
+        runs = [to_device(a, device_of(self.frames)) for a in (firsts, splits)]
         return replace(
             self,
-            frames=Runs(next(runs), next(runs), int(splits[-1])).gather(self.frames),
+            frames=Runs(runs[0], runs[1], int(splits[-1])).gather(self.frames),
             row_splits=splits,
             radii=None if self.radii is None else self.radii[rows],
             penalties=self.penalties[rows],
         )
 
 
-def _without_subnormals(frames: Array, found: Magnitudes) -> Array:
-    """Enlarge frames that are so small that a GPU would take some of their values for zero.
+def require_fit_in_float64(integers: Array) -> None:
+    """Raise `ValueError` unless float64 represents each of the integers exactly."""
+    if not holds_exactly(np.dtype(np.float64), integers):
+        raise ValueError(
+            "Expected integers that float64 holds exactly, which all up to 2**53 are, got larger "
+            "ones, such as time stamps in nanoseconds. Subtract one origin from all sequences, or "
+            "use a coarser unit. To accept the rounding, convert them with astype('float64')."
+        )
 
-    The factor is a power of two, which changes no frame's direction.
+
+def _without_subnormals(frames: Array, extremes: Magnitudes) -> Array:
+    """Scale up the frames that are so small that a GPU would flush some of their values to zero.
+
+    The factor is a power of two, so no frame's direction, and no cosine, changes.
     """
     limits, xp = np.finfo(frames.dtype), namespace(frames)
-    if found.smallest >= limits.smallest_normal:
+    if extremes.smallest >= limits.smallest_normal:
         return frames
     small = xp.flatnonzero(abs(frames).max(axis=1) < limits.smallest_normal / limits.eps)
     frames = frames.copy()
@@ -123,5 +139,5 @@ def _radii(lengths: NDArray[np.int64], window: float | None) -> NDArray[np.int32
         return None
     if isinstance(window, int):
         return np.minimum(lengths, min(window, LONGEST_ROW)).astype(np.int32)
-    # 0.07 * 100 is 7.000000000000001 in binary, and must not round up to 8.
+    # 0.07 * 100 is 7.000000000000001 in floating point, and must not round up to 8.
     return np.ceil(window * lengths * (1 - 2.0**-50)).astype(np.int32)

@@ -1,4 +1,4 @@
-"""The k smallest distances in each row of a matrix."""
+"""Select the k smallest distances in each row of a matrix."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import numpy as np
 
 from distrag.device import Array, namespace, using_device_of
 
-# Up to here, one pass per neighbour beats sorting the row.
-_MOST_PASSES = 16
+# Up to this k, one argmin for each neighbour is faster than sorting the row.
+_MAX_ARGMIN_PASSES = 16
 
 
 def leave_out(distances: Array, mask: Array) -> None:
-    """Mark entries with a NaN that no arithmetic gives: the one with all bits set."""
+    """Mark the entries under `mask` as excluded, in place.
+
+    The mark is the NaN with all bits set, which no arithmetic produces.
+    """
     distances.view(f"int{8 * distances.itemsize}")[mask] = -1
 
 
@@ -23,7 +26,8 @@ def left_out(distances: Array) -> Array:
 def smallest(distances: Array, k: int) -> tuple[Array, Array]:
     """Return the values and columns of each row's k smallest entries, or all if there are fewer.
 
-    They come in rising order, with ties to the lower column and NaN last but for `left_out`.
+    They are in ascending order, with ties going to the lower column. NaN comes after infinity, and
+    entries marked by `leave_out` come last.
     """
     xp = namespace(distances)
     k = min(k, distances.shape[1])
@@ -32,8 +36,8 @@ def smallest(distances: Array, k: int) -> tuple[Array, Array]:
         bits = distances.view(f"uint{8 * distances.itemsize}")
         last = bits.dtype.type(np.iinfo(bits.dtype).max)
         keys = xp.minimum(bits, np.array(np.inf, distances.dtype).view(bits.dtype)[()] + 1)
-        keys += bits == last
-        if k > _MOST_PASSES:
+        keys += bits == last  # all NaNs now share one key, and excluded entries have the next
+        if k > _MAX_ARGMIN_PASSES:
             columns = xp.ascontiguousarray(xp.argsort(keys, axis=1, kind="stable")[:, :k])
         else:
             rows = xp.arange(len(keys))

@@ -1,8 +1,8 @@
-// All pairs of two batches, with no window. Streamed rows follow one another without draining the
-// pipeline, so nearly every lane works on a real cell at every step.
+// DTW of all pairs of two batches, with no window. tapes.py defines the terms. Streamed rows follow
+// one another with no pause, so nearly every lane computes real cells at every step.
 //
-// Blocks take (held run, streamed run) items from a counter. Their warps share the held strip,
-// which thus stays in L1, and each follows its own track of the stream.
+// Blocks take (held run, streamed run) items from a counter. A block's warps share one held strip,
+// which therefore stays in L1, and each warp follows a different track of the streamed tape.
 
 #include "recurrence.cuh"
 
@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(256, 2)
   if (CHANNELS) channels = CHANNELS;
   const int lane = threadIdx.x % WARP, track = threadIdx.x / WARP, tracks = blockDim.x / WARP;
   const int width = WARP / held_tracks, lag = lane % width;
-  // [iteration][held track]. A track's first lane reads ahead of where its last lane writes.
+  // The cells passed from one strip to the next, as [iteration][held track]. One buffer is enough,
+  // since a track's first lane reads ahead of where its last lane writes.
   Step* const column = reinterpret_cast<Step*>(columns) +
                        (int64(blockIdx.x) * tracks + track) * column_steps * held_tracks +
                        lane / width;
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(256, 2)
       const int edge_stride = starts_row ? 1 : held_tracks;
       Step* column_end = column;
 
-      // Only the lanes that have something to do at the end of a streamed row look out for it.
+      // Only a lane that holds a row's last frame writes results, so only it tracks row ends.
       int row = -1, row_end = -1;
       const auto enter_rank = [&] {
         row = stream_rows[int64(rank) * tracks + track];
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(256, 2)
           held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
       Table<T, K, R> table;
 
-#pragma unroll 1  // as measured
+#pragma unroll 1  // the fastest in benchmarks
       for (int iteration = 0; iteration < iterations; ++iteration) {
         Step left = table.from_neighbour();
         if (reads_edge) left = *edge;

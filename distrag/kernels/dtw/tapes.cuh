@@ -1,14 +1,14 @@
-// What the kernels that write the tapes share with the one that reads them. See tapes.py.
+// Definitions for the kernels that write and read tapes. tapes.py defines the terms.
 
 #include "../warp.cuh"
 
 __device__ int64 first_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ int64 all_threads() { return int64(gridDim.x) * blockDim.x; }
 
-// The K frames that one lane holds during one strip.
+// Describes the K frames that one lane holds during one strip.
 struct alignas(16) Slot {
   int row;
-  int first_frame;  // at or past `length` in a slot that only fills up a rank or a strip
+  int first_frame;  // at or past `length` in a slot that is only padding
   int length;
   int radius;
 };

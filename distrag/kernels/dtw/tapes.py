@@ -1,17 +1,20 @@
-"""How the CUDA kernel's two sides are laid out, worked out on the host from the lengths alone.
+"""The layout of the CUDA kernels' inputs, worked out on the host from the rows' lengths alone.
 
-Each side becomes a *tape* of parallel *tracks*. Rows are sorted by length and dealt across the
-tracks; the rows that lie side by side are a *rank*, as long as the longest of them. Whole ranks are
-grouped into *runs* of about equal length, and one work item is a held run against a streamed run::
+One batch is *held*: each thread keeps a few of its frames. The other is *streamed* past those
+frames. Each batch is copied to a *tape*, which has several parallel *tracks*. Rows are sorted by
+length and dealt across the tracks. The rows that lie side by side are a *rank*, and are padded to
+the longest of them. Consecutive ranks are grouped into *runs* of about equal length. One item of
+work is a held run against a streamed run. Here are the rows a to h on a tape of two tracks::
 
                run 0                         run 1
                rank 0           rank 1       rank 2    rank 3
     track 0    aaaaaaaaaaaaaaaa cccccccccccc eeeeeeeee ggggggg
     track 1    bbbbbbbbbbbbbbb. ddddddddddd. ffffffff. hhhhhh.
 
-The *held* tape is measured in *slots* of K frames, one to a lane. A warp takes one *strip* of it at
-a time: 32 slots, across all tracks. The *streamed* tape is measured in *steps* of R frames and has
-one track for each warp of a block.
+Positions on the held tape count *slots* of K frames. A warp holds one *strip* of the tape at a
+time: 32 slots, one for each lane, divided equally among the tracks. Positions on the streamed tape
+count *steps* of R frames, and that tape has one track for each warp of a block. The K x R cells
+that a lane computes in one step are its *tile*.
 """
 
 from __future__ import annotations
@@ -21,30 +24,35 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-# More tracks share more loads, until ranks of unlike rows cost this much in padding.
-_MOST_PADDING = 1.1
+# With more tracks, more loads are shared, but ranks need more padding. Padding may enlarge a tape
+# by this factor.
+_MAX_PADDING = 1.1
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Rows dealt across tracks."""
+    """Rows dealt across tracks, before they are grouped into runs."""
 
     rows: NDArray[np.int32]
-    """(ranks, tracks); -1 fills up the last rank."""
+    """Row numbers, of the shape (ranks, tracks). The last rank is padded with -1."""
     sizes: NDArray[np.int64]
+    """Each rank's length, in slots or steps."""
 
     @classmethod
-    def longest_first(cls, sizes: NDArray[np.int64], most_tracks: int) -> Ranks:
-        """Deal rows across as many tracks as wastes little; `most_tracks` is a power of two."""
+    def longest_first(cls, sizes: NDArray[np.int64], max_tracks: int) -> Ranks:
+        """Deal rows of these sizes, longest first, across as many tracks as `_MAX_PADDING` allows.
+
+        `max_tracks` must be a power of two.
+        """
         # NumPy sorts 16-bit keys by radix, several times faster.
         keys = sizes.max() - sizes
         order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")
-        falling, tracks = sizes[order], most_tracks
-        while tracks * falling[::tracks].sum() > _MOST_PADDING * falling.sum():
+        descending, tracks = sizes[order], max_tracks
+        while tracks * descending[::tracks].sum() > _MAX_PADDING * descending.sum():
             tracks //= 2
         rows = np.full(-(-len(sizes) // tracks) * tracks, -1, np.int32)
         rows[: len(sizes)] = order
-        return cls(rows.reshape(-1, tracks), falling[::tracks])
+        return cls(rows.reshape(-1, tracks), descending[::tracks])
 
     @classmethod
     def in_order(cls, sizes: NDArray[np.int64]) -> Ranks:
@@ -58,11 +66,14 @@ class Ranks:
 
     @property
     def length(self) -> int:
-        """The total size of one track."""
+        """The length of each track, in slots or steps."""
         return int(self.sizes.sum())
 
     def cut(self, run_length: int, *, alignment: int = 1, margin: int = 0) -> Tape:
-        """Group ranks into runs that start at multiples of `alignment`, from `margin` on."""
+        """Group the ranks into runs of about `run_length`.
+
+        The first run starts at position `margin`, and each is padded to a multiple of `alignment`.
+        """
         starts = np.cumsum(self.sizes) - self.sizes
         first_ranks = np.flatnonzero(np.diff(starts // max(run_length, 1), prepend=-1))
         run_ranks = np.append(first_ranks, len(self.sizes))
@@ -74,13 +85,14 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Tape:
-    """Ranks at their positions, grouped into runs."""
+    """The positions of ranks on a tape, and their grouping into runs."""
 
     rows: NDArray[np.int32]
+    """As in `Ranks`."""
     rank_splits: NDArray[np.int32]
     """Where each rank starts, and where the last one ends."""
     run_ranks: NDArray[np.int64]
-    """The first rank of each run, and the number of ranks."""
+    """The first rank of each run, followed by the number of ranks."""
 
     @property
     def tracks(self) -> int:
@@ -99,10 +111,13 @@ class Tape:
 
 
 def slots_for(lengths: NDArray[np.int64], frames_per_slot: int) -> NDArray[np.int64]:
-    """Return the size of each row on the held tape."""
+    """Return the number of slots that each row takes on the held tape."""
     return np.maximum(-(-lengths // frames_per_slot), 1)
 
 
 def steps_for(lengths: NDArray[np.int64], frames_per_step: int) -> NDArray[np.int64]:
-    """Return the size of each row on the streamed tape, with at least one frame of gap."""
+    """Return the number of steps that each row takes on the streamed tape.
+
+    That includes at least one frame of gap, which separates the row from the previous one.
+    """
     return lengths // frames_per_step + 1

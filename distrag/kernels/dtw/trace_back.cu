@@ -1,5 +1,6 @@
-// Follows each pair's moves from its last cell, one thread to a pair. `shapes` has the two lengths
-// and the radius. The path ends where the pair's run of `steps` does, and starts at `firsts`.
+// Traces each pair's path back from its last cell, with one thread for each pair. `shapes` has each
+// pair's two lengths and its window's radius. Path i is written backwards into `steps`, from
+// splits[i + 1] - 1 down, and firsts[i] gets the index at which it starts.
 
 #include "band.cuh"
 

@@ -1,27 +1,32 @@
-// One pair to each track at a time, so that a strip streams only the steps that its window allows.
+// DTW in which each track takes one pair at a time, so that a strip can skip the steps outside the
+// pair's window. tapes.py defines the terms.
 //
-// Each held run is one rank. Its rows meet their `partners`, streamed rows or -1 for none, which a
-// block's warps share out. All rows have the same list if `partner_stride` is 0.
+// Each held run is one rank. Its rows are compared with their `partners`, which are numbers of
+// streamed rows, or -1 for none. A block's warps divide the partners among them. If
+// `partner_stride` is 0, all held rows have the same list of partners.
 //
-// In a RELAY, held row i meets streamed row i alone, and the items are strips, each on its own
-// warp. A strip overwrites the row's border with its last column, and the next strip follows it
-// there as closely as its `progress` allows. Items are taken in an order in which a strip comes
-// after the one that it waits for, so that one is already running.
+// In a RELAY, held row i is compared only with streamed row i, and each strip is an item of work
+// for one warp. A strip overwrites the streamed row's border with its last column of cells, and
+// reports in `progress` how far it has come. The next strip reads that column as it appears. Items
+// are ordered so that a strip starts after the strip that it waits for, which rules out deadlock.
 
 #include "band.cuh"
 #include "recurrence.cuh"
 
 enum class Goal {
   Values,
-  // The path may end at any streamed frame, whose successor goes to `stops`. Any `ends` get each
-  // pair's cells at its last streamed frame, as [streamed row][frame of the held side].
+  // The path may end at any streamed frame, and `stops` gets that frame's index plus 1. If `ends`
+  // is not null, it gets each pair's cells at its last streamed frame, as
+  // [streamed row][frame of the held batch]. `offsets` has the held batch's row splits.
   Matches,
-  // `moves` says where each cell's best path came from.
+  // `moves` gets each cell's best predecessor, from `offsets[pair]` on; see `Moves` in band.cuh.
   Moves,
 };
 
 [[maybe_unused]] constexpr int STEPS_PER_REPORT = 16;
 
+// MASKS makes the cells outside the window infinite. WATCHES keeps the cells of the held row's last
+// frame. RECORDS keeps the moves.
 template <class T, int K, int R, bool MASKS, bool WATCHES, bool RECORDS>
 struct Observer {
   int last_cell;
@@ -44,7 +49,7 @@ struct Flag {
   static constexpr bool value = VALUE;
 };
 
-// In a relay, past L1, which would not notice another multiprocessor's writes.
+// In a relay this bypasses L1, which would not see another multiprocessor's writes.
 template <bool RELAY, class T, int R>
 __device__ Pack<T, R> load_column(const Pack<T, R>* source) {
   Pack<T, R> pack;
@@ -94,7 +99,7 @@ __global__ void __launch_bounds__(256, 2)
     const int stop = is_active ? band.stop_step(stop_frame) : 0;
     const int iterations = warp_max(is_active ? stop - first + width - 1 : 0);
 
-    // A track's first lane reads the steps that the strip before it reached.
+    // A track's first lane may read only the steps that the previous strip computed.
     const int readable = lag || !is_active ? 0 : first_frame ? band.stop_step(first_frame) : stop;
     const bool writes = is_active && lag == width - 1 && stop_frame < slot.length;
     Step* const own_border = reinterpret_cast<Step*>(border) + rank_splits[row];
@@ -124,6 +129,7 @@ __global__ void __launch_bounds__(256, 2)
       if (has_frames)
         words = moves + Moves<K, R>(offsets, row, slot.length).word(band, slot.first_frame, 0);
 
+    // In a relay, report this strip's progress and wait for the previous strip.
     const auto keep_in_step = [&](int iteration) {
       if (!RELAY || iteration % STEPS_PER_REPORT) return;
       const int step = first + iteration - lag;
@@ -143,7 +149,7 @@ __global__ void __launch_bounds__(256, 2)
     };
     constexpr bool MATCHES = GOAL == Goal::Matches, RECORDS = GOAL == Goal::Moves;
 
-    // Any step, with every test.
+    // One step with all bounds checks, which is right anywhere in the table.
     const auto step_warily = [&](int iteration) {
       keep_in_step(iteration);
       const int step = first + iteration - lag;
@@ -174,7 +180,7 @@ __global__ void __launch_bounds__(256, 2)
       }
     };
 
-    // Steps at which every lane is inside its band, and short of its ends. They are most.
+    // The fast loop, for most steps: those where no lane is at an edge of its band or table.
     const auto run = [&](int iteration, int end, auto watching) {
       int step = first + iteration - lag;
       const bool reads = lag == 0 && is_active;
