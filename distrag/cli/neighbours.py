@@ -18,7 +18,7 @@ import distrag as dr
 from distrag.cli import sources
 from distrag.formats.atomic_output import writing
 from distrag.formats.spreadsheets import write_csv
-from distrag.kernels.dtw import METRICS
+from distrag.kernels.dtw.sequences import METRICS
 
 _WINDOWS = "a radius in frames, as 10, or a fraction, as 0.1"
 

@@ -1,28 +1,35 @@
-"""Dynamic time warping between ragged batches of sequences, in memory or lazily.
+"""Dynamic time warping (DTW) between batches of sequences, in memory or lazily.
 
-The value of a pair is the least sum of local costs over paths with the steps (1, 0), (0, 1) and
-(1, 1). A sequence is (time,) or (time, channels). The work runs on the device that the setting
-``distrag.device`` names. Its type is NumPy's promotion of both sides with float32, except that
-integers in memory beside float32 stay in float32 if it holds them exactly. No integer is rounded,
-and a value that overflows or underflows the type is an error.
+A sequence has the shape (time,) or (time, channels), and one time step is a *frame*. The *value* of
+a pair of sequences is the least sum of local costs over warping paths with the steps (1, 0), (0, 1)
+and (1, 1).
 
-A batch is a `Ragged`, a `RaggedCollection`, a list of sequences, or an array of the shape
-(rows, time, ...), in memory or lazy. In an array, or a list of sequences of one length, NaN frames
-at the end of a row are padding. If either batch is lazy the result is lazy, and unknown sizes are
-resolved first. Otherwise it is an array: on the GPU if either batch is, and else on the host.
+A *batch* is a `Ragged`, a `RaggedCollection`, a list of sequences, or an array of the shape
+(rows, time, ...), in memory or lazy. In an array, or in a list of equally long sequences, NaN
+frames at the end of a row are padding.
+
+If either batch is lazy, the result is a lazy collection, and any unknown partition sizes are
+computed first. Otherwise the result is in memory: on the GPU if either batch is, and else on the
+host. In both cases the work runs on the device that the setting ``distrag.device`` names.
+
+The work is done in the dtype to which NumPy promotes both batches and float32. As an exception,
+integers in memory that are compared with float32 are converted to float32, if that is exact.
+Integers are never rounded, and a value that overflows or underflows raises `ValueError`.
 
 The functions share these options:
 
 metric
-    The local cost, under SciPy's name: ``"sqeuclidean"``, ``"euclidean"``, ``"cityblock"`` or
-    ``"cosine"``; or ``"hypot"``, which is no distance.
+    The local cost of two frames, under SciPy's name: ``"sqeuclidean"``, ``"euclidean"``,
+    ``"cityblock"`` or ``"cosine"``. There is also ``"hypot"``, ``sqrt(a**2 + b**2)``, which is not
+    a distance.
 window
-    The radius of a band around the diagonal, widened by the difference in length. An int is cells,
-    and a float is that fraction of the pair's longer length, rounded up.
+    The radius of a Sakoe-Chiba band around the diagonal, which is widened by the difference between
+    the two lengths. An int is a number of frames. A float is a fraction of the longer length,
+    rounded up.
 normalize
-    Whether to divide the sum by the two lengths together; in `search`, by the query's.
+    Whether to divide the value by the sum of the two lengths; in `search`, by the query's length.
 root
-    Whether then to take the square root of the value, as tslearn and dtaidistance do.
+    Whether to take the square root of the value, after normalising, as tslearn and dtaidistance do.
 """
 
 from distrag.dtw.clustering import KMeans, barycenter, kmeans

@@ -1,4 +1,4 @@
-"""Paths, and the starts of matches, which are found by tracing them back."""
+"""Warping paths of batches in memory, and the starts of subsequence matches."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from distrag.dtw.arguments import Options
 from distrag.dtw.job import Job, even_runs, home_of
 from distrag.dtw.precision import checked
 from distrag.kernels import dtw as kernels
-from distrag.kernels.dtw import Sequences
 from distrag.kernels.dtw.matching import typical_match_length
+from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.gather import lengths_to_splits
 
 
 def paths(x: Ragged, y: Ragged, options: Options) -> Ragged:
-    """Return the path of each row of `x` against the same row of `y`, with x's attributes."""
+    """Return the path of each row of `x` against the same row of `y`, with x's `row_attrs`."""
     with using_device_of(home := home_of(x, y)):
         job, xp = Job(x, y, options), namespace(home)
         parts = [Ragged(xp.empty((0, 2), np.int64), [0])]
         for rows in job.cut(job.x_splits + job.y_splits, len(x)):
-            for left, right in _runs(job, job.x_rows(rows), job.y_rows(rows)):
+            for left, right in _traceable_runs(job, job.x_rows(rows), job.y_rows(rows)):
                 sums, steps, splits = kernels.paths(left, right)
                 checked(job, left, right, sums)
                 shape = RaggedShape._unchecked([job.deliver(splits)], len(steps))
@@ -33,7 +33,7 @@ def paths(x: Ragged, y: Ragged, options: Options) -> Ragged:
 
 
 def require_traceable(x: Ragged, y: Ragged, *, options: Options) -> None:
-    """Refuse now what `paths` would refuse."""
+    """Raise `MemoryError` now if `paths` would raise it for these rows."""
     job, rows = Job(x, y, options), slice(0, len(x))
     _checked_bytes(job, job.x_rows(rows), job.y_rows(rows), starts_anywhere=False)
 
@@ -41,37 +41,42 @@ def require_traceable(x: Ragged, y: Ragged, *, options: Options) -> None:
 def starts_of(
     job: Job, x: Sequences, y: Sequences, rows: Array, stops: Array, values: Array
 ) -> Array:
-    """Return where the matches of `x` in some `rows` of `y` start. All are (len(x), k) matrices.
+    """Return the first frame of each query's match in some rows of `y`.
 
-    Each is traced within a span before its stop, which grows until it holds the whole match.
+    `rows`, `stops`, `values` and the result are (len(x), k) matrices. A stop of 0 means no match.
+
+    The search kernel finds only where a match stops. Its path is traced here, in a span of the row
+    that ends at that stop. The span is doubled until it holds the whole match.
     """
     xp, shape = namespace(values), values.shape
     rows, stops, values = (to_host(matrix).ravel() for matrix in (rows, stops, values))
     starts, pending = np.zeros(len(rows), np.int64), np.flatnonzero(stops)
-    reaches = typical_match_length(x.lengths.repeat(shape[1]))
+    span_lengths = typical_match_length(x.lengths.repeat(shape[1]))
     while len(pending):
-        sizes, is_done = lengths_to_splits(reaches[pending]) * 2 * x.channels, []
-        for run in even_runs(sizes, job.most_values):
-            own = pending[run]
-            firsts, queries = np.maximum(stops[own] - reaches[own], 0), x.take(own // shape[1])
-            spans = y.take(rows[own], firsts, stops[own])
+        sizes, is_done = lengths_to_splits(span_lengths[pending]) * 2 * x.channels, []
+        for run in even_runs(sizes, job.max_values):
+            batch = pending[run]
+            firsts = np.maximum(stops[batch] - span_lengths[batch], 0)
+            queries = x.take(batch // shape[1])
+            spans = y.take(rows[batch], firsts, stops[batch])
             results = []
-            for sides in _runs(job, queries, spans, starts_anywhere=True):
+            for sides in _traceable_runs(job, queries, spans, starts_anywhere=True):
                 sums, steps, splits = kernels.paths(*sides, starts_anywhere=True)
                 results.append((sums, xp.append(steps[:, 1], 0)[splits[:-1]]))
             sums, offsets = map(xp.concatenate, zip(*results, strict=True))
-            starts[own] = firsts + to_host(offsets)
-            is_equal = to_host(job.finish(sums, queries.lengths)) == values[own]
-            is_done.append((is_equal & (starts[own] > firsts)) | (firsts == 0))
+            starts[batch] = firsts + to_host(offsets)
+            is_equal = to_host(job.finish(sums, queries.lengths)) == values[batch]
+            # A path that starts at the span's first frame might have started earlier.
+            is_done.append((is_equal & (starts[batch] > firsts)) | (firsts == 0))
         pending = pending[~np.concatenate(is_done)]
-        reaches[pending] *= 2
+        span_lengths[pending] *= 2
     return xp.asarray(starts.reshape(shape))
 
 
-def _runs(
+def _traceable_runs(
     job: Job, x: Sequences, y: Sequences, *, starts_anywhere: bool = False
 ) -> Iterator[tuple[Sequences, Sequences]]:
-    """Cut pairs into runs whose paths can be traced within the working memory."""
+    """Yield runs of pairs, each small enough to be traced in the device's working memory."""
     sizes = _checked_bytes(job, x, y, starts_anywhere)
     for run in even_runs(np.append(0, np.cumsum(sizes + 1)), working_bytes(job.device)):
         rows = np.arange(run.start, run.stop)
@@ -79,13 +84,14 @@ def _runs(
 
 
 def _checked_bytes(job: Job, x: Sequences, y: Sequences, starts_anywhere: bool) -> Array:
+    """Return the bytes needed to trace each pair. Raise `MemoryError` if any needs too many."""
     radii = None if x.radii is None or y.radii is None else np.maximum(x.radii, y.radii)
     sizes = kernels.path_bytes(x.lengths, y.lengths, radii)
-    if sizes[at := sizes.argmax()] > (room := memory_bytes(job.device) // 2):
+    if sizes[at := sizes.argmax()] > (limit := memory_bytes(job.device) // 2):
         raise MemoryError(
             f"The path of rows with {x.lengths[at]:,} and {y.lengths[at]:,} frames would take "
-            f"{format_bytes(int(sizes[at]))} to trace, two bits for each cell, and the limit is "
-            f"half the memory, {format_bytes(room)}. "
-            + ("Use a shorter query." if starts_anywhere else "Narrow its table with window=.")
+            f"{format_bytes(int(sizes[at]))} to trace, at two bits for each cell. The limit is "
+            f"half the memory, {format_bytes(limit)}. "
+            + ("Use a shorter query." if starts_anywhere else "Pass a window to trace fewer cells.")
         )
     return sizes

@@ -1,4 +1,4 @@
-"""Checking the arguments of the DTW functions, before any work is scheduled."""
+"""The options of the DTW functions, and their checks, which run before any work is scheduled."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from distrag.arrays import Ragged
 from distrag.arrays.core.schema import named_dtype
 from distrag.arrays.core.validation import is_integer, real_number
 from distrag.graph import RaggedCollection
-from distrag.kernels.dtw import METRICS
+from distrag.kernels.dtw.sequences import METRICS
 
 
 @dataclass
 class Options:
-    """The options that decide a pair's value."""
+    """The options that decide a pair's value, checked on creation. `distrag.dtw` explains them."""
 
     metric: str = "sqeuclidean"
     window: float | None = None
@@ -32,21 +32,25 @@ class Options:
 
 @dataclass(frozen=True)
 class Wanted:
-    """Which neighbours are asked for."""
+    """The options of `knn` and `search` that say which neighbours are wanted.
+
+    The class's name and fields are hashed into a lazy result's signature, by which an interrupted
+    write is resumed.
+    """
 
     k: int
     exclude_self: bool = False
     exclude_same: str | None = None
     spans: bool = False
-    """Whether a query is matched inside a row, and not with all of it."""
+    """Whether a query is matched with any span of a row, as in `search`, or with the whole row."""
 
     @property
     def candidates(self) -> int:
-        """How many are kept until the end, when a query's own row is dropped from them."""
-        return int(self.k) + bool(self.exclude_self)
+        """How many neighbours to keep: one extra with `exclude_self`, which is applied last."""
+        return int(self.k) + 1 if self.exclude_self else int(self.k)
 
     def check(self, queries: Any, corpus: Any) -> None:
-        """Refuse what these batches cannot give."""
+        """Raise if the options are invalid, or cannot be met with these batches."""
         _require_flags(exclude_self=self.exclude_self)
         if not is_integer(self.k):
             raise TypeError(f"Expected k to be an integer, got {self.k!r}.")
@@ -63,8 +67,9 @@ class Wanted:
             )
         if (name := self.exclude_same) is not None:
             sides = {"queries": queries, "corpus": corpus}
-            for side in (side for side, rows in sides.items() if name not in rows.row_attrs):
-                raise KeyError(f"Expected {name!r} among the row_attrs of the {side}.")
+            for side, rows in sides.items():
+                if name not in rows.row_attrs:
+                    raise KeyError(f"Expected {name!r} among the row_attrs of the {side}.")
             types = [dict(rows._schema.row_attrs)[name] for rows in sides.values()]
             if len({named_dtype(given).kind for given in types}) > 1:
                 raise TypeError(
@@ -74,12 +79,12 @@ class Wanted:
 
 
 def work_dtype(x: np.dtype[Any], y: np.dtype[Any]) -> np.dtype[Any]:
-    """Return the type in which two sides are compared: float64 for integers of over 16 bits."""
+    """Return the dtype in which batches of two dtypes are compared: float32 or wider."""
     return np.result_type(np.promote_types(x, np.float32), np.promote_types(y, np.float32))
 
 
-def check_same_rows(x: Ragged | RaggedCollection, y: Ragged | RaggedCollection) -> None:
-    """Refuse batches that cannot be paired row by row."""
+def require_equal_row_counts(x: Ragged | RaggedCollection, y: Ragged | RaggedCollection) -> None:
+    """Raise `ValueError` unless the batches have equally many rows."""
     if len(x) != len(y):
         raise ValueError(
             f"Expected equally many rows on both sides, got {len(x)} and {len(y)}. "
@@ -88,7 +93,7 @@ def check_same_rows(x: Ragged | RaggedCollection, y: Ragged | RaggedCollection) 
 
 
 def check_radius(radius: Any) -> float:
-    """Return a distance of 0 or more."""
+    """Return `radius` as a float. Raise unless it is a real number of 0 or more."""
     if not real_number(radius, "radius") >= 0:
         raise ValueError(f"Expected a radius of 0 or more, got {radius!r}.")
     return float(radius)
@@ -101,14 +106,15 @@ def _require_flags(**flags: object) -> None:
 
 
 def _checked_window(window: object) -> float | None:
+    """Return `window` as None, an int or a float. Raise `ValueError` if it is out of range."""
     if window is None:
         return None
     if isinstance(window, int | np.integer) and not isinstance(window, bool):
         if window >= 0:
             return int(window)
     elif isinstance(window, float | np.floating) and 0 <= window <= 1:
-        return float(str(window))  # as it is written: float32(0.1) is above 0.1
+        return float(str(window))  # the decimal as written, since float32(0.1) exceeds 0.1
     raise ValueError(
-        "Expected window to be None, an int of 0 or more (cells) or a float from 0 to 1 (a "
+        "Expected window to be None, an int of 0 or more (frames) or a float from 0 to 1 (a "
         f"fraction of the longer length), got {window!r}."
     )

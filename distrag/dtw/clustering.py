@@ -1,4 +1,8 @@
-"""Barycentres and k-means. Each iteration of either is one pass over the rows."""
+"""DTW barycentres and k-means, both by DTW barycentre averaging (DBA).
+
+A step of DBA aligns each row with its nearest centre, and replaces each frame of a centre by the
+mean of the frames that are aligned with it. It takes one pass over the rows.
+"""
 
 from __future__ import annotations
 
@@ -25,27 +29,28 @@ from distrag.dtw.inputs import Batch, as_rows
 from distrag.dtw.job import even_runs
 from distrag.graph.runtime import calls, config, lowering
 from distrag.kernels import csr
-from distrag.kernels.dtw import require_fit_in_float64
+from distrag.kernels.dtw.sequences import require_fit_in_float64
 
 Progress: TypeAlias = bool | Callable[[int, float], object]
 
 _ROWS_FOR_A_MEDOID = 64
 _ROWS_FOR_SEEDING, _ROWS_PER_SEED = 512, 16
-_BYTES_PER_STEP = 128  # of a path and what is derived from it, beside the channels
+_BYTES_PER_STEP = 128  # the temporaries for one step of a path, apart from its channels
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class KMeans:
-    """What `kmeans` found."""
+    """The result of `kmeans`."""
 
     centres: Ragged
-    """On the host."""
+    """One row for each cluster, on the host."""
     labels: Any
-    """Each row's nearest centre, or ``n_clusters`` for a row that took no part. It is lazy if the
-    rows are."""
+    """Each row's nearest centre, or ``n_clusters`` for a row that is empty or not finite. It is an
+    array, or a `DenseCollection` if the rows are lazy."""
     inertia: float
-    """The mean value of a row against its centre."""
+    """The mean DTW value of a row against its centre."""
     iterations: int
+    """The number of iterations that were run."""
 
 
 def barycenter(
@@ -58,10 +63,11 @@ def barycenter(
     seed: int | None = 0,
     progress: Progress = False,
 ) -> NDArray[Any]:
-    """Return a sequence with a least sum of ``sqeuclidean`` values against the rows, by DBA.
+    """Return the average sequence of the rows, by DTW barycentre averaging (DBA).
 
-    It has the length of `init`, which is by default the medoid of a sample. The other options are
-    those of `kmeans`.
+    The result is a NumPy array that locally minimises the sum of its ``sqeuclidean`` DTW values
+    against the rows. It starts from the sequence `init`, and keeps that length. By default, `init`
+    is the medoid of a random sample. The other options are those of `kmeans`.
 
     Examples
     --------
@@ -86,26 +92,30 @@ def kmeans(
     seed: int | None = 0,
     progress: Progress = False,
 ) -> KMeans:
-    """Cluster the rows under ``sqeuclidean``, now. An iteration is a step of DBA for each centre.
+    """Cluster the rows by k-means under ``sqeuclidean`` DTW. It runs at once, even on lazy rows.
 
-    Rows that are empty or hold a NaN or an infinity take no part, with a warning, and get the
-    label `n_clusters`, which indexes no centre. A centre with no rows stays where it is.
+    Each iteration assigns the rows to their nearest centres, and moves each centre by one step of
+    DTW barycentre averaging. A centre with no rows stays where it is.
+
+    Rows that are empty or hold a NaN or an infinity are ignored, with a warning. They get the label
+    `n_clusters`, which indexes no centre.
 
     Parameters
     ----------
     x
-        The rows. Store or persist a collection that is costly to make.
+        The rows. Each iteration reads them, so store or persist a collection that is slow to make.
     n_clusters
-        At most the number of rows.
+        The number of clusters, which is at most the number of rows.
     init
-        The first centres, whose lengths stay. By default k-means++ picks rows of a sample.
+        The initial centres, which keep their lengths. By default, k-means++ picks them from a
+        random sample of the rows.
     window
         See `distrag.dtw`.
     max_iter, tol
-        It stops after so many iterations, or when the inertia falls by less than the fraction
-        `tol` of itself.
+        It stops after `max_iter` iterations, or when an iteration lowers the inertia by less than
+        ``tol * inertia``.
     seed
-        For the sample and the picks. One seed gives the same ones in any partitions.
+        Seeds the sample and k-means++. The choice does not depend on how `x` is partitioned.
     progress
         True to print each iteration's inertia to standard error, or a function to call with the
         iteration's number and its inertia.
@@ -121,7 +131,7 @@ def kmeans(
     if (first := lloyd.init) is None:
         rng = np.random.default_rng(seed)
         sample = lloyd.sample(max(_ROWS_FOR_SEEDING, _ROWS_PER_SEED * count), count, rng)
-        first = lloyd.choose(_spread_out, sample, count, rng)
+        first = lloyd.choose(_kmeans_plus_plus, sample, count, rng)
     elif len(first) != count:
         raise ValueError(f"Expected init to have n_clusters={count} rows, got {len(first)}.")
     centres, iterations = lloyd.iterate(first)
@@ -132,19 +142,13 @@ def kmeans(
 
 
 class _Lloyd:
-    """The rows and the options, checked."""
+    """Lloyd's iteration over checked rows and options. A barycentre is the case of one centre."""
 
     def __init__(
-        self,
-        x: Batch,
-        init: Batch | None,
-        window: float | None,
-        max_iter: int,
-        tol: float,
-        progress: Progress,
+        self, x: Batch, init: Batch | None, window: Any, max_iter: int, tol: float, progress: Any
     ) -> None:
         rows, first = as_rows(x, x if init is None else init)
-        self.options, self._most = Options(window=window), at_least(1, max_iter, "max_iter")
+        self.options, self._max_iter = Options(window=window), at_least(1, max_iter, "max_iter")
         if not real_number(tol, "tol") >= 0:
             raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
         if not (isinstance(progress, bool) or callable(progress)):
@@ -156,24 +160,27 @@ class _Lloyd:
         self._left_out = 0
         self._tol, self._progress = tol, _print_progress if progress is True else progress
 
-    def sample(self, size: int, least: int, rng: np.random.Generator) -> Ragged:
-        """Return up to `size` random rows that can be centres, and no fewer than `least`."""
+    def sample(self, size: int, min_size: int, rng: np.random.Generator) -> Ragged:
+        """Return up to `size` random rows that can be centres, on the host.
+
+        Raises `ValueError` if the whole batch has fewer than `min_size` such rows.
+        """
         drawn = size
         while True:
             rows = _on_host(self.x.sample(min(drawn, len(self.x)), seed=int(rng.integers(2**63))))
-            if len(usable := rows[_can_be_centres(rows)]) >= least:
+            if len(usable := rows[_can_be_centres(rows)]) >= min_size:
                 return usable[:size]  # type: ignore[no-any-return]
             if drawn >= len(self.x):
                 raise ValueError(
-                    f"Expected {least} or more rows that have frames, all finite, got "
+                    f"Expected {min_size} or more rows that have frames, all finite, got "
                     f"{len(usable)}."
                 )
             drawn *= 4
 
     def choose(self, pick: Callable[..., list[int]], sample: Ragged, *arguments: Any) -> Any:
-        """Return the rows of a sample that ``pick(sample, options, *arguments)`` gives.
+        """Return the rows of a sample whose numbers ``pick(sample, options, *arguments)`` returns.
 
-        For a collection it runs as a task, since the client may lack the workers' GPU.
+        For a collection, `pick` runs as a task, since the client may lack the workers' GPU.
         """
         arguments = sample, self.options, *arguments
         if not self.x._is_lazy:
@@ -182,13 +189,13 @@ class _Lloyd:
         return sample[picks]
 
     def iterate(self, first: Ragged) -> tuple[Ragged, int]:
-        """Return the last centres, and the number of iterations."""
+        """Iterate from the centres `first`. Return the final centres and the iteration count."""
         if not _can_be_centres(first).all():
             raise ValueError("Expected each sequence in init to have frames, all finite.")
         values = _as_centres(first.values, work_dtype(self.x.dtype, self.x.dtype))
         centres = Ragged(values.reshape(-1, *self.x._schema.dense_shape), first.ragged_shape)
         iteration, before = 0, math.inf
-        while iteration < self._most:
+        while iteration < self._max_iter:
             (centres, inertia), iteration = self.step(centres), iteration + 1
             if self._progress:
                 self._progress(iteration, inertia)
@@ -205,14 +212,14 @@ class _Lloyd:
         return centres, iteration
 
     def step(self, centres: Ragged) -> tuple[Ragged, float]:
-        """Return the means of the frames that meet each frame of a centre, and the old inertia."""
-        fold = _Meeting(self.options)
+        """Take one step of DBA. Return the new centres, and the inertia of the old centres."""
+        fold = _DBAFold(self.options)
         table = self.x._finish(self.x._fold(fold, (centres,)), fold.finish)
         table = table.compute() if self.x._is_lazy else to_host(table)
         if not table[-1, -1]:
             raise ValueError("Expected a row at a finite distance from a centre, got none.")
         if not np.isfinite(table).all():
-            raise precision.overflow_error(table.dtype)
+            raise precision.range_error("overflow", table.dtype)
         self._left_out = len(self.x) - int(table[-1, -1])
         sums, counts = table[:-1, :-1], table[:-1, -1:]
         means = np.where(counts, sums / counts.clip(1), centres.values.reshape(sums.shape))
@@ -221,21 +228,20 @@ class _Lloyd:
 
 
 @dataclass(frozen=True)
-class _Meeting:
-    """The `Fold` that aligns each row with its nearest centre.
+class _DBAFold:
+    """The reduction over all rows for one step of DBA. It follows the `Fold` protocol.
 
-    Its table has, for each frame of each centre, the sum of the frames that meet it and then their
-    number. The last row has the sum of the values and the number of rows.
+    Its state is a table with a row for each frame of each centre. That row has the sum of the
+    frames that are aligned with the centre's frame, and then their count. An extra last row has the
+    sum of the DTW values in its first column, and the count of rows that took part in its last.
     """
 
     options: Options
 
-    @property
-    def __name__(self) -> str:
-        return "dba"
+    __name__ = "dba"  # names its tasks
 
     def start(self, chunk: Ragged, given: tuple[Ragged]) -> State:
-        # A plan's sample has no rows, and must not touch the client's GPU.
+        # Planning calls this on the client with an empty chunk, which must not touch a GPU.
         is_placed = chunk.device == "cuda" or not len(chunk)
         device = chunk.device if is_placed else resolve_device(config.device())
         centres, channels = given[0].to(device), math.prod(chunk.values.shape[1:])
@@ -247,28 +253,29 @@ class _Meeting:
         return (table[None],)
 
     def merge(self, *states: State) -> State:
-        with np.errstate(over="ignore"):  # which `_Lloyd.step` reports
+        with np.errstate(over="ignore"):  # `_Lloyd.step` reports an overflow
             return (sum(table for (table,) in states),)
 
     def finish(self, state: State) -> Any:
         return state[0][0]
 
     def _add(self, rows: Ragged, centres: Ragged, table: Any) -> None:
+        """Align `rows` with their nearest centres, and add the result to `table`."""
         xp, frames = namespace(table), rows.values.reshape(len(rows.values), table.shape[1] - 1)
         longest = (side[[int(side.lengths().argmax())]] for side in (centres, rows))
         alignment.require_traceable(*longest, options=self.options)
-        values, labels = (
-            f[:, 0] for f in neighbours.nearest(rows, centres, self.options, Wanted(1)).fields
-        )
+        nearest = neighbours.nearest(rows, centres, self.options, Wanted(1))
+        values, labels = (field[:, 0] for field in nearest.fields)
         table[-1, 0] += values[xp.isfinite(values)].sum(dtype=np.float64)
         table[-1, -1] += xp.isfinite(values).sum()
         paths = alignment.paths(centres[labels], rows, self.options)
         owners = paths.row_ids()
-        cells = centres.row_splits().take(labels).take(owners) + paths.values[:, 0]
-        met = rows.row_splits().take(owners) + paths.values[:, 1]
-        # Paths never go back, so the steps are the entries of a matrix of frames by cells.
-        splits, size = xp.searchsorted(met, xp.arange(len(frames) + 1)), len(centres.values)
-        matrix = csr.Matrix(xp.ones(len(met)), cells.astype(csr.index_type(size)), splits, size)
+        targets = centres.row_splits().take(labels).take(owners) + paths.values[:, 0]
+        aligned = rows.row_splits().take(owners) + paths.values[:, 1]
+        # `aligned` never decreases, so the steps are a CSR matrix of row frames by centre frames.
+        splits, size = xp.searchsorted(aligned, xp.arange(len(frames) + 1)), len(centres.values)
+        indices = targets.astype(csr.index_type(size))
+        matrix = csr.Matrix(xp.ones(len(aligned)), indices, splits, size)
         table[:-1, :-1] += csr.transposed_product(matrix, frames)
         table[:-1, -1] += csr.by_column("Count", matrix, None, 1)[0]
 
@@ -278,7 +285,7 @@ def _on_host(rows: Any) -> Any:
 
 
 def _as_centres(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Convert to the rows' work type, or to float64 if that type would round a whole number."""
+    """Convert initial centres to `dtype`, or to float64 if `dtype` would round large numbers."""
     if values.dtype.kind in "iu":
         require_fit_in_float64(values)
     wide = values.astype(np.float64)
@@ -288,17 +295,20 @@ def _as_centres(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _can_be_centres(rows: Ragged) -> NDArray[np.bool_]:
+    """Tell which rows are finite and not empty."""
     is_finite: Any = np.isfinite(rows)
     return np.asarray((rows.lengths() > 0) & is_finite.all(axis=tuple(range(1, rows.ndim))))
 
 
 def _medoid(rows: Ragged, options: Options) -> list[int]:
-    """Pick the row that is nearest to all others."""
+    """Pick the row with the least summed distance to all others."""
     return [_least_row(blocks.self_cdist(rows, options))]
 
 
-def _spread_out(rows: Ragged, options: Options, count: int, rng: np.random.Generator) -> list[int]:
-    """Pick rows by greedy k-means++."""
+def _kmeans_plus_plus(
+    rows: Ragged, options: Options, count: int, rng: np.random.Generator
+) -> list[int]:
+    """Pick `count` rows by greedy k-means++."""
     rng = copy.deepcopy(rng)  # Dask may run a task again
     picks = [int(rng.integers(len(rows)))]
     distances = blocks.cdist(rows[picks], rows, options)[0].astype(np.float64)
@@ -313,7 +323,7 @@ def _spread_out(rows: Ragged, options: Options, count: int, rng: np.random.Gener
 
 
 def _least_row(matrix: NDArray[Any]) -> int:
-    """Return the row with the least sum."""
+    """Return the index of the row with the least sum."""
     with np.errstate(over="ignore"):  # the first iteration reports sums that are too large
         return int(matrix.sum(axis=1, dtype=np.float64).argmin())
 

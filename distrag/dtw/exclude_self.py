@@ -6,16 +6,18 @@ import numpy as np
 
 from distrag.arrays import Ragged
 
-# Rows that were computed twice, in other partitions or on another device, may differ by rounding.
+# Rows that were computed twice, in other partitions or on another device, may differ by this many
+# rounding errors.
 _ROUNDINGS = 64
 
 
-def require_own_rows(
+def require_same_rows(
     queries: Ragged, corpus: Ragged, first_query: int = 0, first_row: int = 0
 ) -> None:
-    """Raise unless query i has the values of row i, for each i that both runs of rows hold.
+    """Raise `ValueError` unless query i equals corpus row i, up to rounding.
 
-    `first_query` and `first_row` are the numbers at which the runs begin.
+    `queries` and `corpus` may be parts of larger batches, which start at the rows `first_query` and
+    `first_row`. Only row numbers that are in both parts are compared.
     """
     start = max(first_query, first_row)
     stop = min(first_query + len(queries), first_row + len(corpus))
@@ -34,16 +36,17 @@ def require_own_rows(
 
 
 def _rows_that_differ(x: Ragged, y: Ragged) -> list[int]:
-    """Return rows whose lengths differ or, if none do, whose values differ beyond rounding."""
+    """Return the rows whose lengths differ, or else the first whose values differ, if any."""
     rows = np.flatnonzero(x.lengths() != y.lengths())
     if len(rows) or not len(x.values):
         return list(rows)
     floats = [side.dtype for side in (x, y) if side.dtype.kind == "f"]
-    dtype = min(floats, key=lambda own: own.itemsize, default=np.dtype(np.float64))
+    dtype = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float64))
     lengths, firsts = x.lengths()[x.lengths() > 0], x.row_splits()[:-1][x.lengths() > 0]
     with np.errstate(all="ignore"):
         a, b = (side.values.astype(dtype).reshape(len(x.values), -1) for side in (x, y))
-        # Relative to the channel's range in the row, since rows may share a large offset.
+        # The tolerance follows each channel's range within the row. One relative to the values
+        # would accept different rows that share a large offset.
         ranges = (np.fmax.reduceat(a, firsts) - np.fmin.reduceat(a, firsts)).repeat(lengths, axis=0)
         slack = np.finfo(dtype).eps * (_ROUNDINGS * ranges + abs(a))
         is_alike = (a == b) | (abs(a - b) <= np.where(np.isfinite(slack), slack, 0))

@@ -1,16 +1,49 @@
-"""The public functions on pairs of rows. Each checks its arguments, and runs now or plans."""
+"""The public DTW functions, apart from clustering.
+
+Each checks its arguments. It then computes the result if both batches are in memory, and otherwise
+plans a lazy result.
+"""
+
+# A Dask array is also array-like, so the overloads for lazy batches overlap the last, and win.
+# mypy: disable-error-code="overload-overlap"
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays import Ragged
+from distrag.arrays import CSR, Ragged
 from distrag.dtw import alignment, blocks, neighbours, symmetric, tiles
-from distrag.dtw.arguments import Options, Wanted, check_radius, check_same_rows
-from distrag.dtw.exclude_self import require_own_rows
-from distrag.dtw.inputs import Batch, batches, single_rows
+from distrag.dtw.arguments import Options, Wanted, check_radius, require_equal_row_counts
+from distrag.dtw.exclude_self import require_same_rows
+from distrag.dtw.inputs import Batch, InMemory, Lazy, batches, single_rows
+from distrag.dtw.top_k import KNNResult, SearchResult
+from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
+
+
+# The keyword arguments that the overloads accept. Their defaults are in the implementations.
+class _PathArgs(TypedDict, total=False):
+    metric: str
+    window: float | None
+
+
+class _ValueArgs(_PathArgs, total=False):
+    root: bool
+    normalize: bool
+
+
+class _SearchArgs(TypedDict, total=False):
+    k: int
+    metric: str
+    root: bool
+    normalize: bool
+    exclude_self: bool
+    exclude_same: str | None
+
+
+class _KNNArgs(_SearchArgs, total=False):
+    window: float | None
 
 
 def distance(
@@ -22,7 +55,7 @@ def distance(
     root: bool = False,
     normalize: bool = False,
 ) -> float:
-    """Return the value of two sequences.
+    """Return the DTW value of two sequences in memory.
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
@@ -35,6 +68,12 @@ def distance(
     return float(blocks.pairs(*single_rows(a, b), options)[0])
 
 
+@overload
+def pairs(x: Lazy, y: Batch, **kw: Unpack[_ValueArgs]) -> DenseCollection: ...
+@overload
+def pairs(x: Batch, y: Lazy, **kw: Unpack[_ValueArgs]) -> DenseCollection: ...
+@overload
+def pairs(x: InMemory, y: InMemory, **kw: Unpack[_ValueArgs]) -> NDArray[Any]: ...
 def pairs(
     x: Batch,
     y: Batch,
@@ -44,21 +83,27 @@ def pairs(
     root: bool = False,
     normalize: bool = False,
 ) -> Any:
-    """Return the value of each row of `x` against the same row of `y`: shape (rows,).
+    """Return the DTW value of each row of `x` against the same row of `y`: shape (rows,).
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
     """
     options = Options(metric, window, root, normalize)
     x, y = batches(x, y)
-    check_same_rows(x, y)
+    require_equal_row_counts(x, y)
     return (blocks if isinstance(x, Ragged) else tiles).pairs(x, y, options)
 
 
+@overload
+def paths(x: Lazy, y: Batch, **kw: Unpack[_PathArgs]) -> RaggedCollection: ...
+@overload
+def paths(x: Batch, y: Lazy, **kw: Unpack[_PathArgs]) -> RaggedCollection: ...
+@overload
+def paths(x: InMemory, y: InMemory, **kw: Unpack[_PathArgs]) -> Ragged: ...
 def paths(x: Batch, y: Batch, *, metric: str = "sqeuclidean", window: float | None = None) -> Any:
     """Return the best path of each row of `x` against the same row of `y`, as ragged (i, j) steps.
 
-    Traced back from its end, a path takes the diagonal in a tie, and then ``i - 1``, as in tslearn.
-    A pair whose value is not finite has an empty path.
+    Ties are broken as in tslearn: traced back from its end, a path prefers the diagonal, and then
+    ``i - 1``. A pair whose value is not finite has an empty path.
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
@@ -69,10 +114,16 @@ def paths(x: Batch, y: Batch, *, metric: str = "sqeuclidean", window: float | No
     """
     options = Options(metric, window)
     x, y = batches(x, y)
-    check_same_rows(x, y)
+    require_equal_row_counts(x, y)
     return (alignment if isinstance(x, Ragged) else tiles).paths(x, y, options)
 
 
+@overload
+def cdist(x: Lazy, y: Batch | None = None, **kw: Unpack[_ValueArgs]) -> DenseCollection: ...
+@overload
+def cdist(x: Batch, y: Lazy, **kw: Unpack[_ValueArgs]) -> DenseCollection: ...
+@overload
+def cdist(x: InMemory, y: InMemory | None = None, **kw: Unpack[_ValueArgs]) -> NDArray[Any]: ...
 def cdist(
     x: Batch,
     y: Batch | None = None,
@@ -82,9 +133,9 @@ def cdist(
     root: bool = False,
     normalize: bool = False,
 ) -> Any:
-    """Return the value of every row of `x` against every row of `y`: shape (len(x), len(y)).
+    """Return the DTW value of every row of `x` against every row of `y`: shape (len(x), len(y)).
 
-    With no `y`, it is `x` against itself, and each pair is computed once.
+    With no `y`, `x` is compared with itself, and each pair is computed once.
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
@@ -102,6 +153,12 @@ def cdist(
     return symmetric.cdist(left, options)
 
 
+@overload
+def knn(queries: Lazy, corpus: Batch, **kw: Unpack[_KNNArgs]) -> KNNResult[DenseCollection]: ...
+@overload
+def knn(queries: Batch, corpus: Lazy, **kw: Unpack[_KNNArgs]) -> KNNResult[DenseCollection]: ...
+@overload
+def knn(queries: InMemory, corpus: InMemory, **kw: Unpack[_KNNArgs]) -> KNNResult[NDArray[Any]]: ...
 def knn(
     queries: Batch,
     corpus: Batch,
@@ -113,14 +170,15 @@ def knn(
     normalize: bool = False,
     exclude_self: bool = False,
     exclude_same: str | None = None,
-) -> tuple[Any, ...]:
-    """Return the distances to each query's `k` nearest rows of `corpus`, and those rows' indices.
+) -> KNNResult[Any]:
+    """Return each query's `k` nearest rows of `corpus`, as the named tuple (distances, indices).
 
-    Both have the shape (queries, k), nearest first, and ties go to the lower row. Pass lazy results
-    to one ``dask.compute``, so that they share the work.
+    Both have the shape (queries, k), nearest first, and ties go to the lower row. If they are lazy,
+    pass both to one ``dask.compute``, so that they share the work.
 
     With `exclude_self`, the queries must be the corpus, and query i is not matched with row i. With
-    `exclude_same`, the name of an attribute, a query is not matched with rows that share its value.
+    `exclude_same`, the name of a row attribute, a query is not matched with rows that have the same
+    value of that attribute.
 
     If fewer than `k` rows are at a finite distance from a query, the remaining indices are
     ``len(corpus)``, as in SciPy's ``KDTree``, and their distances are infinity or NaN.
@@ -134,9 +192,21 @@ def knn(
     ([[0.0, 2.0]], [[1, 2]])
     """
     options = Options(metric, window, root, normalize)
-    return _nearest(queries, corpus, options, Wanted(k, exclude_self, exclude_same))
+    return KNNResult(*_nearest(queries, corpus, options, Wanted(k, exclude_self, exclude_same)))
 
 
+@overload
+def search(
+    queries: Lazy, corpus: Batch, **kw: Unpack[_SearchArgs]
+) -> SearchResult[DenseCollection]: ...
+@overload
+def search(
+    queries: Batch, corpus: Lazy, **kw: Unpack[_SearchArgs]
+) -> SearchResult[DenseCollection]: ...
+@overload
+def search(
+    queries: InMemory, corpus: InMemory, **kw: Unpack[_SearchArgs]
+) -> SearchResult[NDArray[Any]]: ...
 def search(
     queries: Batch,
     corpus: Batch,
@@ -147,24 +217,38 @@ def search(
     normalize: bool = False,
     exclude_self: bool = False,
     exclude_same: str | None = None,
-) -> tuple[Any, ...]:
+) -> SearchResult[Any]:
     """Find each query's best match inside each row of `corpus`, and return the `k` best rows.
 
-    The results are the distances, the indices, the starts and the stops, and are as those of `knn`.
-    A match is ``corpus[index][start:stop]``, of any length; in a tie, it is the one that stops
-    first. Where the distance is not finite, the span is empty.
+    The result is the named tuple (distances, indices, starts, stops). Shapes, order, missing
+    neighbours and the options to exclude rows are as in `knn`. A match is
+    ``corpus[index][start:stop]``, and may have any length. Of equally good matches in a row, the
+    one that stops first is chosen. Where the distance is not finite, the span is empty.
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
     Examples
     --------
-    >>> [found.tolist() for found in search([[1, 2]], [[5, 5], [0, 1, 2, 2, 0]])]
-    [[[0.0]], [[1]], [[1]], [[3]]]
+    >>> found = search([[1, 2]], [[5, 5], [0, 1, 2, 2, 0]])
+    >>> found.indices.tolist(), found.starts.tolist(), found.stops.tolist()
+    ([[1]], [[1]], [[3]])
     """
     wanted = Wanted(k, exclude_self, exclude_same, spans=True)
-    return _nearest(queries, corpus, Options(metric, None, root, normalize), wanted)
+    return SearchResult(*_nearest(queries, corpus, Options(metric, None, root, normalize), wanted))
 
 
+@overload
+def radius_neighbors(
+    queries: Lazy, corpus: Batch, radius: float, **kw: Unpack[_ValueArgs]
+) -> CSRCollection: ...
+@overload
+def radius_neighbors(
+    queries: Batch, corpus: Lazy, radius: float, **kw: Unpack[_ValueArgs]
+) -> CSRCollection: ...
+@overload
+def radius_neighbors(
+    queries: InMemory, corpus: InMemory, radius: float, **kw: Unpack[_ValueArgs]
+) -> CSR: ...
 def radius_neighbors(
     queries: Batch,
     corpus: Batch,
@@ -177,7 +261,8 @@ def radius_neighbors(
 ) -> Any:
     """Return the entries of `cdist` that are at most `radius`, as a `CSR` or a `CSRCollection`.
 
-    A distance of 0 is stored. scikit-learn takes ``to_scipy()`` as a precomputed graph.
+    Distances of 0 are stored explicitly, so scikit-learn accepts the result's ``to_scipy()`` as a
+    precomputed neighbours graph.
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
@@ -189,9 +274,8 @@ def radius_neighbors(
     """
     options, radius = Options(metric, window, root, normalize), check_radius(radius)
     queries, corpus = batches(queries, corpus)
-    return (neighbours if isinstance(queries, Ragged) else tiles).within(
-        queries, corpus, options, radius
-    )
+    module = neighbours if isinstance(queries, Ragged) else tiles
+    return module.within(queries, corpus, options, radius)
 
 
 def _nearest(queries: Batch, corpus: Batch, options: Options, wanted: Wanted) -> tuple[Any, ...]:
@@ -199,6 +283,6 @@ def _nearest(queries: Batch, corpus: Batch, options: Options, wanted: Wanted) ->
     wanted.check(x, y)
     if isinstance(x, Ragged):
         if wanted.exclude_self:
-            require_own_rows(x, y)
+            require_same_rows(x, y)
         return neighbours.nearest(x, y, options, wanted).results(wanted)
     return tiles.nearest(x, y, options, wanted)

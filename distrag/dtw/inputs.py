@@ -1,4 +1,4 @@
-"""Turn the kinds of input that the DTW functions accept into ragged batches."""
+"""Convert the kinds of input that the DTW functions accept to `Ragged` or `RaggedCollection`."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from distrag.device import device_of, is_array, to_device, using_device_of
 from distrag.graph import DenseCollection, RaggedCollection, from_ragged
 from distrag.kernels.integers import holds_exactly
 
-Batch: TypeAlias = Ragged | RaggedCollection | DenseCollection | Sequence[ArrayLike] | ArrayLike
+InMemory: TypeAlias = Ragged | Sequence[ArrayLike] | ArrayLike
+Lazy: TypeAlias = RaggedCollection | DenseCollection | da.Array
+Batch: TypeAlias = InMemory | Lazy
 
 _Rows: TypeAlias = Ragged | RaggedCollection
 
-# For other libraries' containers that NumPy cannot convert.
+# The advice when NumPy cannot convert a library's container.
 _ADVICE_BY_LIBRARY = {
     "awkward": "Convert it with distrag.from_awkward.",
     "torch": "Convert it with distrag.torch.from_torch.",
@@ -32,17 +34,23 @@ _ADVICE_BY_LIBRARY = {
 
 
 def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
-    """Return two comparable `Ragged`, or, if either is lazy, two collections of known sizes."""
+    """Return two `Ragged` or, if either batch is lazy, two collections with known sizes.
+
+    Raises `TypeError` or `ValueError` if the batches cannot be compared.
+    """
     sides = _narrowed(*as_rows(x, y))
     if all(isinstance(side, Ragged) for side in sides):
         return sides
-    # Copied, since a caller may fill the same buffer again before it computes.
+    # `from_ragged` copies, since the caller may overwrite its buffer before the job runs.
     left, right = (from_ragged(s) if isinstance(s, Ragged) else s for s in sides)
     return left.resolve_sizes(), right.resolve_sizes()
 
 
 def as_rows(x: Batch, y: Batch) -> tuple[Any, Any]:
-    """Return two batches as ragged rows with the same channels. Lazy ones stay lazy."""
+    """Return two batches as ragged rows, checked to have the same channels.
+
+    Unlike `batches`, it leaves each side lazy or in memory as it was, and changes no dtype.
+    """
     given = [x] if x is y else [x, y]
     plain = list(map(_rows_or_array, given))
     _require_known_time_axis(plain, has_list=any(isinstance(b, list | tuple) for b in given))
@@ -68,14 +76,14 @@ def single_rows(a: ArrayLike, b: ArrayLike) -> tuple[Ragged, Ragged]:
 
 
 def _comparable(sides: Sequence[Any]) -> tuple[_Rows, _Rows]:
-    """Return two sides, or one side twice, as ragged rows with the same channels."""
+    """Strip the padding from one or two sides, and check them. One side is returned twice."""
     rows = list(map(_without_padding, sides))
     _require_same_channels(rows[0], rows[-1], sides)
     return rows[0], rows[-1]
 
 
 def _rows_or_array(batch: Any) -> Any:
-    """Return ragged rows as they are, and anything rectangular as an array, lazy or not."""
+    """Return a batch as ragged rows or, if it is rectangular, as an array, lazy or not."""
     if isinstance(batch, Ragged | RaggedCollection):
         return batch
     require_no_table(batch)
@@ -90,12 +98,11 @@ def _rows_or_array(batch: Any) -> Any:
         return checked_values(batch)
     if isinstance(batch, DenseCollection | da.Array) and batch.ndim > 1:
         return batch
-    raise _not_a_batch(
-        kind, "Put one sequence in a list, or, for two sequences' value, use distance."
-    )
+    raise _not_a_batch(kind, "Put one sequence in a list. To compare two sequences, use distance.")
 
 
 def _as_numpy(batch: Any) -> Any:
+    """Convert another library's container, or raise a `TypeError` that says how to."""
     library = type(batch).__module__.partition(".")[0]
     refusal = _not_a_batch(type(batch), _ADVICE_BY_LIBRARY.get(library, "Convert it to one."))
     try:
@@ -107,7 +114,7 @@ def _as_numpy(batch: Any) -> Any:
 def _not_a_batch(kind: type, advice: str) -> TypeError:
     return TypeError(
         "Expected a batch of sequences: a Ragged, a RaggedCollection, a list, or an array of one "
-        f"type with two or more axes, got {kind.__name__}. {advice}"
+        f"dtype with two or more axes, got {kind.__name__}. {advice}"
     )
 
 
@@ -120,16 +127,16 @@ def _joined(sequences: Sequence[Any]) -> Any:
 
 
 def _is_wide(batch: Any) -> bool:
-    """Tell whether this is an array of three axes that has fewer frames than channels."""
+    """Tell whether a batch is an array of three axes that has fewer frames than channels."""
     return not isinstance(batch, Ragged | RaggedCollection) and is_wide(batch.shape)
 
 
 def _require_known_time_axis(sides: Sequence[Any], *, has_list: bool) -> None:
-    """Refuse arrays that may as well be (rows, channels, time) as (rows, time, channels)."""
+    """Raise if every side could as well be (rows, channels, time) as (rows, time, channels)."""
     if not all(map(_is_wide, sides)):
         return
     if has_list and len({side.shape[1] for side in sides}) > 1:
-        return  # sequences that differ along their first axis have time there
+        return  # the sequences' first axes differ, so those cannot be channels
     raise ValueError(
         f"Cannot tell which axis is time in a batch of the shape {sides[0].shape}, which would "
         "have fewer frames than channels. Pass Ragged.from_padded(X, channels_first=True) if X is "
@@ -139,12 +146,12 @@ def _require_known_time_axis(sides: Sequence[Any], *, has_list: bool) -> None:
 
 
 def _without_padding(batch: Any) -> _Rows:
-    """Return checked rows. In an array, NaN frames at the end of a row are padding."""
+    """Return a batch as checked ragged rows. In an array, trailing NaN frames are padding."""
     if isinstance(batch, DenseCollection | da.Array):
         batch = RaggedCollection.from_padded(batch, channels_first=False)
     elif is_array(batch) and _ends_in_nan(batch):
         batch = Ragged.from_padded(batch, channels_first=False)
-    elif is_array(batch):  # which needs no copy
+    elif is_array(batch):  # with no padding, the array need not be copied
         rows, length, *frame = batch.shape
         with using_device_of(batch):
             splits = to_device(np.arange(rows + 1) * length, device_of(batch))
@@ -154,11 +161,13 @@ def _without_padding(batch: Any) -> _Rows:
 
 
 def _ends_in_nan(array: Any) -> bool:
+    """Tell whether any row's last frame is NaN in every channel."""
     with using_device_of(array):
         return array.dtype.kind == "f" and bool(nan_frames(array[:, -1:]).any())
 
 
 def _require_sequences(batch: _Rows) -> None:
+    """Raise unless each row is a sequence of real frames with at least one channel."""
     schema = batch._schema
     if schema.ragged_axes != 1:
         raise ValueError(
@@ -175,10 +184,11 @@ def _require_sequences(batch: _Rows) -> None:
 
 
 def _require_same_channels(x: _Rows, y: _Rows, given: Sequence[Any]) -> None:
+    """Raise if the frames differ in shape. The inputs as `given` suggest the likely mistake."""
     shapes = [side._schema.dense_shape or (1,) for side in (x, y)]
     if shapes[0] == shapes[1] or _has_no_frames(x) or _has_no_frames(y):
         return
-    # One side's "length" is the other's channels, or both have the same "length".
+    # Time may be last if one side's length equals the other's channels, or the lengths are equal.
     lengths = _mean_length(x), _mean_length(y)
     is_transposed = (lengths[0],) == shapes[1] or (lengths[1],) == shapes[0]
     is_transposed |= lengths[0] == lengths[1] and x.ndim == y.ndim == 3
@@ -197,11 +207,12 @@ def _require_same_channels(x: _Rows, y: _Rows, given: Sequence[Any]) -> None:
 
 
 def _has_no_frames(batch: _Rows) -> bool:
-    """Tell whether this is what a list of empty lists gives, which fits any number of channels."""
+    """Tell whether a batch came from a list of empty lists, which fits any number of channels."""
     return isinstance(batch, Ragged) and batch.values.shape == (0,)
 
 
 def _mean_length(batch: _Rows) -> float:
+    """Return the mean number of frames in a row, or NaN if the number of rows is unknown."""
     if isinstance(batch, Ragged):
         return len(batch.values) / max(len(batch), 1)
     sizes = batch._plan.sizes
@@ -209,16 +220,16 @@ def _mean_length(batch: _Rows) -> float:
 
 
 def _narrowed(x: _Rows, y: _Rows) -> tuple[Any, Any]:
-    """Make float32 of wide integers in memory, if that is exact and keeps the work in float32."""
+    """Convert integers of over 16 bits to float32, where that keeps the work in float32.
+
+    It applies to a batch in memory that is compared with float16 or float32, and only if float32
+    holds each of its integers exactly.
+    """
 
     def narrow(side: _Rows, other: _Rows) -> Any:
         is_wide_integer = side.dtype.kind in "iu" and side.dtype.itemsize > 2
-        if (
-            isinstance(side, Ragged)
-            and is_wide_integer
-            and other.dtype in (np.float16, np.float32)
-            and holds_exactly(np.dtype(np.float32), side.values)
-        ):
+        helps = is_wide_integer and other.dtype in (np.float16, np.float32)
+        if helps and isinstance(side, Ragged) and holds_exactly(np.dtype(np.float32), side.values):
             return side.astype(np.float32)
         return side
 

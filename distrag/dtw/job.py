@@ -1,4 +1,8 @@
-"""Two batches in memory, cut into blocks that fit the device's working memory."""
+"""Cut two batches in memory into blocks, and prepare each block for the kernels.
+
+A block, and each side's frames for it, must fit the device's *working memory*: the size to which
+`working_bytes` limits a temporary array.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +26,11 @@ from distrag.device import (
 from distrag.dtw.arguments import Options, work_dtype
 from distrag.graph.runtime import config
 from distrag.kernels import dtw as kernels
-from distrag.kernels.dtw import Sequences
+from distrag.kernels.dtw.sequences import LONGEST_ROW, Sequences
 
 
 class Job:
-    """The batches, the device and type in which they are compared, and where the result belongs."""
+    """Two batches to compare, with the device and the dtype in which the work is done."""
 
     def __init__(self, x: Ragged, y: Ragged, options: Options) -> None:
         self.x, self.y, self.options = x, y, options
@@ -34,45 +38,55 @@ class Job:
         self.dtype = work_dtype(x.dtype, y.dtype)
         self.channels = max(math.prod(side.values.shape[1:]) for side in (x, y))
         self.device = resolve_device(config.device())
-        self.most_values = working_bytes(self.device) // self.dtype.itemsize
+        self.max_values = working_bytes(self.device) // self.dtype.itemsize
         self.result_device: Device = "cuda" if "cuda" in (x.device, y.device) else "cpu"
 
-    def cut(self, splits: NDArray[np.int64], most_rows: int, first: int = 0) -> list[slice]:
-        """Cut the rows from `first` on into about equal runs of at most `most_rows` that fit."""
+    def cut(self, splits: NDArray[np.int64], max_rows: int, first: int = 0) -> list[slice]:
+        """Cut the rows from `first` on into about equal slices that fit the working memory.
+
+        `splits` are the row splits of `x` or of `y`. No slice has more than `max_rows` rows.
+        """
         rows = len(splits) - 1
-        by_rows = np.linspace(first, rows, -((first - rows) // max(most_rows, 1)) + 1)
+        by_rows = np.linspace(first, rows, -((first - rows) // max(max_rows, 1)) + 1)
         blocks: list[slice] = []
         for start, stop in itertools.pairwise(by_rows.astype(np.int64).tolist()):
-            # A kernel pads each row by a few frames.
+            # The kernels pad each row by a few frames.
             sizes = splits[start : stop + 1] - splits[start] + 8 * np.arange(stop - start + 1)
-            blocks += even_runs(sizes * self.channels, self.most_values, start)
+            blocks += even_runs(sizes * self.channels, self.max_values, start)
         return blocks
 
     def table(self) -> Iterator[tuple[slice, Sequences, Iterator[tuple[slice, Sequences]]]]:
-        """Yield runs of x's rows, each with all runs of y's rows in their order."""
+        """Cut the matrix of all pairs into blocks, and yield them a band of x's rows at a time.
+
+        Each item is (slice of x, its rows, blocks). `blocks` yields (slice of y, its rows), in
+        order.
+        """
         if not len(self.x) or not len(self.y):
             return
-        widest = max(math.isqrt(self.most_values), self.most_values // len(self.x))
+        widest = max(math.isqrt(self.max_values), self.max_values // len(self.x))
         runs = self.cut(self.y_splits, widest)
         width = max(columns.stop - columns.start for columns in runs)
-        for rows in self.cut(self.x_splits, self.most_values // width):
+        for rows in self.cut(self.x_splits, self.max_values // width):
             yield rows, self.x_rows(rows), ((columns, self.y_rows(columns)) for columns in runs)
 
     def x_rows(self, rows: slice) -> Sequences:
-        """Return a run of x's rows, as the kernels take them."""
+        """Return a slice of x's rows, on the device and in the form that the kernels take."""
         return self._prepare(self.x, self.x_splits, rows)
 
     def y_rows(self, rows: slice) -> Sequences:
-        """Return a run of y's rows likewise."""
+        """Return a slice of y's rows, on the device and in the form that the kernels take."""
         return self._prepare(self.y, self.y_splits, rows)
 
     def all_pairs(self, x: Sequences, y: Sequences) -> Array:
-        """Return a block of the matrix."""
+        """Return one block of the matrix: every row of `x` against every row of `y`."""
         kernels.all_pairs(x, y, out := namespace(x.frames).empty((len(x), len(y)), self.dtype))
         return self.finish(out, x.lengths[:, None], y.lengths)
 
     def finish(self, sums: Array, x_lengths: Array, y_lengths: Array = 0) -> Array:
-        """Apply the options to the kernels' sums, in place. A larger sum never comes out less."""
+        """Apply `normalize` and `root` to the kernels' sums, in place, and return them.
+
+        For given lengths this keeps the order of the sums, so it may be applied to bounds too.
+        """
         xp = namespace(sums)
         if self.options.normalize:
             lengths = xp.asarray(x_lengths, self.dtype) + xp.asarray(y_lengths, self.dtype)
@@ -80,7 +94,7 @@ class Job:
         return xp.sqrt(sums, out=sums) if self.options.root else sums
 
     def deliver(self, array: Array) -> Array:
-        """Return an array on the device where the result belongs."""
+        """Move an array to the result's device: the GPU if either batch is there."""
         return to_device(array, self.result_device)
 
     def _prepare(self, side: Ragged, splits: NDArray[np.int64], rows: slice) -> Sequences:
@@ -96,25 +110,27 @@ class Job:
 
 
 def home_of(x: Ragged, y: Ragged) -> Array:
-    """Return an array on the device where the result belongs."""
+    """Return the values of a batch that is on the result's device, as a handle to that device."""
     return x.values if x.device == "cuda" else y.values
 
 
-def even_runs(sizes: Array, most: float, first: int = 0) -> list[slice]:
-    """Cut items into runs that exceed `most` by less than one item, given the sizes before each."""
-    marks = np.linspace(0, sizes[-1], math.ceil(float(sizes[-1]) / most) + 1)
+def even_runs(sizes: Array, max_size: float, first: int = 0) -> list[slice]:
+    """Cut items into slices of about equal size, each less than one item above `max_size`.
+
+    `sizes` is the cumulative size before each item and after the last. Items are numbered from
+    `first`.
+    """
+    marks = np.linspace(0, sizes[-1], math.ceil(float(sizes[-1]) / max_size) + 1)
     cuts = first + np.unique(np.searchsorted(sizes, marks))
     return list(itertools.starmap(slice, itertools.pairwise(cuts.tolist())))
 
 
 def _host_splits(side: Ragged) -> NDArray[np.int64]:
+    """Return a batch's row splits on the host. Raise `ValueError` if a row is too long."""
     splits = to_host(side.row_splits(1))
-    if (
-        splits[-1] > kernels.LONGEST_ROW
-        and (longest := np.diff(splits).max()) > kernels.LONGEST_ROW
-    ):
+    if splits[-1] > LONGEST_ROW and (longest := np.diff(splits).max()) > LONGEST_ROW:
         raise ValueError(
-            f"Expected rows of at most {kernels.LONGEST_ROW} frames, got one of {longest}. "
+            f"Expected rows of at max_size {LONGEST_ROW} frames, got one of {longest}. "
             "Cut it into shorter rows."
         )
     return splits

@@ -1,4 +1,4 @@
-"""The rows of a corpus in memory that lie near each query."""
+"""`knn`, `search` and `radius_neighbors` for batches in memory, a block at a time."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from distrag.dtw.pruning import Pruner
 from distrag.dtw.top_k import Neighbours
 from distrag.kernels import csr
 from distrag.kernels import dtw as kernels
-from distrag.kernels.dtw import Sequences
+from distrag.kernels.dtw.sequences import Sequences
 
 
 def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -> Neighbours:
-    """Return each query's nearest rows, or all rows if the corpus has too few."""
+    """Return each query's `wanted.candidates` nearest rows, or all rows if there are fewer."""
     with using_device_of(home := home_of(queries, corpus)):
         job, xp, k = Job(queries, corpus, options), namespace(home), wanted.candidates
         shape, pruner = (len(queries), min(k, len(corpus))), Pruner(job)
-        types = job.dtype, *[np.int64] * (3 if wanted.spans else 1)
+        types = (job.dtype, np.int64, np.int64, np.int64) if wanted.spans else (job.dtype, np.int64)
         fields, ceiling = tuple(xp.empty(shape, dtype) for dtype in types), np.inf
         groups = _groups(job, wanted.exclude_same)
         for rows, x, runs in job.table():
@@ -46,9 +46,10 @@ def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -
 
 
 def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> CSR:
-    """Return the values up to `radius`, zeros among them, with the attributes of the queries."""
+    """Return the values up to `radius`, including zeros, with the queries' `row_attrs`."""
     with using_device_of(home_of(queries, corpus)):
         pruner = Pruner(job := Job(queries, corpus, options))
+        # A finite radius must stay finite in the work's dtype.
         radius = min(radius, float(np.finfo(job.dtype).max)) if radius < np.inf else radius
         nothing: Any = empty_chunk(Schema(job.dtype, 1, (), columns=len(corpus)))
         bands = [nothing if len(corpus) else nothing.take([-1] * len(queries), allow_fill=True)]
@@ -67,7 +68,7 @@ def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> 
 
 
 def _groups(job: Job, name: str | None) -> list[Array]:
-    """Return, for each side, numbers that stand for the values of an attribute."""
+    """Return the attribute `name` of both batches as integer codes, or [] if `name` is None."""
     if name is None:
         return []
     keys = np.concatenate([job.x.row_attrs[name], job.y.row_attrs[name]])
@@ -76,12 +77,14 @@ def _groups(job: Job, name: str | None) -> list[Array]:
 
 
 def _limits(x: Sequences, found: list[Neighbours], k: int) -> Array:
+    """Return each query's k least distances so far, or infinity until k have been found."""
     if found and found[0].distances.shape[1] == k:
         return found[0].distances
     return namespace(x.frames).full((len(x), k), np.inf, x.frames.dtype)
 
 
 def _best_matches(job: Job, x: Sequences, y: Sequences, k: int, skip: Array | None) -> Neighbours:
+    """Return the k rows of `y` with the best subsequence matches, and the matches' spans."""
     sums, all_stops = kernels.matches(x, y)
     values, ceiling = job.finish(sums, x.lengths[:, None]), precision.ceiling_of(job, x, y)
     precision.cap(x, y, values, ceiling)

@@ -1,4 +1,4 @@
-"""Leaving out the pairs that a lower bound shows to be too far apart."""
+"""Skip the pairs that a lower bound, LB_Keogh, shows to be too far apart to be neighbours."""
 
 from __future__ import annotations
 
@@ -8,19 +8,21 @@ from distrag.device import Array, namespace
 from distrag.dtw import precision
 from distrag.dtw.job import Job
 from distrag.kernels import dtw as kernels
-from distrag.kernels.dtw import Sequences
+from distrag.kernels.dtw.bounds import has_lower_bounds, lower_bounds
+from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.smallest import smallest
 
-# Below these, sorting the bounds or launching the rounds takes longer than all pairs do.
-_LEAST_CELLS_PER_PAIR = {"cpu": 1 << 11, "cuda": 1 << 13}
-_LEAST_CELLS = {"cpu": 1 << 24, "cuda": 1 << 35}
-_FIRST_ROUND = 8
-_MOST_SURVIVORS = 0.5  # a listed pair takes longer than one of all pairs
+# Below these sizes, sorting the bounds or launching the rounds takes longer than pruning saves.
+_MIN_CELLS_PER_PAIR = {"cpu": 1 << 11, "cuda": 1 << 13}
+_MIN_CELLS = {"cpu": 1 << 24, "cuda": 1 << 35}
+_FIRST_ROUND = 8  # pairs for each query
+_MAX_SURVIVORS = 0.5  # `listed_pairs` is slower for each pair than `all_pairs`
 
 
 class Pruner:
-    """Gives blocks of the matrix in which any entry above its row's limit may be infinite.
+    """Computes blocks of a job's matrix, with pruning where it is likely to save time.
 
-    Once the bounds have failed to pay on a block, it no longer tries them.
+    Once pruning has failed to pay on one block, it is not tried on later blocks.
     """
 
     def __init__(self, job: Job) -> None:
@@ -29,9 +31,11 @@ class Pruner:
     def block(
         self, x: Sequences, y: Sequences, limits: Array, *, k: int = 0, skip: Array | None = None
     ) -> Array:
-        """`limits` has one for each row; or, with `k`, the row's k nearest values so far.
+        """Return the values of `x` against `y`. Those too large to be wanted may be infinity.
 
-        Entries that `skip` marks are not wanted. Those that overflow are capped.
+        Without `k`, `limits` is a column with each query's radius. With `k`, it has each query's k
+        least distances so far, in ascending order. `skip` marks entries that are not wanted at all.
+        Values that overflow are capped; see `precision.cap`.
         """
         ceiling = precision.ceiling_of(self._job, x, y)
         # A pruned entry could not be told from one that has overflowed.
@@ -43,30 +47,33 @@ class Pruner:
         return block
 
     def _may_pay(self, x: Sequences, y: Sequences) -> bool:
-        if x.radii is None or not kernels.has_lower_bounds(x, y):
+        """Tell whether lower bounds apply, and the block is large enough to repay their cost."""
+        if x.radii is None or not has_lower_bounds(x, y):
             return False
         length, device = int(x.lengths[0]), self._job.device
         cells = length * min(2 * int(x.radii[0]) + 1, length) * x.channels
         return (
-            cells >= _LEAST_CELLS_PER_PAIR[device]
-            and cells * len(x) * len(y) >= _LEAST_CELLS[device]
+            cells >= _MIN_CELLS_PER_PAIR[device] and cells * len(x) * len(y) >= _MIN_CELLS[device]
         )
 
     def _pruned(
         self, x: Sequences, y: Sequences, limits: Array, k: int, skip: Array | None
     ) -> Array | None:
-        """Compute each row's pairs in the order of their bounds, in rounds of growing width."""
+        """Return the block, or None if too many pairs survive their bounds.
+
+        Each query's pairs are computed in the order of their bounds, in rounds of growing width.
+        With `k`, each round tightens the limits for the next.
+        """
         xp, job, lengths = namespace(x.frames), self._job, (x.lengths[0], y.lengths[0])
-        bounds = job.finish(kernels.lower_bounds(x, y), *lengths)
+        bounds = job.finish(lower_bounds(x, y), *lengths)
         if skip is not None:
-            bounds[skip] = np.nan  # which sorts last, and is within no limit
+            bounds[skip] = np.nan  # NaN sorts last, and is within no limit
         order, sums = xp.argsort(bounds, axis=1), xp.full(bounds.shape, np.inf, job.dtype)
         done, width = 0, max(k, _FIRST_ROUND) if k else len(y)
         while done < len(y):
             limit, partners = xp.fmin(limits[:, -1:], np.inf), order[:, done : done + width]
-            if (done > 4 * max(k, _FIRST_ROUND) or not k) and (
-                bounds <= limit
-            ).mean() > _MOST_SURVIVORS:
+            limits_have_settled = not k or done > 4 * max(k, _FIRST_ROUND)
+            if limits_have_settled and (bounds <= limit).mean() > _MAX_SURVIVORS:
                 return None
             is_wanted = xp.take_along_axis(bounds, partners, axis=1) <= limit
             if not (count := int(is_wanted.sum(axis=1).max())):
@@ -75,6 +82,6 @@ class Pruner:
             kernels.listed_pairs(x, y, xp.where(is_wanted, partners, -1), sums)
             if k:
                 found = job.finish(xp.take_along_axis(sums, partners, axis=1), *lengths)
-                limits, _ = kernels.smallest(xp.concatenate([limits, found], axis=1), k)
+                limits, _ = smallest(xp.concatenate([limits, found], axis=1), k)
             done, width = done + width, 4 * width
         return job.finish(sums, *lengths)

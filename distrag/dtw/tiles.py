@@ -1,4 +1,9 @@
-"""DTW on collections: one task for each tile, which loads both of its sides itself."""
+"""Plan DTW on lazy collections, with one task for each tile. `tiling.py` cuts the tiles.
+
+A tile's task loads both of its bands itself, and calls the function for batches in memory. Later
+tasks join or merge the tiles' results. A *recipe* is the tuple (function, *arguments) that makes
+one partition of a result.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +20,9 @@ from distrag.device import to_host
 from distrag.dtw import alignment, blocks
 from distrag.dtw import neighbours as in_memory
 from distrag.dtw.arguments import Options, Wanted, work_dtype
-from distrag.dtw.exclude_self import require_own_rows
+from distrag.dtw.exclude_self import require_same_rows
 from distrag.dtw.tiling import cut_table, result_divisions, tile_count
-from distrag.dtw.top_k import FIELDS, Neighbours
+from distrag.dtw.top_k import KNNResult, Neighbours, SearchResult
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import FromRecipes, Plan
@@ -28,30 +33,32 @@ from distrag.graph.runtime.tokens import token_of
 from distrag.kernels import csr
 from distrag.store import Depth
 
-# A tile's result, beside its queries' attributes as a chunk with no columns.
+# A tile's neighbours, and a chunk with no columns that carries the queries' `row_attrs`.
 _Labelled = tuple[Neighbours, Dense]
 
-_THREADS_FOR_PAIRS = 16  # not the cluster's: these tiles are the result's partitions
+# The tiles of `pairs` and `paths` are the result's partitions, so they must not depend on the
+# cluster. They are cut for this many threads.
+_THREADS_FOR_PAIRS = 16
 
 
 def pairs(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
     """Plan the value of each row of `x` against the same row of `y`."""
-    sides, identity, recipes = _row_by_row(x, y, _pairs_tile, options)
-    return dense_result(sides, "dtw", identity, work_dtype(x.dtype, y.dtype), (), recipes)
+    schema = Schema(work_dtype(x.dtype, y.dtype), 0, (), x._schema.row_attrs)
+    return DenseCollection(_row_by_row(x._plan, y._plan, "dtw", schema, _pairs_tile, options))
 
 
 def paths(x: RaggedCollection, y: RaggedCollection, options: Options) -> RaggedCollection:
-    """Plan their paths."""
-    sides, identity, recipes = _row_by_row(x, y, alignment.paths, options)
+    """Plan the path of each row of `x` against the same row of `y`."""
     schema = Schema(np.dtype(np.int64), 1, (2,), x._schema.row_attrs)
-    return RaggedCollection(_Result(sides, "dtw-paths", identity, schema, recipes))
+    plan = _row_by_row(x._plan, y._plan, "dtw-paths", schema, alignment.paths, options)
+    return RaggedCollection(plan)
 
 
 def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
     """Plan the value of every row of `x` against every row of `y`."""
     dtype = work_dtype(x.dtype, y.dtype)
-    most_rows = max(config.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
-    table = _Table(x._plan, y._plan, most_rows, _cdist_tile, options)
+    max_rows = max(config.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
+    table = _Table(x._plan, y._plan, max_rows, _cdist_tile, options)
     schema = Schema(dtype, 0, (len(y),), x._schema.row_attrs)
     return DenseCollection(table.result("dtw-join", schema, table.joins(_join_dense)))
 
@@ -59,14 +66,19 @@ def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCo
 def nearest(
     queries: RaggedCollection, corpus: RaggedCollection, options: Options, wanted: Wanted
 ) -> tuple[DenseCollection, ...]:
-    """Plan each query's nearest rows. A tile keeps its own, and a tree merges them."""
-    k, fields = wanted.candidates, FIELDS[: 4 if wanted.spans else 2]
-    most_rows = max(config.partition_bytes() // (8 * len(fields) * k * MERGE_FAN_IN), 1)
+    """Plan each query's nearest rows, as one collection for each field of the result.
+
+    Each tile keeps its k nearest rows, and a tree of tasks merges them. The calls of the tiles and
+    the merges are made once, and all the collections share them.
+    """
+    k, fields = wanted.candidates, (SearchResult if wanted.spans else KNNResult)._fields
+    max_rows = max(config.partition_bytes() // (8 * len(fields) * k * MERGE_FAN_IN), 1)
     attrs = () if wanted.exclude_same is None else (wanted.exclude_same,)
     x, y = queries._plan, corpus._plan
+    # Unless both sides are the same plan, the tiles must check that they have the same rows.
     numbered = wanted.exclude_self and x.token != y.token
     table = _Table(
-        x, y, most_rows, _nearest_tile, options, wanted, row_attrs=attrs, numbered=numbered
+        x, y, max_rows, _nearest_tile, options, wanted, row_attrs=attrs, numbered=numbered
     )
     plan, distances = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
     merged = [
@@ -75,8 +87,8 @@ def nearest(
     ]
 
     def result(field: int, name: str) -> DenseCollection:
-        own = zip(plan.divisions.tolist(), merged, strict=False)
-        recipes = [(_join_field, field, wanted, first, *bands) for first, bands in own]
+        partitions = zip(plan.divisions.tolist(), merged, strict=False)
+        recipes = [(_join_field, field, wanted, first, *bands) for first, bands in partitions]
         dtype = np.dtype(np.int64) if field else distances
         schema = Schema(dtype, 0, (int(wanted.k),), plan.schema.row_attrs)
         return DenseCollection(table.result(name, schema, recipes))
@@ -87,37 +99,26 @@ def nearest(
 def within(
     queries: RaggedCollection, corpus: RaggedCollection, options: Options, radius: float
 ) -> CSRCollection:
-    """Plan the values up to `radius`."""
+    """Plan the sparse matrix of the values up to `radius`."""
     table = _Table(queries._plan, corpus._plan, math.inf, _within_tile, options, radius)
     plan, dtype = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
     schema = Schema(dtype, 1, (), plan.schema.row_attrs, len(corpus))
     return CSRCollection(table.result("dtw-join", schema, table.joins(_join_sparse)))
 
 
-def dense_result(
-    sides: Sequence[Plan],
-    name: str,
-    identity: object,
-    dtype: np.dtype[Any],
-    columns: tuple[int, ...],
-    recipes: Sequence[tuple[Any, ...]],
-) -> DenseCollection:
-    """Wrap a recipe for each partition of the first side."""
-    schema = Schema(dtype, 0, columns, sides[0].schema.row_attrs)
-    return DenseCollection(_Result(sides, name, identity, schema, recipes))
-
-
 class _Table:
-    """The calls of `function(x band, y band, options, *extra)` for every tile.
+    """The tiles of two plans, each a call of ``function(x band, y band, options, *extra)``.
 
-    With `numbered`, each call gets two more arguments: the first row of either band.
+    `row_attrs` are the attributes that `function` needs on both sides. With `numbered`, it gets two
+    more arguments: the row numbers at which its two bands start. The function's name is hashed into
+    the result's signature, by which an interrupted write is resumed.
     """
 
     def __init__(
         self,
         x: Plan,
         y: Plan,
-        most_rows: float,
+        max_rows: float,
         function: Callable[..., Any],
         options: Options,
         *extra: Any,
@@ -125,8 +126,8 @@ class _Table:
         numbered: bool = False,
     ) -> None:
         self._fields = Selection(row_attrs=row_attrs)
-        self._divisions, most_rows = result_divisions(x, y, most_rows)
-        self.x, right = cut_table(x, y, most_rows)
+        self._divisions, max_rows = result_divisions(x, y, max_rows)
+        self.x, right = cut_table(x, y, max_rows)
         if numbered:
             self.x, right = self.x.with_known_rows(), right.with_known_rows()
         self._first_rows = (self.x.plan.divisions, right.plan.divisions) if numbered else None
@@ -139,34 +140,34 @@ class _Table:
         self._name = f"{right.plan.name}-dtw"
 
     def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:
-        """Wrap a recipe for each partition of the tiles' `x`."""
-        tiled = _Result(self._sides, name, self.token, schema, recipes)
+        """Return the plan of a result, given a recipe for each partition of `self.x`."""
+        tiled = RowResult(self._sides, name, self.token, schema, recipes)
         return repartition.FixedDivisions(tiled, self._identity, self._divisions, self._inputs)
 
     def tiles(self, partition: int) -> list[list[Call]]:
-        """Return a row of tiles for each band of one partition. The first carries attributes."""
+        """Return a row of tiles for each band of one partition of x.
+
+        Only the first tile in a row loads all of x's `row_attrs`, to pass them on to the result.
+        """
         first, others = self.x.bands(partition, EVERYTHING), self.x.bands(partition, self._fields)
-        return [
-            [
-                Call(
-                    (self._name, self.token, partition, band, column),
-                    self._function,
-                    (others[band] if column else first[band], y, *self._rest(partition, column)),
-                    Fusion.NEVER,
-                )
-                for column, y in enumerate(self._y_bands)
-            ]
-            for band in range(len(first))
-        ]
+
+        def tile(band: int, column: int) -> Call:
+            x = first[band] if column == 0 else others[band]
+            arguments = x, self._y_bands[column], *self._other_arguments(partition, column)
+            key = self._name, self.token, partition, band, column
+            return Call(key, self._function, arguments, Fusion.NEVER)
+
+        columns = range(len(self._y_bands))
+        return [[tile(band, column) for column in columns] for band in range(len(first))]
 
     def joins(self, side_by_side: Callable[..., Chunk]) -> list[tuple[Any, ...]]:
-        """Return a recipe for each partition, which puts its tiles together."""
+        """Return a recipe for each partition, in which `side_by_side` joins each row of tiles."""
         return [
             (_join_tiles, side_by_side, len(rows[0]), *itertools.chain.from_iterable(rows))
             for rows in map(self.tiles, range(self.x.plan.npartitions))
         ]
 
-    def _rest(self, partition: int, column: int) -> tuple[Any, ...]:
+    def _other_arguments(self, partition: int, column: int) -> tuple[Any, ...]:
         """Return a tile's arguments after its two bands."""
         if self._first_rows is None:
             return self._arguments
@@ -175,15 +176,15 @@ class _Table:
 
 
 def _row_by_row(
-    x: RaggedCollection, y: RaggedCollection, function: Callable[..., Chunk], options: Options
-) -> tuple[Sequence[Plan], object, list[tuple[Any, ...]]]:
-    """Cut both sides alike, by their work. Return them, an identity and the recipes."""
-    left, right = repartition.align([x._plan, y._plan])
+    x: Plan, y: Plan, name: str, schema: Schema, function: Callable[..., Chunk], options: Options
+) -> Plan:
+    """Plan ``function(x rows, y rows, options)``, in partitions with similar amounts of work."""
+    left, right = repartition.align([x, y])
     channels = math.prod(left.schema.dense_shape)
     rows, work = repartition.running_cost(
         left, lambda index: (left.row_items(index) + 1.0) * (right.row_items(index) + 1) * channels
     )
-    count = min(tile_count(work[-1], _THREADS_FOR_PAIRS), len(x))
+    count = min(tile_count(work[-1], _THREADS_FOR_PAIRS), int(x.divisions[-1]))
     if count > 1:
         cuts = repartition.choose_divisions(rows, work, npartitions=count)
         cuts = np.union1d(cuts, left.divisions)
@@ -192,11 +193,14 @@ def _row_by_row(
         (function, left.call(index), right.call(index, VALUES_ONLY), options)
         for index in range(left.npartitions)
     ]
-    return (left, right), astuple(options), recipes
+    return RowResult((left, right), name, astuple(options), schema, recipes)
 
 
-class _Result(FromRecipes):
-    """Something for each row of the first side, whose attributes need not wait for any tile."""
+class RowResult(FromRecipes):
+    """A result with a row for each row of the first side, and with that side's `row_attrs`.
+
+    Reading only the attributes runs no tile.
+    """
 
     def __init__(
         self,
@@ -232,6 +236,7 @@ def _within_tile(queries: Ragged, corpus: Ragged, options: Options, radius: floa
 
 
 def _join_tiles(side_by_side: Callable[..., Chunk], columns: int, *tiles: Chunk) -> Chunk:
+    """Join a grid of tiles, which is given row by row and is `columns` wide."""
     return join([side_by_side(tiles[at : at + columns]) for at in range(0, len(tiles), columns)])
 
 
@@ -247,7 +252,7 @@ def _nearest_tile(
     queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted, *first_rows: int
 ) -> _Labelled:
     if first_rows:
-        require_own_rows(queries, corpus, *first_rows)
+        require_same_rows(queries, corpus, *first_rows)
     labels = Dense(np.empty((len(queries), 0)), row_attrs=queries.row_attrs)
     return in_memory.nearest(queries, corpus, options, wanted).to("cpu"), labels
 
@@ -257,6 +262,7 @@ def _merge(k: int, *results: _Labelled) -> _Labelled:
 
 
 def _join_field(field: int, wanted: Wanted, first_query: int, *bands: _Labelled) -> Chunk:
+    """Return one field of the neighbours, for a partition that starts at row `first_query`."""
     firsts = itertools.accumulate((len(labels) for _, labels in bands), initial=first_query)
-    own = zip(bands, firsts, strict=False)
-    return join([labels._like(found.results(wanted, at)[field]) for (found, labels), at in own])
+    parts = zip(bands, firsts, strict=False)
+    return join([labels._like(found.results(wanted, at)[field]) for (found, labels), at in parts])

@@ -1,40 +1,61 @@
-"""The nearest rows of one stretch of a corpus, and merging stretches by their offsets."""
+"""The k nearest rows in part of a corpus, the merging of such parts, and the final results."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from distrag.device import Array, namespace, to_device, using_device_of
 from distrag.dtw.arguments import Wanted
 from distrag.dtw.precision import refuse_overflow
-from distrag.kernels.dtw import leave_out, left_out, smallest
+from distrag.kernels.dtw.smallest import leave_out, left_out, smallest
 
-FIELDS = ("distances", "indices", "starts", "stops")
+_Matrix = TypeVar("_Matrix")
+
+
+class KNNResult(NamedTuple, Generic[_Matrix]):
+    """The results of `knn`: arrays or lazy collections of the shape (queries, k)."""
+
+    distances: _Matrix
+    indices: _Matrix
+
+
+class SearchResult(NamedTuple, Generic[_Matrix]):
+    """The results of `search`: arrays or lazy collections of the shape (queries, k)."""
+
+    distances: _Matrix
+    indices: _Matrix
+    starts: _Matrix
+    stops: _Matrix
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Each query's nearest rows among `corpus_rows` consecutive ones, numbered from the first."""
+    """Each query's nearest rows in a *stretch*: consecutive rows of a corpus, numbered from 0."""
 
     fields: tuple[Array, ...]
-    """Matrices with a row for each query: the first two of `FIELDS`, or all."""
+    """Matrices with a row for each query, in the order of `KNNResult` or `SearchResult`."""
     corpus_rows: int
+    """The length of the stretch."""
     ceiling: float = np.inf
-    """A finite distance from here on may have overflowed. It is refused if it is still among the
-    nearest after the last merge."""
+    """A finite distance that is this large may have overflowed. That is an error only if it is
+    still among the nearest after the last merge."""
 
     @classmethod
     def among(cls, matrix: Array, k: int, skip: Array | None) -> Neighbours:
-        """Keep the k nearest of a (queries, corpus rows) matrix. What `skip` marks goes last."""
+        """Keep the k least entries in each row of a (queries, corpus rows) matrix.
+
+        Entries that `skip` marks are overwritten, and rank last.
+        """
         if skip is not None:
             leave_out(matrix, skip)
         return cls(smallest(matrix, k), matrix.shape[1])
 
     @classmethod
     def merge(cls, k: int, *stretches: Neighbours) -> Neighbours:
-        """Merge consecutive stretches. Being in order, they leave ties to the lower row."""
+        """Merge consecutive stretches into one. They are in order, so ties go to the lower row."""
         if len(stretches) == 1:
             return stretches[0]
         xp, offset, shifted = namespace(stretches[0].distances), 0, []
@@ -49,23 +70,28 @@ class Neighbours:
 
     @property
     def distances(self) -> Array:
-        """The first field."""
+        """The distances, in ascending order for each query."""
         return self.fields[0]
 
     def results(self, wanted: Wanted, first_query: int = 0) -> tuple[Array, ...]:
-        """Return the fields for the user, once the stretch is the whole corpus."""
+        """Return the fields as the user gets them. The stretch must be the whole corpus.
+
+        `first_query` is the first query's row number, for `exclude_self`. Raises `ValueError` if a
+        neighbour's distance has overflowed.
+        """
         xp, fields = namespace(self.distances), self.fields
         with using_device_of(self.distances):
             if wanted.exclude_self:
-                is_own = fields[1] == first_query + xp.arange(len(self.distances))[:, None]
-                is_past_own = is_own.cumsum(axis=1)[:, :-1] > 0
-                fields = tuple(xp.where(is_past_own, f[:, 1:], f[:, :-1]) for f in fields)
+                # Drop each query's own row, or the last candidate if that row is not among them.
+                is_self = fields[1] == first_query + xp.arange(len(self.distances))[:, None]
+                is_past_self = is_self.cumsum(axis=1)[:, :-1] > 0
+                fields = tuple(xp.where(is_past_self, f[:, 1:], f[:, :-1]) for f in fields)
             distances, indices, *spans = fields
             refuse_overflow(distances, self.ceiling)
             if wanted.exclude_same is not None:
                 is_left_out = left_out(xp.ascontiguousarray(distances))
                 distances = xp.where(is_left_out, distances.dtype.type(np.inf), distances)
-            # An index past the last row fails when it is used, where 0 or -1 would find a label.
+            # An index past the last row raises when it is used, while 0 or -1 would pick a row.
             return distances, xp.where(xp.isfinite(distances), indices, self.corpus_rows), *spans
 
     def to(self, device: str) -> Neighbours:

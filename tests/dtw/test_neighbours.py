@@ -14,7 +14,7 @@ from tests.samples import attrs_of, keyed, series, with_ties
 @pytest.fixture
 def computed_pairs(monkeypatch):
     """Prune however small the job is, and count the pairs that the kernels get."""
-    for limits in (pruning._LEAST_CELLS, pruning._LEAST_CELLS_PER_PAIR):
+    for limits in (pruning._MIN_CELLS, pruning._MIN_CELLS_PER_PAIR):
         for device in limits:
             monkeypatch.setitem(limits, device, 0)
     counts, listed, every = [], kernels.listed_pairs, kernels.all_pairs

@@ -9,8 +9,9 @@ import pytest
 import distrag as dr
 from distrag.device import device_of, to_device, to_host
 from distrag.dtw import blocks, job
-from distrag.kernels.dtw import METRICS, cuda, cuda_walk, tapes
+from distrag.kernels.dtw import cuda, cuda_walk, tapes
 from distrag.kernels.dtw.cuda_tapes import TILES
+from distrag.kernels.dtw.sequences import METRICS
 from tests import oracles
 from tests.dtw.expected import nearest
 from tests.samples import assert_close, series
@@ -89,7 +90,7 @@ def test_a_few_long_pairs_among_short_ones(device, frame, window):
 def test_a_batch_against_itself_leaves_tracks_idle(device, lengths, frame):
     x = series(0, np.random.default_rng(0).integers(*lengths, 64), frame) * 4
     x = dr.Ragged.from_rows(x[: 256 if device == "cuda" else 20]).to(device)
-    with mock.patch.object(blocks, "_LEAST_BAND_ROWS", 256):
+    with mock.patch.object(blocks, "_MIN_BAND_ROWS", 256):
         np.testing.assert_array_equal(to_host(dr.dtw.cdist(x)), to_host(dr.dtw.cdist(x, x)))
 
 

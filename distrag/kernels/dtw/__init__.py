@@ -14,29 +14,9 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, device_of, namespace, to_device
 from distrag.kernels import twin_for
-from distrag.kernels.dtw.bounds import has_lower_bounds, lower_bounds
 from distrag.kernels.dtw.matching import best_matches
-from distrag.kernels.dtw.sequences import LONGEST_ROW, METRICS, Sequences, require_fit_in_float64
-from distrag.kernels.dtw.smallest import leave_out, left_out, smallest
+from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.gather import Runs, lengths_to_splits
-
-__all__ = [
-    "LONGEST_ROW",
-    "METRICS",
-    "Sequences",
-    "all_pairs",
-    "has_lower_bounds",
-    "leave_out",
-    "left_out",
-    "listed_pairs",
-    "lower_bounds",
-    "matches",
-    "path_bytes",
-    "paths",
-    "require_fit_in_float64",
-    "row_pairs",
-    "smallest",
-]
 
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:

@@ -36,7 +36,7 @@ _Array = NDArray[Any]
 
 # `pairs` has one of these records for each lane. x_row and y_row are row numbers in the batches.
 _PAIR_FIELDS = "x_row", "y_row", "x_start", "x_length", "y_length", "radius"
-_PAIR = np.dtype([(name, np.int64) for name in _PAIR_FIELDS])
+_PAIR: Any = np.dtype([(name, np.int64) for name in _PAIR_FIELDS])
 # The rows of `limits`, a uint32 array with a column for each lane. _X_TOP is the table row of x's
 # first frame. The window allows cell (i, j) if `origin + j - i <= span` in unsigned arithmetic,
 # which tests both edges of the band at once.

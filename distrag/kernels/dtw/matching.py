@@ -37,6 +37,7 @@ def best_matches(twin: Any, x: Sequences, y: Sequences) -> tuple[Array, Array]:
     xp, run_up = namespace(x.frames), typical_match_length(int(x.lengths.max()))
     max_pieces = working_bytes(device_of(x.frames)) // max(len(x.frames) * x.frames.itemsize, 1)
     length = max(twin.piece_length(x, y), _RUN_UPS_PER_PIECE * run_up)
+    # The table columns that are kept for all pieces must fit the working memory.
     length = max(length, 4 * len(y.frames) // max(max_pieces, 1))
     is_long = y.lengths >= 2 * length
     if not is_long.any():
@@ -79,6 +80,7 @@ def _search_in_pieces(
     queries = xp.asarray(splits_to_ids(x.row_splits, len(x.frames)))
 
     values, match_stops = xp.empty((pieces, len(x)), dtype), xp.empty((pieces, len(x)), np.int32)
+    # Each piece's table column at its stop, and the column that its run-up gives at its cut.
     at_stop, at_cut = xp.empty((2, pieces, len(x.frames)), dtype)
     # A piece is no longer a head once an earlier piece has absorbed it.
     run_ups, is_head = np.full(pieces, run_up), np.ones(pieces, bool)
@@ -93,6 +95,7 @@ def _search_in_pieces(
         match_stops[at] = span_stops.T[:count] + xp.asarray(starts[pending, None], np.int32)
         bests, winners = segments.extreme_at(values, xp.asarray(splits), largest=False)
 
+        # Check each cut: the piece before it must have found no cheaper cell than the run-up did.
         befores, afters = (heads := np.flatnonzero(is_head))[:-1], heads[1:]
         exact = at_stop[xp.asarray(befores)]
         # A path that already costs more than the row's best match need not be right.
