@@ -211,14 +211,14 @@ class RowResult(FromRecipes):
         recipes: Sequence[tuple[Any, ...]],
     ) -> None:
         sizes = sides[0].sizes.of_the_same_rows(schema)
-        inputs = [side.provenance for side in sides]
-        super().__init__(
-            name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED, inputs=inputs
-        )
+        super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED, inputs=sides)
         self._x = sides[0]
 
+    def _widen(self, selection: Selection) -> Selection:
+        return selection if selection.unshared.depth is Depth.ATTRS else EVERYTHING
+
     def _make_call(self, index: int, selection: Selection) -> Call:
-        if selection.depth is Depth.ATTRS and selection.share is None:
+        if selection.depth is Depth.ATTRS:
             return self._x.call(index, selection)
         return super()._make_call(index, selection)
 

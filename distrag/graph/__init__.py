@@ -10,7 +10,8 @@ from distrag.graph.collections.creation import (
     from_zarr,
 )
 from distrag.graph.collections.csr import CSRCollection
-from distrag.graph.collections.ragged import DenseCollection, RaggedCollection
+from distrag.graph.collections.dense import DenseCollection
+from distrag.graph.collections.ragged import RaggedCollection
 from distrag.graph.collections.store_admin import Store
 from distrag.graph.runtime import serialize
 

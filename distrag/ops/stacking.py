@@ -16,7 +16,7 @@ from distrag.arrays.methods.backend import run
 from distrag.arrays.steps import Effect, Step, indexing, stacking
 from distrag.device import to_host
 from distrag.graph import Collection, CSRCollection, RaggedCollection, from_csr, from_ragged
-from distrag.graph.collections.base import collection_of
+from distrag.graph.collections.protocol import collection_of
 from distrag.graph.plans import repartition
 
 

@@ -23,8 +23,9 @@ from distrag.formats.kaldi.records import KINDS, SPARSE_KINDS, Archive, KaldiObj
 from distrag.formats.lines import TextFile
 from distrag.formats.whole_numbers import FLOAT32, as_floats, narrowest_dtype
 from distrag.graph import CSRCollection, RaggedCollection
-from distrag.graph.plans.base import FromRecipes, Plan, Sizes, kaldi_codes
+from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.blockwise import InPartition
+from distrag.graph.plans.encode import Encoded, kaldi_codes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.plans.selection import Selection, numbers_of
 from distrag.graph.runtime import config
@@ -299,7 +300,7 @@ def _fits_int32(values: NDArray[Any]) -> bool:
     return values.itemsize == 4 or bool((values.astype(np.int32) == values).all())
 
 
-class _Records(Plan):
+class _Records(Encoded):
     """The plan of a ragged collection with a row for each entry.
 
     A task reads only the selected rows. Keys, and any `lengths` that the scan found, need no read
@@ -313,13 +314,19 @@ class _Records(Plan):
         groups: list[list[Entry]],
         sizes: Sizes,
         lengths: NDArray[np.int64] | None,
-        has_codes: bool,
+        may_be_compressed: bool,
     ) -> None:
-        super().__init__("read-kaldi", source, reader.schema, sizes)
-        self._reader, self._groups, self.has_codes = reader, groups, has_codes
-        self._lengths = lengths
+        codecs = [KaldiCodec() if may_be_compressed else None] * len(groups)
+        super().__init__("read-kaldi", source, reader.schema, sizes, codecs=codecs)
+        self._reader, self._groups, self._lengths = reader, groups, lengths
+
+    def codes(self, index: int, selection: Selection) -> Call:
+        return self._parse(index, selection, as_codes=True)
 
     def _make_call(self, index: int, selection: Selection) -> Call:
+        return self._parse(index, selection, as_codes=False)
+
+    def _parse(self, index: int, selection: Selection, *, as_codes: bool) -> Call:
         entries, rest = self._groups[index], selection._replace(rows=None)
         rows = np.arange(len(entries)) if selection.rows is None else numbers_of(selection.rows)
         entries, depth = [entries[row] for row in rows], selection.unshared.depth
@@ -331,9 +338,8 @@ class _Records(Plan):
             outline = assemble(
                 np.empty((lengths.sum(), 0), bool), [lengths_to_splits(lengths)], keys
             )
-            return self._step(index, selection, rest.of, outline)
-        as_codes = selection.as_codes and selection.depth is Depth.VALUES
+            return self._new_call(index, selection, rest.of, outline)
         key = (self.name, self.token, index, "parsed", repr(selection.rows), as_codes)
         read = InPartition.of(self, index, self._reader, selection._replace(share=None))
         parsed = Call(key, read, (entries, as_codes), Fusion.UNLESS_SHARED)
-        return self._step(index, selection, rest.of, parsed)
+        return parsed.then(f"select-{rest}", rest.of)

@@ -28,8 +28,7 @@ from distrag.formats.whole_numbers import as_floats, format_values
 from distrag.formats.writer_input import parts_of
 from distrag.graph import CSRCollection, RaggedCollection
 from distrag.graph.plans.base import on_host
-from distrag.graph.plans.encode import encoded, keeps_codes
-from distrag.graph.plans.selection import AS_CODES
+from distrag.graph.plans.encode import codes_selection, encoded
 from distrag.graph.runtime import streaming
 
 _Record: TypeAlias = tuple[Any, list[Any]]
@@ -173,8 +172,8 @@ def _array_records(parts: Iterable[Any], kind: str, text: bool) -> Iterator[_Rec
 
 
 def _compressed_records(rows: Any, codec: KaldiCodec) -> Iterator[_Record]:
-    if rows._is_lazy and keeps_codes(rows._plan, codec):
-        calls = rows._plan.each("host", on_host, AS_CODES)
+    if rows._is_lazy and (selection := codes_selection(rows._plan, codec)):
+        calls = rows._plan.each("host", on_host, selection)
         parts = streaming.results_in_order(calls, prefetch=2)
     else:
         parts = parts_of(rows._apply(Effect.ROWWISE, encoded, codec=codec, where="an archive"))

@@ -1,32 +1,39 @@
-"""The lazy collections: a plan, its methods, and Dask's collection protocol."""
+"""What all lazy collections share: sizes, repartitioning, computing, persisting and storing.
+
+The array methods, such as ``sum``, come from the mixins in `arrays/methods/`. They call the
+`Backend` methods at the end of `Collection`, each of which wraps the current plan in a new one.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 import dask
 import dask.array as da
 import dask.threaded
 import numpy as np
-from dask.base import DaskMethodsMixin
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
-from distributed import system, wait
+from distributed import system
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, join, public_form
 from distrag.arrays.core import html
-from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.arrays.core.pandas_input import require_same_order, require_table_in_order
 from distrag.arrays.core.validation import at_least
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
+from distrag.graph.collections.protocol import (
+    DaskCollection,
+    as_result,
+    collection_of,
+    joined_result,
+)
 from distrag.graph.plans import map_partitions, persist, reductions, repartition, results
 from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import Plan, on_host
@@ -34,8 +41,8 @@ from distrag.graph.plans.blockwise import Blockwise
 from distrag.graph.plans.operands import LazyValue
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.plans.take import Take
-from distrag.graph.runtime import calls, lowering, workers
-from distrag.graph.runtime.calls import Call, Key
+from distrag.graph.runtime import calls, lowering
+from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.streaming import results_in_order
 from distrag.graph.shuffle import ragged_transpose
 from distrag.graph.udf.determinism import trial_run
@@ -44,19 +51,12 @@ from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Codec, Part, folder_at
 from distrag.store.folders.base import random_id
 
+ComputedT = TypeVar("ComputedT", bound=Iterable[Any])
+"""The in-memory type that a collection computes to."""
 
-class Collection(DaskMethodsMixin, Indexing):
+
+class Collection(DaskCollection, Indexing, Generic[ComputedT]):
     """Rows in partitions, none of which is computed until it is asked for."""
-
-    _kinds: ClassVar[dict[str, type[Collection]]] = {}
-
-    def __init_subclass__(cls, kind: str | None = None) -> None:
-        if kind is not None:
-            cls._kinds[kind] = cls
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._to_persist: tuple[list[Call], persist.PersistedLayout] | None = None
 
     # What is known without computing
 
@@ -94,7 +94,7 @@ class Collection(DaskMethodsMixin, Indexing):
 
     @functools.cached_property
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """Names, each with one value per row. Looking one up computes it, once, as an array."""
+        """Named arrays with one value per row. Each is computed when it is first looked up."""
         return results.row_attrs_of(self._plan)
 
     def __len__(self) -> int:
@@ -129,9 +129,9 @@ class Collection(DaskMethodsMixin, Indexing):
         return Partitions(self._plan)
 
     def with_row_attrs(self, /, **attrs: Any) -> Self:
-        """Return the same rows with attributes added, replaced or, by None, dropped.
+        """Return the same rows with attributes added, replaced or dropped.
 
-        Each is an array, or a `DenseCollection`, with one value per row.
+        Each value is an array or a `DenseCollection` with one entry per row, or None to drop it.
         """
 
         def operand(name: str, attr: Any) -> Plan | Chunk | None:
@@ -143,14 +143,13 @@ class Collection(DaskMethodsMixin, Indexing):
                 return Dense(np.empty((self._count_rows(), 0)), row_attrs={name: attr})
             if attr.ndim != 1:
                 raise ValueError(f"Expected {name!r} to have one value per row, got {attr!r}.")
-            attr._plan.require_repeatable()
+            attr._plan.provenance.require_repeatable()
             return attr._plan
 
         table = {n: attr for n, attr in attrs.items() if not isinstance(attr, Collection | None)}
         require_table_in_order(table, self.row_attrs)
-        return self._of_its_kind(
-            AssignAttrs(self._plan, {n: operand(n, attr) for n, attr in attrs.items()})
-        )
+        operands = {name: operand(name, attr) for name, attr in attrs.items()}
+        return self._of_its_kind(AssignAttrs(self._plan, operands))
 
     def repartition(
         self,
@@ -159,9 +158,10 @@ class Collection(DaskMethodsMixin, Indexing):
         partition_size: int | str | None = None,
         divisions: Sequence[int] | None = None,
     ) -> Self:
-        """Cut the rows anew: into a number of partitions, by size, or at the given rows.
+        """Divide the rows into new partitions: by their number, by their size, or at given rows.
 
-        Sizes come from a store's row splits, and are else estimated. Unknown sizes are resolved.
+        Row sizes are exact for a store, whose row splits are read, and are otherwise estimated. If
+        the number of rows is unknown, the collection is computed once to find it.
         """
         plan = self._plan.resolved
         offsets = plan.divisions, lengths_to_splits(plan.nbytes)
@@ -197,8 +197,8 @@ class Collection(DaskMethodsMixin, Indexing):
             Collections are aligned with this one and passed a partition at a time. Arrays of
             numbers are passed whole, on the worker's device.
         meta
-            A result with the right type, dense axes and attributes. Without it,
-            `function` is tried here, on a few made-up rows.
+            An example result, with the right type, dense axes and attributes. Without it,
+            `function` is tried in this process, on a few made-up rows.
         same_rows
             A promise, which is checked, that each row in gives one row out, in the same order. The
             result then has known sizes, and keeps this collection's `row_attrs` unless it brings
@@ -216,43 +216,42 @@ class Collection(DaskMethodsMixin, Indexing):
     # Computing
 
     def resolve_sizes(self) -> Self:
-        """Return the collection with known sizes. If they are unknown, compute it once for them."""
+        """Return the collection with known sizes. If they are unknown, this computes it once."""
         return self._of_its_kind(self._plan.resolved)
 
-    def compute(self, **options: Any) -> Any:
+    def compute(self, **options: Any) -> ComputedT:
         """Compute all partitions and join them in host memory. `options` go to the scheduler."""
         self._require_room()
-        # Joined here: dask.compute would first gather the partitions on one worker.
+        # The client joins the partitions, since dask.compute would gather them on a worker first.
         selection = EVERYTHING if self._schema.ragged_axes else VALUES_ONLY
-        return _joined(
-            lowering.run(self._plan.each("host", on_host, selection), **options), self._schema
-        )
+        return self._joined(lowering.run(self._plan.each("host", on_host, selection), **options))
 
-    def head(self, n: int = 5) -> Any:
-        """Compute the first `n` rows, from as few partitions as it takes."""
+    def head(self, n: int = 5) -> ComputedT:
+        """Compute the first `n` rows, from as few partitions as possible."""
         chunks, missing = [], at_least(0, n, "n")
-        with trial_run(self._plan.provenance.functions):  # a preview does not fix a random draw
+        # A random function may give other rows after this preview.
+        with trial_run(self._plan.provenance.functions):
             if self.known_divisions:
-                return self[:missing].compute()
-            for chunk in results_in_order(self._outputs, prefetch=0):
+                return self._slice(slice(missing)).compute()
+            for chunk in results_in_order(self._outputs(), prefetch=0):
                 chunks.append(chunk._rows(range(len(chunk))[:missing]))
                 if not (missing := missing - len(chunks[-1])):
                     break
-        return _joined(chunks, self._schema)
+        return self._joined(chunks)
 
-    def iter_partitions(self, *, prefetch: int = 2) -> Iterator[Any]:
+    def iter_partitions(self, *, prefetch: int = 2) -> Iterator[ComputedT]:
         """Compute the partitions in order, and yield each in host memory.
 
-        Up to `prefetch` later ones are computed meanwhile, and no others are held.
+        Up to `prefetch` later partitions are computed meanwhile, and no others are held in memory.
         """
-        return results_in_order(self._public_outputs, at_least(0, prefetch, "prefetch"))
+        return results_in_order(self._result_calls(), at_least(0, prefetch, "prefetch"))
 
     def __iter__(self) -> Iterator[Any]:
         return (row for partition in self.iter_partitions() for row in partition)
 
     def to_delayed(self) -> list[Delayed]:
         """Return a ``Delayed`` for each partition, which gives it in host memory."""
-        return lowering.to_delayed(self._public_outputs, self._plan.provenance)
+        return results.to_delayed(self._result_calls(), self._plan.provenance)
 
     def to_dask_array(self) -> da.Array:
         """Return the values as a Dask array on the host, with a block for each partition.
@@ -260,8 +259,9 @@ class Collection(DaskMethodsMixin, Indexing):
         Ragged rows lie end to end. Block sizes that are unknown are NaN.
         """
         sizes, schema = self._plan.sizes, self._schema
-        known = sizes.rows if not schema.ragged_axes else None
-        known = known if sizes.table is None else sizes.table[:, -1]
+        known = None if schema.ragged_axes else sizes.rows
+        if sizes.table is not None:
+            known = sizes.table[:, -1]
         blocks = self._plan.each("values", _values_on_host, VALUES_ONLY)
         meta = empty_chunk(schema).values
         return results.as_dask_array(blocks, known, schema.dense_shape, meta, self._plan.provenance)
@@ -269,16 +269,29 @@ class Collection(DaskMethodsMixin, Indexing):
     def persist(self, *, codec: LossyCodec | None = None, **options: Any) -> Self:
         """Compute the partitions and keep them on the workers' devices.
 
-        With a `codec`, or straight from a store that has one, they are kept as codes, and each task
-        decodes what it needs. `options` go to the scheduler.
+        They are kept compressed if a `codec` is given, or if they come straight from a store with a
+        lossy codec. Each task then decodes what it needs. `options` go to the scheduler.
         """
         kept = copy.copy(self)
-        kept._to_persist = persist.on_devices(self._plan, codec)
+        kept._to_persist = persist.calls_to_persist(self._plan, codec)
         with lowering.as_action("persist"):
             (persisted,) = dask.persist(kept, traverse=False, **options)
         return persisted  # type: ignore[no-any-return]
 
+    @overload
     def to_zarr(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        mode: str = ...,
+        codec: Codec = ...,
+        resume: bool | str = ...,
+        storage_options: Mapping[str, Any] | None = ...,
+        compute: Literal[True] = ...,
+    ) -> Self: ...
+    @overload
+    def to_zarr(self, url: str | os.PathLike[str], *, compute: bool, **options: Any) -> Any: ...
+    def to_zarr(  # type: ignore[misc]  # The second overload stands for the same options.
         self,
         url: str | os.PathLike[str],
         *,
@@ -303,9 +316,9 @@ class Collection(DaskMethodsMixin, Indexing):
             ``"zstd"``, which is lossless; or a `KaldiCodec` or a `FixedRange`, whose values come
             back as float32. It applies to the rows of this write.
         resume
-            Whether to go on from an earlier write of the same plan, with the same mode and codec.
-            Only the partitions that it lacks are computed, and none if it was published. A string
-            also names the write, which then lands once, until other rows replace the store's.
+            Whether to continue an earlier write of the same collection, mode and codec. Only the
+            missing partitions are computed, and none if that write finished. A string also names
+            the write. A named write takes effect only once, until the store's rows are replaced.
         storage_options
             Passed to fsspec.
         compute
@@ -317,14 +330,24 @@ class Collection(DaskMethodsMixin, Indexing):
             return _stored(job.finish, *lowering.run(job.calls, action="to_zarr"))
         tasks = [call.as_task() for call in job.calls]
         commit = Call(("commit", random_id()), _stored, (job.finish, *tasks))
-        return lowering.to_delayed([commit], self._plan.provenance)[0]
+        return results.to_delayed([commit], self._plan.provenance)[0]
+
+    def _joined(self, chunks: Sequence[Chunk]) -> ComputedT:
+        return joined_result(chunks, self._schema)  # type: ignore[no-any-return]
+
+    def _result_calls(self) -> list[Call]:
+        """Return a call for each partition, which gives it as users see it."""
+        outputs = self._plan.each("public", functools.partial(as_result, schema=self._schema))
+        if calls.start_from_memory(outputs):  # The user must not be able to change the originals.
+            return self._plan.each("copy", functools.partial(_copied_result, schema=self._schema))
+        return outputs
 
     def _require_room(self) -> None:
-        """Refuse to bring more into this process than the machine has memory for."""
+        """Raise if the result is known to be larger than this machine's memory."""
         plan, rows = self._plan, self._plan.sizes.rows
         if plan.sizes.total_is_exact:
             size = plan.nbytes.sum(dtype=float)
-        else:  # the row splits alone
+        else:  # Only the row splits have a known size.
             size = 0 if rows is None else plan.schema.nbytes(rows.sum(dtype=float), 0)
         if size > system.MEMORY_LIMIT:
             raise MemoryError(
@@ -332,7 +355,7 @@ class Collection(DaskMethodsMixin, Indexing):
                 f"{format_bytes(system.MEMORY_LIMIT)}. Write it with to_zarr, or compute a slice."
             )
 
-    # The hooks, all of which plan
+    # The `Backend` methods
 
     _is_lazy = True
 
@@ -355,7 +378,7 @@ class Collection(DaskMethodsMixin, Indexing):
 
     def _row(self, position: int) -> Delayed:
         plan = repartition.slice_rows(self._plan, slice(position, position + 1))
-        return lowering.to_delayed(plan.each("row", _only_row, VALUES_ONLY), plan.provenance)[0]
+        return results.to_delayed(plan.each("row", _only_row, VALUES_ONLY), plan.provenance)[0]
 
     def _slice(self, rows: slice) -> Self:
         return self._of_its_kind(repartition.slice_rows(self._plan, rows))
@@ -375,64 +398,9 @@ class Collection(DaskMethodsMixin, Indexing):
     def _finish(self, state: LazyValue, finish: Callable[..., Any], *options: Any) -> da.Array:
         return reductions.finish(state, finish, *options)
 
-    # Dask's collection protocol
-
-    @property
-    def _outputs(self) -> list[Call]:
-        # Dask gathers a collection's keys on one worker, whose GPU could not hold them all.
-        return self._to_persist[0] if self._to_persist else self._plan.each("host", on_host)
-
-    @property
-    def _public_outputs(self) -> list[Call]:
-        outputs = self._plan.each("public", functools.partial(_public_on_host, schema=self._schema))
-        if calls.start_from_memory(outputs):  # which the user must not be able to change
-            return self._plan.each("copy", functools.partial(_public_copy, schema=self._schema))
-        return outputs
-
-    @property
-    def _meta(self) -> Any:
-        return public_form(empty_chunk(self._plan.schema))
-
-    @property
-    def name(self) -> str:
-        """The name that this collection's tasks share."""
-        return str(self.__dask_keys__()[0][0])
-
-    def __dask_graph__(self) -> HighLevelGraph:
-        return lowering.lower(
-            self._outputs, self._plan.provenance, share_reads=self._plan.is_summary
-        )
-
-    def __dask_keys__(self) -> list[Key]:
-        return lowering.dask_keys(self._outputs)
-
-    def __dask_layers__(self) -> tuple[str]:
-        return (self.name,)
-
-    def __dask_tokenize__(self) -> object:
-        return self._plan.token
-
-    def __dask_optimize__(self, graph: Any, keys: Any, **options: Any) -> Any:
-        # Lowering has fused and pruned already. This is a bound method because dask.compute can
-        # misorder the results of collections that share an optimiser.
-        return graph
-
-    __dask_scheduler__ = staticmethod(dask.threaded.get)
-
-    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Schema]]:
-        return _joined, (self._schema,)
-
-    def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        residence = (
-            self._to_persist[1]
-            if self._to_persist
-            else persist.PersistedLayout.of_values(self._plan)
-        )
-        return _rebuild, (residence, self.__dask_keys__())
-
 
 class Partitions:
-    """Whole partitions of a plan, by number. Their sizes may be unknown."""
+    """Selects whole partitions of a collection by index. Their sizes need not be known."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -443,11 +411,6 @@ class Partitions:
     def __getitem__(self, index: Any) -> Any:
         groups = np.arange(len(self))[index].reshape(-1, 1).tolist()
         return collection_of(repartition.pick_partitions(self._plan, groups))
-
-
-def collection_of(plan: Plan) -> Any:
-    """Wrap a plan in the collection of its kind."""
-    return Collection._kinds[plan.schema.kind](plan)
 
 
 def _plan_if_lazy(argument: Any) -> Any:
@@ -461,38 +424,12 @@ def _plan_if_lazy(argument: Any) -> Any:
     return argument
 
 
-def _rebuild(
-    graph: Mapping[Any, Any],
-    residence: persist.PersistedLayout,
-    keys: list[Key],
-    rename: Mapping[str, str] | None = None,
-) -> Any:
-    keys = [((rename or {}).get(name, name), *position) for name, *position in keys]
-    functions = residence.provenance.functions
-    for function in functions:
-        function.persists += 1
-    # The next job is checked against this one's draw, which must be known by then.
-    if any(own.values_must_repeat for own in functions) and workers.active_client():
-        wait([graph[key] for key in keys])
-    return collection_of(persist.Persisted(residence, graph, keys))
-
-
 def _stored(finish: Callable[..., Plan], *parts: Part | None) -> Any:
     return collection_of(finish(*parts))
 
 
-def _joined(chunks: Sequence[Chunk], schema: Schema) -> Any:
-    return _public_on_host(join(chunks), schema)
-
-
-def _public_on_host(chunk: Chunk, schema: Schema) -> Any:
-    if isinstance(chunk, SparseChunk):
-        chunk = chunk._with_col_attrs(schema.col_attrs.loaded())
-    return public_form(on_host(chunk))
-
-
-def _public_copy(chunk: Chunk, schema: Schema) -> Any:
-    return _joined([chunk], schema) if chunk.device == "cpu" else _public_on_host(chunk, schema)
+def _copied_result(chunk: Chunk, schema: Schema) -> Any:
+    return joined_result([chunk], schema) if chunk.device == "cpu" else as_result(chunk, schema)
 
 
 def _only_row(chunk: Chunk) -> Any:

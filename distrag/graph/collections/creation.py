@@ -1,4 +1,4 @@
-"""Making collections from memory, from functions, from Dask and from a store."""
+"""Create collections from a store, from memory, from a function or from Dask."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.validation import integers
 from distrag.device import phase, to_host
-from distrag.graph.collections.base import collection_of
+from distrag.graph.collections.csr import CSRCollection
+from distrag.graph.collections.protocol import collection_of
 from distrag.graph.collections.ragged import RaggedCollection
-from distrag.graph.plans.base import InMemory, Plan, Sizes, as_partition, dashboard_name
-from distrag.graph.plans.map_partitions import result_as_chunk
+from distrag.graph.plans.base import InMemory, Plan, Sizes, dashboard_name
+from distrag.graph.plans.map_partitions import checked_partition, result_as_chunk
 from distrag.graph.plans.operands import snapshot
 from distrag.graph.plans.provenance import provenances_in
 from distrag.graph.plans.read_store import Stored
@@ -45,10 +46,10 @@ def from_zarr(
     version: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Open a store as a collection of its kind. Only the manifest is read.
+    """Open a store as a `RaggedCollection`, a `CSRCollection` or a `DenseCollection`.
 
-    `url` is a path, or an fsspec URL with its `storage_options`. The collection stays on the
-    version that it opened, by default the latest.
+    `url` is a path, or an fsspec URL with its `storage_options`. Only the manifest is read.
+    The collection stays on the version that it opened, which by default is the latest.
     """
     return collection_of(Stored.open(folder_at(url, storage_options), version))
 
@@ -61,10 +62,10 @@ def from_ragged(
     divisions: Sequence[int] | None = None,
     copy: bool = True,
 ) -> RaggedCollection:
-    """Cut a `Ragged` into a number of partitions, by size, or at the given rows.
+    """Divide a `Ragged` into partitions: by their number, by their size, or at given rows.
 
-    The default is by the setting ``distrag.partition-size``. The rows are copied, on their device.
-    ``copy=False`` saves that memory, and promises that they will not change.
+    By default their size is the setting ``distrag.partition-size``. The rows are copied, on their
+    device. ``copy=False`` saves that memory, and is a promise that they will not be changed.
     """
     if not isinstance(ragged, Ragged):
         raise TypeError(
@@ -81,12 +82,12 @@ def from_csr(
     partition_size: int | str | None = None,
     divisions: Sequence[int] | None = None,
     copy: bool = True,
-) -> Any:
-    """Cut a `CSR` into a `CSRCollection`, as `from_ragged` does for a `Ragged`."""
+) -> CSRCollection:
+    """Divide a `CSR` into partitions, with the options of `from_ragged`."""
     if not isinstance(matrix, CSR):
         raise TypeError(f"Expected a CSR, got {type(matrix).__name__}. See from_scipy.")
     cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
-    return collection_of(_in_memory(matrix.tocsr(), copy=copy, **cutting))
+    return CSRCollection(_in_memory(matrix.tocsr(), copy=copy, **cutting))
 
 
 def from_scipy(
@@ -98,8 +99,8 @@ def from_scipy(
     partition_size: int | str | None = None,
     divisions: Sequence[int] | None = None,
     copy: bool = True,
-) -> Any:
-    """Make a `CSRCollection` of a matrix of SciPy or CuPy, with the options of `from_ragged`."""
+) -> CSRCollection:
+    """Divide a SciPy or CuPy sparse matrix into partitions, with the options of `from_ragged`."""
     return from_csr(
         CSR.from_scipy(matrix, row_attrs=row_attrs, col_attrs=col_attrs, copy=False),
         npartitions=npartitions,
@@ -129,14 +130,14 @@ def from_map(
     meta
         A `Ragged` with the rows' type and dense axes.
     row_attrs
-        Names, each with one value per item.
+        Named arrays with one value per item.
     npartitions, partition_size
-        How to cut the items. Unless both `meta` and `npartitions` are given, the first item is
-        loaded here, and taken as typical.
+        How to divide the items. Unless both `meta` and `npartitions` are given, the first item is
+        loaded in this process, and its type and size are taken as typical.
     """
     items, watch = snapshot(list(items)), Watch(load, funcname(load))
     files = [files_in(item) for item in items]
-    identity = fingerprint((load, items)), repr(files)  # before a first run fills any cache
+    inputs = fingerprint((load, items)), repr(files)  # A first run might fill a cache.
     attrs = {name: attr.copy() for name, attr in checked_attrs(row_attrs, len(items)).items()}
     if meta is None and not items:
         raise ValueError("Expected at least one item, or meta= to give the type of no rows.")
@@ -169,16 +170,8 @@ def from_map(
         for start, stop in itertools.pairwise(cuts)
     ]
     sizes = Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True)
-    return RaggedCollection(
-        UserFunctionPlan(
-            dashboard_name(load),
-            (identity, attrs, schema, cuts),
-            schema,
-            sizes,
-            recipes,
-            watch=watch,
-        )
-    )
+    name, identity = dashboard_name(load), (inputs, attrs, schema, cuts)
+    return RaggedCollection(UserFunctionPlan(name, identity, schema, sizes, recipes, watch))
 
 
 def from_delayed(
@@ -191,8 +184,8 @@ def from_delayed(
     parts
         One for each partition.
     meta
-        A part with their type, dense axes and attributes. Without it, the first part is
-        computed here.
+        An example part, with the right type, dense axes and attributes. Without it, the first
+        part is computed now.
     divisions
         Each part's first row, then the number of rows. Without them, the sizes are unknown.
     """
@@ -213,22 +206,16 @@ def from_delayed(
     sizes = Sizes(rows, np.full(len(parts), _GUESSED_LENGTH), is_guess=True)
     identity = ([part.key for part in parts], schema, counts)
     graphs = {id(part.dask): part.dask for part in parts}.values()
-    inputs = list(dict.fromkeys(own for graph in graphs for own in provenances_in(graph)))
+    inputs = list(dict.fromkeys(itertools.chain.from_iterable(map(provenances_in, graphs))))
     sizes, watch = sizes.of_the_same_rows(schema), Watch(None, "A Delayed of from_delayed")
-    return collection_of(
-        UserFunctionPlan(
-            "from-delayed", identity, schema, sizes, recipes, watch=watch, inputs=inputs
-        )
-    )
+    plan = UserFunctionPlan("from-delayed", identity, schema, sizes, recipes, watch, inputs=inputs)
+    return collection_of(plan)
 
 
 def _in_memory(chunk: Chunk, *, copy: bool, **cutting: Any) -> Plan:
     if copy:
-        chunk = join([chunk])
-    if copy and isinstance(chunk, CSR):
-        chunk = chunk._with_col_attrs(
-            ColAttrs({n: attr.copy() for n, attr in chunk.col_attrs.items()})
-        )
+        col_attrs = {name: attr.copy() for name, attr in chunk.schema.col_attrs.items()}
+        chunk = join([chunk])._with_col_attrs(ColAttrs(col_attrs))
     rows = np.arange(len(chunk) + 1)
     offsets = chunk.schema.nbytes(rows, to_host(chunk._value_splits()))
     cuts = choose_divisions(rows, offsets, **cutting).tolist()
@@ -246,28 +233,25 @@ def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Ch
         )
     if not len(chunk):
         return empty_chunk(schema.for_tasks)
-    schema.require(chunk.schema, here="meta", there=f"part {index}")
-    schema.col_attrs.require(chunk.schema.col_attrs, here="meta", there=f"part {index}")
-    return as_partition(chunk)
+    return checked_partition(chunk, schema, f"part {index}")
 
 
 class _RelativePaths(NamedTuple):
-    """The files that some items name from the client's working directory, as they were then."""
+    """The relative paths among some items, with the size and time of their files on the client."""
 
     directory: Path
     files: dict[str, tuple[int, int]]
 
     @classmethod
     def among(cls, files: Sequence[Mapping[str, tuple[int, int]]]) -> _RelativePaths:
-        every = ((path, state) for own in files for path, state in own.items())
-        return cls(
-            Path.cwd(), {path: state for path, state in every if not Path(path).is_absolute()}
-        )
+        every = ((path, state) for of_item in files for path, state in of_item.items())
+        relative = {path: state for path, state in every if not Path(path).is_absolute()}
+        return cls(Path.cwd(), relative)
 
     def require_same_files(self) -> None:
-        """Refuse a path that leads to another file from this working directory.
+        """Raise if a path leads to a different file from this process's working directory.
 
-        One that leads to none is left to the loader, since it may be no path to it.
+        A path that leads to no file here is left to the loader, which may not treat it as a path.
         """
         if not self.files or Path.cwd() == self.directory:
             return
@@ -293,7 +277,7 @@ def _load_rows(
     rows = []
     for item in snapshot(items):
         try:
-            row = checked_values(load(item)).copy()  # a loader may reuse its buffer
+            row = checked_values(load(item)).copy()  # A loader may reuse its buffer.
             found = replace(schema, dtype=row.dtype, dense_shape=row.shape[1:])
             if len(row) and row.ndim == 2 and row.shape[1:] != schema.dense_shape:
                 raise ValueError(

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import dask.array as da
 import numpy as np
 from dask.utils import format_bytes
 from numpy.typing import DTypeLike, NDArray
 
-from distrag.arrays import Dense, Schema, empty_chunk
+from distrag.arrays import CSR, Dense, Schema, empty_chunk
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.validation import at_least
 from distrag.arrays.methods.sparse import SparseMethods, Transposed
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.sparse import construction
-from distrag.graph.collections.base import Collection, collection_of
-from distrag.graph.collections.dense import from_dask_array
-from distrag.graph.collections.ragged import DenseCollection
+from distrag.graph.collections.base import Collection
+from distrag.graph.collections.dense import DenseCollection, from_dask_array
+from distrag.graph.collections.protocol import collection_of
 from distrag.graph.plans import repartition
 from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import FromRecipes, Plan, Sizes
@@ -29,10 +30,10 @@ from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config
 from distrag.graph.shuffle.csr_transpose import CSRTranspose
 
-_MOST_DENSE_PARTITIONS = 100_000
+_MAX_DENSE_PARTITIONS = 100_000
 
 
-class CSRCollection(Collection, SparseMethods[DenseCollection, da.Array], kind="csr"):
+class CSRCollection(Collection[CSR], SparseMethods[DenseCollection, da.Array], kind="csr"):
     """A lazy `CSR`. `from_scipy`, `from_csr` and `from_zarr` make one.
 
     A result with one entry for each row is a `DenseCollection`, and any other dense result is a
@@ -40,17 +41,18 @@ class CSRCollection(Collection, SparseMethods[DenseCollection, da.Array], kind="
     """
 
     @classmethod
-    def from_dense(cls, array: DenseCollection) -> Any:
-        """Keep the values of lazy dense rows that are not zero."""
-        return _lazy_rows(array, "from_dense")._apply(Effect.ROWWISE, construction.from_dense)
+    def from_dense(cls, array: DenseCollection) -> CSRCollection:
+        """Make a sparse matrix of the nonzero values of a lazy dense array."""
+        dense = _lazy_rows(array, "from_dense")
+        return cast(CSRCollection, dense._apply(Effect.ROWWISE, construction.from_dense))
 
     @classmethod
     def from_indices(
         cls, indices: DenseCollection, columns: int, *, weights: Any = None, transpose: bool = False
-    ) -> Any:
-        """Do as `CSR.from_indices` does, for lazy indices."""
+    ) -> CSRCollection:
+        """Make a matrix with one entry in each row. This is `CSR.from_indices` for lazy indices."""
         given = [] if weights is None else [weights]
-        matrix = _lazy_rows(indices, "from_indices")._apply(
+        matrix: CSRCollection = _lazy_rows(indices, "from_indices")._apply(
             Effect.ROWWISE,
             construction.one_hot,
             *(rows if isinstance(rows, Collection) else Dense(rows) for rows in given),
@@ -69,7 +71,7 @@ class CSRCollection(Collection, SparseMethods[DenseCollection, da.Array], kind="
         npartitions: int | None = None,
         partition_size: int | str | None = None,
     ) -> CSRCollection:
-        """Make what `CSR.random` makes, a partition at a time."""
+        """Make a random matrix lazily. For equal arguments, it equals that of `CSR.random`."""
         cells = construction.RandomCells.of(shape, density, dtype, seed)
         schema = Schema(cells.dtype, 1, (), columns=cells.columns)
         ends, entries = np.array([0, cells.rows]), cells.columns * cells.density
@@ -85,7 +87,7 @@ class CSRCollection(Collection, SparseMethods[DenseCollection, da.Array], kind="
 
     @property
     def nnz(self) -> int:
-        """The number of stored values. If it is unknown, it is measured, once."""
+        """The number of stored values. If it is unknown, the matrix is computed once."""
         return int(self._plan.size_table[:, 1].sum())
 
     @property
@@ -95,36 +97,35 @@ class CSRCollection(Collection, SparseMethods[DenseCollection, da.Array], kind="
 
     @property
     def col_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """Names, each with one value per column. One in a store is read when it is looked up."""
+        """Named arrays with one value per column. A store reads each when it is looked up."""
         return self._schema.col_attrs
 
     @property
     def T(self) -> CSRCollection:  # noqa: N802
-        """The transpose. Products and reductions use this matrix; for all else, see `tocsr`."""
+        """The transpose, as a view. Products and reductions use it without moving any entries."""
         return TransposedCollection(self)
 
     def to_dask_array(self) -> da.Array:
         """Return a Dask array with a ``scipy.sparse.csr_array`` for each partition."""
         blocks = self._plan.each("scipy", _to_scipy, VALUES_ONLY)
         meta = _to_scipy(empty_chunk(self._schema))
-        return as_dask_array(
-            blocks, self._plan.sizes.rows, (self._width,), meta, self._plan.provenance
-        )
+        rows = self._plan.sizes.rows
+        return as_dask_array(blocks, rows, (self._width,), meta, self._plan.provenance)
 
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
         return CSRCollection(AssignAttrs(self._plan, {}, col_attrs))
 
     def _in_pieces_for(self, dtype: np.dtype[Any]) -> Any:
         plan, row_bytes = self._plan, self._width * dtype.itemsize
-        if row_bytes <= 8:  # no more than its row splits take now
+        if row_bytes <= 8:  # A dense row is no larger than its row split is now.
             return self
         step = max(config.partition_bytes() // row_bytes, 1)
         divisions = plan.resolved.divisions.tolist()
-        if divisions[-1] // step > _MOST_DENSE_PARTITIONS:
+        if divisions[-1] // step > _MAX_DENSE_PARTITIONS:
             raise MemoryError(
                 f"A dense result of the shape {divisions[-1], self._width} and the type {dtype} "
                 f"would take {format_bytes(divisions[-1] * row_bytes)}, which is over "
-                f"{_MOST_DENSE_PARTITIONS:,} partitions. Select fewer rows or columns."
+                f"{_MAX_DENSE_PARTITIONS:,} partitions. Select fewer rows or columns."
             )
         bounds = itertools.pairwise(divisions)
         cuts = [cut for start, stop in bounds for cut in range(start, max(stop, start + 1), step)]
@@ -140,12 +141,12 @@ class CSRCollection(Collection, SparseMethods[DenseCollection, da.Array], kind="
 
 
 class TransposedCollection(Transposed, CSRCollection):
-    """What `CSRCollection.T` returns. It is planned when its partitions are first needed."""
+    """The view that `CSRCollection.T` returns. Its plan is made when its rows are first needed."""
 
     _original: CSRCollection
 
     def __init__(self, original: CSRCollection) -> None:
-        self._original, self._to_persist = original, None
+        self._original = original
 
     def __repr__(self) -> str:
         return f"<transpose of {self._original!r}>"
@@ -163,16 +164,15 @@ class TransposedCollection(Transposed, CSRCollection):
     def npartitions(self) -> int:
         """The number of partitions, which follows from the size of the original."""
         plan = self._original._plan
-        count = -(
-            -plan.schema.nbytes(len(self), int(plan.sizes.items.sum())) // config.partition_bytes()
-        )
+        size = plan.schema.nbytes(len(self), int(plan.sizes.items.sum()))
+        count = math.ceil(size / config.partition_bytes())
         if plan.sizes.is_guess:
             count = max(count, plan.npartitions)
         return int(max(min(count, len(self)), 1))
 
     @property
     def known_divisions(self) -> bool:
-        """Whether the rows have been cut into partitions, which takes a pass over the original."""
+        """Whether the partitions have been chosen yet, which takes a pass over the original."""
         return "_plan" in vars(self)
 
     @property
@@ -182,7 +182,7 @@ class TransposedCollection(Transposed, CSRCollection):
     def tocsr(self) -> CSRCollection:
         """Return the transpose as a collection with its own rows.
 
-        The entries in each column are counted now, to cut even partitions. Each job that needs the
+        The entries in each column are counted now, to size the partitions. Each job that needs the
         rows passes the whole matrix through ``distrag.scratch``, so store or persist the result.
         """
         return CSRCollection(self._plan)

@@ -1,4 +1,4 @@
-"""Make a `DenseCollection` of a Dask array."""
+"""The lazy dense array, and its conversion from a Dask array."""
 
 from __future__ import annotations
 
@@ -7,19 +7,32 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import Dense, Schema, empty_chunk
-from distrag.graph.collections.base import collection_of
+from distrag.arrays.methods import DenseMethods
+from distrag.graph.collections.base import Collection
 from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.results import provenance_of
 from distrag.graph.runtime.calls import External
 
 
-def from_dask_array(array: da.Array, rows: NDArray[np.int64] | None = None) -> Any:
-    """Make partitions with so many `rows` each; by default, one of each block of rows.
+class DenseCollection(
+    Collection[NDArray[Any]], DenseMethods["DenseCollection", da.Array], kind="dense"
+):
+    """A lazy array, partitioned by rows, such as one result for each row of another collection.
 
-    If the blocks' sizes are unknown, they are computed.
+    ``x[i]`` gives a ``Delayed`` of that row.
+    """
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.compute(), dtype)
+
+
+def from_dask_array(array: da.Array, rows: NDArray[np.int64] | None = None) -> DenseCollection:
+    """Convert a Dask array. `rows` gives the rows in each partition; by default, in each block.
+
+    If the sizes of the blocks are unknown, they are computed now.
     """
     if np.isnan(array.shape).any():
         array = copy.copy(array).compute_chunk_sizes()
@@ -37,4 +50,4 @@ def from_dask_array(array: da.Array, rows: NDArray[np.int64] | None = None) -> A
         values = External(key, array.dask) if array.size else np.empty(shape, schema.dtype)
         recipes[index] = Dense, values
     sizes, inputs = Sizes.exactly(rows[:, None]), [provenance_of(array)]
-    return collection_of(FromRecipes("dask-array", rows, schema, sizes, recipes, inputs=inputs))
+    return DenseCollection(FromRecipes("dask-array", rows, schema, sizes, recipes, inputs=inputs))

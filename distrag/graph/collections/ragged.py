@@ -1,4 +1,4 @@
-"""The ragged and the dense collection, and what only one of them has."""
+"""The lazy ragged array."""
 
 from __future__ import annotations
 
@@ -8,24 +8,25 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, Packed
+from distrag.arrays import Chunk, Dense, Packed, Ragged
 from distrag.arrays.core import packed
 from distrag.arrays.core.array_of_ragged import meta_row_splits
 from distrag.arrays.core.shape import ONLY_RAGGED_AXES
 from distrag.arrays.core.validation import axis_between, checked_axis, one_of
-from distrag.arrays.methods import DenseMethods, RaggedMethods
+from distrag.arrays.methods import RaggedMethods
 from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import to_host
-from distrag.graph.collections.base import Collection, collection_of
-from distrag.graph.collections.dense import from_dask_array
+from distrag.graph.collections.base import Collection
+from distrag.graph.collections.dense import DenseCollection, from_dask_array
+from distrag.graph.collections.protocol import collection_of
+from distrag.graph.plans.results import to_delayed
 from distrag.graph.plans.selection import VALUES_ONLY
-from distrag.graph.runtime import lowering
 from distrag.graph.shuffle import ragged_transpose
 
 
-class RaggedCollection(Collection, RaggedMethods["DenseCollection", da.Array], kind="ragged"):
+class RaggedCollection(Collection[Ragged], RaggedMethods[DenseCollection, da.Array], kind="ragged"):
     """A lazy `Ragged`. Readers, `from_ragged`, `from_map` and `from_zarr` make one.
 
     ``x[i]`` gives a ``Delayed`` of that row, and ``x[i : i + 1]`` a collection.
@@ -39,7 +40,7 @@ class RaggedCollection(Collection, RaggedMethods["DenseCollection", da.Array], k
         *,
         side: str = "right",
         channels_first: bool | None = None,
-    ) -> Any:
+    ) -> RaggedCollection:
         """Drop the padding from a lazy array. The options are those of `Ragged.from_padded`."""
         dense = from_dask_array(padded) if isinstance(padded, da.Array) else padded
         if not isinstance(dense, DenseCollection):
@@ -50,9 +51,11 @@ class RaggedCollection(Collection, RaggedMethods["DenseCollection", da.Array], k
         if not (lengths is None or isinstance(lengths, Collection)):
             lengths = Dense(lengths)
         options = {"side": one_of(padding.SIDES, side, "side"), "channels_first": channels_first}
-        rows = dense._apply(Effect.ROWWISE, padding.from_padded, lengths, **options)
-        # Work is cut by the number of frames, and the step's own estimate is one for each row.
-        sizes, length = rows._plan.sizes, dense.shape[-1 if channels_first else 1]
+        rows: RaggedCollection = dense._apply(
+            Effect.ROWWISE, padding.from_padded, lengths, **options
+        )
+        # Work is divided by the number of frames, and the step has estimated one for each row.
+        sizes, length = rows._plan.sizes, dense._schema.dense_shape[-1 if channels_first else 0]
         rows._plan.sizes = replace(sizes, items=sizes.items * length)
         return rows
 
@@ -70,31 +73,19 @@ class RaggedCollection(Collection, RaggedMethods["DenseCollection", da.Array], k
         """Return the number of items on `axis`, over all rows. Unknown sizes are measured."""
         return int(self.meta_row_splits(checked_axis(axis, self.ndim))[-1])
 
-    def max_size(self, axis: int = 1) -> Any:
+    def max_size(self, axis: int = 1) -> da.Array:
         """Return the length of the longest list along `axis`, as a Dask array."""
-        return self.lengths(axis).max(initial=0)
+        return self.lengths(axis).max(initial=0)  # type: ignore[no-any-return]
 
     def to_packed(self) -> list[Delayed]:
         """Return each partition as a batch of time-major sequences on the host."""
-        packed.pack(self._meta)
-        return lowering.to_delayed(
-            self._plan.each("packed", _packed, VALUES_ONLY), self._plan.provenance
-        )
+        packed.pack(self._meta)  # This raises now if rows of this shape cannot be packed.
+        return to_delayed(self._plan.each("packed", _packed, VALUES_ONLY), self._plan.provenance)
 
     def _transposed(self, step: Step) -> Any:
         return collection_of(
             ragged_transpose.transpose(self._plan, step, int(self.max_size().compute()))
         )
-
-
-class DenseCollection(Collection, DenseMethods["DenseCollection", da.Array], kind="dense"):
-    """A lazy array, partitioned by rows, such as one result for each row of another collection.
-
-    ``x[i]`` gives a ``Delayed`` of that row.
-    """
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self.compute(), dtype)
 
 
 def _packed(chunk: Chunk) -> Packed:

@@ -10,7 +10,7 @@ from typing import Any
 from distrag.arrays import join
 from distrag.arrays.core.validation import at_least
 from distrag.device import resolve_device
-from distrag.graph.collections.base import collection_of
+from distrag.graph.collections.protocol import collection_of
 from distrag.graph.plans.read_store import Stored
 from distrag.graph.runtime import config, lowering
 from distrag.graph.runtime.calls import Call

@@ -1,4 +1,4 @@
-"""Giving a collection other attributes."""
+"""Add, replace or drop the attributes of a collection."""
 
 from __future__ import annotations
 
@@ -12,17 +12,22 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Dense
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.device import to_host
-from distrag.graph.plans.base import Plan
+from distrag.graph.plans.base import PassThrough, Plan
 from distrag.graph.plans.operands import Operands, only_attr
 from distrag.graph.plans.selection import Selection
 from distrag.graph.runtime.calls import Call
 from distrag.store import Depth
 
+# A new attribute in memory travels under this name, on a chunk whose values have no channels.
 _NEW = "the new attribute"
 
 
-class AssignAttrs(Plan):
-    """A plan with other attributes. Each new one of the rows is a plan of one value per row."""
+class AssignAttrs(PassThrough):
+    """The rows of a plan with other attributes.
+
+    Each of `attrs` is a plan with one value per row, a chunk that carries one attribute, or None to
+    drop that name. `col_attrs`, if given, replaces the column attributes.
+    """
 
     def __init__(
         self,
@@ -32,35 +37,30 @@ class AssignAttrs(Plan):
     ) -> None:
         new = {name: attr for name, attr in attrs.items() if attr is not None}
         operands = Operands([source, *map(_renamed, new.values())])
-        self._source, *plans = operands.plans
+        source, *plans = operands.plans
         self._new = dict(zip(new, plans, strict=True))
         kept, *samples = operands.samples()
         types = {name: attr for name, attr in kept.row_attrs.items() if name not in attrs}
         types |= {name: _as_attr(name, sample) for name, sample in zip(new, samples, strict=True)}
         schema = kept._labelled(types).schema
         schema = schema if col_attrs is None else replace(schema, col_attrs=col_attrs)
-        identity, sizes = (list(attrs), schema, operands.identity), self._source.sizes
-        super().__init__(source.name, identity, schema, sizes, inputs=operands.inputs)
-        self.lineage, self.is_summary = self._source.lineage, source.is_summary
-        self.has_codes = source.has_codes
+        super().__init__(source, (list(attrs), schema, operands.identity), schema, inputs=plans)
 
-    def _row_items(self, index: int) -> NDArray[Any]:
-        return self._source.row_items(index)
+    def _widen(self, selection: Selection) -> Selection:
+        wants_new = any(name in self._new for name in selection.attrs_in(self.schema))
+        return selection.unshared if wants_new else selection
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         wanted = selection.attrs_in(self.schema)
-        old, new = (
-            tuple(n for n in wanted if (n in self._new) == is_new) for is_new in (False, True)
-        )
+        old = tuple(name for name in wanted if name not in self._new)
+        new = tuple(name for name in wanted if name in self._new)
         if not new:
             return self._source.call(index, selection._replace(row_attrs=old))
-        if selection.share:
-            return self._select_after(index, selection, selection.unshared)
-        # The values come on their own lane, which a new attribute may have been computed from.
+        # The values are asked for alone, so that an attribute computed from them shares their read.
         values = self._source.call(index, selection._replace(row_attrs=()))
         labels = self._source.call(index, selection._replace(depth=Depth.ATTRS, row_attrs=old))
         attrs = [self._new[name].call(index, self._fields(name, selection)) for name in new]
-        return self._step(index, selection, _labelled, new, values, labels, *attrs)
+        return self._new_call(index, selection, _labelled, new, values, labels, *attrs)
 
     def _fields(self, name: str, selection: Selection) -> Selection:
         is_attr = self._new[name].schema.dense_shape == (0,)
@@ -68,7 +68,7 @@ class AssignAttrs(Plan):
 
 
 def _renamed(attr: Plan | Chunk) -> Plan | Chunk:
-    """Keep a new attribute in memory from being checked against the old one of its name."""
+    """Rename a new attribute in memory, or a new key would be checked against the old key."""
     return attr._labelled({_NEW: only_attr(attr)}) if isinstance(attr, Chunk) else attr
 
 
@@ -78,7 +78,7 @@ def _labelled(names: Sequence[str], chunk: Chunk, labels: Chunk, *new: Chunk) ->
 
 
 def _as_attr(name: str, chunk: Chunk) -> NDArray[Any]:
-    """Return a chunk's values, or, if it has no channels, the attribute that it carries."""
+    """Return the new attribute that a chunk carries, or else its values as an attribute."""
     if _NEW in chunk.row_attrs:
         return chunk.row_attrs[_NEW]
     return Dense(np.empty(len(chunk)), row_attrs={name: to_host(chunk.values)}).row_attrs[name]

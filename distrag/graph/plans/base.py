@@ -1,4 +1,8 @@
-"""Plans: immutable descriptions of how each partition of a collection is made."""
+"""Plans: immutable descriptions of how each partition of a collection is computed.
+
+A plan refers to the plans of its inputs. To run it, a job asks for a `Selection` of each partition.
+The plan pushes as much of that selection as it can down to its inputs, and answers with a `Call`.
+"""
 
 from __future__ import annotations
 
@@ -16,27 +20,26 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, KaldiCodec, Schema
+from distrag.arrays import Chunk, LossyCodec, Schema, empty_chunk
 from distrag.arrays.core.col_attrs import NO_COL_ATTRS
-from distrag.arrays.core.csr_chunk import SparseChunk
+from distrag.arrays.steps import Effect
 from distrag.device import to_host
 from distrag.graph.plans.provenance import Origin, Provenance
 from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, Selection
-from distrag.graph.runtime import calls, config, lowering, task_annotations
-from distrag.graph.runtime.calls import Call, Fusion
+from distrag.graph.runtime import calls, lowering, task_annotations
+from distrag.graph.runtime.calls import Call, Fusion, Key
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.udf.determinism import RunHistory, trial_run
 from distrag.kernels.gather import lengths_to_splits
-from distrag.store import Depth
 
 Result = TypeVar("Result")
 
-_MOST_WORDS_IN_A_NAME = 5
-_MOST_PLANS_ON_A_STACK = 64
+_MAX_WORDS_IN_A_NAME = 5
+_MAX_PLANS_ON_A_STACK = 64
 
 _stack = threading.local()
 
-# A plan may be reached along many paths. Its calls are remembered until the outermost one is made.
+# A plan can be reached along many paths, so its calls are cached until the outermost one is made.
 _calls_made: ContextVar[dict[tuple[Plan, int, Selection], Call] | None] = ContextVar(
     "calls_made", default=None
 )
@@ -44,17 +47,18 @@ _calls_made: ContextVar[dict[tuple[Plan, int, Selection], Call] | None] = Contex
 
 @dataclass(frozen=True)
 class Sizes:
-    """What is known of the partitions' sizes before anything runs."""
+    """What is known of each partition's size before anything runs."""
 
     rows: NDArray[np.int64] | None
-    """Exact, or None."""
+    """The exact number of rows, or None if it is unknown."""
     items: NDArray[np.int64]
-    """About how long each partition's values are. It guides how work is cut, never a result."""
+    """An estimate of ``len(values)``. It guides how work is divided, and never affects a result."""
     total_is_exact: bool = False
+    """Whether the sum of `items` is exact."""
     is_guess: bool = False
-    """Whether `items` rests on one row or none, and may be far too low."""
+    """Whether `items` is extrapolated from at most one row, and so may be far too low."""
     table: NDArray[np.int64] | None = None
-    """Each partition's number of items on every axis: exact, or None."""
+    """The exact number of items on every axis, as partitions by axes, or None if it is unknown."""
 
     @classmethod
     def exactly(cls, sizes: Sequence[Sequence[int]] | NDArray[np.int64]) -> Sizes:
@@ -63,14 +67,48 @@ class Sizes:
         return cls(table[:, 0], table[:, -1], total_is_exact=True, table=table)
 
     def of_the_same_rows(self, schema: Schema) -> Sizes:
-        """Return what follows for anything else with one row for each of these."""
+        """Return the sizes of a result that has `schema`, and one row for each of these rows."""
         if self.rows is not None and not schema.ragged_axes:
             return Sizes.exactly(self.rows[:, None])
         return Sizes(self.rows, self.items, is_guess=self.is_guess)
 
+    def with_unknown_rows(self) -> Sizes:
+        """Return the sizes of a result that may have any number of rows in each partition."""
+        return Sizes(None, self.items, is_guess=self.is_guess)
+
 
 class Plan(abc.ABC):
-    """A recipe for one or more partitions."""
+    """A recipe for the partitions of a collection.
+
+    A subclass states how it relates to its inputs, and the attributes below follow from that.
+
+    Parameters
+    ----------
+    name
+        What the dashboard calls its tasks.
+    identity
+        Everything that the result depends on, except other plans. It is hashed into the token.
+    copies
+        The input plans whose rows it passes on with their values unchanged, as a slice does.
+    inputs
+        Its other inputs: plans, or the provenance of lazy values.
+    effect
+        What it does to its first input, if it works on one partition at a time.
+    codecs
+        Each partition's lossy codec, if the plan reads partitions that are held encoded.
+    origins, function
+        See `Provenance.of`.
+
+    Attributes
+    ----------
+    row_token
+        Plans with equal row tokens have the same rows in each partition, even where the number of
+        rows is unknown. They can be combined without aligning them.
+    is_summary
+        Whether it is derived from reductions alone, and so is far smaller than what it reads.
+    source_codecs
+        The codecs under which its rows are held at their source, if their values are unchanged.
+    """
 
     def __init__(
         self,
@@ -79,33 +117,42 @@ class Plan(abc.ABC):
         schema: Schema,
         sizes: Sizes,
         *,
-        inputs: Sequence[Provenance] = (),
+        copies: Sequence[Plan] = (),
+        inputs: Sequence[Plan | Provenance] = (),
+        effect: Effect | None = None,
+        codecs: Sequence[LossyCodec | None] = (),
         origins: Iterable[Origin] = (),
         function: RunHistory | None = None,
     ) -> None:
-        """`name` is what the dashboard shows. The other options are those of `Provenance.of`."""
-        self.name = "-".join(name.split("-")[-_MOST_WORDS_IN_A_NAME:])
-        self.provenance = Provenance.of(
-            (name, identity), inputs, origins=origins, function=function
+        self.name = "-".join(name.split("-")[-_MAX_WORDS_IN_A_NAME:])
+        self.schema, self.sizes, self.codecs = schema, sizes, codecs
+        others = list(map(provenance_of_input, inputs))
+        self.provenance: Provenance = Provenance.of(
+            (name, identity),
+            [*(plan.provenance for plan in copies), *others],
+            origins=origins,
+            function=function,
+            reads_values=effect is not Effect.MEASURE,
         )
         self.token = self.provenance.token
-        self.schema = schema
-        self.sizes = sizes
-        self.lineage = self.token
-        """Plans with equal lineages have the same rows in each partition, known or not."""
-        self.is_summary = False
-        """Whether it is made of reductions alone, and so is far smaller than what it reads."""
-        self.has_codes = False
-        """Whether some rows are Kaldi's compressed matrices, as a file or a store holds them."""
-        self.values_from = self.provenance.functions
-        """The users' functions on whose values, and not just lengths, its values depend."""
+
+        self.row_token: str = self.token
+        row_sources = copies
+        if effect and effect.keeps_rows:
+            row_sources = copies or [given for given in inputs if isinstance(given, Plan)]
+            self.row_token = row_sources[0].row_token
+        elif copies:  # The other inputs, such as a mask, choose the rows.
+            choice = identity, [provenance.token for provenance in others]
+            self.row_token = token_of([plan.row_token for plan in copies], choice)
+        self.is_summary: bool = effect is Effect.SUMMARY or (
+            bool(row_sources) and all(plan.is_summary for plan in row_sources)
+        )
+        self.source_codecs: frozenset[LossyCodec] = frozenset(filter(None, codecs)).union(
+            *(plan.source_codecs for plan in copies)
+        )
+
         self._attr_names = tuple(dict(schema.row_attrs))
         self._annotations = task_annotations.current()
-
-    def require_repeatable(self) -> None:
-        """Make it an error for later jobs to get different values from these partitions."""
-        for function in self.values_from:
-            function.values_must_repeat = True
 
     @property
     def npartitions(self) -> int:
@@ -114,87 +161,106 @@ class Plan(abc.ABC):
 
     @functools.cached_property
     def divisions(self) -> NDArray[np.int64]:
-        """Each partition's first row, and the number of rows. The plan must be `resolved`."""
+        """Each partition's first row, then the number of rows. The plan must be `resolved`."""
         return np.asarray(lengths_to_splits(self.sizes.rows))
 
     @property
     def nbytes(self) -> NDArray[np.int64]:
-        """About how large each partition's values and row splits are."""
+        """An estimate of the size of each partition's values and row splits."""
         rows = 0 if self.sizes.rows is None or not self.schema.ragged_axes else self.sizes.rows
         return np.asarray(self.schema.nbytes(rows, self.sizes.items))
 
     @functools.cached_property
     def resolved(self) -> Plan:
-        """The same partitions with known rows. If they are unknown, this runs the plan once."""
+        """The same partitions with known numbers of rows. Finding those may run the plan once."""
         return self if self.sizes.rows is not None else Resolved(self, self.size_table)
 
     @functools.cached_property
     def size_table(self) -> NDArray[np.int64]:
-        """Each partition's number of items on each axis. If it is unknown, this runs the plan."""
+        """Each partition's number of items on every axis. Finding those may run the plan once."""
         return self._measure() if self.sizes.table is None else self.sizes.table
 
     def row_items(self, index: int) -> NDArray[Any]:
-        """Return about how long each row's values are; a store reads its row splits for this.
+        """Estimate the number of values in each row of a partition. The plan must be `resolved`.
 
-        The plan must be `resolved`.
+        A plan on a store reads the row splits for this.
         """
         return _descend(self._row_items, index)
 
     def call(self, index: int, selection: Selection = EVERYTHING) -> Call:
-        """Return the call that makes a selection of one partition, on either device."""
+        """Return the call that computes a selection of one partition, on either device."""
         if selection.row_attrs == self._attr_names:
-            selection = selection.with_attrs(None)  # one key for one result
-        if selection.as_codes and not self.has_codes:
-            plain = self.call(index, selection._replace(as_codes=False))
-            return plain.then("codes", kaldi_codes) if selection.depth is Depth.VALUES else plain
+            selection = selection.with_attrs(None)  # Equal results must have equal keys.
         if (made := _calls_made.get()) is None:
             return contextvars.copy_context().run(self._outermost_call, index, selection)
         if (call := made.get((self, index, selection))) is None:
-            call = _descend(self._make_call, index, selection)
-            if self._annotations:
-                call = replace(call, annotations={**(call.annotations or {}), **self._annotations})
+            call = self._annotated(_descend(self._answer, index, selection))
             made[self, index, selection] = call
         return call
 
     def each(
         self, purpose: str, function: Callable[[Chunk], Any], selection: Selection = EVERYTHING
     ) -> list[Call]:
-        """Return a call of `function` on every partition. `purpose` tells functions apart."""
-        token = token_of(self.token, purpose, selection.position)
+        """Return a call of `function` on each partition. Each function needs its own `purpose`."""
         return [
-            Call((self.name, token, index), function, (self.call(index, selection),))
-            for index in range(self.npartitions)
+            Call(key, function, (self.call(index, selection),))
+            for index, key in enumerate(self.keys_of_each(purpose, selection))
         ]
 
-    def _outermost_call(self, index: int, selection: Selection) -> Call:
-        _calls_made.set({})
-        return self.call(index, selection)
+    def keys_of_each(self, purpose: str, selection: Selection = EVERYTHING) -> list[Key]:
+        """Return the keys of the calls that `each` would make."""
+        token = token_of(self.token, purpose, selection.position)
+        return [(self.name, token, index) for index in range(self.npartitions)]
+
+    # What a subclass overrides
 
     @abc.abstractmethod
-    def _make_call(self, index: int, selection: Selection) -> Call: ...
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        """Return the call for a selection that `_widen` leaves unchanged."""
+
+    def _widen(self, selection: Selection) -> Selection:
+        """Return the smallest selection that covers this one and that the plan can compute."""
+        return selection
 
     def _measure(self) -> NDArray[np.int64]:
+        """Run the plan to find its `size_table`."""
         measures = self.each("measure", _sizes_of, SHAPE_ONLY)
-        with trial_run(self.provenance.functions):  # `Resolved` checks the sizes themselves
+        with trial_run(self.provenance.functions):  # `Resolved` checks later runs by itself.
             return np.array(lowering.run(measures, action="resolve_sizes"), np.int64)
 
     def _row_items(self, index: int) -> NDArray[Any]:
         rows = int(self.divisions[index + 1] - self.divisions[index])
         return np.full(rows, self.sizes.items[index] / max(rows, 1))
 
-    def _step(
+    # Making calls
+
+    def _new_call(
         self, index: int, selection: Selection, function: Callable[..., Any], *arguments: Any
     ) -> Call:
+        """Return ``function(*arguments)`` under this plan's key for a selection of a partition."""
         return Call((self.name, self.token, index, *selection.position), function, arguments)
 
-    def _select_after(self, index: int, selection: Selection, made: Selection) -> Call:
-        """Make more than is asked for, and select from that."""
-        rest = selection if made.rows is None else selection._replace(rows=None)
-        return self._step(index, selection, rest.of, self.call(index, made))
+    def _outermost_call(self, index: int, selection: Selection) -> Call:
+        _calls_made.set({})
+        return self.call(index, selection)
+
+    def _answer(self, index: int, selection: Selection) -> Call:
+        if selection.encoding and (call := selection.encoding.call(self, index, selection)):
+            return call
+        if (wider := self._widen(selection)) == selection:
+            return self._make_call(index, selection)
+        rest = selection if wider.rows is None else selection._replace(rows=None)
+        return self._new_call(index, selection, rest.of, self.call(index, wider))
+
+    def _annotated(self, call: Call) -> Call:
+        """Add the Dask annotations that were in force when this plan was made."""
+        if not self._annotations:
+            return call
+        return replace(call, annotations={**(call.annotations or {}), **self._annotations})
 
 
 class FromRecipes(Plan):
-    """Partitions that can only be made whole, each by one (function, *arguments)."""
+    """Partitions that can only be computed whole, each by a tuple (function, *arguments)."""
 
     def __init__(
         self,
@@ -204,14 +270,15 @@ class FromRecipes(Plan):
         sizes: Sizes,
         recipes: Sequence[tuple[Any, ...]],
         fusion: Fusion = Fusion.ALWAYS,
-        **provenance: Any,
+        **relations: Any,
     ) -> None:
-        super().__init__(name, identity, schema, sizes, **provenance)
+        super().__init__(name, identity, schema, sizes, **relations)
         self._recipes, self._fusion = recipes, fusion
 
+    def _widen(self, selection: Selection) -> Selection:
+        return EVERYTHING
+
     def _make_call(self, index: int, selection: Selection) -> Call:
-        if selection != EVERYTHING:
-            return self._select_after(index, selection, EVERYTHING)
         function, *arguments = self._recipes[index]
         return Call((self.name, self.token, index), function, tuple(arguments), self._fusion)
 
@@ -230,28 +297,69 @@ class InMemory(FromRecipes):
         return np.diff(to_host(self._chunks[index]._value_splits()))
 
 
-class Resolved(Plan):
-    """A plan whose partitions have been measured."""
+class Empty(FromRecipes):
+    """One partition with no rows."""
 
-    def __init__(self, source: Plan, table: NDArray[np.int64]) -> None:
-        sizes = Sizes.exactly(table)
-        super().__init__(source.name, table, source.schema, sizes, inputs=[source.provenance])
-        self._source, self.lineage, self.is_summary = source, source.lineage, source.is_summary
-        self.has_codes = source.has_codes
-
-    def _make_call(self, index: int, selection: Selection) -> Call:
-        if selection != selection.fields:
-            return self._select_after(index, selection, selection.fields)
-        has_lists = selection.depth is not Depth.ATTRS and not selection.as_codes
-        sizes = tuple(self.size_table[index, : None if has_lists else 1].tolist())
-        return self._step(
-            index, selection, _require_sizes, self._source.call(index, selection), sizes
+    def __init__(self, schema: Schema) -> None:
+        sizes = Sizes.exactly([[0] * (schema.ragged_axes + 1)])
+        super().__init__(
+            "empty", schema.for_tasks, schema, sizes, [(empty_chunk, schema.for_tasks)]
         )
 
 
+class PassThrough(Plan):
+    """A plan that keeps the rows and values of its source, and adds checks or attributes."""
+
+    def __init__(
+        self,
+        source: Plan,
+        identity: object,
+        schema: Schema | None = None,
+        sizes: Sizes | None = None,
+        inputs: Sequence[Plan] = (),
+    ) -> None:
+        schema, sizes, self._source = schema or source.schema, sizes or source.sizes, source
+        super().__init__(
+            source.name,
+            identity,
+            schema,
+            sizes,
+            copies=[source],
+            inputs=inputs,
+            effect=Effect.VALUES,
+        )
+
+    def _row_items(self, index: int) -> NDArray[Any]:
+        if self._source.sizes.rows is None:
+            return super()._row_items(index)
+        return self._source.row_items(index)
+
+
+class Resolved(PassThrough):
+    """A plan whose sizes have been measured. Each later run is checked against them."""
+
+    def __init__(self, source: Plan, table: NDArray[np.int64]) -> None:
+        super().__init__(source, table, sizes=Sizes.exactly(table))
+
+    def _widen(self, selection: Selection) -> Selection:
+        return selection.all_rows
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        sizes = tuple(self.size_table[index].tolist())
+        if not selection.has_row_splits:
+            sizes = sizes[:1]
+        chunk = self._source.call(index, selection)
+        return self._new_call(index, selection, _require_sizes, chunk, sizes)
+
+
+def provenance_of_input(given: Plan | Provenance) -> Provenance:
+    """Return the provenance of an input, which is a plan or else is given by its provenance."""
+    return given.provenance if isinstance(given, Plan) else given
+
+
 def as_partition(chunk: Chunk) -> Chunk:
-    """Return a chunk without its `col_attrs`, which only the plan's schema keeps up to date."""
-    return chunk._with_col_attrs(NO_COL_ATTRS) if isinstance(chunk, SparseChunk) else chunk
+    """Drop a chunk's `col_attrs`. A plan keeps them in its schema, so that tasks need not."""
+    return chunk._with_col_attrs(NO_COL_ATTRS)
 
 
 def on_host(chunk: Chunk) -> Chunk:
@@ -259,24 +367,22 @@ def on_host(chunk: Chunk) -> Chunk:
     return chunk.to("cpu")
 
 
-def kaldi_codes(chunk: Chunk) -> Chunk:
-    """Compress the plain matrices that lie among compressed ones."""
-    return KaldiCodec()._encode_checked(chunk.to(config.device()))[0]
-
-
 def dashboard_name(function: Callable[..., Any]) -> str:
-    """Name a function in words that Dask keeps when it groups tasks."""
+    """Return a function's name in letters and hyphens, which Dask keeps when it groups tasks."""
     while isinstance(function, functools.partial):
         function = function.func
-    # An object's repr may hold its address, and the name goes into tokens.
+    # The name goes into tokens, so it must not be a repr, which may hold an address.
     name = getattr(function, "__name__", type(function).__name__)
     return "-".join(re.findall("[A-Za-z]+", str(name))) or "map"
 
 
 def _descend(method: Callable[..., Result], *arguments: Any) -> Result:
-    """Call a method that calls its sources'. A long chain goes on in a thread, on a new stack."""
+    """Call a method that recurses into input plans, on a new thread if this stack is getting deep.
+
+    A chain of thousands of plans would otherwise pass Python's recursion limit.
+    """
     depth = getattr(_stack, "depth", 0)
-    if depth == _MOST_PLANS_ON_A_STACK:
+    if depth == _MAX_PLANS_ON_A_STACK:
         with ThreadPoolExecutor(1, thread_name_prefix="distrag") as pool:
             return pool.submit(contextvars.copy_context().run, method, *arguments).result()
     _stack.depth = depth + 1

@@ -1,7 +1,7 @@
-"""Lifting a step to partitions, reading no more than its result needs.
+"""Run a step on each partition, reading no more of its operands than the result needs.
 
-Values and attributes travel apart. Every operand is asked for without attributes, so all steps on
-a partition share one read and one upload, whichever attributes each of them carries.
+Values and attributes are computed by separate calls, and joined at the end. Every step therefore
+asks its operands for values alone, and all steps on a partition share one read and one upload.
 """
 
 from __future__ import annotations
@@ -18,97 +18,111 @@ from distrag.arrays.core import error_labels
 from distrag.arrays.steps import Effect, Step
 from distrag.arrays.steps.checks import require_fit
 from distrag.device import memory_bytes, resolve_device
-from distrag.graph.plans.base import Plan, Sizes, dashboard_name
+from distrag.graph.plans.base import Plan, dashboard_name
 from distrag.graph.plans.operands import Operands
 from distrag.graph.plans.selection import EVERYTHING, RowIndices, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion, identity
-from distrag.graph.runtime.tokens import token_of
 from distrag.store import Depth
 
-_TO_DEPTH = {depth: Selection(depth=depth).of for depth in Depth}
+_ATTRS, _SHAPE, _VALUES = _DEPTHS = Depth.ATTRS, Depth.SHAPE, Depth.VALUES
+
+# How deeply a step must read its first operand to give each depth of its result. None means that
+# the step need not run, because the operand has the same thing. Short of VALUES, a step runs on
+# placeholder values with no channels.
+_OPERAND_DEPTHS: dict[Effect, dict[Depth, Depth | None]] = {
+    Effect.VALUES: {_ATTRS: None, _SHAPE: None, _VALUES: _VALUES},
+    Effect.LISTS: {_ATTRS: None, _SHAPE: _SHAPE, _VALUES: _VALUES},
+    Effect.JOIN: {_ATTRS: None, _SHAPE: _SHAPE, _VALUES: _VALUES},
+    Effect.MEASURE: {_ATTRS: None, _SHAPE: _SHAPE, _VALUES: _SHAPE},
+    Effect.SUMMARY: {_ATTRS: None, _SHAPE: _VALUES, _VALUES: _VALUES},
+    Effect.ROWWISE: {_ATTRS: None, _SHAPE: _VALUES, _VALUES: _VALUES},
+    Effect.FILTER: {_ATTRS: _ATTRS, _SHAPE: _SHAPE, _VALUES: _VALUES},
+    Effect.ROWS: {_ATTRS: _SHAPE, _SHAPE: _SHAPE, _VALUES: _VALUES},
+}
+_TRIM_TO_DEPTH = {depth: Selection(depth=depth).of for depth in _DEPTHS}
 
 
 class Blockwise(Plan):
-    """A step on each partition of its operands."""
+    """A step, applied to matching partitions of its operands."""
 
     def __init__(self, step: Step, given: Sequence[Any]) -> None:
-        self._action, self._operands = step, Operands(given)
+        self._step, self._operands = step, Operands(given)
         first, effect = self._operands.first, step.effect
         with np.errstate(all="ignore"):
             schema = step(*self._operands.samples()).schema
-        if not effect.keeps_rows:
-            sizes = Sizes(None, first.sizes.items, is_guess=first.sizes.is_guess)
+        if effect is Effect.VALUES:
+            sizes = first.sizes
+        elif effect.keeps_rows:
+            sizes = first.sizes.of_the_same_rows(schema)
         else:
-            sizes = first.sizes if effect is Effect.VALUES else first.sizes.of_the_same_rows(schema)
+            sizes = first.sizes.with_unknown_rows()
+        copies, inputs = [], self._operands.inputs
+        if effect is Effect.FILTER:
+            copies, inputs = [first], inputs[1:]
+            self._operands.plans[1].provenance.require_repeatable()  # It is the mask.
         name = f"{first.name}-{dashboard_name(step.function)}"
-        identity, inputs = (step, self._operands.identity), self._operands.inputs
-        super().__init__(name, identity, schema, sizes, inputs=inputs)
-        if effect.keeps_rows:
-            self.lineage = first.lineage
-        elif effect is Effect.FILTER:
-            (mask,) = self._operands.plans[1:]
-            self.lineage, self.has_codes = token_of(first.lineage, mask.token), first.has_codes
-            mask.require_repeatable()
-        if effect is Effect.MEASURE:
-            self.values_from = frozenset()
-        elif len(plans := self._operands.plans) == len(inputs):
-            self.values_from = frozenset().union(*(plan.values_from for plan in plans))
-        self.is_summary = effect is Effect.SUMMARY or all(
-            p.is_summary for p in self._operands.plans
-        )
+        identity = step, self._operands.identity
+        super().__init__(name, identity, schema, sizes, copies=copies, inputs=inputs, effect=effect)
 
     def _measure(self) -> NDArray[np.int64]:
-        if self._action.effect.keeps_rows and not self.schema.ragged_axes:
-            # All results for the same rows then share one run of their source.
+        if self._step.effect.keeps_rows and not self.schema.ragged_axes:
+            # The operand is measured instead, so that all results of the same rows share one run.
             return np.diff(self._operands.first.resolved.divisions)[:, None]
         return super()._measure()
 
     def _row_items(self, index: int) -> NDArray[Any]:
-        if self._action.effect is Effect.VALUES:
+        if self._step.effect is Effect.VALUES:
             return self._operands.first.row_items(index)
         return super()._row_items(index)
 
-    def _make_call(self, index: int, selection: Selection) -> Call:
-        effect, first = self._action.effect, self._operands.first
-        if not effect.keeps_rows and selection != selection.fields:
-            return self._select_after(index, selection, selection.fields)
-        if selection.share and not (effect is Effect.VALUES and len(self._operands.plans) == 1):
-            return self._select_after(index, selection, selection.unshared)
-        if selection.depth is not Depth.ATTRS and selection.row_attrs != () and self._attr_names:
-            values = self.call(index, selection.with_attrs(()))
-            attrs = self.call(index, selection.to_depth(Depth.ATTRS))
-            return self._step(index, selection, _with_attrs_of, values, attrs)
+    def _widen(self, selection: Selection) -> Selection:
+        effect = self._step.effect
+        if not effect.keeps_rows:  # A row number of the result means nothing to the operands.
+            selection = selection.all_rows
+        elif effect is not Effect.VALUES or len(self._operands.plans) > 1:
+            selection = selection.unshared  # Each operand would cut its share at other rows.
+        if self._operand_depth(selection) is _VALUES:
+            return selection.to_depth(_VALUES)
+        return selection
 
-        wants_lists = selection.depth is Depth.SHAPE and self.schema.ragged_axes
-        if selection.depth is Depth.VALUES:
-            depth = Depth.SHAPE if effect is Effect.MEASURE else Depth.VALUES
-        elif effect is Effect.VALUES:  # the first operand has the same lists and attributes
-            return first.call(index, selection)
-        elif effect.keeps_rows and not wants_lists:  # it has the same attributes
-            return first.call(index, selection.to_depth(Depth.ATTRS))
-        elif effect in (Effect.SUMMARY, Effect.ROWWISE):  # the lists may depend on the values
-            return self._select_after(index, selection, selection.to_depth(Depth.VALUES))
-        else:  # the step runs on values with no channels
-            depth = Depth.ATTRS if effect is Effect.FILTER and not wants_lists else Depth.SHAPE
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        if selection.depth is _ATTRS or selection.row_attrs == () or not self._attr_names:
+            return self._apply_step(index, selection)
+        values = self._annotated(self._apply_step(index, selection.with_attrs(())))
+        attrs = self._annotated(self._apply_step(index, selection.to_depth(_ATTRS)))
+        return self._new_call(index, selection, _with_attrs_of, values, attrs)
+
+    def _operand_depth(self, selection: Selection) -> Depth | None:
+        depths = _OPERAND_DEPTHS[self._step.effect]
+        if selection.depth is _SHAPE and not self.schema.ragged_axes:
+            return depths[_ATTRS]  # A dense result has no row splits.
+        return depths[selection.depth]
+
+    def _apply_step(self, index: int, selection: Selection) -> Call:
+        first, depth = self._operands.first, self._operand_depth(selection)
+        if depth is None:
+            is_dense = not self.schema.ragged_axes
+            return first.call(index, selection.to_depth(_ATTRS) if is_dense else selection)
         others = Selection(selection.rows, selection.share, row_attrs=())
+        if self._step.effect is Effect.JOIN:
+            others = others.to_depth(depth)
         arguments = self._operands.arguments(
-            index,
-            others.to_depth(depth) if effect is Effect.JOIN else others,
-            first=selection.to_depth(depth),
-            wrap=on_device,
+            index, others, first=selection.to_depth(depth), wrap=on_device
         )
-        function = InPartition.of(first, index, self._action, selection, _TO_DEPTH[selection.depth])
-        return self._step(index, selection, function, *arguments)
+        trim = _TRIM_TO_DEPTH[selection.depth]
+        function = InPartition.of(first, index, self._step, selection, trim)
+        return self._new_call(index, selection, function, *arguments)
 
 
 @dataclass(slots=True)
 class InPartition:
-    """A function on one partition, whose errors name rows by their numbers in the collection."""
+    """Wraps a function of one partition, so that its errors number rows as the collection does."""
 
     function: Callable[..., Any]
     index: int
     rows: range | NDArray[np.int64] | None
+    """The collection's number for each row that the function gets, or None if that is unknown."""
     afterwards: Callable[[Any], Any] = identity
 
     @classmethod
@@ -120,28 +134,27 @@ class InPartition:
         selection: Selection = EVERYTHING,
         afterwards: Callable[[Any], Any] = identity,
     ) -> InPartition:
-        """Wrap a function that gets a selection of a plan's partition."""
+        """Wrap a function that gets a selection of one of a plan's partitions."""
         if plan.sizes.rows is None or selection.share:
             return cls(function, index, None, afterwards)
         start, stop = plan.divisions[index : index + 2].tolist()
-        rows = range(start, stop) if selection.rows is None else selection.rows
+        rows = range(stop - start) if selection.rows is None else selection.rows
         if isinstance(rows, RowIndices):
             return cls(function, index, start + rows.numbers, afterwards)
-        shift = 0 if selection.rows is None else start
-        shifted = range(rows.start + shift, rows.stop + shift, rows.step)
+        shifted = range(start + rows.start, start + rows.stop, rows.step)
         return cls(function, index, shifted, afterwards)
 
     def __call__(self, *operands: Any) -> Any:
-        """Call the function, and `afterwards` on its result."""
+        """Call the function, and then `afterwards` on its result."""
         with error_labels.in_partition(self.index, self.rows):
             return self.afterwards(self.function(*operands))
 
 
 def on_device(call: Call) -> Call:
-    """Return the call that brings a call's chunk to the worker's device."""
-    if isinstance(call.function, InPartition):
+    """Return a call that gives the same chunk on the worker's device."""
+    if isinstance(call.function, InPartition):  # A step's result is there already.
         return call
-    return call.then("upload", _upload, Fusion.ORIGIN)
+    return call.then("upload", _upload, Fusion.UPLOAD)
 
 
 def _upload(chunk: Chunk) -> Chunk:

@@ -1,4 +1,4 @@
-"""Running a user's function on every partition."""
+"""Plan `Collection.map_partitions`, which runs a user's function on every partition."""
 
 from __future__ import annotations
 
@@ -10,19 +10,11 @@ from typing import Any
 import numpy as np
 from dask.utils import funcname
 
-from distrag.arrays import (
-    CSR,
-    Chunk,
-    Dense,
-    Ragged,
-    Schema,
-    empty_chunk,
-    join,
-    public_form,
-)
+from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, empty_chunk, join, public_form
 from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.steps import Effect
 from distrag.device import is_array, resolve_device, to_device
-from distrag.graph.plans.base import Plan, Sizes, as_partition, dashboard_name
+from distrag.graph.plans.base import Plan, as_partition, dashboard_name
 from distrag.graph.plans.operands import Operands, snapshot
 from distrag.graph.plans.selection import EVERYTHING
 from distrag.graph.plans.user_function import UserFunctionPlan
@@ -31,7 +23,7 @@ from distrag.graph.udf import row_order
 from distrag.graph.udf.captured_variables import Watch
 from distrag.graph.udf.function_tokens import fingerprint
 
-_MOST_COPIED_MEMBERS = 10_000
+_MAX_COPIED_MEMBERS = 10_000
 
 
 def map_partitions(
@@ -42,15 +34,14 @@ def map_partitions(
     meta: Any,
     same_rows: bool,
 ) -> Plan:
-    """Plan a call on each partition. Operands that are plans, as the first is, are aligned."""
+    """Plan a call of `function` on each partition. The first argument must be a plan."""
     operands = Operands([*arguments, *keywords.values()], chunks_have_rows=False)
     first = operands.first
     samples = operands.samples(row_order.sample_rows)
-    labels = {
-        at: s._col_attrs for at, s in enumerate(samples) if isinstance(s, CSR) and s.col_attrs
-    }
-    user = _UserFunction(function, tuple(keywords), same_rows, labels)
-    # Both come before the trial, which may fill a cache. Arrays and containers have been copied.
+    schemas = {at: s.schema for at, s in enumerate(samples) if isinstance(s, Chunk)}
+    col_attrs = {at: schema.col_attrs for at, schema in schemas.items() if schema.col_attrs}
+    user = _UserFunction(function, tuple(keywords), same_rows, col_attrs)
+    # The hash and the watch are made before the function is tried, since it may fill a cache.
     identity = fingerprint(function), tuple(keywords), same_rows, operands.identity
     uncopied = [operand for operand in operands.plain if not is_array(operand)]
     watch = Watch(functools.partial(function, *uncopied), funcname(function))
@@ -63,29 +54,31 @@ def map_partitions(
         for index in range(first.npartitions)
     ]
     sizes = first.sizes.of_the_same_rows(schema)
-    plan = UserFunctionPlan(
+    return UserFunctionPlan(
         f"{first.name}-{dashboard_name(function)}",
         (identity, schema),
         schema,
-        sizes if same_rows else Sizes(None, sizes.items, is_guess=first.sizes.is_guess),
+        sizes if same_rows else sizes.with_unknown_rows(),
         recipes,
         watch=watch,
         inputs=operands.inputs,
+        effect=Effect.ROWWISE if same_rows else None,
     )
-    plan.lineage = first.lineage if same_rows else plan.token
-    return plan
 
 
 @dataclass(frozen=True)
 class _UserFunction:
+    """Calls a user's function on chunks, and checks what it returns."""
+
     function: Callable[..., Any]
     keywords: tuple[str, ...]
-    """The names of the last operands."""
+    """The names under which the last operands are passed."""
     same_rows: bool
     col_attrs: Mapping[int, ColAttrs]
-    """Those of some operands, whose partitions come without them."""
+    """Column attributes by operand position. Partitions come without them."""
 
     def infer_schema(self, samples: Sequence[Any], meta: Any) -> Schema:
+        """Return the schema of `meta`, or if that is None, of the result for sample rows."""
         if meta is None:
             try:
                 meta = self._try_on(samples)
@@ -101,15 +94,16 @@ class _UserFunction:
         return schema
 
     def try_for_order(self, operands: Operands) -> None:
-        """Refuse a function that is seen to reorder made-up rows."""
+        """Raise if the function reorders sample rows."""
 
         def call(make_rows: Callable[[Schema], Chunk]) -> Chunk:
             return self._as_chunk(self._try_on(operands.samples(make_rows)))
 
-        if row_order.moves_made_up_rows(call):
+        if row_order.reorders_samples(call):
             raise self._reordered()
 
     def apply(self, schema: Schema, *operands: Any) -> Chunk:
+        """Run on one partition. Raises if the result breaks `schema` or `same_rows`."""
         first = operands[0]
         if not len(first):
             return empty_chunk(schema.for_tasks)
@@ -126,10 +120,7 @@ class _UserFunction:
             raise self._reordered()
         if self._inherits_attrs(result.schema):
             result = result._labelled(first.row_attrs)
-        names = {"here": "meta", "there": f"the result of {name}"}
-        schema.require(result.schema, **names)
-        schema.col_attrs.require(result.schema.col_attrs, **names)
-        return as_partition(result)
+        return checked_partition(result, schema, f"the result of {name}")
 
     def _reordered(self) -> ValueError:
         return ValueError(
@@ -158,9 +149,16 @@ class _UserFunction:
         return result_as_chunk(result, funcname(self.function))
 
 
+def checked_partition(chunk: Chunk, schema: Schema, where: str) -> Chunk:
+    """Return a chunk from user code as a partition. Raises if it lacks the expected schema."""
+    schema.require(chunk.schema, here="meta", there=where)
+    schema.col_attrs.require(chunk.schema.col_attrs, here="meta", there=where)
+    return as_partition(chunk)
+
+
 def result_as_chunk(result: Any, maker: str) -> Chunk:
-    """Return what a user's function gave as a chunk."""
-    if isinstance(result, Ragged | CSR):
+    """Convert what a user's function returned to a chunk. `maker` names it in the error."""
+    if isinstance(result, Ragged | CSR):  # A CSR may be a transposed view.
         return result.tocsr() if isinstance(result, CSR) else result
     if is_array(result) and result.ndim:
         return Dense(result)
@@ -171,14 +169,13 @@ def result_as_chunk(result: Any, maker: str) -> Chunk:
 
 
 def _on_device(operand: Any, device: str) -> Any:
-    # Copies, since other steps and tasks share the originals and the function may work in place.
+    """Return a copy of an operand on the device, since the function may change it in place."""
     if isinstance(operand, Chunk):
         return public_form(join([operand.to(device)]))
     if is_array(operand) and operand.dtype.kind in "biufc":
         moved = to_device(operand, device)
         return moved.copy() if moved is operand else moved
-    # A lookup table is shared, since a copy would take longer than most functions do.
-    is_table = (
-        isinstance(operand, dict | list | set | tuple) and len(operand) > _MOST_COPIED_MEMBERS
-    )
-    return operand if is_table else snapshot(operand)
+    # A large lookup table is not copied, since that would take longer than most functions do.
+    if isinstance(operand, dict | list | set | tuple) and len(operand) > _MAX_COPIED_MEMBERS:
+        return operand
+    return snapshot(operand)

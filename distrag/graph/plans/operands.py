@@ -1,4 +1,8 @@
-"""The operands of a function on partitions: some are cut into the same rows, some go whole."""
+"""Prepare the operands of a function that runs on each partition.
+
+Operands that have rows are aligned, so that their partitions match. Any other operand is passed
+whole to every call.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,12 @@ from dask.sizeof import sizeof
 
 from distrag.arrays import Chunk, Schema, empty_chunk, join
 from distrag.arrays.core.attrs import Attrs
+from distrag.arrays.core.keys import require_same_keys
+from distrag.arrays.core.pandas_input import KEY_NAMES
 from distrag.arrays.steps import Attr
 from distrag.device import is_array, to_host
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import InMemory, Plan
-from distrag.graph.plans.key_checks import with_key_checks
+from distrag.graph.plans.base import InMemory, PassThrough, Plan
 from distrag.graph.plans.provenance import Provenance
 from distrag.graph.plans.selection import Selection
 from distrag.graph.runtime.calls import Call, Fusion, identity
@@ -30,7 +35,7 @@ _LARGE_OPERAND_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class LazyValue:
-    """A value that a call will compute, and a stand-in of its type."""
+    """One value, such as a mean, that a call will compute. `sample` has its type and shape."""
 
     call: Call
     sample: Any
@@ -38,28 +43,35 @@ class LazyValue:
 
 
 class Operands:
-    """Aligned plans, attributes of the first plan, lazy values and plain values."""
+    """Aligned plans, attributes of the first plan, lazy values and plain values.
+
+    A chunk in memory is cut up like the plans, unless `chunks_have_rows` is false.
+    """
 
     def __init__(self, given: Sequence[Any], *, chunks_have_rows: bool = True) -> None:
         plans = repartition.align([operand for operand in given if isinstance(operand, Plan)])
         operands = _with_plans(given, plans)
         if chunks_have_rows and any(isinstance(operand, Chunk) for operand in operands):
             like = plans[0].resolved
-            operands = [cut_like(like, op) if isinstance(op, Chunk) else op for op in operands]
-        self.plans = with_key_checks([op for op in operands if isinstance(op, Plan)])
+            operands = [_cut_like(like, op) if isinstance(op, Chunk) else op for op in operands]
+        self.plans = _with_key_checks([op for op in operands if isinstance(op, Plan)])
         self.first = self.plans[0]
         self._operands = [
             snapshot(to_host(operand) if is_array(operand) else operand)
             for operand in _with_plans(operands, self.plans)
         ]
         self.plain = [op for op in self._operands if not isinstance(op, Plan | LazyValue)]
-        self.inputs = [op.provenance for op in self._operands if isinstance(op, Plan | LazyValue)]
+        self.inputs = [
+            op.provenance if isinstance(op, LazyValue) else op
+            for op in self._operands
+            if isinstance(op, Plan | LazyValue)
+        ]
         self.identity = list(map(_token, self._operands))
-        """Says which operands are the `inputs`, and what the others hold."""
+        """A token for each plain operand, and a placeholder for each of the `inputs`."""
         self._is_large = [sizeof(operand) >= _LARGE_OPERAND_BYTES for operand in self._operands]
 
     def samples(self, make: Callable[[Schema], Chunk] = empty_chunk) -> list[Any]:
-        """Return stand-ins from which the result's type can be found."""
+        """Return small stand-ins, on which the function is tried to infer its result's type."""
 
         def sample(operand: Any) -> Any:
             if isinstance(operand, Attr):
@@ -78,7 +90,11 @@ class Operands:
         first: Selection | None = None,
         wrap: Callable[[Call], Call] = identity,
     ) -> list[Any]:
-        """Return one partition's arguments. The first plan may have a selection of its own."""
+        """Return the arguments of the call for one partition.
+
+        Each plan is asked for `selection`, or the first plan for `first` if that is given. `wrap`
+        is applied to the calls that they return.
+        """
         arguments, of_next_plan = list[Any](), first or selection
         for operand, token, is_large in zip(
             self._operands, self.identity, self._is_large, strict=True
@@ -91,15 +107,15 @@ class Operands:
                 arguments.append(self.first.call(index, wanted).then("attribute", only_attr))
             elif isinstance(operand, LazyValue):
                 arguments.append(operand.call.then("barrier", identity, Fusion.BARRIER))
-            elif is_large:  # it enters the graph once
+            elif is_large:  # As a task, it is in the graph once, not once per partition.
                 arguments.append(Call(("operand", token), identity, (operand,), Fusion.NEVER))
             else:
                 arguments.append(operand)
         return arguments
 
 
-def cut_like(plan: Plan, chunk: Chunk) -> Plan:
-    """Cut a copy of rows in memory where a resolved plan is cut."""
+def _cut_like(plan: Plan, chunk: Chunk) -> Plan:
+    """Copy a chunk in memory, and cut it at the divisions of a resolved plan."""
     cuts = plan.divisions.tolist()
     if len(chunk) != cuts[-1]:
         raise ValueError(
@@ -117,12 +133,12 @@ def only_attr(chunk: Chunk) -> Any:
 
 
 def snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
-    """Copy an array, or a list, a tuple, a set or a dict with the arrays and containers in it.
+    """Copy arrays and built-in containers recursively, so that later changes do not reach a job.
 
     An array that occurs several times is copied once. `copies` holds those made so far, by id.
     """
     copies = {} if copies is None else copies
-    if is_array(value) and not isinstance(value, np.memmap):  # which may not fit in memory
+    if is_array(value) and not isinstance(value, np.memmap):  # A memmap may not fit in memory.
         if id(value) not in copies:
             copies[id(value)] = value.copy()
         return copies[id(value)]
@@ -138,8 +154,38 @@ def snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
     return copy.copy(value) if isinstance(value, list | set) else value
 
 
+class _SameKeys(PassThrough):
+    """Raises if a partition's keys differ from those of `other`. The check reads no values."""
+
+    def __init__(self, source: Plan, other: Plan, name: str) -> None:
+        super().__init__(source, name, inputs=[other])
+        self._other, self._key_name = other, name
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        wanted = Selection(selection.rows, depth=Depth.ATTRS, row_attrs=(self._key_name,))
+        keys = (plan.call(index, wanted) for plan in (self._other, self._source))
+        chunk = self._source.call(index, selection)
+        return self._new_call(index, selection, _if_keys_match, chunk, *keys)
+
+
+def _with_key_checks(plans: Sequence[Plan]) -> list[Plan]:
+    """Guard aligned plans, whose rows are paired by position, against having different keys."""
+    checked = list(plans)
+    for name in KEY_NAMES:
+        keyed = [at for at, plan in enumerate(plans) if name in dict(plan.schema.row_attrs)]
+        for at in keyed[1:]:
+            if plans[at].row_token != plans[keyed[0]].row_token:
+                checked[at] = _SameKeys(checked[at], plans[keyed[0]], name)
+    return checked
+
+
+def _if_keys_match(chunk: Chunk, *keys: Chunk) -> Chunk:
+    require_same_keys(keys)
+    return chunk
+
+
 def _with_plans(operands: Sequence[Any], plans: Sequence[Plan]) -> list[Any]:
-    """Put `plans`, in turn, in the places of those among the operands."""
+    """Return the operands with their plans replaced, in order, by `plans`."""
     remaining = iter(plans)
     return [next(remaining) if isinstance(operand, Plan) else operand for operand in operands]
 

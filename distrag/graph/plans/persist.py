@@ -1,4 +1,4 @@
-"""Partitions that stay on the workers' devices, as values or as codes."""
+"""Keep partitions in the workers' memory, on their devices, as values or as codes."""
 
 from __future__ import annotations
 
@@ -7,23 +7,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distrag.arrays import Chunk, KaldiCodec, LossyCodec, Schema, join
-from distrag.graph.plans.base import FromRecipes, Plan, Sizes, kaldi_codes
+from distrag.arrays import Chunk, LossyCodec, Schema, join
+from distrag.graph.plans.base import FromRecipes, Plan, Sizes
 from distrag.graph.plans.blockwise import InPartition, on_device
-from distrag.graph.plans.encode import encoded, keeps_codes
+from distrag.graph.plans.encode import Encoded, codes_selection, encoded
 from distrag.graph.plans.provenance import Provenance
 from distrag.graph.plans.read_store import Stored
-from distrag.graph.plans.selection import AS_CODES, Selection
+from distrag.graph.plans.selection import EVERYTHING, Selection
 from distrag.graph.runtime import calls, config
 from distrag.graph.runtime.calls import Call, External, Key
 from distrag.graph.runtime.tokens import token_of
-from distrag.store import Depth
 from distrag.store.folders.base import random_id
 
 
 @dataclass(frozen=True)
 class PersistedLayout:
-    """What it takes to find the rows again in partitions that Dask holds."""
+    """Describes partitions that Dask is about to hold, so that a plan can be made of them."""
 
     schema: Schema
     sizes: Sizes
@@ -31,82 +30,65 @@ class PersistedLayout:
     provenance: Provenance
 
     @classmethod
-    def of_values(cls, plan: Plan) -> PersistedLayout:
-        """Describe partitions that are held as they are."""
-        return cls(plan.schema, plan.sizes, [None] * plan.npartitions, plan.provenance)
-
-    def under(self, codec: LossyCodec) -> PersistedLayout:
-        """Describe the same partitions, held as codes."""
-        schema = codec._decoded_schema(self.schema)
-        return replace(self, schema=schema, codecs=[codec] * len(self.codecs))
+    def of(cls, plan: Plan, codec: LossyCodec | None = None) -> PersistedLayout:
+        """Describe a plan's partitions, held under `codec` or else as plain values."""
+        schema = codec._decoded_schema(plan.schema) if codec else plan.schema
+        return cls(schema, plan.sizes, [codec] * plan.npartitions, plan.provenance)
 
 
-class Persisted(FromRecipes):
-    """Partitions that Dask holds. Each task that needs one of codes decodes it for itself."""
+class Persisted(FromRecipes, Encoded):
+    """Partitions that Dask holds. If they are held as codes, each task decodes its own copy."""
 
-    def __init__(
-        self, residence: PersistedLayout, graph: Mapping[Any, Any], keys: Sequence[Key]
-    ) -> None:
+    def __init__(self, layout: PersistedLayout, graph: Mapping[Any, Any], keys: list[Key]) -> None:
         self._held = [External(key, graph) for key in keys]
-        self.lossy_codecs = residence.codecs
-        frame = residence.schema.dense_shape
+        schema, sizes, codecs = layout.schema, layout.sizes, layout.codecs
         recipes = [
-            (calls.identity, held) if codec is None else (codec._decode, held, frame)
-            for held, codec in zip(self._held, self.lossy_codecs, strict=True)
+            (calls.identity, held) if codec is None else (codec._decode, held, schema.dense_shape)
+            for held, codec in zip(self._held, codecs, strict=True)
         ]
-        # No function behind these partitions runs again.
-        held = replace(residence.provenance, token=token_of(keys[0]), functions=frozenset())
-        codecs = repr(list(dict.fromkeys(self.lossy_codecs)))
+        identity = repr(list(dict.fromkeys(codecs)))
+        inputs = [layout.provenance.persisted(token_of(keys[0]))]
         super().__init__(
-            "persisted", codecs, residence.schema, residence.sizes, recipes, inputs=[held]
+            "persisted", identity, schema, sizes, recipes, codecs=codecs, inputs=inputs
         )
-        self.has_codes = any(isinstance(codec, KaldiCodec) for codec in self.lossy_codecs)
 
-    def _make_call(self, index: int, selection: Selection) -> Call:
-        plain = selection._replace(as_codes=False)
-        if not selection.as_codes:
-            return super()._make_call(index, selection)
-        if selection.depth is not Depth.VALUES:
-            return self.call(index, plain)
-        if isinstance(self.lossy_codecs[index], KaldiCodec):
-            return self._step(index, selection, plain.of, self._held[index])
-        return self.call(index, plain).then("codes", kaldi_codes)
-
-    def undecoded(self, index: int) -> External:
-        """Return a partition as it is held."""
-        return self._held[index]
+    def codes(self, index: int, selection: Selection) -> Call:
+        """Return the call that gives a selection of a partition as it is held."""
+        key = (self.name, self.token, index, "codes", *selection.position)
+        return Call(key, selection.of, (self._held[index],))
 
 
-def on_devices(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], PersistedLayout]:
-    """Return the calls whose results are to be held. With no codec, codes stay as they are."""
-    residence, indices = PersistedLayout.of_values(plan), range(plan.npartitions)
-    recipes: list[tuple[Any, ...]]
-    if keeps_codes(plan, codec):
-        residence = residence.under(KaldiCodec())
-        recipes = [(_compact, plan.call(index, AS_CODES)) for index in indices]
-    elif codec is not None:
-        if not isinstance(codec, LossyCodec):
-            raise ValueError(f"Expected KaldiCodec() or FixedRange(...) to persist, got {codec!r}.")
-        residence = residence.under(codec)
+def calls_to_persist(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], PersistedLayout]:
+    """Return the calls whose results Dask should hold, and a description of those results.
+
+    Without a codec, partitions that are stored or persisted as codes remain codes.
+    """
+    if not isinstance(codec, LossyCodec | None):
+        raise ValueError(f"Expected KaldiCodec() or FixedRange(...) to persist, got {codec!r}.")
+    layout, indices = PersistedLayout.of(plan, codec), range(plan.npartitions)
+    recipes: list[tuple[Any, Call]]
+    if selection := codes_selection(plan, codec):
+        recipes = [(_compact, plan.call(index, selection)) for index in indices]
+    elif codec:
         encode = functools.partial(encoded, codec=codec, where="a persisted partition")
-        recipes = [
-            (InPartition.of(plan, index, encode), on_device(plan.call(index))) for index in indices
-        ]
-    elif isinstance(plan, Stored | Persisted) and any(plan.lossy_codecs):
-        residence = replace(residence, codecs=plan.lossy_codecs)
-        recipes = [(_compact, plan.undecoded(index)) for index in indices]
+        recipes = [(InPartition.of(plan, i, encode), on_device(plan.call(i))) for i in indices]
+    elif isinstance(plan, Stored | Persisted) and any(plan.codecs):
+        layout = replace(layout, codecs=plan.codecs)
+        recipes = [(_compact, plan.codes(index, EVERYTHING)) for index in indices]
     else:
         recipes = [(_compact, plan.call(index)) for index in indices]
-    draw = random_id() if plan.provenance.functions else None  # each run may give other values
-    token = token_of(plan.token, config.device(), repr(codec), draw)
+    # A user's function may give other values in each run, so each persist needs keys of its own.
+    run = random_id() if plan.provenance.functions else None
+    token = token_of(plan.token, config.device(), repr(codec), run)
     return [
-        Call((plan.name, token, index), function, tuple(arguments))
-        for index, (function, *arguments) in enumerate(recipes)
-    ], residence
+        Call((plan.name, token, index), function, (chunk,))
+        for index, (function, chunk) in enumerate(recipes)
+    ], layout
 
 
 def _compact(chunk: Chunk) -> Chunk:
+    """Move a chunk to the device, and copy it if it is a view of a much larger array."""
     chunk = chunk.to(config.device())
-    # A view would hold on to more memory than Dask counts for it.
+    # Dask would count only the view, although the whole array stays in memory.
     is_view = getattr(chunk.values.base, "nbytes", 0) > 2 * chunk.values.nbytes
     return join([chunk]) if is_view else chunk

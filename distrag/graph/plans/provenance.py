@@ -1,11 +1,13 @@
-"""What a lazy result is made from, which follows from its inputs."""
+"""Provenance: the identity of a lazy result, and the stores and user functions behind it."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+from dask.highlevelgraph import HighLevelGraph
 
 from distrag._version import __version__
 from distrag.graph.runtime.tokens import token_of
@@ -13,28 +15,28 @@ from distrag.graph.udf.determinism import RunHistory
 
 
 class Origin(NamedTuple):
-    """A version of a store that rows are made from; or a file, whose version is 0."""
+    """A version of a store that a result is read from. For a plain file, the version is 0."""
 
     store: str
     version: int
     is_pinned: bool
-    """Whether it was asked for by its number, and not as the latest."""
+    """Whether the user asked for this version by its number, and not for the latest."""
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """Identifies a lazy result, and lists the stores and the users' functions behind it."""
+    """What a lazy result is made from. `Provenance.of` derives it from that of the inputs."""
 
     signature: str
-    """A hash of the recipe. It is equal across processes, so a write can be resumed by it."""
+    """A hash of the whole recipe. It is equal across processes, so a write can resume by it."""
     token: str
-    """Names the tasks. Unlike the signature, it differs for each use of a user's function.
-
-    Such a function may be random, or may read a file, so two uses must not share their results.
-    """
+    """The hash in the keys of tasks. Unlike the signature, it differs for each use of a user's
+    function, since such a function may be random, and two uses must not share their results."""
     origins: frozenset[Origin]
     functions: frozenset[RunHistory]
-    """An entry for each use of a user's function."""
+    """An entry for each use of a user's function that must run to compute the result."""
+    value_functions: frozenset[RunHistory]
+    """Those `functions` whose values, and not only whose row lengths, the result depends on."""
 
     @classmethod
     def of(
@@ -44,23 +46,42 @@ class Provenance:
         *,
         origins: Iterable[Origin] = (),
         function: RunHistory | None = None,
+        reads_values: bool = True,
     ) -> Provenance:
-        """Describe a step. `identity` covers all that its result depends on, except `inputs`."""
-        inputs = list(inputs)
-        signature = _hashed(__version__, token_of(identity), *(own.signature for own in inputs))
-        token = _hashed(signature, function.id if function else "", *(own.token for own in inputs))
-        all_origins = frozenset(origins).union(*(own.origins for own in inputs))
-        functions = frozenset(filter(None, [function])).union(*(own.functions for own in inputs))
-        return cls(signature, token, all_origins, functions)
+        """Describe one operation on `inputs`. `identity` is everything else that it depends on.
 
-    def note_on(self, graph: Any) -> None:
-        """Attach it to a graph's layers, which every Dask collection made from them shares."""
+        `origins` are the stores that it reads itself, and `function` is the user's function that it
+        runs. `reads_values` is false if it looks at nothing but its inputs' row splits.
+        """
+        inputs = list(inputs)
+        signature = _hashed(__version__, token_of(identity), *(p.signature for p in inputs))
+        itself = frozenset([function] if function else [])
+        return cls(
+            signature,
+            _hashed(signature, function.id if function else "", *(p.token for p in inputs)),
+            frozenset(origins).union(*(p.origins for p in inputs)),
+            itself.union(*(p.functions for p in inputs)),
+            itself.union(*(p.value_functions for p in inputs if reads_values)),
+        )
+
+    def persisted(self, token: str) -> Provenance:
+        """Describe the same result once Dask holds it, after which no function runs again."""
+        return replace(self, token=token, functions=frozenset(), value_functions=frozenset())
+
+    def require_repeatable(self) -> None:
+        """Make it an error for a later job to get other values for this result."""
+        for function in self.value_functions:
+            function.values_must_repeat = True
+
+    def attach(self, graph: HighLevelGraph) -> HighLevelGraph:
+        """Mark a graph's layers, which all Dask collections derived from it share. Return it."""
         for layer in graph.layers.values():
-            layer.distrag_provenance = self
+            vars(layer)["distrag_provenance"] = self
+        return graph
 
 
 def provenances_in(graph: Mapping[Any, Any]) -> list[Provenance]:
-    """Return what `Provenance.note_on` has attached to any of a Dask graph's layers."""
+    """Return what `Provenance.attach` has put on any of a Dask graph's layers."""
     layers = getattr(graph, "layers", {}).values()
     return [layer.distrag_provenance for layer in layers if hasattr(layer, "distrag_provenance")]
 

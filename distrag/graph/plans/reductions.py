@@ -1,4 +1,4 @@
-"""Lifting what needs all rows: each partition gives a small result, and these meet in few tasks."""
+"""Reductions over all rows: each partition gives a small state, and a tree of tasks merges them."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ import dask.array as da
 import numpy as np
 
 from distrag.arrays import Chunk, empty_chunk, join
-from distrag.arrays.steps import Fold, State, Step
+from distrag.arrays.steps import Effect, Fold, State, Step
 from distrag.device import to_host
-from distrag.graph.plans.base import Plan, on_host
+from distrag.graph.plans.base import Plan, on_host, provenance_of_input
 from distrag.graph.plans.blockwise import Blockwise, InPartition, on_device
 from distrag.graph.plans.operands import LazyValue, Operands
 from distrag.graph.plans.provenance import Provenance
-from distrag.graph.plans.results import TrackedArray, provenance_of
+from distrag.graph.plans.results import TrackedArray, provenance_of, to_graph
 from distrag.graph.plans.selection import VALUES_ONLY, Selection
 from distrag.graph.runtime import calls, lowering
 from distrag.graph.runtime.calls import Call, External, Fusion
 
 
 class ReducedArray(TrackedArray):
-    """A Dask array of one block, whose graph is not to be optimised again."""
+    """The result of a reduction: a Dask array of one block, which remembers its call."""
 
     _source: tuple[str, Call, Provenance]
 
@@ -32,8 +32,7 @@ class ReducedArray(TrackedArray):
         cls, call: Call, provenance: Provenance, shape: Sequence[float], dtype: np.dtype[Any]
     ) -> ReducedArray:
         """Wrap a call whose key ends in a 0 for each axis."""
-        ((name, *_),) = lowering.dask_keys([call])
-        graph = lowering.lower([call], provenance, share_reads=True)
+        graph, ((name, *_),) = to_graph([call], provenance, share_reads=True)
         meta = np.empty((0,) * len(shape), dtype)
         total: ReducedArray = cls(graph, name, [(size,) for size in shape], meta=meta)
         total._source = name, call, provenance
@@ -41,22 +40,22 @@ class ReducedArray(TrackedArray):
 
     @property
     def _call(self) -> Call | None:
-        """The call that gives the array, unless it has been assigned to."""
+        """The call that gives the array, or None if item assignment has changed the array."""
         name, call, _ = self._source
         return call if name == self.name else None
 
     def compute(self, **options: Any) -> Any:
-        """Compute it alone, and so with one task for each partition."""
+        """Compute the array. Since no other graph shares its reads, they are fused into it."""
         if self._call is None or options.keys() - {"scheduler"}:
             return da.Array.compute(self, **options)
         return lowering.run([self._call], **options)[0]
 
     def tolist(self) -> Any:
-        """Compute it, and return it as nested lists, as the result of rows in memory would."""
+        """Compute the array, and return it as nested lists."""
         return self.compute().tolist()
 
     def item(self) -> Any:
-        """Compute it, and return its only value as a Python scalar."""
+        """Compute the array, and return its only value as a Python scalar."""
         return self.compute().item()
 
     def __len__(self) -> int:
@@ -72,14 +71,16 @@ class ReducedArray(TrackedArray):
         return bool(self.ndim and np.isnan(self.shape[0]))
 
     def __dask_optimize__(self, graph: Any, keys: Any, **options: Any) -> Any:
-        # Dask's own would fuse a read into its reduction, where no other collection can share it.
+        # Dask's optimiser would fuse a read into its reduction, where nothing else can share it.
         return graph
 
 
 def fold(action: Fold, given: Sequence[Any]) -> LazyValue:
-    """Plan the state of all rows."""
+    """Plan a reduction up to its merged state, which `finish` turns into a result."""
     operands = Operands(given)
-    provenance = Provenance.of((action, operands.identity), operands.inputs)
+    provenance = Provenance.of(
+        (action, operands.identity), map(provenance_of_input, operands.inputs)
+    )
     name, token = f"{operands.first.name}-{action.__name__}", provenance.token
     leaves = [
         Call(
@@ -97,7 +98,7 @@ def fold(action: Fold, given: Sequence[Any]) -> LazyValue:
 def finish(state: LazyValue, function: Callable[..., Any], *options: Any) -> ReducedArray:
     """Plan the array ``function(state, *options)``."""
     sample = function(state.sample, *options)
-    # The state of no rows has one entry, or else one for each of however many groups there are.
+    # A grouped reduction of no rows has no groups, and the real number of groups is unknown.
     shape = sample.shape if len(state.sample[0]) else (np.nan, *sample.shape[1:])
     provenance = Provenance.of((function, options), [state.provenance])
     key = ("total", provenance.token, *[0] * len(shape))
@@ -107,7 +108,7 @@ def finish(state: LazyValue, function: Callable[..., Any], *options: Any) -> Red
 
 
 def as_lazy_value(array: da.Array) -> LazyValue:
-    """Plan a Dask array as one block, which every partition gets."""
+    """Wrap a whole Dask array as an operand that every partition gets."""
     sample = np.broadcast_to(np.ones((), array.dtype), array.shape)
     if isinstance(array, ReducedArray) and array._call is not None:
         return LazyValue(array._call, sample, array._source[2])
@@ -117,19 +118,21 @@ def as_lazy_value(array: da.Array) -> LazyValue:
 
 
 class AcrossRows(Plan):
-    """A step that compares all rows. It runs once, on their digests, and gives each a result."""
+    """A step that compares all rows with each other, and gives a result for each row.
+
+    `digest` reduces each row to something small, such as a hash. One task runs `step` on them all.
+    """
 
     def __init__(self, source: Plan, step: Step, digest: Step) -> None:
         digests = Blockwise(digest, [source])
         schema = step(empty_chunk(digests.schema)).schema.without_attrs()
         sizes = source.sizes.of_the_same_rows(schema)
-        super().__init__(digests.name, step, schema, sizes, inputs=[digests.provenance])
-        self.lineage = source.lineage
+        super().__init__(digests.name, step, schema, sizes, inputs=[digests], effect=Effect.ROWWISE)
         parts = [call.as_task() for call in digests.each("host", on_host, VALUES_ONLY)]
         self._results = Call(("compare", self.token), _compared, (step, *parts), Fusion.BARRIER)
 
     def _make_call(self, index: int, selection: Selection) -> Call:
-        return self._step(index, selection, _own_result, self._results, index, selection)
+        return self._new_call(index, selection, _select_partition, self._results, index, selection)
 
 
 def _state_on_host(state: State) -> State:
@@ -141,5 +144,5 @@ def _compared(step: Step, *parts: Chunk) -> list[Chunk]:
     return [results._rows(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
 
 
-def _own_result(results: Sequence[Chunk], index: int, selection: Selection) -> Chunk:
+def _select_partition(results: Sequence[Chunk], index: int, selection: Selection) -> Chunk:
     return selection.of(results[index])

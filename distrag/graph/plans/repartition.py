@@ -1,33 +1,31 @@
-"""Slicing, repartitioning and concatenating: partitions made of pieces of other partitions."""
+"""Slice, repartition, align and concatenate: plans whose partitions are pieces of other ones."""
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.utils import format_bytes
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Schema, empty_chunk, join
+from distrag.arrays import Chunk, Schema, join
 from distrag.arrays.core.validation import at_least
-from distrag.graph.plans.base import Plan, Sizes
+from distrag.graph.plans.base import Empty, Plan, Sizes
 from distrag.graph.plans.selection import RowIndices, Rows, Selection, numbers_of
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call
-from distrag.graph.runtime.tokens import token_of
-from distrag.store import Depth
 from distrag.store.limits import MAX_PARTITIONS
 
 _SAMPLES_PER_PARTITION = 1024
 
 
 class Piece(NamedTuple):
-    """Some rows, or with None all rows, of one partition."""
+    """Some rows of one partition of a plan. If `rows` is None, the whole partition."""
 
     plan: Plan
     partition: int
@@ -42,13 +40,13 @@ class Piece(NamedTuple):
 
     @property
     def items(self) -> int:
-        """About how long the values are."""
+        """An estimate of the number of values."""
         whole = Piece(self.plan, self.partition)
         items = int(self.plan.sizes.items[self.partition])
         return items if self.rows is None else items * len(self.rows) // (whole.row_count or 1)
 
     def narrowed(self, rows: Rows) -> Piece:
-        """Return some of this piece's rows."""
+        """Return a smaller piece. `rows` are numbered within this piece."""
         if rows == range(self.row_count or 0):
             return self
         if isinstance(self.rows, range) and isinstance(rows, range):
@@ -60,7 +58,7 @@ class Piece(NamedTuple):
 
 
 class Repartition(Plan):
-    """Each partition is a list of pieces of some sources, joined."""
+    """Each partition joins one group of pieces of the `sources`. A group may be empty."""
 
     def __init__(
         self,
@@ -80,13 +78,8 @@ class Repartition(Plan):
         identity = repr([[(numbers[p.plan], *p[1:]) for p in group] for group in groups])
         is_guess = any(piece.plan.sizes.is_guess for group in groups for piece in group)
         sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
-        inputs = [source.provenance for source in sources]
-        super().__init__(name, (identity, schema), schema, sizes, inputs=inputs)
+        super().__init__(name, identity, schema, sizes, copies=sources)
         self._groups = groups
-        self.has_codes = any(piece.plan.has_codes for group in groups for piece in group)
-        self.lineage = token_of(
-            repr([[(p.plan.lineage, *p[1:]) for p in group] for group in groups])
-        )
 
     def _row_items(self, index: int) -> NDArray[Any]:
         lengths = [
@@ -95,46 +88,49 @@ class Repartition(Plan):
         ]
         return np.concatenate([[], *lengths])
 
+    def _widen(self, selection: Selection) -> Selection:
+        if selection.rows is not None and self.sizes.rows is None:
+            return selection.all_rows  # There is no telling which piece has which rows.
+        return selection
+
     def _make_call(self, index: int, selection: Selection) -> Call:
         pieces = self._groups[index]
-        if selection.rows is not None and self.sizes.rows is None:
-            return self._select_after(index, selection, selection.fields)
         if selection.rows is not None:
             divisions = [0, *itertools.accumulate(piece.row_count or 0 for piece in pieces)]
             pieces = [pieces[i].narrowed(rows) for i, rows in _overlaps(divisions, selection.rows)]
-        if len(pieces) == 1:
-            plan, partition, rows = pieces[0]
+        if len(pieces) <= 1:
+            plan, partition, rows = pieces[0] if pieces else Piece(self._empty, 0)
             return plan.call(partition, selection._replace(rows=rows))
-        chunks = [p.plan.call(p.partition, selection.fields._replace(rows=p.rows)) for p in pieces]
-        rest = selection._replace(rows=None)
-        return self._step(index, selection, _join, self.schema.for_tasks, rest, *chunks)
+        chunks = [
+            p.plan.call(p.partition, selection.unshared._replace(rows=p.rows)) for p in pieces
+        ]
+        return self._new_call(index, selection, _join, selection._replace(rows=None), *chunks)
+
+    @functools.cached_property
+    def _empty(self) -> Plan:
+        return Empty(self.schema)
 
 
 class FixedDivisions(Plan):
-    """A plan whose work is cut to suit the cluster, with partitions and a signature that are not.
+    """Hides how a plan's work was divided, which depends on the size of the cluster.
 
-    A write of it can therefore be resumed on more workers, or on fewer.
+    The result's divisions and signature are the same on any cluster, so a write of it can resume on
+    more workers or on fewer. `identity` and `inputs` describe the result, and not `source`.
     """
 
     def __init__(
         self, source: Plan, identity: object, divisions: Sequence[int], inputs: Sequence[Plan]
     ) -> None:
-        """`identity` and `inputs` describe the result apart from how `source` is cut."""
         self._source = with_divisions(source, divisions)
-        super().__init__(
-            source.name,
-            (identity, divisions),
-            source.schema,
-            self._source.sizes,
-            inputs=[plan.provenance for plan in inputs],
-        )
+        identity, sizes = (identity, divisions), self._source.sizes
+        super().__init__(source.name, identity, source.schema, sizes, inputs=inputs)
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         return self._source.call(index, selection)
 
 
 def slice_rows(plan: Plan, index: slice) -> Plan:
-    """Keep a slice of the rows, in the partitions that they are in."""
+    """Keep a slice of the rows. Partitions are trimmed or dropped, and never joined."""
     plan = plan.resolved
     divisions = plan.divisions.tolist()
     overlaps = _overlaps(divisions, range(divisions[-1])[index])
@@ -173,8 +169,8 @@ def pick_partitions(plan: Plan, groups: Sequence[Sequence[int]]) -> Plan:
 
 
 def align(plans: Sequence[Plan]) -> list[Plan]:
-    """Cut plans with equally many rows at the same places: wherever any of them is cut."""
-    if all(plan.lineage == plans[0].lineage for plan in plans):
+    """Give plans the same divisions: the union of theirs. Raises if their row counts differ."""
+    if all(plan.row_token == plans[0].row_token for plan in plans):
         return list(plans)
     plans = [plan.resolved for plan in plans]
     counts = [int(plan.divisions[-1]) for plan in plans]
@@ -191,7 +187,11 @@ def align(plans: Sequence[Plan]) -> list[Plan]:
 def running_cost(
     plan: Plan, cost_of_rows: Callable[[int], NDArray[Any]]
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    """Return some rows of every partition, and the cost of all rows before each of them."""
+    """Sample the cumulative cost of a plan's rows, for `choose_divisions`.
+
+    Returns row numbers, and the total cost of the rows before each. ``cost_of_rows(index)`` gives
+    the cost of each row in one partition.
+    """
     rows, costs = [np.zeros(1, np.int64)], [np.zeros(1)]
     for index, first in enumerate(plan.divisions[:-1]):
         running = np.cumsum(cost_of_rows(index), dtype=np.float64)
@@ -211,10 +211,10 @@ def choose_divisions(
     partition_size: int | str | None = None,
     divisions: Sequence[int] | None = None,
 ) -> NDArray[np.int64]:
-    """Choose cuts with about equal bytes between them, given the bytes before some of the rows.
+    """Return divisions that give partitions of about equal size, or check the user's `divisions`.
 
-    `rows` rises from 0 to the number of rows. No partition is empty unless more are asked for than
-    there are rows.
+    `rows` are row numbers that rise from 0 to the number of rows, and `byte_offsets` are the bytes
+    before each of them. No partition is empty, unless more are asked for than there are rows.
     """
     if sum(option is not None for option in (npartitions, partition_size, divisions)) > 1:
         raise ValueError("Expected only one of npartitions, partition_size and divisions.")
@@ -247,6 +247,7 @@ def choose_divisions(
 
 
 def _size_table(schema: Schema, groups: Sequence[Sequence[Piece]]) -> NDArray[np.int64] | None:
+    """Return exact sizes if every piece is a whole partition whose sizes are known."""
     table = np.zeros((len(groups), schema.ragged_axes + 1), np.int64)
     for index, group in enumerate(groups):
         for plan, partition, rows in group:
@@ -257,7 +258,7 @@ def _size_table(schema: Schema, groups: Sequence[Sequence[Piece]]) -> NDArray[np
 
 
 def _overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]]:
-    """Yield the partitions that `rows` passes through, each with its rows in local numbers."""
+    """Yield each partition that has some of `rows`, with those rows numbered within it."""
     if isinstance(rows, RowIndices):
         owners = np.searchsorted(divisions, rows.numbers, side="right") - 1
         cuts = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
@@ -276,10 +277,5 @@ def _overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]
         rows = rows[len(inside) :]
 
 
-def _join(schema: Schema, rest: Selection, *chunks: Chunk) -> Chunk:
-    if not chunks:
-        codes = replace(schema, dtype=np.dtype(np.uint8), dense_shape=())
-        return rest.of(
-            empty_chunk(codes if rest.as_codes and rest.depth is Depth.VALUES else schema)
-        )
+def _join(rest: Selection, *chunks: Chunk) -> Chunk:
     return rest.of(join([chunk.to(chunks[0].device) for chunk in chunks]))

@@ -1,4 +1,4 @@
-"""Looking into a plan: its attributes, and its partitions as a Dask array."""
+"""Present a plan's results as other types: attributes, Dask arrays and ``Delayed`` objects."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
 from distrag.arrays.core.attrs import Attrs
@@ -17,7 +19,7 @@ from distrag.graph.plans.operands import only_attr
 from distrag.graph.plans.provenance import Provenance, provenances_in
 from distrag.graph.plans.selection import Selection
 from distrag.graph.runtime import lowering
-from distrag.graph.runtime.calls import Call
+from distrag.graph.runtime.calls import Call, Key
 from distrag.store import Depth
 
 
@@ -33,12 +35,27 @@ def _computed_attr(plan: Plan, name: str) -> NDArray[Any]:
     return np.concatenate(parts)
 
 
+def to_graph(
+    outputs: Sequence[Call], provenance: Provenance, *, share_reads: bool = False
+) -> tuple[HighLevelGraph, list[Key]]:
+    """Return a Dask graph that carries its provenance, and the key of each output in it."""
+    keys = lowering.dask_keys(call.key for call in outputs)
+    graph = lowering.lower(keys[0][0], lambda: outputs, share_reads=share_reads)
+    return provenance.attach(graph), keys
+
+
+def to_delayed(outputs: Sequence[Call], provenance: Provenance) -> list[Delayed]:
+    """Wrap each call in a ``Delayed``. They share one graph."""
+    graph, keys = to_graph(outputs, provenance)
+    return [Delayed(key, graph, layer=keys[0][0]) for key in keys]
+
+
 class TrackedArray(da.Array):
     """A Dask array that keeps its provenance when it is persisted."""
 
     def __dask_postpersist__(self) -> tuple[Any, tuple[Any, ...]]:
         rebuild, arguments = da.Array.__dask_postpersist__(self)
-        return _noted_again, (provenance_of(self), rebuild, *arguments)
+        return _rebuild_tracked, (provenance_of(self), rebuild, *arguments)
 
 
 def as_dask_array(
@@ -48,21 +65,21 @@ def as_dask_array(
     meta: Any,
     provenance: Provenance,
 ) -> da.Array:
-    """Wrap calls that each give a block of rows. Lengths that are unknown become NaN."""
+    """Make a Dask array of calls that each give a block of rows. `lengths` is None if unknown."""
     blocks = [replace(call, key=(*call.key, *[0] * len(row_shape))) for call in blocks]
     rows = (np.nan,) * len(blocks) if lengths is None else tuple(lengths.tolist())
-    name, chunks = lowering.dask_keys(blocks[:1])[0][0], (rows, *((size,) for size in row_shape))
-    return TrackedArray(lowering.lower(blocks, provenance), name, chunks, meta=meta)  # type: ignore[no-untyped-call]
+    (graph, keys), chunks = to_graph(blocks, provenance), (rows, *((size,) for size in row_shape))
+    return TrackedArray(graph, keys[0][0], chunks, meta=meta)  # type: ignore[no-untyped-call]
 
 
 def provenance_of(array: da.Array) -> Provenance:
-    """Describe any Dask array, which may be made from collections."""
+    """Return the provenance of any Dask array, with that of the collections it is made from."""
     return Provenance.of(array.name, provenances_in(array.dask))
 
 
-def _noted_again(
+def _rebuild_tracked(
     graph: Any, provenance: Provenance, rebuild: Any, *arguments: Any, **options: Any
 ) -> da.Array:
     array = rebuild(graph, *arguments, **options)
-    replace(provenance, functions=frozenset()).note_on(array.dask)  # which have run for good
-    return TrackedArray(array.dask, array.name, array.chunks, meta=array._meta)  # type: ignore[no-untyped-call]
+    graph = provenance.persisted(provenance.token).attach(array.dask)
+    return TrackedArray(graph, array.name, array.chunks, meta=array._meta)  # type: ignore[no-untyped-call]

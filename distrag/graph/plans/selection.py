@@ -1,32 +1,38 @@
-"""The part of a partition that a task needs. Plans pass it toward the store, to read less."""
+"""Selections: the rows and fields of a partition that a task needs.
+
+Plans push a selection down toward the store, as a query engine pushes down filters and projections,
+so that a job reads only what it uses.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, assemble
 from distrag.device import namespace, to_host
+from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.tokens import token_of
 from distrag.store import Depth
 
 
 @dataclass(frozen=True)
 class Share:
-    """One of `count` runs of rows with about equal numbers of values.
+    """Piece number `index` of a partition that is cut into `count` pieces of about equal size.
 
-    The task finds the cuts itself, so building a graph needs no row's length.
+    The task finds the cuts from the row splits, so building the graph needs no row's length.
     """
 
     index: int
     count: int
 
     def of(self, row_splits: NDArray[np.int64]) -> range:
-        """Return the share's rows."""
+        """Return the rows of this piece."""
         # A row weighs one more than its length, so that empty rows spread out too.
         weights = row_splits - row_splits[0] + np.arange(len(row_splits))
         bounds = [int(weights[-1]) * cut // self.count for cut in (self.index, self.index + 1)]
@@ -35,14 +41,14 @@ class Share:
 
 @dataclass(frozen=True)
 class RowIndices:
-    """Rows by number. They all rise or all fall."""
+    """Row numbers in ascending or descending order. They compare and hash by their token."""
 
     numbers: NDArray[np.int64] = field(compare=False, repr=False)
     token: str
 
     @classmethod
     def of(cls, numbers: NDArray[np.int64]) -> RowIndices:
-        """Wrap row numbers, so that they can be part of a key."""
+        """Wrap an array of row numbers."""
         return cls(numbers, token_of(np.ascontiguousarray(numbers)))
 
     def __len__(self) -> int:
@@ -53,7 +59,7 @@ Rows: TypeAlias = range | RowIndices
 
 
 def numbers_of(rows: Rows) -> NDArray[np.int64]:
-    """Return rows as an array."""
+    """Return row numbers as an array."""
     return (
         rows.numbers
         if isinstance(rows, RowIndices)
@@ -61,36 +67,51 @@ def numbers_of(rows: Rows) -> NDArray[np.int64]:
     )
 
 
+class Encoding(Hashable, Protocol):
+    """A form other than plain values in which rows may be asked for. See `encode.py`."""
+
+    def call(self, plan: Any, index: int, selection: Selection) -> Call | None:
+        """Return a call for the encoded rows, or None if the plan should pass the request on."""
+
+
 class Selection(NamedTuple):
-    """Some rows, then a share of those, and the fields to load. The default is everything."""
+    """Which rows and fields of a partition to compute. The default is everything."""
 
     rows: Rows | None = None
+    """Row numbers within the partition, or None for all rows."""
     share: Share | None = None
+    """A piece of those rows, or None for all of them."""
     depth: Depth = Depth.VALUES
+    """Whether attributes alone are needed, or row splits too, or values too."""
     row_attrs: tuple[str, ...] | None = None
-    as_codes: bool = False
-    """Whether each matrix comes as Kaldi's bytes: those that it has, if it is compressed."""
+    """The names of the attributes, or None for all."""
+    encoding: Encoding | None = None
 
     @property
     def position(self) -> tuple[Any, ...]:
-        """What this selection adds to a task's key."""
-        # The cache would keep picked rows alive.
+        """The items that this selection adds to a call's key."""
+        # Selections of rows are not cached, since the cache would keep their arrays alive.
         return _position(self) if self.rows is None else (repr(tuple(self)),)
 
     @property
+    def has_row_splits(self) -> bool:
+        """Whether the result has the partition's own row splits. Codes have other ones."""
+        return self.depth is not Depth.ATTRS and self.encoding is None
+
+    @property
     def unshared(self) -> Selection:
-        """What it takes to find the share afterwards."""
+        """The selection without its share, but with the row splits from which to cut the share."""
         if self.share is None:
             return self
         return self._replace(share=None, depth=max(self.depth, Depth.SHAPE))
 
     @property
-    def fields(self) -> Selection:
-        """What it takes, of all rows, to make this selection afterwards."""
+    def all_rows(self) -> Selection:
+        """The selection of all rows from which this one can be made."""
         return self.unshared._replace(rows=None)
 
     def to_depth(self, depth: Depth) -> Selection:
-        """Return the same selection, read to another depth."""
+        """Return the same selection with another depth."""
         return self if depth is self.depth else _changed(self, depth, self.row_attrs)
 
     def with_attrs(self, names: tuple[str, ...] | None) -> Selection:
@@ -102,8 +123,8 @@ class Selection(NamedTuple):
         return tuple(dict(schema.row_attrs)) if self.row_attrs is None else self.row_attrs
 
     def of(self, chunk: Chunk) -> Chunk:
-        """Select from a chunk in memory."""
-        chunk = self.fields._fields_of(chunk)
+        """Apply the selection to a chunk in memory."""
+        chunk = self.all_rows._fields_of(chunk)
         if isinstance(self.rows, RowIndices):
             chunk = chunk._take_rows(self.rows.numbers)
         elif self.rows is not None:
@@ -113,6 +134,7 @@ class Selection(NamedTuple):
         return self._fields_of(chunk)
 
     def _fields_of(self, chunk: Chunk) -> Chunk:
+        """Drop unwanted attributes, and replace unwanted values by an array with no channels."""
         names = chunk.row_attrs if self.row_attrs is None else self.row_attrs
         attrs = {name: chunk.row_attrs[name] for name in names}
         if self.depth is Depth.VALUES:
@@ -125,14 +147,16 @@ class Selection(NamedTuple):
 
 def _changed(selection: Selection, depth: Depth, names: tuple[str, ...] | None) -> Selection:
     if selection.rows is None and selection.share is None:
-        return _of_all_rows(depth, names, selection.as_codes)
+        return _of_all_rows(depth, names, selection.encoding)
     return selection._replace(depth=depth, row_attrs=names)
 
 
 @functools.lru_cache(maxsize=64)
-def _of_all_rows(depth: Depth, names: tuple[str, ...] | None, as_codes: bool) -> Selection:
-    """Return one object for all partitions, since a job makes several selections of each."""
-    return Selection(None, None, depth, names, as_codes)
+def _of_all_rows(
+    depth: Depth, names: tuple[str, ...] | None, encoding: Encoding | None
+) -> Selection:
+    """Return a cached selection, since a job makes the same few for every partition."""
+    return Selection(None, None, depth, names, encoding)
 
 
 @functools.lru_cache(maxsize=64)
@@ -141,6 +165,5 @@ def _position(selection: Selection) -> tuple[str, ...]:
 
 
 EVERYTHING = Selection()
-AS_CODES = Selection(as_codes=True)
 VALUES_ONLY = Selection(row_attrs=())
 SHAPE_ONLY = Selection(depth=Depth.SHAPE, row_attrs=())

@@ -1,4 +1,4 @@
-"""Partitions made of rows from anywhere. Each task fetches its own rows, so there is no shuffle."""
+"""Take rows by index. Each task reads the rows that it needs itself, so nothing is shuffled."""
 
 from __future__ import annotations
 
@@ -20,13 +20,16 @@ from distrag.store import Depth
 
 
 class Take(Plan):
-    """``step(source, index, *bounds)``, with one row out for each row of the index."""
+    """The result of ``step(source, index, *bounds)``, which has one row for each row of `index`.
+
+    `index` and `bounds` are in memory. `bounds`, if given, has a span to cut from each row taken.
+    """
 
     def __init__(self, source: Plan, step: Step, index: Chunk, *bounds: Chunk) -> None:
         source, index = source.resolved, join([index.to("cpu")])
         count, allow_fill = int(source.divisions[-1]), step.options.get("allow_fill", False)
         self._index = index._like(row_positions(index.values, count, allow_fill=allow_fill))
-        self._action, self._bounds = step, bounds
+        self._step, self._bounds = step, bounds
         self._whole = repartition.with_divisions(source, [0, count])
         schema = step(
             empty_chunk(source.schema), *(c._rows(range(0)) for c in (index, *bounds))
@@ -36,21 +39,23 @@ class Take(Plan):
         cuts = repartition.choose_divisions(ends, schema.nbytes(ends, items))
         rows = self._index.values
         if len(rows) and not index.ragged_axes and np.all(rows[1:] >= rows[:-1]):
+            # With sorted indices, no task need read more than one of the source's partitions.
             cuts = np.union1d(cuts, np.searchsorted(rows, source.divisions))
         sizes = Sizes(np.diff(cuts), np.diff(items[cuts]), is_guess=source.sizes.is_guess)
         content = [content_of(chunk) for chunk in (index, *bounds)]
         name = f"{source.name}-{dashboard_name(step.function)}"
         sizes = sizes.of_the_same_rows(schema)
-        super().__init__(name, (step, content, cuts), schema, sizes, inputs=[source.provenance])
-        self.has_codes = source.has_codes and not (bounds or allow_fill)
+        copies, inputs = ([], [source]) if bounds or allow_fill else ([source], [])
+        super().__init__(name, (step, content, cuts), schema, sizes, copies=copies, inputs=inputs)
 
     def _make_call(self, index: int, selection: Selection) -> Call:
-        own, rows = range(*self.divisions[index : index + 2]), Selection(rows=selection.rows)
-        wanted, *bounds = (rows.of(chunk._rows(own)) for chunk in (self._index, *self._bounds))
+        span, rows = range(*self.divisions[index : index + 2]), Selection(rows=selection.rows)
+        wanted, *bounds = (rows.of(chunk._rows(span)) for chunk in (self._index, *self._bounds))
         distinct = np.unique(wanted.values[wanted.values >= 0])
         picked = selection._replace(rows=RowIndices.of(distinct))
         if not (bounds or wanted.ragged_axes) and np.array_equal(distinct, wanted.values):
             return self._whole.call(0, picked)
+        # Fetch each distinct row once, and then run the step with indices into those rows.
         picked = picked.unshared
         if bounds:
             picked = picked._replace(depth=max(picked.depth, Depth.SHAPE))
@@ -60,20 +65,19 @@ class Take(Plan):
             np.where(wanted.values < 0, -1, np.searchsorted(distinct, wanted.values))
         )
         rest, fetched = selection._replace(rows=None), self._whole.call(0, picked)
-        return self._step(index, selection, _arranged, self._action, rest, fetched, local, *bounds)
+        return self._new_call(index, selection, _apply, self._step, rest, fetched, local, *bounds)
 
 
 def _items(source: Plan, rows: NDArray[np.int64], bounds: Sequence[Chunk]) -> NDArray[np.int64]:
-    """Return about how many values each index brings into its task, with no read."""
+    """Estimate, without reading anything, how many values each index brings into its task."""
     typical = -(-source.sizes.items // np.maximum(np.diff(source.divisions), 1))
-    items = typical[
-        np.searchsorted(source.divisions, np.maximum(rows, 0), "right").clip(max=len(typical)) - 1
-    ]
-    for given in bounds:  # spans of one row, next to each other, share its read
+    partitions = np.searchsorted(source.divisions, np.maximum(rows, 0), "right") - 1
+    items = typical[partitions.clip(max=len(typical) - 1)]
+    for given in bounds:  # Consecutive spans of one row share its read.
         _, starts, stops = given.values.T
-        items = items * (np.diff(rows, prepend=-1) != 0) + np.maximum(stops - starts, 0)
+        items = np.where(np.diff(rows, prepend=-1) != 0, items, 0) + np.maximum(stops - starts, 0)
     return np.asarray(items)
 
 
-def _arranged(step: Step, selection: Selection, *operands: Chunk) -> Chunk:
+def _apply(step: Step, selection: Selection, *operands: Chunk) -> Chunk:
     return selection.of(step(*operands))

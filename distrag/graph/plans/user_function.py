@@ -1,4 +1,4 @@
-"""Partitions that a user's own code makes, which may be random or may depend on anything."""
+"""The plan for partitions that a user's function makes, which may be random or read anything."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 from distrag.arrays import Chunk, Schema
 from distrag.graph.plans.base import FromRecipes, Sizes
-from distrag.graph.plans.provenance import Provenance
 from distrag.graph.plans.selection import Selection
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.udf.captured_variables import Watch
@@ -16,7 +15,10 @@ from distrag.graph.udf.determinism import RerunCheck, RunHistory
 
 
 class UserFunctionPlan(FromRecipes):
-    """Runs each recipe once in a job, and checks that later jobs get the same rows from it."""
+    """Runs each recipe once per job, and checks that later jobs get the same rows from it.
+
+    `watch` holds the variables that the user's function reads. `relations` go to `Plan`.
+    """
 
     def __init__(
         self,
@@ -25,29 +27,24 @@ class UserFunctionPlan(FromRecipes):
         schema: Schema,
         sizes: Sizes,
         recipes: Sequence[tuple[Any, ...]],
-        *,
         watch: Watch,
-        inputs: Sequence[Provenance] = (),
+        **relations: Any,
     ) -> None:
-        """`watch` holds the variables that the user's function reads."""
-        first_runs = RunHistory(watch.name)
-        unchanged = Call(("check", first_runs.id), watch.require_unchanged, (), Fusion.PRECONDITION)
+        self._history = history = RunHistory(watch.name)
+        unchanged = Call(("check", history.id), watch.require_unchanged, (), Fusion.PRECONDITION)
         recipes = [
-            (_run, unchanged, watch, RerunCheck(first_runs, index), *recipe)
+            (_run, unchanged, watch, RerunCheck(history, index), *recipe)
             for index, recipe in enumerate(recipes)
         ]
         super().__init__(
-            name, identity, schema, sizes, recipes, Fusion.ONCE, inputs=inputs, function=first_runs
+            name, identity, schema, sizes, recipes, Fusion.ONCE, function=history, **relations
         )
-        self._first_runs = first_runs
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         call = super()._make_call(index, selection)
-        if call.fusion is not Fusion.ONCE:
-            return call
-        # A cluster keeps the tasks behind a persisted result. For an equal key it would run those
-        # again, which lack the outline to check against.
-        return replace(call, key=(*call.key, self._first_runs.persists))
+        # A cluster remembers the tasks behind a persisted result. Given an equal key it would rerun
+        # those old tasks, which carry no digest to check against, so each persist changes the key.
+        return replace(call, key=(*call.key, self._history.persists))
 
 
 def _run(

@@ -1,4 +1,8 @@
-"""Calls, the steps that make a partition, and how they are fused into Dask tasks."""
+"""Calls, the intermediate form between plans and Dask tasks.
+
+A call is one function applied to one partition. Its arguments may be other calls, so the calls of
+a job form a directed acyclic graph. `lowering.py` fuses that graph into far fewer Dask tasks.
+"""
 
 from __future__ import annotations
 
@@ -17,29 +21,30 @@ MERGE_FAN_IN = 16
 
 
 class Fusion(enum.Enum):
-    """Whether a call runs inside the tasks that need its result."""
+    """Whether a call runs inside each task that needs its result, or is a task of its own."""
 
     ALWAYS = enum.auto()
-    """It is cheaper to repeat than to send, as is a read from a store."""
+    """Always fused: repeating it is cheaper than sending its result, as with a store's reads."""
     UNLESS_SHARED = enum.auto()
-    """It is costly, as parsing is, so the tasks of one graph share it."""
+    """A task if several tasks of one graph need it, because it is costly, as parsing is."""
     ONCE = enum.auto()
-    """It may be random, as a user's function may, so all graphs of a job must share it."""
+    """A task if any other part of the job might need it, since a second run may give other rows."""
     PRECONDITION = enum.auto()
-    """It is a check that is costly on the client and free on a cluster, and that gives nothing."""
+    """A check with no result. It is one task on threads. On a cluster it is free, and fused."""
     NEVER = enum.auto()
-    ORIGIN = enum.auto()
-    """It brings a partition to the device. It is a task only where `lower` shares origins."""
+    """Always a task."""
+    UPLOAD = enum.auto()
+    """It copies a partition to the device. It is a task only in a graph that shares its reads."""
     BARRIER = enum.auto()
-    """It is a task that needs all partitions, and that each partition of a later pass needs."""
+    """A task between two passes: it needs all partitions, and all later partitions need it."""
 
 
-@dataclass(eq=False, slots=True)  # never changed, but a frozen one takes thrice as long to make
+@dataclass(eq=False, slots=True)  # Never mutated, but a frozen dataclass is three times slower.
 class Call:
-    """A function and its arguments, of which some are other calls."""
+    """A function and its arguments. An argument that is a `Call` stands for that call's result."""
 
     key: Key
-    """(name, token, *position). Calls with equal keys give equal results."""
+    """(name, token, *position). Calls with equal keys must give equal results."""
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     fusion: Fusion = Fusion.ALWAYS
@@ -53,18 +58,21 @@ class Call:
     def then(
         self, purpose: str, function: Callable[..., Any], fusion: Fusion = Fusion.ALWAYS
     ) -> Call:
-        """Return a call of `function` on this one's result. `purpose` tells functions apart."""
+        """Return a call of `function` on this call's result.
+
+        `purpose` goes into the new key, so different functions need different purposes.
+        """
         name, token, *position = self.key
         return Call((name, f"{token}-{purpose}", *position), function, (self,), fusion)
 
     def as_task(self) -> Call:
-        """Return the same call, kept out of the tasks that need it."""
+        """Return the same call, marked to become a task of its own."""
         return replace(self, fusion=Fusion.NEVER)
 
 
 @dataclass(frozen=True, eq=False)
 class External:
-    """An argument that a Dask graph supplies, such as a persisted partition."""
+    """An argument that a key of another Dask graph supplies, such as a persisted partition."""
 
     key: Key
     graph: Mapping[Any, Any]
@@ -76,7 +84,10 @@ def identity(value: Any) -> Any:
 
 
 def merge_tree(leaves: Sequence[Call], key: Key, merge: Callable[..., Any], *options: Any) -> Call:
-    """Merge neighbouring results, by ``merge(*options, *results)``, until one is left."""
+    """Return the root of a tree reduction, whose nodes call ``merge(*options, *results)``.
+
+    Each node merges neighbouring results, in order.
+    """
     level, depth = leaves, 0
     while len(level) > 1:
         depth += 1
@@ -88,51 +99,54 @@ def merge_tree(leaves: Sequence[Call], key: Key, merge: Callable[..., Any], *opt
 
 
 def is_costly(output: Call) -> bool:
-    """Tell whether tasks that share this call would wait for it, and not repeat it."""
-    cheap = (Fusion.ALWAYS, Fusion.ORIGIN)
+    """Tell whether an output depends on a call that tasks would share, and not simply repeat."""
+    cheap = (Fusion.ALWAYS, Fusion.UPLOAD)
     return any(call.fusion not in cheap for call in inputs_first([output]))
 
 
 def start_from_memory(outputs: Sequence[Call]) -> bool:
-    """Tell whether any call's input is held already, by the client or by Dask."""
+    """Tell whether the outputs depend on a chunk that the client or Dask already holds."""
     arguments = (argument for call in inputs_first(outputs) for argument in call.arguments)
     return any(isinstance(argument, Chunk | External) for argument in arguments)
 
 
 def sources_of(output: Call) -> set[Key]:
-    """Return the calls with which a task for this call would begin."""
-    own = inputs_first([output], lambda call: call.fusion in (Fusion.NEVER, Fusion.BARRIER))
-    return {call.key for call in own if not call.inputs}
+    """Return the keys of the calls with no inputs, such as reads, in an output's own task."""
+    fused = inputs_first([output], lambda call: call.fusion in (Fusion.NEVER, Fusion.BARRIER))
+    return {call.key for call in fused if not call.inputs}
 
 
 def replaced(outputs: Sequence[Call], changes: Mapping[Key, Call]) -> list[Call]:
-    """Return the outputs with other calls in the place of those that have certain keys."""
-    made: dict[Key, Call] = {}
+    """Return copies of the outputs, in which each call with a key in `changes` is substituted."""
+    copies: dict[Key, Call] = {}
 
-    def is_replaced_whole(call: Call) -> bool:
+    def becomes_a_leaf(call: Call) -> bool:
         return call.key in changes and not changes[call.key].inputs
 
-    def new(argument: Any) -> Any:
+    def copy_of(argument: Any) -> Any:
         if not isinstance(argument, Call):
             return argument
-        return made.get(argument.key) or changes[argument.key]
+        return copies.get(argument.key) or changes[argument.key]
 
-    for old in inputs_first(outputs, leave_out=is_replaced_whole):
+    for old in inputs_first(outputs, leave_out=becomes_a_leaf):
         call = changes.get(old.key, old)
-        made[old.key] = replace(call, arguments=tuple(map(new, call.arguments)))
-    return [made[call.key] for call in outputs]
+        copies[old.key] = replace(call, arguments=tuple(map(copy_of, call.arguments)))
+    return [copies[call.key] for call in outputs]
 
 
 def inputs_first(
     outputs: Sequence[Call], leave_out: Callable[[Call], bool] | None = None
 ) -> list[Call]:
-    """List each call once, after its inputs. Inputs for which `leave_out` holds are not entered."""
+    """List the outputs and all calls behind them in topological order, each key once.
+
+    The search does not enter an input for which `leave_out` returns true.
+    """
     ordered, seen = list[Call](), set[Key]()
     for output in outputs:
         if output.key in seen:
             continue
         seen.add(output.key)
-        path = [(output, iter(output.arguments))]  # a chain may be too long for recursion
+        path = [(output, iter(output.arguments))]  # A chain may be too long for recursion.
         while path:
             for source in path[-1][1]:
                 is_new = type(source) is Call and source.key not in seen
@@ -148,10 +162,11 @@ def inputs_first(
 def in_tasks(
     calls: Sequence[Call], outputs: Sequence[Call], is_task: Callable[[Call, bool], bool]
 ) -> Iterator[list[Call]]:
-    """Yield the calls of each task, inputs first. A call that is no task is in all that need it.
+    """Group calls into tasks. Yield each task as a list that ends with the call it computes.
 
-    `calls` are as `inputs_first` lists them. The outputs are tasks. Of the other calls, `is_task`
-    gets each that is not always fused, and whether several tasks need it.
+    `calls` must be in topological order, and so are the tasks. Each output is a task. For any other
+    call that is not `Fusion.ALWAYS`, ``is_task(call, is_shared)`` decides, where `is_shared` says
+    whether several tasks need the call. A call that is no task is repeated in each that needs it.
     """
     output_keys = {call.key for call in outputs}
     tasks: list[list[Call]] = []

@@ -1,4 +1,4 @@
-"""distrag's keys in Dask's configuration."""
+"""Read and validate distrag's settings, which live under ``distrag`` in Dask's configuration."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _device_of_task: ContextVar[str | None] = ContextVar("device_of_task", default=N
 
 
 def device() -> str:
-    """Return ``distrag.device``; inside a task, the value that the client had."""
+    """Return ``distrag.device``; inside a task, the value that the client had at submission."""
     setting = _device_of_task.get() or dask.config.get("distrag.device")
     if setting not in ("auto", "cuda", "cpu"):
         raise ValueError(f"Expected distrag.device to be 'auto', 'cuda' or 'cpu', got {setting!r}.")
@@ -60,7 +60,7 @@ def single_writer() -> bool:
 
 
 def partition_bytes(partition_size: int | str | None = None) -> int:
-    """Return a size such as ``"64 MB"`` in bytes; by default, ``distrag.partition-size``."""
+    """Convert a size such as ``"64 MB"`` to bytes. The default is ``distrag.partition-size``."""
     given = dask.config.get("distrag.partition-size") if partition_size is None else partition_size
     size = workers.partition_bytes(device()) if given == "auto" else int(parse_bytes(given))
     if size < 1:

@@ -1,4 +1,4 @@
-"""What a worker runs: the fused steps of one task, within its limits and under its meters."""
+"""The function that a worker runs for one task: several calls, fused into a list of steps."""
 
 from __future__ import annotations
 
@@ -28,27 +28,27 @@ _SECONDS_TO_SEND_A_WARNING = 0.5
 
 
 class Slot(NamedTuple):
-    """Stands for a task's input or for the result of an earlier step."""
+    """A reference: 0, 1, ... are the steps' results, and -1, -2, ... are the task's inputs."""
 
     number: int
 
 
 @dataclass(slots=True)
 class FusedTask:
-    """The steps of one task. It drops each intermediate result after its last use."""
+    """Runs steps in order, and frees each intermediate result after its last use."""
 
     name: str
     steps: tuple[tuple[Any, ...], ...]
-    """Each is a function and its arguments."""
+    """Each step is (function, *arguments). A `Slot` among the arguments is looked up."""
     device: str | None
-    """``distrag.device``; or None for its value when the job is submitted."""
+    """The value of ``distrag.device``, or None to read it when the job is submitted."""
     gpu: int | None
-    """The GPU that the caller had chosen, which counts on Dask's threads alone."""
+    """The GPU that the caller had selected. Only Dask's threads use it; a worker has its own."""
     version: str
-    """The client's, since a worker may join after the client has looked at them all."""
+    """The client's version of distrag. Each task checks it, since a worker may join at any time."""
 
     def __call__(self, *inputs: Any) -> Any:
-        """Run the steps."""
+        """Run the steps on one core, within the worker's memory limits, and meter their phases."""
         worker, device = workers.this_worker(), self.device or config.device()
         if self.version != _version.__version__:
             raise workers.mismatch("This worker", _version.__version__, self.version)
@@ -63,22 +63,16 @@ class FusedTask:
                 return self._run(inputs)
         except Exception as error:
             if device != "cpu" and (fault := gpu_fault()):
-                _leave(worker, f"{fault}, in or before the task {self.name}")
+                _restart(worker, f"{fault}, in or before the task {self.name}")
                 error.add_note("This process cannot use the GPU again. Start a new one.")
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The client pickles a job when it submits it, and its setting holds for the workers.
-        return FusedTask, (
-            self.name,
-            self.steps,
-            self.device or config.device(),
-            None,
-            self.version,
-        )
+        device = self.device or config.device()
+        return FusedTask, (self.name, self.steps, device, None, self.version)
 
     def _run(self, inputs: tuple[Any, ...]) -> Any:
-        # Inputs take the slots -1, -2, ... and steps the slots 0, 1, ...
         slots = {~number: value for number, value in enumerate(inputs)}
         last_use = {
             argument.number: step
@@ -94,16 +88,16 @@ class FusedTask:
                 if isinstance(argument, Slot) and last_use[argument.number] == step:
                     slots.pop(argument.number, None)
         if isinstance(result := slots[len(self.steps) - 1], Chunk):
-            wait_for_kernels(result.values)  # so that a fault shows here, and not in a transfer
+            wait_for_kernels(result.values)  # A fault must show here, not in a later transfer.
         return result
 
 
-def _leave(worker: Worker | None, fault: str) -> None:
+def _restart(worker: Worker | None, fault: str) -> None:
     """End a worker's process, so that its nanny starts another and Dask runs its tasks again."""
     if worker is None or (not worker.nanny and len(Client._instances)):
-        return  # it is the user's own process
+        return  # This is the user's own process.
     message = f"distrag: the worker {worker.address} restarts after a CUDA fault: {fault}."
     logging.getLogger("distributed.worker").error(message)
-    worker.log_event("warn", message)  # which clients show
+    worker.log_event("warn", message)  # Clients show it as a warning.
     time.sleep(_SECONDS_TO_SEND_A_WARNING)
-    os._exit(1)  # a graceful close would need the GPU
+    os._exit(1)  # A graceful close would need the GPU.

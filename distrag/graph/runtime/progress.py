@@ -1,4 +1,4 @@
-"""A progress bar for whatever is computed in a block."""
+"""A progress bar for the jobs that run inside a ``with`` block."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ _bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
 
 @contextlib.contextmanager
 def progress(label: str = "distrag") -> Iterator[None]:
-    """Show on standard error how many of the block's tasks are done, once it has run for a second.
+    """Show a progress bar on standard error, once the block has run for a second.
 
-    It counts those of the active client, or else of Dask's threads. The total grows with each job.
-    `label` stands before the bar.
+    The bar counts the tasks of the active client, or else of Dask's threads. Its total grows with
+    each job in the block. `label` is printed before it.
     """
     client = active_client()
     with _on_cluster(client, label) if client else _on_threads() as count_tasks:
@@ -43,7 +43,10 @@ def progress(label: str = "distrag") -> Iterator[None]:
 
 
 def count_partitions(partitions: Sized) -> Callable[[], None]:
-    """Let any bar count partitions, which are submitted a few at a time, in the place of tasks."""
+    """Make the current bar count partitions, and return a function to call after each of them.
+
+    This is for jobs that are submitted a few partitions at a time, whose total of tasks is unknown.
+    """
     counts = [0, len(partitions)]
 
     def advance() -> None:
@@ -55,6 +58,8 @@ def count_partitions(partitions: Sized) -> Callable[[], None]:
 
 
 class _Bar(threading.Thread):
+    """Redraws the bar until `has_ended` is set. `count_tasks` returns (done, total)."""
+
     def __init__(self, label: str, count_tasks: Callable[[], tuple[int, int]]) -> None:
         super().__init__(name="distrag-progress", daemon=True)
         self._label, self._count_tasks, self._began = label, count_tasks, time.monotonic()
@@ -64,7 +69,7 @@ class _Bar(threading.Thread):
     def run(self) -> None:
         if self.has_ended.wait(_QUIET_SECONDS):
             return
-        with contextlib.suppress(OSError, RuntimeError):  # the job itself reports a lost cluster
+        with contextlib.suppress(OSError, RuntimeError):  # The job itself reports a lost cluster.
             self._draw()
             while not self.has_ended.wait(_SECONDS_BETWEEN_DRAWS):
                 self._draw()
@@ -74,7 +79,7 @@ class _Bar(threading.Thread):
     def _draw(self) -> None:
         tasks, partitions = self._count_tasks(), self.partitions
         if partitions and partitions[0] == partitions[1] and tasks[0] < tasks[1]:
-            partitions = self.partitions = None  # another job has begun
+            partitions = self.partitions = None  # Another job has begun.
         done, total = partitions or tasks
         filled, took = "#" * (_WIDTH * done // max(total, 1)), time.monotonic() - self._began
         counts = f"{done:,} of {total:,} {'partitions' if partitions else 'tasks'}"
@@ -84,7 +89,7 @@ class _Bar(threading.Thread):
 
 @contextlib.contextmanager
 def _on_threads() -> Iterator[Callable[[], tuple[int, int]]]:
-    started, finished = list[int](), list[None]()  # appending is safe on any thread
+    started, finished = list[int](), list[None]()  # Appending is thread-safe.
 
     def start(graph: Any, state: Any) -> None:
         started.append(len(state["ready"]) + len(state["waiting"]))
@@ -96,11 +101,10 @@ def _on_threads() -> Iterator[Callable[[], tuple[int, int]]]:
 @contextlib.contextmanager
 def _on_cluster(client: Client, label: str) -> Iterator[Callable[[], tuple[int, int]]]:
     def count(span_id: str, dask_scheduler: Any) -> tuple[int, int]:
-        own = dask_scheduler.extensions["spans"].spans.get(span_id)
-        states = own.states if own else {}
-        return states.get("memory", 0) + states.get("forgotten", 0) + states.get(
-            "released", 0
-        ), sum(states.values())
+        found = dask_scheduler.extensions["spans"].spans.get(span_id)
+        states = found.states if found else {}
+        done = sum(states.get(state, 0) for state in ("memory", "forgotten", "released"))
+        return done, sum(states.values())
 
     with span(label) as span_id:
         yield lambda: client.run_on_scheduler(count, span_id)

@@ -1,4 +1,4 @@
-"""Temporary files through which tasks pass rows to each other."""
+"""Temporary folders under ``distrag.scratch``, through which tasks pass chunks to each other."""
 
 from __future__ import annotations
 
@@ -26,19 +26,20 @@ from distrag.store import (
 from distrag.store.folders.base import random_id
 from distrag.store.folders.local import LocalFolder
 
-_SIGN = "in-use"
+# A folder is in use while this file exists.
+_MARKER = "in-use/in-use"
 _PRIVATE = 0o700
 
 
 @dataclass(frozen=True)
 class ScratchChunk:
-    """A chunk in a scratch folder."""
+    """A handle to a chunk in a scratch folder. It is small enough to send between tasks."""
 
     folder: Folder
     part: Part
 
     def read(self, rows: range | None = None, device: Device = "cpu") -> Chunk:
-        """Read some of its rows, or all."""
+        """Read a range of rows, or by default all rows."""
         rows = range(self.part.sizes[0]) if rows is None else rows
         return read_partition(
             self.folder, self.part, rows, Depth.VALUES, self.part.row_attrs, device
@@ -47,39 +48,40 @@ class ScratchChunk:
 
 @dataclass(frozen=True)
 class Scratch:
-    """A new folder under ``distrag.scratch``, as the first argument of calls.
+    """A scratch folder. A call that writes to it must take it as its first argument.
 
-    A job that distrag runs itself replaces it by one that is `in_use` for just that job. Where Dask
-    runs the graph, there is no telling when the job ends, so the folder lasts as long as the
-    object that the client made, and then as long as any client that may still be running it.
+    A plan holds a `lasting` folder. When distrag runs a job itself, `lowering.job_scratch` swaps
+    that for a `temporary` one, which is removed when the job ends. When Dask runs the graph, the
+    end of the job cannot be seen, so the lasting folder is used.
     """
 
     folder: Folder
     name: str
     is_lasting: bool
-    """Whether this is the client's own object for a lasting folder, which is made at first use."""
+    """True for the client's original of a `lasting` folder, and false for copies on workers."""
 
     @classmethod
     def lasting(cls) -> Scratch:
-        """Name a folder, which goes when the process ends, if not before."""
+        """Name a folder, which is created at first use and removed with this object."""
         scratch = cls._new(is_lasting=True)
         weakref.finalize(scratch, _remove_after_client, scratch.folder)
         return scratch
 
     @classmethod
     @contextlib.contextmanager
-    def in_use(cls) -> Iterator[Scratch]:
-        """Make a folder, and remove it afterwards."""
+    def temporary(cls) -> Iterator[Scratch]:
+        """Create a folder, and remove it when the block ends."""
         scratch = cls._new(is_lasting=False)
         try:
             scratch._create()
             yield scratch
         finally:
-            scratch.folder.remove(_SIGN)  # first, for tasks that are still running to see
+            # The marker goes first, so that any task that is still running cleans up after itself.
+            scratch.folder.remove(posixpath.dirname(_MARKER))
             scratch.folder.remove("")
 
     def keep(self, name: str, chunk: Chunk) -> ScratchChunk:
-        """Write a chunk, unless an earlier run of the same task has."""
+        """Write a chunk under `name`. If a retried task has written it already, return that one."""
         if self.is_lasting:
             self._create()
         elif not self._exists():
@@ -96,11 +98,11 @@ class Scratch:
                 folder, Part.from_json(json_files.read_sealed(folder, receipt), chunk.schema)
             )
         finally:
-            if not self._exists():  # the job has failed meanwhile
+            if not self._exists():  # The job has ended meanwhile, and removed the folder.
                 folder.remove("")
 
     def keep_once(self, chunk: Chunk) -> ScratchChunk:
-        """Write a chunk under a name of its own."""
+        """Write a chunk under a new, random name."""
         return self.keep(random_id(), chunk)
 
     def discard(self, kept: ScratchChunk) -> None:
@@ -123,16 +125,17 @@ class Scratch:
     def _create(self) -> None:
         if self._exists():
             return
-        if isinstance(self.folder, LocalFolder):  # the system's temporary folder is open to all
+        if isinstance(self.folder, LocalFolder):  # Other users can read the temporary directory.
             self.folder.root.mkdir(_PRIVATE, parents=True, exist_ok=True)
-        self.folder.write(f"{_SIGN}/{_SIGN}", b"")
+        self.folder.write(_MARKER, b"")
 
     def _exists(self) -> bool:
-        return self.folder.exists(f"{_SIGN}/{_SIGN}")
+        return self.folder.exists(_MARKER)
 
 
 def _remove_after_client(folder: Folder) -> None:
+    """Remove a folder once the client, which may still be running tasks that use it, is gone."""
     try:
         weakref.finalize(default_client(), folder.remove, "")
-    except ValueError:  # there is none
+    except ValueError:  # There is no client.
         folder.remove("")

@@ -1,4 +1,4 @@
-"""Teaching Dask and dask-cuda to count, send and spill chunks.
+"""Register chunks with Dask and dask-cuda, so that they can be measured, sent and spilled.
 
 A worker that unpickles one of our tasks imports distrag, so no plugin is needed.
 """
@@ -14,18 +14,17 @@ from dask.sizeof import sizeof
 from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
-from distrag.arrays import CSR, Chunk, Dense, Ragged, assemble
+from distrag.arrays import Chunk, Schema, assemble_as
+from distrag.arrays.core.chunk import KINDS
 from distrag.arrays.core.col_attrs import ColAttrs
-from distrag.arrays.core.csr_chunk import assemble_sparse
 from distrag.device import Array, gpu_problem, namespace, to_device, to_host
-from distrag.kernels.csr import Matrix
 
 _Message = tuple[dict[str, Any], list[Any]]
 
 
 def register() -> None:
     """Register each kind of chunk."""
-    for kind in (Ragged, Dense, CSR):
+    for kind in KINDS.values():
         sizeof.register(kind)(sys.getsizeof)
         dask_serialize.register(kind)(_to_host_frames)
         dask_deserialize.register(kind)(_from_frames)
@@ -39,12 +38,12 @@ def register() -> None:
 
 def _to_frames(chunk: Chunk) -> _Message:
     """Flatten a chunk into byte arrays, each on the device where its data is."""
-    schema, indices = chunk.schema, [chunk._indices] if isinstance(chunk, CSR) else []
+    schema = chunk.schema
     attrs = [*chunk.row_attrs.values(), *schema.col_attrs.values()]
-    arrays = [*attrs, chunk.values, *indices, *chunk.ragged_shape.layers]
+    arrays = [*attrs, *chunk._item_arrays, *chunk.ragged_shape.layers]
     header = {
         "device": chunk.device,
-        "columns": schema.columns,
+        "schema": (schema.dtype.str, schema.ragged_axes, schema.columns),
         "attrs": [list(chunk.row_attrs), list(schema.col_attrs)],
         "arrays": [(array.dtype.str, array.shape) for array in arrays],
     }
@@ -64,17 +63,16 @@ def _from_frames(header: dict[str, Any], frames: list[Any]) -> Chunk:
     )
     row_attrs, col_attrs = ({name: next(arrays) for name in names} for names in header["attrs"])
     device = "cuda" if header["device"] == "cuda" and gpu_problem() is None else "cpu"
-    if header["columns"] is None:
-        return assemble(next(arrays), list(arrays), row_attrs).to(device)
-    matrix = Matrix._make([*arrays, header["columns"]])
-    return assemble_sparse(matrix, row_attrs, ColAttrs(col_attrs)).to(device)  # type: ignore[no-any-return]
+    dtype, ragged_axes, columns = header["schema"]
+    schema = Schema(np.dtype(dtype), ragged_axes, (), (), columns, ColAttrs(col_attrs))
+    items = [next(arrays) for _ in schema.item_dtypes]
+    return assemble_as(schema, items, list(arrays), row_attrs).to(device)
 
 
 def _as_bytes(array: Array) -> Array:
-    xp = namespace(array)
-    return (
-        xp.ascontiguousarray(array).reshape(-1).view(np.uint8) if array.size else np.empty(0, "B")
-    )
+    if not array.size:
+        return np.empty(0, np.uint8)
+    return namespace(array).ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _from_bytes(frame: Any, dtype: str, shape: tuple[int, ...]) -> Array:

@@ -1,4 +1,8 @@
-"""Running one job an output at a time, as iteration and the file writers do."""
+"""Run a job one output at a time, in bounded memory, for iteration and the file writers.
+
+Each output is submitted to Dask separately. Dask therefore cannot share results between outputs,
+and `_SharedResults` does that for the calls that must not run twice.
+"""
 
 from __future__ import annotations
 
@@ -24,98 +28,100 @@ _SMALL_RESULTS = Fusion.BARRIER, Fusion.PRECONDITION
 def results_in_order(
     outputs: Sequence[Call], prefetch: int, *, scheduler: Any = None, device: str | None = None
 ) -> Iterator[Any]:
-    """Yield each call's result, while no more than `prefetch` later ones are held or under way."""
+    """Yield each call's result. At most `prefetch` later results are computed or held meanwhile."""
     if not outputs:
         return
     scheduler = scheduler or get_scheduler()
     with config.task_device(device or config.device()), lowering.as_action("iter_partitions"):
-        context = contextvars.copy_context()  # one span for all, and none for the caller's loop
+        # All outputs run in this one span, which must not extend to the caller's own loop.
+        context = contextvars.copy_context()
     gpu = context.run(lowering.callers_gpu)
 
-    def compute(turn: Sequence[Call], **options: Any) -> list[Any]:
-        # Dask's global callbacks are not safe for threads.
+    def compute(batch: Sequence[Call], **options: Any) -> list[Any]:
+        # Dask's global callbacks are not thread-safe.
         options |= {"action": None, "gpu": gpu, "callbacks": ()}
-        return context.copy().run(lowering.run, turn, scheduler, **options)
+        return context.copy().run(lowering.run, batch, scheduler, **options)
 
     with (
-        lowering.own_scratch(outputs) as job,
+        lowering.job_scratch(outputs) as job,
         _SharedResults(job, compute, getattr(scheduler, "__self__", None)) as shared,
         ThreadPoolExecutor(prefetch + 1, thread_name_prefix="distrag") as pool,
     ):
         waiting = map(shared.prepared, job)
         ahead, advance = collections.deque[Future[list[Any]]](), count_partitions(outputs)
-        for turn in range(len(job)):
+        for position in range(len(job)):
             for output in itertools.islice(waiting, prefetch + 1 - len(ahead)):
                 ahead.append(pool.submit(compute, [output]))
             yield ahead.popleft().result()[0]
-            shared.release(turn)
+            shared.release(position)
             advance()
 
 
 class _SharedResults(contextlib.ExitStack):
-    """Computes once, and holds until their last use, the results that several turns need.
+    """Computes the results that several outputs need once, and holds them until their last use.
 
-    Those are the barriers, and the partitions that users' functions make, which might differ in a
-    second run. A cluster holds such partitions itself. Dask's threads cannot spill, so there they
-    wait in scratch files.
+    These are the barriers, and the partitions that users' functions make, which might differ in a
+    second run. A cluster holds such partitions as futures. Dask's threads cannot spill to disk, so
+    without a cluster they go to scratch files.
     """
 
     def __init__(self, outputs: Sequence[Call], compute: Any, client: object) -> None:
         super().__init__()
         self._compute, self._on_cluster = compute, isinstance(client, Client)
-        self._stand_ins: dict[Key, Call] = {}
+        self._held: dict[Key, Call] = {}
         self._scratch: Scratch | None = None
 
         ordered = calls.inputs_first(outputs)
         tasks = calls.in_tasks(ordered, outputs, _must_be_held)
         self._keys = {task[-1].key for task in tasks} - {output.key for output in outputs}
-        last_turn = {output.key: turn for turn, output in enumerate(outputs)}
+        last_use = {output.key: position for position, output in enumerate(outputs)}
         for call in reversed(ordered):
             for source in call.inputs:
-                last_turn[source.key] = max(last_turn.get(source.key, 0), last_turn[call.key])
+                last_use[source.key] = max(last_use.get(source.key, 0), last_use[call.key])
         self._expiring: dict[int, list[Key]] = collections.defaultdict(list)
         for key in self._keys:
-            self._expiring[last_turn[key]].append(key)
+            self._expiring[last_use[key]].append(key)
 
     def prepared(self, output: Call) -> Call:
-        """Compute what an output shares with others, and return the call that does the rest."""
+        """Compute the shared results that an output needs, and return a call that reuses them."""
         while True:
-            (output,) = calls.replaced([output], self._stand_ins)
+            (output,) = calls.replaced([output], self._held)
             if not (ready := self._ready_for(output)):
                 return output
             self._hold(ready)
 
-    def release(self, turn: int) -> None:
-        """Drop the results that no turn after this one needs."""
-        for key in self._expiring.pop(turn, ()):
-            for held in self._stand_ins.pop(key).arguments:
+    def release(self, position: int) -> None:
+        """Drop the results that no output after the one at `position` needs."""
+        for key in self._expiring.pop(position, ()):
+            for held in self._held.pop(key).arguments:
                 if isinstance(held, ScratchChunk) and self._scratch:
                     self._scratch.discard(held)
 
     def _ready_for(self, output: Call) -> list[Call]:
-        """Return the shared calls that an output still needs, and that wait for no other."""
+        """Return the shared calls behind an output that are not held yet and can run now."""
         ready, waiting = [], set[Key]()
         for call in calls.inputs_first([output]):
             if any(source.key in waiting for source in call.inputs):
                 waiting.add(call.key)
-            elif call.key in self._keys and call.key not in self._stand_ins:
+            elif call.key in self._keys and call.key not in self._held:
                 waiting.add(call.key)
                 ready.append(call)
         return ready
 
     def _hold(self, ready: list[Call]) -> None:
+        """Compute shared calls, and note for each a call that only fetches its result."""
         small = [call for call in ready if call.fusion in _SMALL_RESULTS]
         large = [call for call in ready if call.fusion not in _SMALL_RESULTS]
-        recipes: list[tuple[Any, Any]] = [(identity, own) for own in self._compute(small)]
+        recipes: list[tuple[Any, Any]] = [(identity, result) for result in self._compute(small)]
         if self._on_cluster:
             futures = self._compute(large, sync=False)
-            recipes += [(identity, External(own.key, {own.key: own})) for own in futures]
+            recipes += [(identity, External(f.key, {f.key: f})) for f in futures]
         elif large:
-            self._scratch = self._scratch or self.enter_context(Scratch.in_use())
+            self._scratch = self._scratch or self.enter_context(Scratch.temporary())
             writes = [call.then("held", self._scratch.keep_once) for call in large]
             recipes += [(ScratchChunk.read, kept) for kept in self._compute(writes)]
         for call, (function, held) in zip([*small, *large], recipes, strict=True):
-            self._stand_ins[call.key] = Call(call.key, function, (held,))
+            self._held[call.key] = Call(call.key, function, (held,))
 
 
 def _must_be_held(call: Call, is_shared: bool) -> bool:

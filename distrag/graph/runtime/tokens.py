@@ -1,4 +1,4 @@
-"""Tokens of users' values."""
+"""Tokens, the hashes that name Dask's tasks, for arrays, chunks and files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from dask.tokenize import normalize_object, normalize_token, tokenize
 
 from distrag.arrays import Chunk
 from distrag.arrays.core.attrs import Attrs
-from distrag.arrays.core.csr_chunk import SparseChunk
 
 # Dask would tokenize it as a dict, and so load every lazy attribute.
 normalize_token.register(Attrs, normalize_object)
@@ -28,20 +27,21 @@ def token_of(*values: Any) -> str:
 
 
 def content_of(chunk: Chunk) -> tuple[Any, ...]:
-    """Return all that tells a chunk on the host from others, for `token_of`."""
-    columns = (chunk._indices, chunk.schema) if isinstance(chunk, SparseChunk) else ()
-    return chunk.values, chunk.ragged_shape.layers, dict(chunk.row_attrs), *columns
+    """Return the whole content of a chunk in host memory, in a form that `token_of` can hash."""
+    (values, *others), schema = chunk._item_arrays, chunk.schema
+    columns = others, schema.columns, schema.col_attrs or None
+    return values, chunk.ragged_shape.layers, dict(chunk.row_attrs), *columns
 
 
 def files_in(item: object) -> dict[str, tuple[int, int]]:
-    """Return the size and time of change of each file that an item, or a member of it, names."""
+    """Return (size, modification time) for each existing path in an item or nested inside it."""
     if isinstance(item, str | os.PathLike):
         with contextlib.suppress(OSError, ValueError):
-            status = os.stat(item)  # noqa: PTH116, which takes half as long
+            status = os.stat(item)  # noqa: PTH116, since Path.stat takes twice as long
             return {os.fspath(item): (status.st_size, status.st_mtime_ns)}
         return {}
     if dataclasses.is_dataclass(item):
-        members: Iterable[Any] = [getattr(item, own.name, None) for own in dataclasses.fields(item)]
+        members: Iterable[Any] = [getattr(item, f.name, None) for f in dataclasses.fields(item)]
     elif isinstance(item, Mapping):
         members = item.values()
     else:
@@ -50,6 +50,7 @@ def files_in(item: object) -> dict[str, tuple[int, int]]:
 
 
 def _axis_orders(value: Any) -> list[Any]:
+    """Return the strides of the arrays in a nested value that are not in C order."""
     if isinstance(value, np.ndarray):
         return [] if value.flags.c_contiguous else [value.strides]
     if type(value) is dict:

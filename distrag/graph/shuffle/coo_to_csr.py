@@ -1,7 +1,10 @@
-"""A sparse matrix from entries that come in any order, in bounded memory.
+"""Build a sparse matrix in bounded memory from (row, column, value) entries in any order.
 
-One task for each stream cuts its blocks of entries by the partitions that they belong to, and
-writes them to scratch if they are many. Each partition's task then takes its share of each block.
+The entries come from streams, such as the spans of a file, each of which yields blocks of them.
+
+1. A task for each stream groups every block's entries by output partition. If the matrix is larger
+   than a partition, the blocks go to scratch files.
+2. A task for each output partition collects its group from every block.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ from distrag.graph.runtime.tokens import token_of
 from distrag.kernels.csr import index_type
 from distrag.kernels.gather import lengths_to_splits
 
-_MOST_BINS = 1 << 16
+_MAX_BINS = 1 << 16
 
 
 class Entries(NamedTuple):
@@ -37,17 +40,17 @@ class Entries(NamedTuple):
     columns: NDArray[Any]
     values: NDArray[Any]
     lines: int = 0
-    """How many lines of a file they come from, for a format that declares its total."""
+    """The number of file lines that they come from, to check against the total in a header."""
 
 
 Stream: TypeAlias = Callable[[], Iterable[Entries]]
 _Block: TypeAlias = tuple[Any, NDArray[np.bool_]]
-"""A row for each partition, in memory or `ScratchChunk`, and which of those have entries."""
+"""A chunk or a `ScratchChunk` with a row for each output partition, and which rows have entries."""
 
 
 @dataclass(frozen=True)
 class CooMatrix:
-    """A matrix whose entries some streams yield. Those of one cell are summed."""
+    """A matrix given as streams of entries. Entries for the same cell are summed."""
 
     name: str
     identity: object
@@ -60,8 +63,11 @@ class CooMatrix:
         checked_sparse_dtype(self.dtype)
 
     def count(self) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
-        """Read all. Return rows from 0 to the end, the entries before each, and all lines."""
-        step, token = self.shape[0] // _MOST_BINS + 1, token_of(self.identity)
+        """Read all streams once, to find how the entries are spread over the rows.
+
+        Returns evenly spaced row numbers, the number of entries before each, and the line count.
+        """
+        step, token = self.shape[0] // _MAX_BINS + 1, token_of(self.identity)
         marks = np.append(np.arange(0, self.shape[0], step), self.shape[0])
         counts = [
             Call((f"{self.name}-count", token, index), _count, (stream, step, len(marks) - 1))
@@ -71,14 +77,13 @@ class CooMatrix:
         return marks, lengths_to_splits(total[:-1]), int(total[-1])
 
     def plan(self, marks: NDArray[np.int64], before: NDArray[np.int64], **cutting: Any) -> Plan:
-        """Plan even partitions, given some rows and the entries before each."""
+        """Plan partitions of about equal size, given the first two results of `count`."""
         schema = Schema(self.dtype, 1, (), columns=self.shape[1])
         cuts = choose_divisions(marks, schema.nbytes(1.0 * marks, 1.0 * before), **cutting)
         items = np.diff(np.interp(cuts, marks, before)).astype(np.int64)
         token, entry = token_of(identity := (self.identity, cuts)), self._entry_type
-        scratch = (
-            Scratch.lasting() if before[-1] * entry.itemsize > config.partition_bytes() else None
-        )
+        is_large = before[-1] * entry.itemsize > config.partition_bytes()
+        scratch = Scratch.lasting() if is_large else None
         name = scratch.name if scratch else token
         streams = [
             Call(
@@ -113,8 +118,8 @@ def _sum(*counts: NDArray[np.int64]) -> Any:
     return sum(counts)
 
 
-def _banded(block: Entries, cuts: NDArray[np.int64], entry: np.dtype[Any]) -> Any:
-    """Return a row for each partition, which holds its entries' bytes."""
+def _by_partition(block: Entries, cuts: NDArray[np.int64], entry: np.dtype[Any]) -> Any:
+    """Return a ragged chunk with a row for each partition, which holds its entries as bytes."""
     owners = np.searchsorted(cuts, block.rows, side="right") - 1
     order = np.argsort(owners.astype(np.min_scalar_type(len(cuts))), kind="stable")
     entries = np.empty(len(order), entry)
@@ -134,9 +139,9 @@ def _sorted(
 ) -> list[_Block]:
     blocks = []
     for number, entries in enumerate(stream()):
-        bands = _banded(entries, cuts, entry)
-        kept = scratch.keep(f"{index}-{number}", bands) if scratch else bands
-        blocks.append((kept, bands.lengths() > 0))
+        groups = _by_partition(entries, cuts, entry)
+        kept = scratch.keep(f"{index}-{number}", groups) if scratch else groups
+        blocks.append((kept, groups.lengths() > 0))
     return blocks
 
 
@@ -147,12 +152,12 @@ def _chained(*lists: list[_Block]) -> list[_Block]:
 def _partition(
     index: int, rows: range, schema: Schema, entry: np.dtype[Any], blocks: list[_Block]
 ) -> CSR:
-    from scipy.sparse import coo_array  # slow to import
+    from scipy.sparse import coo_array  # It is slow to import.
 
-    own, mine = range(index, index + 1), (block for block, is_filled in blocks if is_filled[index])
-    bands = [
-        (b.read(own) if isinstance(b, ScratchChunk) else b._rows(own)).values.ravel() for b in mine
-    ]
-    entries = np.concatenate([np.empty(0, np.uint8), *bands]).view(entry)
+    row, filled = range(index, index + 1), (block for block, has in blocks if has[index])
+    groups = (b.read(row) if isinstance(b, ScratchChunk) else b._rows(row) for b in filled)
+    entries = np.concatenate([np.empty(0, np.uint8), *(g.values.ravel() for g in groups)]).view(
+        entry
+    )
     cells, shape = (entries["rows"] - rows.start, entries["columns"]), schema.shape(len(rows))
     return CSR.from_scipy(coo_array((entries["values"], cells), shape=shape))

@@ -1,8 +1,11 @@
-"""The transpose of a sparse matrix, out of core.
+"""Transpose a sparse matrix out of core, by a shuffle through scratch files.
 
-One task for each old partition sorts its entries by column and writes them to scratch, in one row
-for each new partition. One task for each new partition reads its row of every such file, and merges
-them. An entry's index there is ``column * rows + row``, so the files grow with the entries alone.
+1. A task for each input partition sorts its entries by column. It writes them to one scratch file,
+   which has a row for each output partition.
+2. A task for each output partition reads its row of every file, and merges those rows.
+
+In a scratch file an entry's index is ``column * rows + row``. The file therefore needs no split for
+each column, and its size depends on the number of entries alone.
 """
 
 from __future__ import annotations
@@ -32,31 +35,34 @@ from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 from distrag.store import Depth
 
 _Piece = tuple[ScratchChunk, tuple[int, int]]
-"""An old partition, and its first and end rows."""
+"""The scratch file of an input partition, and the start and stop of its rows."""
 
 
 class CSRTranspose(Plan):
-    """The columns of a resolved plan as rows, given the number of entries in each."""
+    """The transpose of a resolved plan. `counts` has the number of entries in each column."""
 
     def __init__(self, source: Plan, counts: NDArray[np.int64], npartitions: int) -> None:
         splits, rows = lengths_to_splits(counts), np.arange(len(counts) + 1)
-        self._outline = assemble(np.empty((splits[-1], 0), bool), [splits], source.schema.col_attrs)
+        # The result's row splits and attributes are known already. Its values are not.
+        self._structure = assemble(
+            np.empty((splits[-1], 0), bool), [splits], source.schema.col_attrs
+        )
         columns, labels = int(source.divisions[-1]), ColAttrs(dict(row_attrs_of(source)))
-        schema = Schema(source.schema.dtype, 1, (), self._outline.schema.row_attrs, columns, labels)
+        schema = Schema(
+            source.schema.dtype, 1, (), self._structure.schema.row_attrs, columns, labels
+        )
         cuts = repartition.choose_divisions(
             rows, schema.nbytes(rows, splits), npartitions=npartitions
         )
         sizes = Sizes.exactly(np.column_stack([np.diff(cuts), np.diff(splits[cuts])]))
-        super().__init__(
-            f"{source.name}-transpose", cuts, schema, sizes, inputs=[source.provenance]
-        )
+        super().__init__(f"{source.name}-transpose", cuts, schema, sizes, inputs=[source])
 
         scratch = Scratch.lasting()
         shared = Call(("cuts", self.token), identity, (cuts,), Fusion.NEVER)
         writes = [
             Call(
                 (f"{source.name}-turn", scratch.name, index),
-                _turn,
+                _scatter,
                 (scratch, index, shared, on_device(source.call(index, VALUES_ONLY))),
                 Fusion.NEVER,
             )
@@ -67,21 +73,22 @@ class CSRTranspose(Plan):
         )
 
     def _row_items(self, index: int) -> NDArray[np.int64]:
-        return np.asarray(self._band(index).ragged_shape.lengths())
+        return np.asarray(self._structure_of(index).ragged_shape.lengths())
+
+    def _widen(self, selection: Selection) -> Selection:
+        return selection.all_rows if selection.depth is Depth.VALUES else selection
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if selection.depth is not Depth.VALUES:
-            return self._step(index, selection, selection.of, self._band(index))
-        if selection != selection.fields:
-            return self._select_after(index, selection, selection.fields)
-        outline = selection._replace(depth=Depth.SHAPE).of(self._band(index))
-        return self._step(index, selection, _merge, self._pieces, index, outline)
+            return self._new_call(index, selection, selection.of, self._structure_of(index))
+        structure = selection._replace(depth=Depth.SHAPE).of(self._structure_of(index))
+        return self._new_call(index, selection, _merge, self._pieces, index, structure)
 
-    def _band(self, index: int) -> Chunk:
-        return self._outline._rows(range(*self.divisions[index : index + 2].tolist()))
+    def _structure_of(self, index: int) -> Chunk:
+        return self._structure._rows(range(*self.divisions[index : index + 2].tolist()))
 
 
-def _turn(
+def _scatter(
     scratch: Scratch, index: int, cuts: NDArray[np.int64], chunk: SparseChunk
 ) -> ScratchChunk:
     values, rows, splits, height = csr.transpose(chunk._matrix)
@@ -95,13 +102,15 @@ def _listed(divisions: NDArray[np.int64], *pieces: ScratchChunk) -> list[_Piece]
     return list(zip(pieces, itertools.pairwise(divisions.tolist()), strict=True))
 
 
-def _merge(pieces: Sequence[_Piece], index: int, outline: Chunk) -> Any:
+def _merge(pieces: Sequence[_Piece], index: int, structure: Chunk) -> Any:
     device, width, entries = resolve_device(config.device()), pieces[-1][1][1], []
-    for kept, (start, stop) in pieces:
-        piece: Any = kept.read(range(index, index + 1), device)
+    for file, (start, stop) in pieces:
+        piece: Any = file.read(range(index, index + 1), device)
         columns, rows = divmod(piece.indices, max(stop - start, 1))
         entries.append((piece.values, columns, rows.astype(csr.index_type(width)) + start))
     xp = namespace(entries[0][0])
     values, columns, rows = map(xp.concatenate, zip(*entries, strict=True))
-    order, splits = xp.argsort(columns, kind="stable"), outline.to(device).ragged_shape.layers[0]
-    return assemble_sparse(csr.Matrix(values[order], rows[order], splits, width), outline.row_attrs)
+    order, splits = xp.argsort(columns, kind="stable"), structure.to(device).ragged_shape.layers[0]
+    return assemble_sparse(
+        csr.Matrix(values[order], rows[order], splits, width), structure.row_attrs
+    )

@@ -1,4 +1,4 @@
-"""Noticing when a variable that a user's function reads has changed before the function runs.
+"""Detect that a variable which a user's function reads has changed before the function runs.
 
 Python looks up a closure's variables, globals and attributes when a function runs, and a lazy job
 runs it long after the call that planned it. So the functions in
@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrag.graph.runtime.calls import identity
 from distrag.graph.udf import random_streams
 from distrag.graph.udf.function_tokens import (
     Description,
@@ -32,7 +33,7 @@ from distrag.graph.udf.function_tokens import (
 )
 
 _SMALL_BYTES = 1 << 12
-_MOST_KEYS_WATCHED_APART = 64
+_MAX_KEYS_WATCHED_APART = 64
 _MISSING = object()
 # Python and torch.nn.Module use these attributes of an object without the user's code naming them.
 _IMPLIED_NAMES = "__call__", "__getitem__", "forward", "_modules", "_parameters", "_buffers"
@@ -59,7 +60,7 @@ class _Snapshot:
     def __init__(self, variable: _Variable) -> None:
         self.variable, self._value = variable, variable.read()
         self._length = _length_of(self._value)
-        # A value whose own variables are watched needs no description.
+        # A value that has variables of its own is watched through those, and is not hashed.
         self._is_whole = not _has_variables(self._value)
         self.description = _described(self._value) if self._is_whole else None
 
@@ -77,7 +78,10 @@ class _Snapshot:
         return self.variable.is_name and self.variable.read() is not self._value
 
     def was_changed_by_a_run(self, *, thoroughly: bool) -> bool:
-        """Tell so after a run. Without `thoroughly`, a large value is judged by its length."""
+        """Tell whether the run that has just ended changed the value, as it might fill a cache.
+
+        Without `thoroughly`, a large value is compared by its length alone.
+        """
         value = self.variable.read()
         if value is not self._value:
             return not self.variable.is_name and self.has_changed()
@@ -86,11 +90,11 @@ class _Snapshot:
 
 
 class Watch:
-    """The variables that a function reads, as they are now. Those that it changes are let be."""
+    """Snapshots of the variables that a function reads, except those that it changes itself."""
 
     def __init__(self, function: object, name: str) -> None:
         self.name, self._number = name, next(_numbers)
-        self._snapshots = {(id(own.owner), own.name): _Snapshot(own) for own in _reach(function)}
+        self._snapshots = {(id(v.owner), v.name): _Snapshot(v) for v in _reachable(function)}
         self._runs = 0
         self._change_at_submission: str | None = None
         self._copied_generators: list[random_streams.Generator] = []
@@ -98,7 +102,7 @@ class Watch:
             _watches.add(self)
 
     def require_unchanged(self) -> None:
-        """Refuse to run a function whose variables have been changed."""
+        """Raise if a variable has changed since its snapshot."""
         if changed := self._first_change():
             raise RuntimeError(
                 f"{self.name} reads {changed!r}, which has changed since the collection was made, "
@@ -108,7 +112,10 @@ class Watch:
 
     @contextlib.contextmanager
     def running(self, partition: int = 0) -> Iterator[None]:
-        """Stop watching what the function changes in the block, such as a cache or a counter."""
+        """Surround a run of the function on one partition.
+
+        Variables that change during the run, such as a cache or a counter, are no longer watched.
+        """
         with _lock:
             for generator in self._copied_generators:
                 random_streams.branch(generator, self._number, partition)
@@ -116,24 +123,26 @@ class Watch:
             yield
         finally:
             self._forget_changes()
-        if any(own.was_assigned() for own in list(self._snapshots.values())):  # during the job
+        # The program may have assigned to a variable while the job was running.
+        if any(snapshot.was_assigned() for snapshot in list(self._snapshots.values())):
             self.require_unchanged()
 
     def _forget_changes(self) -> None:
         with _lock:
             self._runs += 1
-            is_early = self._runs <= 2  # the trial on the client, and the first partition
+            is_early = self._runs <= 2  # These are the trial on the client and the first partition.
             for key, snapshot in list(self._snapshots.items()):
                 if snapshot.was_changed_by_a_run(thoroughly=is_early):
-                    for watch in _watches:  # other functions may share the variable
+                    for watch in _watches:  # Other functions may share the variable.
                         watch._snapshots.pop(key, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A job is pickled when it is submitted to a cluster. The workers get the verdict, and the
-        # generators, which the pickle makes the same objects as those that their function holds.
+        # A job is pickled when it is submitted to a cluster, so the check is made now, and workers
+        # get only its result. They also get the random generators. Those travel in one pickle with
+        # the function, so they arrive as the very objects that it uses.
         with _lock:
-            found = (own.description for own in self._snapshots.values() if own.description)
-            held = {id(own): own for description in found for own in description.generators}
+            found = (s.description for s in self._snapshots.values() if s.description)
+            held = {id(rng): rng for description in found for rng in description.generators}
         return vars(self) | {
             "_snapshots": {},
             "_change_at_submission": self._first_change(),
@@ -142,7 +151,7 @@ class Watch:
 
     def _first_change(self) -> str | None:
         with _lock:
-            changed = (own.variable.name for own in self._snapshots.values() if own.has_changed())
+            changed = (s.variable.name for s in self._snapshots.values() if s.has_changed())
             return next(changed, self._change_at_submission)
 
 
@@ -158,7 +167,7 @@ def _length_of(value: Any) -> int | None:
     return len(value) if isinstance(value, dict | list | set) else None
 
 
-def _reach(function: Any) -> list[_Variable]:
+def _reachable(function: Any) -> list[_Variable]:
     """Find the variables that a function can reach, except those to which its code assigns.
 
     An attribute counts if any of the user's code that is reached mentions its name. More names can
@@ -178,7 +187,7 @@ def _reach(function: Any) -> list[_Variable]:
                 found.append(variable)
                 pending.append(variable.read())
         if len(names) == count:
-            return [own for own in found if not (own.is_name and own.name in assigned)]
+            return [v for v in found if not (v.is_name and v.name in assigned)]
 
 
 def _assigned_by(code: CodeType, cells: tuple[str, ...]) -> Iterator[str]:
@@ -192,10 +201,11 @@ def _assigned_by(code: CodeType, cells: tuple[str, ...]) -> Iterator[str]:
 
 
 def _has_variables(value: Any) -> bool:
+    """Tell whether a value is watched member by member, rather than hashed as a whole."""
     if isinstance(value, type | ModuleType):
         return is_users_code(value)
-    if type(value) is dict:  # such as settings beside a counter
-        return len(value) <= _MOST_KEYS_WATCHED_APART and all(type(key) is str for key in value)
+    if type(value) is dict:  # It may hold settings beside a counter that the function updates.
+        return len(value) <= _MAX_KEYS_WATCHED_APART and all(type(key) is str for key in value)
     wrappers = FunctionType, MethodType, functools.partial, property, staticmethod, classmethod
     if isinstance(unwrapped(value), (*wrappers, SimpleNamespace, argparse.Namespace)):
         return True
@@ -204,7 +214,7 @@ def _has_variables(value: Any) -> bool:
 
 
 def _variables_in(value: Any, names: set[str]) -> Iterator[_Variable]:
-    """Yield the variables that a function or an object has itself."""
+    """Yield the variables of a function or an object, without following them any further."""
     if isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             yield _Variable(cell, name, functools.partial(_cell_contents, cell), is_name=True)
@@ -239,15 +249,11 @@ def _bound(role: str, values: list[Any]) -> Iterator[_Variable]:
     """Yield values that cannot be replaced, but that can be changed in place."""
     for value in values:
         name = f"{role} of type {type(value).__name__}"
-        yield _Variable(value, name, functools.partial(_itself, value))
-
-
-def _itself(value: Any) -> Any:
-    return value
+        yield _Variable(value, name, functools.partial(identity, value))
 
 
 def _cell_contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
-    except ValueError:  # the variable has no value yet
+    except ValueError:  # The variable has no value yet.
         return _MISSING

@@ -1,7 +1,8 @@
-"""Hashes of users' functions and objects, which are equal across processes.
+"""Hash users' functions and objects, with equal results in every process.
 
-Dask's own tokens are not, for a script's classes, for sets, or once a function has moved in its
-file. They also miss an edit to a function that can be imported by name.
+A resumed write relies on that. Dask's own tokens differ between processes for a script's classes
+and for sets, and change when a function moves within its file. They also miss an edit to a function
+that can be imported by name.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ _LIBRARIES = (
     "<frozen",
     f"{Path(__file__).parents[1]}{os.sep}",
 )
+# Class members that Python adds, and that do not affect behaviour.
 _BOOKKEEPING = {
     *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__dataclass_fields__", "__dataclass_params__"),
@@ -51,10 +53,11 @@ class Description(NamedTuple):
     size: int
     """The number of bytes that were hashed for it."""
     generators: list[Generator]
+    """The random generators inside it, if it was described with `to_watch`."""
 
 
 def fingerprint(value: Any) -> str:
-    """Hash a value with the code that it would run. One that cannot be hashed counts as new."""
+    """Hash a value and the code that it would run. If that fails, return a random token."""
     description = describe(value)
     return random_id() if description is None else description.digest.hex()
 
@@ -62,13 +65,13 @@ def fingerprint(value: Any) -> str:
 def describe(value: Any, *, to_watch: bool = False) -> Description | None:
     """Hash a value, or return None if that cannot be done.
 
-    `to_watch` is for seeing whether a value changes. It samples very large arrays, and lists random
-    generators but leaves their state out, since the program may draw from them at any time.
+    `to_watch` gives a cheaper hash, for noticing whether the value changes. It samples very large
+    arrays. It lists random generators but ignores their state, which changes with every draw.
     """
     describer = _Describer(file := io.BytesIO(), to_watch)
     try:
         describer.dump(value)
-    except Exception:  # pickling runs the objects' own code
+    except Exception:  # Pickling runs the objects' own code, which may raise anything.
         return None
     digest, size = hashlib.sha256(file.getbuffer()).digest(), file.tell() + describer.array_bytes
     return Description(digest, size, describer.generators)
@@ -82,7 +85,7 @@ def is_flat(value: Any) -> bool:
 
 
 def is_users_code(value: FunctionType | type | ModuleType) -> bool:
-    """Tell a user's function, class or module from one of Python, of a library or of distrag."""
+    """Tell whether code is the user's, and not part of Python, an installed library or distrag."""
     if isinstance(value, FunctionType):
         return not value.__code__.co_filename.startswith(_LIBRARIES)
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
@@ -112,7 +115,7 @@ def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a description in the place of whatever differs by process. It is never loaded."""
+    """A pickler whose output is only hashed. It substitutes whatever differs between processes."""
 
     def __init__(self, file: io.BytesIO, to_watch: bool) -> None:
         super().__init__(file)
@@ -121,17 +124,17 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is str:  # a copy, since a pickle tells equal strings from identical ones
+        if type(value) is str:  # Pickle would tell equal strings from identical ones.
             return value.encode(errors="surrogatepass")
         if isinstance(value, bytes | int | float | None):
             return None
-        if is_flat(value):  # at one stroke, since a lookup table may have millions of entries
+        if is_flat(value):  # One call, since a lookup table may have millions of entries.
             return repr(value).encode()
         if self._to_watch and isinstance(value, Generator):
             self.generators.append(value)
             return "generator"
         if isinstance(value, FunctionType | type | set | frozenset) or _is_numeric_array(value):
-            if id(value) in self._seen:  # these can lead back to themselves, or are costly
+            if id(value) in self._seen:  # These may refer to themselves, or be costly to hash.
                 return "again", self._seen[id(value)][0]
             self._seen[id(value)] = len(self._seen), value
             return self._array_parts(value) if _is_numeric_array(value) else _parts_of(value)
@@ -143,22 +146,21 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return value.__name__
         if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
             matrix = value.tocsr(copy=True)
-            matrix.sum_duplicates()  # as SciPy does in place, when some methods read a matrix
+            matrix.sum_duplicates()  # Some of SciPy's methods do this in place as they read.
             return type(value), matrix.shape, matrix.data, matrix.indices, matrix.indptr
         if hasattr(type(value), "__dask_tokenize__"):
             return token_of(value)
-        if isinstance(value, functools.cached_property):  # which holds a lock
+        if isinstance(value, functools.cached_property):  # It holds a lock.
             return value.func
         if unwrapped(value) is not value:
             return unwrapped(value), getattr(value, "targetoptions", None)
         return None
 
     def _array_parts(self, array: Any) -> tuple[Any, ...]:
-        # Dask's token joins an array's strings with hyphens, and has only the bytes of a memmap. A
-        # tensor's pickle holds an address.
+        """Return the shape, type and content of an array. A tensor's pickle holds an address."""
         size = math.prod(array.shape)
         step = max(size // _SAMPLED_ELEMENTS, 1) if self._to_watch else 1
-        while math.gcd(step, size) > 1:  # or the sample would miss whole columns
+        while math.gcd(step, size) > 1:  # Otherwise the sample would miss whole columns.
             step += 1
         if is_array(array):
             elements = array.flat[::step] if step > 1 else array
@@ -173,7 +175,7 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
         reduce = self.dispatch_table.get(type(value))
         try:
             return reduce(value) if reduce else value.__reduce_ex__(self.proto)
-        except Exception:  # a lock or an open file, which is known by its type alone
+        except Exception:  # A lock or an open file is described by its type alone.
             return str, (type(value).__name__,)
 
 
@@ -185,17 +187,18 @@ def _is_numeric_array(value: Any) -> bool:
 
 
 def _parts_of(value: FunctionType | type | set[Any] | frozenset[Any]) -> Any:
+    """Return what determines the behaviour of a function or a class, or the members of a set."""
     if isinstance(value, set | frozenset):
         return type(value), sorted(value, key=repr)
     name = value.__module__, value.__qualname__
     if isinstance(value, type):
         if not is_users_code(value):
             return name
-        members = {name: own for name, own in vars(value).items() if name not in _BOOKKEEPING}
+        members = {name: item for name, item in vars(value).items() if name not in _BOOKKEEPING}
         return name, value.__bases__, members
     cells = []
     for cell in value.__closure__ or ():
-        with contextlib.suppress(ValueError):  # the variable has no value yet
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
             cells.append(cell.cell_contents)
     defaults = value.__defaults__, value.__kwdefaults__
     return name, value.__code__, cells, defaults, _globals_of(value) if is_users_code(value) else {}
@@ -209,5 +212,5 @@ def _globals_of(function: FunctionType) -> dict[str, Any]:
     }
     for name, module in list(used.items()):
         if isinstance(module, ModuleType) and is_users_code(module):
-            used |= {f"{name}.{own}": vars(module)[own] for own in all_names if own in vars(module)}
+            used |= {f"{name}.{key}": vars(module)[key] for key in all_names if key in vars(module)}
     return used

@@ -1,4 +1,4 @@
-"""Giving each partition its own stream from a random generator that a user's function holds.
+"""Give each partition its own stream from a random generator that a user's function holds.
 
 Threads share such a generator. But each task on a cluster gets a copy of it, in the same state, so
 every partition would get the same noise.
@@ -16,7 +16,7 @@ Generator: TypeAlias = np.random.Generator | np.random.RandomState | random.Rand
 
 
 def branch(generator: Generator, *position: int) -> None:
-    """Seed a generator from its own next draw and a position, so that a seeded program repeats."""
+    """Reseed a generator from its next draw and `position`. A seeded program stays reproducible."""
     draw = generator.randbytes if isinstance(generator, random.Random) else generator.bytes
     digest = hashlib.sha256(draw(32) + repr(position).encode()).digest()
     words = np.frombuffer(digest, np.uint32)

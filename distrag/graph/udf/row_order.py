@@ -1,8 +1,9 @@
-"""Catching a function that reorders rows, although it was said to keep them.
+"""Detect a function that reorders rows, although ``same_rows=True`` promised that it does not.
 
-Its results would get other rows' attributes. A result need not show which row it came from, so two
-kinds of evidence are used: what real results have in common with their inputs, and a trial on
-made-up rows. Either counts only if nothing but a reordering explains it.
+Its result rows would get the attributes of other rows. A result need not show which row it came
+from, so there are two tests: `reorders_samples` tries the function on made-up rows, and
+`is_reordered` compares real results with their inputs. Each reports a reordering only if nothing
+else could explain what it sees.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import CSR, Chunk, Schema, assemble
+from distrag.arrays import Chunk, Schema, assemble_as
 from distrag.arrays.core.pandas_input import KEY_NAMES
 from distrag.arrays.core.schema import named_dtype
 from distrag.device import to_host, using_device_of
@@ -22,32 +23,33 @@ from distrag.kernels.gather import lengths_to_splits
 
 _LENGTH = 16
 # Fewer distinct labels or values could be a permutation of the input by chance.
-LEAST_DISTINCT_VALUES = 6
+MIN_DISTINCT_VALUES = 6
 _TRIALS = 8
 
 
 def sample_rows(schema: Schema, kinds: Sequence[int] = (1, 1)) -> Chunk:
-    """Make up a row of each kind, 1 or 2. The kinds differ in length, values and attributes."""
-    lengths = _LENGTH + 4 * (np.array(kinds) - 1)
-    attrs = {name: np.array(kinds).astype(named_dtype(own)) for name, own in schema.row_attrs}
-    if schema.columns is not None:
-        lengths = np.minimum(lengths, schema.columns)
-        columns = np.concatenate([np.arange(length) for length in lengths])
-        values, shape = np.repeat(kinds, lengths).astype(schema.dtype), (len(kinds), schema.columns)
-        matrix = CSR(values, columns, lengths_to_splits(lengths), shape=shape, row_attrs=attrs)
-        return matrix._with_col_attrs(schema.col_attrs)  # type: ignore[no-any-return]
+    """Make up a row for each entry of `kinds`, which is 1 or 2.
+
+    The two kinds of row differ in their length, their values and their attributes.
+    """
+    lengths = (_LENGTH + 4 * (np.array(kinds) - 1)).clip(max=schema.columns)
+    attrs = {name: np.array(kinds).astype(named_dtype(dtype)) for name, dtype in schema.row_attrs}
     items = np.repeat(kinds, lengths) if schema.ragged_axes else np.array(kinds)
     inner_layers = [np.arange(len(items) + 1)] * (schema.ragged_axes - 1)
     layers = [lengths_to_splits(lengths), *inner_layers] if schema.ragged_axes else []
-    values = np.multiply.outer(items, np.ones(schema.dense_shape, int)).astype(schema.dtype)
-    return assemble(values, layers, attrs)
+    values = np.multiply.outer(items, np.ones(schema.dense_shape, int))
+    # A sparse chunk has a second array, of column indices.
+    arrays = zip(
+        [values, np.concatenate(list(map(np.arange, lengths)))], schema.item_dtypes, strict=False
+    )
+    return assemble_as(schema, [array.astype(dtype) for array, dtype in arrays], layers, attrs)
 
 
-def moves_made_up_rows(call: Callable[[Callable[[Schema], Chunk]], Chunk]) -> bool:
-    """Give a function four rows, of which the second is unlike the others, and see where it goes.
+def reorders_samples(call: Callable[[Callable[[Schema], Chunk]], Chunk]) -> bool:
+    """Give a function four rows, of which the second differs, and tell whether that row moves.
 
-    `call` runs the function on rows that its argument makes. A sort in either direction, and a
-    reversal, all move that row.
+    ``call(make_rows)`` must run the function on the rows that ``make_rows(schema)`` returns. A sort
+    in either direction moves the second row, and so does a reversal.
     """
 
     def result_rows(kinds: Sequence[int]) -> list[str]:
@@ -58,12 +60,13 @@ def moves_made_up_rows(call: Callable[[Callable[[Schema], Chunk]], Chunk]) -> bo
         rows = result_rows((1, 2, 1, 1))
         if len(rows) != 4 or len(set(rows)) != 2 or rows.count(rows[1]) != 3:
             return False
-        return result_rows((1, 1, 1, 1)) == [rows[1]] * 4  # or else a row's position matters
+        # If equal rows give unequal results, the function depends on a row's position instead.
+        return result_rows((1, 1, 1, 1)) == [rows[1]] * 4
 
     try:
         # A function that draws at random may look like this once, but not every time.
         return all(moves_it() for _ in range(_TRIALS))
-    except Exception:  # it need not work on these rows
+    except Exception:  # It need not work on made-up rows.
         return False
 
 
@@ -79,7 +82,7 @@ def is_reordered(rows: Chunk, result: Chunk) -> bool:
     if rows.ragged_axes and result.ragged_axes and _is_permuted(_lengths(rows), _lengths(result)):
         return True
     return any(
-        _is_permuted(*pair, least_distinct=LEAST_DISTINCT_VALUES) and not _is_relabelled(*pair)
+        _is_permuted(*pair, min_distinct=MIN_DISTINCT_VALUES) and not _is_relabelled(*pair)
         for pair in (*shared.values(), (first_values(rows), first_values(result)))
     )
 
@@ -89,7 +92,7 @@ def _lengths(chunk: Chunk) -> NDArray[np.int64]:
 
 
 def first_values(chunk: Chunk) -> NDArray[Any]:
-    """Return the first value of each row that has any."""
+    """Return the first value of each row that is not empty."""
     if not chunk.values.size:
         return np.empty(0)
     with using_device_of(chunk.values):
@@ -98,14 +101,14 @@ def first_values(chunk: Chunk) -> NDArray[Any]:
         return to_host(chunk.values[first_channel][splits[:-1][splits[:-1] < splits[1:]]])
 
 
-def _is_permuted(before: NDArray[Any], after: NDArray[Any], *, least_distinct: int = 2) -> bool:
+def _is_permuted(before: NDArray[Any], after: NDArray[Any], *, min_distinct: int = 2) -> bool:
     if before.dtype.kind != after.dtype.kind or np.array_equal(before, after):
         return False
     is_permutation = np.array_equal(np.sort(before), np.sort(after))
-    return is_permutation and len(np.unique(before)) >= least_distinct
+    return is_permutation and len(np.unique(before)) >= min_distinct
 
 
 def _is_relabelled(before: NDArray[Any], after: NDArray[Any]) -> bool:
-    """Tell whether values repeat, and each has become one new value, as renamed classes do."""
+    """Tell whether `after` is `before` with its classes renamed, which is no reordering."""
     _, firsts, classes = np.unique(before, return_index=True, return_inverse=True)
     return len(firsts) < len(before) and np.array_equal(after, after[firsts][classes])

@@ -17,9 +17,8 @@ from distrag.arrays import Chunk, LossyCodec, join
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, on_host
 from distrag.graph.plans.blockwise import on_device
-from distrag.graph.plans.encode import keeps_codes
+from distrag.graph.plans.encode import codes_selection
 from distrag.graph.plans.read_store import Stored
-from distrag.graph.plans.selection import AS_CODES
 from distrag.graph.runtime import calls, lowering
 from distrag.graph.runtime.calls import External, Fusion
 from distrag.graph.udf.determinism import trial_run
@@ -104,8 +103,8 @@ def _recompute(plan: Plan, index: int, codec: Codec) -> Chunk:
     """Compute a partition as it would be read back: on the host, and after any lossy codec."""
     call = plan.call(index)
     if isinstance(codec, LossyCodec):
-        if keeps_codes(plan, codec):
-            call = plan.call(index, AS_CODES)
+        if selection := codes_selection(plan, codec):
+            call = plan.call(index, selection)
         else:
             call = on_device(call).then(f"encode-{codec}", functools.partial(_encoded, codec))
         decode = functools.partial(codec._decode, frame_shape=plan.schema.dense_shape)

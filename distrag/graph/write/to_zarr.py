@@ -16,9 +16,9 @@ from distrag.arrays import LossyCodec
 from distrag.graph.plans import lost_updates
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.blockwise import InPartition, on_device
-from distrag.graph.plans.encode import keeps_codes, warn_of_clamping
+from distrag.graph.plans.encode import codes_selection, warn_of_clamping
 from distrag.graph.plans.read_store import Stored, origins_in
-from distrag.graph.plans.selection import AS_CODES, EVERYTHING
+from distrag.graph.plans.selection import EVERYTHING
 from distrag.graph.runtime import calls, config
 from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.tokens import token_of
@@ -106,18 +106,15 @@ def _finished_parts(plan: Plan, codec: Codec, record: Record) -> dict[int, Part 
 def _calls(plan: Plan, write: Write, indices: list[int]) -> list[Call]:
     """Return, for each of these partitions, a call that writes it and returns its `Part`."""
     add: Callable[..., Part | None] = write.add
-    selection, wrap = (
-        EVERYTHING,
-        on_device if isinstance(write.codec, LossyCodec) else calls.identity,
-    )
-    if keeps_codes(plan, write.codec):
-        add, selection, wrap = write.add_codes, AS_CODES, calls.identity
+    wrap = on_device if isinstance(write.codec, LossyCodec) else calls.identity
+    if selection := codes_selection(plan, write.codec):
+        add, wrap = write.add_codes, calls.identity
     attempt = random_id()  # new task keys, since Dask may still hold an earlier attempt's errors
     return [
         Call(
             (f"{plan.name}-write", attempt, index),
             InPartition.of(plan, index, add),
-            (index, wrap(plan.call(index, selection))),
+            (index, wrap(plan.call(index, selection or EVERYTHING))),
         )
         for index in indices
     ]

@@ -190,7 +190,7 @@ def test_a_task_that_outlives_its_job_removes_what_it_wrote(scratch, monkeypatch
 
     job, original = contextlib.ExitStack(), scratch_files.write_partition
     monkeypatch.setattr(scratch_files, "write_partition", end_the_job_and_write)
-    folder = job.enter_context(scratch_files.Scratch.in_use())
+    folder = job.enter_context(scratch_files.Scratch.temporary())
     folder.keep("late", dr.CSR.from_scipy(S))
     assert not list(scratch.iterdir())
     with pytest.raises(FileNotFoundError, match=r"distrag\.scratch"):
