@@ -58,7 +58,7 @@ def replacing(path: Location) -> Iterator[Path]:
 @contextlib.contextmanager
 def writing(path: Location) -> Iterator[Any]:
     """Yield a binary file that atomically replaces `path`, compressed if the name calls for it."""
-    with replacing(path) as temporary, _open_compressed(temporary, path) as file:
+    with replacing(path) as temporary, _compressed(temporary, path) as file:
         yield file
 
 
@@ -71,11 +71,8 @@ def writing_with_index(path: Location, index_path: Location) -> Iterator[tuple[A
     an error, both old files are restored.
     """
     with _Draft(path) as data, _Draft(index_path) as index:
-        with (
-            _open_compressed(data.path, path) as file,
-            _open_compressed(index.path, index_path) as index_file,
-        ):
-            yield file, index_file
+        with _compressed(data.path, path) as file, _compressed(index.path, index_path) as offsets:
+            yield file, offsets
         data.finish()
         index.finish()
         try:
@@ -213,7 +210,8 @@ class _Draft:
 
 
 @contextlib.contextmanager
-def _open_compressed(temporary: Path, name: Location) -> Iterator[Any]:
+def _compressed(temporary: Path, name: Location) -> Iterator[Any]:
+    """Open `temporary` for writing, with the compression that its final `name` calls for."""
     with temporary.open("wb") as raw, compressing(raw, name) as file:
         yield file
 

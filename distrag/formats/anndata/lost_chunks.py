@@ -65,8 +65,9 @@ class ChunkFiles:
 
     def _check_nullable(self, node: Any, can_be_fill: _CanBeFill) -> None:
         """Check an array, or the group of values and a mask in which anndata stores nullables."""
-        self._check(values := node if hasattr(node, "shape") else node["values"], can_be_fill)
-        if values is not node:
+        is_array = hasattr(node, "shape")
+        self._check(node if is_array else node["values"], can_be_fill)
+        if not is_array:
             self._check(node["mask"], _always)
 
     def _check(self, array: Any, can_be_fill: _CanBeFill) -> None:

@@ -141,11 +141,8 @@ class ChosenColumns:
 
 def columns_of(schema: Any) -> list[Column]:
     """Return the leaves of an Arrow schema, in the order in which Parquet stores them."""
-    return [
-        column
-        for position, field in enumerate(schema)
-        for column in _columns_in(field, Column((field.name,), position, (), field.type))
-    ]
+    roots = (Column((field.name,), at, (), field.type) for at, field in enumerate(schema))
+    return [leaf for root in roots for leaf in _columns_in(schema[root.position], root)]
 
 
 def columns_by_name(columns: Sequence[Column]) -> dict[str, Column]:

@@ -331,14 +331,13 @@ class _Records(Encoded):
         rows = np.arange(len(entries)) if selection.rows is None else numbers_of(selection.rows)
         entries, depth = [entries[row] for row in rows], selection.unshared.depth
         if depth is Depth.ATTRS or (depth is Depth.SHAPE and self._lengths is not None):
-            lengths = (
-                0 * rows if self._lengths is None else self._lengths[self.divisions[index] + rows]
-            )
+            lengths = np.zeros_like(rows)
+            if self._lengths is not None:
+                lengths = self._lengths[self.divisions[index] + rows]
             keys = {"key": np.array([entry.key for entry in entries], str)}
-            outline = assemble(
-                np.empty((lengths.sum(), 0), bool), [lengths_to_splits(lengths)], keys
-            )
-            return self._new_call(index, selection, rest.of, outline)
+            no_values = np.empty((lengths.sum(), 0), bool)
+            chunk = assemble(no_values, [lengths_to_splits(lengths)], keys)
+            return self._new_call(index, selection, rest.of, chunk)
         key = (self.name, self.token, index, "parsed", repr(selection.rows), as_codes)
         read = InPartition.of(self, index, self._reader, selection._replace(share=None))
         parsed = Call(key, read, (entries, as_codes), Fusion.UNLESS_SHARED)

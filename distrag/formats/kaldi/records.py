@@ -112,7 +112,7 @@ class Archive:
         """Move to the object at `offset`. An offset of 0 means a file of one object with no key."""
         self.key, self.start = key, offset
         self._go_to(offset)
-        if not (ahead := self._peek(_MAX_KEY_BYTES)):
+        if not (ahead := self._peek(1 if offset else _MAX_KEY_BYTES)):
             raise ValueError("the file ends before this object.")
         if offset == 0 and _STARTS_WITH_KEY.match(ahead) and not _AUDIO.match(ahead):
             raise ValueError(_IS_AN_ARCHIVE)

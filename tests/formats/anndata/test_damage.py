@@ -65,7 +65,7 @@ def test_a_lost_chunk_is_named(layout):
         file.unlink()
         for path in ("x.zarr", zipped()) if number == 1 else ("x.zarr",):
             with pytest.raises(OSError, match=rf"x\.zarr.*{array} is missing chunks: .*{number}\."):
-                dr.read_anndata(path)
+                dr.read_anndata(path, row_attrs=None if "kind" in array else [])
         if "kind" in array:
             assert dr.read_anndata("x.zarr", row_attrs=[]).shape == counts().shape
         file.write_bytes(content)
