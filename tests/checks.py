@@ -1,4 +1,4 @@
-"""Holding a result, in memory or lazy, to nested lists."""
+"""Assertions that compare a result, in memory or lazy, with nested lists."""
 
 import dask
 import numpy as np
@@ -14,19 +14,21 @@ LAYOUTS = [(1, ()), (1, (3,)), (2, ()), (1, (2, 3)), (2, (2,)), (3, ())]
 
 
 def computed(result):
+    """Return a lazy result computed, and any other unchanged."""
     return result.compute() if dask.is_dask_collection(result) else result
 
 
 def check(result, expected, attrs=None, dtype=None):
-    """Compare, and make sure that a lazy result's parts are those of the whole."""
+    """Compare values, attributes and dtype. Of a collection, also check some rows alone."""
     whole = computed(result)
     assert_lists_close(whole.tolist(), expected)
     assert whole.dtype == result.dtype == (dtype or whole.dtype)
-    if isinstance(whole, dr.Ragged):  # tables of addresses rely on it
+    if isinstance(whole, dr.Ragged):  # the GPU's tables of addresses rely on this layout
         assert all(s.flags.c_contiguous and s.dtype == np.int64 for s in whole.ragged_shape.layers)
     if attrs is not None and hasattr(result, "row_attrs"):
         assert attrs_of(result) == attrs
-        assert attrs_of(whole) == attrs if isinstance(whole, dr.Ragged) else True
+        if isinstance(whole, dr.Ragged):
+            assert attrs_of(whole) == attrs
     if isinstance(result, Collection):
         _check_parts(result, whole)
     elif hasattr(result, "chunks"):
@@ -34,6 +36,7 @@ def check(result, expected, attrs=None, dtype=None):
 
 
 def assert_lists_close(actual, expected):
+    """Compare nested lists: lengths and integers exactly, and floats within rounding."""
     (lengths, values), (expected_lengths, expected_values) = map(_flattened, (actual, expected))
     assert lengths == expected_lengths
     if all(isinstance(value, int) for value in (*values, *expected_values)):
@@ -56,10 +59,12 @@ def leaves(item, depth):
 
 
 def attrs_at(rows, numbers):
+    """Return the attributes of the rows with the given numbers, as lists."""
     return {name: [attr[i] for i in numbers] for name, attr in attrs_of(rows).items()}
 
 
 def _flattened(lists):
+    """Return the lengths of the lists at each depth, and the values."""
     lengths, level = [], [lists]
     while level and isinstance(level[0], list):
         lengths.append([len(item) for item in level])
@@ -68,19 +73,20 @@ def _flattened(lists):
 
 
 def _check_parts(result, whole):
+    """Check that computing only some rows of a collection agrees with computing it whole."""
     assert result.shape[1:] == whole.shape[1:]
     result = result.resolve_sizes()
     assert len(result) == len(whole)
     picks = [-1, 0, len(whole) // 2, 0] if len(whole) else []
     for index in (np.s_[1::2], picks):
-        part = result[index]
-        assert_lists_close(part.compute().tolist(), whole[index].tolist())
+        part, expected = result[index], whole[index]
+        assert_lists_close(part.compute().tolist(), expected.tolist())
         if isinstance(whole, dr.Ragged):
-            assert attrs_of(part) == attrs_of(whole[index])
-            assert part.lengths().compute().tolist() == whole[index].lengths().tolist()
+            assert attrs_of(part) == attrs_of(expected)
+            assert part.lengths().compute().tolist() == expected.lengths().tolist()
     if isinstance(whole, dr.Ragged):
         assert result.meta_row_splits()[:, -1].tolist() == list(whole.ragged_shape.sizes)
-        # DTW asks for shares.
+        # DTW reads each partition in pieces, called shares.
         shares = [Selection(share=Share(half, 2)) for half in range(2)]
         calls = [result._plan.call(i, s) for i in range(result.npartitions) for s in shares]
         joined = dr.concatenate([share.to("cpu") for share in run(calls)])

@@ -8,6 +8,7 @@ import numpy as np
 
 
 def local_costs(a, b, metric):
+    """Return the cost of pairing each frame of `a` with each frame of `b`."""
     a, b = (np.asarray(s, np.float64).reshape(len(s), -1) for s in (a, b))
     if metric == "cosine":
         a_norms, b_norms = (np.linalg.norm(s, axis=1) for s in (a, b))
@@ -24,8 +25,9 @@ def local_costs(a, b, metric):
     return {"sqeuclidean": squares, "euclidean": np.sqrt(squares)}[metric]
 
 
-@numba.njit
+@numba.njit(cache=True)
 def table_of(costs, radius, starts_anywhere=False):
+    """Return the DTW table of least path costs, with a border in row 0 and column 0."""
     n, m = costs.shape
     table = np.full((n + 1, m + 1), np.inf)
     table[0, : m + 1 if starts_anywhere else 1] = 0
@@ -48,13 +50,14 @@ def traced(table, j, starts_anywhere=False):
 
 
 def path(a, b, metric="sqeuclidean", window=None):
+    """Return the best warping path, as pairs of frame numbers."""
     if not len(a) or not np.isfinite(dtw(a, b, metric, window)):
         return []
     return traced(table_of(local_costs(a, b, metric), radius_of(a, b, window)), len(b))
 
 
 def best_match(query, row, metric="sqeuclidean"):
-    """Return the value, the start and the stop."""
+    """Return the cost, start and stop of the span of `row` that best matches `query`."""
     if not (len(query) and len(row) and np.isfinite(query).all() and np.isfinite(row).all()):
         return dtw(query, row), 0, 0
     table = table_of(local_costs(query, row, metric), len(query) + len(row), True)
@@ -63,6 +66,7 @@ def best_match(query, row, metric="sqeuclidean"):
 
 
 def radius_of(a, b, window):
+    """Return a window in frames. A float is a fraction of the longer sequence."""
     longer = max(len(a), len(b))
     if isinstance(window, float):
         return math.ceil(Fraction(str(window)) * longer)

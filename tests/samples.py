@@ -1,4 +1,4 @@
-"""Seeded inputs, and comparing results."""
+"""Seeded inputs for the tests, and assertions that compare results."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from distrag.device import to_host
 
 
 def series(seed, lengths, frame=(), dtype="float32"):
+    """Return an array of standard normal values for each length, with `frame` as its other axes."""
     rng = np.random.default_rng(seed)
     return [rng.standard_normal((length, *frame)).astype(dtype) for length in lengths]
 
@@ -61,7 +62,7 @@ def uneven_lengths(rng):
 
 
 def smallest_positive(dtype, device):
-    """CuPy compiles every kernel to take a subnormal float32 for zero."""
+    """Return the least positive float. CuPy compiles kernels to flush subnormal float32 to 0."""
     limits = np.finfo(dtype)
     is_flushed = device == "cuda" and limits.dtype == np.float32
     return limits.smallest_normal if is_flushed else limits.smallest_subnormal

@@ -1,3 +1,6 @@
+"""Making a CSR, and converting it to and from SciPy."""
+
+import functools
 import pickle
 
 import numpy as np
@@ -11,24 +14,23 @@ from distrag.device import to_device, to_host
 from tests.matrices import (
     DTYPES,
     SHAPES,
+    check_all_dense,
     check_dense,
     check_labels,
     check_sparse,
     computed,
     dense,
+    forms_with,
     labelled,
     matrix,
 )
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", DTYPES)
+@forms_with("shape", SHAPES)
 def test_a_matrix_keeps_its_entries_and_labels(form, shape, dtype):
     m = form(s := matrix(shape, dtype))
-    check_sparse(m, s)
-    check_labels(m, *map(range, s.shape))
-    check_dense(m.data, s.data)
-    check_dense(m.toarray(), s.toarray())
+    check_sparse(m, s, labels=map(range, s.shape))
+    check_all_dense((m.data, s.data), (m.toarray(), s.toarray()))
     check_dense(m.T.toarray("float64"), s.T.toarray().astype("float64"))
 
 
@@ -170,28 +172,34 @@ def test_more_columns_than_int32_holds(form):
         m.sum(axis=0)
 
 
+@functools.cache
+def read_with_statistics(path):
+    """Return a matrix, and NumPy's results on its dense form, which take long to compute."""
+    s = sp.csr_array(scipy.io.mmread(path, spmatrix=False))
+    full = s.toarray()
+    by_axis = [(full.sum(axis), full.var(axis, ddof=1), full.max(axis)) for axis in (0, 1)]
+    return s, np.linalg.norm(full), (full * full).sum(), by_axis
+
+
 def test_every_real_matrix_of_the_collection_agrees_with_scipy(real_data, form):
     paths = sorted((real_data / "mtx").glob("*.mtx"))
     assert len(paths) > 5
     for path in paths:
-        s = sp.csr_array(scipy.io.mmread(path, spmatrix=False))
+        s, norm, squares, by_axis = read_with_statistics(path)
         if s.dtype.kind == "c":
             with pytest.raises(TypeError, match="complex"):
                 form(s)
             continue
-        m, full = form(s), s.toarray()
+        m = form(s)
         x, y = (dense((size, 3), "float64") for size in s.shape[::-1])
         check_sparse(m.T, s.T)
         check_sparse(m[::-2, 1::3], s[::-2, 1::3])
-        check_dense(m @ x, s @ x)
-        check_dense(m.T @ y, s.T @ y)
-        check_dense(m.norm(), np.linalg.norm(full))
-        check_dense(dr.trace(full, m.T), (full * full).sum())
-        for axis in (0, 1):
-            check_dense(m.sum(axis), full.sum(axis))
-            check_dense(m.var(axis, ddof=1), full.var(axis, ddof=1))
-            check_dense(m.max(axis), full.max(axis))
-            check_dense(m.getnnz(axis), sp.csr_matrix(s).getnnz(axis), "int64")
+        check_dense(dr.trace(s.toarray(), m.T), squares)
+        checks = [(m @ x, s @ x), (m.T @ y, s.T @ y), (m.norm(), norm)]
+        for axis, expected in enumerate(by_axis):
+            checks += zip((m.sum(axis), m.var(axis, ddof=1), m.max(axis)), expected, strict=True)
+            checks.append((m.getnnz(axis), sp.csr_matrix(s).getnnz(axis), "int64"))
+        check_all_dense(*checks)
 
 
 @pytest.mark.parametrize(

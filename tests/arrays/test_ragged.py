@@ -1,3 +1,5 @@
+"""Making a Ragged and a RaggedShape, and converting them."""
+
 import pickle
 
 import numpy as np

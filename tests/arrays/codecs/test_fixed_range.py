@@ -1,3 +1,5 @@
+"""FixedRange: its codes, and fitting its range to data."""
+
 import dask.array as da
 import numpy as np
 import pytest

@@ -1,3 +1,5 @@
+"""ArrayOfRagged: its offsets, and the sources that it refuses."""
+
 import pickle
 
 import numpy as np

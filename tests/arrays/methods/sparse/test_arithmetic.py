@@ -1,5 +1,8 @@
+"""Products, sums and element-wise functions of sparse matrices, against SciPy."""
+
 import operator
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -9,13 +12,14 @@ from sklearn.preprocessing import normalize
 import distrag as dr
 from distrag.device import to_device
 from tests.matrices import (
-    DTYPES,
     SHAPES,
+    check_all_dense,
     check_dense,
     check_labels,
     check_sparse,
     computed,
     dense,
+    forms_with,
     labelled,
     matrix,
 )
@@ -23,16 +27,17 @@ from tests.matrices import (
 
 def check_products(m, s, width, dtype, wrap=lambda array: array):
     x, y = (dense((size, *width), dtype) for size in s.shape[::-1])
-    check_dense(m @ wrap(x), s @ x)
-    check_dense(m.T @ wrap(y), s.T @ y)
-    check_dense(wrap(y.T) @ m, y.T @ s)
-    check_dense(wrap(x.T) @ m.T, x.T @ s.T)
+    check_all_dense(
+        (m @ wrap(x), s @ x),
+        (m.T @ wrap(y), s.T @ y),
+        (wrap(y.T) @ m, y.T @ s),
+        (wrap(x.T) @ m.T, x.T @ s.T),
+    )
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_products_on_either_side(form, shape, dtype):
-    m = form(s := matrix(shape, dtype))
+@forms_with("shape", SHAPES)
+def test_products_on_either_side(sample, shape, dtype):
+    m, s = sample(shape, dtype)
     check_products(m, s, (), dtype)
     check_products(m, s, (3,), dtype)
 
@@ -68,12 +73,12 @@ def test_a_product_has_scipys_type(form, ours, theirs):
 
 
 @pytest.mark.parametrize("width", [(), (3,)])
-def test_an_operand_may_be_a_dask_array_or_a_collection(form, width):
+def test_an_operand_may_be_a_dask_array_or_a_collection(sample, width):
     def as_collection(array):
         rows = dr.from_scipy(sp.csr_array(array.reshape(len(array), -1)), npartitions=2).toarray()
         return rows if array.ndim == 2 else rows[:, 0]
 
-    m = form(s := matrix())
+    m, s = sample()
     check_products(m, s, width, "float32", lambda array: da.from_array(array, chunks=2))
     check_products(m, s, width, "float32", as_collection)
     for wrap in (da.from_array, as_collection):
@@ -98,15 +103,19 @@ def test_nan_in_an_operand_reaches_only_the_rows_that_store_its_column(form):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_traces_and_sums_with_a_dense_matrix(form, shape):
-    m, a = form(s := matrix(shape)), dense(matrix(shape).shape)
-    for ours, theirs, other in ((m, s, a), (m.T, s.T, a.T)):
-        expected = (other * theirs.toarray()).sum()
-        check_dense(dr.trace(other.T, ours), expected)
-        check_dense(dr.trace(ours, other.T), expected)
-        check_dense(other + 0.5 * ours, other + 0.5 * theirs.toarray())
-        check_dense(other - ours, other - theirs.toarray())
-    check_dense(m - a.astype("float64"), s.toarray() - a.astype("float64"))
+def test_traces_and_sums_with_a_dense_matrix(sample, shape):
+    m, s = sample(shape)
+    a, full = dense(s.shape), s.toarray()
+    checks = [(m - a.astype("float64"), full - a.astype("float64"))]
+    for ours, theirs, other in ((m, full, a), (m.T, full.T, a.T)):
+        expected = (other * theirs).sum()
+        checks += [
+            (dr.trace(other.T, ours), expected),
+            (dr.trace(ours, other.T), expected),
+            (other + 0.5 * ours, other + 0.5 * theirs),
+            (other - ours, other - theirs),
+        ]
+    check_all_dense(*checks)
 
 
 def test_the_trace_is_that_of_the_product(device):
@@ -114,10 +123,9 @@ def test_the_trace_is_that_of_the_product(device):
     check_dense(dr.trace(to_device(a, device), labelled(s).to(device)), np.trace(a @ s))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32"])
-@pytest.mark.parametrize("shape", [(11,), (1, 11), (23, 1), (23, 11), (1, 1), (1,)])
-def test_scaling_broadcasts(form, dtype, shape):
-    m, factors = form(s := matrix(dtype=dtype)), dense(shape, dtype) * 2 + 1
+@forms_with("shape", [(11,), (1, 11), (23, 1), (23, 11), (1, 1), (1,)], ["float32", "int32"])
+def test_scaling_broadcasts(sample, dtype, shape):
+    (m, s), factors = sample(dtype=dtype), dense(shape, dtype) * 2 + 1
     cells = np.broadcast_to(factors, s.shape)[s.tocoo().coords]
     for result, values in ((factors * m, s.data * cells), (m / factors, s.data / cells)):
         check_sparse(result, sp.csr_array((values, s.indices, s.indptr), shape=s.shape))
@@ -133,15 +141,13 @@ def test_scaling_by_its_own_statistics(form):
 
 
 @pytest.mark.parametrize("shape", ["uneven", "no entries"])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("norm", ["l1", "l2", "max"])
-def test_rows_normalise_as_in_scikit_learn(form, shape, dtype, norm):
-    s = matrix(shape, dtype)
-    check_sparse(form(s).normalize(norm, total=100), normalize(s, norm) * 100)
+@forms_with("norm", ["l1", "l2", "max"])
+def test_rows_normalise_as_in_scikit_learn(sample, shape, dtype, norm):
+    m, s = sample(shape, dtype)
+    check_sparse(m.normalize(norm, total=100), normalize(s, norm) * 100)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
+@forms_with(
     "function",
     [
         lambda m: abs(m).log1p(),
@@ -156,14 +162,13 @@ def test_rows_normalise_as_in_scikit_learn(form, shape, dtype, norm):
         lambda m: (m.T * 2).T,
     ],
 )
-def test_functions_that_keep_zeros(form, dtype, function):
-    result = function(form(s := matrix(dtype=dtype)))
-    check_sparse(result, function(s))
-    check_labels(result, range(23), range(11))
+def test_functions_that_keep_zeros(sample, dtype, function):
+    m, s = sample(dtype=dtype)
+    check_sparse(function(m), function(s), labels=(range(23), range(11)))
 
 
-def test_more_functions_that_keep_zeros(form):
-    m = form(s := matrix(dtype="uint8"))
+def test_more_functions_that_keep_zeros(sample):
+    m, s = sample(dtype="uint8")
     check_sparse(np.log1p(m), s.astype("float32").log1p())
     check_dense(m.clip(max=3).toarray(), s.toarray().clip(max=3))
     (without := s.copy()).eliminate_zeros()
@@ -172,11 +177,11 @@ def test_more_functions_that_keep_zeros(form):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_sparse_matrices_add_up(form, shape):
-    a, b = matrix(shape, "int32"), matrix(shape, "float32", seed=1)
-    check_sparse(form(a) + form(b), a + b)
-    check_sparse(form(a) - form(b.T).T, a - b)
-    check_sparse(form(a) - form(a), a - a)
+def test_sparse_matrices_add_up(sample, form, shape):
+    (m, a), b = sample(shape, "int32"), matrix(shape, "float32", seed=1)
+    check_sparse(m + form(b), a + b)
+    check_sparse(m - form(b.T).T, a - b)
+    check_sparse(m - form(a), a - a)
 
 
 @pytest.mark.parametrize(
@@ -212,9 +217,10 @@ def test_sparse_matrices_add_up(form, shape):
         (lambda m: dr.dtw.cdist(m, m), TypeError, "batch of sequences"),
     ],
 )
-def test_what_does_not_fit_is_refused_before_it_runs(form, function, error, message):
+def test_what_does_not_fit_is_refused_before_it_runs(sample, function, error, message):
+    m, _ = sample()
     with pytest.raises(error, match=message):
-        function(form(matrix()))
+        function(m)
 
 
 @pytest.mark.parametrize(
@@ -231,10 +237,15 @@ def test_a_dense_result_that_cannot_fit_says_its_size(device, function):
         function(m)
 
 
-@pytest.mark.parametrize(("side", "size"), [(10**6, "3.64 TiB"), (10**7, "363.80 TiB")])
+@pytest.mark.parametrize(
+    ("side", "size"), [(10**6, "at least 3.64 TiB"), (10**7, "363.80 TiB, which is over")]
+)
 def test_a_lazy_dense_result_that_cannot_fit_says_its_size(side, size):
-    with pytest.raises(MemoryError, match=size):
-        computed(dr.CSRCollection.random((side, side), 1e-13).toarray())
+    m = dr.CSRCollection.random((side, side), 1e-13)
+    # Large partitions, so that there are few to plan.
+    large = {"distrag.partition-size": "2GiB"}
+    with dask.config.set(large), pytest.raises(MemoryError, match=size):
+        computed(m.toarray())
 
 
 @pytest.mark.parametrize(

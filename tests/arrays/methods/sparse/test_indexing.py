@@ -1,3 +1,5 @@
+"""Picking, transposing and stacking the rows and columns of sparse matrices."""
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -11,6 +13,7 @@ from tests.matrices import (
     check_labels,
     check_sparse,
     computed,
+    forms_with,
     labelled,
     matrix,
 )
@@ -30,15 +33,13 @@ def indices_into(size):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_rows_and_columns_are_picked_with_their_labels(form, shape):
-    m = form(s := matrix(shape))
+def test_rows_and_columns_are_picked_with_their_labels(sample, shape):
+    m, s = sample(shape)
     rows, columns = map(np.arange, s.shape)
     for index in indices_into(len(rows)):
-        check_sparse(m[index], s[rows[index]])
-        check_labels(m[index], rows[index], columns)
+        check_sparse(m[index], s[rows[index]], labels=(rows[index], columns))
     for index in indices_into(len(columns)):
-        check_sparse(m[1:, index], s[1:][:, columns[index]])
-        check_labels(m[1:, index], rows[1:], columns[index])
+        check_sparse(m[1:, index], s[1:][:, columns[index]], labels=(rows[1:], columns[index]))
 
 
 def test_an_index_may_be_on_the_device(device):
@@ -46,8 +47,8 @@ def test_an_index_may_be_on_the_device(device):
     check_sparse(m[index][:, index], s[[3, 0, 3]][:, [3, 0, 3]])
 
 
-def test_a_mask_may_come_from_the_matrix(form):
-    m = form(s := matrix())
+def test_a_mask_may_come_from_the_matrix(sample):
+    m, s = sample()
     for ours, theirs in (
         (m.sum(axis=1) > 0, s.sum(axis=1) > 0),
         (m.getnnz(1) > 2, np.diff(s.indptr) > 2),
@@ -78,8 +79,8 @@ def test_an_integer_gives_a_dense_result(form):
     assert [row.tolist() for row in m] == full.tolist()
 
 
-def test_keys_fills_and_heads(form):
-    m = form(s := matrix())
+def test_keys_fills_and_heads(sample):
+    m, s = sample()
     check_labels(
         m.select(["cell 4", "cell 1"]).select(["gène 9", "gène 0"], by="gene", axis=1),
         [4, 1],
@@ -88,21 +89,19 @@ def test_keys_fills_and_heads(form):
     check_dense(
         m.take([1, -1], allow_fill=True).toarray(), s.toarray()[[1, 0]] * np.float32([[1], [0]])
     )
-    check_sparse(m.head(3), s[:3])
-    check_labels(m.head(3), range(3), range(11))
+    check_sparse(m.head(3), s[:3], labels=(range(3), range(11)))
     renamed = m.with_col_attrs(gene=None, number=np.arange(11))[:, 9:]
     assert {name: a.tolist() for name, a in computed(renamed).col_attrs.items()} == {
         "number": [9, 10]
     }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", [*DTYPES, "bool"])
-def test_the_transpose_swaps_entries_and_labels(form, shape, dtype):
-    m = form(s := matrix(shape, dtype))
+@forms_with("shape", SHAPES, [*DTYPES, "bool"])
+def test_the_transpose_swaps_entries_and_labels(sample, shape, dtype):
+    m, s = sample(shape, dtype)
     check_sparse(turned := m.T.tocsr(), s.T)
-    check_labels(turned.T, *map(range, s.shape))
-    check_sparse(turned.T.tocsr(), s)
+    check_labels(back := turned.T, *map(range, s.shape))
+    check_sparse(back.tocsr(), s)
     check_sparse(m.T[1::2], s.T.tocsr()[1::2])
     assert m.T.T is m
 
@@ -115,7 +114,7 @@ def test_the_transpose_of_many_entries_among_empty_rows(device, columns, entries
     s = sp.csr_array((rng.random(entries), places), shape=(200_000, columns))
     turned, expected = dr.CSR.from_scipy(s).to(device).T.tocsr().to("cpu"), s.tocsc()
     for name in ("data", "indices", "indptr"):
-        np.testing.assert_array_equal(getattr(turned, name), getattr(expected, name))
+        assert np.array_equal(getattr(turned, name), getattr(expected, name)), name
 
 
 def test_the_transpose_moves_any_bits(device):
@@ -127,8 +126,7 @@ def test_matrices_stack_by_rows(form):
     sources = [matrix(seed=seed)[:rows] for seed, rows in enumerate([23, 0, 5])]
     forms = [form(source) for source in sources]
     result = dr.concatenate([*forms[:2], computed(forms[2])])
-    check_sparse(result, sp.vstack(sources))
-    check_labels(result, [*range(23), *range(5)], range(11))
+    check_sparse(result, sp.vstack(sources), labels=([*range(23), *range(5)], range(11)))
     check_sparse(dr.concatenate([forms[0].T, forms[0].T]).T, sp.hstack([sources[0]] * 2))
 
 
@@ -158,6 +156,7 @@ def test_matrices_stack_by_rows(form):
         ),
     ],
 )
-def test_bad_indices_and_sources_are_refused(form, function, error, message):
+def test_bad_indices_and_sources_are_refused(sample, function, error, message):
+    m, _ = sample()
     with pytest.raises(error, match=message):
-        function(form(matrix()))
+        function(m)

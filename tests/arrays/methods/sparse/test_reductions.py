@@ -1,3 +1,5 @@
+"""Reductions of sparse matrices, against NumPy on the dense matrix."""
+
 import warnings
 
 import numpy as np
@@ -6,13 +8,13 @@ import scipy.sparse as sp
 
 import distrag as dr
 from distrag.device import to_host
-from distrag.kernels import host
 from tests.matrices import (
-    DTYPES,
     SHAPES,
+    check_all_dense,
     check_dense,
     computed,
     dense,
+    forms_with,
     kinds,
     labelled,
     matrix,
@@ -56,15 +58,17 @@ def options(name):
 
 
 def check_all(m, source):
-    for name, oracle in oracles(source).items():
-        for axis in (None, 0, 1):
-            check_dense(getattr(m, name)(axis, **options(name)), expect(oracle, ..., axis))
+    checks = [
+        (getattr(m, name)(axis, **options(name)), expect(oracle, ..., axis))
+        for name, oracle in oracles(source).items()
+        for axis in (None, 0, 1)
+    ]
+    check_all_dense(*checks)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_each_statistic_counts_the_zeros(form, shape, dtype):
-    check_all(form(s := matrix(shape, dtype)), s)
+@forms_with("shape", SHAPES)
+def test_each_statistic_counts_the_zeros(sample, shape, dtype):
+    check_all(*sample(shape, dtype))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "uint64"])
@@ -82,12 +86,12 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(form):
     check_all(form(s), s)
 
 
-def test_threads_share_the_rows(monkeypatch):
-    monkeypatch.setattr(host, "_MIN_VALUES_PER_JOB", 1)
-    m = dr.CSR.from_scipy(s := sp.csr_array(dense((300, 5))))
+def test_threads_share_the_rows():
+    rows = 150_000  # with enough entries for several threads
+    m = dr.CSR.from_scipy(s := sp.csr_array(dense((rows, 8))))
     check_all(m, s)
-    check_dense(m.T @ dense((300, 2)), s.T @ dense((300, 2)))
-    check_dense(m[:, [3, 1, 1]] @ dense(3), s[:, [3, 1, 1]] @ dense(3))
+    check_dense(m.T @ dense((rows, 2)), s.T @ dense((rows, 2)))
+    check_dense(m[:, [3, 1, 1] * 2] @ dense(6), s[:, [3, 1, 1] * 2] @ dense(6))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -110,36 +114,36 @@ def test_sums_of_counts_do_not_wrap_or_stall(form):
 
 @pytest.mark.parametrize("axis", [None, 0, 1, -1, (0, 1)])
 @pytest.mark.parametrize("name", ["sum", "getnnz"])
-def test_kept_axes_and_the_transpose(form, axis, name):
-    m, full = form(s := matrix()), s.toarray()
-    full = (
-        full
-        if name == "sum"
-        else (sp.csr_array((s.data * 0 + 1, s.indices, s.indptr))).toarray().astype(int)
-    )
-    for keepdims in (False, True):
-        check_dense(getattr(m, name)(axis, keepdims=keepdims), full.sum(axis, keepdims=keepdims))
-        check_dense(
-            getattr(m.T, name)(axis, keepdims=keepdims), full.T.sum(axis, keepdims=keepdims)
-        )
+def test_kept_axes_and_the_transpose(sample, axis, name):
+    m, s = sample()
+    if name == "getnnz":
+        s.data = np.ones(s.nnz, np.int64)
+    checks = [
+        (getattr(ours, name)(axis, keepdims=keepdims), full.sum(axis, keepdims=keepdims))
+        for ours, full in ((m, s.toarray()), (m.T, s.toarray().T))
+        for keepdims in (False, True)
+    ]
+    check_all_dense(*checks)
 
 
-@pytest.mark.parametrize("shape", ["plain", "uneven", "no rows", "no entries"])
-@pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_groups_of_rows(form, shape, dtype):
-    groups, kind = form(s := matrix(shape, dtype)).groupby("kind"), kinds(s.shape[0])
+@forms_with("shape", ["plain", "uneven", "no rows", "no entries"], ["float32", "int32"])
+def test_groups_of_rows(sample, shape, dtype):
+    m, s = sample(shape, dtype)
+    groups, kind = m.groupby("kind"), kinds(s.shape[0])
     keys, sizes = np.unique(kind, return_counts=True)
     assert computed(groups.keys).tolist() == keys.tolist()
-    check_dense(groups.size(), sizes)
+    checks = [(groups.size(), sizes)]
     for name, oracle in list(oracles(s).items())[:8]:
         expected = np.array(
             [expect(oracle, kind == key, 0) for key in keys], expect(oracle, ..., 0).dtype
         )
-        check_dense(getattr(groups, name)(**options(name)), expected.reshape(len(keys), s.shape[1]))
+        result = getattr(groups, name)(**options(name))
+        checks.append((result, expected.reshape(len(keys), s.shape[1])))
+    check_all_dense(*checks)
 
 
-def test_bad_axes_and_groups_are_refused(form):
-    m = form(matrix())
+def test_bad_axes_and_groups_are_refused(sample):
+    m, _ = sample()
     with pytest.raises(np.exceptions.AxisError):
         m.sum(axis=2)
     with pytest.raises(ValueError, match="one or both axes"):
