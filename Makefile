@@ -13,8 +13,11 @@ WITH_CUDA := $(if $(CUDA),$(comma)$(CUDA))
 demo: $(VENV)/plain$(CUDA).installed  ## make demo [TRAIN=a.tsv TEST=b.tsv]
 	@$(BIN)/python examples/classify.py $${TRAIN:+"$$TRAIN"} $${TEST:+"$$TEST"}
 
+# The tests start many processes, which would each compile distrag anew if bytecode were not kept.
+# Files run in their usual order. Sorted by their number of tests, slow ones would be left for last.
 test: $(VENV)/test$(CUDA).installed  ## make test [ARGS="-k store"]
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 \
+		--dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/lint$(CUDA).installed
 	$(BIN)/ruff check .

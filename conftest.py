@@ -1,5 +1,7 @@
 """Options and fixtures for the tests, the docstrings and the manual."""
 
+import gc
+import itertools
 from pathlib import Path
 
 import dask
@@ -8,6 +10,8 @@ import pytest
 from distrag.device import gpu_problem
 
 DATA = Path(__file__).parent.parent / "shared" / "data"
+
+_folder_numbers = itertools.count()
 
 
 def pytest_addoption(parser):
@@ -39,6 +43,17 @@ def pytest_configure(config):
         compiler._get_arch, compiler._use_ptx = lambda: config.option.cuda_arch, True
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the modules and tests, which last for the whole run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_runtest_setup(item):
     """Skip GPU tests where there is no GPU."""
     if item.get_closest_marker("gpu") and gpu_problem():
@@ -59,8 +74,15 @@ def device(module_device):
 
 
 @pytest.fixture(autouse=True)
-def _in_temporary_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def tmp_path(tmp_path_factory, monkeypatch):
+    """Run each test in an empty folder, and return that folder.
+
+    This replaces pytest's fixture, which lists all earlier tests' folders to number the next.
+    """
+    folder = tmp_path_factory.getbasetemp() / f"test{next(_folder_numbers)}"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")
