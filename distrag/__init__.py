@@ -43,19 +43,11 @@ from distrag.graph import (
     from_zarr,
 )
 from distrag.graph.runtime.progress import progress
-from distrag.ops import (
-    PCA,
-    align,
-    compare_keys,
-    concatenate,
-    merge,
-    pca,
-    stack,
-    take,
-    trace,
-    unstack,
-    where,
-)
+from distrag.ops.decomposition import PCA, pca
+from distrag.ops.elementwise import where
+from distrag.ops.matching import align, compare_keys, take
+from distrag.ops.stacking import concatenate, merge, stack, unstack
+from distrag.ops.traces import trace
 from distrag.store import (
     ClampingWarning,
     ConflictError,
@@ -129,6 +121,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "torch":  # which is imported on first use, since it imports PyTorch
+    # distrag.torch is imported on first use, since it imports PyTorch, which is slow and optional.
+    if name != "torch":
         raise AttributeError(f"module 'distrag' has no attribute {name!r}")
     return importlib.import_module("distrag.torch")

@@ -1,4 +1,9 @@
-"""In-memory containers, on NumPy or CuPy."""
+"""Ragged arrays and sparse matrices in memory, on NumPy or CuPy.
+
+``core`` holds the data structures, ``steps`` the operations on them, and ``methods`` the public
+methods that run those steps. `Ragged` and `CSR` put the three together. ``codecs`` holds the lossy
+compression.
+"""
 
 from distrag.arrays.codecs import FixedRange, KaldiCodec, LossyCodec
 from distrag.arrays.core.array_of_ragged import ArrayOfRagged, join

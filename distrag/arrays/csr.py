@@ -1,8 +1,7 @@
-"""The in-memory sparse matrix."""
+"""`CSR`, the in-memory sparse matrix, and its constructors."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,30 +13,30 @@ from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.validation import at_least, integers
-from distrag.arrays.eager import Eager
+from distrag.arrays.eager import AttrsLike, Eager
 from distrag.arrays.methods import Backend
 from distrag.arrays.methods.sparse import SparseMethods, Transposed
 from distrag.arrays.steps import Effect, Step
 from distrag.arrays.steps.sparse import construction
-from distrag.device import Array, Device, using_device_of
+from distrag.device import Device, using_device_of
 from distrag.kernels import csr
 
 
 class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="csr"):
-    """A sparse matrix in compressed rows, on NumPy or CuPy. It acts as SciPy's ``csr_array`` does.
+    """A compressed sparse row matrix, on NumPy or CuPy. It behaves like SciPy's ``csr_array``.
 
     Parameters
     ----------
     data, indices, indptr
-        The stored values, their columns, and where each row starts and the last one ends. They are
-        not copied if they have the right type, and never changed: a row that is out of order is
-        sorted, and its repeated columns summed, in a copy.
+        The stored values, their column numbers, and the offsets of the rows, as in SciPy. They are
+        not copied if they have the right dtype, and they are never changed. If a row's columns are
+        out of order or repeated, they are sorted, and the repeats are summed, in a copy.
     shape
         The numbers of rows and columns.
     row_attrs, col_attrs
-        Names, each with one value per row, or per column; or DataFrames, such as AnnData's ``obs``
-        and ``var``. An index is kept too, unless it is just row numbers: under its name, or else
-        as ``obs_names`` or ``var_names``.
+        Mappings from names to arrays with one value per row, or per column; or DataFrames, such as
+        AnnData's ``obs`` and ``var``. A DataFrame's index becomes an attribute too, unless it only
+        numbers the rows. An index without a name is called ``obs_names`` or ``var_names``.
 
     Examples
     --------
@@ -55,8 +54,8 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         indptr: ArrayLike,
         *,
         shape: tuple[int, int],
-        row_attrs: Mapping[str, ArrayLike] | None = None,
-        col_attrs: Mapping[str, ArrayLike] | None = None,
+        row_attrs: AttrsLike = None,
+        col_attrs: AttrsLike = None,
     ) -> None:
         matrix = construction.checked_matrix(data, indices, indptr, shape)
         self._become(_with_attrs(matrix, row_attrs, col_attrs))
@@ -66,41 +65,37 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         cls,
         matrix: Any,
         *,
-        row_attrs: Mapping[str, ArrayLike] | None = None,
-        col_attrs: Mapping[str, ArrayLike] | None = None,
+        row_attrs: AttrsLike = None,
+        col_attrs: AttrsLike = None,
         copy: bool = True,
     ) -> CSR:
-        """Convert any sparse matrix of SciPy or of ``cupyx.scipy.sparse``, on its own device.
+        """Convert any sparse matrix of SciPy or of ``cupyx.scipy.sparse``, keeping its device.
 
-        With ``copy=False``, the result shares the arrays of a matrix in compressed rows. SciPy's
-        in-place methods, such as ``eliminate_zeros``, would then corrupt it.
+        With ``copy=False``, the result shares the arrays of a matrix in CSR format. Calling one of
+        SciPy's in-place methods on that matrix, such as ``eliminate_zeros``, corrupts the result.
         """
         if not hasattr(matrix, "asformat"):
             raise TypeError(
                 f"Expected a sparse matrix of SciPy or CuPy, got {type(matrix).__name__}. For an "
                 "array, use CSR.from_dense."
             )
-        shape, attrs = construction.checked_shape(matrix.shape), {"row_attrs": row_attrs}
-        if matrix.format == "csc":  # converting it unchecked could crash SciPy
-            turned = CSR(matrix.data, matrix.indices, matrix.indptr, shape=shape[::-1])
-            data, indices, indptr, _ = csr.transpose(turned._matrix)
+        shape = construction.checked_shape(matrix.shape)
+        if matrix.format == "csc":  # SciPy's own conversion can crash on invalid indices
+            transposed = CSR(matrix.data, matrix.indices, matrix.indptr, shape=shape[::-1])
+            data, indices, indptr, _ = csr.transpose(transposed._matrix)
         else:
             rows = matrix.tocsr()
             data, indices, indptr = rows.data, rows.indices, rows.indptr
-            if copy and matrix.format == "csr":  # any other has just been converted
+            if copy and matrix.format == "csr":  # tocsr has already copied any other format
                 with using_device_of(data):
                     data, indices, indptr = data.copy(), indices.copy(), indptr.copy()
-        return CSR(data, indices, indptr, shape=shape, **attrs, col_attrs=col_attrs)
+        return CSR(data, indices, indptr, shape=shape, row_attrs=row_attrs, col_attrs=col_attrs)
 
     @classmethod
     def from_dense(
-        cls,
-        array: ArrayLike,
-        *,
-        row_attrs: Mapping[str, ArrayLike] | None = None,
-        col_attrs: Mapping[str, ArrayLike] | None = None,
+        cls, array: ArrayLike, *, row_attrs: AttrsLike = None, col_attrs: AttrsLike = None
     ) -> CSR:
-        """Keep the values of a 2-D array that are not zero."""
+        """Convert a 2-D array, storing only its nonzero values."""
         matrix: Any = Step(Effect.ROWWISE, construction.from_dense)(Dense(array))
         return _with_attrs(matrix._matrix, row_attrs, col_attrs)
 
@@ -112,23 +107,25 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         *,
         weights: ArrayLike | None = None,
         transpose: bool = False,
-        row_attrs: Mapping[str, ArrayLike] | None = None,
-        col_attrs: Mapping[str, ArrayLike] | None = None,
+        row_attrs: AttrsLike = None,
+        col_attrs: AttrsLike = None,
     ) -> CSR:
-        """Make row i of ``weights[i]``, or a float32 1, in the column ``indices[i]``.
+        """Make a one-hot matrix, whose row i has a single value, in the column ``indices[i]``.
 
-        A negative index gives an empty row. With `transpose`, the result is the transpose of that
-        matrix, of the shape ``(columns, len(indices))``. The attributes are those of the result.
+        The value is ``weights[i]``, or by default 1 as float32. A negative index gives an empty
+        row. With `transpose`, the result is the transpose of that matrix, of the shape
+        ``(columns, len(indices))``. `row_attrs` and `col_attrs` always describe the result.
 
         Examples
         --------
         >>> CSR.from_indices([1, -1, 0], 2).toarray().tolist()
         [[0.0, 1.0], [0.0, 0.0], [1.0, 0.0]]
         """
-        step = Step(
-            Effect.ROWWISE, construction.one_hot, {"columns": at_least(0, columns, "columns")}
-        )
-        given = [integers(indices, "indices"), *([] if weights is None else [weights])]
+        columns = at_least(0, columns, "columns")
+        step = Step(Effect.ROWWISE, construction.one_hot, {"columns": columns})
+        given = [integers(indices, "indices")]
+        if weights is not None:
+            given.append(weights)
         matrix: Any = step(*map(Dense, given))
         return _with_attrs((matrix.T if transpose else matrix)._matrix, row_attrs, col_attrs)
 
@@ -141,26 +138,27 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         dtype: DTypeLike = np.float32,
         seed: int | None = None,
     ) -> CSR:
-        """Give each cell a standard normal value with the probability `density`.
+        """Make a random matrix, in which each cell is stored with the probability `density`.
 
-        It is made on the host, in time proportional to its rows and entries.
+        The stored values are standard normal. The matrix is made in host memory, in time
+        proportional to its number of rows and stored values.
         """
         cells = construction.RandomCells.of(shape, density, dtype, seed)
-        return cells.rows_between(0, cells.rows)  # type: ignore[no-any-return]
+        return cells.rows_between(0, cells.rows)
 
     @property
-    def data(self) -> Array:
+    def data(self) -> NDArray[Any]:
         """The stored values, row after row."""
         return self._values
 
     @property
-    def indices(self) -> Array:
+    def indices(self) -> NDArray[Any]:
         """Each stored value's column, as int32, or as int64 with 2**31 columns or more."""
         return self._indices
 
     @property
-    def indptr(self) -> Array:
-        """Where each row starts among the stored values, and where the last one ends, as int64."""
+    def indptr(self) -> NDArray[Any]:
+        """The offset in `data` at which each row starts, then the end of the last, as int64."""
         return self._shape.layers[0]
 
     @property
@@ -170,14 +168,18 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
 
     @property
     def T(self) -> CSR:  # noqa: N802
-        """The transpose. Products and reductions use this matrix; all else builds it, once."""
+        """The transpose.
+
+        Products, reductions and operations with scalars run on this matrix instead. The first
+        operation of any other kind builds the transpose, which is then kept.
+        """
         return TransposedCSR(self)
 
     def to_scipy(self, *, copy: bool = True) -> Any:
         """Return a ``scipy.sparse.csr_array``.
 
-        With ``copy=False``, it shares the values and indices of a matrix on the host. SciPy's
-        in-place methods, such as ``eliminate_zeros``, would then corrupt this matrix.
+        With ``copy=False``, it shares this matrix's values and indices, if they are in host memory.
+        Calling an in-place method on it, such as ``eliminate_zeros``, then corrupts this matrix.
         """
         return self._in_library("cpu", copy)
 
@@ -191,6 +193,7 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         return self._in_library("cuda", copy)
 
     def _in_library(self, device: Device, copy: bool) -> Any:
+        """Return SciPy's matrix for the CPU, or CuPy's for the GPU."""
         matrix = self.to(device)._matrix
         if copy and self.device == device:
             with using_device_of(matrix.values):
@@ -198,6 +201,7 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         return csr.in_library(matrix)
 
     def _become(self, other: CSR) -> None:
+        """Take over all fields of another matrix."""
         for name in _FIELDS:
             setattr(self, name, getattr(other, name))
 
@@ -214,20 +218,17 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         return dense if isinstance(dense, Backend) else Dense(dense)
 
 
-def _with_attrs(
-    matrix: Any,
-    row_attrs: Mapping[str, ArrayLike] | None,
-    col_attrs: Mapping[str, ArrayLike] | None,
-) -> CSR:
+def _with_attrs(matrix: Any, row_attrs: AttrsLike, col_attrs: AttrsLike) -> CSR:
+    """Make a `CSR` of a valid `kernels.csr.Matrix` and a user's attributes, which are checked."""
     attrs = ColAttrs(checked_attrs(col_attrs, matrix.columns, "column"))
-    return assemble_sparse(matrix, checked_attrs(row_attrs, matrix.rows), attrs)  # type: ignore[no-any-return]
+    return assemble_sparse(matrix, checked_attrs(row_attrs, matrix.rows), attrs)
 
 
 _FIELDS = ("_values", "_indices", "_shape", "_columns", "_row_attrs", "_col_attrs")
 
 
 class TransposedCSR(Transposed, CSR):
-    """What `CSR.T` returns. Its arrays are made when they are first needed."""
+    """The result of `CSR.T`. Its arrays are built when one of them is first read."""
 
     __slots__ = ("_original",)
 
@@ -238,7 +239,8 @@ class TransposedCSR(Transposed, CSR):
         self._row_attrs, self._col_attrs = dict(original.col_attrs), ColAttrs(original._row_attrs)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _FIELDS:  # or else a slot that is still empty
+        # Python calls this for a slot that is still empty, as well as for an unknown name.
+        if name not in _FIELDS:
             raise AttributeError(f"'CSR' object has no attribute {name!r}")
         matrix = csr.transpose(self._original._matrix)
         self._become(assemble_sparse(matrix, self._row_attrs, self._col_attrs))
@@ -262,6 +264,6 @@ class TransposedCSR(Transposed, CSR):
         """Return the matrix on ``"cpu"`` or ``"cuda"``, copying only if it is elsewhere."""
         return self._original.to(device).T
 
-    def tocsr(self) -> CSR:
-        """Return the finished transpose."""
+    def tocsr(self) -> CSR:  # type: ignore[override]
+        """Build the transpose, and return it as an ordinary `CSR`."""
         return self._labelled(self._row_attrs)

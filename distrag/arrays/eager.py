@@ -1,9 +1,9 @@
-"""The hooks of the containers in memory, all of which run at once."""
+"""The `Backend` of `Ragged` and `CSR`, which runs every step at once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -17,16 +17,20 @@ from distrag.arrays.methods import Backend
 from distrag.arrays.steps import Attr, Effect, Fold, State, Step, axes
 from distrag.device import using_device_of
 
+AttrsLike: TypeAlias = Mapping[str, ArrayLike] | None
+"""Row or column attributes, as users pass them to a constructor."""
+
 
 class Eager(Chunk, Backend):
-    """A chunk that users hold."""
+    """The base class of `Ragged` and `CSR`. See `Backend` for what its private methods do."""
 
     __slots__ = ()
 
     def with_row_attrs(self, /, **attrs: ArrayLike | None) -> Self:
-        """Return the same rows with attributes added, replaced or, by None, dropped."""
-        for name in (name for name, attr in attrs.items() if attr is None):
-            self._require_attr(name)
+        """Return the same rows with attributes added or replaced. None drops an attribute."""
+        for name, attr in attrs.items():
+            if attr is None:
+                self._require_attr(name)
         require_table_in_order({n: a for n, a in attrs.items() if a is not None}, self._row_attrs)
         kept = {name: a for name, a in {**self._row_attrs, **attrs}.items() if a is not None}
         return self._labelled(checked_attrs(kept, len(self)))
@@ -49,7 +53,7 @@ class Eager(Chunk, Backend):
 
     def _run(self, step: Step, *operands: Any) -> Any:
         require_same_keys(operands)
-        return public_form(step(*self._with_attrs(operands)))
+        return public_form(step(*self._resolve_attrs(operands)))
 
     def _row(self, position: int) -> Any:
         row = self._rows(range(position, position + 1))
@@ -69,11 +73,12 @@ class Eager(Chunk, Backend):
 
     def _fold(self, fold: Fold, *operands: Any) -> State:
         with using_device_of(self._values):
-            return fold.start(self, *self._with_attrs(operands))
+            return fold.start(self, *self._resolve_attrs(operands))
 
     def _finish(self, state: State, finish: Callable[..., Any], *options: Any) -> Any:
         with using_device_of(self._values):
             return finish(state, *options)
 
-    def _with_attrs(self, operands: Sequence[Any]) -> list[Any]:
+    def _resolve_attrs(self, operands: Sequence[Any]) -> list[Any]:
+        """Replace each `Attr` among the operands by the row attribute that it names."""
         return [self._row_attrs[op.name] if isinstance(op, Attr) else op for op in operands]

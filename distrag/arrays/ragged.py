@@ -1,4 +1,4 @@
-"""The in-memory ragged array."""
+"""`Ragged`, the in-memory ragged array, and its constructors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from distrag.arrays.core.exact_integers import exact_array, require_exact
 from distrag.arrays.core.pandas_input import is_pandas, require_no_table
 from distrag.arrays.core.shape import RaggedShape
 from distrag.arrays.core.validation import checked_axis, one_of
-from distrag.arrays.eager import Eager
+from distrag.arrays.eager import AttrsLike, Eager
 from distrag.arrays.methods import RaggedMethods
 from distrag.arrays.steps import Effect, Step, padding
 from distrag.device import Array, device_of, namespace, using_device_of
@@ -34,13 +34,15 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
     Parameters
     ----------
     values
-        All rows end to end. Axes after the first are dense, as in (frames, 80). It is not copied.
+        The values of all rows, concatenated. Axes after the first are dense, as in (frames, 80).
+        The array is not copied.
     row_splits
-        Where each row starts, and where the last one ends; or a list of such arrays, one per
-        ragged axis, outermost first.
+        The offset at which each row starts, followed by the end of the last row, as in Arrow's
+        list offsets. For several ragged axes, a list of such arrays, outermost first.
     row_attrs
-        Names, each with one value per row; or a DataFrame. Its index is kept too, unless it is
-        just row numbers: under its name, or else as ``obs_names``.
+        A mapping from names to arrays with one value per row, or a DataFrame. A DataFrame's index
+        becomes an attribute too, unless it only numbers the rows. An index without a name is
+        called ``obs_names``.
 
     Examples
     --------
@@ -58,7 +60,7 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
         values: Array,
         row_splits: RaggedShape | Array | Sequence[Any],
         *,
-        row_attrs: Mapping[str, ArrayLike] | None = None,
+        row_attrs: AttrsLike = None,
     ) -> None:
         self._values = checked_values(values)
         shape = row_splits if isinstance(row_splits, RaggedShape) else RaggedShape(row_splits)
@@ -78,17 +80,17 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
         rows: Iterable[ArrayLike],
         *,
         dtype: DTypeLike | None = None,
-        row_attrs: Mapping[str, ArrayLike] | None = None,
+        row_attrs: AttrsLike = None,
     ) -> Ragged:
-        """Join arrays whose first axis is the ragged one and whose other axes are equal.
+        """Make one row of each array. Their first axis is ragged, and their others must be equal.
 
-        With a `dtype`, the values are converted as NumPy converts them. Without one they take
-        their common type, and an integer that it would round is refused.
+        With a `dtype`, the values are converted as NumPy converts them. Without one they are
+        promoted to their common type, and it is an error if that would round an integer.
         """
         given = _listed_rows(rows)
         arrays = [_row_values(row, index, dtype) for index, row in enumerate(given)]
         _require_same_columns(given)
-        # An empty list has no type or channels of its own.
+        # An empty Python list says nothing about the dtype or the channels, so it is left out.
         typed = {
             index: array
             for index, (row, array) in enumerate(zip(given, arrays, strict=True))
@@ -97,7 +99,7 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
         _require_alike(typed)
         first = next(iter(typed.values()))
         with using_device_of(first):
-            # Straight into dtype: the common type of uint64 and int64, for one, would round.
+            # Convert directly to dtype. The common type, as of uint64 and int64, might round.
             values = namespace(first).concatenate(
                 list(typed.values()), dtype=dtype, casting="unsafe"
             )
@@ -108,16 +110,12 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
 
     @classmethod
     def from_nested(
-        cls,
-        lists: Iterable[Any],
-        *,
-        dtype: DTypeLike | None = None,
-        row_attrs: Mapping[str, ArrayLike] | None = None,
+        cls, lists: Iterable[Any], *, dtype: DTypeLike | None = None, row_attrs: AttrsLike = None
     ) -> Ragged:
         """Convert nested lists, making every axis ragged. `dtype` is as in `from_rows`."""
         items, layers = _listed_rows(lists), list[Array]()
         while not layers or any(map(_is_list, items)):
-            for item in itertools.filterfalse(_is_list, items):
+            for item in itertools.filterfalse(_is_list, items):  # raise for the first
                 raise ValueError(
                     f"Expected only lists at depth {len(layers) + 1}, got {item!r}. Every value "
                     "must lie at the same depth, inside a row."
@@ -135,14 +133,25 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
         *,
         side: str = "right",
         channels_first: bool | None = None,
-        row_attrs: Mapping[str, ArrayLike] | None = None,
+        row_attrs: AttrsLike = None,
     ) -> Ragged:
-        """Drop the padding, which is on `side`, from an array of the shape (rows, length, ...).
+        """Remove the padding from an array of the shape (rows, length, ...).
 
-        Without `lengths`, the padding is the frames on that side that are NaN in every channel.
-        With `channels_first`, the array is (rows, ..., length), as in aeon. The result has time
-        first either way. It must be given, unless `lengths` is, where time first would mean fewer
-        frames than channels.
+        Parameters
+        ----------
+        padded
+            The rows, all padded to one length.
+        lengths
+            Each row's true length. Without it, the padding is the run of frames at the row's end
+            that are NaN in every channel.
+        side
+            The end at which the padding is, ``"right"`` or ``"left"``.
+        channels_first
+            Whether the array is (rows, ..., length), as in aeon. The result has time before
+            channels either way. It is required if there are no `lengths`, and a 3-D array's axis 1
+            is shorter than its axis 2, since time is then probably last.
+        row_attrs
+            As in `Ragged`.
 
         Examples
         --------
@@ -163,11 +172,12 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
         sorted_indices: ArrayLike | None = None,
         unsorted_indices: ArrayLike | None = None,
         *,
-        row_attrs: Mapping[str, ArrayLike] | None = None,
+        row_attrs: AttrsLike = None,
     ) -> Ragged:
         """Unpack the four fields of a `Packed` or of PyTorch's ``PackedSequence``.
 
-        The last follows from the one before it. Without either, the rows come longest first.
+        `unsorted_indices` is not used, since `sorted_indices` determines it. Without either, the
+        rows stay in packed order, longest first.
         """
         if sorted_indices is None and unsorted_indices is not None:
             raise ValueError("Expected sorted_indices beside unsorted_indices, got None.")
@@ -200,16 +210,16 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
         """Return the length of the longest list along `axis`, or 0 if there is none."""
         return self._shape.max_size(self._ragged_axis(axis))
 
-    def row_splits(self, axis: int = 1) -> Array:
-        """Return where each list along `axis` starts, and where the last one ends."""
+    def row_splits(self, axis: int = 1) -> NDArray[Any]:
+        """Return the offset at which each list along `axis` starts, then the end of the last."""
         return self._shape.row_splits(self._ragged_axis(axis))
 
-    def row_ids(self, axis: int = 1) -> Array:
-        """Return, for each item on `axis`, the list that it is in."""
+    def row_ids(self, axis: int = 1) -> NDArray[Any]:
+        """Return, for each item on `axis`, the number of the list that holds it."""
         return self._shape.row_ids(self._ragged_axis(axis))
 
     def equals(self, other: object) -> bool:
-        """Tell whether `other` has the same lists and values. Here NaN equals NaN."""
+        """Tell whether `other` has the same row splits and values. NaN counts as equal to NaN."""
         if getattr(other, "_is_lazy", False):
             raise TypeError("Expected rows in memory to compare with. Compute them first.")
         if not (isinstance(other, Ragged) and self.shape == other.shape):
@@ -217,15 +227,15 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
         if self._shape != other._shape:
             return False
         with using_device_of(self._values):
-            mine, theirs = self._values, other.to(self.device).values
-            return bool(((mine == theirs) | ((mine != mine) & (theirs != theirs))).all())
+            left, right = self._values, other.to(self.device).values
+            return bool(((left == right) | ((left != left) & (right != right))).all())
 
     def _transposed(self, step: Step) -> Any:
         return step(self)
 
 
 def _listed_rows(rows: Iterable[Any]) -> list[Any]:
-    """List the rows, but refuse the containers that iterate over their names."""
+    """Return the rows as a list. Refuse a mapping or a DataFrame, which would give its keys."""
     require_no_table(rows)
     if isinstance(rows, Mapping):
         raise TypeError(
@@ -236,8 +246,9 @@ def _listed_rows(rows: Iterable[Any]) -> list[Any]:
 
 
 def _row_values(row: Any, index: int, dtype: DTypeLike | None) -> Array:
+    """Convert one row to an array. An error gets a note that says which row it was."""
     try:
-        # A list goes straight into dtype, since the common type of its items might round them.
+        # Convert a list directly to dtype, since the common type of its items might round.
         if dtype is not None and (isinstance(row, list | tuple) or is_pandas(row)):
             row = np.asarray(row, dtype)
         return checked_values(row)
@@ -266,6 +277,7 @@ def _is_list(item: object) -> bool:
 
 
 def _require_alike(rows: Mapping[int, Array]) -> None:
+    """Raise unless the rows, given by their numbers, agree in their dense axes and device."""
     first_index, first = next(iter(rows.items()))
     for index, row in rows.items():
         if row.shape[1:] != first.shape[1:]:

@@ -1,88 +1,98 @@
-"""Principal components of a sparse matrix, which is centred without being made dense."""
+"""Principal component analysis of a sparse matrix, which is centred without being made dense."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Dense
 from distrag.arrays.core.validation import at_least, real_number
+from distrag.arrays.methods.backend import DenseT, TotalT
+from distrag.arrays.methods.sparse import SparseMethods
 from distrag.arrays.methods.sparse.backend import require_sparse
-from distrag.arrays.steps import State
+from distrag.arrays.steps import Fold, State
 from distrag.arrays.steps.checks import on_device_of, require_room
 from distrag.arrays.steps.sparse.products import TransposedProduct
 from distrag.device import Array, namespace, to_host
+from distrag.graph import Collection
 from distrag.ops.eigen import Solver, basis_width
 
-_ENOUGH_PASSES = 100
-_SAFE_VARIANCES = 1e-200, 1e200  # whose products neither overflow nor underflow
+_DEFAULT_MAX_PASSES = 100
+_SAFE_VARIANCES = 1e-200, 1e200  # in this range, products neither overflow nor underflow
+
+_OtherDenseT = TypeVar("_OtherDenseT")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PCA:
-    """What `pca` found. The arrays are on the host, and are scikit-learn's of the same names."""
+class PCA(Generic[DenseT]):
+    """The result of `pca`.
+
+    The arrays are in host memory. Each means what scikit-learn's attribute of the same name means.
+    """
 
     components: NDArray[Any]
-    """(components, columns). The largest entry of each is positive."""
+    """One row for each component. In each, the entry of the largest magnitude is positive."""
     explained_variance: NDArray[Any]
     explained_variance_ratio: NDArray[Any]
     singular_values: NDArray[Any]
     mean: NDArray[Any]
     """Each column's mean, as float64 for any matrix."""
     passes: int
-    """How often the matrix was read, after once for its mean and variance."""
+    """How often the matrix was read, not counting the pass for its mean and variance."""
     _matrix: Any = field(repr=False)
 
     @property
-    def scores(self) -> Any:
-        """The rows of the matrix in the components' coordinates; lazy, if the matrix is."""
+    def scores(self) -> DenseT:
+        """The fitted matrix's rows, projected on the components. They are lazy if the matrix is."""
         return self.transform(self._matrix)
 
-    def transform(self, matrix: Any) -> Any:
-        """Return the scores of any sparse matrix with the same columns."""
+    def transform(self, matrix: SparseMethods[_OtherDenseT, TotalT]) -> _OtherDenseT | TotalT:
+        """Centre the rows of a sparse matrix with the same columns, and project them likewise."""
         require_sparse(matrix)
         if matrix.shape[1] != len(self.mean):
             raise ValueError(
                 f"Expected the fitted matrix's {len(self.mean)} columns, got {matrix.shape[1]}."
             )
-        mine, theirs = self._matrix._schema.col_attrs, matrix._schema.col_attrs
-        mine.require_agreement(theirs, here="the fitted matrix", there="this one")
+        fitted, given = self._matrix._schema.col_attrs, matrix._schema.col_attrs
+        fitted.require_agreement(given, here="the fitted matrix", there="this one")
         axes = self.components.T.astype(np.float64)
         return _centred_product(matrix, self.mean, axes).astype(self.components.dtype)
 
 
 def pca(
-    matrix: Any,
+    matrix: SparseMethods[DenseT, Any],
     n_components: int,
     *,
     tol: float = 1e-6,
-    max_passes: int = _ENOUGH_PASSES,
+    max_passes: int = _DEFAULT_MAX_PASSES,
     seed: int | None = 0,
-) -> PCA:
-    """Find the leading principal components of a `CSR` or a `CSRCollection`, now.
+) -> PCA[DenseT]:
+    """Find the leading principal components of a `CSR` or a `CSRCollection`. This is not lazy.
 
-    Each pass reads the matrix once, so store or persist one that is costly to make. The work is in
-    float64. The results, but for the mean, are float32 for a float32 matrix, and else float64.
+    Each pass reads the matrix once, so store or persist a collection that is costly to compute. The
+    arithmetic is in float64. The results are float32 for a float32 matrix, and else float64, except
+    that the mean is always float64.
 
     Parameters
     ----------
     matrix
-        Has a row for each sample.
+        The samples, one in each row.
     n_components
-        At most the number of rows, and of columns.
+        How many components to find. It may not exceed the number of rows or of columns.
     tol
-        A component v with the variance s is done when the covariance takes it to ``s * v``, within
-        `tol` times the last component's variance, or as nearly as rounding allows.
+        With the covariance matrix C, a component v with the variance s has converged when the norm
+        of ``C @ v - s * v`` is at most `tol` times the last component's variance, or is as small as
+        rounding allows.
     max_passes
-        Components that are not done after so many are an error. A limit below the default asks for
-        an approximation, which is then returned as it is, with a warning.
+        The most passes to make. If the components have not converged by then, ``LinAlgError`` is
+        raised. With a limit below the default, the approximation is returned with a warning.
     seed
-        For the starting vectors.
+        The seed of the random starting vectors.
 
     Examples
     --------
@@ -92,13 +102,14 @@ def pca(
     ([[0.6, 0.8]], [25.0])
     """
     require_sparse(matrix)
-    count, most = at_least(1, n_components, "n_components"), at_least(1, max_passes, "max_passes")
+    count = at_least(1, n_components, "n_components")
+    max_passes = at_least(1, max_passes, "max_passes")
     if not (tol := real_number(tol, "tol")) >= 0:
         raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
-    if matrix._is_lazy:
+    if isinstance(matrix, Collection):
         matrix._plan.require_repeatable()
     matrix = matrix.tocsr()
-    columns, wide = matrix.shape[1], np.dtype(np.float64)
+    columns, wide = matrix._width, np.dtype(np.float64)
     require_room((2, columns, basis_width(columns, count)), wide, "cpu", "A basis")
     rows, mean, variance = _moments(matrix)
     if rows < 2 or count > min(rows, columns):
@@ -112,32 +123,35 @@ def pca(
             "infinity or values whose squares overflow."
         )
 
-    # Scaling by a power of two is exact.
+    # Rescale extreme values by a power of two, which is exact, and undo that in the results.
     scaled, exponent = matrix, 0
     if matrix.dtype == wide and not _SAFE_VARIANCES[0] < variance.max() < _SAFE_VARIANCES[1]:
         exponent = math.frexp(float(abs(matrix).max()))[1]
-        _, mean, variance = _moments(scaled := np.ldexp(matrix, -exponent))
-    unit, scatter = float(variance.sum()) or 1.0, _Scatter()
+        scaled = matrix._call(np.ldexp, [matrix, -exponent])
+        _, mean, variance = _moments(scaled)
+    total_variance, scatter = float(variance.sum()) or 1.0, _Scatter()
 
     def times(vectors: NDArray[np.float64]) -> Any:
-        product = scaled._finish(scaled._fold(scatter, mean, vectors), scatter.finish, False)
-        return to_host(product.compute() if matrix._is_lazy else product) / ((rows - 1) * unit)
+        """Multiply by the covariance matrix, scaled to a trace of 1."""
+        product = _fold_now(scaled, scatter, [mean, vectors], scatter.finish, False)
+        return product / ((rows - 1) * total_variance)
 
-    scale = math.hypot(1, *(mean / math.sqrt(unit)))
-    solver = Solver(times, columns, scale, tol, most, np.random.default_rng(seed))
+    scale = math.hypot(1, *(mean / math.sqrt(total_variance)))
+    solver = Solver(times, columns, scale, tol, max_passes, np.random.default_rng(seed))
     values, vectors = solver.leading(count)
     if not solver.has_converged:
-        message = f"PCA had not reached tol={tol} after {most} passes. Raise tol or max_passes."
-        if most >= _ENOUGH_PASSES:
+        message = f"PCA had not reached {tol=} after {max_passes} passes. Raise tol or max_passes."
+        if max_passes >= _DEFAULT_MAX_PASSES:
             raise np.linalg.LinAlgError(message)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    values, components = values.clip(0) * unit * variance.any(), vectors.T
-    components = components * np.sign(components[range(count), abs(components).argmax(1), None])
+    values = values.clip(0) * total_variance if variance.any() else np.zeros_like(values)
+    # An eigenvector's sign is arbitrary. As scikit-learn does, make its largest entry positive.
+    components = (vectors * np.sign(vectors[abs(vectors).argmax(axis=0), range(count)])).T
     dtype = np.float32 if matrix.dtype == np.float32 else wide
     return PCA(
         components=np.ascontiguousarray(components, dtype),
         explained_variance=np.ldexp(values, 2 * exponent).astype(dtype),
-        explained_variance_ratio=(values / unit).astype(dtype),
+        explained_variance_ratio=(values / total_variance).astype(dtype),
         singular_values=np.ldexp(np.sqrt(values * (rows - 1)), exponent).astype(dtype),
         mean=np.ldexp(mean, exponent),
         passes=solver.products,
@@ -146,7 +160,7 @@ def pca(
 
 
 class _Scatter(TransposedProduct):
-    """The `Fold` that takes vectors through the centred matrix, and back through its transpose."""
+    """The `Fold` that computes ``X.T @ X @ vectors``, where X is the matrix minus its `mean`."""
 
     def start(self, chunk: Any, mean: Array, vectors: Array) -> State:  # type: ignore[override]
         scores = _centred_product(chunk, mean, vectors)
@@ -156,17 +170,24 @@ class _Scatter(TransposedProduct):
 
 def _moments(matrix: Any) -> tuple[int, NDArray[np.float64], NDArray[np.float64]]:
     """Return the number of rows, and each column's mean and variance, from one pass."""
-    table = matrix._finish(matrix._fold(matrix._reduction("var", 0, False)), _as_table)
-    sizes, mean, spreads = to_host(table.compute() if matrix._is_lazy else table)
+    sizes, mean, squares = _fold_now(matrix, matrix._reduction("var", 0, False), [], _as_table)
     rows = int(sizes[0]) if len(sizes) else matrix._count_rows()
-    return rows, mean, spreads / max(rows - 1, 1)
+    return rows, mean, squares / max(rows - 1, 1)
+
+
+def _fold_now(matrix: Any, fold: Fold, operands: list[Any], *finish: Any) -> Any:
+    """Reduce all rows, and return the result in host memory. `finish` is a function and options."""
+    result = matrix._finish(matrix._fold(fold, *operands), *finish)
+    return to_host(result.compute() if matrix._is_lazy else result)
 
 
 def _as_table(state: Any) -> Any:
+    """Stack the state of a variance into three rows: counts, means and squared deviations."""
     xp = namespace(state[0])
     return xp.concatenate(xp.broadcast_arrays(*state))
 
 
 def _centred_product(matrix: Any, mean: NDArray[Any], vectors: NDArray[np.float64]) -> Any:
+    """Return ``(matrix - mean) @ vectors``, without forming the dense difference."""
     scores, shift = matrix @ vectors, mean @ vectors
     return scores - namespace(scores).asarray(shift)

@@ -1,4 +1,4 @@
-"""The leading eigenvectors of a matrix whose every product costs a pass over the data."""
+"""An eigensolver for PCA, which needs few matrix products, since each reads all the data."""
 
 from __future__ import annotations
 
@@ -11,77 +11,91 @@ from numpy.typing import NDArray
 
 _Floats = NDArray[np.float64]
 
-_SPARE_VECTORS = 10
+_SPARE_VECTORS = 10  # iterated on besides the wanted ones, which speeds up convergence
 _BLOCKS_IN_THE_BASIS = 8
 _ROUNDING = 16 * float(np.finfo(np.float64).eps)
-_GAP = 1e-4  # values so far below the largest are found anew once its vector is out of the way
+_GAP = 1e-4  # eigenvalues below this fraction of the largest may need a second solve
 
 
 def basis_width(size: int, count: int) -> int:
-    """Return the most vectors that a `Solver` keeps. It keeps their images too."""
+    """Return the most basis vectors that a `Solver` holds. It holds as many products too."""
     return min(size, _BLOCKS_IN_THE_BASIS * (count + _SPARE_VECTORS))
 
 
 @dataclass
 class Solver:
-    """Block Lanczos, with thick restarts, for a positive semi-definite matrix.
+    """Block Lanczos with thick restarts, for a positive semi-definite matrix A = B.T @ B.
 
-    It needs far fewer products than ARPACK, which asks for one vector at a time.
+    It multiplies A by a block of vectors at once. So it needs far fewer products than ARPACK, which
+    asks for one vector at a time.
     """
 
     times: Callable[[_Floats], _Floats]
+    """Returns ``A @ block``."""
     size: int
+    """The number of rows and columns of A."""
     scale: float
-    """The matrix is B.T @ B, for a B whose products err by a rounding of this."""
+    """The rounding error of a product with B is about this times the machine epsilon."""
     tolerance: float
-    """For each residual, relative to the least value that is wanted."""
-    most_products: int
+    """The bound on each residual's norm, relative to the smallest wanted eigenvalue."""
+    max_products: int
     rng: np.random.Generator
     products: int = 0
     has_converged: bool = True
 
     def leading(self, count: int, known: _Floats | None = None) -> tuple[_Floats, _Floats]:
-        """Return the largest values and their vectors, as columns, apart from `known` vectors."""
+        """Return the `count` largest eigenvalues, and their eigenvectors as columns.
+
+        The search is confined to the space orthogonal to the `known` eigenvectors. If the products
+        run out first, the result is approximate and `has_converged` becomes false.
+        """
         known = np.empty((self.size, 0)) if known is None else known
         values, vectors = self._iterate(count, known)
-        clear = int(np.sum(values > _GAP * values[0]))
-        is_blurred = self._rounding(values[0]) > self.tolerance * values[-1]
-        if not (is_blurred and clear < count and values[0] > (_ROUNDING * self.scale) ** 2):
+        # Rounding errors grow with the largest eigenvalue, and may swamp much smaller ones. If so,
+        # keep the large ones, and solve for the rest again with those deflated.
+        large = int(np.sum(values > _GAP * values[0]))
+        is_swamped = self._rounding(values[0]) > self.tolerance * values[-1]
+        if not (is_swamped and large < count and values[0] > (_ROUNDING * self.scale) ** 2):
             return values, vectors
-        if self.products == self.most_products:
+        if self.products == self.max_products:
             self.has_converged = False
             return values, vectors
-        smaller, others = self.leading(count - clear, np.hstack([known, vectors[:, :clear]]))
-        return np.append(values[:clear], smaller), np.hstack([vectors[:, :clear], others])
+        smaller, others = self.leading(count - large, np.hstack([known, vectors[:, :large]]))
+        return np.append(values[:large], smaller), np.hstack([vectors[:, :large], others])
 
     def _iterate(self, count: int, known: _Floats) -> tuple[_Floats, _Floats]:
-        most = basis_width(free := self.size - known.shape[1], count)
-        width = free if most == free else count + _SPARE_VECTORS  # a small matrix is taken whole
+        """Grow the basis by a block per product, until the first `count` residuals are small."""
+        free = self.size - known.shape[1]
+        max_basis = basis_width(free, count)
+        # If the basis can span the whole space, one product with all of it is exact.
+        width = free if max_basis == free else count + _SPARE_VECTORS
         basis = images = np.empty((self.size, 0))
         block = _orthonormal(self.rng.standard_normal((self.size, width)), known)
         while True:
             image, self.products = self.times(block), self.products + 1
             basis = np.hstack([basis, block])
             images = np.hstack([images, image - known @ (known.T @ image)])
-            values, mixes = (part[..., ::-1] for part in np.linalg.eigh(basis.T @ images))
-            vectors = basis @ mixes[:, :width]
-            residuals = images @ mixes[:, :width] - vectors * values[:width]
-            enough = max(self.tolerance * values[count - 1], self._rounding(values[0]))
-            is_open = (np.linalg.norm(residuals, axis=0) > enough) & (width < free)
-            if not is_open[:count].any() or self.products == self.most_products:
-                self.has_converged = not is_open[:count].any()
+            values, ritz = (part[..., ::-1] for part in np.linalg.eigh(basis.T @ images))
+            vectors = basis @ ritz[:, :width]
+            residuals = images @ ritz[:, :width] - vectors * values[:width]
+            bound = max(self.tolerance * values[count - 1], self._rounding(values[0]))
+            unconverged = (np.linalg.norm(residuals, axis=0) > bound) & (width < free)
+            if not unconverged[:count].any() or self.products == self.max_products:
+                self.has_converged = not unconverged[:count].any()
                 return values[:count], vectors[:, :count]
-            if basis.shape[1] + width > most:
-                basis, images = basis @ mixes[:, : most // 2], images @ mixes[:, : most // 2]
-            block = _orthonormal(residuals[:, is_open], np.hstack([known, basis]))
+            if basis.shape[1] + width > max_basis:  # restart from the best half
+                best = ritz[:, : max_basis // 2]
+                basis, images = basis @ best, images @ best
+            block = _orthonormal(residuals[:, unconverged], np.hstack([known, basis]))
 
     def _rounding(self, largest: float) -> float:
-        """Return how small a residual can get."""
+        """Return the smallest residual that rounding allows, given the largest eigenvalue."""
         size = math.sqrt(abs(largest)) + _ROUNDING * self.scale
         return _ROUNDING * size * (size + self.scale)
 
 
 def _orthonormal(block: _Floats, others: _Floats) -> _Floats:
+    """Return orthonormal columns for the part of `block` that is orthogonal to `others`."""
     for _ in range(3):  # once is not enough where the block nearly depends on the others
         block = np.linalg.qr(block - others @ (others.T @ block)).Q
     return block

@@ -1,8 +1,8 @@
-"""Finding the rows of one array for those of another: by key, and by number."""
+"""Functions that match the rows of two arrays: by key (`align`), or by number (`take`)."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,21 +10,24 @@ from distrag.arrays import CSR, Chunk, Dense, KeyReport
 from distrag.arrays import join as join_chunks
 from distrag.arrays.core.validation import checked_scalar, one_of
 from distrag.arrays.methods import Backend
-from distrag.arrays.methods.indexing import keys_of
+from distrag.arrays.methods.indexing import Indexing, keys_of
 from distrag.arrays.steps import Effect, indexing
 from distrag.graph import Collection
 
+_L = TypeVar("_L", bound=Indexing)
+_R = TypeVar("_R", bound=Indexing)
+
 
 def compare_keys(left: Any, right: Any, *, by: str = "key") -> KeyReport:
-    """Report the values of an attribute that one side lacks, and those that a side repeats."""
+    """Compare ``row_attrs[by]`` of two arrays: report the keys that are missing or repeated."""
     return KeyReport._of(keys_of(left, by), keys_of(right, by))
 
 
-def align(left: Any, right: Any, *, by: str = "key", join: str = "exact") -> tuple[Any, Any]:
-    """Return both sides with the same keys in the same rows, in the order of `left`.
+def align(left: _L, right: _R, *, by: str = "key", join: str = "exact") -> tuple[_L, _R]:
+    """Return both arrays with their rows paired by ``row_attrs[by]``, in the order of `left`.
 
-    With ``join="inner"``, keys that one side lacks are dropped. Otherwise they raise a
-    ``KeyError`` that reports them, as repeated keys always do. Only the attribute is read here.
+    A key that only one side has raises `KeyError`, unless ``join="inner"``, which drops its row. A
+    repeated key always raises `KeyError`. For a collection, this call computes only the attribute.
 
     Examples
     --------
@@ -34,10 +37,10 @@ def align(left: Any, right: Any, *, by: str = "key", join: str = "exact") -> tup
     >>> align(frames, labels)[1].tolist()
     [[10], [20]]
     """
-    drops = one_of(("exact", "inner"), join, "join") == "inner"
+    is_inner = one_of(("exact", "inner"), join, "join") == "inner"
     report = compare_keys(left, right, by=by)
     has_repeats = len(report.repeated_left) or len(report.repeated_right)
-    if has_repeats or not (drops or report.matches):
+    if has_repeats or not (is_inner or report.matches):
         hint = "" if has_repeats else " Pass join='inner' to keep the keys that both have."
         raise KeyError(f"Expected each {by!r} once on each side, but: {report}.{hint}")
     keys = left.row_attrs[by]
@@ -50,8 +53,8 @@ def align(left: Any, right: Any, *, by: str = "key", join: str = "exact") -> tup
 def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:
     """Replace each index by that row of `source`, which may be a plain array such as embeddings.
 
-    Either may be lazy, but not both. Ragged or lazy indices give the result their own `row_attrs`.
-    The options are those of `Ragged.take`.
+    Either argument may be lazy, but not both. If `indices` is ragged or lazy, the result has its
+    `row_attrs`. The options are those of `Ragged.take`.
 
     Examples
     --------
@@ -61,16 +64,18 @@ def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any
     """
     options = {"allow_fill": allow_fill, "fill_value": fill_value}
     if isinstance(source, Collection) or not isinstance(indices, Backend):
-        if not isinstance(source, Backend):
-            raise TypeError("Expected ragged or lazy indices into a plain array. Use its own take.")
-        return source.take(indices, **options)  # type: ignore[attr-defined]
+        if not isinstance(source, Indexing):
+            raise TypeError("Expected ragged or lazy indices into a plain array. Use numpy.take.")
+        return source.take(indices, **options)
     schema = indices._schema
     if indices._is_sparse or isinstance(source, CSR):
         raise TypeError("Expected no sparse matrix beside ragged or lazy indices. Use m[rows].")
     if schema.dtype.kind not in "iu" or schema.dense_shape:
         raise TypeError(f"Expected integer indices with no dense axes, got {indices!r}.")
     table = source if isinstance(source, Chunk) else Dense(source)
-    table = join_chunks([table.to("cpu")]) if indices._is_lazy else table  # a copy, as it is now
+    if indices._is_lazy:  # copy it, so that later changes to the source do not reach the graph
+        table = join_chunks([table.to("cpu")])
     options["fill_value"] = checked_scalar(fill_value, table.dtype, "fill_value")
     effect = Effect.ROWWISE if table.ragged_axes else Effect.VALUES
+    # In a tuple, the table is passed whole, instead of being paired with the indices row by row.
     return indices._apply(effect, indexing.look_up, (table,), **options)

@@ -1,10 +1,10 @@
-"""Putting ragged arrays together, and taking them apart."""
+"""Functions that join arrays (`concatenate`, `stack`, `merge`) and split them (`unstack`)."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,28 +12,38 @@ from numpy.typing import ArrayLike
 from distrag.arrays import CSR, ArrayOfRagged, Chunk, Ragged, RaggedShape, Schema, join
 from distrag.arrays.core.array_of_ragged import as_chunk
 from distrag.arrays.core.validation import axis_between, checked_axis, first_true, integers, one_of
-from distrag.arrays.methods.backend import run
+from distrag.arrays.methods.backend import is_sparse, run
 from distrag.arrays.steps import Effect, Step, indexing, stacking
 from distrag.device import to_host
-from distrag.graph import Collection, CSRCollection, RaggedCollection, from_csr, from_ragged
+from distrag.graph import Collection, CSRCollection, DenseCollection, RaggedCollection
+from distrag.graph.collections.creation import from_csr, from_ragged
 from distrag.graph.collections.protocol import collection_of
 from distrag.graph.plans import repartition
 
+_Kind = TypeVar("_Kind", Ragged, RaggedCollection, DenseCollection, CSR, CSRCollection, RaggedShape)
+_RaggedKind = TypeVar("_RaggedKind", Ragged, RaggedCollection, RaggedShape)
 
+
+@overload
+def concatenate(sources: Iterable[_Kind], *, axis: int = 0) -> _Kind: ...
+@overload
+def concatenate(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool = ...) -> Any: ...
 def concatenate(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool = False) -> Any:
-    """Join sources along an axis that they have. The result is lazy if any source is.
+    """Join the sources along an existing axis. The result is lazy if any source is.
 
     Parameters
     ----------
     sources
-        `Ragged` arrays or collections, shapes, or an `ArrayOfRagged`. They must agree in
-        their axes and type, and in memory in their device. Sparse matrices are joined by rows, and
-        need the same columns.
+        `Ragged` arrays, collections, `RaggedShape` objects, or one `ArrayOfRagged`. They must have
+        the same axes and dtype, and those in memory must be on one device. Sparse matrices can be
+        joined only along axis 0, and need the same columns.
     axis
-        0 puts the rows one after another; all sources need the same `row_attrs`. 1 joins row i of
-        every source, and a dense axis joins channels; both keep the first source's attributes.
+        Axis 0 puts the sources' rows one after another, and needs `row_attrs` of the same names and
+        types in each. Axis 1 joins row i of every source into one row, and a dense axis joins their
+        channels. Both keep the first source's attributes.
     return_merge_map
-        Whether to return also, for each value, ``position in its source * sources + source``.
+        Whether to also return where each value came from, as in k2: with S sources, the entry
+        ``i * S + s`` means value i of source s. All sources must be in memory.
 
     Examples
     --------
@@ -44,11 +54,15 @@ def concatenate(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool
     return _combine(sources, axis, return_merge_map, new_axis=False)
 
 
+@overload
+def stack(sources: Iterable[_RaggedKind], *, axis: int = 0) -> _RaggedKind: ...
+@overload
+def stack(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool = False) -> Any: ...
 def stack(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool = False) -> Any:
-    """Join sources along a new axis. The arguments are those of `concatenate`.
+    """Join the sources along a new axis. The arguments are those of `concatenate`.
 
-    On axis 0, each source becomes one row, with no attributes; a lazy one must fit a partition.
-    On axis 1, row i of the result lists row i of every source.
+    On axis 0, each source becomes one row, with no attributes. A lazy source must then be small
+    enough for one partition. On axis 1, row i of the result is a list of row i of every source.
 
     Examples
     --------
@@ -59,35 +73,38 @@ def stack(sources: Iterable[Any], *, axis: int = 0, return_merge_map: bool = Fal
     return _combine(sources, axis, return_merge_map, new_axis=True)
 
 
+@overload
+def merge(sources: Iterable[_Kind], merge_map: ArrayLike) -> _Kind: ...
+@overload
+def merge(sources: Iterable[Any], merge_map: ArrayLike, *, return_merge_map: bool = ...) -> Any: ...
 def merge(sources: Iterable[Any], merge_map: ArrayLike, *, return_merge_map: bool = False) -> Any:
-    """Interleave rows: with S sources, entry m of the map is row ``m // S`` of source ``m % S``.
+    """Interleave the sources' rows in the order that `merge_map` gives, as k2's ``Merge`` does.
 
-    The map has an entry for every row of every source. The option is that of `concatenate`.
+    With S sources, the entry ``i * S + s`` means row i of source s. The map must list every row of
+    every source once. `return_merge_map` is as in `concatenate`: that map is of values, not rows.
     """
-    given = _viewed(_listed(sources))
-    if any(getattr(source, "_is_sparse", False) for source in given):
+    given = _in_one_view(_listed(sources))
+    if any(map(is_sparse, given)):
         raise TypeError("Expected ragged sources. For sparse matrices, use concatenate and take.")
     codes = to_host(integers(merge_map, "merge_map"))
     if isinstance(given, ArrayOfRagged):
-        sizes = to_host(given.meta_row_splits(0))
+        offsets = to_host(given.meta_row_splits(0))
     else:
-        sizes = np.cumsum([0, *(source._count_rows() for source in given)])
+        offsets = np.cumsum([0, *(source._count_rows() for source in given)])
         given = [s.resolve_sizes() if isinstance(s, Collection) else s for s in given]
     rows, owners = np.divmod(codes, len(given))
-    if len(codes) != sizes[-1]:
-        raise ValueError(
-            f"Expected a merge map of the sources' {sizes[-1]} rows, got {len(codes)}."
-        )
-    if (at := first_true((rows < 0) | (rows >= np.diff(sizes)[owners]))) is not None:
+    if len(codes) != offsets[-1]:
+        raise ValueError(f"Expected a merge map of all {offsets[-1]} rows, got {len(codes)}.")
+    if (at := first_true((rows < 0) | (rows >= np.diff(offsets)[owners]))) is not None:
         raise IndexError(
             f"Entry {at} of the merge map names row {rows[at]} of source {owners[at]}, which has "
-            f"{np.diff(sizes)[owners[at]]} rows."
+            f"{np.diff(offsets)[owners[at]]} rows."
         )
-    order = sizes[owners] + rows
+    order = offsets[owners] + rows
     if (at := first_true(np.bincount(order, minlength=len(order)) == 0)) is not None:
-        owner = np.searchsorted(sizes, at, side="right") - 1
+        owner = np.searchsorted(offsets, at, side="right") - 1
         raise ValueError(
-            f"Expected each row once in the merge map, but it lacks row {at - sizes[owner]} of "
+            f"Expected each row once in the merge map, but it lacks row {at - offsets[owner]} of "
             f"source {owner}. To repeat or drop rows, use concatenate and take."
         )
     if not isinstance(given, ArrayOfRagged):
@@ -100,10 +117,11 @@ def merge(sources: Iterable[Any], merge_map: ArrayLike, *, return_merge_map: boo
 
 
 def unstack(source: Any, *, axis: int = 0, align: str = "left") -> list[Any]:
-    """Return item 0 of every list along `axis`, then item 1, and so on. It undoes `stack`.
+    """Split an array along `axis`, undoing `stack`: result i holds item i of every list.
 
-    A list that is too short gives an empty list, or, on the innermost ragged axis, nothing. With
-    ``align="right"`` the lists' last items line up. A lazy source is measured first.
+    A list that has no item i contributes an empty list, or, on the innermost ragged axis, nothing.
+    With ``align="right"``, the lists' last items line up instead of their first. For a collection,
+    this call computes the length of the longest list.
 
     Examples
     --------
@@ -127,20 +145,19 @@ def unstack(source: Any, *, axis: int = 0, align: str = "left") -> list[Any]:
         bare = source.with_row_attrs(**dict.fromkeys(source.row_attrs))
         return [bare[row : row + 1].remove_axis(0) for row in range(bare._count_rows())]
     count, effect = int(source.max_size(axis)), Effect.ROWS if depth == 1 else Effect.LISTS
-    return [
-        source._apply(effect, indexing.child, axis=axis, position=position - count * from_right)
-        for position in range(count)
-    ]
+    positions = range(-count, 0) if from_right else range(count)
+    return [source._apply(effect, indexing.child, axis=axis, position=at) for at in positions]
 
 
 def _listed(sources: Iterable[Any]) -> Any:
+    """Return a list or an `ArrayOfRagged`. Refuse a single array, which would give its rows."""
     if isinstance(sources, Chunk | Collection):
         raise TypeError(f"Expected a list of sources, got one {type(sources).__name__}.")
     return sources if isinstance(sources, ArrayOfRagged) else list(sources)
 
 
-def _viewed(sources: Any) -> Any:
-    """Return an `ArrayOfRagged`, unless a source is lazy."""
+def _in_one_view(sources: Any) -> Any:
+    """Wrap the sources in an `ArrayOfRagged`, or return them as they are if any is lazy."""
     try:
         return sources if isinstance(sources, ArrayOfRagged) else ArrayOfRagged(sources)
     except TypeError:
@@ -150,11 +167,12 @@ def _viewed(sources: Any) -> Any:
 
 
 def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: bool) -> Any:
+    """Implement `concatenate`, or, with `new_axis`, `stack`."""
     given = _listed(sources)
     if isinstance(first := next(iter(given), None), CSR | CSRCollection):
-        return _stack_matrices(list(given), axis, with_map or new_axis)
+        return _concatenate_matrices(list(given), axis, with_map or new_axis)
     if isinstance(first, Ragged | Collection):
-        axis = checked_axis(axis, first.ndim + new_axis)
+        axis = checked_axis(axis, first.ndim + 1 if new_axis else first.ndim)
         if axis > first._schema.ragged_axes and not with_map:
             _require_alike(list(given), but_axis=None if new_axis else axis)
             step = Step(Effect.VALUES, stacking.combine_rows, {"axis": axis, "new_axis": new_axis})
@@ -162,7 +180,7 @@ def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: boo
     axis_between(
         axis, 0, 1, "Sources are joined by rows, within rows, or, with no merge map, by channels."
     )
-    given = _viewed(given)
+    given = _in_one_view(given)
     if isinstance(given, ArrayOfRagged):
         result = _as_given(stacking.combine(given, axis=axis, new_axis=new_axis), given)
         return (result, stacking.merge_map(given, axis=axis)) if with_map else result
@@ -170,16 +188,15 @@ def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: boo
         raise ValueError("Expected sources in memory for a merge map. See meta_row_splits().")
     _require_alike(given, but_axis=None)
     if axis == 1:
-        return run(
-            Step(Effect.JOIN, stacking.combine_rows, {"axis": 1, "new_axis": new_axis}), *given
-        )
-    lazy = [own if isinstance(own, Collection) else from_ragged(own) for own in given]
+        step = Step(Effect.JOIN, stacking.combine_rows, {"axis": 1, "new_axis": new_axis})
+        return run(step, *given)
+    lazy = [source if source._is_lazy else from_ragged(source) for source in given]
     plans = [(source._as_one_row() if new_axis else source)._plan for source in lazy]
     return collection_of(repartition.concatenate(plans))
 
 
-def _stack_matrices(sources: list[Any], axis: int, has_other_options: bool) -> Any:
-    if checked_axis(axis, 2) or has_other_options:
+def _concatenate_matrices(sources: list[Any], axis: int, has_other_options: bool) -> Any:
+    if checked_axis(axis, 2) != 0 or has_other_options:
         raise ValueError(
             "Expected sparse matrices to be joined by rows, with concatenate and no options. To "
             "join them by columns, use concatenate([a.T, b.T]).T."
@@ -199,26 +216,25 @@ def _stack_matrices(sources: list[Any], axis: int, has_other_options: bool) -> A
 
 
 def _as_given(result: Chunk, sources: ArrayOfRagged) -> Any:
+    """Return the result, or only its shape if the sources were shapes."""
     return result if sources._has_values else result.ragged_shape
 
 
 def _require_alike(sources: list[Any], but_axis: int | None) -> None:
+    """Raise unless the sources have the same dtype and axes. The size of `but_axis` may differ."""
+
     def schema_of(index: int, source: Any) -> Schema:
         if not isinstance(source, Ragged | Collection):
             raise TypeError(
                 f"Expected a Ragged or a collection, but source {index} is {type(source).__name__}."
             )
-        schema: Schema = source._schema
-        return schema.without_attrs()
+        return source._schema.without_attrs()
 
     first = schema_of(0, sources[0])
     for index, source in enumerate(sources):
         schema = schema_of(index, source)
-        differing = {
-            a
-            for a, sizes in enumerate(zip(first.shape(0), schema.shape(0), strict=False))
-            if len(set(sizes)) > 1
-        }
+        sizes = zip(first.shape(0), schema.shape(0), strict=False)
+        differing = {axis for axis, (expected, size) in enumerate(sizes) if size != expected}
         if differing == {but_axis} and len(first.dense_shape) == len(schema.dense_shape):
             schema = replace(schema, dense_shape=first.dense_shape)
         first.require(schema, here="source 0", there=f"source {index}")

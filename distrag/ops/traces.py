@@ -1,4 +1,4 @@
-"""The trace of a product, without the product."""
+"""`trace`, which finds the trace of a matrix product without forming the product."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from distrag.arrays.methods.sparse.arithmetic import may_be_equal
 
 
 def trace(a: Any, b: Any) -> Any:
-    """Return the trace of ``a @ b``, of which one is sparse and one dense, in time linear in nnz.
+    """Return the trace of ``a @ b``, where one matrix is sparse and the other is dense.
+
+    It takes time proportional to the number of stored values. The result is a scalar, or a Dask
+    array if a collection takes part.
 
     Examples
     --------
@@ -25,10 +28,11 @@ def trace(a: Any, b: Any) -> Any:
             f"{type(b).__name__}."
         )
     matrix, dense = (a, b) if isinstance(a, SparseMethods) else (b, a)
-    shape = getattr(dense := matrix._operand(dense), "shape", ())
+    dense = matrix._operand(dense)
+    shape = getattr(dense, "shape", ())
     if len(shape) != 2 or not all(map(may_be_equal, shape, matrix.shape[::-1])):
         raise ValueError(
             f"Expected a dense matrix of the shape {describe_shape(matrix.shape[::-1])}, for a "
             f"square product, got {describe_shape(shape)}."
         )
-    return matrix._inner(dense, turn=True)
+    return matrix._inner(dense, transpose=True)

@@ -1,11 +1,11 @@
-"""The few ways of running a step. A container that has them gets all the methods."""
+"""The interface through which methods run their steps, at once or lazily."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,12 @@ TotalT = TypeVar("TotalT")
 
 
 class Backend:
-    """What `Ragged` and `CSR` do at once, and a collection plans."""
+    """The primitives on which all public methods are built.
+
+    `Eager` implements them for `Ragged` and `CSR`, by computing the result. `Collection` implements
+    them by returning a lazy result. A *chunk* is a run of rows in memory, and a *step* is a
+    function from chunks to a chunk.
+    """
 
     __slots__ = ()
 
@@ -31,7 +36,7 @@ class Backend:
     @property
     @abstractmethod
     def shape(self) -> tuple[int | None, ...]:
-        """The size of each axis, with None for a ragged or an unknown one."""
+        """The size of each axis, with None for a ragged axis or an unknown number of rows."""
 
     @property
     @abstractmethod
@@ -41,7 +46,7 @@ class Backend:
     @property
     @abstractmethod
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """Names, each with one value per row."""
+        """The row attributes: a mapping from each name to an array with one value per row."""
 
     @property
     @abstractmethod
@@ -49,44 +54,55 @@ class Backend:
 
     @abstractmethod
     def _count_rows(self) -> int:
-        """Return the number of rows, whatever it takes to find it."""
+        """Return the number of rows. A collection with unknown sizes is computed to find it."""
 
     @abstractmethod
     def _run(self, step: Step, *operands: Any) -> Any:
-        """Run a step. Self is among the operands."""
+        """Return ``step(*operands)``. This object must be one of the operands."""
 
     @abstractmethod
     def _row(self, position: int) -> Any:
-        """Return a row that is known to exist."""
+        """Return one row. The caller has checked that `position` is in range."""
 
     @abstractmethod
-    def _slice(self, rows: slice) -> Any: ...
+    def _slice(self, rows: slice) -> Self: ...
 
     @abstractmethod
-    def _as_one_row(self) -> Any: ...
+    def _as_one_row(self) -> Any:
+        """Add an outer axis of size 1, so that all rows become the items of a single row."""
 
     @abstractmethod
     def _gather(self, step: Step, index: Chunk, *beside_index: Chunk) -> Any:
-        """Run ``step(self, index, ...)``, which needs only the rows of self that `index` names."""
+        """Return ``step(self, index, *beside_index)``, a step that picks rows by number.
+
+        The step reads only the rows that `index` lists, so a collection need not compute the
+        others. Each further chunk has one row for each entry of `index`.
+        """
 
     @abstractmethod
     def _across_rows(self, step: Step, *, digest: Step) -> Any:
-        """Run a step that compares all rows, and that gives the same for their small digests."""
+        """Return ``step(self)``, a step that compares every row with all others.
+
+        `digest` reduces each row to a small summary, on which `step` must give the same result. A
+        collection brings only these summaries together.
+        """
 
     @abstractmethod
     def _fold(self, fold: Fold, *operands: Any) -> Any:
-        """Return the state of all rows, for `_finish` or as an operand."""
+        """Reduce all rows to an intermediate state, to pass to `_finish` or to a later step."""
 
     @abstractmethod
     def _finish(self, state: Any, finish: Callable[..., Any], *options: Any) -> Any:
-        """Return the array ``finish(state, *options)``."""
+        """Return the array ``finish(state, *options)``, for a state that `_fold` returned."""
 
     def _apply(
         self, effect: Effect, function: Callable[..., Chunk], /, *others: Any, **options: Any
     ) -> Any:
+        """Run ``function(self, *others, **options)`` as a step, lazily if any operand is lazy."""
         return run(Step(effect, function, options), self, *others)
 
     def _require_attr(self, name: str) -> str:
+        """Return `name` if it is a row attribute, and else raise `KeyError`."""
         if not isinstance(name, str) or name not in self.row_attrs:
             raise KeyError(f"Expected one of the row_attrs {list(self.row_attrs)}, got {name!r}.")
         return name
@@ -96,3 +112,8 @@ def run(step: Step, *operands: Any) -> Any:
     """Run a step, lazily if any operand is lazy."""
     containers = [operand for operand in operands if isinstance(operand, Backend)]
     return max(containers, key=attrgetter("_is_lazy"))._run(step, *operands)
+
+
+def is_sparse(value: object) -> bool:
+    """Tell whether `value` is a `CSR` or a `CSRCollection`."""
+    return isinstance(value, Backend) and value._is_sparse

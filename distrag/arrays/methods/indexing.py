@@ -1,10 +1,11 @@
-"""Picking rows and what is in them."""
+"""Indexing of ragged and dense rows: by position, slice, mask and key."""
 
 from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from types import EllipsisType
+from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,26 +29,49 @@ from distrag.device import is_array, namespace, to_host, using_device_of
 _ALL = slice(None)
 BOUNDS_PER_ROW = (
     "Expected arrays as the bounds of a slice only along a ragged axis 1 of all rows, as in "
-    "x[:, starts:stops]. Pick rows in a step of their own, or see spans()."
+    "x[:, starts:stops]. Select the rows first, as in x[rows][:, starts:stops], or use spans()."
 )
 _POSITIONS_IN_ROWS = (
     "For positions within each row, use np.take_along_axis(x, positions, axis=1), a ragged index "
-    "or spans(). A ragged mask or index stands alone, as in x[mask]."
+    "or spans(). A ragged mask or index must stand alone, as in x[mask]."
 )
+
+# The entries of a tuple index that neither remove an axis nor make the result lazy.
+_Bound: TypeAlias = SupportsIndex | None
+_KeepsAxis: TypeAlias = "slice[_Bound, _Bound] | EllipsisType | list[int] | NDArray[Any]"
+
+
+class _Lazy(Protocol):
+    def __dask_graph__(self) -> Any: ...
+
+
+_LazyT = TypeVar("_LazyT", bound=_Lazy)
 
 
 class Indexing(Backend):
-    """Indices, masks and keys. Those that count rows resolve unknown sizes first."""
+    """Selection of rows, and of the items in them.
+
+    Selecting rows by position needs their number, so a collection with unknown sizes is computed
+    once to find them.
+    """
 
     __slots__ = ()
 
+    @overload
+    def __getitem__(self: _LazyT, index: Backend) -> _LazyT: ...
+    @overload
+    def __getitem__(self, index: Self | tuple[_KeepsAxis, ...]) -> Self: ...
+    @overload
+    def __getitem__(self, index: int | np.integer | tuple[object, ...] | Backend | None) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice | EllipsisType | ArrayLike) -> Self: ...
     def __getitem__(self, index: Any) -> Any:
-        """Index as NumPy does, with an entry for each axis; or with one ragged mask or index.
+        """Index as NumPy does, with one entry for each axis, or with a single ragged mask or index.
 
         A slice along a ragged axis applies to each list. Along axis 1, its start and stop may have
-        a value for each row, as in ``x[:, : x.lengths() // 2]``. A ragged mask keeps the marked
-        items of each list, and a ragged index picks by position within each list. On a collection,
-        ``x[i]`` gives a ``Delayed``.
+        a value for each row, as in ``x[:, : x.lengths() // 2]``. A ragged mask keeps the items of
+        each list where it is true, and a ragged index picks items by their position within each
+        list. On a collection, ``x[i]`` gives a ``Delayed``.
 
         Examples
         --------
@@ -78,18 +102,23 @@ class Indexing(Backend):
                 index = namespace(index).flatnonzero(index)
         return self.take(index)
 
+    @overload
+    def take(self, indices: Backend, *, allow_fill: bool = ..., fill_value: Any = 0) -> Any: ...
+    @overload
+    def take(self, indices: ArrayLike, *, allow_fill: bool = ..., fill_value: Any = 0) -> Self: ...
     def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:
         """Return the rows at `indices`, which may repeat and come in any order.
 
         Parameters
         ----------
         indices
-            Integers in memory. If they are a `Ragged`, each is replaced by its row.
+            Row numbers, in memory. If they are a `Ragged`, the result has its lists and attributes,
+            with each number replaced by that row.
         allow_fill
-            Whether -1 stands for an empty row, as in k2, and not for the last one. Its attributes
-            are zero or empty text.
+            If true, -1 gives an empty row, as in k2, instead of the last row. The attributes of
+            that row are zero or the empty string.
         fill_value
-            What fills such a row if it is dense.
+            The value that fills such a row if the rows are dense, and so cannot be empty.
         """
         if isinstance(indices, Chunk) and indices.schema.columns is None:
             index = indices._like(integers(indices.values, "indices"))
@@ -99,10 +128,10 @@ class Indexing(Backend):
         options = {"allow_fill": allow_fill, "fill_value": fill_value}
         return self._gather(Step(Effect.ROWS, indexing.take, options), index)
 
-    def select(self, keys: ArrayLike, *, by: str = "key") -> Any:
-        """Return the row of each key, in the order given. Each must occur once in the attribute.
+    def select(self, keys: ArrayLike, *, by: str = "key") -> Self:
+        """Return the rows whose attribute ``row_attrs[by]`` equals each of `keys`, in that order.
 
-        `by` is that attribute's name in `row_attrs`.
+        Raises `KeyError` if a key is missing from the attribute, or occurs in it more than once.
         """
         return self.take(find_keys(keys_of(self, by), keys, f"row_attrs[{by!r}]"))
 
@@ -113,11 +142,12 @@ class Indexing(Backend):
         frac: float | None = None,
         replace: bool = False,
         seed: int | None = None,
-    ) -> Any:
-        """Return `n` random rows, or the fraction `frac` of all, rounded, in their own order.
+    ) -> Self:
+        """Return a random sample of the rows, in their original order.
 
-        With `replace`, a row may come several times, and the sample may have more rows than there
-        are. One `seed` gives the same rows on any device and in any partitions.
+        Give either the number of rows `n`, or the fraction `frac`, whose number of rows is rounded.
+        With `replace`, a row may be drawn several times, and the sample may be larger than the
+        input. The same `seed` gives the same rows on any device and with any partitioning.
         """
         if (n is None) == (frac is None):
             raise ValueError("Expected exactly one of n and frac.")
@@ -132,28 +162,29 @@ class Indexing(Backend):
         return self.take(np.sort(np.random.default_rng(seed).choice(rows, count, replace)))
 
     def _index_by_rows(self, index: Backend) -> Any:
-        mine, theirs = self._schema, index._schema
+        """Return ``self[index]`` for a ragged mask or index, or for a lazy mask of rows."""
+        schema, given = self._schema, index._schema
         if index._is_sparse:
             raise IndexError(f"Expected a mask or an index that is not sparse, got {index!r}.")
-        is_mask = theirs.dtype == np.bool_
-        if not theirs.ragged_axes:
-            if not is_mask or theirs.dense_shape:
+        is_mask = given.dtype == np.bool_
+        if not given.ragged_axes:
+            if not is_mask or given.dense_shape:
                 raise TypeError(
                     f"Expected a lazy index to be a mask with one value per row, got {index!r}. "
                     "Compute row numbers first."
                 )
             return self._apply(Effect.FILTER, indexing.filter_rows, index)
-        if not is_mask and theirs.dtype.kind not in "iu":
-            raise TypeError(f"Expected booleans or integers in a ragged index, got {theirs.dtype}.")
-        by_channel = not is_mask and mine.shape(0) == theirs.shape(0)
-        if theirs.ragged_axes > mine.ragged_axes or (theirs.dense_shape and not by_channel):
-            raise IndexError(_misfit(self, index))
-        effect = Effect.ROWWISE if theirs.dense_shape else Effect.LISTS
-        return self._apply(
-            effect, indexing.filter_items if is_mask else indexing.take_within, index
-        )
+        if not is_mask and given.dtype.kind not in "iu":
+            raise TypeError(f"Expected booleans or integers in a ragged index, got {given.dtype}.")
+        by_channel = not is_mask and schema.shape(0) == given.shape(0)
+        if given.ragged_axes > schema.ragged_axes or (given.dense_shape and not by_channel):
+            raise IndexError(_describe_mismatch(self, index))
+        effect = Effect.ROWWISE if given.dense_shape else Effect.LISTS
+        function = indexing.filter_items if is_mask else indexing.take_within
+        return self._apply(effect, function, index)
 
     def _index_axes(self, index: tuple[Any, ...]) -> Any:
+        """Return ``self[index]`` for a tuple: select rows, then channels, then items of lists."""
         rows, *inner = one_entry_per_axis(index, len(self.shape))
         if rows is not None and any(map(has_bounds_per_row, inner)):
             first, *others = inner
@@ -166,6 +197,7 @@ class Indexing(Backend):
         if rows is None:
             result = self[tuple(inner)]
             return result._as_one_row() if isinstance(result, Backend) else result[None]
+        # Split the entries between the ragged and the dense axes. None takes up no axis.
         axes = np.cumsum([0, *(entry is not None for entry in inner)])
         depth = int(np.searchsorted(axes, self._schema.ragged_axes))
         lists, channels = tuple(inner[:depth]), tuple(inner[depth:])
@@ -179,19 +211,22 @@ class Indexing(Backend):
             )
         if isinstance(rows, Backend) and rows._schema.ragged_axes:
             raise IndexError("Expected a ragged index to stand alone, as in x[mask][..., :2].")
-        result = self
-        if is_integer(rows):
-            result = self._slice(slice(at := row_position(rows, self._count_rows()), at + 1))
-        elif not is_all(rows):
-            result = self[rows]
+        result = self._select_rows(rows)
         if not all(map(is_all, channels)):
             result = result._apply(Effect.VALUES, indexing.index_channels, index=channels)
         if not all(map(is_all, lists)):
             result = result._apply(Effect.LISTS, indexing.index_lists, index=lists)
         return result[0] if is_integer(rows) else result
 
+    def _select_rows(self, rows: Any) -> Any:
+        """Return ``self[rows]``, but keep axis 0, with size 1, if `rows` is an integer."""
+        if is_integer(rows):
+            position = row_position(rows, self._count_rows())
+            return self._slice(slice(position, position + 1))
+        return self if is_all(rows) else self[rows]
+
     def _slice_bound(self, bound: Any) -> Any:
-        """Return a start or a stop: None, one integer, or rows that each have an integer."""
+        """Convert a slice's start or stop to an operand: None, an integer, or one per row."""
         if not _is_per_row(bound):
             return None if bound is None else operator.index(bound)
         require_same_order(bound, self.row_attrs)
@@ -214,31 +249,31 @@ def has_bounds_per_row(entry: Any) -> bool:
     return isinstance(entry, slice) and (_is_per_row(entry.start) or _is_per_row(entry.stop))
 
 
-def _misfit(rows: Backend, index: Backend) -> str:
-    """Explain why a ragged mask or index does not suit the rows, and what to do instead."""
-    mine, theirs = describe_shape(rows.shape), describe_shape(index.shape)
+def _describe_mismatch(rows: Backend, index: Backend) -> str:
+    """Explain why the shape of a ragged mask or index is wrong, and what to do instead."""
+    shape, given = describe_shape(rows.shape), describe_shape(index.shape)
     depth = index._schema.ragged_axes
     if depth > rows._schema.ragged_axes:
         return (
-            f"Expected an index with no more ragged axes than the rows {mine}, got the shape "
-            f"{theirs}. To replace each index by a whole row, use distrag.take."
+            f"Expected an index with no more ragged axes than the rows {shape}, got the shape "
+            f"{given}. To replace each index by a whole row, use distrag.take."
         )
     if index.dtype != np.bool_:
         return (
-            f"Expected an index with the channels of the rows {mine} or with none, got the shape "
-            f"{theirs}. See np.take_along_axis."
+            f"Expected an index with the channels of the rows {shape} or with none, got the shape "
+            f"{given}. See np.take_along_axis."
         )
     channels = tuple(range(depth + 1, len(index.shape)))
     axis = -1 if len(channels) == 1 else channels
     return (
-        f"Expected a mask with one value for each frame, got the shape {theirs}, which has one for "
+        f"Expected a mask with one value for each frame, got the shape {given}, which has one for "
         f"each channel. Only whole frames can be dropped: x[mask.all(axis={axis})] keeps those in "
-        f"which every channel is marked. To replace single values, use distrag.where."
+        f"which every channel is true. To replace single values, use distrag.where."
     )
 
 
 def keys_of(rows: object, name: str) -> NDArray[Any]:
-    """Return the attribute by which a user's rows are matched."""
+    """Return ``rows.row_attrs[name]``, with clear errors for a wrong type or an unknown name."""
     if not isinstance(rows, Backend):
         raise TypeError(
             f"Expected a Ragged, a CSR or a collection with the attribute {name!r}, got "
@@ -248,7 +283,10 @@ def keys_of(rows: object, name: str) -> NDArray[Any]:
 
 
 def require_mask_in_order(index: Any, rows: Any, of: str) -> None:
-    """Refuse a pandas mask whose labels are not in the order of the rows, or of the columns."""
+    """Raise if `index` is a boolean Series whose labels are in another order than those of `rows`.
+
+    `of` is ``"row"`` or ``"column"``, the axis that the mask selects from.
+    """
     if is_pandas(index, "Series") and index.dtype.kind == "b":
         require_same_order(index, rows.row_attrs if of == "row" else rows.col_attrs, of)
 
@@ -259,9 +297,9 @@ def is_all(entry: Any) -> bool:
 
 
 def index_array(index: Any) -> Any:
-    """Return an array of integers or booleans."""
+    """Convert an index to an array of integers or booleans, or raise `TypeError`."""
     if is_pandas(index, "Series") and index.dtype.kind == "b":
-        index = index.to_numpy(bool, na_value=False)  # as pandas takes a missing mark
+        index = index.to_numpy(bool, na_value=False)  # pandas also reads NA in a mask as false
     array = index if is_array(index) else np.asarray(index)
     if not array.ndim or (array.size and array.dtype.kind not in "biu"):
         raise TypeError(
@@ -272,16 +310,20 @@ def index_array(index: Any) -> Any:
 
 
 def one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
-    """Spell out ``...``, and make the entries after the first plain values on the host."""
-    gaps = [at for at, entry in enumerate(index) if entry is ...] or [len(index)]
+    """Expand a tuple index so that every axis has an entry, and ``...`` is gone.
+
+    The first entry, which selects rows, stays as it is. Each later one becomes None, a slice, an
+    int or a 1-D NumPy array; unless the first is None, in which case nothing is converted.
+    """
+    ellipses = [at for at, entry in enumerate(index) if entry is ...] or [len(index)]
     named = sum(entry is not None and entry is not ... for entry in index)
-    if named > ndim or len(gaps) > 1:
+    if named > ndim or len(ellipses) > 1:
         raise IndexError(f"Expected an index for at most {ndim} axes, got {index!r:.200}.")
-    first, *others = index[: gaps[0]] + (_ALL,) * (ndim - named) + index[gaps[0] + 1 :]
+    first, *others = index[: ellipses[0]] + (_ALL,) * (ndim - named) + index[ellipses[0] + 1 :]
     if first is None:
         return [first, *others]
 
-    def plain(entry: Any) -> Any:
+    def converted(entry: Any) -> Any:
         if entry is None or isinstance(entry, slice):
             return entry
         if is_integer(entry):
@@ -298,4 +340,4 @@ def one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
             )
         return to_host(array).copy()
 
-    return [first, *map(plain, others)]
+    return [first, *map(converted, others)]

@@ -1,14 +1,14 @@
-"""NumPy's functions on ragged rows and sparse matrices.
+"""NumPy's functions, such as ``np.sort(x)``, for ragged arrays and sparse matrices.
 
-Left to itself, NumPy would treat them as lists of rows, or swallow the error of converting them:
-``np.array_equal(x, x)`` would be False. So each function either gives its result, lazily for a
-collection, or an error that names what to call instead.
+Without ``__array_function__``, NumPy would treat these as lists of rows, or hide the error from
+converting them: ``np.array_equal(x, x)`` would be False. So each function either returns its
+result, lazily for a collection, or raises an error that names what to call instead.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from distrag.arrays.core.chunk import Dense
 from distrag.arrays.core.schema import describe_shape
@@ -16,64 +16,49 @@ from distrag.arrays.core.validation import checked_axis
 from distrag.arrays.methods.backend import Backend
 from distrag.arrays.steps import Effect, arithmetic, indexing
 
-# NumPy's own code for these only reads attributes, indexes, or calls ufuncs and methods.
+# NumPy's default implementations of these work here, since they only read attributes, index, or
+# call ufuncs and methods.
 _THROUGH_METHODS = {
     *("sum", "mean", "var", "std", "min", "amin", "max", "amax", "any", "all", "argmin", "argmax"),
     *("clip", "fix", "flip", "isposinf", "isneginf", "shape", "ndim"),
     *("iscomplexobj", "isrealobj", "result_type", "can_cast", "common_type"),
 }
 
-_WITHOUT_NAN = (
-    "Drop the NaN first, as in x[~np.isnan(x)].mean(axis=1). With channels, "
-    "x[~np.isnan(x).any(axis=-1)] drops each frame that has one."
-)
-_RAGGED_WAYS_OUT = {
-    ("concatenate", "append", "vstack", "hstack"): "Use distrag's concatenate.",
-    ("where",): "Use distrag's where to choose between values, or x[mask] to keep some.",
-    ("stack",): "Use distrag's stack.",
-    ("take",): "Use x.take(rows), or distrag.take(table, x) for a ragged index.",
-    ("array_equal", "array_equiv"): "Use x.equals(y) in memory, or (x == y).all().",
-    ("allclose", "isclose"): "Compare abs(x - y) with a tolerance.",
-    ("nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax"): _WITHOUT_NAN,
-    ("dot",): "Use x @ matrix.",
-    ("diff",): "Use x[:, 1:] - x[:, :-1].",
-    ("size",): "See len(x), x.lengths() and x.tot_size(axis).",
-    ("count_nonzero",): "Use (x != 0).sum(axis).",
-    ("expand_dims", "transpose", "unique"): "See the method of that name.",
-}
-_SPARSE_WAYS_OUT = {
-    ("concatenate", "vstack"): "Use distrag's concatenate.",
-    ("dot",): "Use the operator @.",
-    ("count_nonzero", "norm", "take", "transpose"): "See the method of that name.",
-}
-NO_RAGGED_ARRAY = (
-    "For a NumPy array, use to_padded(), the flat values of a Ragged, or a collection's "
-    "to_dask_array(). To call a function on each row, loop over the rows or use map_partitions."
-)
-NO_SPARSE_ARRAY = "Use toarray(), or to_scipy() for a function that takes SciPy's matrices."
+
+class NumPySupport(NamedTuple):
+    """The NumPy functions that one kind of array supports, and the advice for all others."""
+
+    subject: str
+    """What error messages call this kind of array."""
+    functions: Mapping[str, Callable[..., Any]]
+    advice: Mapping[tuple[str, ...], str]
+    """What to call instead of each of some unsupported functions."""
+    default_advice: str
 
 
 class NumPyFunctions(Backend):
-    """NumPy's ``__array_function__`` protocol, for rows that make no NumPy array."""
+    """NumPy's ``__array_function__`` protocol, for arrays that cannot become NumPy arrays."""
 
     __slots__ = ()
 
-    __pandas_priority__ = 5000  # above a DataFrame's, which then leaves operators to this class
+    __pandas_priority__ = 5000  # higher than a DataFrame's, so `frame * x` calls x's operator
+    _numpy_support: ClassVar[NumPySupport]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        support = self._numpy_support
+        raise TypeError(f"Cannot make a NumPy array of {support.subject}. {support.default_advice}")
 
     def __array_function__(
         self, function: Any, types: Any, args: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
-        name = function.__name__
+        name, support = function.__name__, self._numpy_support
         if name in _THROUGH_METHODS:
             return function._implementation(*args, **options)
-        if own := (_FOR_SPARSE if self._is_sparse else _FOR_RAGGED).get(name):
-            return own(*args, **options)
-        if self._is_sparse:
-            kind, ways_out, default = "a sparse matrix", _SPARSE_WAYS_OUT, NO_SPARSE_ARRAY
-        else:
-            kind, ways_out, default = "ragged rows", _RAGGED_WAYS_OUT, NO_RAGGED_ARRAY
-        way_out = next((text for names, text in ways_out.items() if name in names), default)
-        raise TypeError(f"{function.__module__}.{name} does not take {kind}. {way_out}")
+        if name in support.functions:
+            return support.functions[name](*args, **options)
+        matches = (text for names, text in support.advice.items() if name in names)
+        advice = next(matches, support.default_advice)
+        raise TypeError(f"{function.__module__}.{name} does not take {support.subject}. {advice}")
 
 
 def _on_values(x: Backend, name: str, **options: Any) -> Any:
@@ -111,28 +96,27 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     if not isinstance(arr, NumPyFunctions):
         raise TypeError("Expected ragged rows for a ragged index. See also distrag.take.")
     index: Any = indices if isinstance(indices, Backend) else Dense(indices)
-    axis, depth = (
-        checked_axis(_one_axis(axis, "take_along_axis"), len(arr.shape)),
-        arr._schema.ragged_axes,
-    )
+    axis = checked_axis(_one_axis(axis, "take_along_axis"), len(arr.shape))
+    depth = arr._schema.ragged_axes
     if index.dtype.kind not in "iu":
         raise IndexError(f"Expected integers in the indices, got {index.dtype}.")
-    own, theirs = arr.shape, index.shape
-    fits = len(own) == len(theirs) and all(
-        theirs[at] == own[at] or (at > depth and theirs[at] == 1)
-        for at in range(1, len(own))
+    shape, given = arr.shape, index.shape
+    fits = len(shape) == len(given) and all(
+        given[at] == shape[at] or (at > depth and given[at] == 1)
+        for at in range(1, len(shape))
         if at != axis
     )
     if axis < depth or not fits:
         raise IndexError(
             f"Expected an axis from {depth} on, and indices with the rows' other axes, got axis "
-            f"{axis} and the shapes {describe_shape(own)} and {describe_shape(theirs)}. Give one "
-            "position for each row an axis of size 1, as keepdims=True does."
+            f"{axis} and the shapes {describe_shape(shape)} and {describe_shape(given)}. For one "
+            "position per row, give the indices an axis of size 1, as keepdims=True does."
         )
     return arr._apply(Effect.ROWWISE, indexing.take_along_axis, index, axis=axis)
 
 
 def _one_axis(axis: int | None, name: str) -> int:
+    """Return `axis`, but refuse None, for which NumPy would flatten the array."""
     if axis is None:
         raise ValueError(
             f"Expected an axis for np.{name}, such as axis=1 for each row, since NumPy would "
@@ -141,16 +125,51 @@ def _one_axis(axis: int | None, name: str) -> int:
     return axis
 
 
-_FOR_SPARSE: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "round": _round,
     "around": _round,
     "nan_to_num": _nan_to_num,
     "astype": lambda x, dtype: x.astype(dtype),
 }
-_FOR_RAGGED: dict[str, Callable[..., Any]] = {
-    **_FOR_SPARSE,
-    "sort": _sort,
-    "argsort": _argsort,
-    "cumsum": _cumsum,
-    "take_along_axis": _take_along_axis,
-}
+
+RAGGED_SUPPORT = NumPySupport(
+    subject="ragged rows",
+    functions={
+        **_ELEMENTWISE,
+        "sort": _sort,
+        "argsort": _argsort,
+        "cumsum": _cumsum,
+        "take_along_axis": _take_along_axis,
+    },
+    advice={
+        ("concatenate", "append", "vstack", "hstack"): "Use distrag's concatenate.",
+        ("where",): "Use distrag's where to choose between values, or x[mask] to keep some.",
+        ("stack",): "Use distrag's stack.",
+        ("take",): "Use x.take(rows), or distrag.take(table, x) for a ragged index.",
+        ("array_equal", "array_equiv"): "Use x.equals(y) in memory, or (x == y).all().",
+        ("allclose", "isclose"): "Compare abs(x - y) with a tolerance.",
+        ("nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax"): (
+            "Drop the NaN first, as in x[~np.isnan(x)].mean(axis=1). With channels, "
+            "x[~np.isnan(x).any(axis=-1)] drops each frame that has one."
+        ),
+        ("dot",): "Use x @ matrix.",
+        ("diff",): "Use x[:, 1:] - x[:, :-1].",
+        ("size",): "See len(x), x.lengths() and x.tot_size(axis).",
+        ("count_nonzero",): "Use (x != 0).sum(axis).",
+        ("expand_dims", "transpose", "unique"): "See the method of that name.",
+    },
+    default_advice="For a NumPy array, use to_padded(), the flat values of a Ragged, or a "
+    "collection's to_dask_array(). To call a function on each row, loop over the rows or use "
+    "map_partitions.",
+)
+
+SPARSE_SUPPORT = NumPySupport(
+    subject="a sparse matrix",
+    functions=_ELEMENTWISE,
+    advice={
+        ("concatenate", "vstack"): "Use distrag's concatenate.",
+        ("dot",): "Use the operator @.",
+        ("count_nonzero", "norm", "take", "transpose"): "See the method of that name.",
+    },
+    default_advice="Use toarray(), or to_scipy() for a function that takes SciPy's matrices.",
+)

@@ -1,27 +1,27 @@
-"""Reductions, by axis and by group."""
+"""Reductions of ragged and dense rows, along axes and by group."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any, TypeAlias
+from typing import Any, Generic
 
 from numpy.typing import DTypeLike
 
 from distrag.arrays.core.validation import real_number
-from distrag.arrays.methods.backend import Backend
+from distrag.arrays.methods.backend import Backend, DenseT, TotalT
+from distrag.arrays.methods.reduction_types import Axes, typed_by_axis
 from distrag.arrays.steps import Attr, Effect
 from distrag.arrays.steps.checks import require_real
 from distrag.arrays.steps.reductions import Groups, Reduction
 from distrag.arrays.steps.statistics import statistic
 
-Axes: TypeAlias = int | tuple[int, ...] | None
 
-
-class Statistics(Backend):
-    """NumPy's reductions, which all kinds of rows have."""
+class Statistics(Backend, Generic[DenseT, TotalT]):
+    """The NumPy reductions that ragged, dense and sparse arrays all have."""
 
     __slots__ = ()
 
+    @typed_by_axis
     def sum(
         self,
         axis: Axes = None,
@@ -31,19 +31,23 @@ class Statistics(Backend):
         initial: Any = None,
         out: None = None,
     ) -> Any:
-        """Return the sum, which is kept in 64 bits until the end. That of nothing is 0.
+        """Return the sum, accumulated in 64 bits. The sum of no values is 0.
+
+        In memory, the result is an array or a scalar, or a `Ragged` if a ragged axis remains. For a
+        collection it is a Dask array if axis 0 is reduced, and else a collection. The transpose
+        ``m.T`` of a lazy matrix is reduced through ``m``, so there the two axes swap roles.
 
         Parameters
         ----------
         axis
-            One axis, a tuple of them, or None for all. A ragged axis is reduced with the ragged
-            axes inside it. In a sparse matrix the zeros that are not stored count.
+            One axis, a tuple of them, or None for all. If an axis is reduced, all ragged axes after
+            it must be listed too. In a sparse matrix, the zeros that are not stored take part.
         dtype
             The result's type.
         keepdims
             Whether the reduced axes stay, with the size 1.
         initial
-            A value that takes part in every result.
+            An extra value that is included in every result, as in NumPy.
         out
             Must be None; ``np.sum(x)`` passes it.
 
@@ -55,6 +59,7 @@ class Statistics(Backend):
         """
         return self._reduce("sum", axis, keepdims, out, dtype=dtype, initial=initial)
 
+    @typed_by_axis
     def mean(
         self,
         axis: Axes = None,
@@ -63,9 +68,10 @@ class Statistics(Backend):
         keepdims: bool = False,
         out: None = None,
     ) -> Any:
-        """Return the mean. That of nothing is NaN. See `sum` for the options."""
+        """Return the mean, or NaN where there are no values. See `sum` for the options."""
         return self._reduce("mean", axis, keepdims, out, dtype=dtype)
 
+    @typed_by_axis
     def var(
         self,
         axis: Axes = None,
@@ -75,9 +81,13 @@ class Statistics(Backend):
         keepdims: bool = False,
         out: None = None,
     ) -> Any:
-        """Return the variance. It is NaN for `ddof` values or fewer. See `sum` for the options."""
+        """Return the variance: the sum of squared deviations, divided by ``count - ddof``.
+
+        It is NaN where there are `ddof` values or fewer. See `sum` for the other options.
+        """
         return self._reduce("var", axis, keepdims, out, dtype=dtype, ddof=real_number(ddof, "ddof"))
 
+    @typed_by_axis
     def std(
         self,
         axis: Axes = None,
@@ -87,44 +97,46 @@ class Statistics(Backend):
         keepdims: bool = False,
         out: None = None,
     ) -> Any:
-        """Return the standard deviation. It is NaN for `ddof` values or fewer.
-
-        See `sum` for the options.
-        """
+        """Return the standard deviation, which is the square root of `var`."""
         return self._reduce("std", axis, keepdims, out, dtype=dtype, ddof=real_number(ddof, "ddof"))
 
+    @typed_by_axis
     def min(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Return the minimum. That of nothing is infinity, or the type's highest value.
+        """Return the minimum. Where there are no values, it is infinity, or the largest integer.
 
         See `sum` for the options.
         """
         return self._reduce("min", axis, keepdims, out, initial=initial)
 
+    @typed_by_axis
     def max(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Return the maximum. That of nothing is minus infinity, or the type's lowest value.
+        """Return the maximum. Where there are no values, it is -infinity, or the lowest integer.
 
         See `sum` for the options.
         """
         return self._reduce("max", axis, keepdims, out, initial=initial)
 
+    @typed_by_axis
     def any(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Tell whether any value is not zero. See `sum` for the options."""
+        """Tell whether any value is nonzero. See `sum` for the options."""
         return self._reduce("any", axis, keepdims, out, initial=initial)
 
+    @typed_by_axis
     def all(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Tell whether no value is zero. See `sum` for the options."""
+        """Tell whether all values are nonzero. See `sum` for the options."""
         return self._reduce("all", axis, keepdims, out, initial=initial)
 
     @abstractmethod
-    def _reduction(self, name: str, axis: Axes, keepdims: bool, **options: Any) -> Reduction: ...
+    def _reduction(self, name: str, axis: Axes, keepdims: bool, **options: Any) -> Reduction:
+        """Check the arguments, and return the object that computes the reduction `name`."""
 
     def _reduce(self, name: str, axis: Axes, keepdims: bool, out: None, **options: Any) -> Any:
         if out is not None:
@@ -135,38 +147,43 @@ class Statistics(Backend):
         return self._apply(Effect.SUMMARY, reduction)
 
 
-class Reductions(Statistics):
-    """Those of ragged and dense rows."""
+class Reductions(Statistics[DenseT, TotalT]):
+    """The reductions that ragged and dense rows have, and sparse matrices lack."""
 
     __slots__ = ()
 
+    @typed_by_axis
     def argmin(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Return the first position of the minimum; -1 if there is none, or `initial` is less.
+        """Return the position of the first minimum.
 
-        See `sum` for the options.
+        It is -1 where there are no values, or where `initial` is less than all of them. See
+        `sum` for the options.
         """
         return self._reduce("argmin", axis, keepdims, out, initial=initial)
 
+    @typed_by_axis
     def argmax(
         self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, out: None = None
     ) -> Any:
-        """Return the first position of the maximum; -1 if there is none, or `initial` is more.
+        """Return the position of the first maximum.
 
-        See `sum` for the options.
+        It is -1 where there are no values, or where `initial` is greater than all of them. See
+        `sum` for the options.
         """
         return self._reduce("argmax", axis, keepdims, out, initial=initial)
 
+    @typed_by_axis
     def logsumexp(self, axis: Axes = None, *, keepdims: bool = False, initial: Any = None) -> Any:
-        """Return the logarithm of the sum of exponentials. That of nothing is minus infinity.
+        """Return ``log(sum(exp(x)))``, without overflow. It is -infinity where there are no values.
 
         See `sum` for the options.
         """
         return self._reduce("logsumexp", axis, keepdims, None, initial=initial)
 
-    def groupby(self, name: str) -> GroupBy:
-        """Return the statistics of the rows that share a value of ``row_attrs[name]``.
+    def groupby(self, name: str) -> GroupBy[TotalT]:
+        """Group the rows by their value of ``row_attrs[name]``, for statistics of each group.
 
         Examples
         --------
@@ -182,10 +199,35 @@ class Reductions(Statistics):
         return Reduction.of(statistic(name, self.dtype, **options), self.shape, axis, keepdims)
 
 
-class GroupBy:
-    """Statistics of each channel over all values of each group, all from one pass.
+class GroupStatistics(Generic[TotalT]):
+    """The statistics that groups of ragged, dense and sparse rows all have."""
 
-    Each has one row for each of `keys`. A collection gives Dask arrays.
+    def sum(self, *, dtype: DTypeLike | None = None) -> TotalT:
+        """Return each group's sums."""
+        return self._result("sum", dtype)
+
+    def mean(self, *, dtype: DTypeLike | None = None) -> TotalT:
+        """Return each group's means."""
+        return self._result("mean", dtype)
+
+    def var(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> TotalT:
+        """Return each group's variances, with the divisor ``count - ddof``."""
+        return self._result("var", dtype, real_number(ddof, "ddof"))
+
+    def std(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> TotalT:
+        """Return each group's standard deviations, which are the square roots of `var`."""
+        return self._result("std", dtype, real_number(ddof, "ddof"))
+
+    @abstractmethod
+    def _result(self, name: str, dtype: DTypeLike | None = None, ddof: float = 0) -> TotalT: ...
+
+
+class GroupBy(GroupStatistics[TotalT]):
+    """Rows grouped by an attribute, as `Ragged.groupby` returns them.
+
+    A statistic covers all values in all rows of a group, separately for each channel, and has one
+    row for each of `keys`. For a collection, each is a Dask array. All of them come from the same
+    pass over the data, if they are computed together.
     """
 
     def __init__(self, source: Backend, name: str) -> None:
@@ -195,33 +237,17 @@ class GroupBy:
         self._state = source._fold(self._groups, Attr(source._require_attr(name)))
 
     @property
-    def keys(self) -> Any:
-        """The attribute's distinct values, sorted. They are on the host."""
+    def keys(self) -> TotalT:
+        """The attribute's distinct values, sorted. They are in host memory, never on a GPU."""
         return self._result("keys")
 
-    def size(self) -> Any:
-        """Return the number of rows."""
+    def size(self) -> TotalT:
+        """Return the number of rows in each group."""
         return self._result("size")
 
-    def count(self) -> Any:
-        """Return the number of values in each channel: for speech, frames."""
+    def count(self) -> TotalT:
+        """Return the number of values per channel in each group, such as a speaker's frames."""
         return self._result("count")
 
-    def sum(self, *, dtype: DTypeLike | None = None) -> Any:
-        """Return the sums."""
-        return self._result("sum", dtype)
-
-    def mean(self, *, dtype: DTypeLike | None = None) -> Any:
-        """Return the means."""
-        return self._result("mean", dtype)
-
-    def var(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
-        """Return the variances."""
-        return self._result("var", dtype, real_number(ddof, "ddof"))
-
-    def std(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
-        """Return the standard deviations."""
-        return self._result("std", dtype, real_number(ddof, "ddof"))
-
-    def _result(self, *options: Any) -> Any:
-        return self._source._finish(self._state, self._groups.finish, *options)
+    def _result(self, name: str, dtype: DTypeLike | None = None, ddof: float = 0) -> TotalT:
+        return self._source._finish(self._state, self._groups.finish, name, dtype, ddof)

@@ -1,8 +1,8 @@
-"""Operations that look at the values within each row."""
+"""Methods that depend on the values in each list: scaling, sorting, pruning and `unique`."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self, overload
 
 from distrag.arrays.core.validation import at_least, axis_between, checked_axis, real_number
 from distrag.arrays.methods.indexing import Indexing
@@ -12,26 +12,28 @@ from distrag.arrays.steps.checks import require_real
 
 
 class Values(Indexing):
-    """Scaling, ordering and pruning."""
+    """The methods of ragged arrays that scale, order or filter the values in each list."""
 
     __slots__ = ()
 
-    def standardize(self, *, by: str | None = None, scale: bool = True) -> Any:
-        """Bring each row and channel to mean 0 and population standard deviation 1.
+    def standardize(self, *, by: str | None = None, scale: bool = True) -> Self:
+        """Shift and scale each channel of each row to mean 0 and standard deviation 1 (``ddof=0``).
 
         A constant channel becomes zeros, and one with a NaN or an infinity becomes NaN. The result
         is float64 for float64 and for integers of 32 bits or more, and else float32.
 
-        Channels are dense axes, and all ragged axes of a row are pooled. Several ragged axes with
-        no dense one are refused, since the innermost may hold channels. If it does, make it dense
-        with `to_padded`. If not, say so with ``x[..., None].standardize()[..., 0]``.
+        The channels are the dense axes, and the statistics are taken over all ragged axes of a row.
+        An array with several ragged axes and no dense axis raises `ValueError`, since its innermost
+        axis might hold channels. If it does, make that axis dense with `to_padded`. If it does not,
+        use ``x[..., None].standardize()[..., 0]``.
 
         Parameters
         ----------
         by
-            An attribute, such as ``"speaker"``. Rows that share its value are treated as one.
+            The name of a row attribute, such as ``"speaker"``. The statistics are then taken over
+            all rows with the same value of it.
         scale
-            If false, only the mean is taken off.
+            If false, the mean is subtracted and the scale is left alone.
 
         Examples
         --------
@@ -48,53 +50,56 @@ class Values(Indexing):
             )
         if by is None:
             return self._apply(Effect.VALUES, scaling.standardize, scale=scale)
-        groups = GroupBy(self, by)._state
+        groups = GroupBy[Any](self, by)._state
         return self._apply(Effect.VALUES, scaling.standardize_groups, Attr(by), groups, scale=scale)
 
-    def normalize(self, axis: int | None = None, *, log: bool = False) -> Any:
-        """Divide by the sum, or, with `log`, subtract `logsumexp`. A list of zeros stays zeros.
+    def normalize(self, axis: int | None = None, *, log: bool = False) -> Self:
+        """Divide each list by its sum, so that it sums to 1. A list of zeros stays zeros.
+
+        With `log`, the values are logarithms, and their `logsumexp` is subtracted instead. See
+        `sort` for `axis`.
+        """
+        return self._apply(Effect.VALUES, scaling.normalize, axis=self._value_axis(axis), log=log)
+
+    def cumsum(self, axis: int | None = None) -> Self:
+        """Return the cumulative sums within each list. They are accumulated in 64 bits.
 
         See `sort` for `axis`.
         """
-        return self._apply(Effect.VALUES, scaling.normalize, axis=self._line_axis(axis), log=log)
+        return self._apply(Effect.VALUES, ordering.cumsum, axis=self._value_axis(axis))
 
-    def cumsum(self, axis: int | None = None) -> Any:
-        """Return the running sums, each of which is kept in 64 bits and then rounded.
+    def sort(self, axis: int | None = None, *, descending: bool = False) -> Self:
+        """Return a copy with each list sorted. The sort is stable, and NaN always comes last.
 
-        See `sort` for `axis`.
+        `axis` is the innermost ragged axis, which is the default, or a dense axis. Each channel is
+        treated separately.
         """
-        return self._apply(Effect.VALUES, ordering.cumsum, axis=self._line_axis(axis))
-
-    def sort(self, axis: int | None = None, *, descending: bool = False) -> Any:
-        """Return a sorted copy. In both directions, ties keep their order and NaN comes last.
-
-        `axis` is by default the innermost ragged one, and may be a dense one. Each channel is
-        treated on its own.
-        """
-        axis = self._line_axis(axis)
+        axis = self._value_axis(axis)
         return self._apply(Effect.VALUES, ordering.sort, axis=axis, descending=descending)
 
-    def argsort(self, axis: int | None = None, *, descending: bool = False) -> Any:
+    def argsort(self, axis: int | None = None, *, descending: bool = False) -> Self:
         """Return the positions in each list that sort it. ``x[x.argsort()]`` is ``x.sort()``.
 
         See `sort` for `axis`.
         """
-        axis = self._line_axis(axis)
+        axis = self._value_axis(axis)
         return self._apply(Effect.VALUES, ordering.argsort, axis=axis, descending=descending)
 
-    def topk(self, k: int, *, axis: int | None = None, largest: bool = True) -> Any:
-        """Return the `k` largest or smallest values, best first. A shorter list gives all.
+    def topk(self, k: int, *, axis: int | None = None, largest: bool = True) -> Self:
+        """Return the `k` largest values of each list, largest first. A shorter list is kept whole.
 
-        See `sort` for `axis`.
+        With ``largest=False``, return the smallest, smallest first. See `sort` for `axis`.
         """
-        return self.sort(axis, descending=largest)[self._first(k, axis)]
+        return self.sort(axis, descending=largest)[self._first_k(k, axis)]
 
-    def argtopk(self, k: int, *, axis: int | None = None, largest: bool = True) -> Any:
-        """Return the positions of what `topk` returns."""
-        return self.argsort(axis, descending=largest)[self._first(k, axis)]
+    def argtopk(self, k: int, *, axis: int | None = None, largest: bool = True) -> Self:
+        """Return the positions, within each list, of the values that `topk` returns."""
+        return self.argsort(axis, descending=largest)[self._first_k(k, axis)]
 
-    def prune(self, beam: float, *, axis: int | None = None, max_items: int | None = None) -> Any:
-        """Keep the items that `prune_mask` marks.
+    def prune(self, beam: float, *, axis: int | None = None, max_items: int | None = None) -> Self:
+        """Keep the items whose score is within `beam` of the best in their list.
+
+        The result is ``x[x.prune_mask(...)]``. See `prune_mask` for the arguments.
 
         Examples
         --------
@@ -106,12 +111,15 @@ class Values(Indexing):
 
     def prune_mask(
         self, beam: float, *, axis: int | None = None, max_items: int | None = None
-    ) -> Any:
-        """Mark the items on `axis` that score within `beam` of their best sibling.
+    ) -> Self | Any:
+        """Return a mask of the items on `axis` that score within `beam` of the best in their list.
 
-        An item's score is the largest value under it, as float64; one with no values, or with a
-        NaN, is never marked. Of those marked, only the best `max_items` stay, and the earlier of a
-        tie. The default axis is the innermost ragged one. On axis 0, all rows are siblings.
+        An item's score is the largest value in it, as float64. The mask is false for an item that
+        has no values, or has a NaN. It is true for at most the best `max_items` of each list, where
+        ties go to the earlier item.
+
+        `axis` defaults to the innermost ragged axis. On axis 0, all rows compete with each other,
+        and the mask is dense.
         """
         require_real(self._schema, "pruning")
         if not (beam := real_number(beam, "beam")) >= 0:
@@ -124,7 +132,11 @@ class Values(Indexing):
             return self._run(step, self)
         return self._across_rows(step, digest=Step(Effect.SUMMARY, ordering.scores, {"axis": 0}))
 
-    def unique(
+    @overload
+    def unique(self, axis: int = 0) -> Self: ...
+    @overload
+    def unique(self, axis: int = 0, **return_options: bool) -> Any: ...
+    def unique(  # type: ignore[misc]
         self,
         axis: int = 0,
         *,
@@ -132,10 +144,10 @@ class Values(Indexing):
         return_inverse: bool = False,
         return_counts: bool = False,
     ) -> Any:
-        """Keep the first of all rows with equal content, or of each list's equal items on `axis`.
+        """Drop repeated rows, or, for a later `axis`, the repeated items within each list.
 
-        The order is kept. The options add results as they do in `numpy.unique`, with positions
-        counted within each list.
+        The first occurrence is kept, and nothing is sorted. The options add results as they do in
+        `numpy.unique`, with positions counted within each list.
 
         Examples
         --------
@@ -145,10 +157,8 @@ class Values(Indexing):
         ([[2, 1], []], [2, 1])
         """
         axis = self._item_axis(axis)
-        step, digest = (
-            Step(Effect.ROWWISE, unique.tally, {"axis": axis}),
-            Step(Effect.SUMMARY, unique.digests),
-        )
+        step = Step(Effect.ROWWISE, unique.tally, {"axis": axis})
+        digest = Step(Effect.SUMMARY, unique.digests)
         tally = self._run(step, self) if axis else self._across_rows(step, digest=digest)
         is_first = tally[..., unique.IS_FIRST] > 0
         results = [self[is_first]]
@@ -160,14 +170,17 @@ class Values(Indexing):
             results.append(tally[..., unique.COUNT][is_first])
         return tuple(results) if len(results) > 1 else results[0]
 
-    def _line_axis(self, axis: int | None) -> int:
+    def _value_axis(self, axis: int | None) -> int:
+        """Return an axis that values lie along: the innermost ragged one, or a dense one."""
         innermost, ndim = self._schema.ragged_axes, len(self.shape)
         axis = innermost if axis is None else checked_axis(axis, ndim)
         return axis_between(axis, innermost, ndim - 1, "The items on outer axes are lists.")
 
     def _item_axis(self, axis: int) -> int:
+        """Return an axis from which items can be dropped: axis 0, or a ragged one."""
         axis = checked_axis(axis, len(self.shape))
         return axis_between(axis, 0, self._schema.ragged_axes, "A dense axis keeps its size.")
 
-    def _first(self, k: int, axis: int | None) -> tuple[slice, ...]:
-        return (*[slice(None)] * self._line_axis(axis), slice(at_least(0, k, "k")))
+    def _first_k(self, k: int, axis: int | None) -> tuple[slice, ...]:
+        """Return the index that selects the first `k` items along `axis`."""
+        return (*[slice(None)] * self._value_axis(axis), slice(at_least(0, k, "k")))

@@ -132,7 +132,7 @@ def read_anndata(
         "read-anndata", (source, source.files(), cuts), schema, sizes, recipes, Fusion.UNLESS_SHARED
     )
     matrix = CSRCollection(plan).with_row_attrs(**major_attrs).with_col_attrs(**minor_attrs)
-    return matrix.T if is_csc else matrix  # type: ignore[no-any-return]
+    return matrix.T if is_csc else matrix
 
 
 def _matrix_in(root: Any, key: str) -> Any:

@@ -179,7 +179,7 @@ class TransposedCollection(Transposed, CSRCollection):
     def _meta(self) -> Any:
         return self._original._meta.T
 
-    def tocsr(self) -> CSRCollection:
+    def tocsr(self) -> CSRCollection:  # type: ignore[override]
         """Return the transpose as a collection with its own rows.
 
         The entries in each column are counted now, to size the partitions. Each job that needs the

@@ -1,6 +1,4 @@
-"""The methods that in-memory and lazy sparse matrices share."""
-
-from typing import Generic
+"""The public methods that `CSR` and `CSRCollection` share, as mixins."""
 
 from distrag.arrays.methods.backend import DenseT, TotalT
 from distrag.arrays.methods.sparse.arithmetic import SparseAlgebra
@@ -11,7 +9,9 @@ from distrag.arrays.methods.sparse.transposed import Transposed
 __all__ = ["SparseMethods", "Transposed"]
 
 
-class SparseMethods(SparseAlgebra, SparseIndexing, SparseReductions, Generic[DenseT, TotalT]):
-    """What a sparse matrix can do."""
+class SparseMethods(
+    SparseAlgebra[DenseT, TotalT], SparseIndexing[DenseT], SparseReductions[DenseT, TotalT]
+):
+    """All methods of a sparse matrix."""
 
     __slots__ = ()

@@ -1,10 +1,10 @@
-"""What a sparse matrix must have beyond the hooks of all rows."""
+"""The primitives that sparse matrices add to `Backend`, and their most basic methods."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, Generic, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -13,22 +13,19 @@ from distrag.arrays.core.attr_values import checked_attrs
 from distrag.arrays.core.chunk import checked_dtype
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.pandas_input import require_same_order
-from distrag.arrays.methods.numpy_functions import NO_SPARSE_ARRAY, NumPyFunctions
+from distrag.arrays.methods.backend import DenseT
+from distrag.arrays.methods.numpy_functions import SPARSE_SUPPORT, NumPyFunctions
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.sparse import products
 
 
-class SparseBackend(NumPyFunctions):
-    """The hooks, and the methods that all others build on."""
+class SparseBackend(NumPyFunctions, Generic[DenseT]):
+    """What `CSR` and `CSRCollection` must implement, and the methods that the others build on."""
 
     __slots__ = ()
 
     _is_sparse = True
-
-    @property
-    @abstractmethod
-    def nnz(self) -> int:
-        """The number of stored values."""
+    _numpy_support = SPARSE_SUPPORT
 
     @property
     @abstractmethod
@@ -38,44 +35,45 @@ class SparseBackend(NumPyFunctions):
     @property
     @abstractmethod
     def col_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """Names, each with one value per column."""
+        """The column attributes: a mapping from each name to an array with one value per column."""
 
     @abstractmethod
-    def _with_col_attrs(self, col_attrs: ColAttrs) -> Any: ...
+    def _with_col_attrs(self, col_attrs: ColAttrs) -> Self: ...
 
     @abstractmethod
     def _in_pieces_for(self, dtype: np.dtype[Any]) -> Any:
-        """Return the matrix in partitions that are of the usual size when they are dense."""
+        """Repartition so that each partition has the usual size once it is dense, of `dtype`."""
 
     @abstractmethod
     def _as_whole(self, dense: Any) -> Any:
-        """Turn an array, lazy or not, into an operand that is the same for every row."""
+        """Convert a dense array, lazy or not, to an operand that every partition gets in full."""
 
     @abstractmethod
     def _as_rows(self, dense: Any) -> Any:
-        """Turn an array, lazy or not, into an operand with this matrix's rows."""
+        """Convert a dense array, lazy or not, to an operand that is split by rows as self is."""
 
-    def transpose(self) -> Any:
+    def transpose(self) -> Self:
         """Return `T`."""
         return self.T
 
-    def tocsr(self) -> Any:
-        """Return the matrix with its own rows: for `T`, the finished transpose."""
+    def tocsr(self) -> Self:
+        """Return the matrix itself. On the result of `T`, build the transpose and return that."""
         return self
 
-    def toarray(self, dtype: DTypeLike | None = None) -> Any:
-        """Return a dense array, or a `DenseCollection` with as many partitions as it takes.
+    def toarray(self, dtype: DTypeLike | None = None) -> DenseT:
+        """Return the matrix as a dense array, or as a `DenseCollection` if it is lazy.
 
-        To cut those, a collection with unknown sizes is computed once by this call.
+        Dense rows take more memory, so the collection is split into more partitions where needed.
+        If its sizes are unknown, this call computes it once to find them.
         """
         dtype = self.dtype if dtype is None else checked_dtype(np.dtype(dtype))
         return self._in_pieces_for(dtype)._apply(Effect.ROWWISE, products.toarray, dtype=dtype)
 
-    def with_col_attrs(self, /, **attrs: ArrayLike | None) -> Any:
-        """Return the same matrix with column attributes added, replaced or, by None, dropped."""
+    def with_col_attrs(self, /, **attrs: ArrayLike | None) -> Self:
+        """Return the matrix with column attributes added or replaced. None drops an attribute."""
         schema = self._schema
-        for name in (name for name, attr in attrs.items() if attr is None):
-            if name not in schema.col_attrs:
+        for name, attr in attrs.items():
+            if attr is None and name not in schema.col_attrs:
                 raise KeyError(
                     f"Expected one of the col_attrs {list(self.col_attrs)}, got {name!r}."
                 )
@@ -87,16 +85,13 @@ class SparseBackend(NumPyFunctions):
             kept[name] = attr.copy()
         return self._with_col_attrs(ColAttrs(kept))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError(f"A sparse matrix makes no NumPy array by itself. {NO_SPARSE_ARRAY}")
-
     @property
     def _width(self) -> int:
         return self._schema.columns or 0
 
 
 def require_sparse(matrix: Any) -> None:
-    """Refuse all but distrag's sparse matrices."""
+    """Raise `TypeError` unless `matrix` is a `CSR` or a `CSRCollection`."""
     if not isinstance(matrix, SparseBackend):
         raise TypeError(
             f"Expected a CSR or a CSRCollection, got {type(matrix).__name__}. See CSR.from_scipy "

@@ -1,15 +1,15 @@
-"""Picking a sparse matrix's rows and columns."""
+"""Indexing of a sparse matrix's rows and columns."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.core.keys import find_keys
-from distrag.arrays.core.validation import checked_axis, integers, is_integer, row_position
-from distrag.arrays.methods.backend import Backend
+from distrag.arrays.core.validation import checked_axis, integers, is_integer
+from distrag.arrays.methods.backend import Backend, DenseT
 from distrag.arrays.methods.indexing import (
     BOUNDS_PER_ROW,
     Indexing,
@@ -26,31 +26,37 @@ from distrag.arrays.steps.sparse import entries
 from distrag.device import to_host
 
 
-class SparseIndexing(SparseBackend, Indexing):
+class SparseIndexing(SparseBackend[DenseT], Indexing):
     """``m[rows]``, ``m[:, columns]`` and both. An integer on either axis gives a dense result."""
 
     __slots__ = ()
 
-    def __getitem__(self, index: Any) -> Any:
-        """Index as SciPy does. A lazy index is computed now, unless it is a collection for rows."""
-        rows, *columns = index if isinstance(index, tuple) and index else (index,)
-        rows = rows if isinstance(rows, Backend) else _computed(rows)
-        return super().__getitem__((rows, *map(_computed, columns)) if columns else rows)
+    if not TYPE_CHECKING:  # type checkers use the overloads of Indexing.__getitem__
 
-    def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:
-        """Return the rows at `indices`. With `allow_fill`, -1 is a row of zeros."""
+        def __getitem__(self, index: Any) -> Any:
+            """Index as SciPy does.
+
+            A collection that masks the rows stays lazy. Any other lazy index is computed now.
+            """
+            rows, *columns = index if isinstance(index, tuple) and index else (index,)
+            rows = rows if isinstance(rows, Backend) else _computed(rows)
+            return super().__getitem__((rows, *map(_computed, columns)) if columns else rows)
+
+    def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Self:
+        """Return the rows at `indices`. With `allow_fill`, -1 gives a row of zeros."""
         if isinstance(indices, Backend) and not indices._is_lazy:
             raise TypeError(f"Expected a 1-D array of row numbers, got {indices!r}.")
         if fill_value != 0:
             raise ValueError(f"Expected a sparse row to be filled with 0, got {fill_value!r}.")
         return super().take(indices, allow_fill=allow_fill)
 
-    def select(self, keys: ArrayLike, *, by: str = "key", axis: int = 0) -> Any:
-        """Return the row, or the column, of each key. Each must occur once in the attribute.
+    def select(self, keys: ArrayLike, *, by: str = "key", axis: int = 0) -> Self:
+        """Return the rows or columns whose attribute `by` equals each of `keys`, in that order.
 
-        `by` is that attribute's name: in `row_attrs` for `axis` 0, and in `col_attrs` for 1.
+        The attribute is in `row_attrs` for `axis` 0, and in `col_attrs` for 1. Raises `KeyError` if
+        a key is missing from it, or occurs in it more than once.
         """
-        if not checked_axis(axis, 2):
+        if checked_axis(axis, 2) == 0:
             return super().select(keys, by=by)
         return self[:, find_keys(self.col_attrs[by], keys, f"col_attrs[{by!r}]")]
 
@@ -69,14 +75,10 @@ class SparseIndexing(SparseBackend, Indexing):
         rows, columns = one_entry_per_axis(index, 2)
         if isinstance(columns, np.ndarray) and not (isinstance(rows, slice) or is_integer(rows)):
             raise IndexError(
-                "Expected an array in an index either for the rows or for the columns. For those "
-                "rows of those columns, use m[rows][:, columns]."
+                "Expected an array in an index either for the rows or for the columns. To select "
+                "both, use m[rows][:, columns]."
             )
-        result = self
-        if is_integer(rows):
-            result = self._slice(slice(at := row_position(rows, self._count_rows()), at + 1))
-        elif not is_all(rows):
-            result = self[rows]
+        result = self._select_rows(rows)
         if not is_all(columns):
             wanted = _column_numbers(columns, self._width)
             result = result._apply(Effect.ROWWISE, entries.pick_columns, wanted)
@@ -89,6 +91,7 @@ def _computed(index: Any) -> Any:
 
 
 def _column_numbers(index: Any, columns: int) -> NDArray[np.int64]:
+    """Convert a slice, a mask or integers to non-negative column numbers, and check their range."""
     if isinstance(index, slice):
         span = range(columns)[index]
         require_room((len(span),), np.dtype(np.int64), "cpu", "The list of columns")

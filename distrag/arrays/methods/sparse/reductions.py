@@ -1,4 +1,4 @@
-"""A sparse matrix's reductions, by axis and by group. The zeros that it does not store count."""
+"""Reductions of a sparse matrix, along axes and by group. Zeros that are not stored take part."""
 
 from __future__ import annotations
 
@@ -7,33 +7,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distrag.arrays.core.validation import real_number
-from distrag.arrays.methods.reductions import Axes, GroupBy, Statistics
+from distrag.arrays.methods.backend import DenseT, TotalT
+from distrag.arrays.methods.reduction_types import Axes, typed_by_axis
+from distrag.arrays.methods.reductions import GroupBy, GroupStatistics, Statistics
 from distrag.arrays.methods.sparse.backend import SparseBackend
 from distrag.arrays.steps import Attr, Effect, axes
 from distrag.arrays.steps.sparse import reductions
 from distrag.arrays.steps.statistics import Spread, Statistic, statistic
 
 
-class SparseReductions(SparseBackend, Statistics):
-    """All results are dense."""
+class SparseReductions(SparseBackend[DenseT], Statistics[DenseT, TotalT]):
+    """The reductions of a sparse matrix. All their results are dense."""
 
     __slots__ = ()
 
+    @typed_by_axis
     def norm(self, axis: Axes = None, *, keepdims: bool = False) -> Any:
         """Return the Frobenius norm, or the Euclidean norm of each row or column."""
         return self._reduce("norm", axis, keepdims, None)
 
+    @typed_by_axis
     def getnnz(self, axis: Axes = None, *, keepdims: bool = False) -> Any:
-        """Return the number of stored values, of which some may be zero."""
+        """Return the number of stored values, including explicitly stored zeros."""
         return self._reduce("getnnz", axis, keepdims, None)
 
+    @typed_by_axis
     def count_nonzero(self, axis: Axes = None, *, keepdims: bool = False) -> Any:
         """Return the number of values that are not zero."""
         return self._reduce("count_nonzero", axis, keepdims, None)
 
-    def groupby(self, name: str) -> SparseGroupBy:
-        """Return the statistics of each column in the rows that share ``row_attrs[name]``.
+    def groupby(self, name: str) -> SparseGroupBy[TotalT]:
+        """Group the rows by their value of ``row_attrs[name]``, for statistics of each column.
 
         Examples
         --------
@@ -51,79 +55,67 @@ class SparseReductions(SparseBackend, Statistics):
         reduction: Any = reductions.SparseReduction.of(measure, self.shape, axis, keepdims)
         if not reduction.axes:
             raise ValueError("Expected one or both axes of a sparse matrix to reduce, got none.")
-        return reduction  # type: ignore[no-any-return]
+        return reduction
 
     def _reduce(self, name: str, axis: Axes, keepdims: bool, out: None, **options: Any) -> Any:
         if name == "getnnz" and self._reduction(name, axis, keepdims).axes == (1,):
+            # The row splits give this count, so a store's values need not be read.
             lengths = self._apply(Effect.MEASURE, axes.lengths, axis=1)
             return lengths[:, None] if keepdims else lengths
         return super()._reduce(name, axis, keepdims, out, **options)
 
 
-class SparseGroupBy:
-    """Statistics of each column in each group of rows.
+class SparseGroupBy(GroupStatistics[TotalT]):
+    """A sparse matrix's rows grouped by an attribute, as `CSR.groupby` returns them.
 
-    Each has one row for each of `keys`. A collection gives Dask arrays, which share their reads in
-    one ``dask.compute``.
+    A statistic is a dense array with one row for each of `keys`, and the matrix's columns. For a
+    collection, each is a Dask array. Pass several to one ``dask.compute`` to read the matrix once.
     """
 
-    def __init__(self, source: SparseBackend, name: str) -> None:
+    def __init__(self, source: SparseBackend[Any], name: str) -> None:
         self._source, self._name = source, source._require_attr(name)
 
     @property
-    def keys(self) -> Any:
-        """The attribute's distinct values, sorted. They are on the host."""
-        return self._of_rows().keys
+    def keys(self) -> TotalT:
+        """The attribute's distinct values, sorted. They are in host memory, never on a GPU."""
+        return self._without_values().keys
 
-    def size(self) -> Any:
-        """Return the number of rows."""
-        return self._of_rows().size()
+    def size(self) -> TotalT:
+        """Return the number of rows in each group."""
+        return self._without_values().size()
 
-    def sum(self, *, dtype: DTypeLike | None = None) -> Any:
-        """Return the sums."""
-        return self._result("sum", dtype=dtype)
-
-    def mean(self, *, dtype: DTypeLike | None = None) -> Any:
-        """Return the means."""
-        return self._result("mean", dtype=dtype)
-
-    def var(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
-        """Return the variances."""
-        return self._result("var", dtype=dtype, ddof=real_number(ddof, "ddof"))
-
-    def std(self, *, dtype: DTypeLike | None = None, ddof: float = 0) -> Any:
-        """Return the standard deviations."""
-        return self._result("std", dtype=dtype, ddof=real_number(ddof, "ddof"))
-
-    def min(self) -> Any:
-        """Return the minima."""
+    def min(self) -> TotalT:
+        """Return each group's minima."""
         return self._result("min")
 
-    def max(self) -> Any:
-        """Return the maxima."""
+    def max(self) -> TotalT:
+        """Return each group's maxima."""
         return self._result("max")
 
-    def getnnz(self) -> Any:
-        """Return the numbers of stored values."""
+    def getnnz(self) -> TotalT:
+        """Return the number of stored values in each group and column."""
         return self._result("getnnz")
 
-    def count_nonzero(self) -> Any:
-        """Return the numbers of values that are not zero."""
+    def count_nonzero(self) -> TotalT:
+        """Return the number of nonzero values in each group and column."""
         return self._result("count_nonzero")
 
-    def _of_rows(self) -> GroupBy:
+    def _without_values(self) -> GroupBy[TotalT]:
+        """Group empty rows with the same attributes, which spares reading the values."""
         return GroupBy(self._source._apply(Effect.MEASURE, reductions.without_entries), self._name)
 
-    def _result(self, name: str, **options: Any) -> Any:
-        groups = reductions.SparseGroups(_statistic(name, self._source.dtype, **options))
+    def _result(self, name: str, dtype: DTypeLike | None = None, ddof: float = 0) -> TotalT:
+        measure = _statistic(name, self._source.dtype, dtype=dtype, ddof=ddof)
+        groups = reductions.SparseGroups(measure)
         return self._source._finish(self._source._fold(groups, Attr(self._name)), groups.finish)
 
 
 def _statistic(name: str, source: np.dtype[Any], **options: Any) -> Statistic:
+    """Return the statistic called `name`, for values of the type `source`."""
     if name == "norm":
         return reductions.Norm(name, source if source.kind == "f" else np.dtype(np.float64))
     if name in ("getnnz", "count_nonzero"):
         return reductions.Count(name, np.dtype(np.int64))
     found = statistic(name, source, **options)
-    # The kernels for columns take the values as they are, and not relative to a reference.
+    # Subclasses of Spread shift or rescale the values first, which the sparse kernels cannot do.
     return Spread(name, found.dtype, ddof=found.ddof) if isinstance(found, Spread) else found

@@ -1,4 +1,4 @@
-"""What a transpose can do through its original, without being built."""
+"""The operations of ``m.T`` that run on ``m``, so that the transpose need not be built."""
 
 from __future__ import annotations
 
@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.methods.reductions import Axes
+from distrag.arrays.methods.reduction_types import Axes
 from distrag.arrays.steps import Step
 
 
 class Transposed:
-    """It comes before the matrix's own class, which does all else."""
+    """A mixin for the result of `T`, which holds only `_original`, the matrix that it transposes.
+
+    It must come before `CSR` or `CSRCollection` among the base classes. Products, reductions and
+    element-wise operations are redirected to the original. All other methods are inherited, and
+    build the transpose when they need its rows.
+    """
 
     __slots__ = ()
 
@@ -21,7 +26,7 @@ class Transposed:
 
     @property
     def T(self) -> Any:  # noqa: N802
-        """The original."""
+        """The original matrix."""
         return self._original
 
     @property
@@ -32,7 +37,7 @@ class Transposed:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the values."""
-        return self._original.dtype  # type: ignore[no-any-return]
+        return self._original.dtype
 
     @property
     def nnz(self) -> int:
@@ -41,13 +46,13 @@ class Transposed:
 
     @property
     def row_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """The original's `col_attrs`."""
-        return self._original.col_attrs  # type: ignore[no-any-return]
+        """The original matrix's `col_attrs`."""
+        return self._original.col_attrs
 
     @property
     def col_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """The original's `row_attrs`."""
-        return self._original.row_attrs  # type: ignore[no-any-return]
+        """The original matrix's `row_attrs`."""
+        return self._original.row_attrs
 
     def __len__(self) -> int:
         return int(self._original.shape[1])
@@ -55,14 +60,14 @@ class Transposed:
     def _on_entries(self, step: Step, *scalars: Any) -> Any:
         return self._original._on_entries(step, *scalars).T
 
-    def _times(self, dense: Any, turn: bool) -> Any:
-        return self._original._transposed_times(dense, turn)
+    def _times(self, dense: Any, transpose: bool) -> Any:
+        return self._original._transposed_times(dense, transpose)
 
-    def _transposed_times(self, dense: Any, turn: bool) -> Any:
-        return self._original._times(dense, turn)
+    def _transposed_times(self, dense: Any, transpose: bool) -> Any:
+        return self._original._times(dense, transpose)
 
-    def _inner(self, dense: Any, turn: bool) -> Any:
-        return self._original._inner(dense, not turn)
+    def _inner(self, dense: Any, transpose: bool) -> Any:
+        return self._original._inner(dense, not transpose)
 
     def _with_sparse(self, ufunc: np.ufunc, other: Any) -> Any:
         if isinstance(other, Transposed):
