@@ -13,7 +13,8 @@ import pytest
 import scipy.sparse
 
 import distrag as dr
-from distrag.device import staging
+from distrag.device import placement, staging
+from distrag.dtw import symmetric, tiles, tiling
 from distrag.kernels import spans
 from distrag.store import stored_array
 from tests import s3_servers
@@ -61,6 +62,26 @@ def scratch(tmp_path):
     (folder := tmp_path / "scratch").mkdir()
     with dask.config.set({"distrag.scratch": folder}):
         yield folder
+
+
+# No public setting changes the sizes below, which only a huge job would otherwise exceed.
+
+
+@pytest.fixture
+def set_working_bytes(monkeypatch):
+    """Return a function that limits temporary arrays, so that a small job takes several blocks."""
+    return lambda size: monkeypatch.setattr(placement, "memory_bytes", lambda device: 64 * size)
+
+
+@pytest.fixture
+def set_tile_count(monkeypatch):
+    """Return a function that sets the number of tasks into which a lazy DTW job is cut."""
+
+    def set_count(count):
+        for module in (symmetric, tiles, tiling):
+            monkeypatch.setattr(module, "tile_count", lambda *_: count)
+
+    return set_count
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import functools
 
 import dask
 import numpy as np
-import pytest
 import scipy.sparse as sp
 
 import distrag as dr
@@ -14,20 +13,6 @@ from tests.samples import uneven_lengths
 
 DTYPES = ["float32", "float64", "int32"]
 SHAPES = ["plain", "uneven", "no rows", "no columns", "no entries", "one dense row"]
-
-
-def forms_with(name, cases, dtypes=DTYPES):
-    """Parametrize a test by the fixture `form`, the argument `name`, and `dtype`.
-
-    Kernels are compiled for each dtype, so in memory every case meets every dtype. The lazy forms
-    call the same kernels at 20 times the cost. Each of them meets every case and every dtype, but
-    pairs them up, and the two forms choose different pairs.
-    """
-    rows = [("memory", case, dtype) for case in cases for dtype in dtypes]
-    for shift, form in enumerate(["store", "filtered"]):
-        for at in range(max(len(cases), len(dtypes))):
-            rows.append((form, cases[at % len(cases)], dtypes[(at + shift) % len(dtypes)]))
-    return pytest.mark.parametrize(("form", name, "dtype"), rows, indirect=["form"])
 
 
 def matrix(shape="plain", dtype="float32", seed=0):
@@ -109,9 +94,7 @@ def check_sparse(result, expected, labels=None):
     actual = computed(result)
     assert isinstance(actual, dr.CSR)
     assert (actual.shape, result.nnz) == (expected.shape, expected.nnz)
-    assert all(
-        size in (n, None) for size, n in zip(result.shape, actual.shape, strict=True)
-    )
+    assert all(size in (n, None) for size, n in zip(result.shape, actual.shape, strict=True))
     check_dense(actual.data, expected.data)
     check_dense(actual.indices, expected.indices, "int32" if actual.shape[1] < 2**31 else "int64")
     check_dense(actual.indptr, expected.indptr, "int64")

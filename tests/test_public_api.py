@@ -46,6 +46,8 @@ def members(cls):
     options = runpy.run_path(str(ROOT / "docs" / "conf.py"))["autodoc_default_options"]
     hidden = options["inherited-members"].split(", ")
     for base in itertools.takewhile(lambda base: base.__name__ not in hidden, cls.__mro__):
+        if base.__module__ == "builtins":
+            continue
         is_ours = base.__module__.startswith("distrag")
         for name in {*vars(base), *inspect.get_annotations(base)}:
             if not name.startswith("_") and (is_ours or getattr(base, name).__doc__):
@@ -80,6 +82,7 @@ def commands():
     for command in re.search(r"{(.*?)}", help_text())[1].split(","):
         options = re.findall(r"^  (-.*?)(?:  |$)", help_text(command), re.MULTILINE)
         flags = re.findall(r"(?<!\S)-[\w-]+", " ".join(options))
+        flags = set(flags) - {"-h", "--help"}
         yield f"command: distrag {command} {' '.join(sorted(flags))}"
 
 

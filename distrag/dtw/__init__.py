@@ -34,9 +34,12 @@ root
 
 from distrag.dtw.clustering import KMeans, barycenter, kmeans
 from distrag.dtw.functions import cdist, distance, knn, pairs, paths, radius_neighbors, search
+from distrag.dtw.top_k import KNNResult, SearchResult
 
 __all__ = [
     "KMeans",
+    "KNNResult",
+    "SearchResult",
     "barycenter",
     "cdist",
     "distance",

@@ -154,7 +154,7 @@ class _Lloyd:
         if not (isinstance(progress, bool) or callable(progress)):
             raise TypeError(f"Expected progress to be True, False or a function, got {progress!r}.")
         if rows._is_lazy:
-            rows._plan.require_repeatable()
+            rows._plan.provenance.require_repeatable()
         self.x = rows.resolve_sizes() if rows._is_lazy else rows
         self.init = None if init is None else _on_host(first)
         self._left_out = 0

@@ -14,8 +14,10 @@ def parts_of(rows: Any) -> Iterator[Any]:
 
     Rows that are in memory already count as one partition.
     """
-    is_lazy = isinstance(rows, Collection)
-    parts = streaming.results_in_order(rows._outputs, prefetch=2) if is_lazy else [rows.to("cpu")]
+    if isinstance(rows, Collection):
+        parts = streaming.results_in_order(rows._outputs(), prefetch=2)
+    else:
+        parts = iter([rows.to("cpu")])
     return (part for part in parts if len(part))
 
 

@@ -107,7 +107,7 @@ def pca(
     if not (tol := real_number(tol, "tol")) >= 0:
         raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
     if isinstance(matrix, Collection):
-        matrix._plan.require_repeatable()
+        matrix._plan.provenance.require_repeatable()
     matrix = matrix.tocsr()
     columns, wide = matrix._width, np.dtype(np.float64)
     require_room((2, columns, basis_width(columns, count)), wide, "cpu", "A basis")

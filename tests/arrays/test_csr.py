@@ -20,13 +20,13 @@ from tests.matrices import (
     check_sparse,
     computed,
     dense,
-    forms_with,
     labelled,
     matrix,
 )
 
 
-@forms_with("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_matrix_keeps_its_entries_and_labels(form, shape, dtype):
     m = form(s := matrix(shape, dtype))
     check_sparse(m, s, labels=map(range, s.shape))

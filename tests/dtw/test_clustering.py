@@ -5,7 +5,6 @@ from sklearn.metrics import adjusted_rand_score
 
 import distrag as dr
 from distrag.device import placement, to_host
-from distrag.dtw import clustering
 from distrag.graph.runtime import config
 from tests import oracles
 from tests.samples import assert_close, series
@@ -22,8 +21,8 @@ def shapes(count, frame=()):
 
 
 @pytest.mark.parametrize("window", [None, 2])
-def test_a_step_of_dba_averages_along_the_paths(device, monkeypatch, window):
-    monkeypatch.setattr(clustering, "working_bytes", lambda device: 1000)
+def test_a_step_of_dba_averages_along_the_paths(device, set_working_bytes, window):
+    set_working_bytes(1000)
     rows, (init,) = series(0, [5, 9, 14, 3, 8], (2,), "float64"), series(1, [7], (2,), "float64")
     met = [[] for _ in init]
     for row in rows:

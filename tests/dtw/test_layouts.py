@@ -7,7 +7,6 @@ import pytest
 
 import distrag as dr
 from distrag.device import to_device
-from distrag.dtw import tiling
 from tests import oracles
 from tests.dtw.expected import computed, nearest
 from tests.samples import assert_close, series
@@ -124,12 +123,16 @@ def test_wide_frames_are_taken_where_something_tells_the_layout(device):
     assert dr.dtw.distance(b, b[::-1]) == pytest.approx(oracles.dtw(b, b[::-1]))
 
 
-def test_a_lazy_array_is_cut_by_its_frames_and_computed_later(monkeypatch):
-    works = []
-    monkeypatch.setattr(tiling, "tile_count", lambda work: works.append(work) or 1)
-    with dask.config.set(scheduler=lambda *_, **__: pytest.fail("work was scheduled")):
-        dr.dtw.knn(da.ones((10, 50), chunks=5), da.ones((20, 50), chunks=5))
-    assert works == [10 * 50 * 20 * 50]
+def test_a_lazy_array_is_cut_by_its_frames_and_computed_later():
+    def count_tasks(x):
+        return len(dr.dtw.knn(x, x).indices.__dask_graph__())
+
+    def refuse(*arguments, **options):
+        pytest.fail("work was scheduled")
+
+    with dask.config.set(scheduler=refuse, num_workers=4):
+        short, long = (count_tasks(da.ones((20, frames), chunks=-1)) for frames in (5, 500))
+    assert long >= short + 7
 
 
 def test_containers_of_pandas_are_batches(device):

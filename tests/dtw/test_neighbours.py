@@ -4,7 +4,7 @@ import pytest
 from sklearn.cluster import DBSCAN
 
 import distrag as dr
-from distrag.dtw import pruning, symmetric, tiling
+from distrag.dtw import pruning
 from distrag.kernels import dtw as kernels
 from tests import oracles
 from tests.dtw.expected import computed, nearest
@@ -89,8 +89,8 @@ def test_exclude_self_refuses_other_rows(form, find, lengths):
             computed(*find(form(others), form(x), exclude_self=True))
 
 
-def test_exclude_self_takes_the_same_rows_by_any_route(device, monkeypatch):
-    monkeypatch.setattr(tiling, "tile_count", lambda work: 12)
+def test_exclude_self_takes_the_same_rows_by_any_route(device, set_tile_count):
+    set_tile_count(12)
     x = dr.Ragged.from_rows([*series(0, range(20), dtype="float64"), [np.nan, 1], [np.inf, 0]])
     matrix = oracles.cdist(list(x), list(x))
     expected = nearest(np.where(np.eye(22), np.nan, matrix), 2)[1]
@@ -105,8 +105,8 @@ def test_exclude_self_takes_the_same_rows_by_any_route(device, monkeypatch):
             assert indices.tolist() == expected.tolist()
 
 
-def test_exclude_self_reads_no_more_than_the_job_does(read, monkeypatch):
-    monkeypatch.setattr(tiling, "tile_count", lambda work: 4)
+def test_exclude_self_reads_no_more_than_the_job_does(read, set_tile_count):
+    set_tile_count(4)
     x = dr.from_ragged(dr.Ragged.from_rows(series(0, [9] * 40)), npartitions=2)
     a, b = x.to_zarr("a"), x.to_zarr("b")
     plain, checked = (
@@ -184,9 +184,9 @@ def test_dbscan_takes_the_graph(device):
 
 @pytest.mark.parametrize("partition_size", ["1 MB", 1000])
 def test_a_collection_against_itself_computes_each_pair_once(
-    device, computed_pairs, monkeypatch, tmp_path, partition_size
+    device, computed_pairs, set_tile_count, tmp_path, partition_size
 ):
-    monkeypatch.setattr(symmetric, "tile_count", lambda work: 8)
+    set_tile_count(8)
     x, scratch = keyed(0, 70), tmp_path / "scratch"
     with dask.config.set({"distrag.partition-size": partition_size, "distrag.scratch": scratch}):
         lazy = dr.dtw.cdist(dr.from_ragged(x, divisions=[0, 0, 9, 70]), window=2)

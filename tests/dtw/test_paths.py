@@ -6,7 +6,6 @@ import pytest
 
 import distrag as dr
 from distrag.device import to_host
-from distrag.dtw import alignment
 from tests import oracles
 from tests.samples import assert_close, assert_same, keyed, series, with_ties
 
@@ -37,12 +36,12 @@ def test_the_cost_along_a_path_is_the_pairs_value(device, metric):
     assert_close(dr.dtw.cdist(x, y, metric=metric).diagonal(), sums)
 
 
-def test_paths_are_the_same_in_small_runs_and_lazily(device, monkeypatch):
+def test_paths_are_the_same_in_small_runs_and_lazily(device, set_working_bytes):
     x, y = keyed(0, 40, longest=30), keyed(1, 40, longest=30)
     whole = dr.dtw.paths(x, y)
     assert whole.row_attrs["key"][3] == "clé 0/3"
     assert_same(dr.dtw.paths(dr.from_ragged(x, divisions=[0, 0, 7, 40]), y).compute(), whole)
-    monkeypatch.setattr(alignment, "working_bytes", lambda device: 3000)
+    set_working_bytes(3000)
     assert_same(dr.dtw.paths(x, y), whole)
     assert dr.dtw.paths(x[:0], y[:0]).shape == (0, None, 2)
 

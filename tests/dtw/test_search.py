@@ -4,7 +4,6 @@ import pytest
 
 import distrag as dr
 from distrag.device import to_host
-from distrag.dtw import job, tiling
 from distrag.kernels.dtw import matching
 from tests import oracles
 from tests.dtw.expected import nearest
@@ -79,12 +78,12 @@ def test_a_long_silence_takes_linear_work(device, rounds):
 
 
 @pytest.mark.parametrize("tiles", [1, 12])
-def test_a_store_in_tiles_and_small_blocks(device, monkeypatch, tiles):
+def test_a_store_in_tiles_and_small_blocks(device, set_tile_count, set_working_bytes, tiles):
     def stored(rows):
         return dr.from_ragged(dr.Ragged.from_rows(rows), npartitions=3).to_zarr("corpus")
 
-    monkeypatch.setattr(tiling, "tile_count", lambda work: tiles)
-    monkeypatch.setattr(job, "working_bytes", lambda device: 1000)
+    set_tile_count(tiles)
+    set_working_bytes(1000)
     check(with_ties(0, [3, 9, 0, 5]), with_ties(1, [*range(0, 60, 4), 900]), 4, form=stored)
 
 

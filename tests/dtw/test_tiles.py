@@ -5,18 +5,17 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.dtw import tiles, tiling
-from distrag.graph.runtime import calls, fused_task
+from distrag.dtw import tiles
+from distrag.graph.runtime import calls
 from tests import oracles
 from tests.dtw.expected import nearest
 from tests.samples import assert_close, attrs_of, keyed, series
 
 
 @pytest.fixture(params=[1, 7, 60])
-def tile_count(request, monkeypatch):
+def tile_count(request, set_tile_count, monkeypatch):
     monkeypatch.setattr(calls, "MERGE_FAN_IN", 3)
-    for module in (tiles, tiling):
-        monkeypatch.setattr(module, "tile_count", lambda *_: request.param)
+    set_tile_count(request.param)
 
 
 SOURCES = {
@@ -86,27 +85,17 @@ def test_a_costly_side_is_made_once(tile_count):
     assert sorted(loaded) == list(range(12))
 
 
-def test_a_results_attributes_take_no_tile(monkeypatch):
+def test_a_results_attributes_take_no_tile(read):
     r = dr.Ragged.from_rows(series(4, [9] * 12), row_attrs={"n": np.arange(12)})
-    x, dtw = dr.from_ragged(r, npartitions=3), dr.dtw
+    x, dtw = dr.from_ragged(r, npartitions=3).to_zarr("x.zarr"), dr.dtw
     results = [*dtw.knn(x, x), dtw.cdist(x), dtw.cdist(x, x), dtw.pairs(x, x), dtw.paths(x, x)]
     results.append(dtw.radius_neighbors(x, x, 1))
-    monkeypatch.setattr(
-        fused_task.FusedTask, "_run", counted := _noting_names(fused_task.FusedTask._run)
-    )
-    for result in results:
-        assert result[2:].row_attrs["n"].tolist() == list(range(2, 12))
-    assert counted.names
-    assert not [name for name in counted.names if "tile" in name or "paths" in name]
 
+    def check_attributes():
+        for result in results:
+            assert result[2:].row_attrs["n"].tolist() == list(range(2, 12))
 
-def _noting_names(run):
-    def noted(program, inputs):
-        noted.names += [repr(function) for function, _ in program.steps]
-        return run(program, inputs)
-
-    noted.names = []
-    return noted
+    assert set(read(check_attributes)) == {"row_attr"}
 
 
 def cells_of_tiles(monkeypatch, x, y):
@@ -121,8 +110,8 @@ def cells_of_tiles(monkeypatch, x, y):
     return cells
 
 
-def test_tiles_are_even_although_partitions_are_not(monkeypatch):
-    monkeypatch.setattr(tiling, "tile_count", lambda work: 16)
+def test_tiles_are_even_although_partitions_are_not(monkeypatch, set_tile_count):
+    set_tile_count(16)
     corpus = dr.Ragged.from_rows(series(5, [5] * 400 + [100] * 200))
     stored = dr.from_ragged(corpus, divisions=[*range(0, 400, 10), 400, 600]).to_zarr("c.zarr")
     queries = dr.Ragged.from_rows(series(6, [30] * 50))
@@ -133,9 +122,9 @@ def test_tiles_are_even_although_partitions_are_not(monkeypatch):
 
 
 def test_one_small_partition_gives_every_thread_a_tile(monkeypatch):
-    monkeypatch.setattr(tiling.workers, "CPU_COUNT", 8)
     x = dr.from_ragged(dr.Ragged.from_rows(series(7, [100] * 60)), npartitions=1)
-    assert len(cells_of_tiles(monkeypatch, x, x)) >= 8
+    with dask.config.set(num_workers=8):
+        assert len(cells_of_tiles(monkeypatch, x, x)) >= 8
 
 
 def test_partitions_of_guessed_size_are_not_joined(monkeypatch):
@@ -143,8 +132,8 @@ def test_partitions_of_guessed_size_are_not_joined(monkeypatch):
     assert len(cells_of_tiles(monkeypatch, [[1.0]], x)) >= 6
 
 
-def test_pairs_are_cut_by_their_cells(monkeypatch):
-    monkeypatch.setattr(tiles, "tile_count", lambda *_: 8)
+def test_pairs_are_cut_by_their_cells(set_tile_count):
+    set_tile_count(8)
     r = dr.Ragged.from_rows(series(8, [5] * 500 + [200] * 40))
     x = dr.from_ragged(r).to_zarr("x.zarr")
     cells = np.add.reduceat(r.lengths() ** 2, dr.dtw.pairs(x, x).divisions[:-1])

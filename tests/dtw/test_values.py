@@ -8,7 +8,7 @@ import pytest
 
 import distrag as dr
 from distrag.device import device_of, to_device, to_host
-from distrag.dtw import blocks, job
+from distrag.dtw import blocks
 from distrag.kernels.dtw import cuda, cuda_walk, tapes
 from distrag.kernels.dtw.cuda_tapes import TILES
 from distrag.kernels.dtw.sequences import METRICS
@@ -218,8 +218,8 @@ def test_arrays_are_batches_of_equal_length(device):
 
 @pytest.mark.parametrize("k", [1, 3, 17, 40])
 @pytest.mark.parametrize("working_bytes", [800, 1 << 20])
-def test_knn_is_brute_force_in_blocks_of_any_size(device, monkeypatch, k, working_bytes):
-    monkeypatch.setattr(job, "working_bytes", lambda device: working_bytes)
+def test_knn_is_brute_force_in_blocks_of_any_size(device, set_working_bytes, k, working_bytes):
+    set_working_bytes(working_bytes)
     rng = np.random.default_rng(21)
     # Few distinct values give many exact ties.
     x, y = ([rng.integers(0, 2, rng.integers(0, 5)) * 1.0 for _ in range(n)] for n in (23, 40))

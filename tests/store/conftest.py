@@ -18,7 +18,7 @@ def _no_retry_delay(monkeypatch):
 
 
 @pytest.fixture
-def ram_disk(_in_temporary_folder, monkeypatch):
+def ram_disk(tmp_path, monkeypatch):
     """Run a test in a folder in memory, if there is one, where many small files cost less."""
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=parent) as folder:

@@ -20,7 +20,7 @@ from distrag.formats.lines import Line, TextFile
 from distrag.graph import Collection, RaggedCollection
 from distrag.kernels.gather import splits_to_ids
 
-Rows = TypeVar("Rows", bound=Ragged | CSR | Collection)
+Rows = TypeVar("Rows", bound=Ragged | CSR | Collection[Any])
 Series = TypeVar("Series", Ragged, RaggedCollection)
 
 _MAX_OVERSHOOT_SECONDS = 0.5  # as in Kaldi's extract-segments

@@ -53,6 +53,7 @@ from distrag.store.folders.base import random_id
 
 ComputedT = TypeVar("ComputedT", bound=Iterable[Any])
 """The in-memory type that a collection computes to."""
+CollectionT = TypeVar("CollectionT", bound="Collection[Any]")
 
 
 class Collection(DaskCollection, Indexing, Generic[ComputedT]):
@@ -124,9 +125,9 @@ class Collection(DaskCollection, Indexing, Generic[ComputedT]):
     # Lazy operations
 
     @property
-    def partitions(self) -> Partitions:
+    def partitions(self) -> Partitions[Self]:
         """The partitions, as collections: ``x.partitions[0]``, ``x.partitions[::2]``."""
-        return Partitions(self._plan)
+        return Partitions(self)
 
     def with_row_attrs(self, /, **attrs: Any) -> Self:
         """Return the same rows with attributes added, replaced or dropped.
@@ -399,18 +400,18 @@ class Collection(DaskCollection, Indexing, Generic[ComputedT]):
         return reductions.finish(state, finish, *options)
 
 
-class Partitions:
+class Partitions(Generic[CollectionT]):
     """Selects whole partitions of a collection by index. Their sizes need not be known."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, source: CollectionT) -> None:
+        self._source = source
 
     def __len__(self) -> int:
-        return self._plan.npartitions
+        return self._source.npartitions
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> CollectionT:
         groups = np.arange(len(self))[index].reshape(-1, 1).tolist()
-        return collection_of(repartition.pick_partitions(self._plan, groups))
+        return self._source._of_its_kind(repartition.pick_partitions(self._source._plan, groups))
 
 
 def _plan_if_lazy(argument: Any) -> Any:

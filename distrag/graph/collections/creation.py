@@ -50,6 +50,9 @@ def from_zarr(
 
     `url` is a path, or an fsspec URL with its `storage_options`. Only the manifest is read.
     The collection stays on the version that it opened, which by default is the latest.
+
+    A type checker cannot know which kind a store holds. To tell it, annotate the variable:
+    ``x: dr.RaggedCollection = dr.from_zarr(url)``.
     """
     return collection_of(Stored.open(folder_at(url, storage_options), version))
 

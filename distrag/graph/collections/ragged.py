@@ -75,7 +75,7 @@ class RaggedCollection(Collection[Ragged], RaggedMethods[DenseCollection, da.Arr
 
     def max_size(self, axis: int = 1) -> da.Array:
         """Return the length of the longest list along `axis`, as a Dask array."""
-        return self.lengths(axis).max(initial=0)  # type: ignore[no-any-return]
+        return self.lengths(axis).max(initial=0)
 
     def to_packed(self) -> list[Delayed]:
         """Return each partition as a batch of time-major sequences on the host."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import dask.config
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from distributed import Client, Worker, get_worker
@@ -77,8 +78,9 @@ def on_report(listener: Callable[..., None]) -> None:
 
 def thread_count() -> int:
     """Return the number of threads that would run a job now."""
-    client = active_client()
-    return sum(worker.threads for worker in _wait_for_workers(client)) if client else CPU_COUNT
+    if client := active_client():
+        return sum(worker.threads for worker in _wait_for_workers(client))
+    return int(dask.config.get("num_workers", None) or CPU_COUNT)
 
 
 def partition_bytes(device: str) -> int:

@@ -1,6 +1,5 @@
 """What lazy matrices read, send and leave behind."""
 
-import collections
 import contextlib
 import gc
 import pickle
@@ -12,9 +11,7 @@ import pytest
 import scipy.sparse as sp
 
 import distrag as dr
-from distrag.graph.plans import read_store
 from distrag.graph.runtime import scratch as scratch_files
-from distrag.graph.shuffle import csr_transpose
 from examples import single_cell
 from tests.matrices import check_dense, check_labels, check_sparse, dense, labelled, matrix
 
@@ -24,19 +21,6 @@ S = matrix("uneven")
 @pytest.fixture
 def m(device):
     return dr.from_csr(labelled(S), npartitions=4).to_zarr("m.zarr")
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """Count how often each stored partition's values are read."""
-    counts, original = collections.Counter(), read_store.read_partition
-
-    def counted(folder, part, rows, depth, *others):
-        counts.update([part.values.path] * (depth is read_store.Depth.VALUES))
-        return original(folder, part, rows, depth, *others)
-
-    monkeypatch.setattr(read_store, "read_partition", counted)
-    return counts
 
 
 def count_tasks(result):
@@ -67,24 +51,25 @@ def test_each_array_is_read_only_when_it_is_needed(m, read):
     assert set(read(lambda: m[:, 5:9].col_attrs["gene"])) == {"col_attr"}
 
 
-def test_the_two_products_are_one_task_for_each_partition(m, reads, monkeypatch):
-    monkeypatch.delattr(csr_transpose.csr, "transpose")
+def test_the_two_products_are_one_task_for_each_partition(m, read):
     result = m.T @ (m @ dense((1600, 3)))
-    assert count_tasks(result) == 4 + 2  # with the merge and the finish
-    assert list(reads.values()) == [1] * 4
+    assert count_tasks(result) == 4 + 2  # with the merge and the finish, and so no transpose
+    assert read(result.compute)["values"] == read(m.compute)["values"] > 0
     check_dense(result, S.T @ (S @ dense((1600, 3))))
 
 
-def test_several_reductions_share_their_reads(m, reads):
+def test_several_reductions_share_their_reads(m, read):
     groups = m.groupby("kind")
-    dask.compute(m.mean(axis=0), m.var(axis=0), m.sum(axis=1), groups.mean(), groups.max())
-    assert list(reads.values()) == [1] * 4
+    results = m.mean(axis=0), m.var(axis=0), m.sum(axis=1), groups.mean(), groups.max()
+    assert read(lambda: dask.compute(*results))["values"] == read(m.compute)["values"] > 0
 
 
-def test_the_example_reads_each_partition_once_up_to_the_variances(device, reads):
-    counts = single_cell.made_up_counts(200, 300)
-    chosen = single_cell.most_variable(dr.from_scipy(counts, npartitions=3).to_zarr("c"), 15, 40)
-    assert list(reads.values()) == [1] * 3
+def test_the_example_reads_each_partition_once_up_to_the_variances(device, read):
+    counts, results = single_cell.made_up_counts(200, 300), []
+    m = dr.from_scipy(counts, npartitions=3).to_zarr("c")
+    size = read(lambda: results.append(single_cell.most_variable(m, 15, 40)))["values"]
+    assert size == read(m.compute)["values"] > 0
+    (chosen,) = results
     full = counts.toarray()
     full = full[(full > 0).sum(axis=1) >= 15]
     assert 0 < len(full) < 200

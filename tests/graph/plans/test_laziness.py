@@ -10,15 +10,14 @@ import pytest
 
 import distrag as dr
 from distrag.device import namespace, to_device
-from distrag.store import stored_array
 from tests.samples import assert_same, keyed, ragged
 
 R = keyed(0, 400, frame=(4,), longest=200).with_row_attrs(speaker=np.arange(400) % 7)
 
 
 @pytest.fixture
-def x(device, monkeypatch):
-    monkeypatch.setattr(stored_array, "CHUNK_BYTES", 1024)
+def x(device, set_chunk_bytes):
+    set_chunk_bytes(1024)
     return dr.from_ragged(R, npartitions=4).to_zarr("x.zarr")
 
 

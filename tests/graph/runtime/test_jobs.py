@@ -178,7 +178,7 @@ def fake_gpus(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(placement, "gpu_problem", lambda: None)
     monkeypatch.setattr(placement, "memory_bytes", lambda device: 12 << 30)
-    monkeypatch.setattr(concurrency, "_turns", {})
+    monkeypatch.setattr(concurrency, "_semaphores", {})
     with dask.config.set({"distrag.device": "cuda"}):
         yield cuda
 

@@ -7,12 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 
 import distrag as dr
 from distrag.dtw import blocks, neighbours
-from distrag.graph.runtime import workers
 from distrag.store import Write, folder_at, json_files, open_version
 from tests.graph.write.attempts import NEW, OLD, crash, new
 from tests.samples import assert_same
@@ -133,12 +133,6 @@ def test_a_damaged_receipt_is_computed_again(written):
 
 
 @pytest.fixture
-def set_threads(monkeypatch):
-    """Return a function that sets how many threads jobs are planned for."""
-    return lambda count: monkeypatch.setattr(workers, "thread_count", lambda: count)
-
-
-@pytest.fixture
 def compared_rows(monkeypatch):
     """List the number of rows on the first side of each DTW computation."""
 
@@ -164,16 +158,17 @@ def compared_rows(monkeypatch):
         lambda x: dr.dtw.pairs(x, x[::-1]),
     ],
 )
-def test_dtw_resumes_on_another_number_of_workers(written, set_threads, compared_rows, job):
+def test_dtw_resumes_on_another_number_of_workers(written, compared_rows, job):
     r = dr.Ragged.from_rows(np.random.default_rng(0).random((48, 80), "float32"))
     x = dr.from_ragged(r, npartitions=4).to_zarr("x.zarr")
-    set_threads(1)
-    crash(written, job(x), at=(3,))
-    set_threads(64), compared_rows.clear()
-    job(x).compute()
-    all_rows = sum(compared_rows)
-    compared_rows.clear()
-    stored = job(x).to_zarr("s.zarr", resume=True)
+    with dask.config.set(num_workers=1):
+        crash(written, job(x), at=(3,))
+    with dask.config.set(num_workers=64):
+        compared_rows.clear()
+        job(x).compute()
+        all_rows = sum(compared_rows)
+        compared_rows.clear()
+        stored = job(x).to_zarr("s.zarr", resume=True)
     assert written == [3]
     assert 0 < sum(compared_rows) < 0.85 * all_rows
     np.testing.assert_array_equal(stored.compute(), job(r))

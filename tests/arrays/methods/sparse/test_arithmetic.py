@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 import distrag as dr
 from distrag.device import to_device
 from tests.matrices import (
+    DTYPES,
     SHAPES,
     check_all_dense,
     check_dense,
@@ -19,7 +20,6 @@ from tests.matrices import (
     check_sparse,
     computed,
     dense,
-    forms_with,
     labelled,
     matrix,
 )
@@ -35,7 +35,8 @@ def check_products(m, s, width, dtype, wrap=lambda array: array):
     )
 
 
-@forms_with("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_products_on_either_side(sample, shape, dtype):
     m, s = sample(shape, dtype)
     check_products(m, s, (), dtype)
@@ -123,7 +124,8 @@ def test_the_trace_is_that_of_the_product(device):
     check_dense(dr.trace(to_device(a, device), labelled(s).to(device)), np.trace(a @ s))
 
 
-@forms_with("shape", [(11,), (1, 11), (23, 1), (23, 11), (1, 1), (1,)], ["float32", "int32"])
+@pytest.mark.parametrize("shape", [(11,), (1, 11), (23, 1), (23, 11), (1, 1), (1,)])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_scaling_broadcasts(sample, dtype, shape):
     (m, s), factors = sample(dtype=dtype), dense(shape, dtype) * 2 + 1
     cells = np.broadcast_to(factors, s.shape)[s.tocoo().coords]
@@ -141,13 +143,14 @@ def test_scaling_by_its_own_statistics(form):
 
 
 @pytest.mark.parametrize("shape", ["uneven", "no entries"])
-@forms_with("norm", ["l1", "l2", "max"])
+@pytest.mark.parametrize("norm", ["l1", "l2", "max"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_rows_normalise_as_in_scikit_learn(sample, shape, dtype, norm):
     m, s = sample(shape, dtype)
     check_sparse(m.normalize(norm, total=100), normalize(s, norm) * 100)
 
 
-@forms_with(
+@pytest.mark.parametrize(
     "function",
     [
         lambda m: abs(m).log1p(),
@@ -162,6 +165,7 @@ def test_rows_normalise_as_in_scikit_learn(sample, shape, dtype, norm):
         lambda m: (m.T * 2).T,
     ],
 )
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_functions_that_keep_zeros(sample, dtype, function):
     m, s = sample(dtype=dtype)
     check_sparse(function(m), function(s), labels=(range(23), range(11)))

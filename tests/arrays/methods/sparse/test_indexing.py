@@ -13,7 +13,6 @@ from tests.matrices import (
     check_labels,
     check_sparse,
     computed,
-    forms_with,
     labelled,
     matrix,
 )
@@ -96,7 +95,8 @@ def test_keys_fills_and_heads(sample):
     }
 
 
-@forms_with("shape", SHAPES, [*DTYPES, "bool"])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, "bool"])
 def test_the_transpose_swaps_entries_and_labels(sample, shape, dtype):
     m, s = sample(shape, dtype)
     check_sparse(turned := m.T.tocsr(), s.T)

@@ -9,12 +9,12 @@ import scipy.sparse as sp
 import distrag as dr
 from distrag.device import to_host
 from tests.matrices import (
+    DTYPES,
     SHAPES,
     check_all_dense,
     check_dense,
     computed,
     dense,
-    forms_with,
     kinds,
     labelled,
     matrix,
@@ -66,7 +66,8 @@ def check_all(m, source):
     check_all_dense(*checks)
 
 
-@forms_with("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_each_statistic_counts_the_zeros(sample, shape, dtype):
     check_all(*sample(shape, dtype))
 
@@ -126,7 +127,8 @@ def test_kept_axes_and_the_transpose(sample, axis, name):
     check_all_dense(*checks)
 
 
-@forms_with("shape", ["plain", "uneven", "no rows", "no entries"], ["float32", "int32"])
+@pytest.mark.parametrize("shape", ["plain", "uneven", "no rows", "no entries"])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_groups_of_rows(sample, shape, dtype):
     m, s = sample(shape, dtype)
     groups, kind = m.groupby("kind"), kinds(s.shape[0])
