@@ -6,6 +6,7 @@ from pathlib import Path
 
 import dask
 import pytest
+from dask.system import CPU_COUNT
 
 from distrag.device import gpu_problem
 
@@ -52,6 +53,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Use a spare process, since many tests leave their core idle while they wait for a server."""
+    return CPU_COUNT + 1
 
 
 def pytest_runtest_setup(item):

@@ -130,7 +130,7 @@ def _host_splits(side: Ragged) -> NDArray[np.int64]:
     splits = to_host(side.row_splits(1))
     if splits[-1] > LONGEST_ROW and (longest := np.diff(splits).max()) > LONGEST_ROW:
         raise ValueError(
-            f"Expected rows of at max_size {LONGEST_ROW} frames, got one of {longest}. "
+            f"Expected rows of at most {LONGEST_ROW} frames, got one of {longest}. "
             "Cut it into shorter rows."
         )
     return splits

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from distrag import _version
 from distrag.device import is_array, to_host
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.udf.random_streams import Generator
@@ -35,7 +36,7 @@ _LIBRARIES = (
     site.getusersitepackages(),
     sysconfig.get_path("stdlib"),
     "<frozen",
-    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(_version.__file__).parent}{os.sep}",  # distrag itself, which may be a checkout
 )
 # Class members that Python adds, and that do not affect behaviour.
 _BOOKKEEPING = {

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import toolz
 
-from distrag.graph.udf.function_tokens import fingerprint
+import distrag as dr
+from distrag.graph.udf.function_tokens import fingerprint, is_users_code
 
 SCRIPT = """
 import dataclasses, enum, functools, numba
@@ -40,6 +41,11 @@ def test_a_scripts_function_is_known_in_any_process_and_place():
         return subprocess.check_output([sys.executable, "job.py"], env=environment)
 
     assert of(SCRIPT, "1") == of("# moved down\n" + SCRIPT, "2")
+
+
+def test_distrag_is_a_library_wherever_it_is_installed():
+    assert not any(map(is_users_code, [dr, dr.Ragged, dr.from_zarr, dr.dtw.knn, toolz.merge]))
+    assert is_users_code(lambda: None)
 
 
 def test_every_edit_to_a_script_shows(capsys):
