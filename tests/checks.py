@@ -30,7 +30,8 @@ def check(result, expected, attrs=None, dtype=None):
         if isinstance(whole, dr.Ragged):
             assert attrs_of(whole) == attrs
     if isinstance(result, Collection):
-        _check_parts(result, whole)
+        with dask.config.set(scheduler="sync"):  # threads only slow down such tiny jobs
+            _check_parts(result, whole)
     elif hasattr(result, "chunks"):
         assert np.array_equal(result.shape, whole.shape) or np.isnan(result.shape[0])
 
