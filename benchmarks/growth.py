@@ -42,7 +42,7 @@ def _stages(client: Client, path: Path, count: int) -> Iterator[Row]:
     opened = []
     stages = {
         "Open": timed(lambda: opened.append(dr.from_zarr(path)))[0],
-        "Build the graph": timed(lambda: job(opened.pop()).__dask_graph__())[0],
+        "Build the graph": timed(lambda: len(job(opened.pop()).__dask_graph__()))[0],
         "Schedule": float(np.median([scheduling() for _ in range(3)])),
     }
     for stage, seconds in stages.items():

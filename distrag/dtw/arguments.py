@@ -59,7 +59,9 @@ class Wanted:
                 f"Expected the queries to be the corpus's {len(corpus)} rows with exclude_self, "
                 f"got {len(queries)}. To match rows by a key, use exclude_same."
             )
-        if self.k < 1 or self.candidates > len(corpus):
+        if self.k < 1:
+            raise ValueError(f"Expected k to be at least 1, got {self.k}.")
+        if self.candidates > len(corpus):
             less = ", less one" if self.exclude_self else ""
             raise ValueError(
                 f"Expected k to be between 1 and the corpus's {len(corpus)} rows{less}, got "

@@ -19,7 +19,7 @@ _BANDS, _MIN_BAND_ROWS, _MAX_BAND_ROWS = 16, 64, 1024
 
 
 def pairs(x: Ragged, y: Ragged, options: Options) -> Array:
-    """Return the value of each row of `x` against the same row of `y`."""
+    """Return the distance of each row of `x` against the same row of `y`."""
     with using_device_of(home := home_of(x, y)):
         job = Job(x, y, options)
         out = namespace(home).empty(len(x), job.dtype)
@@ -33,7 +33,7 @@ def pairs(x: Ragged, y: Ragged, options: Options) -> Array:
 
 
 def cdist(x: Ragged, y: Ragged, options: Options) -> Array:
-    """Return the value of every row of `x` against every row of `y`."""
+    """Return the distance of every row of `x` against every row of `y`."""
     with using_device_of(home_of(x, y)):
         out = _matrix_for(job := Job(x, y, options))
         for rows, left, runs in job.table():

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
+from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
 from distrag.arrays import Ragged, assemble
@@ -98,6 +100,10 @@ def _rows_or_array(batch: Any) -> Any:
         return checked_values(batch)
     if isinstance(batch, DenseCollection | da.Array) and batch.ndim > 1:
         return batch
+    if isinstance(batch, str | os.PathLike):
+        raise _not_a_batch(kind, "Open it first, with from_zarr or a reader.")
+    if isinstance(batch, Delayed):
+        raise _not_a_batch(kind, "For one row of a collection, use x[i : i + 1].")
     raise _not_a_batch(kind, "Put one sequence in a list. To compare two sequences, use distance.")
 
 

@@ -26,7 +26,8 @@ def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -
         job, xp, k = Job(queries, corpus, options), namespace(home), wanted.candidates
         shape, pruner = (len(queries), min(k, len(corpus))), Pruner(job)
         types = (job.dtype, np.int64, np.int64, np.int64) if wanted.spans else (job.dtype, np.int64)
-        fields, ceiling = tuple(xp.empty(shape, dtype) for dtype in types), np.inf
+        fields = tuple(xp.empty(shape, dtype) for dtype in types)
+        ceiling = np.inf  # A distance that is this large may have overflowed.
         groups = _groups(job, wanted.exclude_same)
         for rows, x, runs in job.table():
             found: list[Neighbours] = []
@@ -49,7 +50,7 @@ def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> 
     """Return the values up to `radius`, including zeros, with the queries' `row_attrs`."""
     with using_device_of(home_of(queries, corpus)):
         pruner = Pruner(job := Job(queries, corpus, options))
-        # A finite radius must stay finite in the work's dtype.
+        # A finite radius must stay finite in the dtype of the computation.
         radius = min(radius, float(np.finfo(job.dtype).max)) if radius < np.inf else radius
         nothing: Any = empty_chunk(Schema(job.dtype, 1, (), columns=len(corpus)))
         bands = [nothing if len(corpus) else nothing.take([-1] * len(queries), allow_fill=True)]
@@ -91,6 +92,6 @@ def _best_matches(job: Job, x: Sequences, y: Sequences, k: int, skip: Array | No
     best, xp = Neighbours.among(values, k, skip), namespace(values)
     distances, rows = best.fields
     has_match = (distances < ceiling) & xp.asarray(x.lengths[:, None] > 0)
-    stops = (xp.take_along_axis(all_stops, rows, axis=1) * has_match).astype(np.int64)
+    stops = xp.where(has_match, xp.take_along_axis(all_stops, rows, axis=1), 0).astype(np.int64)
     starts = alignment.starts_of(job, x, y, rows, stops, distances)
     return replace(best, fields=(distances, rows, starts, stops))

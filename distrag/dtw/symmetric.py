@@ -38,7 +38,7 @@ _Block: TypeAlias = NDArray[Any] | ScratchChunk
 
 
 def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
-    """Plan the value of every row against every row."""
+    """Plan the distance of every row against every row."""
     dtype, size = work_dtype(x.dtype, x.dtype), len(x)
     max_values = max(config.partition_bytes() // dtype.itemsize, 1)
     bands = repartition.with_divisions(x._plan, cuts := _cuts(x._plan, math.isqrt(max_values)))
@@ -69,6 +69,7 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
         recipes.append((_rows_of, rows_of_blocks[band], rows, result.call(index, labels)))
     schema = Schema(dtype, 0, (size,), x._schema.row_attrs)
     tiled = RowResult([result], "dtw-join", (token, ends), schema, recipes)
+    # The blocks depend on the size of the cluster, and the result's partitions must not.
     fixed = repartition.FixedDivisions(tiled, astuple(options), divisions, [x._plan])
     return DenseCollection(fixed)
 

@@ -42,7 +42,7 @@ _THREADS_FOR_PAIRS = 16
 
 
 def pairs(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
-    """Plan the value of each row of `x` against the same row of `y`."""
+    """Plan the distance of each row of `x` against the same row of `y`."""
     schema = Schema(work_dtype(x.dtype, y.dtype), 0, (), x._schema.row_attrs)
     return DenseCollection(_row_by_row(x._plan, y._plan, "dtw", schema, _pairs_tile, options))
 
@@ -55,7 +55,7 @@ def paths(x: RaggedCollection, y: RaggedCollection, options: Options) -> RaggedC
 
 
 def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCollection:
-    """Plan the value of every row of `x` against every row of `y`."""
+    """Plan the distance of every row of `x` against every row of `y`."""
     dtype = work_dtype(x.dtype, y.dtype)
     max_rows = max(config.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
     table = _Table(x._plan, y._plan, max_rows, _cdist_tile, options)

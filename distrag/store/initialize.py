@@ -1,5 +1,7 @@
 """Prepare a folder for writing: create a new store's groups, and turn on backups in an old one.
 
+A write first creates a *record* of itself, then a *part* for each partition, and last a version.
+
 In a store with backups, a lost manifest is noticed because its backup remains. A store from an
 earlier release, or an incomplete copy, may have no backups. There, the only sign of a lost version
 is *stray* parts, whose write has neither a record nor a version, and a vacuum must not delete them.
@@ -73,7 +75,8 @@ def require_no_stray_parts(folder: Folder) -> None:
 
 def _stray_writes(folder: Folder) -> list[str]:
     """Return the ids of the writes that have parts, but neither a record nor a version."""
-    # Parts, then records, then versions, as in a vacuum: this order misses no running write.
+    # A write has its record before its parts, and keeps it until it has a version. So listing the
+    # parts first and the versions last cannot make a running write look stray.
     if not (groups := part_groups(folder)):
         return []
     known = set(write_ids(folder))

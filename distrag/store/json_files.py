@@ -25,7 +25,8 @@ def key_of(node: str) -> str:
 
 def canonical(document: Any) -> bytes:
     """Serialise JSON in the form that checksums are computed on: ASCII, sorted keys, no spaces."""
-    return json.dumps(document, sort_keys=True, separators=(",", ":")).encode("ascii")
+    text = json.dumps(document, sort_keys=True, separators=(",", ":"), check_circular=False)
+    return text.encode("ascii")
 
 
 def group(**attributes: Any) -> dict[str, Any]:

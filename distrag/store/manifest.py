@@ -205,13 +205,16 @@ class Manifest(Header):
 
     @classmethod
     def from_json(cls, content: Any) -> Manifest:
-        """Parse a manifest. Raises `NewerFormatError`, or one of `MALFORMED`."""
+        """Parse and use up a manifest's JSON. Raises `NewerFormatError`, or one of `MALFORMED`."""
         header = Header.from_json(content)
         limits.check_partitions(len(_of_type(list, content["parts"])))
         schema = _schema_from_json(content["schema"])
         if content["col_attrs"] and schema.columns is None:
             raise NewerFormatError(f"column attributes for the kind {schema.kind!r}")
-        parts = tuple(Part.from_json(entry, schema) for entry in content["parts"])
+        # Freeing each entry once it is parsed spares many passes of the garbage collector.
+        entries = content.pop("parts")
+        entries.reverse()
+        parts = tuple(Part.from_json(entries.pop(), schema) for _ in range(len(entries)))
         col_attrs = {
             name: _array(entry, _attr_type(entry["dtype"]), (schema.columns or 0,))
             for name, entry in content["col_attrs"].items()

@@ -160,6 +160,13 @@ def test_a_collection_that_outlives_its_cluster_says_so():
         x = dr.from_ragged(keyed(4, 5)).persist()
     with pytest.raises(RuntimeError, match="client has closed"):
         x.compute(scheduler="sync")
+    with Client(processes=False, n_workers=1, dashboard_address=None):
+        with pytest.raises(RuntimeError, match="client has closed"):
+            dask.compute(x.mean())
+        rows = iter(dr.from_ragged(keyed(4, 8), npartitions=8))
+        next(rows)
+    with pytest.raises(RuntimeError, match="client has closed"):
+        list(rows)
 
 
 def test_a_script_with_no_main_guard_is_told_so(device):

@@ -23,7 +23,7 @@ def refuse_to_run(graph, keys, **options):
         (lambda x: dr.dtw.knn(x, x, k=2.0), TypeError, "k to be an integer"),
         (lambda x: dr.dtw.radius_neighbors(x, x, "a"), TypeError, "radius to be a real number"),
         (lambda x: dr.dtw.distance(x, x), TypeError, "use pairs or cdist"),
-        (lambda x: dr.dtw.knn(x, x, k=0), ValueError, "between 1 and"),
+        (lambda x: dr.dtw.knn(x, x, k=0), ValueError, "at least 1"),
         (lambda x: dr.dtw.cdist(x, x, window=-1), ValueError, "0 or more.*got -1"),
         (lambda x: dr.dtw.cdist(x, x, window=10.0), ValueError, "float from 0 to 1.*got 10.0"),
         (lambda x: dr.dtw.cdist(x, x, window=True), ValueError, "got True"),

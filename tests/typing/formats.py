@@ -9,11 +9,11 @@ def time_series() -> None:
     series = assert_type(dr.read_ucr("train.tsv"), dr.RaggedCollection)
     dr.write_ucr(series, "copy.ts")
     dr.write_parquet(series, "copy.parquet")
-    assert_type(dr.read_parquet("copy.parquet"), dr.RaggedCollection | dr.DenseCollection)
+    assert_type(dr.read_parquet("copy.parquet"), dr.RaggedCollection | Any)
 
 
 def speech(waves: dr.Ragged) -> None:
-    assert_type(dr.read_kaldi("any.ark"), dr.RaggedCollection | dr.CSRCollection)
+    assert_type(dr.read_kaldi("any.ark"), dr.RaggedCollection | Any)
     assert_type(dr.read_kaldi("post.ark", kind="posterior", columns=9), dr.CSRCollection)
     feats = assert_type(dr.read_kaldi("feats.scp", kind="matrix"), dr.RaggedCollection)
     assert_type(dr.with_tables(feats, speaker="utt2spk"), dr.RaggedCollection)

@@ -93,7 +93,8 @@ def find_keys(keys: NDArray[Any], given: Any, name: str) -> NDArray[np.int64]:
     keys, wanted = _comparable(keys, wanted)
     missing, repeated = np.setdiff1d(wanted, keys), np.intersect1d(wanted, _repeated(keys))
     if description := _describe({"missing": missing, "repeated": repeated}):
-        raise KeyError(f"Expected each key once in {name}, but: {description}.")
+        advice = " To pick all matches of a key, index with a mask." if len(repeated) else ""
+        raise KeyError(f"Expected each key once in {name}, but: {description}.{advice}")
     order = np.argsort(keys, kind="stable")
     return order[np.searchsorted(keys, wanted, sorter=order)]
 

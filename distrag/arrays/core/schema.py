@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -67,7 +68,7 @@ class Schema:
         """The dtype of the values, followed for a sparse matrix by that of the column indices."""
         return (self.dtype,) if self.columns is None else (self.dtype, index_type(self.columns))
 
-    @property
+    @functools.cached_property
     def item_bytes(self) -> int:
         """The bytes in one item of the innermost ragged axis, or in one row if there is none."""
         return sum(dtype.itemsize for dtype in self.item_dtypes) * math.prod(self.dense_shape)

@@ -205,10 +205,10 @@ class RaggedShape:
         return self._unchecked(layers, stop - start), slice(start, stop)
 
     def _below(self, axis: int, runs: Runs) -> tuple[list[Array], Runs]:
-        """Follow the items `runs` of `axis` down to the values.
+        """Return what lies inside some items of `axis`. `runs` gives them as ranges of positions.
 
-        Return the row splits inside those items, one array for each deeper axis, and the positions
-        of their values. Item -1 counts as an empty list.
+        The results are the items' row splits, one array for each deeper axis, and the positions of
+        their values. Item -1 counts as an empty list.
         """
         layers = []
         for layer in self.layers[axis:]:

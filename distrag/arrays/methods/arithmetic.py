@@ -73,7 +73,10 @@ class Arithmetic(Backend, NDArrayOperatorsMixin, Generic[DenseT, TotalT]):
         return _matmul(*_operands(inputs)) if ufunc is np.matmul else elementwise(ufunc, inputs)
 
     def __bool__(self) -> NoReturn:
-        raise ValueError("An array of rows is neither true nor false. Use len(), any() or all().")
+        raise ValueError(
+            "An array of rows is neither true nor false. Combine masks with &, | and ~, and test "
+            "them with any() or all()."
+        )
 
     def _decline(self, other: Any) -> Any:
         """Decline an in-place operator, so that Python evaluates ``x += y`` as ``x = x + y``."""

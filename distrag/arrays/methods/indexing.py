@@ -171,7 +171,7 @@ class Indexing(Backend):
             if not is_mask or given.dense_shape:
                 raise TypeError(
                     f"Expected a lazy index to be a mask with one value per row, got {index!r}. "
-                    "Compute row numbers first."
+                    "Reduce a wider mask with any(axis=1). To index by row numbers, compute them."
                 )
             return self._apply(Effect.FILTER, indexing.filter_rows, index)
         if not is_mask and given.dtype.kind not in "iu":
@@ -304,7 +304,7 @@ def index_array(index: Any) -> Any:
     if not array.ndim or (array.size and array.dtype.kind not in "biu"):
         raise TypeError(
             f"Expected an integer or a slice, or an array of integers or booleans, got "
-            f"{index!r:.200}. For rows by key, use select(), and for an attribute, row_attrs."
+            f"{index!r:.200}. To pick by key, use select(), and for an attribute, row_attrs."
         )
     return array if array.size or array.dtype.kind == "b" else array.astype(np.int64)
 

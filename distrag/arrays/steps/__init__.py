@@ -66,6 +66,13 @@ class Effect(enum.Enum):
         """Whether row i of the result comes from row i of the input, for every row."""
         return self not in (Effect.FILTER, Effect.ROWS)
 
+    @property
+    def operands_that_decide_lengths(self) -> slice:
+        """The operands whose values may change the result's row splits."""
+        if self in (Effect.VALUES, Effect.JOIN, Effect.MEASURE):
+            return slice(0)
+        return slice(None) if self in (Effect.SUMMARY, Effect.ROWWISE) else slice(1, None)
+
 
 @dataclass(frozen=True)
 class Step:

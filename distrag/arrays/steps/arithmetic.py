@@ -113,9 +113,9 @@ def require_broadcast(shapes: list[tuple[Any, ...]], ndim: int) -> None:
     if max(map(len, aligned)) > ndim or is_dense_along_ragged or any(len(s) > 1 for s in sizes[1:]):
         raise ValueError(
             f"Operands of the shapes {' and '.join(map(describe_shape, shapes))} do not broadcast. "
-            "A dense operand aligns on the right, and has size 1 along a ragged axis: give one "
-            f"value per row the shape {describe_shape(('rows', *[1] * (ndim - 1)))}, as "
-            "keepdims=True does."
+            "Shapes align on the right, and their sizes must be equal or 1. Along a ragged axis, a "
+            "dense operand must have size 1, so one value per row needs the shape "
+            f"{describe_shape(('rows', *[1] * (ndim - 1)))}, which keepdims=True gives."
         )
 
 

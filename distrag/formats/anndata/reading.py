@@ -85,7 +85,8 @@ def read_anndata(
     """Read AnnData's ``X`` as a lazy sparse matrix of cells by genes.
 
     This call reads ``obs``, ``var`` and any ``indptr``. The zeros of a dense matrix are dropped. A
-    matrix that is stored as CSC is returned as a lazy transpose.
+    matrix that is stored as CSC is read once now, to count each cell's entries, and is transposed
+    by each job that needs its values.
 
     Parameters
     ----------
@@ -106,6 +107,8 @@ def read_anndata(
     col_attrs = names_to_keep(col_attrs, "col_attrs")
     key = "X" if layer is None else f"layers/{layer}"
     source = _Source.of(path, "raw/X" if raw else key)
+    if source.path.is_dir() and any(source.path.glob("*.mtx*")):
+        raise ValueError(f"{source.path} holds a Matrix Market file. Read that with read_mtx.")
     chunks = ChunkFiles(source.path) if source.is_zarr else None
     with source.open() as root:
         node = _matrix_in(root, source.key)
@@ -132,7 +135,7 @@ def read_anndata(
         "read-anndata", (source, source.files(), cuts), schema, sizes, recipes, Fusion.UNLESS_SHARED
     )
     matrix = CSRCollection(plan).with_row_attrs(**major_attrs).with_col_attrs(**minor_attrs)
-    return matrix.T if is_csc else matrix
+    return matrix.T.tocsr() if is_csc else matrix
 
 
 def _matrix_in(root: Any, key: str) -> Any:
@@ -140,6 +143,8 @@ def _matrix_in(root: Any, key: str) -> Any:
     if "obs" not in root:
         raise ValueError(f"expected AnnData, which has 'obs', got the keys {sorted(root)!r:.200}.")
     if (node := root.get(key)) is None:
+        if key == "raw/X":
+            raise KeyError("there is no raw matrix. Leave out raw=True to read X.")
         layers = sorted(root["layers"]) if "layers" in root else []
         raise KeyError(f"there is no {key!r}. The layers are {layers}.")
     if node.attrs.get("encoding-type") not in ("array", "csr_matrix", "csc_matrix"):

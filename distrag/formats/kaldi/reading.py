@@ -56,7 +56,7 @@ def read_kaldi(
 @overload
 def read_kaldi(
     path: Locations, *, kind: str | None = None, **options: Unpack[_Options]
-) -> RaggedCollection | CSRCollection: ...
+) -> RaggedCollection | Any: ...  # With Any, callers need not rule out the rarer sparse kinds.
 def read_kaldi(
     path: Locations,
     *,

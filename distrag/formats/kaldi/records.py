@@ -134,7 +134,7 @@ class Archive:
         if is_alone and (is_first or re.search(b"[,;]", match[1])):
             raise ValueError(
                 f"expected a key, a space and values between spaces, got only {match[1][:40]!r}. "
-                "Remove any title."
+                "If this is a Kaldi table, remove any title above it."
             )
         try:
             self.key = match[1].decode()

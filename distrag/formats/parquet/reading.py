@@ -37,7 +37,7 @@ def read_parquet(
     npartitions: int | None = None,
     partition_size: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> RaggedCollection | DenseCollection:
+) -> RaggedCollection | Any:  # With Any, callers need not rule out the rarer dense rows.
     """Read a column of Parquet files as a lazy collection, converted as by `from_arrow`.
 
     The result is a `RaggedCollection`, or a `DenseCollection` if the column has no ragged axis.
@@ -86,7 +86,8 @@ def read_parquet(
     files = [(str(f.shard.system.protocol), f.shard.path, f.shard.state) for f in footers]
     identity = files, column, schema, repr(sizes)
     known = Sizes(*np.array(sizes, np.int64).T).of_the_same_rows(schema)
-    # So that write_parquet does not put the rows of a whole folder in the place of one shard.
+    # Record the files of each folder, so that write_parquet refuses to overwrite one of them with
+    # the rows of all.
     origins = [shard.origin for shards in data_sets if shards[1:] for shard in shards]
     plan = FromRecipes(
         "read-parquet", identity, schema, known, recipes, Fusion.UNLESS_SHARED, origins=origins
@@ -141,13 +142,15 @@ def _partitions(
     shard, offsets, column = footer.shard, footer.offsets, footer.chosen.values.name
     wanted = {column, *dict(schema.row_attrs)}
     names = [stored for name, stored in footer.stored_names.items() if name in wanted]
-    before = offsets[:, 1] * schema.dtype.itemsize + 8 * offsets[:, 0]
-    cuts = choose_divisions(np.arange(len(offsets)), before, partition_size=max_bytes).tolist()
+    rows_before, values_before = offsets.T
+    byte_offsets = values_before * schema.dtype.itemsize + 8 * rows_before
+    groups = np.arange(len(offsets))
+    cuts = choose_divisions(groups, byte_offsets, partition_size=max_bytes).tolist()
     for start, stop in itertools.pairwise(cuts):
-        first_row = int(offsets[start, 0])
+        first_row = int(rows_before[start])
         source = _RowGroups(shard, range(start, stop), first_row, names, column, schema)
         rows, values = (offsets[stop] - offsets[start]).tolist()
-        if (count := min(int(before[stop] - before[start]) // max_bytes, rows)) < 2:
+        if (count := min(int(byte_offsets[stop] - byte_offsets[start]) // max_bytes, rows)) < 2:
             yield (_read, source), rows, values
             continue
         step, name = -(-rows // (count + 1)), token_of(shard.path, start)

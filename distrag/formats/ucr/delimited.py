@@ -1,4 +1,4 @@
-"""The layout of delimited time series files: ``.tsv``, ``.txt`` and ``.csv``."""
+"""The dialect of delimited time series files: ``.tsv``, ``.txt`` and ``.csv``."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class HeaderError(ValueError):
 
 @dataclass(frozen=True)
 class Delimited:
-    """The layout of a file in which each line holds a label and the values of one channel."""
+    """The dialect of a file in which each line holds a label and the values of one channel."""
 
     channels: ClassVar[int] = 1
 
@@ -44,7 +44,7 @@ class Delimited:
 
     @classmethod
     def detect(cls, file: TextFile, labels: Labels, header: bool | None) -> tuple[Delimited, Line]:
-        """Infer the layout from the first lines. Return it, and the line of the first series.
+        """Infer the dialect from the first lines. Return it, and the line of the first series.
 
         Raises ValueError if the file has no series, or if those lines are ambiguous.
         """
@@ -98,7 +98,7 @@ class Delimited:
         return Fields(label, [fields], key)
 
     def _with_headings(self, headings: Row, rows: Sequence[Row]) -> Delimited:
-        """Return the layout with the label column and any index column that the headings show."""
+        """Return the dialect with the label column and any index column that the headings show."""
         names = [heading.lower() for heading in headings[: max(width(headings), 1)]]
         if self.labels and len(names) < max(map(width, rows)):
             return self  # R writes no heading above its column of row names
@@ -220,7 +220,7 @@ def _commented_headings(row: Row, width: int) -> Row | None:
 
 
 def _first_lines(file: TextFile) -> list[Line]:
-    """Return the sample of lines from which the layout is inferred."""
+    """Return the sample of lines from which the dialect is inferred."""
     lines: list[Line] = []
     for line in itertools.islice(file.lines(), _SAMPLE_LINES):
         lines.append(line)

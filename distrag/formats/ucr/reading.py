@@ -32,7 +32,7 @@ from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime.calls import Fusion
 
 Dialect: TypeAlias = Delimited | Ts
-"""The layout of a file's lines. Its ``split`` method cuts a line into a label and values."""
+"""How a file's lines are laid out. Its ``split`` method cuts a line into a label and values."""
 
 _ENDINGS = ".tsv", ".txt", ".csv", ".ts"
 _DTYPES_BY_WIDTH = FLOAT32, FLOAT64, INT64, UINT64

@@ -25,10 +25,11 @@ _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?")
 
 @dataclass(frozen=True)
 class Ts:
-    """The layout of a ``.ts`` file's lines, as its tags declare it."""
+    """The dialect of a ``.ts`` file's lines, as its tags declare it."""
 
     COMMENT_MARKS: ClassVar[tuple[bytes, ...]] = (b"#", b"%")
     has_keys: ClassVar[bool] = False
+    """Whether a line starts with its row's name, which in this format it never does."""
 
     labels: Labels
     """How to read the labels. It is False if the lines have none, or the user wants none."""
@@ -40,7 +41,7 @@ class Ts:
 
     @classmethod
     def detect(cls, file: TextFile, labels: Labels) -> tuple[Ts, Line]:
-        """Parse the tags. Return the layout, and the line of the first series."""
+        """Parse the tags. Return the dialect, and the line of the first series."""
         lines, tags = file.lines(), dict[str, list[str]]()
         for line in lines:
             tag, *words = file.text(line).lower().split() or [""]

@@ -10,7 +10,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, Literal, Self, TypeVar, overload
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 import dask
 import dask.array as da
@@ -54,6 +54,15 @@ from distrag.store.folders.base import random_id
 ComputedT = TypeVar("ComputedT", bound=Iterable[Any])
 """The in-memory type that a collection computes to."""
 CollectionT = TypeVar("CollectionT", bound="Collection[Any]")
+
+
+class _WriteOptions(TypedDict, total=False):
+    """The options of `to_zarr` that do not affect the type of its result."""
+
+    mode: str
+    codec: Codec
+    resume: bool | str
+    storage_options: Mapping[str, Any] | None
 
 
 class Collection(DaskCollection, Indexing, Generic[ComputedT]):
@@ -284,15 +293,14 @@ class Collection(DaskCollection, Indexing, Generic[ComputedT]):
         self,
         url: str | os.PathLike[str],
         *,
-        mode: str = ...,
-        codec: Codec = ...,
-        resume: bool | str = ...,
-        storage_options: Mapping[str, Any] | None = ...,
         compute: Literal[True] = ...,
+        **options: Unpack[_WriteOptions],
     ) -> Self: ...
     @overload
-    def to_zarr(self, url: str | os.PathLike[str], *, compute: bool, **options: Any) -> Any: ...
-    def to_zarr(  # type: ignore[misc]  # The second overload stands for the same options.
+    def to_zarr(
+        self, url: str | os.PathLike[str], *, compute: bool, **options: Unpack[_WriteOptions]
+    ) -> Any: ...
+    def to_zarr(
         self,
         url: str | os.PathLike[str],
         *,

@@ -71,9 +71,8 @@ def from_ragged(
     device. ``copy=False`` saves that memory, and is a promise that they will not be changed.
     """
     if not isinstance(ragged, Ragged):
-        raise TypeError(
-            f"Expected a Ragged, got {type(ragged).__name__}. Make one with Ragged.from_rows."
-        )
+        advice = "Use from_csr" if isinstance(ragged, CSR) else "Make one with Ragged.from_rows"
+        raise TypeError(f"Expected a Ragged, got {type(ragged).__name__}. {advice}.")
     cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
     return RaggedCollection(_in_memory(ragged, copy=copy, **cutting))
 

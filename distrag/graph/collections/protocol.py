@@ -47,7 +47,8 @@ class DaskCollection(DaskMethodsMixin):
         return self._to_persist[0] if self._to_persist else self._plan.each("host", on_host)
 
     def __dask_graph__(self) -> HighLevelGraph:
-        graph = lowering.lower(self.name, self._outputs, share_reads=self._plan.is_summary)
+        keys = self.__dask_keys__()
+        graph = lowering.lower(keys, self._outputs, share_reads=self._plan.is_summary)
         return self._plan.provenance.attach(graph)
 
     def __dask_keys__(self) -> list[Key]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -54,9 +53,6 @@ class RaggedCollection(Collection[Ragged], RaggedMethods[DenseCollection, da.Arr
         rows: RaggedCollection = dense._apply(
             Effect.ROWWISE, padding.from_padded, lengths, **options
         )
-        # Work is divided by the number of frames, and the step has estimated one for each row.
-        sizes, length = rows._plan.sizes, dense._schema.dense_shape[-1 if channels_first else 0]
-        rows._plan.sizes = replace(sizes, items=sizes.items * length)
         return rows
 
     def meta_row_splits(self, axis: int | None = None) -> NDArray[np.int64]:

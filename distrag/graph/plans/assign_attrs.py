@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense
 from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.pandas_input import KEY_NAMES
 from distrag.device import to_host
 from distrag.graph.plans.base import PassThrough, Plan
 from distrag.graph.plans.operands import Operands, only_attr
@@ -45,6 +46,8 @@ class AssignAttrs(PassThrough):
         schema = kept._labelled(types).schema
         schema = schema if col_attrs is None else replace(schema, col_attrs=col_attrs)
         super().__init__(source, (list(attrs), schema, operands.identity), schema, inputs=plans)
+        if new.keys() & KEY_NAMES:  # Rows with new keys must be checked like any other rows.
+            self.row_token = self.token
 
     def _widen(self, selection: Selection) -> Selection:
         wants_new = any(name in self._new for name in selection.attrs_in(self.schema))

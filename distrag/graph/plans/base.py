@@ -127,26 +127,27 @@ class Plan(abc.ABC):
         self.name = "-".join(name.split("-")[-_MAX_WORDS_IN_A_NAME:])
         self.schema, self.sizes, self.codecs = schema, sizes, codecs
         others = list(map(provenance_of_input, inputs))
+        every = [*(plan.provenance for plan in copies), *others]
         self.provenance: Provenance = Provenance.of(
             (name, identity),
-            [*(plan.provenance for plan in copies), *others],
+            every,
             origins=origins,
             function=function,
             reads_values=effect is not Effect.MEASURE,
+            lengths_from=every[effect.operands_that_decide_lengths] if effect else others,
         )
         self.token = self.provenance.token
 
         self.row_token: str = self.token
-        row_sources = copies
+        self.is_summary: bool = effect is Effect.SUMMARY
         if effect and effect.keeps_rows:
-            row_sources = copies or [given for given in inputs if isinstance(given, Plan)]
-            self.row_token = row_sources[0].row_token
+            sources = copies or [given for given in inputs if isinstance(given, Plan)]
+            self.row_token = sources[0].row_token
+            # A user's function may make a large result from a small one.
+            self.is_summary |= not function and all(plan.is_summary for plan in sources)
         elif copies:  # The other inputs, such as a mask, choose the rows.
             choice = identity, [provenance.token for provenance in others]
             self.row_token = token_of([plan.row_token for plan in copies], choice)
-        self.is_summary: bool = effect is Effect.SUMMARY or (
-            bool(row_sources) and all(plan.is_summary for plan in row_sources)
-        )
         self.source_codecs: frozenset[LossyCodec] = frozenset(filter(None, codecs)).union(
             *(plan.source_codecs for plan in copies)
         )

@@ -6,8 +6,9 @@ asks its operands for values alone, and all steps on a partition share one read 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,12 +56,17 @@ class Blockwise(Plan):
             sizes = first.sizes
         elif effect.keeps_rows:
             sizes = first.sizes.of_the_same_rows(schema)
+            if schema.ragged_axes and not first.schema.ragged_axes:
+                # Assume that a dense row keeps all its values, as if it had no padding or zeros.
+                length = math.prod(first.schema.dense_shape) // (math.prod(schema.dense_shape) or 1)
+                sizes = replace(sizes, items=sizes.items * length)
         else:
             sizes = first.sizes.with_unknown_rows()
         copies, inputs = [], self._operands.inputs
         if effect is Effect.FILTER:
             copies, inputs = [first], inputs[1:]
-            self._operands.plans[1].provenance.require_repeatable()  # It is the mask.
+            if isinstance(mask := given[1], Plan):
+                mask.provenance.require_repeatable()
         name = f"{first.name}-{dashboard_name(step.function)}"
         identity = step, self._operands.identity
         super().__init__(name, identity, schema, sizes, copies=copies, inputs=inputs, effect=effect)

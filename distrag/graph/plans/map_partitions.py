@@ -163,8 +163,8 @@ def result_as_chunk(result: Any, maker: str) -> Chunk:
     if is_array(result) and result.ndim:
         return Dense(result)
     raise TypeError(
-        f"Expected {maker} to return, and meta to be, a Ragged, a CSR or an array with rows along "
-        f"its first axis, got {type(result).__name__}."
+        f"Expected {maker} to return a Ragged, a CSR or an array with rows along its first axis, "
+        f"got {type(result).__name__}. The same holds for meta."
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dask.highlevelgraph import HighLevelGraph
@@ -37,6 +37,8 @@ class Provenance:
     """An entry for each use of a user's function that must run to compute the result."""
     value_functions: frozenset[RunHistory]
     """Those `functions` whose values, and not only whose row lengths, the result depends on."""
+    length_functions: frozenset[RunHistory]
+    """Those `value_functions` whose values decide the result's row lengths, as in `unique`."""
 
     @classmethod
     def of(
@@ -47,26 +49,34 @@ class Provenance:
         origins: Iterable[Origin] = (),
         function: RunHistory | None = None,
         reads_values: bool = True,
+        lengths_from: Iterable[Provenance] = (),
     ) -> Provenance:
         """Describe one operation on `inputs`. `identity` is everything else that it depends on.
 
         `origins` are the stores that it reads itself, and `function` is the user's function that it
         runs. `reads_values` is false if it looks at nothing but its inputs' row splits.
+        `lengths_from` are the inputs whose values may decide the lengths of its result's rows.
         """
         inputs = list(inputs)
         signature = _hashed(__version__, token_of(identity), *(p.signature for p in inputs))
         itself = frozenset([function] if function else [])
+        length_functions = frozenset[RunHistory]().union(
+            *(p.length_functions for p in inputs), *(p.value_functions for p in lengths_from)
+        )
         return cls(
             signature,
             _hashed(signature, function.id if function else "", *(p.token for p in inputs)),
             frozenset(origins).union(*(p.origins for p in inputs)),
             itself.union(*(p.functions for p in inputs)),
-            itself.union(*(p.value_functions for p in inputs if reads_values)),
+            itself.union(length_functions, *(p.value_functions for p in inputs if reads_values)),
+            length_functions,
         )
 
     def persisted(self, token: str) -> Provenance:
         """Describe the same result once Dask holds it, after which no function runs again."""
-        return replace(self, token=token, functions=frozenset(), value_functions=frozenset())
+        return Provenance(
+            self.signature, token, self.origins, frozenset(), frozenset(), frozenset()
+        )
 
     def require_repeatable(self) -> None:
         """Make it an error for a later job to get other values for this result."""

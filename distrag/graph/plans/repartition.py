@@ -58,7 +58,10 @@ class Piece(NamedTuple):
 
 
 class Repartition(Plan):
-    """Each partition joins one group of pieces of the `sources`. A group may be empty."""
+    """Each partition joins one group of pieces of the `sources`. A group may be empty.
+
+    If there are several sources, the pieces must be all their partitions, in order.
+    """
 
     def __init__(
         self,
@@ -74,8 +77,7 @@ class Repartition(Plan):
         if not any(None in group for group in counts):
             rows = np.array([sum(filter(None, group)) for group in counts], np.int64)
         items = np.array([sum(piece.items for piece in group) for group in groups], np.int64)
-        numbers = {source: number for number, source in enumerate(sources)}
-        identity = repr([[(numbers[p.plan], *p[1:]) for p in group] for group in groups])
+        identity = repr([[(p.partition, p.rows) for p in group] for group in groups])
         is_guess = any(piece.plan.sizes.is_guess for group in groups for piece in group)
         sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
         super().__init__(name, identity, schema, sizes, copies=sources)

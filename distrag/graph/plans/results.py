@@ -40,7 +40,7 @@ def to_graph(
 ) -> tuple[HighLevelGraph, list[Key]]:
     """Return a Dask graph that carries its provenance, and the key of each output in it."""
     keys = lowering.dask_keys(call.key for call in outputs)
-    graph = lowering.lower(keys[0][0], lambda: outputs, share_reads=share_reads)
+    graph = lowering.lower(keys, lambda: outputs, share_reads=share_reads)
     return provenance.attach(graph), keys
 
 

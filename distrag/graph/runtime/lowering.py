@@ -12,7 +12,7 @@ import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import dask.threaded
 from dask.base import get_scheduler
@@ -66,9 +66,9 @@ def run(
 
 
 def lower(
-    name: str, outputs: Callable[[], Sequence[Call]], *, share_reads: bool = False
+    keys: Sequence[Key], outputs: Callable[[], Sequence[Call]], *, share_reads: bool = False
 ) -> HighLevelGraph:
-    """Return a graph that computes ``outputs()`` under their `dask_keys`, in a layer called `name`.
+    """Return a graph that computes ``outputs()`` under `keys`, which are their `dask_keys`.
 
     The calls are made and lowered only when the tasks are first needed, because Dask also asks for
     graphs that it never runs, as it does to see whether an object is a collection.
@@ -81,8 +81,15 @@ def lower(
     on_cluster = workers.active_client() is not None
     job = _Job(None, callers_gpu(), on_cluster, is_whole=False, share_reads=share_reads)
     context = contextvars.copy_context()  # It holds the caller's Dask annotations.
-    layer = _DeferredLayer(lambda: context.copy().run(lambda: _lower(outputs(), job)[0]))
-    return _graph_of(layer, name)
+
+    def build() -> MaterializedLayer:
+        try:
+            return context.copy().run(lambda: _lower(outputs(), job)[0])
+        except Exception as error:
+            # Dask may be pickling the graph now, and would bury this error under one of its own.
+            return MaterializedLayer({key: Task(key, _raise, error) for key in keys})
+
+    return _graph_of(_DeferredLayer(build), keys[0][0])
 
 
 def dask_keys(call_keys: Iterable[Key]) -> list[Key]:
@@ -158,6 +165,10 @@ class _UnfusableTask(Task):
         return True
 
 
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
 def _graph_of(layer: MaterializedLayer, name: str) -> HighLevelGraph:
     return HighLevelGraph({name: layer}, {name: set()})
 
@@ -208,8 +219,7 @@ def _group_name(name: str, token: str) -> str:
 def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
     """Add an external key, and all that it depends on, to `graph`."""
     # Dask itself would only report a missing dependency.
-    client = getattr(external.graph[external.key], "client", None)
-    if getattr(client, "status", None) in ("closing", "closed"):
+    if workers.is_closed(getattr(external.graph[external.key], "client", None)):
         raise RuntimeError(
             "This collection was persisted on a cluster whose client has closed. Compute or store "
             "it inside the cluster's `with` block."

@@ -17,7 +17,7 @@ from typing import Any
 from dask.base import get_scheduler
 from distributed import Client
 
-from distrag.graph.runtime import calls, config, lowering
+from distrag.graph.runtime import calls, config, lowering, workers
 from distrag.graph.runtime.calls import Call, External, Fusion, Key, identity
 from distrag.graph.runtime.progress import count_partitions
 from distrag.graph.runtime.scratch import Scratch, ScratchChunk
@@ -32,6 +32,7 @@ def results_in_order(
     if not outputs:
         return
     scheduler = scheduler or get_scheduler()
+    client = getattr(scheduler, "__self__", None)
     with config.task_device(device or config.device()), lowering.as_action("iter_partitions"):
         # All outputs run in this one span, which must not extend to the caller's own loop.
         context = contextvars.copy_context()
@@ -44,7 +45,7 @@ def results_in_order(
 
     with (
         lowering.job_scratch(outputs) as job,
-        _SharedResults(job, compute, getattr(scheduler, "__self__", None)) as shared,
+        _SharedResults(job, compute, client) as shared,
         ThreadPoolExecutor(prefetch + 1, thread_name_prefix="distrag") as pool,
     ):
         waiting = map(shared.prepared, job)
@@ -52,6 +53,11 @@ def results_in_order(
         for position in range(len(job)):
             for output in itertools.islice(waiting, prefetch + 1 - len(ahead)):
                 ahead.append(pool.submit(compute, [output]))
+            if (error := ahead[0].exception()) and workers.is_closed(client):
+                raise RuntimeError(
+                    "These rows come from a cluster whose client has closed. Finish the loop over "
+                    "them inside the cluster's `with` block."
+                ) from error
             yield ahead.popleft().result()[0]
             shared.release(position)
             advance()

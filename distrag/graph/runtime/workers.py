@@ -57,6 +57,11 @@ def active_client() -> Client | None:
     return client if isinstance(client, Client) else None
 
 
+def is_closed(client: object) -> bool:
+    """Return whether `client` is a Dask client that has been closed."""
+    return isinstance(client, Client) and client.status in ("closing", "closed")
+
+
 def this_worker() -> Worker | None:
     """Return the worker whose task this thread is running, if any."""
     try:

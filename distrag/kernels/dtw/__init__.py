@@ -77,7 +77,7 @@ def paths(
 def path_bytes(n: NDArray[np.int64], m: NDArray[np.int64], radii: Array | None) -> Array:
     """Return an upper bound on the memory that `paths` needs for pairs of lengths `n` and `m`.
 
-    It needs two bits for each cell inside the window, and max_splits for the steps.
+    It needs two bits for each cell inside the window, and room for the path's steps.
     """
     band = m if radii is None else np.minimum(2.0 * radii + abs(n - m), m)
     return (n + 8.0) * (band + 16) / 4 + 16 * (n + m)

@@ -35,6 +35,7 @@ struct Euclidean : Sqeuclidean {
   }
 };
 
+// The "hypot" metric: the length of the two frames joined end to end. It takes no difference.
 struct Hypot : Euclidean {
   template <class T>
   static __device__ T add(T sum, T a, T b) {

@@ -91,6 +91,7 @@ class _Layout:
     @property
     def kernel(self) -> Kernel:
         side, tile = self.held, (self.frames_per_slot, self.frames_per_step)
+        # With 0, one compiled kernel serves several numbers of channels, given at run time.
         channels = 0 if 1 < side.channels < _MANY_CHANNELS else side.channels
         return SWEEP(**recurrence(side.frames.dtype, side.metric, tile, channels))
 
@@ -111,7 +112,7 @@ class _Layout:
         return self.strips * steps * _step_time(self.frames_per_slot, self.frames_per_step)
 
     def cut_into_items(self) -> tuple[Tape, Tape]:
-        """Return the held and the streamed tape, with runs that give each block enough items."""
+        """Return both tapes, cut into runs so that every CUDA block gets enough items of work."""
         blocks = self.kernel.resident_blocks(WARP * self.streamed_ranks.tracks)
         item = self.strips * self.streamed_ranks.length / (_ITEMS_PER_BLOCK * blocks)
         # A held run wastes half a strip at its end, and a streamed run wastes `width` steps in each
@@ -124,7 +125,7 @@ class _Layout:
 
 
 def _best_tile(held: Sequences) -> tuple[int, int]:
-    """Return the (K, R) with the least estimated time, padding included, on a sample of rows."""
+    """Return the (frames per slot, frames per step) that would be fastest on a sample of rows."""
     lengths = held.lengths[:: len(held) // _SAMPLED_ROWS + 1]
     tiles = TILES[held.frames.itemsize, held.channels == 1]
     if held.frames.itemsize == 4 and 1 < held.channels < _MANY_CHANNELS:

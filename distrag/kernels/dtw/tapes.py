@@ -1,4 +1,6 @@
-"""The layout of the CUDA kernels' inputs, worked out on the host from the rows' lengths alone.
+"""How sequences are packed for the CUDA DTW kernels, so that a warp has rows of similar length.
+
+The layout is worked out on the host, from the lengths of two batches of rows.
 
 One batch is *held*: each thread keeps a few of its frames. The other is *streamed* past those
 frames. Each batch is copied to a *tape*, which has several parallel *tracks*. Rows are sorted by

@@ -1,4 +1,4 @@
-"""Copy runs of items on the CPU."""
+"""Copy ranges of an array's first axis on the CPU. `Runs`, in this package, describes them."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def gather(
 def table(
     arrays: Sequence[NDArray[Any]], check: Callable[[], None] | None
 ) -> Sequence[NDArray[Any]]:
-    """Return the arrays in the form that `concatenate` and `join_splits` take."""
+    """Return the arrays in the form that `concatenate` and `join_splits` take.
+
+    If the arrays differ in type or in their trailing shape, call `check`, which raises.
+    """
     if check and len({(type(array), array.dtype, array.shape[1:]) for array in arrays}) > 1:
         check()
     return arrays

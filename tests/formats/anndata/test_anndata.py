@@ -78,6 +78,15 @@ def test_each_layout_in_each_container(name, form, saved_cells, device):
     np.testing.assert_array_equal(layer[5:9].compute().toarray(), 2 * dense(theirs.X)[5:9])
 
 
+@pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_matrix])
+def test_a_result_for_each_cell_keeps_its_name(form, saved_cells):
+    m = dr.read_anndata(saved_cells("x.h5ad", form))
+    totals = m.sum(axis=1)
+    np.testing.assert_array_equal(totals.compute(), dense(cells(form).X).sum(axis=1))
+    with pytest.raises(ValueError, match="'cell29' would be paired with 'cell0'"):
+        m[::-1][totals > 0].compute()
+
+
 def test_raw_counts_have_their_own_genes():
     data = cells()
     data.raw = data

@@ -120,7 +120,9 @@ def test_a_cell_that_is_stored_twice_counts_once(form, device):
     m = dr.read_anndata("x.h5ad", npartitions=2)
     assert m.nnz == m.data.compute().size == 3
     dr.write_mtx(m, "x.mtx")
-    np.testing.assert_array_equal(scipy.io.mmread("x.mtx", spmatrix=False).toarray(), twice.toarray())
+    np.testing.assert_array_equal(
+        scipy.io.mmread("x.mtx", spmatrix=False).toarray(), twice.toarray()
+    )
 
 
 ON_A_FULL_DISK = """

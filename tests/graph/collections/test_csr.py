@@ -38,7 +38,7 @@ def test_building_a_graph_reads_nothing(m, read):
         x = dr.from_zarr("m.zarr")
         x = np.log1p(abs(x[x.sum(axis=1) > 0].normalize()))[:, ::2]
         repr(x), repr(x.T), x.T.shape, x.groupby("kind").var(), (2 * x.T).sum(axis=1)
-        (x.T @ (x @ dense(800))).__dask_graph__()
+        assert len((x.T @ (x @ dense(800))).__dask_graph__())
         assert m.nnz == m.T.nnz == S.nnz
 
     assert not read(build)

@@ -10,6 +10,7 @@ import pytest
 
 import distrag as dr
 from distrag.device import namespace, to_device
+from distrag.graph.runtime import lowering
 from tests.samples import assert_same, keyed, ragged
 
 R = keyed(0, 400, frame=(4,), longest=200).with_row_attrs(speaker=np.arange(400) % 7)
@@ -35,7 +36,7 @@ def test_building_a_graph_computes_nothing(x, read):
         y = dr.concatenate([y.windows(3).unique(), y.prune(1, axis=0).sort()[:, ::2]])
         z = dr.stack([x, x[::-1]], axis=1)[[5, 1]]
         for result in (y / y.std(), z, y.partitions[1], x.spans([1], [0], [0]), x.sample(3)):
-            result.__dask_graph__()
+            assert len(result.__dask_graph__())
         y.groupby("key").var(), y.to_delayed(), y.to_dask_array()
         assert y.divisions[-1] is None
 
@@ -221,3 +222,16 @@ def test_an_array_with_more_than_2_to_the_31_values():
     del joined
     shifted = r.astype("float32") - np.array([[0], [1], [2]], "float32")
     assert (shifted[2].tolist(), shifted.sum(axis=1).tolist()) == ([-1, 7, -1], [5, 0, 5])
+
+
+def test_equal_concatenations_of_unknown_sizes_are_aligned_without_a_read(x, read):
+    y = x[x.max(axis=(1, 2)) > 2.5]
+    assert not read(lambda: dr.concatenate([y, y]) + dr.concatenate([y, y * 2]))
+
+
+def test_a_result_is_lowered_once(x, monkeypatch):
+    lowered, lower = [], lowering._lower
+    monkeypatch.setattr(lowering, "_lower", lambda *job: lowered.append(job) or lower(*job))
+    x.sum().compute()
+    dr.dtw.knn(R[:2], x[:4]).indices.compute()
+    assert len(lowered) == 2

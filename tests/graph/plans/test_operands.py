@@ -82,3 +82,11 @@ def test_the_check_reads_only_keys(device, read):
     a, b = (dr.from_ragged(A).to_zarr(name) for name in ("a.zarr", "b.zarr"))
     assert read((a - b).compute)["values"] == 2 * read(a.compute)["values"]
     assert "row_attr" not in read((a - a.mean(axis=1, keepdims=True)).sum().compute)
+
+
+@pytest.mark.parametrize("pick", [lambda x: x, lambda x: x[[0, 4, 2]], lambda x: x[:2]])
+def test_the_same_rows_under_new_keys_are_not_paired(device, pick):
+    x = dr.from_ragged(A.to(device), npartitions=2)
+    renamed = x.with_row_attrs(key=list("fedcba"))
+    with pytest.raises(ValueError, match="would be paired with"):
+        computed(pick(x) + pick(renamed))

@@ -436,3 +436,18 @@ def test_a_relative_path_does_not_lead_to_another_file(monkeypatch):
     monkeypatch.chdir("other")
     with pytest.raises(OSError, match=r"'a\.npy' named a file in .* absolute paths"):
         x.compute()
+
+
+@pytest.mark.parametrize("mask_of", [lambda n: n > 1, lambda n: n[:] > n.mean()])
+def test_lengths_that_depend_on_random_values_are_checked(device, mask_of):
+    y = X.map_partitions(noisy, same_rows=True)
+    kept = X[mask_of(y[y > 0].lengths())]
+    kept.row_attrs["key"]
+    with pytest.raises(ValueError, match="noisy gave other values"):
+        kept.compute()
+
+
+def test_lengths_that_do_not_may_filter_a_random_function(device):
+    y = X.map_partitions(noisy, same_rows=True)
+    kept = y[(2 * y)[:, 1:].lengths()[:] == 1]
+    assert len(kept.compute()) == len(kept.compute()) == ROWS

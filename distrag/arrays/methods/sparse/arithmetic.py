@@ -189,8 +189,8 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         """Add or subtract another sparse matrix."""
         if ufunc not in (np.add, np.subtract):
             raise TypeError(
-                f"Expected + or - between two sparse matrices, got {ufunc.__name__}. Make one "
-                "dense with toarray(), or use to_scipy()."
+                f"Two sparse matrices can only be added or subtracted. For {ufunc.__name__}, make "
+                "one dense with toarray(), or use to_scipy()."
             )
         if self._width != other._width:
             raise ValueError(_mismatch("to be equal", self.shape, other.shape))

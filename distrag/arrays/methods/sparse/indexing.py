@@ -57,6 +57,8 @@ class SparseIndexing(SparseBackend[DenseT], Indexing):
         a key is missing from it, or occurs in it more than once.
         """
         if checked_axis(axis, 2) == 0:
+            if by in self.col_attrs and by not in self.row_attrs:
+                raise KeyError(f"{by!r} is a column attribute. To select columns, pass axis=1.")
             return super().select(keys, by=by)
         return self[:, find_keys(self.col_attrs[by], keys, f"col_attrs[{by!r}]")]
 

@@ -15,7 +15,7 @@ from distrag.kernels import broadcast, csr, segments
 from distrag.kernels.gather import lengths_to_splits
 
 NORMS = ("l1", "l2", "max")
-PER_ROW_HINT = "A vector is per column; give one value per row the shape (rows, 1)."
+PER_ROW_HINT = "A vector has a value for each column. For each row, use the shape (rows, 1)."
 
 _MAX_TABLE_COLUMNS = 1 << 24  # up to this width, pick_columns uses a table entry for every column
 _MIN_SAFE_NORM = 1e-120  # below it, the squares of the values may have underflowed
