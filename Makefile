@@ -15,9 +15,10 @@ demo: $(VENV)/plain$(CUDA).installed  ## make demo [TRAIN=a.tsv TEST=b.tsv]
 
 # The tests start many processes, which would each compile distrag anew if bytecode were not kept.
 # Files run in their usual order. Sorted by their number of tests, slow ones would be left for last.
+# Idle BLAS threads would spin on cores that other test processes need.
 test: $(VENV)/test$(CUDA).installed  ## make test [ARGS="-k store"]
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 \
-		--dist loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest \
+		--numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/lint$(CUDA).installed
 	$(BIN)/ruff check .

@@ -52,6 +52,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # Small jobs make many objects, and few of them form cycles.
         gc.enable()
 
 

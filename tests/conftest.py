@@ -145,6 +145,14 @@ def real_s3_options(request, tmp_path_factory, _s3_client):
         yield options
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _start_seaweedfs_early(request):
+    """Start the server before its tests come up, since it blocks writes for its first 15 s."""
+    is_needed = any("seaweedfs" in item.name for item in request.session.items)
+    if is_needed and s3_servers.find_seaweedfs():
+        request.getfixturevalue("real_s3_options")
+
+
 def _in_new_bucket(options):
     name = uuid.uuid4().hex
     fsspec.filesystem("s3", **options).call_s3("create_bucket", Bucket=name)
