@@ -24,8 +24,12 @@ COPIES, ROWS_IN_A_COPY = 8, 500  # 1 GB
 def ingest() -> Iterator[Row]:
     """Time a file to a synced store, in turns with the peer's read and a plain synced write."""
     rows = random_rows(0, ROWS_IN_A_COPY, (100, 1500), 80)
-    rows = rows.with_row_attrs(key=[f"utterance-{n}" for n in range(len(rows))])
     values = np.tile(rows.values, (COPIES, 1))
+    source = dr.from_ragged(rows)
+    copied = [
+        source.with_row_attrs(key=[f"copy-{copy}-{n}" for n in range(len(rows))])
+        for copy in range(3 * COPIES)
+    ]
     for name, peer, write, read, peer_read in (
         ("ark", "kaldi_native_io", dr.write_kaldi, dr.read_kaldi, _read_ark),
         ("one-group.parquet", "pyarrow", _write_one_group, _read_parquet, _table),
@@ -35,7 +39,7 @@ def ingest() -> Iterator[Row]:
             path, store, plain = (Path(folder, own) for own in (f"x.{name}", "store", "plain"))
             peaks = []
             for copies in (3 * COPIES, COPIES):
-                write(dr.concatenate([dr.from_ragged(rows)] * copies), path)
+                write(dr.concatenate(copied[:copies]), path)
                 peaks.append(_peak_memory_of(partial(_ingest, read, path, store)))
                 shutil.rmtree(store)
             seconds = []
