@@ -28,6 +28,8 @@ from distrag.graph.runtime import config
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw.sequences import LONGEST_ROW, Sequences
 
+_PADDING = 8  # the most frames by which the kernels pad a row
+
 
 class Job:
     """Two batches to compare, with the device and the dtype in which the work is done."""
@@ -50,8 +52,12 @@ class Job:
         by_rows = np.linspace(first, rows, -((first - rows) // max(max_rows, 1)) + 1)
         blocks: list[slice] = []
         for start, stop in itertools.pairwise(by_rows.astype(np.int64).tolist()):
-            # The kernels pad each row by a few frames.
-            sizes = splits[start : stop + 1] - splits[start] + 8 * np.arange(stop - start + 1)
+            frames = splits[stop] - splits[start] + _PADDING * (stop - start)
+            if frames * self.channels <= self.max_values:  # the usual case needs no row's size
+                blocks.append(slice(start, stop))
+                continue
+            padding = _PADDING * np.arange(stop - start + 1)
+            sizes = splits[start : stop + 1] - splits[start] + padding
             blocks += even_runs(sizes * self.channels, self.max_values, start)
         return blocks
 
