@@ -14,6 +14,7 @@ from distrag.arrays import (
     Packed,
     Ragged,
     RaggedShape,
+    Table,
 )
 from distrag.arrays.methods import GroupBy
 from distrag.arrays.methods.sparse.reductions import SparseGroupBy
@@ -35,6 +36,7 @@ from distrag.graph import (
     DenseCollection,
     RaggedCollection,
     Store,
+    TableCollection,
     from_csr,
     from_delayed,
     from_map,
@@ -47,6 +49,7 @@ from distrag.ops.decomposition import PCA, pca
 from distrag.ops.elementwise import where
 from distrag.ops.matching import align, compare_keys, take
 from distrag.ops.stacking import concatenate, merge, stack, unstack
+from distrag.ops.tables import table
 from distrag.ops.traces import trace
 from distrag.store import (
     ClampingWarning,
@@ -77,6 +80,8 @@ __all__ = [
     "RaggedShape",
     "SparseGroupBy",
     "Store",
+    "Table",
+    "TableCollection",
     "Vacuumed",
     "Version",
     "__version__",
@@ -104,6 +109,7 @@ __all__ = [
     "read_parquet",
     "read_ucr",
     "stack",
+    "table",
     "take",
     "to_arrow",
     "to_awkward",

@@ -11,6 +11,7 @@ from distrag.arrays.core.attr_values import checked_attrs
 from distrag.arrays.core.chunk import Dense, checked_values
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
+from distrag.arrays.core.metadata import NO_METADATA
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.validation import at_least, integers
 from distrag.arrays.eager import AttrsLike, Eager
@@ -59,6 +60,7 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
     ) -> None:
         matrix = construction.checked_matrix(data, indices, indptr, shape)
         self._become(_with_attrs(matrix, row_attrs, col_attrs))
+        self._metadata = NO_METADATA
 
     @classmethod
     def from_scipy(
@@ -201,12 +203,9 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         return csr.in_library(matrix)
 
     def _become(self, other: CSR) -> None:
-        """Take over all fields of another matrix."""
+        """Take over the arrays and attributes of another matrix."""
         for name in _FIELDS:
             setattr(self, name, getattr(other, name))
-
-    def _row(self, position: int) -> Any:
-        return self._slice(slice(position, position + 1)).toarray()[0]
 
     def _in_pieces_for(self, dtype: np.dtype[Any]) -> CSR:
         return self
@@ -235,7 +234,7 @@ class TransposedCSR(Transposed, CSR):
     _original: CSR
 
     def __init__(self, original: CSR) -> None:
-        self._original, self._columns = original, len(original)
+        self._original, self._columns, self._metadata = original, len(original), original._metadata
         self._row_attrs, self._col_attrs = dict(original.col_attrs), ColAttrs(original._row_attrs)
 
     def __getattr__(self, name: str) -> Any:
@@ -258,7 +257,7 @@ class TransposedCSR(Transposed, CSR):
     def schema(self) -> Schema:
         """The type, width and attributes, without the sizes."""
         attrs = Dense(np.empty((len(self), 0)), row_attrs=self._row_attrs).schema.row_attrs
-        return Schema(self.dtype, 1, (), attrs, self._columns, self._col_attrs)
+        return Schema(self.dtype, 1, (), attrs, self._columns, self._col_attrs, self._metadata)
 
     def to(self, device: str) -> Any:
         """Return the matrix on ``"cpu"`` or ``"cuda"``, copying only if it is elsewhere."""

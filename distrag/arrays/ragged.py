@@ -13,6 +13,7 @@ from distrag.arrays.core import packed
 from distrag.arrays.core.attr_values import checked_attrs
 from distrag.arrays.core.chunk import Dense, checked_values
 from distrag.arrays.core.exact_integers import exact_array, require_exact
+from distrag.arrays.core.metadata import NO_METADATA
 from distrag.arrays.core.pandas_input import is_pandas, require_no_table
 from distrag.arrays.core.shape import RaggedShape
 from distrag.arrays.core.validation import checked_axis, one_of
@@ -73,6 +74,7 @@ class Ragged(Eager, RaggedMethods[NDArray[Any], NDArray[Any]], kind="ragged"):
         with using_device_of(self._values):
             self._shape = shape.to(self.device)
         self._row_attrs = checked_attrs(row_attrs, len(shape))
+        self._metadata = NO_METADATA
 
     @classmethod
     def from_rows(

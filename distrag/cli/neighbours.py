@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import distrag as dr
+from distrag.arrays.core.text import is_text, to_text
 from distrag.cli import sources
 from distrag.formats.atomic_output import writing
 from distrag.formats.spreadsheets import write_csv
@@ -63,14 +64,14 @@ def _print_error_rate(truth: NDArray[Any], labels: NDArray[Any], nearest: NDArra
 
     A query with no neighbour has ``len(labels)`` in `nearest`, and counts as wrong.
     """
-    if "U" in (truth.dtype.kind, labels.dtype.kind):
-        truth, labels = truth.astype(str), labels.astype(str)
+    if is_text(truth) or is_text(labels):
+        truth, labels = to_text(truth), to_text(labels)
     is_found = nearest < len(labels)
     lost = np.count_nonzero(~is_found)
     wrong = lost + np.count_nonzero(truth[is_found] != labels[nearest[is_found]])
     reason = f", {lost:,} of them for want of a finite distance" if lost else ""
     print(f"{wrong:,} of {len(truth):,} wrong ({wrong / len(truth):.2%}){reason}", file=sys.stderr)
-    if wrong == len(truth) and not np.isin(truth, labels).any():
+    if wrong == len(truth) and set(truth.tolist()).isdisjoint(labels.tolist()):
         print("the two sides share no label; as text, 1 and 1.0 differ", file=sys.stderr)
 
 
@@ -121,7 +122,7 @@ def _columns(side: str, rows: Any, numbers: NDArray[np.int64], label: str) -> di
     The number ``len(rows)`` stands for "no neighbour", and gives blank cells.
     """
     names = [name for name in dict.fromkeys(("key", label)) if name in rows.row_attrs]
-    attrs = {f"{side}_{name}": np.append(rows.row_attrs[name].astype(str), "") for name in names}
+    attrs = {f"{side}_{name}": np.append(to_text(rows.row_attrs[name]), "") for name in names}
     is_missing = numbers == len(rows)
     cells = np.where(is_missing, "", numbers.astype(str)) if is_missing.any() else numbers
     return {side: cells} | {name: attr[numbers] for name, attr in attrs.items()}

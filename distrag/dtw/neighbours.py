@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import CSR, Ragged, Schema, empty_chunk, join
+from distrag.arrays.core import text
 from distrag.arrays.core.csr_chunk import assemble_sparse
 from distrag.device import Array, namespace, to_device, using_device_of
 from distrag.dtw import alignment, precision
@@ -72,7 +73,7 @@ def _groups(job: Job, name: str | None) -> list[Array]:
     """Return the attribute `name` of both batches as integer codes, or [] if `name` is None."""
     if name is None:
         return []
-    keys = np.concatenate([job.x.row_attrs[name], job.y.row_attrs[name]])
+    keys = text.concatenate([job.x.row_attrs[name], job.y.row_attrs[name]])
     numbers = to_device(np.unique(keys, return_inverse=True)[1], job.device)
     return [numbers[: len(job.x)], numbers[len(job.x) :]]
 

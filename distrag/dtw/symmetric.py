@@ -2,16 +2,16 @@
 
 The rows are cut into *bands*, and a *tile* is one band against another. Only the tiles on and above
 the diagonal are computed. Tile (i, j) is part of band i of the result and, transposed, of band j,
-so it must be kept until both are assembled. For a large matrix, tiles are kept in scratch files.
+so an exchange brings it to both.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import astuple
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,14 +27,15 @@ from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.runtime import config
-from distrag.graph.runtime.calls import Call, Fusion
-from distrag.graph.runtime.scratch import Scratch, ScratchChunk
+from distrag.graph.runtime.calls import Call
+from distrag.graph.runtime.piece_files import Pieces
 from distrag.graph.runtime.tokens import token_of
+from distrag.graph.shuffle.exchange import Exchange
 from distrag.store import Depth
 
 _MAX_PARTITIONS_IN_MEMORY = 4  # the tiles of a larger matrix go to scratch files
 
-_Block: TypeAlias = NDArray[Any] | ScratchChunk
+_Place: TypeAlias = tuple[int, NDArray[np.int64]]
 
 
 def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
@@ -43,30 +44,31 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
     max_values = max(config.partition_bytes() // dtype.itemsize, 1)
     bands = repartition.with_divisions(x._plan, cuts := _cuts(x._plan, math.isqrt(max_values)))
     token, count = token_of(bands.token, astuple(options)), bands.npartitions
-    scratch = Scratch.lasting() if size**2 > _MAX_PARTITIONS_IN_MEMORY * max_values else None
-    sides = [bands.call(band, VALUES_ONLY) for band in range(count)]
-    tiles = {
-        (i, j): Call(
-            (f"{bands.name}-dtw", scratch.name if scratch else token, i, j),
-            _tile,
-            (scratch, (i, j), options, sides[i], sides[j] if i < j else None),
-            Fusion.NEVER,
-        )
-        for i, j in itertools.combinations_with_replacement(range(count), 2)
-    }
-    tiles_by_band = ([tiles[min(i, j), max(i, j)] for j in range(count)] for i in range(count))
-    rows_of_blocks = [
-        Call(("band", token, i), _blocks_of_band, (i, *row), Fusion.BARRIER)
-        for i, row in enumerate(tiles_by_band)
-    ]
     divisions, _ = result_divisions(x._plan, x._plan, max(max_values // size, 1))
-    ends = np.union1d(cuts, divisions).tolist()
+    ends = np.union1d(cuts, divisions)
+    firsts = np.searchsorted(ends, cuts).tolist()
+    # For each band: its first partition of the result, and where each of those starts in the band.
+    places = [(a, ends[a : b + 1] - ends[a]) for a, b in itertools.pairwise(firsts)]
+    sides = [bands.call(band, VALUES_ONLY) for band in range(count)]
+    pairs = itertools.combinations_with_replacement(range(count), 2)
+    numbers = {pair: number for number, pair in enumerate(pairs)}
+    tiles = [
+        Call(
+            (f"{bands.name}-dtw", token, i, j),
+            _tile,
+            (options, sides[i], sides[j] if i < j else None, places[i], places[j]),
+        )
+        for i, j in numbers
+    ]
+    is_small = size**2 <= _MAX_PARTITIONS_IN_MEMORY * max_values
+    exchange = Exchange(f"{bands.name}-dtw", token_of(token, ends), tiles, is_small=is_small)
     result, labels = repartition.with_divisions(bands, ends), EVERYTHING._replace(depth=Depth.ATTRS)
     recipes = []
-    for index, (start, stop) in enumerate(itertools.pairwise(ends)):
-        band = np.searchsorted(cuts, start, side="right") - 1
-        rows = range(start - cuts[band], stop - cuts[band])
-        recipes.append((_rows_of, rows_of_blocks[band], rows, result.call(index, labels)))
+    for i, (first, stop) in enumerate(itertools.pairwise(firsts)):
+        senders = tuple(numbers[min(i, j), max(i, j)] for j in range(count))
+        for index in range(first, stop):
+            received = exchange.received(index, senders=senders)
+            recipes.append((_side_by_side, received, cuts, result.call(index, labels)))
     schema = Schema(dtype, 0, (size,), x._schema.row_attrs)
     tiled = RowResult([result], "dtw-join", (token, ends), schema, recipes)
     # The blocks depend on the size of the cluster, and the result's partitions must not.
@@ -90,25 +92,17 @@ def _cuts(plan: Plan, max_rows: int) -> list[int]:
     return cuts
 
 
-def _tile(
-    scratch: Scratch | None, place: tuple[int, int], options: Options, x: Ragged, y: Ragged | None
-) -> list[_Block]:
-    """Return [block] for a tile on the diagonal, and otherwise [block, its transpose].
-
-    With `scratch`, the blocks are written to files, and handles to those are returned.
-    """
+def _tile(options: Options, x: Ragged, y: Ragged | None, *places: _Place) -> Iterator[Pieces]:
+    """Yield a tile's block for the band of `x` and, off the diagonal, its transpose for `y`'s."""
     block = to_host(blocks.self_cdist(x, options) if y is None else blocks.cdist(x, y, options))
-    by_place = sorted({place[::-1]: block.T, place: block}.items())
-    return [scratch.keep(f"{i}-{j}", Dense(b)) if scratch else b for (i, j), b in by_place]
+    for matrix, (first, starts) in zip(
+        [block] if y is None else [block, block.T], places, strict=False
+    ):
+        yield Pieces(Dense(matrix.ravel()), starts * matrix.shape[1], first)
 
 
-def _blocks_of_band(band: int, *tiles: list[_Block]) -> list[_Block]:
-    """Pick one band's blocks, from left to right. Left of the diagonal they are transposes."""
-    return [tile[1] if column < band else tile[0] for column, tile in enumerate(tiles)]
-
-
-def _rows_of(band: Sequence[_Block], rows: range, labels: Chunk) -> Chunk:
-    """Return some rows of a band of the matrix, with the `row_attrs` of `labels`."""
-    part = slice(rows.start, rows.stop)
-    pieces = [b.read(rows).values if isinstance(b, ScratchChunk) else b[part] for b in band]
+def _side_by_side(received: Chunk, cuts: list[int], labels: Chunk) -> Chunk:
+    """Join the flat blocks of some rows, which arrive from left to right, and label the rows."""
+    flat, rows = received.values, len(labels)
+    pieces = [flat[a * rows : b * rows].reshape(rows, b - a) for a, b in itertools.pairwise(cuts)]
     return labels._like(np.hstack(pieces))

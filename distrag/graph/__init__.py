@@ -13,6 +13,7 @@ from distrag.graph.collections.csr import CSRCollection
 from distrag.graph.collections.dense import DenseCollection
 from distrag.graph.collections.ragged import RaggedCollection
 from distrag.graph.collections.store_admin import Store
+from distrag.graph.collections.table import TableCollection
 from distrag.graph.runtime import serialize
 
 serialize.register()
@@ -23,6 +24,7 @@ __all__ = [
     "DenseCollection",
     "RaggedCollection",
     "Store",
+    "TableCollection",
     "from_csr",
     "from_delayed",
     "from_map",

@@ -10,24 +10,32 @@ from distrag.arrays import CSR, Chunk, Dense, KeyReport
 from distrag.arrays import join as join_chunks
 from distrag.arrays.core.validation import checked_scalar, one_of
 from distrag.arrays.methods import Backend
-from distrag.arrays.methods.indexing import Indexing, keys_of
+from distrag.arrays.methods.backend import lazier
+from distrag.arrays.methods.indexing import Indexing
+from distrag.arrays.methods.rows import RowMethods, require_keyed
 from distrag.arrays.steps import Effect, indexing
+from distrag.arrays.steps.lookup import ROW, Pairing
 from distrag.graph import Collection
+from distrag.graph.collections.protocol import collection_of
+from distrag.graph.collections.rows import LazyRows
+from distrag.graph.shuffle.join import paired
 
-_L = TypeVar("_L", bound=Indexing)
-_R = TypeVar("_R", bound=Indexing)
+_L = TypeVar("_L", bound=RowMethods)
+_R = TypeVar("_R", bound=RowMethods)
 
 
 def compare_keys(left: Any, right: Any, *, by: str = "key") -> KeyReport:
     """Compare ``row_attrs[by]`` of two arrays: report the keys that are missing or repeated."""
-    return KeyReport._of(keys_of(left, by), keys_of(right, by))
+    require_keyed(left, by)
+    require_keyed(right, by)
+    return KeyReport._of(left.row_attrs[by], right.row_attrs[by])
 
 
 def align(left: _L, right: _R, *, by: str = "key", join: str = "exact") -> tuple[_L, _R]:
     """Return both arrays with their rows paired by ``row_attrs[by]``, in the order of `left`.
 
     A key that only one side has raises `KeyError`, unless ``join="inner"``, which drops its row. A
-    repeated key always raises `KeyError`. For a collection, this call computes only the attribute.
+    repeated key always raises `KeyError`. For a collection, this call reads only the attribute.
 
     Examples
     --------
@@ -38,16 +46,28 @@ def align(left: _L, right: _R, *, by: str = "key", join: str = "exact") -> tuple
     [[10], [20]]
     """
     is_inner = one_of(("exact", "inner"), join, "join") == "inner"
-    report = compare_keys(left, right, by=by)
-    has_repeats = len(report.repeated_left) or len(report.repeated_right)
-    if has_repeats or not (is_inner or report.matches):
-        hint = "" if has_repeats else " Pass join='inner' to keep the keys that both have."
-        raise KeyError(f"Expected each {by!r} once on each side, but: {report}.{hint}")
-    keys = left.row_attrs[by]
-    if len(report.only_left):
-        is_common = ~np.isin(keys, report.only_left)
-        left, keys = left[is_common], keys[is_common]
-    return left, right.select(keys, by=by)
+    require_keyed(left, by)
+    require_keyed(right, by)
+    problems = lazier(left, right)._compare_keys(left, right, by)
+    if problems.has("repeated") or (problems.has("only") and not is_inner):
+        hint = (
+            ""
+            if problems.has("repeated")
+            else " Pass join='inner' to keep the keys that both have."
+        )
+        raise KeyError(f"Expected each {by!r} once on each side, but: {problems}.{hint}")
+    if isinstance(left, LazyRows) and isinstance(right, LazyRows):
+        pairing = Pairing(by, "inner", may_be_in_step=True)
+        common, partners, _ = paired(left._plan, right._plan, pairing)
+        return collection_of(common), collection_of(partners)
+    if left._is_lazy:  # The right side is in memory, and so are all keys that matter.
+        rows = left._look_up(right.row_attrs[by], by)[:, ROW]
+        order = np.flatnonzero(rows >= 0)[np.argsort(rows[rows >= 0])]
+        kept = left._take_positions(rows[order]) if problems.has("left") else left
+        return kept, right._take_positions(order)
+    rows = right._look_up(left.row_attrs[by], by)[:, ROW]
+    kept = left._take_positions(np.flatnonzero(rows >= 0)) if problems.has("left") else left
+    return kept, right._take_positions(rows[rows >= 0])
 
 
 def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any = 0) -> Any:

@@ -9,16 +9,33 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distrag.arrays import CSR, ArrayOfRagged, Chunk, Ragged, RaggedShape, Schema, join
+from distrag.arrays import (
+    CSR,
+    ArrayOfRagged,
+    Chunk,
+    Ragged,
+    RaggedShape,
+    Schema,
+    Table,
+    join,
+    join_rows,
+)
 from distrag.arrays.core.array_of_ragged import as_chunk
 from distrag.arrays.core.validation import axis_between, checked_axis, first_true, integers, one_of
 from distrag.arrays.methods.backend import is_sparse, run
 from distrag.arrays.steps import Effect, Step, indexing, stacking
 from distrag.device import to_host
-from distrag.graph import Collection, CSRCollection, DenseCollection, RaggedCollection
+from distrag.graph import (
+    Collection,
+    CSRCollection,
+    DenseCollection,
+    RaggedCollection,
+    TableCollection,
+)
 from distrag.graph.collections.creation import from_csr, from_ragged
 from distrag.graph.collections.protocol import collection_of
-from distrag.graph.plans import repartition
+from distrag.graph.collections.rows import plan_of
+from distrag.graph.plans import repartition, table
 
 _Kind = TypeVar("_Kind", Ragged, RaggedCollection, DenseCollection, CSR, CSRCollection, RaggedShape)
 _RaggedKind = TypeVar("_RaggedKind", Ragged, RaggedCollection, RaggedShape)
@@ -171,6 +188,8 @@ def _combine(sources: Iterable[Any], axis: int, with_map: bool, *, new_axis: boo
     given = _listed(sources)
     if isinstance(first := next(iter(given), None), CSR | CSRCollection):
         return _concatenate_matrices(list(given), axis, with_map or new_axis)
+    if isinstance(first, Table | TableCollection):
+        return _concatenate_tables(list(given), axis != 0 or with_map or new_axis)
     if isinstance(first, Ragged | Collection):
         axis = checked_axis(axis, first.ndim + 1 if new_axis else first.ndim)
         if axis > first._schema.ragged_axes and not with_map:
@@ -206,13 +225,30 @@ def _concatenate_matrices(sources: list[Any], axis: int, has_other_options: bool
             raise TypeError(
                 f"Expected only sparse matrices, but source {index} is {type(source).__name__}."
             )
-        names = {"here": "source 0", "there": f"source {index}"}
-        sources[0]._schema.require(source._schema, **names)
-        sources[0]._schema.col_attrs.require(source._schema.col_attrs, **names)
+        sources[0]._schema.require_joinable(
+            source._schema, here="source 0", there=f"source {index}"
+        )
     if not any(source._is_lazy for source in sources):
         return join(sources)
     lazy = [source if source._is_lazy else from_csr(source) for source in sources]
     return collection_of(repartition.concatenate([source._plan for source in lazy]))
+
+
+def _concatenate_tables(sources: list[Any], has_other_options: bool) -> Any:
+    if has_other_options:
+        raise ValueError(
+            "Expected tables to be joined by rows, with concatenate and no options. To add "
+            "columns, use assign or join."
+        )
+    for index, source in enumerate(sources):
+        if not isinstance(source, Table | TableCollection):
+            raise TypeError(f"Expected only tables, but source {index} is {type(source).__name__}.")
+        sources[0]._schema.require_joinable(
+            source._schema, here="source 0", there=f"source {index}"
+        )
+    if not any(source._is_lazy for source in sources):
+        return join_rows(sources)
+    return collection_of(table.concatenate([table.Zip.of(plan_of(source)) for source in sources]))
 
 
 def _as_given(result: Chunk, sources: ArrayOfRagged) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Final, Literal, TypeAlias
 
 from distrag.arrays import FixedRange, KaldiCodec, LossyCodec, Schema
@@ -46,3 +47,24 @@ def from_json(entry: Any) -> Codec:
         case {"name": "zstd"}:
             return ZSTD
     raise NewerFormatError(f"the codec {entry['name']!r}")
+
+
+def by_column(codec: Any, schema: Schema) -> dict[str, Any]:
+    """Return the codecs that a user has given, by column. An array's one column is named "".
+
+    A table takes a mapping, or ``"zstd"`` for all columns. A lossy codec seldom suits them all.
+    """
+    names = [name for name, _ in schema.fields]
+    if not isinstance(codec, Mapping):
+        if isinstance(codec, LossyCodec) and len(names) > 1:
+            raise ValueError(
+                f"Expected a lossy codec for named columns, as in codec={{{names[0]!r}: {codec}}}. "
+                f"The columns are {names}."
+            )
+        return {} if codec is None else dict.fromkeys(names or [""], codec)
+    if not names:
+        raise ValueError(f"Expected one codec, since these rows are no table, got {codec!r}.")
+    for name in codec:
+        if name not in names:
+            raise KeyError(f"Expected codecs for the columns {names}, got one for {name!r}.")
+    return dict(codec)

@@ -17,6 +17,7 @@ from numcodecs import VLenUTF8, Zstd
 from numpy.typing import NDArray
 
 from distrag.arrays.core.schema import TEXT, dtype_name, named_dtype
+from distrag.arrays.core.text import as_text, attr_bytes
 from distrag.device import Array, Device, empty, namespace, staging, to_device, using_device_of
 from distrag.kernels.gather import Runs
 from distrag.store import json_files
@@ -92,7 +93,8 @@ class StoredArray:
 def write_array(folder: Folder, path: str, array: Array, *, zstd: bool = False) -> StoredArray:
     """Write a NumPy or CuPy array to a new path, and return the reference to it."""
     # Zarr pads the last chunk to full size, so divide the rows evenly to keep the padding small.
-    chunk_count = max(-(-array.nbytes // CHUNK_BYTES), 1)
+    size = attr_bytes(array)
+    chunk_count = max(-(-size // CHUNK_BYTES), 1)
     chunk_rows = max(-(-len(array) // chunk_count), 1)
     stored = StoredArray(path, dtype_name(array.dtype), array.shape, chunk_rows, zstd)
     if array.size:
@@ -129,7 +131,8 @@ def read_runs(folder: Folder, stored: StoredArray, runs: Runs, device: Device = 
     # `rows` lacks the other chunks, so each run starts earlier by the rows skipped before it.
     skipped = np.cumsum(~is_touched)[runs.starts // stored.chunk_rows] * stored.chunk_rows
     splits = None if runs.splits is None else to_device(runs.splits, device)
-    return Runs(to_device(runs.starts - skipped, device), splits, runs.size).gather(rows)
+    runs = Runs(to_device(runs.starts - skipped, device), splits, runs.size)
+    return rows[runs.positions()] if stored.dtype == TEXT else runs.gather(rows)
 
 
 def _encoded(array: Array, stored: StoredArray) -> list[Array]:
@@ -137,7 +140,8 @@ def _encoded(array: Array, stored: StoredArray) -> list[Array]:
     xp, whole = namespace(array), len(array) - len(array) % stored.chunk_rows
     blocks = [xp.ascontiguousarray(array[:whole])]
     if whole < len(array):
-        blocks.append(xp.zeros((stored.chunk_rows, *array.shape[1:]), array.dtype))
+        blank = "" if stored.dtype == TEXT else 0
+        blocks.append(xp.full((stored.chunk_rows, *array.shape[1:]), blank, array.dtype))
         blocks[1][: len(array) - whole] = array[whole:]
     if stored.dtype == TEXT:
         texts = np.concatenate(blocks).astype(object).reshape(-1, stored.chunk_rows)
@@ -169,7 +173,7 @@ def _read_chunks(
         shard = Shard(folder, stored.shard_key, file, stored.label, stored.chunk_count)
         if stored.dtype == TEXT:
             texts = [_decoded_text(shard, raw, stored.chunk_rows) for raw in shard.read(chunks)]
-            return np.concatenate(texts).astype(str)
+            return as_text(np.concatenate(texts))
         size = math.prod(shape) // len(chunks) * dtype.itemsize
         if stored.zstd:
             content = empty((len(chunks), size), np.dtype(np.uint8), device)

@@ -17,6 +17,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
+from distrag.arrays.core.text import to_text
 from distrag.arrays.core.validation import at_least, first_true
 from distrag.formats.files import Location
 from distrag.graph import RaggedCollection, from_zarr
@@ -197,4 +198,4 @@ def _can_read_part(plan: Plan) -> bool:
 
 
 def _tensor_if_numbers(attr: NDArray[Any]) -> Any:
-    return to_torch(attr) if attr.dtype.kind in "biuf" else attr.astype(str)
+    return to_torch(attr) if attr.dtype.kind in "biuf" else to_text(attr)

@@ -58,7 +58,7 @@ def test_a_step_keeps_its_retries(client, tmp_path, compute):
 
 @pytest.mark.parametrize("compute", [lambda x: x.compute(), dask.compute])
 def test_a_scratch_folder_that_is_not_shared_is_named(client, unshared_folder, compute):
-    with dask.config.set({"distrag.scratch": unshared_folder}):
+    with dask.config.set({"distrag.scratch": unshared_folder, "distrag.partition-size": 40}):
         turned = dr.from_csr(dr.CSR.from_dense(np.eye(4)), npartitions=2).T.tocsr()
         with pytest.raises(
             FileNotFoundError, match=r"cannot see the scratch.*Set distrag\.scratch"

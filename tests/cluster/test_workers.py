@@ -56,7 +56,7 @@ def die_after(module, name, mark):
     [
         ("distrag.store.partition", "read_array"),
         ("distrag.kernels.csr", "transpose"),
-        ("distrag.graph.runtime.scratch", "read_partition"),
+        ("distrag.graph.runtime.scratch", "read_pieces"),
         ("distrag.store.partition", "write_array"),
     ],
 )

@@ -47,7 +47,7 @@ def write_parts(delayed):
 
 def wrap_requests(patch, wrap):
     """Wrap the calls of fsspec's methods, as ``wrap(original)(connection, method, path, ...)``."""
-    for name in ("call", "failures"):
+    for name in ("call", "call_all"):
         patch.setattr(remote._Connection, name, wrap(getattr(remote._Connection, name)))
 
 

@@ -62,7 +62,7 @@ def refuse_first(chunk: Chunk, is_bad: Array, expected: str, remedy: str) -> NoR
     """
     where: Any = np.unravel_index(int(is_bad.argmax()), is_bad.shape)
     row = int((chunk._value_splits() <= where[0]).sum()) - 1
-    attrs = ", ".join(f"{name}={attr[row].item()!r}" for name, attr in chunk.row_attrs.items())
+    attrs = ", ".join(f"{name}={attr.item(row)!r}" for name, attr in chunk.row_attrs.items())
     name = f"{row_name(row)} ({attrs:.200})" if attrs else row_name(row)
     value, digits = chunk.values[where].item(), 7 if chunk.dtype == FLOAT32 else 17
     raise ValueError(f"Expected {expected}, but {name} has {value:.{digits}g}. {remedy}")

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.core import text
 from distrag.arrays.core.chunk import Chunk, RowAttrs, assemble, assemble_as
 from distrag.arrays.core.shape import ONLY_RAGGED_AXES, RaggedShape
 from distrag.arrays.core.validation import axis_between
@@ -57,6 +58,8 @@ class ArrayOfRagged:
         # device, which is enough for sources of one class and depth that hold nothing but values.
         has_more_arrays = self._has_values and len(self._sources[0]._item_arrays) > 1
         if has_more_arrays or len(types) > 1 or len(set(map(len, sizes))) > 1:
+            self._require_alike()
+        if self._has_values and len({source._metadata for source in self._sources}) > 1:
             self._require_alike()
         self._first_array, self._values = arrays[0], Table(arrays, self._require_alike)
         self._layers = [
@@ -145,14 +148,15 @@ class ArrayOfRagged:
         schemas = [source.schema for source in self._sources]
         for index, schema in enumerate(schemas):
             schemas[0].require(schema, here="source 0", there=f"source {index}")
-        return {name: np.concatenate([each[name] for each in attrs]) for name in attrs[0]}
+        return {name: text.concatenate([each[name] for each in attrs]) for name in attrs[0]}
 
     def _require_alike(self) -> None:
-        """Raise a ValueError if a source differs from the first in axes, dtype or device."""
+        """Raise a ValueError if sources differ in axes, dtype, metadata or device."""
         chunks = [as_chunk(source) for source in self._sources]
         first = chunks[0].schema.without_attrs()
         for index, chunk in enumerate(chunks):
             first.require(chunk.schema.without_attrs(), here="source 0", there=f"source {index}")
+            chunks[0]._metadata.require(chunk._metadata, here="source 0", there=f"source {index}")
             if chunk.device != chunks[0].device:
                 raise ValueError(
                     f"Expected the device of source 0, {chunks[0].device}, but source {index} is "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.core import pandas_input
 from distrag.arrays.core.exact_integers import exact_array, require_exact
+from distrag.arrays.core.text import as_text
 from distrag.device import to_host
 
 # What stands for a missing value, by dtype kind: text, float, datetime and timedelta.
-_MISSING_VALUES = {"U": "", "f": np.nan, "M": "NaT", "m": "NaT"}
+_MISSING_VALUES = {"U": "", "O": "", "f": np.nan, "M": "NaT", "m": "NaT"}
 
 
 def checked_attrs(
@@ -46,7 +47,7 @@ def checked_attrs(
                 f"Expected {label}[{name!r}] to have one value per {of}, shape ({count},), "
                 f"got shape {attr.shape}."
             )
-        if attr.dtype.kind not in "biufUMm" or attr.dtype.type is np.longdouble:
+        if not has_supported_type(attr):
             raise TypeError(
                 f"Expected {label}[{name!r}] to be all strings, numbers, booleans or times, got "
                 f"dtype {attr.dtype}. Decode bytes, replace None and NaN among strings, and "
@@ -57,6 +58,17 @@ def checked_attrs(
     for given in attrs.values():
         pandas_input.require_same_order(given, checked, of)
     return checked
+
+
+def has_supported_type(attr: NDArray[Any]) -> bool:
+    """Tell whether an array holds strings, numbers, booleans or times."""
+    if attr.dtype.kind == "O":
+        return _are_strings(attr)
+    return attr.dtype.kind in "biufUMm" and attr.dtype.type is not np.longdouble
+
+
+def _are_strings(items: Iterable[Any]) -> bool:
+    return all(issubclass(found, str) for found in set(map(type, items)))
 
 
 def as_attr(given: Any, name: str) -> NDArray[Any]:
@@ -72,15 +84,16 @@ def as_attr(given: Any, name: str) -> NDArray[Any]:
     elif np.ma.is_masked(given):
         present, is_missing = given.compressed(), given.mask
     elif isinstance(given, list | tuple):
-        array = exact_array(given, remedy)
-        # Look at strings as objects, since NumPy would turn a NaN among them into "nan".
-        return _from_objects(np.array(given, object) if array.dtype.kind == "U" else array, remedy)
+        # NumPy would pad strings to the longest, and turn a NaN among them into "nan".
+        has_text = any(issubclass(found, str) for found in set(map(type, given)))
+        array = np.array(given, object) if has_text else exact_array(given, remedy)
+        return _from_objects(array, remedy)
     elif (items := _items_with_nulls(given)) is not None:
         is_missing = np.array([item is None for item in items])
         present = np.array(items, object)[~is_missing]
     else:
         return _from_objects(to_host(given), remedy)
-    return _fill_missing(_from_objects(present, remedy), is_missing, remedy)
+    return fill_missing(_from_objects(present, remedy), is_missing, remedy)
 
 
 def _items_with_nulls(given: Any) -> list[Any] | None:
@@ -98,8 +111,10 @@ def _from_objects(array: NDArray[Any], remedy: str) -> NDArray[Any]:
     """Give a 1-D object array a proper dtype, if its items are all of one kind.
 
     The kinds are strings, times, durations and numbers. NumPy's ``StringDType`` is converted too.
-    Any other array is returned unchanged.
+    Text takes the form that `as_text` chooses. Any other array is returned unchanged.
     """
+    if array.dtype.kind == "U" and array.ndim == 1:
+        return as_text(array)
     if array.dtype.kind not in "OT" or array.ndim != 1:
         return array
     items = array.tolist()
@@ -109,7 +124,7 @@ def _from_objects(array: NDArray[Any], remedy: str) -> NDArray[Any]:
         return all(issubclass(found, kinds) for found in types)
 
     if all_are(str):
-        return np.array(items, str)
+        return as_text(items)
     if all_are(datetime.date, np.datetime64):
         if len({getattr(item, "tzinfo", None) is None for item in items}) > 1:
             raise ValueError("Expected times that all have a time zone, or all lack one, got both.")
@@ -128,7 +143,7 @@ def _as_datetime64(time: Any) -> Any:
     return np.datetime64(time)
 
 
-def _fill_missing(present: NDArray[Any], is_missing: NDArray[Any], remedy: str) -> NDArray[Any]:
+def fill_missing(present: NDArray[Any], is_missing: NDArray[Any], remedy: str) -> NDArray[Any]:
     """Return an array with `present` in order, and "", NaT or NaN where `is_missing`.
 
     If any value is missing, integers and booleans become float64, which must hold them exactly.
@@ -138,4 +153,4 @@ def _fill_missing(present: NDArray[Any], is_missing: NDArray[Any], remedy: str) 
         require_exact(present, dtype := np.dtype(np.float64), remedy)
     attr = np.full(is_missing.shape, _MISSING_VALUES.get(dtype.kind, 0), dtype)
     attr[~is_missing] = present
-    return attr
+    return as_text(attr) if dtype.kind == "U" else attr

@@ -26,17 +26,17 @@ from numpy.typing import ArrayLike, NDArray
 from distrag.arrays.core import html
 from distrag.arrays.core.attr_values import checked_attrs
 from distrag.arrays.core.attrs import Attrs
-from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.exact_integers import exact_array
+from distrag.arrays.core.metadata import NO_METADATA, Metadata
 from distrag.arrays.core.pandas_input import is_pandas
 from distrag.arrays.core.schema import Schema, dtype_name, named_dtype
 from distrag.arrays.core.shape import RaggedShape
+from distrag.arrays.core.text import attr_bytes, is_text, text_bytes
 from distrag.device import Array, Device, device_of, namespace, to_device, to_host, using_device_of
 from distrag.kernels.gather import Runs
 
 RowAttrs: TypeAlias = Mapping[str, NDArray[Any]]
 
-_PREVIEW_ROWS = 5
 _NO_ATTRS = Attrs({})
 
 KINDS: dict[str, type[Chunk]] = {}
@@ -51,11 +51,12 @@ class Chunk:
     of distrag, and do not check their arguments.
     """
 
-    __slots__ = ("_row_attrs", "_shape", "_values")
+    __slots__ = ("_metadata", "_row_attrs", "_shape", "_values")
 
     _values: NDArray[Any]
     _shape: RaggedShape
     _row_attrs: dict[str, NDArray[Any]]
+    _metadata: Metadata
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
@@ -66,6 +67,7 @@ class Chunk:
         """Wrap the parts of a chunk, without checking that they fit together."""
         chunk = cls.__new__(cls)
         chunk._values, chunk._shape, chunk._row_attrs = values, shape, dict(row_attrs)
+        chunk._metadata = NO_METADATA
         return chunk
 
     @classmethod
@@ -80,9 +82,17 @@ class Chunk:
         """The arrays with one entry per innermost item: the values, and a CSR's indices."""
         return (self._values,)
 
-    def _with_col_attrs(self, col_attrs: ColAttrs) -> Self:
-        """Return the chunk with its column attributes replaced. Only a sparse chunk has any."""
-        return self
+    def _described_by(self, schema: Schema) -> Self:
+        """Return the same rows with the metadata, and any column attributes, of a schema."""
+        return self._with_metadata(schema.metadata)
+
+    def _with_metadata(self, metadata: Metadata) -> Self:
+        """Return the same rows with their metadata replaced."""
+        if metadata == self._metadata:
+            return self
+        chunk = self._labelled(self._row_attrs)
+        chunk._metadata = metadata
+        return chunk
 
     @property
     def values(self) -> NDArray[Any]:
@@ -118,7 +128,8 @@ class Chunk:
     def schema(self) -> Schema:
         """The dtype, axes and attribute types: all that does not depend on which rows these are."""
         attrs = sorted((name, dtype_name(attr.dtype)) for name, attr in self._row_attrs.items())
-        return Schema(self.dtype, self.ragged_axes, self._values.shape[1:], tuple(attrs))
+        frame = self._values.shape[1:]
+        return Schema(self.dtype, self.ragged_axes, frame, tuple(attrs), metadata=self._metadata)
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -133,8 +144,8 @@ class Chunk:
     @property
     def nbytes(self) -> int:
         """The bytes in the values, row splits and row attributes, and in any column indices."""
-        arrays = (*self._item_arrays, *self._shape.layers, *self._row_attrs.values())
-        return sum(int(array.nbytes) for array in arrays)
+        size = sum(int(array.nbytes) for array in (*self._item_arrays, *self._shape.layers))
+        return size + sum(map(attr_bytes, self._row_attrs.values()))
 
     def __len__(self) -> int:
         return self._shape.sizes[0]
@@ -148,7 +159,7 @@ class Chunk:
     def _repr_html_(self) -> str:
         facts = {"device": self.device, "size": f"{self.nbytes:,} bytes"}
         summary = html.summary(type(self).__name__, self.schema, len(self), facts)
-        first = self._rows(range(min(len(self), _PREVIEW_ROWS)))
+        first = self._rows(range(min(len(self), html.PREVIEW_ROWS)))
         columns: list[tuple[str, Any]] = [("row", range(len(first))), *first.row_attrs.items()]
         if self.ragged_axes:
             columns.append(("length", first.ragged_shape.lengths().tolist()))
@@ -163,7 +174,9 @@ class Chunk:
         self, pick: Callable[[Array], Array], shape: RaggedShape, row_attrs: RowAttrs
     ) -> Self:
         """Return a chunk of this class that holds ``pick(array)`` for each of `_item_arrays`."""
-        return self._unchecked(pick(self._values), shape, row_attrs)
+        chunk = self._unchecked(pick(self._values), shape, row_attrs)
+        chunk._metadata = self._metadata
+        return chunk
 
     def _labelled(self, row_attrs: RowAttrs) -> Self:
         """Return the same rows with their attributes replaced by `row_attrs`."""
@@ -195,6 +208,11 @@ class Chunk:
                 splits = layer.take(splits)
             return splits
 
+    def _row_bytes(self) -> NDArray[np.int64]:
+        """Estimate the memory of each row: its values, its row split and its text attributes."""
+        sizes = self.schema.nbytes(1, np.diff(to_host(self._value_splits())))
+        return sum(map(text_bytes, filter(is_text, self._row_attrs.values())), np.asarray(sizes))
+
     def _items(self, axis: int, runs: Runs) -> tuple[Array, list[Array]]:
         """Copy the items `runs` of `axis`. Return their values, and the row splits inside them."""
         layers, innermost = self._shape._below(axis, runs)
@@ -206,7 +224,7 @@ class Chunk:
             return {}
         rows, attrs = to_host(rows), self._row_attrs
         if (rows < 0).any():  # append a blank value, for index -1 to find
-            attrs = {name: np.append(attr, np.zeros(1, attr.dtype)) for name, attr in attrs.items()}
+            attrs = {name: np.append(attr, _blank(attr)) for name, attr in attrs.items()}
         return {name: attr[rows] for name, attr in attrs.items()}
 
     def _take_rows(self, rows: Array) -> Self:
@@ -242,12 +260,22 @@ class Dense(Chunk, kind="dense"):
         self._values = checked_values(values)
         self._shape = RaggedShape._unchecked((), len(self._values))
         self._row_attrs = checked_attrs(row_attrs, len(self._values))
+        self._metadata = NO_METADATA
+
+
+def _blank(attr: NDArray[Any]) -> NDArray[Any]:
+    return np.array([""]) if is_text(attr) else np.zeros(1, attr.dtype)
 
 
 def assemble(values: Array, layers: Sequence[Array], row_attrs: RowAttrs) -> Chunk:
     """Return a `Ragged`, or a `Dense` if `layers` has no row splits. Nothing is checked."""
     shape = RaggedShape._unchecked(layers, len(values))
     return KINDS["ragged" if layers else "dense"]._unchecked(values, shape, row_attrs)
+
+
+def attrs_only(row_attrs: RowAttrs, rows: int) -> Chunk:
+    """Return a chunk that has attributes and no values. Nothing is checked."""
+    return assemble(np.empty((rows, 0), bool), (), row_attrs)
 
 
 def assemble_as(
@@ -257,7 +285,9 @@ def assemble_as(
 
     `items` are the chunk's `_item_arrays`, and `layers` the row splits of each ragged axis.
     """
-    return KINDS[schema.kind]._from_arrays(schema, items, layers, row_attrs)
+    chunk = KINDS[schema.kind]._from_arrays(schema, items, layers, row_attrs)
+    chunk._metadata = schema.metadata
+    return chunk
 
 
 def empty_chunk(schema: Schema) -> Chunk:
@@ -267,7 +297,7 @@ def empty_chunk(schema: Schema) -> Chunk:
     return assemble_as(schema, items, [np.zeros(1, np.int64)] * schema.ragged_axes, attrs)
 
 
-def public_form(chunk: Chunk) -> Any:
+def public_form(chunk: object) -> Any:
     """Return a chunk as users get it: a `Dense` as its plain array, and any other unchanged."""
     return chunk.values if isinstance(chunk, Dense) else chunk
 

@@ -51,7 +51,7 @@ class ColAttrs(Attrs):
             if (at := first_true((left != right) & are_not_both_nan)) is not None:
                 raise ValueError(
                     f"Expected the columns of {here}, but col_attrs[{name!r}] of column {at} is "
-                    f"{left[at].item()!r} there and {right[at].item()!r} in {there}. Put them in "
+                    f"{left.item(at)!r} there and {right.item(at)!r} in {there}. Put them in "
                     f"one order with select(..., by={name!r}, axis=1)."
                 )
 

@@ -76,7 +76,12 @@ class SparseChunk(Chunk):
         return assemble_sparse(matrix, self._row_attrs, self._col_attrs)
 
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
-        return assemble_sparse(self._matrix, self._row_attrs, col_attrs)
+        chunk = self._labelled(self._row_attrs)
+        chunk._col_attrs = col_attrs
+        return chunk
+
+    def _described_by(self, schema: Schema) -> Any:
+        return self._with_col_attrs(schema.col_attrs)._with_metadata(schema.metadata)
 
     def _like(self, values: Array, layers: Sequence[Array] | None = None) -> Any:
         """Keep the column indices, unless new row splits make the result ragged or dense."""
@@ -88,7 +93,9 @@ class SparseChunk(Chunk):
         self, pick: Callable[[Array], Array], shape: RaggedShape, row_attrs: RowAttrs
     ) -> Self:
         matrix = Matrix(pick(self._values), pick(self._indices), shape.layers[0], self._columns)
-        return assemble_sparse(matrix, row_attrs, self._col_attrs)  # type: ignore[no-any-return]
+        chunk: Self = assemble_sparse(matrix, row_attrs, self._col_attrs)
+        chunk._metadata = self._metadata
+        return chunk
 
 
 def assemble_sparse(matrix: Matrix, row_attrs: RowAttrs, col_attrs: ColAttrs = NO_COL_ATTRS) -> Any:

@@ -7,6 +7,7 @@ from html import escape
 
 from distrag.arrays.core.schema import Schema, describe_shape
 
+PREVIEW_ROWS = 5
 _MAX_LENGTH = 200  # of the text in a cell
 
 
@@ -15,11 +16,14 @@ def summary(title: str, schema: Schema, rows: int | None, others: Mapping[str, s
 
     `rows` is None if the number of rows is unknown. Empty facts are left out.
     """
-    facts = {
-        "shape": describe_shape(schema.shape(rows)),
-        "dtype": schema.dtype.name,
+    facts = {"shape": describe_shape(schema.shape(rows)), "dtype": schema.dtype.name}
+    if schema.fields:
+        facts = {"rows": "?" if rows is None else f"{rows:,}"}
+        facts |= {f"column {name!r}": field.describe_row() for name, field in schema.fields}
+    facts |= {
         "row_attrs": ", ".join(f"{name} ({kind})" for name, kind in schema.row_attrs),
         "col_attrs": ", ".join(schema.col_attrs),
+        "metadata": ", ".join(f"{name}={v!r}" for name, v in schema.metadata.entries.items()),
         **others,
     }
     lines = (_cells("th", [name]) + _cells("td", [fact]) for name, fact in facts.items() if fact)

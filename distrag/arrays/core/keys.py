@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core.attr_values import as_attr
+from distrag.arrays.core import text
+from distrag.arrays.core.attr_values import as_attr, has_supported_type
 from distrag.arrays.core.pandas_input import KEY_NAMES
 from distrag.arrays.core.validation import first_true
 
@@ -32,12 +33,16 @@ class KeyReport:
     @classmethod
     def _of(cls, left: NDArray[Any], right: NDArray[Any]) -> KeyReport:
         """Compare two arrays of keys."""
-        left, right = _comparable(left, right)
+        both = text.concatenate(comparable(left, right))
+        distinct, codes = np.unique(both, return_inverse=True)
+        on_left, on_right = (
+            np.bincount(side, minlength=len(distinct)) for side in np.split(codes, [len(left)])
+        )
         return cls(
-            only_left=np.setdiff1d(left, right),
-            only_right=np.setdiff1d(right, left),
-            repeated_left=_repeated(left),
-            repeated_right=_repeated(right),
+            only_left=distinct[on_right == 0],
+            only_right=distinct[on_left == 0],
+            repeated_left=distinct[on_left > 1],
+            repeated_right=distinct[on_right > 1],
         )
 
     @property
@@ -45,9 +50,47 @@ class KeyReport:
         """Whether both sides have the same keys, each exactly once, in any order."""
         return not any(map(len, vars(self).values()))
 
+    @property
+    def _problems(self) -> KeyProblems:
+        return KeyProblems.of({n.replace("_", " on the "): keys for n, keys in vars(self).items()})
+
     def __str__(self) -> str:
-        problems = {name.replace("_", " on the "): keys for name, keys in vars(self).items()}
-        return _describe(problems) or "all keys match"
+        return str(self._problems) or "all keys match"
+
+
+@dataclass(frozen=True)
+class KeyProblems:
+    """For each problem, such as "missing": how often it occurs, and its lowest few keys.
+
+    It is small however many keys there are, so each partition can report one.
+    """
+
+    found: Mapping[str, tuple[int, NDArray[Any]]]
+
+    @classmethod
+    def of(cls, problems: Mapping[str, NDArray[Any]]) -> KeyProblems:
+        """Summarise the keys that have each problem."""
+        return cls({name: (len(keys), _lowest(keys)) for name, keys in problems.items()})
+
+    def merge(self, *others: KeyProblems) -> KeyProblems:
+        """Add reports of the same problems among other keys."""
+        merged = {}
+        for name in self.found:
+            counts, keys = zip(*(report.found[name] for report in (self, *others)), strict=True)
+            merged[name] = sum(counts), _lowest(text.concatenate(keys))
+        return KeyProblems(merged)
+
+    def has(self, word: str) -> bool:
+        """Tell whether any key has a problem with this word in its name."""
+        return any(count and word in name for name, (count, _) in self.found.items())
+
+    def __str__(self) -> str:
+        """List the problems, as in "2 missing ('a', 'b'); 1 repeated ('c')"."""
+        return "; ".join(
+            f"{count:,} {name} ({_shown(keys)})"
+            for name, (count, keys) in self.found.items()
+            if count
+        )
 
 
 def require_same_keys(operands: Iterable[Any]) -> None:
@@ -66,70 +109,81 @@ def require_same_keys(operands: Iterable[Any]) -> None:
                 by = "" if name == "key" else f", by={name!r}"
                 raise ValueError(
                     f"Expected operands with the same row_attrs[{name!r}] in the same order, but "
-                    f"{first[at].item()!r} would be paired with {keys[at].item()!r}. Match them "
+                    f"{first.item(at)!r} would be paired with {keys.item(at)!r}. Match them "
                     f"with dr.align(a, b{by}); or, to pair rows by position, drop one side's keys "
                     f"with with_row_attrs({name}=None)."
                 )
+
+
+def are_in_step(left: Any, right: Any, by: str) -> bool:
+    """Tell whether two chunks have the same keys in the same order."""
+    return np.array_equal(*comparable(left.row_attrs[by], right.row_attrs[by]))
 
 
 def _first_difference(left: NDArray[Any], right: NDArray[Any]) -> int | None:
     """Return the first position where keys differ, or None. Text and numbers compare as text."""
     if len(left) != len(right):  # the operation itself reports this, more clearly
         return None
-    if (left.dtype.kind == "U") != (right.dtype.kind == "U"):
-        left, right = left.astype(str), right.astype(str)
+    if text.is_text(left) != text.is_text(right):
+        left, right = text.to_text(left), text.to_text(right)
     return first_true(left != right)
 
 
-def find_keys(keys: NDArray[Any], given: Any, name: str) -> NDArray[np.int64]:
-    """Return the position in `keys` of each key in `given`.
-
-    Raise a KeyError, which calls the attribute `name`, if a given key is missing from `keys` or
-    occurs there more than once.
-    """
-    wanted = as_attr(list(given) if isinstance(given, Set | Iterator) else given, "the keys")
-    if wanted.ndim != 1:
+def given_keys(given: Any) -> NDArray[Any]:
+    """Convert a user's list, set or column of keys to an array."""
+    keys = as_attr(list(given) if isinstance(given, Set | Iterator) else given, "the keys")
+    if keys.ndim != 1 or not has_supported_type(keys):
         raise ValueError(f"Expected a list of keys, got {given!r:.200}.")
-    keys, wanted = _comparable(keys, wanted)
-    missing, repeated = np.setdiff1d(wanted, keys), np.intersect1d(wanted, _repeated(keys))
-    if description := _describe({"missing": missing, "repeated": repeated}):
-        advice = " To pick all matches of a key, index with a mask." if len(repeated) else ""
-        raise KeyError(f"Expected each key once in {name}, but: {description}.{advice}")
-    order = np.argsort(keys, kind="stable")
-    return order[np.searchsorted(keys, wanted, sorter=order)]
+    return keys
 
 
-def _comparable(left: NDArray[Any], right: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return two arrays of keys in dtypes that NumPy compares exactly.
-
-    Raise a TypeError for keys of different kinds: NumPy would compare numbers with strings as text,
-    and integers with floats after rounding. Signed and unsigned integers pass if one type holds
-    both.
-    """
+def comparable(left: NDArray[Any], right: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return two arrays of keys in a type in which they compare exactly. See `common_type`."""
     if not len(left) or not len(right):
         dtype = left.dtype if len(left) else right.dtype
         return left.astype(dtype), right.astype(dtype)
-    kinds = left.dtype.kind + right.dtype.kind
-    if kinds in ("iu", "ui"):
-        signed = left if kinds == "iu" else right
-        common = np.int64 if signed.min() < 0 else np.uint64
-        if max(int(left.max()), int(right.max())) <= np.iinfo(common).max:
-            return left.astype(common), right.astype(common)
-    if kinds[0] != kinds[1]:
-        raise TypeError(f"Expected keys of one kind, got {left.dtype} and {right.dtype}.")
-    return left, right
+    dtype = common_type(left.dtype, right.dtype)
+    return as_type(left, dtype), as_type(right, dtype)
 
 
-def _repeated(keys: NDArray[Any]) -> NDArray[Any]:
-    distinct, counts = np.unique(keys, return_counts=True)
-    return distinct[counts > 1]
+def common_type(left: np.dtype[Any], right: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type in which two kinds of key are compared.
+
+    Raise a TypeError for keys of different kinds: NumPy would compare numbers with strings as text,
+    and integers with floats after rounding.
+    """
+    kinds = {{"O": "U", "u": "i"}.get(dtype.kind, dtype.kind) for dtype in (left, right)}
+    if len(kinds) > 1:
+        raise TypeError(f"Expected keys of one kind, got {_named(left)} and {_named(right)}.")
+    common = np.dtype(str) if kinds == {"U"} else np.result_type(left, right)
+    return np.dtype(np.int64) if kinds == {"i"} and common.kind == "f" else common
 
 
-def _describe(problems: dict[str, NDArray[Any]]) -> str:
-    """List the first keys with each problem, as in "2 missing ('a', 'b'); 1 repeated ('c')"."""
-    return "; ".join(f"{len(v)} {k} ({_first_keys(v)})" for k, v in problems.items() if len(v))
+def as_type(keys: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Convert keys to their `common_type` with others. Raise a TypeError if one would change."""
+    if text.is_text(keys) or keys.dtype == dtype:
+        return keys
+    converted = keys.astype(dtype)
+    is_changed = converted < 0 if keys.dtype.kind == "u" else converted.astype(keys.dtype) != keys
+    if (at := first_true(is_changed & (keys == keys))) is not None:
+        raise TypeError(
+            f"Expected keys of one kind, but {keys[at]} of the type {keys.dtype} does not fit in "
+            f"{dtype}. Give the keys of both sides one type."
+        )
+    return converted
 
 
-def _first_keys(keys: NDArray[Any]) -> str:
-    shown = ", ".join(map(repr, keys[:_MAX_KEYS_SHOWN].tolist()))
+def _named(dtype: np.dtype[Any]) -> str:
+    return "text" if dtype.kind in "UO" else str(dtype)
+
+
+def _lowest(keys: NDArray[Any]) -> NDArray[Any]:
+    """Return the keys that a message shows, and one more if there are more."""
+    return np.unique(keys)[: _MAX_KEYS_SHOWN + 1].copy()
+
+
+def _shown(keys: NDArray[Any]) -> str:
+    items = keys[:_MAX_KEYS_SHOWN]
+    items = items.astype(str) if items.dtype.kind in "Mm" else items
+    shown = ", ".join(f"{item!r:.200}" for item in items.tolist())
     return f"{shown}, ..." if len(keys) > _MAX_KEYS_SHOWN else shown

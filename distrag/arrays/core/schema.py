@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from distrag.arrays.core.col_attrs import NO_COL_ATTRS, ColAttrs
+from distrag.arrays.core.metadata import NO_METADATA, Metadata, agreed
 from distrag.kernels.csr import index_type
 
 TEXT = "string"
@@ -18,8 +19,8 @@ TEXT = "string"
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """Return the name of a dtype in a schema: NumPy's, or ``"string"`` for text of any width."""
-    return TEXT if dtype.kind == "U" else dtype.name
+    """Return the name of a dtype in a schema: NumPy's, or ``"string"`` for text in either form."""
+    return TEXT if dtype.kind in "UO" else dtype.name
 
 
 def named_dtype(name: str) -> np.dtype[Any]:
@@ -52,6 +53,10 @@ class Schema:
     """The number of columns of a sparse matrix, and None for any other kind."""
     col_attrs: ColAttrs = field(default_factory=ColAttrs, compare=False, repr=False)
     """A sparse matrix's column attributes, with their values. ``==`` ignores them."""
+    metadata: Metadata = field(default=NO_METADATA, compare=False, repr=False)
+    """The user's facts about all rows. ``==`` ignores them."""
+    fields: tuple[tuple[str, Schema], ...] = ()
+    """The name and the schema of each column of a table. A table has no values of its own."""
 
     @property
     def is_sparse(self) -> bool:
@@ -60,7 +65,9 @@ class Schema:
 
     @property
     def kind(self) -> str:
-        """Which container holds such rows: ``"ragged"``, ``"dense"`` or ``"csr"``."""
+        """Which container holds such rows: "ragged", "dense", "csr" or "table"."""
+        if self.fields:
+            return "table"
         return "csr" if self.is_sparse else "ragged" if self.ragged_axes else "dense"
 
     @property
@@ -75,8 +82,21 @@ class Schema:
 
     @property
     def for_tasks(self) -> Schema:
-        """The schema without `col_attrs`, whose arrays are too large to send with every task."""
-        return replace(self, col_attrs=NO_COL_ATTRS)
+        """The schema of a partition, which leaves `col_attrs` and `metadata` to its collection."""
+        fields = tuple((name, schema.for_tasks) for name, schema in self.fields)
+        return replace(self, col_attrs=NO_COL_ATTRS, metadata=NO_METADATA, fields=fields)
+
+    def with_metadata(self, changes: Mapping[str, Any]) -> Schema:
+        """Return the schema with entries of metadata changed. A table changes every column's."""
+        if not self.fields:
+            return replace(self, metadata=self.metadata.updated(changes))
+        fields = {name: schema.with_metadata(changes) for name, schema in self.fields}
+        return table_schema(self.row_attrs, fields)
+
+    def loaded(self) -> Schema:
+        """Return the schema with all `col_attrs` in memory, so that it needs no store."""
+        fields = tuple((name, schema.loaded()) for name, schema in self.fields)
+        return replace(self, col_attrs=self.col_attrs.loaded(), fields=fields)
 
     def nbytes(self, rows: Any, items: Any) -> Any:
         """Estimate the bytes in `rows` rows that hold `items` innermost items in all.
@@ -96,17 +116,30 @@ class Schema:
     def describe(self, rows: int | None) -> str:
         """Return the shape, dtype and attribute names of `rows` rows, as text for a repr."""
         text = f"shape={describe_shape(self.shape(rows))}, dtype={self.dtype}"
+        if self.fields:
+            columns = ", ".join(
+                f"{name!r}: {schema.describe_row()}" for name, schema in self.fields
+            )
+            text = f"rows={'?' if rows is None else rows}, columns={{{columns}}}"
         attrs = {"row_attrs": dict(self.row_attrs), "col_attrs": self.col_attrs}
-        return text + "".join(f", {name}={list(names)}" for name, names in attrs.items() if names)
+        text += "".join(f", {name}={list(names)}" for name, names in attrs.items() if names)
+        return text if self.metadata == NO_METADATA else f"{text}, metadata={self.metadata:.200}"
+
+    def describe_row(self) -> str:
+        """Return the type of one row as text, such as ``float32[ragged, 80]``."""
+        sizes = ", ".join("ragged" if size is None else str(size) for size in self.shape(0)[1:])
+        return f"{'sparse ' if self.is_sparse else ''}{self.dtype}{f'[{sizes}]' if sizes else ''}"
 
     def require(self, other: Schema, *, here: str, there: str) -> None:
         """Raise a ValueError that names the first difference, if `other` differs.
 
         The message calls this schema's owner `here` and the other's `there`, such as "source 0" and
-        "source 3". Column attributes are not compared.
+        "source 3". Column attributes and metadata are not compared.
         """
         attrs = dict(self.row_attrs), dict(other.row_attrs)
+        names = (sorted(dict(schema.fields)) for schema in (self, other))
         for what, expected, found, remedy in (
+            ("table columns", *names, ""),
             ("ragged axes", self.ragged_axes, other.ragged_axes, ""),
             ("kind", self.kind, other.kind, ""),
             ("number of columns", self.columns, other.columns, ""),
@@ -118,3 +151,21 @@ class Schema:
                 raise ValueError(
                     f"Expected the {what} of {here}, {expected}, but {there} has {found}.{remedy}"
                 )
+        for name, schema in self.fields:
+            schema.require(dict(other.fields)[name], here=f"{name!r} in {here}", there=there)
+
+    def require_joinable(self, other: Schema, *, here: str, there: str) -> None:
+        """Like `require`, but compare column attributes and metadata too."""
+        self.require(other, here=here, there=there)
+        for name, schema in self.fields:
+            theirs = dict(other.fields)[name]
+            schema.require_joinable(theirs, here=f"{name!r} in {here}", there=there)
+        self.col_attrs.require(other.col_attrs, here=here, there=there)
+        self.metadata.require(other.metadata, here=here, there=there)
+
+
+def table_schema(row_attrs: tuple[tuple[str, str], ...], fields: Mapping[str, Schema]) -> Schema:
+    """Return the schema of a table. Its metadata is that on which its columns do not disagree."""
+    columns = tuple((name, replace(schema, row_attrs=())) for name, schema in fields.items())
+    metadata = agreed(schema.metadata for schema in fields.values())
+    return Schema(np.dtype(bool), 0, (0,), row_attrs, metadata=metadata, fields=columns)

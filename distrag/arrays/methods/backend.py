@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.keys import KeyProblems
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.steps import Effect, Fold, Step
+from distrag.arrays.steps.lookup import Pairing
 
 DenseT = TypeVar("DenseT")
 """A result with one entry for each row: an array in memory, a `DenseCollection` when lazy."""
@@ -20,8 +22,89 @@ TotalT = TypeVar("TotalT")
 """A result that combines all rows: an array in memory, a Dask array when lazy."""
 
 
-class Backend:
-    """The primitives on which all public methods are built.
+class RowBackend:
+    """The primitives on whole rows, on which the methods of arrays and of tables are built.
+
+    `EagerRows` implements them by computing the result, and `LazyRows` by returning a lazy one. The
+    static methods take operands of either kind, and are called on the `lazier` one.
+    """
+
+    __slots__ = ()
+
+    _is_lazy: ClassVar[bool]
+
+    @property
+    @abstractmethod
+    def row_attrs(self) -> Mapping[str, NDArray[Any]]:
+        """The row attributes: a mapping from each name to an array with one value per row."""
+
+    @property
+    @abstractmethod
+    def _schema(self) -> Schema: ...
+
+    @abstractmethod
+    def _described_by(self, schema: Schema) -> Self:
+        """Return the same rows with the metadata, and any column attributes, of a schema."""
+
+    @abstractmethod
+    def _count_rows(self) -> int:
+        """Return the number of rows. A collection with unknown sizes is computed to find it."""
+
+    @abstractmethod
+    def _row(self, position: int) -> Any:
+        """Return one row. The caller has checked that `position` is in range."""
+
+    @abstractmethod
+    def _slice(self, rows: slice) -> Self: ...
+
+    @abstractmethod
+    def _take_positions(self, positions: Any) -> Self:
+        """Return the rows at a user's row numbers, after checking them."""
+
+    @abstractmethod
+    def _shuffled(self, seed: int | None) -> Self: ...
+
+    @abstractmethod
+    def _look_up(self, keys: NDArray[Any], by: str) -> NDArray[np.int64]:
+        """Find keys in the attribute `by` now, and return what `lookup.look_up` does."""
+
+    @abstractmethod
+    def _tally(self, by: str | None) -> tuple[Any, ...]:
+        """Compare rows by an attribute, or else by content. Return what `unique.tally` does."""
+
+    @abstractmethod
+    def _as_table(self, name: str) -> Any:
+        """Return a table that has this array as its one column."""
+
+    @staticmethod
+    @abstractmethod
+    def _filtered(table: Any, mask: Any) -> Any:
+        """Return the rows of a table for which a mask is true."""
+
+    @staticmethod
+    @abstractmethod
+    def _sorted(rows: Any, keys: Sequence[Any], descending: bool) -> Any:
+        """Sort by keys, each an attribute's name, a lazy array or a chunk with one attribute."""
+
+    @staticmethod
+    @abstractmethod
+    def _join(left: Any, right: Any, pairing: Pairing) -> Any:
+        """Return `left` with the attributes of `right`, and with its columns if it is a table."""
+
+    @staticmethod
+    @abstractmethod
+    def _compare_keys(left: Any, right: Any, by: str) -> KeyProblems:
+        """Report now on the keys that only one side has, or that either side repeats."""
+
+    def _require_attr(self, name: str) -> str:
+        """Return `name` if it is a row attribute, and else raise `KeyError`."""
+        if not isinstance(name, str) or name not in self.row_attrs:
+            raise KeyError(f"Expected one of the row_attrs {list(self.row_attrs)}, got {name!r}.")
+        return name
+
+
+class Backend(RowBackend):
+    """The further primitives of arrays, on which all their other methods are built.
 
     `Eager` implements them for `Ragged` and `CSR`, by computing the result. `Collection` implements
     them by returning a lazy result. A *chunk* is a run of rows in memory, and a *step* is a
@@ -30,7 +113,6 @@ class Backend:
 
     __slots__ = ()
 
-    _is_lazy: ClassVar[bool]
     _is_sparse: ClassVar[bool] = False
 
     @property
@@ -43,29 +125,9 @@ class Backend:
     def dtype(self) -> np.dtype[Any]:
         """The type of the values."""
 
-    @property
-    @abstractmethod
-    def row_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """The row attributes: a mapping from each name to an array with one value per row."""
-
-    @property
-    @abstractmethod
-    def _schema(self) -> Schema: ...
-
-    @abstractmethod
-    def _count_rows(self) -> int:
-        """Return the number of rows. A collection with unknown sizes is computed to find it."""
-
     @abstractmethod
     def _run(self, step: Step, *operands: Any) -> Any:
         """Return ``step(*operands)``. This object must be one of the operands."""
-
-    @abstractmethod
-    def _row(self, position: int) -> Any:
-        """Return one row. The caller has checked that `position` is in range."""
-
-    @abstractmethod
-    def _slice(self, rows: slice) -> Self: ...
 
     @abstractmethod
     def _as_one_row(self) -> Any:
@@ -101,17 +163,15 @@ class Backend:
         """Run ``function(self, *others, **options)`` as a step, lazily if any operand is lazy."""
         return run(Step(effect, function, options), self, *others)
 
-    def _require_attr(self, name: str) -> str:
-        """Return `name` if it is a row attribute, and else raise `KeyError`."""
-        if not isinstance(name, str) or name not in self.row_attrs:
-            raise KeyError(f"Expected one of the row_attrs {list(self.row_attrs)}, got {name!r}.")
-        return name
+
+def lazier(*operands: Any) -> Any:
+    """Return the first lazy container among the operands, or if there is none, the first."""
+    return max((op for op in operands if isinstance(op, RowBackend)), key=attrgetter("_is_lazy"))
 
 
 def run(step: Step, *operands: Any) -> Any:
     """Run a step, lazily if any operand is lazy."""
-    containers = [operand for operand in operands if isinstance(operand, Backend)]
-    return max(containers, key=attrgetter("_is_lazy"))._run(step, *operands)
+    return lazier(*operands)._run(step, *operands)
 
 
 def is_sparse(value: object) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from types import EllipsisType
 from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, overload
@@ -11,20 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.core.chunk import Chunk, Dense
-from distrag.arrays.core.keys import find_keys
-from distrag.arrays.core.pandas_input import is_pandas, require_same_order
+from distrag.arrays.core.pandas_input import require_same_order
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.core.validation import (
-    at_least,
     checked_scalar,
     integers,
     is_integer,
-    real_number,
     row_position,
 )
 from distrag.arrays.methods.backend import Backend
+from distrag.arrays.methods.rows import RowMethods, index_array, require_row_mask
 from distrag.arrays.steps import Effect, Step, indexing
-from distrag.device import is_array, namespace, to_host, using_device_of
+from distrag.device import is_array, to_host
 
 _ALL = slice(None)
 BOUNDS_PER_ROW = (
@@ -48,7 +45,7 @@ class _Lazy(Protocol):
 _LazyT = TypeVar("_LazyT", bound=_Lazy)
 
 
-class Indexing(Backend):
+class Indexing(RowMethods, Backend):
     """Selection of rows, and of the items in them.
 
     Selecting rows by position needs their number, so a collection with unknown sizes is computed
@@ -92,15 +89,7 @@ class Indexing(Backend):
             return self._row(row_position(index, self._count_rows()))
         if isinstance(index, Backend):
             return self._index_by_rows(index)
-        if not hasattr(index, "__dask_graph__"):
-            require_mask_in_order(index, self, "row")
-            index = index_array(index)
-        if is_array(index) and index.dtype == np.bool_:
-            if index.shape != (rows := self._count_rows(),):
-                raise IndexError(f"Expected a mask of {rows} rows, got the shape {index.shape}.")
-            with using_device_of(index):
-                index = namespace(index).flatnonzero(index)
-        return self.take(index)
+        return self._pick_rows(index)
 
     @overload
     def take(self, indices: Backend, *, allow_fill: bool = ..., fill_value: Any = 0) -> Any: ...
@@ -128,38 +117,8 @@ class Indexing(Backend):
         options = {"allow_fill": allow_fill, "fill_value": fill_value}
         return self._gather(Step(Effect.ROWS, indexing.take, options), index)
 
-    def select(self, keys: ArrayLike, *, by: str = "key") -> Self:
-        """Return the rows whose attribute ``row_attrs[by]`` equals each of `keys`, in that order.
-
-        Raises `KeyError` if a key is missing from the attribute, or occurs in it more than once.
-        """
-        return self.take(find_keys(keys_of(self, by), keys, f"row_attrs[{by!r}]"))
-
-    def sample(
-        self,
-        n: int | None = None,
-        *,
-        frac: float | None = None,
-        replace: bool = False,
-        seed: int | None = None,
-    ) -> Self:
-        """Return a random sample of the rows, in their original order.
-
-        Give either the number of rows `n`, or the fraction `frac`, whose number of rows is rounded.
-        With `replace`, a row may be drawn several times, and the sample may be larger than the
-        input. The same `seed` gives the same rows on any device and with any partitioning.
-        """
-        if (n is None) == (frac is None):
-            raise ValueError("Expected exactly one of n and frac.")
-        if frac is not None and not 0 <= (frac := real_number(frac, "frac")) < math.inf:
-            raise ValueError(f"Expected frac to be finite and 0 or more, got {frac}.")
-        rows = self._count_rows()
-        count = at_least(0, n if frac is None else round(frac * rows), "the size of the sample")
-        if count > rows and not (replace and rows):
-            raise ValueError(
-                f"Expected a sample of at most the {rows} rows there are, got {count}."
-            )
-        return self.take(np.sort(np.random.default_rng(seed).choice(rows, count, replace)))
+    def _take_positions(self, positions: Any) -> Self:
+        return self.take(positions)
 
     def _index_by_rows(self, index: Backend) -> Any:
         """Return ``self[index]`` for a ragged mask or index, or for a lazy mask of rows."""
@@ -168,11 +127,7 @@ class Indexing(Backend):
             raise IndexError(f"Expected a mask or an index that is not sparse, got {index!r}.")
         is_mask = given.dtype == np.bool_
         if not given.ragged_axes:
-            if not is_mask or given.dense_shape:
-                raise TypeError(
-                    f"Expected a lazy index to be a mask with one value per row, got {index!r}. "
-                    "Reduce a wider mask with any(axis=1). To index by row numbers, compute them."
-                )
+            require_row_mask(index)
             return self._apply(Effect.FILTER, indexing.filter_rows, index)
         if not is_mask and given.dtype.kind not in "iu":
             raise TypeError(f"Expected booleans or integers in a ragged index, got {given.dtype}.")
@@ -272,41 +227,9 @@ def _describe_mismatch(rows: Backend, index: Backend) -> str:
     )
 
 
-def keys_of(rows: object, name: str) -> NDArray[Any]:
-    """Return ``rows.row_attrs[name]``, with clear errors for a wrong type or an unknown name."""
-    if not isinstance(rows, Backend):
-        raise TypeError(
-            f"Expected a Ragged, a CSR or a collection with the attribute {name!r}, got "
-            f"{type(rows).__name__}."
-        )
-    return rows.row_attrs[rows._require_attr(name)]
-
-
-def require_mask_in_order(index: Any, rows: Any, of: str) -> None:
-    """Raise if `index` is a boolean Series whose labels are in another order than those of `rows`.
-
-    `of` is ``"row"`` or ``"column"``, the axis that the mask selects from.
-    """
-    if is_pandas(index, "Series") and index.dtype.kind == "b":
-        require_same_order(index, rows.row_attrs if of == "row" else rows.col_attrs, of)
-
-
 def is_all(entry: Any) -> bool:
     """Tell whether an entry of an index is ``:``."""
     return isinstance(entry, slice) and entry == _ALL
-
-
-def index_array(index: Any) -> Any:
-    """Convert an index to an array of integers or booleans, or raise `TypeError`."""
-    if is_pandas(index, "Series") and index.dtype.kind == "b":
-        index = index.to_numpy(bool, na_value=False)  # pandas also reads NA in a mask as false
-    array = index if is_array(index) else np.asarray(index)
-    if not array.ndim or (array.size and array.dtype.kind not in "biu"):
-        raise TypeError(
-            f"Expected an integer or a slice, or an array of integers or booleans, got "
-            f"{index!r:.200}. To pick by key, use select(), and for an attribute, row_attrs."
-        )
-    return array if array.size or array.dtype.kind == "b" else array.astype(np.int64)
 
 
 def one_entry_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:

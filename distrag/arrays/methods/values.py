@@ -7,6 +7,7 @@ from typing import Any, Self, overload
 from distrag.arrays.core.validation import at_least, axis_between, checked_axis, real_number
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.methods.reductions import GroupBy
+from distrag.arrays.methods.rows import distinct
 from distrag.arrays.steps import Attr, Effect, Step, ordering, scaling, unique
 from distrag.arrays.steps.checks import require_real
 
@@ -133,21 +134,23 @@ class Values(Indexing):
         return self._across_rows(step, digest=Step(Effect.SUMMARY, ordering.scores, {"axis": 0}))
 
     @overload
-    def unique(self, axis: int = 0) -> Self: ...
+    def unique(self, axis: int = 0, *, by: str | None = None) -> Self: ...
     @overload
-    def unique(self, axis: int = 0, **return_options: bool) -> Any: ...
+    def unique(self, axis: int = 0, *, by: str | None = None, **return_options: bool) -> Any: ...
     def unique(  # type: ignore[misc]
         self,
         axis: int = 0,
         *,
+        by: str | None = None,
         return_index: bool = False,
         return_inverse: bool = False,
         return_counts: bool = False,
     ) -> Any:
         """Drop repeated rows, or, for a later `axis`, the repeated items within each list.
 
-        The first occurrence is kept, and nothing is sorted. The options add results as they do in
-        `numpy.unique`, with positions counted within each list.
+        The first occurrence is kept, and nothing is sorted. With `by`, rows are compared by that
+        attribute alone. The other options add results as they do in `numpy.unique`, with positions
+        counted within each list.
 
         Examples
         --------
@@ -156,19 +159,15 @@ class Values(Indexing):
         >>> rows.tolist(), counts.tolist()
         ([[2, 1], []], [2, 1])
         """
-        axis = self._item_axis(axis)
-        step = Step(Effect.ROWWISE, unique.tally, {"axis": axis})
-        digest = Step(Effect.SUMMARY, unique.digests)
-        tally = self._run(step, self) if axis else self._across_rows(step, digest=digest)
-        is_first = tally[..., unique.IS_FIRST] > 0
-        results = [self[is_first]]
-        if return_index:
-            results.append(tally[..., unique.INDEX][is_first])
-        if return_inverse:
-            results.append(tally[..., unique.INVERSE])
-        if return_counts:
-            results.append(tally[..., unique.COUNT][is_first])
-        return tuple(results) if len(results) > 1 else results[0]
+        if (axis := self._item_axis(axis)) and by is not None:
+            raise ValueError(f"Expected axis 0 with by=, which compares rows, got the axis {axis}.")
+        if axis:
+            channels = self._apply(Effect.ROWWISE, unique.tally, axis=axis)
+            is_first, *others = (channels[..., channel] for channel in range(4))
+            tally = is_first > 0, *others
+        else:
+            tally = self._tally(None if by is None else self._require_attr(by))
+        return distinct(self, tally, return_index, return_inverse, return_counts)
 
     def _value_axis(self, axis: int | None) -> int:
         """Return an axis that values lie along: the innermost ragged one, or a dense one."""

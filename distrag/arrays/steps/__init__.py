@@ -10,9 +10,9 @@ A *chunk* is some rows in memory; see `distrag.arrays.core.chunk`. There are two
   These are merged into (6, 3), and the last division gives 2.0.
 
 Unless a step says otherwise, all its chunk operands hold the same rows, any other operand applies
-to every row, and the result has the `row_attrs` of the first chunk. The methods in
-`distrag.arrays.methods` check users' options before they run a step, so axes here are never
-negative.
+to every row, and the result has the `row_attrs` of the first chunk. `Step` gives it its metadata.
+The methods in `distrag.arrays.methods` check users' options before they run a step, so axes here
+are never negative.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.core.metadata import NO_METADATA, Metadata
 from distrag.device import Array, using_device_of
 
 State = tuple[Array, ...]
@@ -84,9 +85,19 @@ class Step:
 
     def __call__(self, *operands: Any) -> Chunk:
         """Call the function. If the first chunk is on a GPU, make that the current one."""
-        first = next(operand for operand in operands if isinstance(operand, Chunk))
-        with using_device_of(first.values):
-            return self.function(*operands, **self.options)
+        chunks = [operand for operand in operands if isinstance(operand, Chunk)]
+        with using_device_of(chunks[0].values):
+            result = self.function(*operands, **self.options)
+        return result._with_metadata(self._metadata_of(chunks, result))
+
+    def _metadata_of(self, chunks: list[Chunk], result: Chunk) -> Metadata:
+        """Return the metadata of the operands whose values make up the result."""
+        metadata = NO_METADATA
+        for chunk in chunks if self.effect in (Effect.VALUES, Effect.JOIN) else chunks[:1]:
+            # In memory a dense result is a plain array, with no metadata. Lazy ones follow suit.
+            if chunk._metadata != NO_METADATA and (result.ragged_axes or not chunk.ragged_axes):
+                metadata = metadata.merged(chunk._metadata)
+        return metadata
 
 
 @dataclass(frozen=True)

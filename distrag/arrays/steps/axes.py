@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from distrag.arrays.core.chunk import Chunk, assemble
+from distrag.arrays.core.error_labels import row_name
 from distrag.arrays.core.validation import first_true
 from distrag.device import namespace
 from distrag.kernels.gather import Runs
@@ -30,18 +31,18 @@ def as_one_row(chunk: Chunk) -> Chunk:
     return assemble(chunk.values, [outer, *chunk.ragged_shape.layers], {})
 
 
-def transpose(chunk: Chunk, *, pad: bool) -> Chunk:
-    """Swap axes 0 and 1. The new rows have no attributes.
+def transpose(chunk: Chunk, *, pad: bool, width: int | None = None) -> Chunk:
+    """Swap axes 0 and 1, given the longest row's length. The new rows have no attributes.
 
     Raise a ValueError if the rows differ in length, unless `pad` lets empty lists fill the gaps.
     """
     shape, xp = chunk.ragged_shape, namespace(chunk.values)
-    counts, width = shape.lengths(1), shape.max_size(1)
+    counts, width = shape.lengths(1), shape.max_size(1) if width is None else width
     if not pad and (at := first_true(counts != width)) is not None:
         remedy = "Pass pad=True to add empty lists." if chunk.ragged_axes > 1 else "See to_packed."
         raise ValueError(
-            f"Expected rows of equal length to transpose, but row {at} has {int(counts[at])} items "
-            f"and row {int(counts.argmax())} has {width}. {remedy}"
+            f"Expected rows of equal length to transpose, but {row_name(at)} has "
+            f"{int(counts[at])} items and the longest has {width}. {remedy}"
         )
     positions = xp.arange(width)[:, None]
     # Item -1 gives an empty list.

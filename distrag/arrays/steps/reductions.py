@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.core import text
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.validation import checked_axis
 from distrag.arrays.steps import State
@@ -141,7 +142,7 @@ def _dense_axes_left(
 
 def stacked(states: tuple[State, ...]) -> State:
     """Concatenate states on the host, array by array."""
-    return tuple(np.concatenate(parts) for parts in zip(*states, strict=True))
+    return tuple(text.concatenate(parts) for parts in zip(*states, strict=True))
 
 
 def grouped(keys: NDArray[Any], *members: Array) -> tuple[NDArray[Any], State, Array]:

@@ -22,7 +22,8 @@ def combine(sources: ArrayOfRagged, *, axis: int, new_axis: bool) -> Chunk:
     if axis:
         require_same_keys(sources)
     attrs = sources._joined_attrs() if axis == 0 and not new_axis else {}
-    return _arranged(sources, sources._joined(attrs), axis, new_axis)
+    joined = sources._joined(attrs)
+    return _arranged(sources, joined, axis, new_axis)._with_metadata(joined._metadata)
 
 
 def merge_map(sources: ArrayOfRagged, *, axis: int) -> Array:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distrag.arrays.core.chunk import Chunk
-from distrag.device import Array, namespace
+from distrag.arrays.core.text import is_text
+from distrag.device import Array, Device, namespace, to_device, to_host, using_device_of
 from distrag.kernels import segments
 from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_to_ids
+from distrag.kernels.sha256 import sha256
 
 IS_FIRST, INDEX, INVERSE, COUNT = range(4)
 """The channels of the result of `tally`."""
@@ -45,20 +48,45 @@ def tally(chunk: Chunk, *, axis: int) -> Chunk:
     return chunk._like(xp.stack([c.astype(np.int64) for c in columns], axis=1), layers[:axis])
 
 
-def digests(chunk: Chunk) -> Chunk:
-    """Replace each row by the SHA-256 of its lengths and values, as four uint64 on the host.
+def digests(chunk: Chunk) -> NDArray[np.void]:
+    """Return a key of 32 bytes for each row, on the host, from the SHA-256 of its lists.
 
-    A lazy ``unique`` compares these digests, since the rows themselves may not fit on one worker.
+    A lazy ``unique`` compares these keys, since the rows themselves may not fit on one worker.
     """
-    host = chunk.to("cpu")
-    hashes, bounds = [hashlib.sha256() for _ in range(len(host))], np.arange(len(host) + 1)
-    for layer in (*host.ragged_shape.layers, None):
-        content = _words(host) if layer is None else np.diff(layer)
-        for digest, (start, stop) in zip(hashes, itertools.pairwise(bounds.tolist()), strict=True):
-            digest.update(content[start:stop].tobytes())
-        bounds = bounds if layer is None else layer[bounds]
-    words = np.frombuffer(b"".join(digest.digest() for digest in hashes), np.uint64)
-    return host._like(words.reshape(len(host), 4), [])
+    with using_device_of(chunk.values):
+        xp, words = namespace(chunk.values), _words(chunk)
+        if not words.shape[1]:  # frames without channels must still count towards a length
+            words = xp.zeros((len(words), 1), np.uint8)
+        # From the inside out, each list is replaced by its digest.
+        for splits in reversed(chunk.ragged_shape.layers or [xp.arange(len(words) + 1)]):
+            words = sha256(words, splits)
+    return to_host(words).view("V32").reshape(len(chunk))
+
+
+def first_equal(keys: NDArray[Any], device: Device = "cpu") -> NDArray[np.int64]:
+    """Return the position of the first key that equals each. ``[a, b, a]`` gives ``[0, 1, 0]``.
+
+    `keys` are an attribute, or `digests`. Unless they are text, they are compared on `device`.
+    """
+    if is_text(keys) or not len(keys):
+        firsts = map(dict[str, int]().setdefault, keys.tolist(), itertools.count())
+        return np.fromiter(firsts, np.int64, len(keys))
+    if keys.dtype.kind == "V":
+        words = to_device(np.ascontiguousarray(keys).view(np.uint64).reshape(len(keys), -1), device)
+        rows = namespace(words).arange(len(keys) + 1)
+        return to_host(_first_equal(words, rows, rows[1:] * 0))
+    words = key_words(keys, device)
+    _, index, inverse = namespace(words).unique(words, return_index=True, return_inverse=True)
+    return to_host(index[inverse])
+
+
+def key_words(keys: Array, device: Device, *, descending: bool = False) -> Array:
+    """Return unsigned integers on `device` that order as numbers or times do, NaN and NaT last."""
+    if keys.dtype.kind not in "Mm":
+        return segments.order_keys(to_device(keys, device), descending=descending)
+    words = segments.order_keys(to_device(keys.view(np.int64), device), descending=descending)
+    # NaT is the least int64. Subtracting one wraps it around, from first to last.
+    return words if descending else words - np.uint64(1)
 
 
 def _words(chunk: Chunk) -> Array:
@@ -76,7 +104,7 @@ def _first_equal(words: Array, splits: Array, parents: Array) -> Array:
     differ go into another round, so a hash collision costs time but never gives a wrong result.
     """
     xp, width, lengths = namespace(words), words.shape[1], splits[1:] - splits[:-1]
-    hashes = _hashes(words, splits) + _mixed(parents.view(np.uint64))
+    hashes = _hashes(words, splits) + mixed(parents.view(np.uint64))
     first, pending = xp.empty(len(lengths), np.int64), xp.arange(len(lengths))
     while len(pending):
         _, index, inverse = xp.unique(hashes[pending], return_index=True, return_inverse=True)
@@ -96,10 +124,10 @@ def _hashes(words: Array, splits: Array) -> Array:
     """Return a 64-bit hash of each list of words, which depends on their order."""
     xp, flat, splits = namespace(words), words.ravel(), splits * words.shape[1]
     positions = xp.arange(1, len(flat) + 1) - list_starts(splits, len(flat))
-    return segments.total(_mixed(flat ^ _mixed(positions.view(np.uint64)))[:, None], splits)[:, 0]
+    return segments.total(mixed(flat ^ mixed(positions.view(np.uint64)))[:, None], splits)[:, 0]
 
 
-def _mixed(words: Array) -> Array:
+def mixed(words: Array) -> Array:
     """Scramble the bits of each uint64, by xor-shifts and multiplications."""
     for _ in range(2):
         words = (words ^ (words >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Schema, empty_chunk
+from distrag.arrays.core import text
 from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.formats.atomic_output import replacing
 from distrag.formats.extras import required
@@ -66,7 +67,7 @@ def write_anndata(matrix: CSR | CSRCollection, path: Location) -> None:
             row_attrs.append(part.row_attrs)
         shape = [indptr.shape[0] - 1, width]
         group.attrs.update({"encoding-type": "csr_matrix", **_ENCODING_VERSION, "shape": shape})
-        obs = {name: np.concatenate([part[name] for part in row_attrs]) for name in row_attrs[0]}
+        obs = {name: text.concatenate([part[name] for part in row_attrs]) for name in row_attrs[0]}
         write(root, "obs", _frame(obs, "obs_names", shape[0]))
 
 
@@ -124,13 +125,13 @@ def _frame(attrs: Mapping[str, NDArray[Any]], index: str, count: int) -> Any:
     """Return attributes as the DataFrame for ``obs`` or ``var``, with `count` rows."""
     pandas = required("pandas")
     index = _index_among(attrs, index) or index
-    names = np.asarray(attrs.get(index, np.arange(count)), str)
+    names = text.to_text(attrs.get(index, np.arange(count)))
     frame = pandas.DataFrame(index=pandas.Index(names, object))
     for name in (name for name in attrs if name != index):
         if "/" in name or name in ("", ".", "..", "_index"):
             raise ValueError(f"Expected attributes whose names AnnData can hold, got {name!r}.")
         attr = attrs[name].astype(str) if attrs[name].dtype.kind in "Mm" else attrs[name]
-        if attr.dtype.kind == "U":  # anndata itself stores text as categories
+        if text.is_text(attr):  # anndata itself stores text as categories
             categories, codes = np.unique(attr, return_inverse=True)
             attr = pandas.Categorical.from_codes(codes, pandas.Index(categories, object))
         frame[name] = attr

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Dense, Ragged, public_form
+from distrag.arrays.core.text import is_text
 from distrag.device import is_array, to_host
 from distrag.formats.arrow.schema import (
     ChosenColumns,
@@ -161,7 +162,7 @@ def _has_complex(array: Any) -> bool:
 
 def _arrow_of(attr: NDArray[Any], name: str) -> Any:
     pa = required("pyarrow")
-    if attr.dtype.kind == "U":
+    if is_text(attr):
         return pa.array(attr.tolist(), pa.large_string())
     return pa.array(_in_arrow_units(attr, name) if attr.dtype.kind in "Mm" else attr)
 

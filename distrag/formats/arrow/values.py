@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged, Schema
 from distrag.arrays.core.schema import named_dtype
+from distrag.arrays.core.text import as_text
 from distrag.arrays.core.validation import first_true
 from distrag.formats.arrow.schema import Column, columns_by_name, columns_of, nullable_dtype
 from distrag.formats.extras import required
@@ -67,7 +68,7 @@ def _numpy_of(array: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
     """Convert a flat Arrow array to `dtype`. Raise ValueError if that would change a value."""
     pa = required("pyarrow")
     if dtype.kind == "U":
-        return np.array([text or "" for text in array.to_pylist()], str)
+        return as_text([text or "" for text in array.to_pylist()])
     if array.null_count and dtype.kind not in "Mm":
         _require_floats(dtype, array, name)
     kind = pa.from_numpy_dtype(dtype)

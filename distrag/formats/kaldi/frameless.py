@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.core.text import as_text
+
 BEFORE = "empty_before"
 """On the first frame of a record: the keys of the empty records just before that record."""
 AFTER = "empty_after"
@@ -31,7 +33,6 @@ def frameless_attrs(keys: Sequence[str], frames: Sequence[int]) -> dict[str, NDA
 
 
 def _attr(keys_at: dict[int, list[str]], rows: int) -> NDArray[Any]:
-    texts = np.array([" ".join(keys) for keys in keys_at.values()], str)
-    attr = np.zeros(rows, texts.dtype)
-    attr[list(keys_at)] = texts
-    return attr
+    attr = np.full(rows, "", object)
+    attr[list(keys_at)] = [" ".join(keys) for keys in keys_at.values()]
+    return as_text(attr)

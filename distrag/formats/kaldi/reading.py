@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import CSR, Chunk, KaldiCodec, Ragged, Schema, assemble, empty_chunk, join
 from distrag.arrays.core.schema import TEXT
+from distrag.arrays.core.text import as_text
 from distrag.arrays.core.validation import at_least, one_of
 from distrag.device import phase
 from distrag.formats.files import Locations
@@ -241,7 +242,7 @@ class _Reader:
                 for entry in group:
                     archive.seek(entry.key, entry.offset)
                     rows.append(self._checked_data(archive.read(self.kind), entry))
-        keys = np.array([entry.key for entry in entries])
+        keys = as_text([entry.key for entry in entries])
         if self.schema.columns is None:
             return self._ragged(rows, {"key": keys}, as_codes)
         values, ids, lengths = map(np.concatenate, zip(*rows, strict=True))
@@ -334,7 +335,7 @@ class _Records(Encoded):
             lengths = np.zeros_like(rows)
             if self._lengths is not None:
                 lengths = self._lengths[self.divisions[index] + rows]
-            keys = {"key": np.array([entry.key for entry in entries], str)}
+            keys = {"key": as_text([entry.key for entry in entries])}
             no_values = np.empty((lengths.sum(), 0), bool)
             chunk = assemble(no_values, [lengths_to_splits(lengths)], keys)
             return self._new_call(index, selection, rest.of, chunk)

@@ -9,20 +9,22 @@ import dask
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import CSR, Chunk, Dense, Ragged
-from distrag.arrays.core.keys import find_keys
+from distrag.arrays import Chunk, Dense, Ragged, attrs_only
+from distrag.arrays.core.text import as_text
 from distrag.arrays.core.validation import first_true, real_number
-from distrag.arrays.methods.indexing import keys_of
+from distrag.arrays.methods.rows import RowMethods, joined, require_keyed
 from distrag.arrays.steps import Effect
+from distrag.arrays.steps.lookup import Pairing, rows_of
 from distrag.device import namespace, to_device
 from distrag.formats.files import Location
 from distrag.formats.lines import Line, TextFile
-from distrag.graph import Collection, RaggedCollection
+from distrag.graph import RaggedCollection
 from distrag.kernels.gather import splits_to_ids
 
-Rows = TypeVar("Rows", bound=Ragged | CSR | Collection[Any])
+Rows = TypeVar("Rows", bound=RowMethods)
 Series = TypeVar("Series", Ragged, RaggedCollection)
 
+_NEW_KEY = "the new key"
 _MAX_OVERSHOOT_SECONDS = 0.5  # as in Kaldi's extract-segments
 _DEFAULT_FRAME_SHIFT = 0.01
 _MAX_SAMPLE_SECONDS = 0.001
@@ -46,14 +48,21 @@ def with_tables(rows: Rows, /, **tables: Location) -> Rows:
     Each line of a table holds a key, a space and the value. Every ``row_attrs["key"]`` must occur
     exactly once in each table.
     """
-    keys, inverse = np.unique(keys_of(rows, "key"), return_inverse=True)
-    attrs = {}
-    for name, path in tables.items():
+    require_keyed(rows, "key")
+    result: Any = rows.with_row_attrs(
+        **{n: None for n in tables if n != "key" and n in rows.row_attrs}
+    )
+    # A table of new keys is applied last, since the others are looked up by the old ones.
+    for name, path in sorted(tables.items(), key=lambda item: item[0] == "key"):
         file = TextFile.at(path)
         lines = [[*file.text(line).split(None, 1), "", ""] for line in file.lines()]
-        firsts, values = (np.array([line[at].strip() for line in lines], str) for at in (0, 1))
-        attrs[name] = values[find_keys(firsts, keys, f"the first words of {file.path}")][inverse]
-    return cast("Rows", rows.with_row_attrs(**attrs))
+        keys, values = (as_text([line[at].strip() for line in lines]) for at in (0, 1))
+        table = attrs_only({"key": keys, _NEW_KEY if name == "key" else name: values}, len(keys))
+        result = joined(result, table, Pairing("key", right_name=f"the first words of {file.path}"))
+    if "key" in tables:
+        result = result.with_row_attrs(key=result.row_attrs[_NEW_KEY])
+        result = result.with_row_attrs(**{_NEW_KEY: None})
+    return cast("Rows", result)
 
 
 def cut_segments(recordings: Series, path: Location, *, frame_shift: float | None = None) -> Series:
@@ -81,7 +90,9 @@ def cut_segments(recordings: Series, path: Location, *, frame_shift: float | Non
         raise ValueError(f"Expected segments in {file.path}, but it is empty.")
     lines, utterances, sources, *seconds, _ = zip(*segments, strict=True)
     times = np.array(seconds)
-    rows = find_keys(keys_of(recordings, "key"), np.array(sources), "the recordings")
+    require_keyed(recordings, "key")
+    keys = as_text(sources)
+    rows = rows_of(keys, recordings._look_up(keys, "key"), "the recordings")
     lengths = np.array(dask.compute(recordings.lengths())[0].tolist(), np.int64)[rows]
     has_channels = any(segment.channel is not None for segment in segments)
     frame = recordings.shape[2:]
@@ -103,7 +114,7 @@ def cut_segments(recordings: Series, path: Location, *, frame_shift: float | Non
     spans: Series = recordings.spans(rows, starts.astype(np.int64), stops.astype(np.int64))
     if has_channels:
         spans = _select_channels(spans, file, segments, shift)
-    return spans.with_row_attrs(key=np.array(utterances), recording=np.array(sources))
+    return spans.with_row_attrs(key=as_text(utterances), recording=keys)
 
 
 def _parse_segment(file: TextFile, line: Line) -> _Segment:

@@ -23,9 +23,10 @@ from distrag.graph import DenseCollection, RaggedCollection
 from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime import config
-from distrag.graph.runtime.calls import Call, Fusion
-from distrag.graph.runtime.scratch import Scratch, ScratchChunk
+from distrag.graph.runtime.calls import Call, Fusion, identity
+from distrag.graph.runtime.piece_files import Pieces
 from distrag.graph.runtime.tokens import token_of
+from distrag.graph.shuffle.exchange import Exchange
 
 
 def read_parquet(
@@ -77,20 +78,20 @@ def read_parquet(
     schema = common_schema(chosen, frame_shape, needs_all_attrs=row_attrs is not None)
     if row_attrs is None:
         _warn_of_columns_left_out(footers, schema)
-    max_bytes, scratch = config.partition_bytes(partition_size), Scratch.lasting()
+    max_bytes = config.partition_bytes(partition_size)
     recipes, sizes = list[tuple[Any, ...]](), list[tuple[int, int]]()
     for footer in footers:
-        for recipe, rows, values in _partitions(footer, schema, max_bytes, scratch):
+        for recipe, rows, values in _partitions(footer, schema, max_bytes):
             recipes.append(recipe)
             sizes.append((rows, values * schema.dtype.itemsize // max(schema.item_bytes, 1)))
     files = [(str(f.shard.system.protocol), f.shard.path, f.shard.state) for f in footers]
-    identity = files, column, schema, repr(sizes)
+    source = files, column, schema, repr(sizes)
     known = Sizes(*np.array(sizes, np.int64).T).of_the_same_rows(schema)
     # Record the files of each folder, so that write_parquet refuses to overwrite one of them with
     # the rows of all.
     origins = [shard.origin for shards in data_sets if shards[1:] for shard in shards]
     plan = FromRecipes(
-        "read-parquet", identity, schema, known, recipes, Fusion.UNLESS_SHARED, origins=origins
+        "read-parquet", source, schema, known, recipes, Fusion.UNLESS_SHARED, origins=origins
     )
     whole = RaggedCollection(plan) if schema.ragged_axes else DenseCollection(plan)
     return whole if npartitions is None else whole.repartition(npartitions=npartitions)
@@ -133,7 +134,7 @@ def _warn_of_columns_left_out(footers: Sequence[Footer], schema: Schema) -> None
 
 
 def _partitions(
-    footer: Footer, schema: Schema, max_bytes: int, scratch: Scratch
+    footer: Footer, schema: Schema, max_bytes: int
 ) -> Iterator[tuple[tuple[Any, ...], int, int]]:
     """Yield (recipe, rows, approximate values) for each partition of a file.
 
@@ -153,12 +154,13 @@ def _partitions(
         if (count := min(int(byte_offsets[stop] - byte_offsets[start]) // max_bytes, rows)) < 2:
             yield (_read, source), rows, values
             continue
-        step, name = -(-rows // (count + 1)), token_of(shard.path, start)
-        key = ("read-parquet-cut", scratch.name, name)
-        pieces = Call(key, _to_scratch, (scratch, name, step, source), Fusion.BARRIER)
+        step = -(-rows // (count + 1))
+        token = token_of(shard.path, shard.state, start, stop, step, column, schema)
+        pieces = Call(("read-parquet-cut", token), _pieces, (step, source))
+        exchange = Exchange("read-parquet", token, [pieces], is_small=False)
         for number, first in enumerate(range(0, rows, step)):
             length = min(step, rows - first)
-            yield (_read_piece, pieces, number), length, values * length // rows
+            yield (identity, exchange.received(number)), length, values * length // rows
 
 
 @phase("read")
@@ -167,15 +169,12 @@ def _read(source: _RowGroups) -> Chunk:
         return source.convert(parquet.read_row_groups(source.groups, source.stored_names), parquet)
 
 
-@phase("read")
-def _to_scratch(scratch: Scratch, name: str, rows: int, source: _RowGroups) -> list[ScratchChunk]:
-    """Stream row groups into scratch files of `rows` rows each, and return handles to them."""
+def _pieces(rows: int, source: _RowGroups) -> Iterator[Pieces]:
+    """Stream row groups as partitions of `rows` rows each."""
     with source.shard.open() as parquet:
         batches = parquet.iter_batches(rows, source.groups, source.stored_names)
-        return [
-            scratch.keep(f"{name}-{number}", source.convert(table, parquet, number * rows))
-            for number, table in enumerate(_rebatch(rows, batches))
-        ]
+        for number, table in enumerate(_rebatch(rows, batches)):
+            yield Pieces.whole(source.convert(table, parquet, number * rows), number)
 
 
 def _rebatch(rows: int, batches: Iterable[Any]) -> Iterator[Any]:
@@ -189,7 +188,3 @@ def _rebatch(rows: int, batches: Iterable[Any]) -> Iterator[Any]:
             pending = pending[rows:] if len(pending) > rows else None
     if pending:
         yield pending
-
-
-def _read_piece(pieces: Sequence[ScratchChunk], number: int) -> Chunk:
-    return pieces[number].read(range(pieces[number].part.sizes[0]))

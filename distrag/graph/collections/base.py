@@ -1,4 +1,4 @@
-"""What all lazy collections share: sizes, repartitioning, computing, persisting and storing.
+"""What lazy arrays of every kind add to `LazyRows`.
 
 The array methods, such as ``sum``, come from the mixins in `arrays/methods/`. They call the
 `Backend` methods at the end of `Collection`, each of which wraps the current plan in a new one.
@@ -6,86 +6,33 @@ The array methods, such as ``sum``, come from the mixins in `arrays/methods/`. T
 
 from __future__ import annotations
 
-import copy
-import functools
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import dask
 import dask.array as da
-import dask.threaded
 import numpy as np
 from dask.delayed import Delayed
-from dask.utils import format_bytes
-from distributed import system
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, LossyCodec, Schema, empty_chunk, join, public_form
-from distrag.arrays.core import html
-from distrag.arrays.core.pandas_input import require_same_order, require_table_in_order
-from distrag.arrays.core.validation import at_least
+from distrag.arrays import Chunk, empty_chunk, join, public_form
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.steps import Fold, Step
 from distrag.device import to_host
 from distrag.graph.collections.protocol import (
-    DaskCollection,
-    as_result,
     collection_of,
-    joined_result,
 )
-from distrag.graph.plans import map_partitions, persist, reductions, repartition, results
-from distrag.graph.plans.assign_attrs import AssignAttrs
-from distrag.graph.plans.base import Plan, on_host
+from distrag.graph.collections.rows import ComputedT, LazyRows, plan_if_lazy
+from distrag.graph.plans import reductions, repartition, results
+from distrag.graph.plans.base import on_host
 from distrag.graph.plans.blockwise import Blockwise
 from distrag.graph.plans.operands import LazyValue
-from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
-from distrag.graph.plans.take import Take
-from distrag.graph.runtime import calls, lowering
-from distrag.graph.runtime.calls import Call
-from distrag.graph.runtime.streaming import results_in_order
+from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.shuffle import ragged_transpose
-from distrag.graph.udf.determinism import trial_run
-from distrag.graph.write import to_zarr
-from distrag.kernels.gather import lengths_to_splits
-from distrag.store import Codec, Part, folder_at
-from distrag.store.folders.base import random_id
-
-ComputedT = TypeVar("ComputedT", bound=Iterable[Any])
-"""The in-memory type that a collection computes to."""
-CollectionT = TypeVar("CollectionT", bound="Collection[Any]")
+from distrag.graph.shuffle.take import take
 
 
-class _WriteOptions(TypedDict, total=False):
-    """The options of `to_zarr` that do not affect the type of its result."""
-
-    mode: str
-    codec: Codec
-    resume: bool | str
-    storage_options: Mapping[str, Any] | None
-
-
-class Collection(DaskCollection, Indexing, Generic[ComputedT]):
-    """Rows in partitions, none of which is computed until it is asked for."""
-
-    # What is known without computing
-
-    @property
-    def npartitions(self) -> int:
-        """The number of partitions."""
-        return self._plan.npartitions
-
-    @property
-    def known_divisions(self) -> bool:
-        """Whether the number of rows in each partition is known."""
-        return self._plan.sizes.rows is not None
-
-    @property
-    def divisions(self) -> tuple[int | None, ...]:
-        """Each partition's first row, then the number of rows; all None if they are unknown."""
-        if not self.known_divisions:
-            return (None,) * (self.npartitions + 1)
-        return tuple(self._plan.divisions.tolist())
+class Collection(LazyRows[ComputedT], Indexing):
+    """A lazy array: ragged, dense or sparse."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -95,173 +42,15 @@ class Collection(DaskCollection, Indexing, Generic[ComputedT]):
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The size of each axis, with None for a ragged or an unknown one."""
-        return self._plan.schema.shape(self.divisions[-1])
+        return self._plan.schema.shape(self._plan.sizes.total_rows)
 
     @property
     def ndim(self) -> int:
         """The number of axes, dense ones included."""
         return len(self.shape)
 
-    @functools.cached_property
-    def row_attrs(self) -> Mapping[str, NDArray[Any]]:
-        """Named arrays with one value per row. Each is computed when it is first looked up."""
-        return results.row_attrs_of(self._plan)
-
-    def __len__(self) -> int:
-        if not self.known_divisions:
-            raise TypeError(
-                "The number of rows is unknown until the partitions have been computed. "
-                "Call resolve_sizes() first."
-            )
-        return int(self._plan.divisions[-1])
-
-    def __repr__(self) -> str:
-        summary = self._plan.schema.describe(self.divisions[-1])
-        return (
-            f"<{type(self).__name__} {self._plan.name}, {summary}, npartitions={self.npartitions}>"
-        )
-
-    def _repr_html_(self) -> str:
-        sizes, size = self._plan.sizes, self._plan.nbytes
-        about = "" if sizes.total_is_exact else "about "
-        facts = {
-            "tasks": self._plan.name,
-            "size": about + format_bytes(int(size.sum())),
-            "partitions": f"{self.npartitions:,}, of up to {about}{format_bytes(int(size.max()))}",
-        }
-        return html.summary(type(self).__name__, self._schema, self.divisions[-1], facts)
-
-    # Lazy operations
-
-    @property
-    def partitions(self) -> Partitions[Self]:
-        """The partitions, as collections: ``x.partitions[0]``, ``x.partitions[::2]``."""
-        return Partitions(self)
-
-    def with_row_attrs(self, /, **attrs: Any) -> Self:
-        """Return the same rows with attributes added, replaced or dropped.
-
-        Each value is an array or a `DenseCollection` with one entry per row, or None to drop it.
-        """
-
-        def operand(name: str, attr: Any) -> Plan | Chunk | None:
-            if attr is None:
-                self._require_attr(name)
-                return None
-            if not isinstance(attr, Collection):
-                require_same_order(attr, self.row_attrs)
-                return Dense(np.empty((self._count_rows(), 0)), row_attrs={name: attr})
-            if attr.ndim != 1:
-                raise ValueError(f"Expected {name!r} to have one value per row, got {attr!r}.")
-            attr._plan.provenance.require_repeatable()
-            return attr._plan
-
-        table = {n: attr for n, attr in attrs.items() if not isinstance(attr, Collection | None)}
-        require_table_in_order(table, self.row_attrs)
-        operands = {name: operand(name, attr) for name, attr in attrs.items()}
-        return self._of_its_kind(AssignAttrs(self._plan, operands))
-
-    def repartition(
-        self,
-        *,
-        npartitions: int | None = None,
-        partition_size: int | str | None = None,
-        divisions: Sequence[int] | None = None,
-    ) -> Self:
-        """Divide the rows into new partitions: by their number, by their size, or at given rows.
-
-        Row sizes are exact for a store, whose row splits are read, and are otherwise estimated. If
-        the number of rows is unknown, the collection is computed once to find it.
-        """
-        plan = self._plan.resolved
-        offsets = plan.divisions, lengths_to_splits(plan.nbytes)
-        if divisions is None and npartitions != 1 and plan.schema.ragged_axes:
-            offsets = repartition.running_cost(
-                plan, lambda index: plan.schema.nbytes(1, plan.row_items(index))
-            )
-        cuts = repartition.choose_divisions(
-            *offsets,
-            npartitions=npartitions,
-            partition_size=partition_size,
-            divisions=divisions,
-        )
-        return self._of_its_kind(repartition.with_divisions(plan, cuts))
-
-    def map_partitions(
-        self,
-        function: Callable[..., Any],
-        /,
-        *args: Any,
-        meta: Any = None,
-        same_rows: bool = False,
-        **kwargs: Any,
-    ) -> Any:
-        """Call ``function(partition, *args, **kwargs)`` on every partition that has rows.
-
-        Parameters
-        ----------
-        function
-            Gets a `Ragged`, a `CSR` or an array on the worker's device, and returns any of these.
-            It gets copies, which it may change.
-        *args, **kwargs
-            Collections are aligned with this one and passed a partition at a time. Arrays of
-            numbers are passed whole, on the worker's device.
-        meta
-            An example result, with the right type, dense axes and attributes. Without it,
-            `function` is tried in this process, on a few made-up rows.
-        same_rows
-            A promise, which is checked, that each row in gives one row out, in the same order. The
-            result then has known sizes, and keeps this collection's `row_attrs` unless it brings
-            its own.
-        """
-        plan = map_partitions.map_partitions(
-            function,
-            [_plan_if_lazy(argument) for argument in (self, *args)],
-            {name: _plan_if_lazy(argument) for name, argument in kwargs.items()},
-            meta=meta,
-            same_rows=same_rows,
-        )
-        return collection_of(plan)
-
-    # Computing
-
-    def resolve_sizes(self) -> Self:
-        """Return the collection with known sizes. If they are unknown, this computes it once."""
-        return self._of_its_kind(self._plan.resolved)
-
-    def compute(self, **options: Any) -> ComputedT:
-        """Compute all partitions and join them in host memory. `options` go to the scheduler."""
-        self._require_room()
-        # The client joins the partitions, since dask.compute would gather them on a worker first.
-        selection = EVERYTHING if self._schema.ragged_axes else VALUES_ONLY
-        return self._joined(lowering.run(self._plan.each("host", on_host, selection), **options))
-
-    def head(self, n: int = 5) -> ComputedT:
-        """Compute the first `n` rows, from as few partitions as possible."""
-        chunks, missing = [], at_least(0, n, "n")
-        # A random function may give other rows after this preview.
-        with trial_run(self._plan.provenance.functions):
-            if self.known_divisions:
-                return self._slice(slice(missing)).compute()
-            for chunk in results_in_order(self._outputs(), prefetch=0):
-                chunks.append(chunk._rows(range(len(chunk))[:missing]))
-                if not (missing := missing - len(chunks[-1])):
-                    break
-        return self._joined(chunks)
-
-    def iter_partitions(self, *, prefetch: int = 2) -> Iterator[ComputedT]:
-        """Compute the partitions in order, and yield each in host memory.
-
-        Up to `prefetch` later partitions are computed meanwhile, and no others are held in memory.
-        """
-        return results_in_order(self._result_calls(), at_least(0, prefetch, "prefetch"))
-
     def __iter__(self) -> Iterator[Any]:
-        return (row for partition in self.iter_partitions() for row in partition)
-
-    def to_delayed(self) -> list[Delayed]:
-        """Return a ``Delayed`` for each partition, which gives it in host memory."""
-        return results.to_delayed(self._result_calls(), self._plan.provenance)
+        return (row for partition in self.iter_partitions() for row in partition)  # type: ignore[attr-defined]
 
     def to_dask_array(self) -> da.Array:
         """Return the values as a Dask array on the host, with a block for each partition.
@@ -276,111 +65,11 @@ class Collection(DaskCollection, Indexing, Generic[ComputedT]):
         meta = empty_chunk(schema).values
         return results.as_dask_array(blocks, known, schema.dense_shape, meta, self._plan.provenance)
 
-    def persist(self, *, codec: LossyCodec | None = None, **options: Any) -> Self:
-        """Compute the partitions and keep them on the workers' devices.
-
-        They are kept compressed if a `codec` is given, or if they come straight from a store with a
-        lossy codec. Each task then decodes what it needs. `options` go to the scheduler.
-        """
-        kept = copy.copy(self)
-        kept._to_persist = persist.calls_to_persist(self._plan, codec)
-        with lowering.as_action("persist"):
-            (persisted,) = dask.persist(kept, traverse=False, **options)
-        return persisted  # type: ignore[no-any-return]
-
-    @overload
-    def to_zarr(
-        self,
-        url: str | os.PathLike[str],
-        *,
-        compute: Literal[True] = ...,
-        **options: Unpack[_WriteOptions],
-    ) -> Self: ...
-    @overload
-    def to_zarr(
-        self, url: str | os.PathLike[str], *, compute: bool, **options: Unpack[_WriteOptions]
-    ) -> Any: ...
-    def to_zarr(
-        self,
-        url: str | os.PathLike[str],
-        *,
-        mode: str = "w-",
-        codec: Codec = None,
-        resume: bool | str = False,
-        storage_options: Mapping[str, Any] | None = None,
-        compute: bool = True,
-    ) -> Any:
-        """Write the rows as a new version of a store, and return the stored collection.
-
-        Parameters
-        ----------
-        url
-            A path or an fsspec URL that the client and all workers can reach. It must be new, an
-            empty folder or a distrag store.
-        mode
-            ``"w-"`` creates the store, ``"w"`` replaces its rows and ``"a"`` appends to them. The
-            last two create it if need be, and leave earlier versions as they are. Rows that are
-            made from the store may replace it only if nothing has been written since it was opened.
-        codec
-            ``"zstd"``, which is lossless; or a `KaldiCodec` or a `FixedRange`, whose values come
-            back as float32. It applies to the rows of this write.
-        resume
-            Whether to continue an earlier write of the same collection, mode and codec. Only the
-            missing partitions are computed, and none if that write finished. A string also names
-            the write. A named write takes effect only once, until the store's rows are replaced.
-        storage_options
-            Passed to fsspec.
-        compute
-            If false, return a ``Delayed`` that writes when it is computed.
-        """
-        folder = folder_at(url, storage_options)
-        job = to_zarr.WriteJob.start(self._plan, folder, mode, codec, resume=resume)
-        if compute:
-            return _stored(job.finish, *lowering.run(job.calls, action="to_zarr"))
-        tasks = [call.as_task() for call in job.calls]
-        commit = Call(("commit", random_id()), _stored, (job.finish, *tasks))
-        return results.to_delayed([commit], self._plan.provenance)[0]
-
-    def _joined(self, chunks: Sequence[Chunk]) -> ComputedT:
-        return joined_result(chunks, self._schema)  # type: ignore[no-any-return]
-
-    def _result_calls(self) -> list[Call]:
-        """Return a call for each partition, which gives it as users see it."""
-        outputs = self._plan.each("public", functools.partial(as_result, schema=self._schema))
-        if calls.start_from_memory(outputs):  # The user must not be able to change the originals.
-            return self._plan.each("copy", functools.partial(_copied_result, schema=self._schema))
-        return outputs
-
-    def _require_room(self) -> None:
-        """Raise if the result is known to be larger than this machine's memory."""
-        plan, rows = self._plan, self._plan.sizes.rows
-        if plan.sizes.total_is_exact:
-            size = plan.nbytes.sum(dtype=float)
-        else:  # Only the row splits have a known size.
-            size = 0 if rows is None else plan.schema.nbytes(rows.sum(dtype=float), 0)
-        if size > system.MEMORY_LIMIT:
-            raise MemoryError(
-                f"The result would take at least {format_bytes(int(size))}, and this machine has "
-                f"{format_bytes(system.MEMORY_LIMIT)}. Write it with to_zarr, or compute a slice."
-            )
-
     # The `Backend` methods
-
-    _is_lazy = True
-
-    @property
-    def _schema(self) -> Schema:
-        return self._plan.schema
-
-    def _of_its_kind(self, plan: Plan) -> Self:
-        return collection_of(plan)  # type: ignore[no-any-return]
-
-    def _count_rows(self) -> int:
-        return int(self._plan.resolved.divisions[-1])
 
     def _run(self, step: Step, *operands: Any) -> Any:
         given = [
-            reductions.as_lazy_value(op) if isinstance(op, da.Array) else _plan_if_lazy(op)
+            reductions.as_lazy_value(op) if isinstance(op, da.Array) else plan_if_lazy(op)
             for op in operands
         ]
         return collection_of(Blockwise(step, given))
@@ -389,56 +78,20 @@ class Collection(DaskCollection, Indexing, Generic[ComputedT]):
         plan = repartition.slice_rows(self._plan, slice(position, position + 1))
         return results.to_delayed(plan.each("row", _only_row, VALUES_ONLY), plan.provenance)[0]
 
-    def _slice(self, rows: slice) -> Self:
-        return self._of_its_kind(repartition.slice_rows(self._plan, rows))
-
     def _as_one_row(self) -> Any:
         return collection_of(ragged_transpose.as_one_row(self._plan))
 
     def _gather(self, step: Step, index: Chunk, *beside_index: Chunk) -> Any:
-        return collection_of(Take(self._plan, step, index, *beside_index))
+        return collection_of(take(self._plan, step, index, *beside_index))
 
     def _across_rows(self, step: Step, *, digest: Step) -> Any:
         return collection_of(reductions.AcrossRows(self._plan, step, digest))
 
     def _fold(self, fold: Fold, *operands: Any) -> LazyValue:
-        return reductions.fold(fold, [self._plan, *map(_plan_if_lazy, operands)])
+        return reductions.fold(fold, [self._plan, *map(plan_if_lazy, operands)])
 
     def _finish(self, state: LazyValue, finish: Callable[..., Any], *options: Any) -> da.Array:
         return reductions.finish(state, finish, *options)
-
-
-class Partitions(Generic[CollectionT]):
-    """Selects whole partitions of a collection by index. Their sizes need not be known."""
-
-    def __init__(self, source: CollectionT) -> None:
-        self._source = source
-
-    def __len__(self) -> int:
-        return self._source.npartitions
-
-    def __getitem__(self, index: Any) -> CollectionT:
-        groups = np.arange(len(self))[index].reshape(-1, 1).tolist()
-        return self._source._of_its_kind(repartition.pick_partitions(self._source._plan, groups))
-
-
-def _plan_if_lazy(argument: Any) -> Any:
-    if isinstance(argument, Collection):
-        return argument._plan
-    if dask.is_dask_collection(argument):
-        raise TypeError(
-            f"Expected a distrag collection or a value in memory, got a lazy "
-            f"{type(argument).__name__}. Compute it first."
-        )
-    return argument
-
-
-def _stored(finish: Callable[..., Plan], *parts: Part | None) -> Any:
-    return collection_of(finish(*parts))
-
-
-def _copied_result(chunk: Chunk, schema: Schema) -> Any:
-    return joined_result([chunk], schema) if chunk.device == "cpu" else as_result(chunk, schema)
 
 
 def _only_row(chunk: Chunk) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,26 +12,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.delayed import Delayed
 from dask.utils import funcname
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, assemble, empty_chunk, join
+from distrag.arrays import CSR, Chunk, Ragged, Schema, attrs_only, empty_chunk, empty_rows
 from distrag.arrays.core.attr_values import checked_attrs
 from distrag.arrays.core.chunk import checked_values
-from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.text import attr_bytes, is_text
 from distrag.arrays.core.validation import integers
-from distrag.device import phase, to_host
+from distrag.device import phase
 from distrag.graph.collections.csr import CSRCollection
 from distrag.graph.collections.protocol import collection_of
 from distrag.graph.collections.ragged import RaggedCollection
-from distrag.graph.plans.base import InMemory, Plan, Sizes, dashboard_name
+from distrag.graph.plans.base import Sizes, dashboard_name
+from distrag.graph.plans.in_memory import in_memory
 from distrag.graph.plans.map_partitions import checked_partition, result_as_chunk
 from distrag.graph.plans.operands import snapshot
 from distrag.graph.plans.provenance import provenances_in
 from distrag.graph.plans.read_store import Stored
 from distrag.graph.plans.repartition import choose_divisions
+from distrag.graph.plans.table import Column
 from distrag.graph.plans.user_function import UserFunctionPlan
 from distrag.graph.runtime.calls import External
-from distrag.graph.runtime.tokens import content_of, files_in
+from distrag.graph.runtime.tokens import files_in
 from distrag.graph.udf.captured_variables import Watch
 from distrag.graph.udf.function_tokens import fingerprint
 from distrag.store import folder_at
@@ -74,7 +75,7 @@ def from_ragged(
         advice = "Use from_csr" if isinstance(ragged, CSR) else "Make one with Ragged.from_rows"
         raise TypeError(f"Expected a Ragged, got {type(ragged).__name__}. {advice}.")
     cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
-    return RaggedCollection(_in_memory(ragged, copy=copy, **cutting))
+    return RaggedCollection(in_memory(ragged, copy=copy, **cutting))
 
 
 def from_csr(
@@ -89,7 +90,7 @@ def from_csr(
     if not isinstance(matrix, CSR):
         raise TypeError(f"Expected a CSR, got {type(matrix).__name__}. See from_scipy.")
     cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
-    return CSRCollection(_in_memory(matrix.tocsr(), copy=copy, **cutting))
+    return CSRCollection(in_memory(matrix.tocsr(), copy=copy, **cutting))
 
 
 def from_scipy(
@@ -150,13 +151,13 @@ def from_map(
         with watch.running():
             first = Ragged.from_rows([load(snapshot(items[0]))])
         meta, length = first if meta is None else meta, len(first.values) or length
-    attr_types = Dense(np.empty((len(items), 0)), row_attrs=attrs).schema.row_attrs
-    schema = replace(meta.schema, row_attrs=attr_types)
+    labels, schema = attrs_only(attrs, len(items)), replace(meta.schema, row_attrs=())
 
     ends = np.array([0, len(items)])
+    text_bytes = {n: attr_bytes(a) / max(len(items), 1) for n, a in attrs.items() if is_text(a)}
     cuts = choose_divisions(
         ends,
-        ends * schema.nbytes(1, length),
+        ends * (schema.nbytes(1, length) + sum(text_bytes.values())),
         npartitions=npartitions,
         partition_size=partition_size,
     )
@@ -167,13 +168,16 @@ def from_map(
             items[start:stop],
             _RelativePaths.among(files[start:stop]),
             schema,
-            {name: attr[start:stop] for name, attr in attrs.items()},
         )
         for start, stop in itertools.pairwise(cuts)
     ]
     sizes = Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True)
-    name, identity = dashboard_name(load), (inputs, attrs, schema, cuts)
-    return RaggedCollection(UserFunctionPlan(name, identity, schema, sizes, recipes, watch))
+    name, identity = dashboard_name(load), (inputs, schema, str(schema.metadata), cuts)
+    loaded = UserFunctionPlan(name, identity, schema, sizes, recipes, watch)
+    if not attrs:
+        return RaggedCollection(loaded)
+    # The attributes have a plan of their own, so that reading them loads nothing.
+    return RaggedCollection(Column(loaded, in_memory(labels, copy=False, divisions=cuts)))
 
 
 def from_delayed(
@@ -214,27 +218,14 @@ def from_delayed(
     return collection_of(plan)
 
 
-def _in_memory(chunk: Chunk, *, copy: bool, **cutting: Any) -> Plan:
-    if copy:
-        col_attrs = {name: attr.copy() for name, attr in chunk.schema.col_attrs.items()}
-        chunk = join([chunk])._with_col_attrs(ColAttrs(col_attrs))
-    rows = np.arange(len(chunk) + 1)
-    offsets = chunk.schema.nbytes(rows, to_host(chunk._value_splits()))
-    cuts = choose_divisions(rows, offsets, **cutting).tolist()
-    chunks = [chunk._rows(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
-    # Hashing device memory would mean downloading it.
-    content = content_of(chunk) if chunk.device == "cpu" else uuid.uuid4().hex
-    return InMemory(f"from-{chunk.schema.kind}", (content, cuts), chunks)
-
-
-def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Chunk:
+def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> Any:
     chunk = result_as_chunk(part, "each part")
     if rows is not None and len(chunk) != rows:
         raise ValueError(
             f"Expected {rows} rows in part {index}, as divisions say, got {len(chunk)}."
         )
     if not len(chunk):
-        return empty_chunk(schema.for_tasks)
+        return empty_rows(schema.for_tasks)
     return checked_partition(chunk, schema, f"part {index}")
 
 
@@ -271,10 +262,9 @@ def _load_rows(
     items: Sequence[Any],
     relative_paths: _RelativePaths,
     schema: Schema,
-    row_attrs: Mapping[str, NDArray[Any]],
 ) -> Chunk:
     if not items:
-        return empty_chunk(schema)
+        return empty_chunk(schema.for_tasks)
     relative_paths.require_same_files()
     rows = []
     for item in snapshot(items):
@@ -294,5 +284,4 @@ def _load_rows(
         rows.append(row if len(row) else [])
     if not any(map(len, rows)):
         rows[0] = empty_chunk(schema).values
-    ragged = Ragged.from_rows(rows)
-    return assemble(ragged.values, ragged.ragged_shape.layers, row_attrs)
+    return Ragged.from_rows(rows)

@@ -9,7 +9,7 @@ import dask.threaded
 from dask.base import DaskMethodsMixin
 from dask.highlevelgraph import HighLevelGraph
 
-from distrag.arrays import Chunk, Schema, empty_chunk, join, public_form
+from distrag.arrays import Chunk, Schema, empty_rows, join_rows, public_form
 from distrag.graph.plans.base import Plan, on_host
 from distrag.graph.plans.persist import Persisted, PersistedLayout
 from distrag.graph.runtime import lowering
@@ -40,7 +40,7 @@ class DaskCollection(DaskMethodsMixin):
 
     @property
     def _meta(self) -> Any:
-        return public_form(empty_chunk(self._plan.schema))
+        return public_form(empty_rows(self._plan.schema))
 
     def _outputs(self) -> list[Call]:
         # Dask gathers a collection's results on one worker, whose GPU could not hold them all.
@@ -78,18 +78,18 @@ class DaskCollection(DaskMethodsMixin):
 
 
 def collection_of(plan: Plan) -> Any:
-    """Wrap a plan in the collection class for its kind: ragged, dense or CSR."""
+    """Wrap a plan in the collection class for its kind: ragged, dense, CSR or table."""
     return _KINDS[plan.schema.kind](plan)
 
 
 def as_result(chunk: Chunk, schema: Schema) -> Any:
-    """Return a partition as users see it: in host memory, and with any column attributes."""
-    return public_form(on_host(chunk._with_col_attrs(schema.col_attrs.loaded())))
+    """Return a partition as users see it: in host memory, with all that the schema adds."""
+    return public_form(on_host(chunk._described_by(schema.loaded())))
 
 
 def joined_result(chunks: Sequence[Chunk], schema: Schema) -> Any:
     """Copy partitions into one result for the user."""
-    return as_result(join(chunks), schema)
+    return as_result(join_rows(chunks), schema)
 
 
 def _rebuild(

@@ -79,9 +79,8 @@ class RaggedCollection(Collection[Ragged], RaggedMethods[DenseCollection, da.Arr
         return to_delayed(self._plan.each("packed", _packed, VALUES_ONLY), self._plan.provenance)
 
     def _transposed(self, step: Step) -> Any:
-        return collection_of(
-            ragged_transpose.transpose(self._plan, step, int(self.max_size().compute()))
-        )
+        width = int(self.max_size().compute())
+        return collection_of(ragged_transpose.transpose(self._plan, width, **step.options))
 
 
 def _packed(chunk: Chunk) -> Packed:

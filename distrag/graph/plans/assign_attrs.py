@@ -48,6 +48,14 @@ class AssignAttrs(PassThrough):
         super().__init__(source, (list(attrs), schema, operands.identity), schema, inputs=plans)
         if new.keys() & KEY_NAMES:  # Rows with new keys must be checked like any other rows.
             self.row_token = self.token
+        self.assigned_attrs |= {(name, self.token) for name in new}
+        self.text_bytes = {name: size for name, size in self.text_bytes.items() if name not in new}
+        self.text_bytes |= {
+            n: p.text_bytes[_NEW] for n, p in self._new.items() if _NEW in p.text_bytes
+        }
+
+    def _keeps_attr(self, name: str) -> bool:
+        return name not in self._new
 
     def _widen(self, selection: Selection) -> Selection:
         wants_new = any(name in self._new for name in selection.attrs_in(self.schema))

@@ -11,7 +11,7 @@ import contextvars
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -21,12 +21,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, LossyCodec, Schema, empty_chunk
-from distrag.arrays.core.col_attrs import NO_COL_ATTRS
+from distrag.arrays.core.metadata import Metadata
+from distrag.arrays.core.schema import TEXT
+from distrag.arrays.core.text import attr_bytes
 from distrag.arrays.steps import Effect
 from distrag.device import to_host
 from distrag.graph.plans.provenance import Origin, Provenance
 from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, Selection
-from distrag.graph.runtime import calls, lowering, task_annotations
+from distrag.graph.runtime import calls, config, lowering, task_annotations
 from distrag.graph.runtime.calls import Call, Fusion, Key
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.udf.determinism import RunHistory, trial_run
@@ -36,6 +38,7 @@ Result = TypeVar("Result")
 
 _MAX_WORDS_IN_A_NAME = 5
 _MAX_PLANS_ON_A_STACK = 64
+_MAX_JOINED_ON_A_GUESS = 4  # partitions
 
 _stack = threading.local()
 
@@ -59,6 +62,13 @@ class Sizes:
     """Whether `items` is extrapolated from at most one row, and so may be far too low."""
     table: NDArray[np.int64] | None = None
     """The exact number of items on every axis, as partitions by axes, or None if it is unknown."""
+    row_total: int | None = None
+    """The number of rows in all, if that is known although `rows` is not, as after a sort."""
+
+    @property
+    def total_rows(self) -> int | None:
+        """The number of rows in all partitions, or None if it is unknown."""
+        return self.row_total if self.rows is None else int(self.rows.sum())
 
     @classmethod
     def exactly(cls, sizes: Sequence[Sequence[int]] | NDArray[np.int64]) -> Sizes:
@@ -68,9 +78,9 @@ class Sizes:
 
     def of_the_same_rows(self, schema: Schema) -> Sizes:
         """Return the sizes of a result that has `schema`, and one row for each of these rows."""
-        if self.rows is not None and not schema.ragged_axes:
+        if self.rows is not None and schema.kind == "dense":
             return Sizes.exactly(self.rows[:, None])
-        return Sizes(self.rows, self.items, is_guess=self.is_guess)
+        return Sizes(self.rows, self.items, is_guess=self.is_guess, row_total=self.row_total)
 
     def with_unknown_rows(self) -> Sizes:
         """Return the sizes of a result that may have any number of rows in each partition."""
@@ -94,6 +104,8 @@ class Plan(abc.ABC):
         Its other inputs: plans, or the provenance of lazy values.
     effect
         What it does to its first input, if it works on one partition at a time.
+    rows_of
+        The input that has the same rows in each partition, if `effect` does not say so.
     codecs
         Each partition's lossy codec, if the plan reads partitions that are held encoded.
     origins, function
@@ -108,6 +120,12 @@ class Plan(abc.ABC):
         Whether it is derived from reductions alone, and so is far smaller than what it reads.
     source_codecs
         The codecs under which its rows are held at their source, if their values are unchanged.
+    row_estimate
+        The number of rows in each partition, or an estimate if that is unknown.
+    text_bytes
+        An estimate of the memory that each text attribute takes for a row, by name.
+    assigned_attrs
+        The name of each attribute that a plan behind it has set, with the token of that plan.
     """
 
     def __init__(
@@ -120,6 +138,7 @@ class Plan(abc.ABC):
         copies: Sequence[Plan] = (),
         inputs: Sequence[Plan | Provenance] = (),
         effect: Effect | None = None,
+        rows_of: Plan | None = None,
         codecs: Sequence[LossyCodec | None] = (),
         origins: Iterable[Origin] = (),
         function: RunHistory | None = None,
@@ -148,11 +167,24 @@ class Plan(abc.ABC):
         elif copies:  # The other inputs, such as a mask, choose the rows.
             choice = identity, [provenance.token for provenance in others]
             self.row_token = token_of([plan.row_token for plan in copies], choice)
+        if rows_of:
+            self.row_token = rows_of.row_token
         self.source_codecs: frozenset[LossyCodec] = frozenset(filter(None, codecs)).union(
             *(plan.source_codecs for plan in copies)
         )
 
-        self._attr_names = tuple(dict(schema.row_attrs))
+        self.attr_names = tuple(dict(schema.row_attrs))
+        plans = [*copies, *(given for given in inputs if isinstance(given, Plan))]
+        self.row_estimate: NDArray[np.int64] = _row_estimate(sizes, [rows_of] if rows_of else plans)
+        self.text_bytes: Mapping[str, float] = {
+            name: size
+            for plan in reversed(plans)
+            for name, size in plan.text_bytes.items()
+            if name in self.attr_names
+        }
+        self.assigned_attrs: frozenset[tuple[str, str]] = frozenset[tuple[str, str]]().union(
+            *(p.assigned_attrs for p in plans)
+        )
         self._annotations = task_annotations.current()
 
     @property
@@ -166,7 +198,33 @@ class Plan(abc.ABC):
         return np.asarray(lengths_to_splits(self.sizes.rows))
 
     @property
+    def columns(self) -> list[Plan]:
+        """The plans of a table's columns, or else this plan alone."""
+        return [self]
+
+    def map_columns(self, function: Callable[[Plan], Plan]) -> Plan:
+        """Apply an operation on rows to this plan, or to a table's attributes and each column."""
+        return function(self)
+
+    @property
     def nbytes(self) -> NDArray[np.int64]:
+        """An estimate of the size of each partition's values, row splits and text attributes."""
+        text = self.row_estimate * sum(self.text_bytes.values())
+        return np.asarray(self.value_bytes + text.astype(np.int64))
+
+    @property
+    def has_reliable_sizes(self) -> bool:
+        """Whether `nbytes` can be trusted. What a user's function returns may have any size."""
+        return not self.sizes.is_guess and not self.provenance.functions
+
+    @property
+    def fits_in_a_partition(self) -> bool:
+        """Whether one task can be trusted to hold all rows."""
+        may_be_joined = self.has_reliable_sizes or self.npartitions <= _MAX_JOINED_ON_A_GUESS
+        return may_be_joined and self.nbytes.sum() <= config.partition_bytes()
+
+    @property
+    def value_bytes(self) -> NDArray[np.int64]:
         """An estimate of the size of each partition's values and row splits."""
         rows = 0 if self.sizes.rows is None or not self.schema.ragged_axes else self.sizes.rows
         return np.asarray(self.schema.nbytes(rows, self.sizes.items))
@@ -188,9 +246,21 @@ class Plan(abc.ABC):
         """
         return _descend(self._row_items, index)
 
+    def row_value_bytes(self, index: int) -> NDArray[Any]:
+        """Estimate the size of each row's values and row split, from `row_items`."""
+        return np.asarray(self.schema.nbytes(1, self.row_items(index)))
+
+    def _stored_values(self, index: int) -> Any:
+        """Return the (store's address, part) that holds exactly a partition's values, or None."""
+        return None
+
+    def _stored_attr(self, index: int, name: str) -> Any:
+        """Return the (store's address, array) that holds a partition's attribute, or None."""
+        return None
+
     def call(self, index: int, selection: Selection = EVERYTHING) -> Call:
         """Return the call that computes a selection of one partition, on either device."""
-        if selection.row_attrs == self._attr_names:
+        if selection.row_attrs == self.attr_names:
             selection = selection.with_attrs(None)  # Equal results must have equal keys.
         if (made := _calls_made.get()) is None:
             return contextvars.copy_context().run(self._outermost_call, index, selection)
@@ -292,7 +362,12 @@ class InMemory(FromRecipes):
         schema, chunks = chunks[0].schema, list(map(as_partition, chunks))
         recipes = [(calls.identity, chunk) for chunk in chunks]
         super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
-        self._chunks = chunks
+        self._chunks, rows = chunks, max(sum(map(len, chunks)), 1)
+        self.text_bytes = {
+            name: sum(attr_bytes(chunk._row_attrs[name]) for chunk in chunks) / rows
+            for name, kind in schema.row_attrs
+            if kind == TEXT
+        }
 
     def _row_items(self, index: int) -> NDArray[Any]:
         return np.diff(to_host(self._chunks[index]._value_splits()))
@@ -318,6 +393,7 @@ class PassThrough(Plan):
         schema: Schema | None = None,
         sizes: Sizes | None = None,
         inputs: Sequence[Plan] = (),
+        rows_of: Plan | None = None,
     ) -> None:
         schema, sizes, self._source = schema or source.schema, sizes or source.sizes, source
         super().__init__(
@@ -328,7 +404,18 @@ class PassThrough(Plan):
             copies=[source],
             inputs=inputs,
             effect=Effect.VALUES,
+            rows_of=rows_of,
         )
+
+    def _stored_values(self, index: int) -> Any:
+        return _descend(self._source._stored_values, index)
+
+    def _stored_attr(self, index: int, name: str) -> Any:
+        return _descend(self._source._stored_attr, index, name) if self._keeps_attr(name) else None
+
+    def _keeps_attr(self, name: str) -> bool:
+        """Tell whether an attribute is that of the source."""
+        return True
 
     def _row_items(self, index: int) -> NDArray[Any]:
         if self._source.sizes.rows is None:
@@ -337,20 +424,38 @@ class PassThrough(Plan):
 
 
 class Resolved(PassThrough):
-    """A plan whose sizes have been measured. Each later run is checked against them."""
+    """A plan whose sizes have been measured. Each later run is checked against them.
+
+    `table` has each partition's size on every axis, or on axis 0 alone.
+    """
 
     def __init__(self, source: Plan, table: NDArray[np.int64]) -> None:
-        super().__init__(source, table, sizes=Sizes.exactly(table))
+        sizes, self._table = Sizes.exactly(table), table
+        if table.shape[1] <= source.schema.ragged_axes:
+            share = table[:, 0] / np.maximum(source.row_estimate, 1)
+            items = np.ceil(source.sizes.items * share).astype(np.int64)
+            sizes = Sizes(table[:, 0], items, is_guess=source.sizes.is_guess)
+        super().__init__(source, table, sizes=sizes)
 
     def _widen(self, selection: Selection) -> Selection:
         return selection.all_rows
 
     def _make_call(self, index: int, selection: Selection) -> Call:
-        sizes = tuple(self.size_table[index].tolist())
+        sizes = tuple(self._table[index].tolist())
         if not selection.has_row_splits:
             sizes = sizes[:1]
         chunk = self._source.call(index, selection)
         return self._new_call(index, selection, _require_sizes, chunk, sizes)
+
+
+class Described(PassThrough):
+    """The rows of a plan with other metadata."""
+
+    def __init__(self, source: Plan, metadata: Metadata) -> None:
+        super().__init__(source, str(metadata), replace(source.schema, metadata=metadata))
+
+    def _make_call(self, index: int, selection: Selection) -> Call:
+        return self._source.call(index, selection)
 
 
 def provenance_of_input(given: Plan | Provenance) -> Provenance:
@@ -359,8 +464,8 @@ def provenance_of_input(given: Plan | Provenance) -> Provenance:
 
 
 def as_partition(chunk: Chunk) -> Chunk:
-    """Drop a chunk's `col_attrs`. A plan keeps them in its schema, so that tasks need not."""
-    return chunk._with_col_attrs(NO_COL_ATTRS)
+    """Drop a chunk's `col_attrs` and metadata, which a plan keeps in its schema instead."""
+    return chunk._described_by(chunk.schema.for_tasks)
 
 
 def on_host(chunk: Chunk) -> Chunk:
@@ -391,6 +496,18 @@ def _descend(method: Callable[..., Result], *arguments: Any) -> Result:
         return method(*arguments)
     finally:
         _stack.depth = depth
+
+
+def _row_estimate(sizes: Sizes, inputs: Sequence[Plan]) -> NDArray[np.int64]:
+    """Take unknown numbers of rows to be those of the inputs, as if no filter had dropped any."""
+    if sizes.rows is not None:
+        return sizes.rows
+    count = len(sizes.items)
+    if sizes.row_total is not None:
+        return np.full(count, -(-sizes.row_total // count))
+    if inputs and inputs[0].npartitions == count:
+        return inputs[0].row_estimate
+    return sizes.items
 
 
 def _sizes_of(chunk: Chunk) -> tuple[int, ...]:

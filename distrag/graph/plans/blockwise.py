@@ -93,11 +93,11 @@ class Blockwise(Plan):
         return selection
 
     def _make_call(self, index: int, selection: Selection) -> Call:
-        if selection.depth is _ATTRS or selection.row_attrs == () or not self._attr_names:
+        if selection.depth is _ATTRS or selection.row_attrs == () or not self.attr_names:
             return self._apply_step(index, selection)
         values = self._annotated(self._apply_step(index, selection.with_attrs(())))
         attrs = self._annotated(self._apply_step(index, selection.to_depth(_ATTRS)))
-        return self._new_call(index, selection, _with_attrs_of, values, attrs)
+        return self._new_call(index, selection, with_attrs_of, values, attrs)
 
     def _operand_depth(self, selection: Selection) -> Depth | None:
         depths = _OPERAND_DEPTHS[self._step.effect]
@@ -170,5 +170,6 @@ def _upload(chunk: Chunk) -> Chunk:
     return chunk.to(config.device())
 
 
-def _with_attrs_of(chunk: Chunk, labels: Chunk) -> Chunk:
+def with_attrs_of(chunk: Chunk, labels: Chunk) -> Chunk:
+    """Return a chunk with the attributes of another."""
     return chunk._labelled(labels.row_attrs)

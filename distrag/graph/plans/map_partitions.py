@@ -10,8 +10,18 @@ from typing import Any
 import numpy as np
 from dask.utils import funcname
 
-from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, empty_chunk, join, public_form
-from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays import (
+    CSR,
+    Chunk,
+    Dense,
+    Ragged,
+    Schema,
+    Table,
+    columns_of,
+    empty_rows,
+    join_rows,
+    public_form,
+)
 from distrag.arrays.steps import Effect
 from distrag.device import is_array, resolve_device, to_device
 from distrag.graph.plans.base import Plan, as_partition, dashboard_name
@@ -38,9 +48,8 @@ def map_partitions(
     operands = Operands([*arguments, *keywords.values()], chunks_have_rows=False)
     first = operands.first
     samples = operands.samples(row_order.sample_rows)
-    schemas = {at: s.schema for at, s in enumerate(samples) if isinstance(s, Chunk)}
-    col_attrs = {at: schema.col_attrs for at, schema in schemas.items() if schema.col_attrs}
-    user = _UserFunction(function, tuple(keywords), same_rows, col_attrs)
+    schemas = {at: s.schema for at, s in enumerate(samples) if isinstance(s, Chunk | Table)}
+    user = _UserFunction(function, tuple(keywords), same_rows, schemas)
     # The hash and the watch are made before the function is tried, since it may fill a cache.
     identity = fingerprint(function), tuple(keywords), same_rows, operands.identity
     uncopied = [operand for operand in operands.plain if not is_array(operand)]
@@ -74,8 +83,8 @@ class _UserFunction:
     keywords: tuple[str, ...]
     """The names under which the last operands are passed."""
     same_rows: bool
-    col_attrs: Mapping[int, ColAttrs]
-    """Column attributes by operand position. Partitions come without them."""
+    schemas: Mapping[int, Schema]
+    """By operand position. They have the column attributes and metadata, which partitions lack."""
 
     def infer_schema(self, samples: Sequence[Any], meta: Any) -> Schema:
         """Return the schema of `meta`, or if that is None, of the result for sample rows."""
@@ -88,7 +97,7 @@ class _UserFunction:
                     f"type is inferred ({error!r}). Pass meta=, a Ragged or an array like its "
                     "result."
                 ) from error
-        schema = self._as_chunk(meta).schema
+        schema: Schema = self._as_chunk(meta).schema
         if self._inherits_attrs(schema):
             return replace(schema, row_attrs=samples[0].schema.row_attrs)
         return schema
@@ -96,17 +105,17 @@ class _UserFunction:
     def try_for_order(self, operands: Operands) -> None:
         """Raise if the function reorders sample rows."""
 
-        def call(make_rows: Callable[[Schema], Chunk]) -> Chunk:
+        def call(make_rows: Callable[[Schema], Chunk]) -> Any:
             return self._as_chunk(self._try_on(operands.samples(make_rows)))
 
         if row_order.reorders_samples(call):
             raise self._reordered()
 
-    def apply(self, schema: Schema, *operands: Any) -> Chunk:
+    def apply(self, schema: Schema, *operands: Any) -> Any:
         """Run on one partition. Raises if the result breaks `schema` or `same_rows`."""
         first = operands[0]
         if not len(first):
-            return empty_chunk(schema.for_tasks)
+            return empty_rows(schema.for_tasks)
         result = self._as_chunk(self._call(operands))
         name = funcname(self.function)
         if self.same_rows and len(result) != len(first):
@@ -115,7 +124,7 @@ class _UserFunction:
                 f"returned {len(result)}."
             )
         if not len(result):
-            return empty_chunk(schema.for_tasks)
+            return empty_rows(schema.for_tasks)
         if self.same_rows and row_order.is_reordered(first, result):
             raise self._reordered()
         if self._inherits_attrs(result.schema):
@@ -138,40 +147,44 @@ class _UserFunction:
 
     def _call(self, operands: Sequence[Any]) -> Any:
         device = resolve_device(config.device())
-        values = [_on_device(operand, device) for operand in operands]
-        for at, col_attrs in self.col_attrs.items():
-            values[at] = values[at]._with_col_attrs(col_attrs)
+        values = [
+            _on_device(op._described_by(self.schemas[at]) if at in self.schemas else op, device)
+            for at, op in enumerate(operands)
+        ]
         positional = len(values) - len(self.keywords)
         keywords = dict(zip(self.keywords, values[positional:], strict=True))
         return self.function(*values[:positional], **keywords)
 
-    def _as_chunk(self, result: Any) -> Chunk:
+    def _as_chunk(self, result: Any) -> Any:
         return result_as_chunk(result, funcname(self.function))
 
 
 def checked_partition(chunk: Chunk, schema: Schema, where: str) -> Chunk:
     """Return a chunk from user code as a partition. Raises if it lacks the expected schema."""
     schema.require(chunk.schema, here="meta", there=where)
-    schema.col_attrs.require(chunk.schema.col_attrs, here="meta", there=where)
+    for name, column in columns_of(chunk).items():
+        expected = dict(schema.fields).get(name, schema)
+        expected.col_attrs.require(column.schema.col_attrs, here="meta", there=where)
+        expected.metadata.merged(column._metadata)  # A result need not repeat what meta says.
     return as_partition(chunk)
 
 
-def result_as_chunk(result: Any, maker: str) -> Chunk:
+def result_as_chunk(result: Any, maker: str) -> Any:
     """Convert what a user's function returned to a chunk. `maker` names it in the error."""
-    if isinstance(result, Ragged | CSR):  # A CSR may be a transposed view.
+    if isinstance(result, Ragged | CSR | Table):  # A CSR may be a transposed view.
         return result.tocsr() if isinstance(result, CSR) else result
     if is_array(result) and result.ndim:
         return Dense(result)
     raise TypeError(
-        f"Expected {maker} to return a Ragged, a CSR or an array with rows along its first axis, "
-        f"got {type(result).__name__}. The same holds for meta."
+        f"Expected {maker} to return a Ragged, a CSR, a Table or an array with rows along its "
+        f"first axis, got {type(result).__name__}. The same holds for meta."
     )
 
 
 def _on_device(operand: Any, device: str) -> Any:
     """Return a copy of an operand on the device, since the function may change it in place."""
-    if isinstance(operand, Chunk):
-        return public_form(join([operand.to(device)]))
+    if isinstance(operand, Chunk | Table):
+        return public_form(join_rows([operand.to(device)]))
     if is_array(operand) and operand.dtype.kind in "biufc":
         moved = to_device(operand, device)
         return moved.copy() if moved is operand else moved

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from dask.sizeof import sizeof
 
-from distrag.arrays import Chunk, Schema, empty_chunk, join
+from distrag.arrays import Chunk, Schema, empty_rows, join
 from distrag.arrays.core.attrs import Attrs
 from distrag.arrays.core.keys import require_same_keys
 from distrag.arrays.core.pandas_input import KEY_NAMES
@@ -70,7 +70,7 @@ class Operands:
         """A token for each plain operand, and a placeholder for each of the `inputs`."""
         self._is_large = [sizeof(operand) >= _LARGE_OPERAND_BYTES for operand in self._operands]
 
-    def samples(self, make: Callable[[Schema], Chunk] = empty_chunk) -> list[Any]:
+    def samples(self, make: Callable[[Schema], Any] = empty_rows) -> list[Any]:
         """Return small stand-ins, on which the function is tried to infer its result's type."""
 
         def sample(operand: Any) -> Any:
@@ -160,6 +160,9 @@ class _SameKeys(PassThrough):
     def __init__(self, source: Plan, other: Plan, name: str) -> None:
         super().__init__(source, name, inputs=[other])
         self._other, self._key_name = other, name
+
+    def _stored_values(self, index: int) -> None:
+        return None  # Reusing the files would skip the check.
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         wanted = Selection(selection.rows, depth=Depth.ATTRS, row_attrs=(self._key_name,))

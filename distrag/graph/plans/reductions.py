@@ -120,7 +120,7 @@ def as_lazy_value(array: da.Array) -> LazyValue:
 class AcrossRows(Plan):
     """A step that compares all rows with each other, and gives a result for each row.
 
-    `digest` reduces each row to something small, such as a hash. One task runs `step` on them all.
+    `digest` reduces each row to something small, such as a score. One task runs `step` on them all.
     """
 
     def __init__(self, source: Plan, step: Step, digest: Step) -> None:

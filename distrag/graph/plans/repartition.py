@@ -39,6 +39,11 @@ class Piece(NamedTuple):
         return None if self.plan.sizes.rows is None else int(self.plan.sizes.rows[self.partition])
 
     @property
+    def row_estimate(self) -> int:
+        """The number of rows, or an estimate if that is unknown."""
+        return int(self.plan.row_estimate[self.partition]) if self.rows is None else len(self.rows)
+
+    @property
     def items(self) -> int:
         """An estimate of the number of values."""
         whole = Piece(self.plan, self.partition)
@@ -82,6 +87,21 @@ class Repartition(Plan):
         sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
         super().__init__(name, identity, schema, sizes, copies=sources)
         self._groups = groups
+        if rows is None:
+            self.row_estimate = np.array([sum(p.row_estimate for p in group) for group in groups])
+
+    def _stored_values(self, index: int) -> Any:
+        piece = self._whole_piece(index)
+        return piece and piece.plan._stored_values(piece.partition)
+
+    def _stored_attr(self, index: int, name: str) -> Any:
+        piece = self._whole_piece(index)
+        return piece and piece.plan._stored_attr(piece.partition, name)
+
+    def _whole_piece(self, index: int) -> Piece | None:
+        """Return a partition's piece, if it has only one and that is a whole partition."""
+        group = self._groups[index]
+        return group[0] if len(group) == 1 and group[0].rows is None else None
 
     def _row_items(self, index: int) -> NDArray[Any]:
         lengths = [
@@ -99,7 +119,7 @@ class Repartition(Plan):
         pieces = self._groups[index]
         if selection.rows is not None:
             divisions = [0, *itertools.accumulate(piece.row_count or 0 for piece in pieces)]
-            pieces = [pieces[i].narrowed(rows) for i, rows in _overlaps(divisions, selection.rows)]
+            pieces = [pieces[i].narrowed(rows) for i, rows in overlaps(divisions, selection.rows)]
         if len(pieces) <= 1:
             plan, partition, rows = pieces[0] if pieces else Piece(self._empty, 0)
             return plan.call(partition, selection._replace(rows=rows))
@@ -135,10 +155,8 @@ def slice_rows(plan: Plan, index: slice) -> Plan:
     """Keep a slice of the rows. Partitions are trimmed or dropped, and never joined."""
     plan = plan.resolved
     divisions = plan.divisions.tolist()
-    overlaps = _overlaps(divisions, range(divisions[-1])[index])
-    groups = [[Piece(plan, partition).narrowed(rows)] for partition, rows in overlaps]
-    is_exact = plan.sizes.total_is_exact and not plan.schema.ragged_axes
-    return Repartition(plan.name, [plan], groups or [[]], total_is_exact=is_exact)
+    kept = list(overlaps(divisions, range(divisions[-1])[index]))
+    return regrouped(plan, [[piece] for piece in kept] or [[]], keeps_all_rows=False)
 
 
 def with_divisions(plan: Plan, divisions: Sequence[int] | NDArray[np.int64]) -> Plan:
@@ -147,17 +165,27 @@ def with_divisions(plan: Plan, divisions: Sequence[int] | NDArray[np.int64]) -> 
     old, new = plan.divisions.tolist(), [int(cut) for cut in divisions]
     if old == new:
         return plan
-    groups = [
-        [Piece(plan, i).narrowed(rows) for i, rows in _overlaps(old, range(start, stop))]
-        for start, stop in itertools.pairwise(new)
-    ]
-    return Repartition(plan.name, [plan], groups, total_is_exact=plan.sizes.total_is_exact)
+    groups = [list(overlaps(old, range(start, stop))) for start, stop in itertools.pairwise(new)]
+    return regrouped(plan, groups, keeps_all_rows=True)
+
+
+def regrouped(
+    plan: Plan, groups: Sequence[Sequence[tuple[int, Rows]]], *, keeps_all_rows: bool
+) -> Plan:
+    """Make a partition of each group of (partition, rows) of a resolved plan."""
+
+    def regroup(column: Plan) -> Plan:
+        pieces = [[Piece(column, at).narrowed(rows) for at, rows in group] for group in groups]
+        is_exact = column.sizes.total_is_exact and (keeps_all_rows or not column.schema.ragged_axes)
+        return Repartition(column.name, [column], pieces, total_is_exact=is_exact)
+
+    return plan.map_columns(regroup)
 
 
 def concatenate(plans: Sequence[Plan]) -> Plan:
     """Put the partitions of several plans one after another."""
     for index, plan in enumerate(plans):
-        plans[0].schema.require(plan.schema, here="source 0", there=f"source {index}")
+        plans[0].schema.require_joinable(plan.schema, here="source 0", there=f"source {index}")
     groups = [[Piece(plan, index)] for plan in plans for index in range(plan.npartitions)]
     is_exact = all(plan.sizes.total_is_exact for plan in plans)
     return Repartition("concatenate", plans, groups, total_is_exact=is_exact)
@@ -165,9 +193,13 @@ def concatenate(plans: Sequence[Plan]) -> Plan:
 
 def pick_partitions(plan: Plan, groups: Sequence[Sequence[int]]) -> Plan:
     """Make a partition of each group of whole partitions. Sizes may be unknown."""
-    pieces = [[Piece(plan, index) for index in group] for group in groups]
-    is_exact = plan.sizes.table is not None
-    return Repartition(plan.name, [plan], pieces or [[]], total_is_exact=is_exact)
+
+    def pick(column: Plan) -> Plan:
+        pieces = [[Piece(column, index) for index in group] for group in groups]
+        is_exact = column.sizes.table is not None
+        return Repartition(column.name, [column], pieces or [[]], total_is_exact=is_exact)
+
+    return plan.map_columns(pick)
 
 
 def align(plans: Sequence[Plan]) -> list[Plan]:
@@ -207,7 +239,7 @@ def running_cost(
 
 def choose_divisions(
     rows: NDArray[np.int64],
-    byte_offsets: NDArray[np.int64],
+    byte_offsets: NDArray[Any],
     *,
     npartitions: int | None = None,
     partition_size: int | str | None = None,
@@ -259,7 +291,7 @@ def _size_table(schema: Schema, groups: Sequence[Sequence[Piece]]) -> NDArray[np
     return table
 
 
-def _overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]]:
+def overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]]:
     """Yield each partition that has some of `rows`, with those rows numbered within it."""
     if isinstance(rows, RowIndices):
         owners = np.searchsorted(divisions, rows.numbers, side="right") - 1

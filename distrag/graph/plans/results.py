@@ -13,6 +13,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
+from distrag.arrays.core import text
 from distrag.arrays.core.attrs import Attrs
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.operands import only_attr
@@ -32,7 +33,7 @@ def row_attrs_of(plan: Plan) -> Attrs:
 def _computed_attr(plan: Plan, name: str) -> NDArray[Any]:
     selection = Selection(depth=Depth.ATTRS, row_attrs=(name,))
     parts = lowering.run(plan.each("attribute", only_attr, selection), action="row_attrs")
-    return np.concatenate(parts)
+    return text.concatenate(parts)
 
 
 def to_graph(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Schema, assemble
+from distrag.arrays import Chunk, Schema, assemble, attrs_only
 from distrag.device import namespace, to_host
 from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.tokens import token_of
@@ -140,7 +140,7 @@ class Selection(NamedTuple):
         if self.depth is Depth.VALUES:
             return chunk._labelled(attrs)
         if self.depth is Depth.ATTRS:
-            return assemble(np.empty((len(chunk), 0), bool), (), attrs)
+            return attrs_only(attrs, len(chunk))
         values = namespace(chunk.values).empty((len(chunk.values), 0), bool)
         return assemble(values, chunk.ragged_shape.layers, attrs)
 

@@ -13,7 +13,7 @@ from distributed import Client, Worker
 from distributed.metrics import context_meter
 
 from distrag import _version
-from distrag.arrays import Chunk
+from distrag.arrays import Chunk, Table, columns_of
 from distrag.device import (
     gpu_fault,
     memory_limits,
@@ -87,8 +87,9 @@ class FusedTask:
             for argument in arguments:
                 if isinstance(argument, Slot) and last_use[argument.number] == step:
                     slots.pop(argument.number, None)
-        if isinstance(result := slots[len(self.steps) - 1], Chunk):
-            wait_for_kernels(result.values)  # A fault must show here, not in a later transfer.
+        if isinstance(result := slots[len(self.steps) - 1], Chunk | Table):
+            for column in columns_of(result).values():
+                wait_for_kernels(column.values)  # A fault must show here, not in a later transfer.
         return result
 
 

@@ -1,29 +1,21 @@
-"""Temporary folders under ``distrag.scratch``, through which tasks pass chunks to each other."""
+"""Temporary folders under ``distrag.scratch``, through which tasks pass rows to each other."""
 
 from __future__ import annotations
 
 import contextlib
 import posixpath
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed.client import default_client
 
-from distrag.arrays import Chunk
 from distrag.device import Device
 from distrag.graph.runtime import config
-from distrag.store import (
-    Depth,
-    Folder,
-    Part,
-    folder_at,
-    json_files,
-    read_partition,
-    write_partition,
-)
-from distrag.store.folders.base import random_id
+from distrag.graph.runtime.piece_files import Layout, PieceFile, Pieces, read_pieces, write_pieces
+from distrag.store import CorruptStoreError, Folder, folder_at, json_files
+from distrag.store.folders.base import ADVICE_ON_DAMAGE, random_id
 from distrag.store.folders.local import LocalFolder
 
 # A folder is in use while this file exists.
@@ -31,19 +23,35 @@ _MARKER = "in-use/in-use"
 _PRIVATE = 0o700
 
 
-@dataclass(frozen=True)
-class ScratchChunk:
-    """A handle to a chunk in a scratch folder. It is small enough to send between tasks."""
+class Spilled(NamedTuple):
+    """A handle to some files in a scratch folder. It is small enough to send between tasks."""
 
     folder: Folder
-    part: Part
+    layout: Layout | None
+    """None if there are no files."""
+    files: Sequence[PieceFile]
 
-    def read(self, rows: range | None = None, device: Device = "cpu") -> Chunk:
-        """Read a range of rows, or by default all rows."""
-        rows = range(self.part.sizes[0]) if rows is None else rows
-        return read_partition(
-            self.folder, self.part, rows, Depth.VALUES, self.part.row_attrs, device
-        )
+    @classmethod
+    def merge(cls, handles: Sequence[Spilled]) -> Spilled:
+        """Return one handle to the files of several, in order."""
+        layout = next(filter(None, (handle.layout for handle in handles)), None)
+        return cls(handles[0].folder, layout, [file for each in handles for file in each.files])
+
+    def read(self, destination: int = 0, device: Device = "cpu") -> Any:
+        """Return the rows that the files hold for a destination."""
+        assert self.layout is not None
+        try:
+            return read_pieces(self.folder, self.layout, self.files, destination, device)
+        except CorruptStoreError as error:
+            if not self.folder.exists(_MARKER):
+                raise _not_shared(self.folder) from None
+            problem = str(error).removesuffix(ADVICE_ON_DAMAGE)
+            raise OSError(f"The scratch file {problem}Run the job again.") from None
+
+    def discard(self) -> None:
+        """Remove the files."""
+        for file in self.files:
+            self.folder.remove(file.key)
 
 
 @dataclass(frozen=True)
@@ -80,34 +88,32 @@ class Scratch:
             scratch.folder.remove(posixpath.dirname(_MARKER))
             scratch.folder.remove("")
 
-    def keep(self, name: str, chunk: Chunk) -> ScratchChunk:
-        """Write a chunk under `name`. If a retried task has written it already, return that one."""
+    def keep(self, name: str, every: Iterable[Pieces]) -> Spilled:
+        """Write a file for each of some pieces, under `name`.
+
+        If another attempt at the same task has finished first, return its files instead. So all
+        readers see the same rows, even if the attempts computed different ones.
+        """
         if self.is_lasting:
             self._create()
         elif not self._exists():
-            raise FileNotFoundError(
-                f"This worker cannot see the scratch folder {self.folder}. Set distrag.scratch to "
-                "a path or a URL that the client and all workers share."
-            )
-        folder, receipt = self.folder, f"receipts/{name}"
+            raise _not_shared(self.folder)
+        folder, receipt, layout, files = self.folder, f"receipts/{name}", None, []
         try:
-            if not folder.exists(f"{receipt}/{json_files.METADATA}"):
-                part = write_partition(folder, f"parts/{random_id()}", chunk, None)
-                json_files.publish(folder, receipt, part.to_json(), "receipts")
-            return ScratchChunk(
-                folder, Part.from_json(json_files.read_sealed(folder, receipt), chunk.schema)
-            )
+            for pieces in every:
+                layout, file = write_pieces(folder, f"pieces/{random_id()}", pieces.trimmed())
+                files.append(file)
+            if not json_files.publish(folder, receipt, files, "receipts"):
+                Spilled(folder, layout, files).discard()
+                files = [PieceFile(*entry) for entry in json_files.read_sealed(folder, receipt)]
+            return Spilled(folder, layout, files)
         finally:
             if not self._exists():  # The job has ended meanwhile, and removed the folder.
                 folder.remove("")
 
-    def keep_once(self, chunk: Chunk) -> ScratchChunk:
-        """Write a chunk under a new, random name."""
-        return self.keep(random_id(), chunk)
-
-    def discard(self, kept: ScratchChunk) -> None:
-        """Remove a chunk that is no longer needed."""
-        self.folder.remove(posixpath.dirname(kept.part.values.path))
+    def keep_whole(self, rows: Any) -> Spilled:
+        """Write a chunk or a table as one piece, under a new, random name."""
+        return self.keep(random_id(), [Pieces.whole(rows)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A job is pickled when it is submitted. Only the client makes the folder, so that a worker
@@ -131,6 +137,13 @@ class Scratch:
 
     def _exists(self) -> bool:
         return self.folder.exists(_MARKER)
+
+
+def _not_shared(folder: Folder) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"This worker cannot see the scratch folder {folder}. Set distrag.scratch to a path or a "
+        "URL that the client and all workers share."
+    )
 
 
 def _remove_after_client(folder: Folder) -> None:

@@ -20,7 +20,7 @@ from distributed import Client
 from distrag.graph.runtime import calls, config, lowering, workers
 from distrag.graph.runtime.calls import Call, External, Fusion, Key, identity
 from distrag.graph.runtime.progress import count_partitions
-from distrag.graph.runtime.scratch import Scratch, ScratchChunk
+from distrag.graph.runtime.scratch import Scratch, Spilled
 
 _SMALL_RESULTS = Fusion.BARRIER, Fusion.PRECONDITION
 
@@ -100,8 +100,12 @@ class _SharedResults(contextlib.ExitStack):
         """Drop the results that no output after the one at `position` needs."""
         for key in self._expiring.pop(position, ()):
             for held in self._held.pop(key).arguments:
-                if isinstance(held, ScratchChunk) and self._scratch:
-                    self._scratch.discard(held)
+                if (
+                    self._scratch
+                    and isinstance(held, Spilled)
+                    and held.folder == self._scratch.folder
+                ):
+                    held.discard()
 
     def _ready_for(self, output: Call) -> list[Call]:
         """Return the shared calls behind an output that are not held yet and can run now."""
@@ -124,8 +128,8 @@ class _SharedResults(contextlib.ExitStack):
             recipes += [(identity, External(f.key, {f.key: f})) for f in futures]
         elif large:
             self._scratch = self._scratch or self.enter_context(Scratch.temporary())
-            writes = [call.then("held", self._scratch.keep_once) for call in large]
-            recipes += [(ScratchChunk.read, kept) for kept in self._compute(writes)]
+            writes = [call.then("held", self._scratch.keep_whole) for call in large]
+            recipes += [(Spilled.read, kept) for kept in self._compute(writes)]
         for call, (function, held) in zip([*small, *large], recipes, strict=True):
             self._held[call.key] = Call(call.key, function, (held,))
 

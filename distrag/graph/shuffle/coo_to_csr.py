@@ -1,23 +1,20 @@
 """Build a sparse matrix in bounded memory from (row, column, value) entries in any order.
 
-The entries come from streams, such as the spans of a file, each of which yields blocks of them.
-
-1. A task for each stream groups every block's entries by output partition. If the matrix is larger
-   than a partition, the blocks go to scratch files.
-2. A task for each output partition collects its group from every block.
+The entries come from streams, such as the spans of a file, each of which yields blocks of them. An
+exchange brings each entry to the partition that has its row.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import CSR, Schema, assemble
+from distrag.arrays import CSR, Chunk, Schema, assemble
 from distrag.arrays.core.csr_chunk import checked_sparse_dtype
 from distrag.arrays.steps.sparse.construction import checked_shape
 from distrag.device import phase
@@ -25,8 +22,9 @@ from distrag.graph.plans.base import FromRecipes, Plan, Sizes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime import calls, config, lowering
 from distrag.graph.runtime.calls import Call, Fusion
-from distrag.graph.runtime.scratch import Scratch, ScratchChunk
+from distrag.graph.runtime.piece_files import Pieces
 from distrag.graph.runtime.tokens import token_of
+from distrag.graph.shuffle.exchange import Exchange
 from distrag.kernels.csr import index_type
 from distrag.kernels.gather import lengths_to_splits
 
@@ -44,8 +42,6 @@ class Entries(NamedTuple):
 
 
 Stream: TypeAlias = Callable[[], Iterable[Entries]]
-_Block: TypeAlias = tuple[Any, NDArray[np.bool_]]
-"""A chunk or a `ScratchChunk` with a row for each output partition, and which rows have entries."""
 
 
 @dataclass(frozen=True)
@@ -82,21 +78,14 @@ class CooMatrix:
         cuts = choose_divisions(marks, schema.nbytes(1.0 * marks, 1.0 * before), **cutting)
         items = np.diff(np.interp(cuts, marks, before)).astype(np.int64)
         token, entry = token_of(identity := (self.identity, cuts)), self._entry_type
-        is_large = before[-1] * entry.itemsize > config.partition_bytes()
-        scratch = Scratch.lasting() if is_large else None
-        name = scratch.name if scratch else token
-        streams = [
-            Call(
-                (self.name, name, "sorted", at),
-                _sorted,
-                (scratch, at, stream, cuts, entry),
-                Fusion.NEVER,
-            )
-            for at, stream in enumerate(self.streams)
+        sources = [
+            Call((self.name, token, "blocks", at), _by_partition, (stream, cuts, entry))
+            for at, stream in enumerate(self.streams or [list])
         ]
-        blocks = Call(("blocks", token), _chained, tuple(streams), Fusion.BARRIER)
+        is_small = before[-1] * entry.itemsize <= config.partition_bytes()
+        exchange = Exchange(self.name, token, sources, is_small=is_small)
         recipes = [
-            (_partition, index, range(*rows), schema, entry, blocks)
+            (_partition, range(*rows), schema, entry, exchange.received(index))
             for index, rows in enumerate(itertools.pairwise(cuts.tolist()))
         ]
         sizes = Sizes(np.diff(cuts), items)
@@ -118,46 +107,24 @@ def _sum(*counts: NDArray[np.int64]) -> Any:
     return sum(counts)
 
 
-def _by_partition(block: Entries, cuts: NDArray[np.int64], entry: np.dtype[Any]) -> Any:
-    """Return a ragged chunk with a row for each partition, which holds its entries as bytes."""
-    owners = np.searchsorted(cuts, block.rows, side="right") - 1
-    order = np.argsort(owners.astype(np.min_scalar_type(len(cuts))), kind="stable")
-    entries = np.empty(len(order), entry)
-    for name in entry.names or ():
-        entries[name] = getattr(block, name)[order]
-    splits = lengths_to_splits(np.bincount(owners, minlength=len(cuts) - 1))
-    return assemble(entries.view(np.uint8).reshape(-1, entry.itemsize), [splits], {})
+def _by_partition(
+    stream: Stream, cuts: NDArray[np.int64], entry: np.dtype[Any]
+) -> Iterator[Pieces]:
+    """Yield each block's entries in the order of their partitions, with each as a row of bytes."""
+    yield Pieces.whole(assemble(np.empty((0, entry.itemsize), np.uint8), (), {}))
+    for block in stream():
+        owners = np.searchsorted(cuts, block.rows, side="right") - 1
+        order = np.argsort(owners.astype(np.min_scalar_type(len(cuts))), kind="stable")
+        entries = np.empty(len(order), entry)
+        for name in entry.names or ():
+            entries[name] = getattr(block, name)[order]
+        splits = lengths_to_splits(np.bincount(owners, minlength=len(cuts) - 1))
+        yield Pieces(assemble(entries.view(np.uint8).reshape(-1, entry.itemsize), (), {}), splits)
 
 
-@phase("read")
-def _sorted(
-    scratch: Scratch | None,
-    index: int,
-    stream: Stream,
-    cuts: NDArray[np.int64],
-    entry: np.dtype[Any],
-) -> list[_Block]:
-    blocks = []
-    for number, entries in enumerate(stream()):
-        groups = _by_partition(entries, cuts, entry)
-        kept = scratch.keep(f"{index}-{number}", groups) if scratch else groups
-        blocks.append((kept, groups.lengths() > 0))
-    return blocks
-
-
-def _chained(*lists: list[_Block]) -> list[_Block]:
-    return list(itertools.chain(*lists))
-
-
-def _partition(
-    index: int, rows: range, schema: Schema, entry: np.dtype[Any], blocks: list[_Block]
-) -> CSR:
+def _partition(rows: range, schema: Schema, entry: np.dtype[Any], received: Chunk) -> CSR:
     from scipy.sparse import coo_array  # It is slow to import.
 
-    row, filled = range(index, index + 1), (block for block, has in blocks if has[index])
-    groups = (b.read(row) if isinstance(b, ScratchChunk) else b._rows(row) for b in filled)
-    entries = np.concatenate([np.empty(0, np.uint8), *(g.values.ravel() for g in groups)]).view(
-        entry
-    )
+    entries = received.values.ravel().view(entry)
     cells, shape = (entries["rows"] - rows.start, entries["columns"]), schema.shape(len(rows))
     return CSR.from_scipy(coo_array((entries["values"], cells), shape=shape))

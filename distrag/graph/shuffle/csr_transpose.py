@@ -1,27 +1,23 @@
-"""Transpose a sparse matrix out of core, by a shuffle through scratch files.
+"""Transpose a sparse matrix out of core, by an exchange.
 
-1. A task for each input partition sorts its entries by column. It writes them to one scratch file,
-   which has a row for each output partition.
-2. A task for each output partition reads its row of every file, and merges those rows.
-
-In a scratch file an entry's index is ``column * rows + row``. The file therefore needs no split for
-each column, and its size depends on the number of entries alone.
+Each input partition sorts its entries by column, and sends each output partition those of its
+columns. An entry travels as its value and its *cell*, ``column * rows + row``, so a piece needs no
+split for each column, and its size depends on the number of entries alone.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Schema, assemble
+from distrag.arrays import Chunk, assemble
 from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
 from distrag.arrays.steps.checks import on_device_of
-from distrag.device import namespace, resolve_device
+from distrag.device import namespace
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.blockwise import on_device
@@ -29,13 +25,11 @@ from distrag.graph.plans.results import row_attrs_of
 from distrag.graph.plans.selection import VALUES_ONLY, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion, identity
-from distrag.graph.runtime.scratch import Scratch, ScratchChunk
+from distrag.graph.runtime.piece_files import Pieces
+from distrag.graph.shuffle.exchange import Exchange
 from distrag.kernels import csr
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 from distrag.store import Depth
-
-_Piece = tuple[ScratchChunk, tuple[int, int]]
-"""The scratch file of an input partition, and the start and stop of its rows."""
 
 
 class CSRTranspose(Plan):
@@ -48,29 +42,25 @@ class CSRTranspose(Plan):
             np.empty((splits[-1], 0), bool), [splits], source.schema.col_attrs
         )
         columns, labels = int(source.divisions[-1]), ColAttrs(dict(row_attrs_of(source)))
-        schema = Schema(
-            source.schema.dtype, 1, (), self._structure.schema.row_attrs, columns, labels
-        )
+        attrs = self._structure.schema.row_attrs
+        schema = replace(source.schema, row_attrs=attrs, columns=columns, col_attrs=labels)
         cuts = repartition.choose_divisions(
             rows, schema.nbytes(rows, splits), npartitions=npartitions
         )
         sizes = Sizes.exactly(np.column_stack([np.diff(cuts), np.diff(splits[cuts])]))
         super().__init__(f"{source.name}-transpose", cuts, schema, sizes, inputs=[source])
 
-        scratch = Scratch.lasting()
         shared = Call(("cuts", self.token), identity, (cuts,), Fusion.NEVER)
-        writes = [
+        sources = [
             Call(
-                (f"{source.name}-turn", scratch.name, index),
-                _scatter,
-                (scratch, index, shared, on_device(source.call(index, VALUES_ONLY))),
-                Fusion.NEVER,
+                (self.name, self.token, "by-column", index),
+                _by_column,
+                (on_device(source.call(index, VALUES_ONLY)), first_row, columns, shared),
             )
-            for index in range(source.npartitions)
+            for index, first_row in enumerate(source.divisions[:-1].tolist())
         ]
-        self._pieces = Call(
-            ("turned", self.token), _listed, (source.divisions, *writes), Fusion.BARRIER
-        )
+        is_small = self.nbytes.sum() <= config.partition_bytes()
+        self._exchange = Exchange(self.name, self.token, sources, is_small=is_small)
 
     def _row_items(self, index: int) -> NDArray[np.int64]:
         return np.asarray(self._structure_of(index).ragged_shape.lengths())
@@ -82,35 +72,28 @@ class CSRTranspose(Plan):
         if selection.depth is not Depth.VALUES:
             return self._new_call(index, selection, selection.of, self._structure_of(index))
         structure = selection._replace(depth=Depth.SHAPE).of(self._structure_of(index))
-        return self._new_call(index, selection, _merge, self._pieces, index, structure)
+        entries = self._exchange.received(index, on_device=True)
+        return self._new_call(index, selection, _merge, entries, self.schema.columns, structure)
 
     def _structure_of(self, index: int) -> Chunk:
         return self._structure._rows(range(*self.divisions[index : index + 2].tolist()))
 
 
-def _scatter(
-    scratch: Scratch, index: int, cuts: NDArray[np.int64], chunk: SparseChunk
-) -> ScratchChunk:
-    values, rows, splits, height = csr.transpose(chunk._matrix)
+def _by_column(
+    chunk: SparseChunk, first_row: int, height: int, cuts: NDArray[np.int64]
+) -> list[Pieces]:
+    """Return a matrix with a row for each output partition, whose indices are the cells."""
+    values, rows, splits, _ = csr.transpose(chunk._matrix)
     size = chunk.shape[1] * height
-    cells = (splits_to_ids(splits, len(values)) * height + rows).astype(csr.index_type(size))
-    bands = csr.Matrix(values, cells, splits.take(on_device_of(chunk, cuts)), size)
-    return scratch.keep(str(index), assemble_sparse(bands, {}))
+    cells = splits_to_ids(splits, len(values)) * height + rows + first_row
+    cells, splits = cells.astype(csr.index_type(size)), splits.take(on_device_of(chunk, cuts))
+    bands = assemble_sparse(csr.Matrix(values, cells, splits, size), {})
+    return [Pieces(bands, np.arange(len(cuts)))]
 
 
-def _listed(divisions: NDArray[np.int64], *pieces: ScratchChunk) -> list[_Piece]:
-    return list(zip(pieces, itertools.pairwise(divisions.tolist()), strict=True))
-
-
-def _merge(pieces: Sequence[_Piece], index: int, structure: Chunk) -> Any:
-    device, width, entries = resolve_device(config.device()), pieces[-1][1][1], []
-    for file, (start, stop) in pieces:
-        piece: Any = file.read(range(index, index + 1), device)
-        columns, rows = divmod(piece.indices, max(stop - start, 1))
-        entries.append((piece.values, columns, rows.astype(csr.index_type(width)) + start))
-    xp = namespace(entries[0][0])
-    values, columns, rows = map(xp.concatenate, zip(*entries, strict=True))
-    order, splits = xp.argsort(columns, kind="stable"), structure.to(device).ragged_shape.layers[0]
-    return assemble_sparse(
-        csr.Matrix(values[order], rows[order], splits, width), structure.row_attrs
-    )
+def _merge(entries: SparseChunk, width: int, structure: Chunk) -> Any:
+    order = namespace(entries.values).argsort(entries._indices, kind="stable")
+    rows = (entries._indices[order] % max(width, 1)).astype(csr.index_type(width))
+    splits = structure.to(entries.device).ragged_shape.layers[0]
+    matrix = csr.Matrix(entries.values[order], rows, splits, width)
+    return assemble_sparse(matrix, structure.row_attrs)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from distributed import wait
 
-from distrag.arrays import Chunk
+from distrag.arrays import Chunk, columns_of
 from distrag.device import namespace, to_host, using_device_of
 from distrag.graph.runtime import workers
 from distrag.graph.runtime.tokens import token_of
@@ -38,8 +38,8 @@ class Digest(NamedTuple):
     """A hash of its row splits and attributes."""
     first_values: tuple[str, str] | None
     """Hashes of the rows' first values, in their order and sorted, if enough of them differ."""
-    sample: list[float] | str | None
-    """A few float values, or a hash of all other values. None if the values need not repeat."""
+    sample: list[list[float] | str] | None
+    """For each column, a few float values or a hash of all others. None if they need not repeat."""
 
 
 class RunHistory:
@@ -74,7 +74,7 @@ class RerunCheck:
         first = history.digests.get(self.index, digest)
         if first.rows != digest.rows or _is_shuffle(first.first_values, digest.first_values):
             raise self._error("other rows (in number, order, length or attributes)")
-        if first.sample and digest.sample and not _are_close(first.sample, digest.sample):
+        if first.sample and digest.sample and not all(map(_are_close, first.sample, digest.sample)):
             raise self._error("other values, on which a filter, an attribute or a fit depends,")
         history.note(self.index, digest)
         workers.report(history.id, self.index, *digest)
@@ -129,15 +129,16 @@ def _rebuilt(state: dict[str, Any], index: int) -> RerunCheck:
 
 
 def _digest(chunk: Chunk, *, with_sample: bool) -> Digest:
-    layers = [to_host(layer) for layer in chunk.ragged_shape.layers]
+    columns = list(columns_of(chunk).values())
+    layers = [to_host(layer) for column in columns for layer in column.ragged_shape.layers]
     attrs = {name: np.ascontiguousarray(attr) for name, attr in chunk.row_attrs.items()}
     # If rows have one length and no attributes, only their values can reveal a shuffle.
-    in_order = np.sort(firsts := row_order.first_values(chunk))
+    in_order = np.sort(firsts := row_order.first_values(columns[0]))
     are_distinct = np.count_nonzero(in_order[1:] != in_order[:-1]) >= row_order.MIN_DISTINCT_VALUES
     return Digest(
         token_of(len(chunk), layers, attrs),
         (token_of(firsts), token_of(in_order)) if are_distinct else None,
-        _sample(chunk) if with_sample else None,
+        list(map(_sample, columns)) if with_sample else None,
     )
 
 

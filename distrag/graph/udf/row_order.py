@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Schema, assemble_as
+from distrag.arrays import Chunk, Schema, assemble_as, assemble_table, columns_of
 from distrag.arrays.core.pandas_input import KEY_NAMES
 from distrag.arrays.core.schema import named_dtype
+from distrag.arrays.core.text import is_text
 from distrag.device import to_host, using_device_of
 from distrag.graph.runtime.tokens import content_of, token_of
 from distrag.kernels.gather import lengths_to_splits
@@ -27,13 +28,15 @@ MIN_DISTINCT_VALUES = 6
 _TRIALS = 8
 
 
-def sample_rows(schema: Schema, kinds: Sequence[int] = (1, 1)) -> Chunk:
+def sample_rows(schema: Schema, kinds: Sequence[int] = (1, 1)) -> Any:
     """Make up a row for each entry of `kinds`, which is 1 or 2.
 
     The two kinds of row differ in their length, their values and their attributes.
     """
     lengths = (_LENGTH + 4 * (np.array(kinds) - 1)).clip(max=schema.columns)
     attrs = {name: np.array(kinds).astype(named_dtype(dtype)) for name, dtype in schema.row_attrs}
+    if schema.fields:
+        return assemble_table(attrs, {name: sample_rows(s, kinds) for name, s in schema.fields})
     items = np.repeat(kinds, lengths) if schema.ragged_axes else np.array(kinds)
     inner_layers = [np.arange(len(items) + 1)] * (schema.ragged_axes - 1)
     layers = [lengths_to_splits(lengths), *inner_layers] if schema.ragged_axes else []
@@ -79,6 +82,12 @@ def is_reordered(rows: Chunk, result: Chunk) -> bool:
     }
     if keys := [shared[name] for name in KEY_NAMES if name in shared]:
         return _is_permuted(*keys[0])
+    # Of tables, the first columns are compared, unless they are different columns.
+    (name, rows), (new_name, result) = (
+        next(iter(columns_of(side).items())) for side in (rows, result)
+    )
+    if name and new_name and name != new_name:
+        return False
     if rows.ragged_axes and result.ragged_axes and _is_permuted(_lengths(rows), _lengths(result)):
         return True
     return any(
@@ -102,7 +111,8 @@ def first_values(chunk: Chunk) -> NDArray[Any]:
 
 
 def _is_permuted(before: NDArray[Any], after: NDArray[Any], *, min_distinct: int = 2) -> bool:
-    if before.dtype.kind != after.dtype.kind or np.array_equal(before, after):
+    is_comparable = before.dtype.kind == after.dtype.kind or (is_text(before) and is_text(after))
+    if not is_comparable or np.array_equal(before, after):
         return False
     is_permutation = np.array_equal(np.sort(before), np.sort(after))
     return is_permutation and len(np.unique(before)) >= min_distinct

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -71,6 +71,13 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def open(self, key: str) -> AbstractContextManager[OpenFile]:
         """Open a file for ranged reads. Raises `CorruptStoreError` if it is missing."""
+
+    @abc.abstractmethod
+    def read_ranges(self, ranges: Iterable[tuple[str, int, Any]]) -> None:
+        """Fill the buffer of each (key, offset, buffer), with one request each.
+
+        Raises `CorruptStoreError` if a file is missing or too short.
+        """
 
     @abc.abstractmethod
     def create(self, key: str, size: int) -> AbstractContextManager[Transfer]:

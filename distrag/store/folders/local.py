@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -63,6 +63,20 @@ class LocalFolder(Folder):
 
         with self._opened(key) as file:
             yield OpenFile(os.fstat(file.fileno()).st_size, read_into, self.root / key)
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, Any]]) -> None:
+        root = str(self.root)  # There may be very many small ranges, and pathlib is slow.
+        for key, offset, buffer in ranges:
+            try:
+                descriptor = os.open(f"{root}/{key}", os.O_RDONLY)
+            except (FileNotFoundError, NotADirectoryError):
+                raise self.damaged(key, "is missing") from None
+            try:
+                _transfer(os.preadv, descriptor, offset, [buffer])
+            except (EOFError, IsADirectoryError):
+                raise self.damaged(key, "is truncated") from None
+            finally:
+                os.close(descriptor)
 
     @contextlib.contextmanager
     def create(self, key: str, size: int) -> Iterator[Transfer]:

@@ -17,7 +17,7 @@ import random
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import fsspec.asyn
@@ -40,6 +40,8 @@ _MAX_RETRY_DELAY_SECONDS = 0.5
 # A smaller shard is fetched whole, in one request. Its label, index and data would take three.
 _MAX_BYTES_TO_FETCH_WHOLE = 1 << 19
 _REQUESTS_AT_ONCE = 64
+_MISSING = FileNotFoundError, IsADirectoryError, NotADirectoryError
+_RANGE_PAST_THE_END = 416  # an HTTP status
 
 # For mode="create", these clients send a conditional request, which is atomic. Other clients check
 # whether the file exists and then write it, which is not.
@@ -101,6 +103,24 @@ class RemoteFolder(Folder):
         whole = self.read(key) if size is None or size <= _MAX_BYTES_TO_FETCH_WHOLE else None
         yield OpenFile(size if whole is None else len(whole), read_into)
 
+    def read_ranges(self, ranges: Iterable[tuple[str, int, Any]]) -> None:
+        wanted = list(ranges)
+        requests = [
+            (self._path(key), {"start": offset, "end": offset + len(buffer)})
+            for key, offset, buffer in wanted
+        ]
+        replies = self._source_of(wanted[0][0]).call_all("cat_file", requests) if wanted else ()
+        for (key, _, buffer), reply in zip(wanted, replies, strict=True):
+            if isinstance(reply, _MISSING):
+                raise self.damaged(key, "is missing")
+            if isinstance(reply, BaseException) and _http_status(reply) != _RANGE_PAST_THE_END:
+                raise reply
+            if isinstance(reply, BaseException) or len(reply) < len(buffer):
+                raise self.damaged(key, "is truncated")
+            if len(reply) > len(buffer):
+                raise OSError(f"The server of {self} does not honour requests for byte ranges.")
+            buffer[:] = np.frombuffer(reply, np.uint8)
+
     @contextlib.contextmanager
     def create(self, key: str, size: int) -> Iterator[Transfer]:
         def write_at(offset: int, buffers: Sequence[Any]) -> None:
@@ -155,10 +175,10 @@ class RemoteFolder(Folder):
         entries = server.call("find", self._path(key), withdirs=server.has_folders, detail=True)
         folders = {path for path, entry in entries.items() if entry.get("type") == "directory"}
         # One request for each file: s3fs drops the errors of a bulk delete.
-        files = [path for path in entries if path not in folders]
-        for error in server.failures("rm_file", files):
-            if not isinstance(error, FileNotFoundError):
-                raise error
+        files = [(path, dict[str, Any]()) for path in entries if path not in folders]
+        for reply in server.call_all("rm_file", files):
+            if isinstance(reply, BaseException) and not isinstance(reply, FileNotFoundError):
+                raise reply
         for path in sorted(folders, reverse=True):
             with contextlib.suppress(OSError):  # it is gone, or a writer has added to it
                 server.call("rmdir", path)
@@ -252,12 +272,14 @@ class RemoteFolder(Folder):
 
     def _fetch(self, method: str, key: str, **options: Any) -> Any:
         """Call a method that reads a file. Raises `CorruptStoreError` if the file is missing."""
-        # Only parts may come from a cache, because they have random names and never change.
-        source = _connect(self._url, self._options) if key.startswith("parts/") else self._server
         try:
-            return source.call(method, self._path(key), **options)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            return self._source_of(key).call(method, self._path(key), **options)
+        except _MISSING:
             raise self.damaged(key, "is missing") from None
+
+    def _source_of(self, key: str) -> _Connection:
+        # Only parts may come from a cache, because they have random names and never change.
+        return _connect(self._url, self._options) if key.startswith("parts/") else self._server
 
     def _prepare_to_write(self, key: str) -> None:
         self._require_no_cache()
@@ -299,18 +321,19 @@ class _Connection:
         with self._lock:
             return fsspec.asyn.sync(fsspec.asyn.get_loop(), request, *arguments, **options)
 
-    def failures(self, method: str, paths: Sequence[str]) -> Iterator[BaseException]:
-        """Call a method on each path, in concurrent batches, and yield the exceptions raised."""
+    def call_all(self, method: str, requests: Sequence[tuple[str, Any]]) -> Iterator[Any]:
+        """Call a method with each (path, options), in batches. Yield each result or exception."""
+        request = getattr(self._fs, f"_{method}")
 
-        async def call_all(batch: Sequence[str]) -> list[Any]:
-            requests = map(getattr(self._fs, f"_{method}"), batch)
-            return await asyncio.gather(*requests, return_exceptions=True)
+        async def call_batch(batch: Sequence[tuple[str, Any]]) -> list[Any]:
+            calls = (request(path, **options) for path, options in batch)
+            return await asyncio.gather(*calls, return_exceptions=True)
 
-        for first in range(0, len(paths), self._at_once):
+        for first in range(0, len(requests), self._at_once):
             with self._lock:
-                batch = paths[first : first + self._at_once]
-                results = fsspec.asyn.sync(fsspec.asyn.get_loop(), call_all, batch)
-            yield from (result for result in results if isinstance(result, BaseException))
+                batch = requests[first : first + self._at_once]
+                results = fsspec.asyn.sync(fsspec.asyn.get_loop(), call_batch, batch)
+            yield from results
 
 
 @functools.lru_cache
@@ -338,7 +361,7 @@ def _without_password(url: str) -> str:
     return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
 
 
-def _http_status(error: Exception) -> int | None:
+def _http_status(error: BaseException) -> int | None:
     """Return the HTTP status of the botocore error behind an error from s3fs, if there is one."""
     match getattr(error.__cause__, "response", None):
         case {"ResponseMetadata": {"HTTPStatusCode": int(status)}}:

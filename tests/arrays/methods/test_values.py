@@ -108,7 +108,7 @@ def test_unique(form, depth, frame):
 
 
 def test_unique_goes_by_content_even_if_all_hashes_collide(form, monkeypatch):
-    monkeypatch.setattr(unique, "_mixed", lambda words: words * np.uint64(0))
+    monkeypatch.setattr(unique, "mixed", lambda words: words * np.uint64(0))
     rows = [[[0, 17489774]], [[104730, 0]], [[0], [17489774]], [[0, 17489774], []], [], [[]]]
     check(form(dr.Ragged.from_nested(rows + rows[::-1])).unique(), rows)
     check(form(dr.Ragged.from_nested([[np.nan, 0.0], [-np.nan, -0.0]])).unique(), [[np.nan, 0]])

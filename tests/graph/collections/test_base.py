@@ -11,7 +11,7 @@ from dask.utils import key_split
 
 import distrag as dr
 from distrag.device import device_of
-from distrag.graph.collections import base
+from distrag.graph.collections import rows as lazy_rows
 from tests import oracles
 from tests.samples import assert_close, assert_same, attrs_of, keyed, nested, series
 
@@ -171,7 +171,7 @@ def test_dense_indexing(device):
 
 
 def test_a_result_that_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(base.system, "MEMORY_LIMIT", 1000)
+    monkeypatch.setattr(lazy_rows.system, "MEMORY_LIMIT", 1000)
     x = dr.from_ragged(R)
     with pytest.raises(MemoryError, match=r"1.56 kiB.*to_zarr"):
         dr.dtw.cdist(x, x).compute()

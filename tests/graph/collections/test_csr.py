@@ -152,19 +152,21 @@ def test_a_job_removes_its_scratch_files(m, scratch, job):
         assert not list(scratch.iterdir())
 
 
-@pytest.mark.parametrize("function", ["write_partition", "read_partition"])
+@pytest.mark.parametrize("function", ["write_pieces", "read_pieces"])
 def test_a_failed_job_removes_them_too(m, scratch, monkeypatch, function):
     def fail_at_last(*arguments):
         if len(done) == 3:
-            assert list(scratch.glob("*/parts/*/values/c.0"))
+            assert list(scratch.glob("*/pieces/*"))
             raise OSError("the disk is full")
         done.append(original(*arguments))
         return done[-1]
 
     done, original = [], getattr(scratch_files, function)
     monkeypatch.setattr(scratch_files, function, fail_at_last)
+    with dask.config.set({"distrag.partition-size": 5000}):
+        turned = m.T.tocsr()
     with pytest.raises(OSError, match="the disk is full"):
-        m.T.compute(scheduler="sync")
+        turned.compute(scheduler="sync")
     assert not list(scratch.iterdir())
 
 
@@ -173,13 +175,13 @@ def test_a_task_that_outlives_its_job_removes_what_it_wrote(scratch, monkeypatch
         job.close()
         return original(*arguments)
 
-    job, original = contextlib.ExitStack(), scratch_files.write_partition
-    monkeypatch.setattr(scratch_files, "write_partition", end_the_job_and_write)
+    job, original = contextlib.ExitStack(), scratch_files.write_pieces
+    monkeypatch.setattr(scratch_files, "write_pieces", end_the_job_and_write)
     folder = job.enter_context(scratch_files.Scratch.temporary())
-    folder.keep("late", dr.CSR.from_scipy(S))
+    folder.keep_whole(dr.CSR.from_scipy(S))
     assert not list(scratch.iterdir())
     with pytest.raises(FileNotFoundError, match=r"distrag\.scratch"):
-        folder.keep("later", dr.CSR.from_scipy(S))
+        folder.keep_whole(dr.CSR.from_scipy(S))
 
 
 def test_column_attributes_are_those_of_the_plan(m):
@@ -191,10 +193,11 @@ def test_column_attributes_are_those_of_the_plan(m):
 
 
 def test_scratch_files_of_a_graph_that_dask_runs_go_with_the_collection(m, scratch):
-    turned = m.T.tocsr()
+    with dask.config.set({"distrag.partition-size": 20_000}):
+        turned = m.T.tocsr()
     for _ in range(2):
         check_sparse(dask.compute(turned)[0], S.T)
-        assert len(list(scratch.glob("*/parts/*"))) == m.npartitions
+        assert len(list(scratch.glob("*/pieces/*"))) == m.npartitions
     del turned
     gc.collect()
     assert not list(scratch.iterdir())

@@ -89,11 +89,12 @@ def test_a_take_reads_only_the_chunks_of_its_rows(x, read):
         assert wanted.values.nbytes <= used <= wanted.values.nbytes + 2 * 1024 * len(wanted)
 
 
-def test_a_shuffle_has_one_task_for_each_new_partition(x):
+def test_a_scattered_take_reads_the_store_once(x, read):
     order = np.random.default_rng(0).permutation(400)
     with dask.config.set({"distrag.partition-size": R.values.nbytes // 5}):
         y = x[order]
-    assert len(y.__dask_graph__()) == y.npartitions == 6
+    assert y.npartitions > 4
+    assert read(y.compute) == read(x.compute)
     assert_same(y.compute(), R[order])
     assert_same(y[order].compute(), R[order[order]])
 

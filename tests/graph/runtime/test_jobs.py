@@ -113,7 +113,7 @@ def test_scratch_folders_are_private(tmp_path, compute):
     def modes(part):
         return np.array([[stat.S_IMODE(own.stat().st_mode) for own in Path().iterdir()]])
 
-    with dask.config.set({"distrag.scratch": tmp_path}):
+    with dask.config.set({"distrag.scratch": tmp_path, "distrag.partition-size": 8}):
         turned = dr.from_csr(dr.CSR.from_dense([[1.0]])).T.tocsr()
         assert np.ravel(compute(turned.map_partitions(modes, meta=np.ones((1, 1), int)))) == 0o700
 

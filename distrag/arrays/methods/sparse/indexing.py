@@ -7,20 +7,19 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.core.keys import find_keys
+from distrag.arrays.core.keys import given_keys
 from distrag.arrays.core.validation import checked_axis, integers, is_integer
 from distrag.arrays.methods.backend import Backend, DenseT
 from distrag.arrays.methods.indexing import (
     BOUNDS_PER_ROW,
     Indexing,
     has_bounds_per_row,
-    index_array,
     is_all,
     one_entry_per_axis,
-    require_mask_in_order,
 )
+from distrag.arrays.methods.rows import index_array, require_mask_in_order
 from distrag.arrays.methods.sparse.backend import SparseBackend
-from distrag.arrays.steps import Effect
+from distrag.arrays.steps import Effect, lookup
 from distrag.arrays.steps.checks import require_room
 from distrag.arrays.steps.sparse import entries
 from distrag.device import to_host
@@ -60,7 +59,9 @@ class SparseIndexing(SparseBackend[DenseT], Indexing):
             if by in self.col_attrs and by not in self.row_attrs:
                 raise KeyError(f"{by!r} is a column attribute. To select columns, pass axis=1.")
             return super().select(keys, by=by)
-        return self[:, find_keys(self.col_attrs[by], keys, f"col_attrs[{by!r}]")]
+        wanted = given_keys(keys)
+        found = lookup.look_up(lookup.directory(self.col_attrs[by]), wanted)
+        return self[:, lookup.rows_of(wanted, found, f"col_attrs[{by!r}]")]
 
     def _index_by_rows(self, index: Backend) -> Any:
         if index._schema.ragged_axes:

@@ -1,0 +1,131 @@
+"""The methods that `Table` and `TableCollection` share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, Self, overload
+
+from numpy.typing import ArrayLike
+
+from distrag.arrays.core.chunk import Dense, checked_values
+from distrag.arrays.core.pandas_input import is_pandas, require_same_order
+from distrag.arrays.core.table_chunk import assemble_table
+from distrag.arrays.core.validation import is_integer, row_position
+from distrag.arrays.methods.backend import Backend, RowBackend, lazier
+from distrag.arrays.methods.rows import RowMethods, require_row_mask
+from distrag.arrays.steps.lookup import Pairing
+
+_NO_SUCH_ROWS = " To keep only the rows that have a partner, use join(..., how='inner')."
+
+
+class TableMethods(RowMethods):
+    """Picking columns and rows, and adding and dropping columns."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _column(self, name: str) -> Any:
+        """Return a column, with the table's attributes."""
+
+    @abstractmethod
+    def _with_columns(self, names: Sequence[str]) -> Self:
+        """Return the table with only these columns, in this order."""
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns, in order."""
+        return [name for name, _ in self._schema.fields]
+
+    @overload
+    def __getitem__(self, index: str | int | Backend) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice | list[str] | ArrayLike) -> Self: ...
+    def __getitem__(self, index: Any) -> Any:
+        """Return a column by its name, a table of a list of columns, or some rows.
+
+        A column has the table's `row_attrs`. Rows are picked by a slice, by their numbers or by a
+        mask. One number gives a dict of that row's values, or for a collection a ``Delayed`` of it.
+        """
+        if isinstance(index, str):
+            return self._column(self._require_column(index))
+        if isinstance(index, list) and index and all(isinstance(name, str) for name in index):
+            return self._with_columns(list(map(self._require_column, dict.fromkeys(index))))
+        if isinstance(index, slice):
+            return self._slice(index)
+        if is_integer(index):
+            return self._row(row_position(index, self._count_rows()))
+        if isinstance(index, tuple):
+            raise IndexError("Expected one index for a table. Use t[rows][name], or t[name][...].")
+        if isinstance(index, Backend):
+            require_row_mask(index)
+            return lazier(self, index)._filtered(self, index)
+        return self._pick_rows(index)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "A table cannot be iterated over. Loop over t.columns for the names, or over a column "
+            "such as t[name] for its rows."
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.columns
+
+    def take(self, indices: ArrayLike) -> Self:
+        """Return the rows at `indices`, which may repeat and come in any order."""
+        return self._take_positions(indices)
+
+    def drop(self, *names: str) -> Self:
+        """Return the table without some columns. At least one must remain."""
+        dropped = set(map(self._require_column, names))
+        if not (kept := [name for name in self.columns if name not in dropped]):
+            raise ValueError("Expected a table to keep a column. Its attributes are in row_attrs.")
+        return self._with_columns(kept)
+
+    def assign(self, /, **columns: Any) -> Self | Any:
+        """Return the table with columns added or replaced.
+
+        Each is a `Ragged`, a `CSR`, an array or a collection. If both it and the table have the
+        attribute ``key``, each row gets the row with its key, and else the row at its position.
+        Its attributes are added to the table's. If a column is lazy, so is the result.
+        """
+        table: Any = self
+        for name, column in columns.items():
+            has_keys = "key" in table.row_attrs and "key" in getattr(column, "row_attrs", ())
+            table = with_column(table, name, column, "key" if has_keys else None)
+        return table
+
+    def _require_column(self, name: str) -> str:
+        if name not in self.columns:
+            hint = " That is in row_attrs." if name in self.row_attrs else ""
+            raise KeyError(f"Expected one of the columns {self.columns}, got {name!r}.{hint}")
+        return name
+
+
+def table_of(name: str, column: Any, attrs_beside: Mapping[str, Any]) -> Any:
+    """Return a table of one column. A pandas index is checked against `attrs_beside`."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"Expected a column's name to be a string that is not empty, got {name!r}.")
+    if isinstance(column, Backend):
+        return column._as_table(name)
+    if isinstance(column, RowBackend):
+        raise TypeError(f"Expected an array as the column {name!r}, got a table. Use join.")
+    if is_pandas(column):
+        require_same_order(column, attrs_beside)
+    try:
+        return assemble_table({}, {name: Dense(checked_values(column))})
+    except (TypeError, ValueError) as error:
+        error.add_note(f"This is about the column {name!r}.")
+        raise
+
+
+def with_column(table: Any, name: str, column: Any, on: str | None, **rules: Any) -> Any:
+    """Return a table with a column added or replaced. `rules` are further fields of `Pairing`."""
+    new, order = (
+        table_of(name, column, table.row_attrs),
+        list(dict.fromkeys([*table.columns, name])),
+    )
+    pairing = Pairing(
+        on, right_name=f"the column {name!r}", remedy=_NO_SUCH_ROWS, may_be_in_step=True, **rules
+    )
+    return lazier(table, new)._join(table, new, pairing)._with_columns(order)

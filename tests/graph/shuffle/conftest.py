@@ -1,0 +1,1 @@
+from tests.graph.shuffle.frames import place  # noqa: F401
