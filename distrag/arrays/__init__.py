@@ -7,6 +7,7 @@ the lossy compression.
 
 from distrag.arrays.codecs import FixedRange, KaldiCodec, LossyCodec
 from distrag.arrays.core.array_of_ragged import ArrayOfRagged, join
+from distrag.arrays.core.attrs.keys import KeyReport
 from distrag.arrays.core.chunk import (
     Chunk,
     Dense,
@@ -16,7 +17,6 @@ from distrag.arrays.core.chunk import (
     empty_chunk,
     public_form,
 )
-from distrag.arrays.core.keys import KeyReport
 from distrag.arrays.core.packed import Packed
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.shape import RaggedShape

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
+from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.metadata import NO_METADATA
 from distrag.arrays.core.chunk import Dense, checked_values
-from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
-from distrag.arrays.core.metadata import NO_METADATA
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.validation import at_least, integers
 from distrag.arrays.eager import AttrsLike, Eager

@@ -10,10 +10,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.keys import KeyProblems, KeyReport, are_in_step, require_same_keys
+from distrag.arrays.core.attrs.pandas_input import require_table_in_order
 from distrag.arrays.core.chunk import Chunk, RowAttrs, assemble, attrs_only, public_form
-from distrag.arrays.core.keys import KeyProblems, KeyReport, are_in_step, require_same_keys
-from distrag.arrays.core.pandas_input import require_table_in_order
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.table_chunk import TableChunk, assemble_table
 from distrag.arrays.core.validation import at_least

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from distrag.arrays.core import packed
-from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.metadata import NO_METADATA
+from distrag.arrays.core.attrs.pandas_input import is_pandas, require_no_table
 from distrag.arrays.core.chunk import Dense, checked_values
 from distrag.arrays.core.exact_integers import exact_array, require_exact
-from distrag.arrays.core.metadata import NO_METADATA
-from distrag.arrays.core.pandas_input import is_pandas, require_no_table
 from distrag.arrays.core.shape import RaggedShape
 from distrag.arrays.core.validation import checked_axis, one_of
 from distrag.arrays.eager import AttrsLike, Eager

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import distrag as dr
-from distrag.arrays.core.text import is_text, to_text
+from distrag.arrays.core.attrs.text import is_text, to_text
 from distrag.cli import sources
 from distrag.formats.atomic_output import writing
 from distrag.formats.spreadsheets import write_csv

@@ -14,8 +14,8 @@ from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
 from distrag.arrays import Ragged, assemble
+from distrag.arrays.core.attrs.pandas_input import require_no_table
 from distrag.arrays.core.chunk import checked_values
-from distrag.arrays.core.pandas_input import require_no_table
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.arrays.steps.padding import is_wide, nan_frames
 from distrag.device import device_of, is_array, to_device, using_device_of

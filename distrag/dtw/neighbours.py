@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import CSR, Ragged, Schema, empty_chunk, join
-from distrag.arrays.core import text
+from distrag.arrays.core.attrs import text
 from distrag.arrays.core.csr_chunk import assemble_sparse
 from distrag.device import Array, namespace, to_device, using_device_of
 from distrag.dtw import alignment, precision

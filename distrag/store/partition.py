@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, KaldiCodec, LossyCodec, Schema
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
 from distrag.arrays.core.chunk import assemble, assemble_as
-from distrag.arrays.core.col_attrs import ColAttrs
 from distrag.device import Array, Device, phase, to_device, to_host, wait_for_kernels
 from distrag.kernels import kaldi
 from distrag.kernels.gather import Runs

@@ -16,8 +16,8 @@ import numpy as np
 from numcodecs import VLenUTF8, Zstd
 from numpy.typing import NDArray
 
+from distrag.arrays.core.attrs.text import as_text, attr_bytes
 from distrag.arrays.core.schema import TEXT, dtype_name, named_dtype
-from distrag.arrays.core.text import as_text, attr_bytes
 from distrag.device import Array, Device, empty, namespace, staging, to_device, using_device_of
 from distrag.kernels.gather import Runs
 from distrag.store import json_files

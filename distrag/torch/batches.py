@@ -17,7 +17,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
-from distrag.arrays.core.text import to_text
+from distrag.arrays.core.attrs.text import to_text
 from distrag.arrays.core.validation import at_least, first_true
 from distrag.formats.files import Location
 from distrag.graph import RaggedCollection, from_zarr

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core import text
+from distrag.arrays.core.attrs import text
 from distrag.arrays.core.chunk import Chunk, RowAttrs, assemble, assemble_as
 from distrag.arrays.core.shape import ONLY_RAGGED_AXES, RaggedShape
 from distrag.arrays.core.validation import axis_between

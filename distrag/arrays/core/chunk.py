@@ -24,14 +24,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.core import html
-from distrag.arrays.core.attr_values import checked_attrs
-from distrag.arrays.core.attrs import Attrs
+from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.mapping import Attrs
+from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata
+from distrag.arrays.core.attrs.pandas_input import is_pandas
+from distrag.arrays.core.attrs.text import attr_bytes, is_text, text_bytes
 from distrag.arrays.core.exact_integers import exact_array
-from distrag.arrays.core.metadata import NO_METADATA, Metadata
-from distrag.arrays.core.pandas_input import is_pandas
 from distrag.arrays.core.schema import Schema, dtype_name, named_dtype
 from distrag.arrays.core.shape import RaggedShape
-from distrag.arrays.core.text import attr_bytes, is_text, text_bytes
 from distrag.device import Array, Device, device_of, namespace, to_device, to_host, using_device_of
 from distrag.kernels.gather import Runs
 

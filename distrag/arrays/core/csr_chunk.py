@@ -19,8 +19,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.core.attrs.col_attrs import NO_COL_ATTRS, ColAttrs
 from distrag.arrays.core.chunk import KINDS, Chunk, RowAttrs
-from distrag.arrays.core.col_attrs import NO_COL_ATTRS, ColAttrs
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.core.shape import RaggedShape
 from distrag.device import Array

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core.pandas_input import is_pandas
+from distrag.arrays.core.attrs.pandas_input import is_pandas
 from distrag.device import Array, to_host
 from distrag.kernels.integers import are_rounded, exact_limit, holds_exactly
 

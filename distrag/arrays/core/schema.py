@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from distrag.arrays.core.col_attrs import NO_COL_ATTRS, ColAttrs
-from distrag.arrays.core.metadata import NO_METADATA, Metadata, agreed
+from distrag.arrays.core.attrs.col_attrs import NO_COL_ATTRS, ColAttrs
+from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata, agreed
 from distrag.kernels.csr import index_type
 
 TEXT = "string"

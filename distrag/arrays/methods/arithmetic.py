@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike
 
+from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.chunk import Dense, checked_dtype
-from distrag.arrays.core.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.methods.backend import Backend, DenseT, TotalT, is_sparse, run
 from distrag.arrays.steps import Effect, Step, arithmetic

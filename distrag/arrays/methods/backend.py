@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.core.attrs.keys import KeyProblems
 from distrag.arrays.core.chunk import Chunk
-from distrag.arrays.core.keys import KeyProblems
 from distrag.arrays.core.schema import Schema
 from distrag.arrays.steps import Effect, Fold, Step
 from distrag.arrays.steps.lookup import Pairing

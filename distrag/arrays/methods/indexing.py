@@ -9,8 +9,8 @@ from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, overl
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from distrag.arrays.core.attrs.pandas_input import require_same_order
 from distrag.arrays.core.chunk import Chunk, Dense
-from distrag.arrays.core.pandas_input import require_same_order
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.core.validation import (
     checked_scalar,

@@ -10,10 +10,10 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.keys import given_keys
+from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.chunk import Chunk, Dense, attrs_only
-from distrag.arrays.core.keys import given_keys
-from distrag.arrays.core.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.validation import at_least, one_of, real_number
 from distrag.arrays.methods.backend import Backend, RowBackend, lazier
 from distrag.arrays.steps import lookup

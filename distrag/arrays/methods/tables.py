@@ -8,8 +8,8 @@ from typing import Any, NoReturn, Self, overload
 
 from numpy.typing import ArrayLike
 
+from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.chunk import Dense, checked_values
-from distrag.arrays.core.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.table_chunk import assemble_table
 from distrag.arrays.core.validation import is_integer, row_position
 from distrag.arrays.methods.backend import Backend, RowBackend, lazier

@@ -22,8 +22,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata
 from distrag.arrays.core.chunk import Chunk
-from distrag.arrays.core.metadata import NO_METADATA, Metadata
 from distrag.device import Array, using_device_of
 
 State = tuple[Array, ...]

@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core import text
 from distrag.arrays.core.array_of_ragged import join
-from distrag.arrays.core.attr_values import fill_missing
+from distrag.arrays.core.attrs import text
+from distrag.arrays.core.attrs.conversion import fill_missing
+from distrag.arrays.core.attrs.keys import KeyProblems, comparable
 from distrag.arrays.core.chunk import Chunk, RowAttrs, assemble
 from distrag.arrays.core.exact_integers import require_exact
-from distrag.arrays.core.keys import KeyProblems, comparable
 from distrag.arrays.core.validation import first_true
 from distrag.arrays.steps import Effect, Step, indexing
 from distrag.arrays.steps.unique import first_equal, key_words, mixed

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core import text
+from distrag.arrays.core.attrs import text
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.validation import checked_axis
 from distrag.arrays.steps import State

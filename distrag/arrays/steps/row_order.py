@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core.text import is_text
+from distrag.arrays.core.attrs.text import is_text
 from distrag.arrays.steps.unique import key_words
 from distrag.device import Array, Device, namespace, to_device
 

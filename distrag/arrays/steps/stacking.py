@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from distrag.arrays.core.array_of_ragged import ArrayOfRagged
+from distrag.arrays.core.attrs.keys import require_same_keys
 from distrag.arrays.core.chunk import Chunk, assemble
-from distrag.arrays.core.keys import require_same_keys
 from distrag.arrays.core.validation import first_true
 from distrag.arrays.steps.checks import require_same_lists
 from distrag.device import Array, namespace, using_device_of

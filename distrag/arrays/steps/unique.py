@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.core.attrs.text import is_text
 from distrag.arrays.core.chunk import Chunk
-from distrag.arrays.core.text import is_text
 from distrag.device import Array, Device, namespace, to_device, to_host, using_device_of
 from distrag.kernels import segments
 from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_to_ids

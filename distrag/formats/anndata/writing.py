@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Schema, empty_chunk
-from distrag.arrays.core import text
+from distrag.arrays.core.attrs import text
 from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.formats.atomic_output import replacing
 from distrag.formats.extras import required

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Dense, Ragged, public_form
-from distrag.arrays.core.text import is_text
+from distrag.arrays.core.attrs.text import is_text
 from distrag.device import is_array, to_host
 from distrag.formats.arrow.schema import (
     ChosenColumns,

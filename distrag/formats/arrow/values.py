@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged, Schema
+from distrag.arrays.core.attrs.text import as_text
 from distrag.arrays.core.schema import named_dtype
-from distrag.arrays.core.text import as_text
 from distrag.arrays.core.validation import first_true
 from distrag.formats.arrow.schema import Column, columns_by_name, columns_of, nullable_dtype
 from distrag.formats.extras import required

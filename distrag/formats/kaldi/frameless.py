@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core.text import as_text
+from distrag.arrays.core.attrs.text import as_text
 
 BEFORE = "empty_before"
 """On the first frame of a record: the keys of the empty records just before that record."""

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import CSR, Chunk, KaldiCodec, Ragged, Schema, assemble, empty_chunk, join
+from distrag.arrays.core.attrs.text import as_text
 from distrag.arrays.core.schema import TEXT
-from distrag.arrays.core.text import as_text
 from distrag.arrays.core.validation import at_least, one_of
 from distrag.device import phase
 from distrag.formats.files import Locations

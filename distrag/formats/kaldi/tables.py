@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged, attrs_only
-from distrag.arrays.core.text import as_text
+from distrag.arrays.core.attrs.text import as_text
 from distrag.arrays.core.validation import first_true, real_number
 from distrag.arrays.methods.rows import RowMethods, joined, require_keyed
 from distrag.arrays.steps import Effect

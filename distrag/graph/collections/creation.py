@@ -15,9 +15,9 @@ from dask.utils import funcname
 from numpy.typing import ArrayLike
 
 from distrag.arrays import CSR, Chunk, Ragged, Schema, attrs_only, empty_chunk, empty_rows
-from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.text import attr_bytes, is_text
 from distrag.arrays.core.chunk import checked_values
-from distrag.arrays.core.text import attr_bytes, is_text
 from distrag.arrays.core.validation import integers
 from distrag.device import phase
 from distrag.graph.collections.csr import CSRCollection

@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import CSR, Dense, Schema, empty_chunk
-from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
 from distrag.arrays.core.validation import at_least
 from distrag.arrays.methods.sparse import SparseMethods, Transposed
 from distrag.arrays.steps import Effect

@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, LossyCodec, Schema, Table, attrs_only
 from distrag.arrays.core import html
-from distrag.arrays.core.keys import KeyProblems
-from distrag.arrays.core.pandas_input import require_same_order, require_table_in_order
+from distrag.arrays.core.attrs.keys import KeyProblems
+from distrag.arrays.core.attrs.pandas_input import require_same_order, require_table_in_order
 from distrag.arrays.core.validation import at_least
 from distrag.arrays.methods.rows import RowMethods
 from distrag.arrays.steps.lookup import Pairing

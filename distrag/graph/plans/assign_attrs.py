@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense
-from distrag.arrays.core.col_attrs import ColAttrs
-from distrag.arrays.core.pandas_input import KEY_NAMES
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
+from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.device import to_host
 from distrag.graph.plans.base import PassThrough, Plan
 from distrag.graph.plans.operands import Operands, only_attr

@@ -21,9 +21,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, LossyCodec, Schema, empty_chunk
-from distrag.arrays.core.metadata import Metadata
+from distrag.arrays.core.attrs.metadata import Metadata
+from distrag.arrays.core.attrs.text import attr_bytes
 from distrag.arrays.core.schema import TEXT
-from distrag.arrays.core.text import attr_bytes
 from distrag.arrays.steps import Effect
 from distrag.device import to_host
 from distrag.graph.plans.provenance import Origin, Provenance

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import Chunk, Table, join
-from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
 from distrag.graph.plans.base import InMemory, Plan
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.plans.table import Zip

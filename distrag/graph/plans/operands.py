@@ -16,9 +16,9 @@ import numpy as np
 from dask.sizeof import sizeof
 
 from distrag.arrays import Chunk, Schema, empty_rows, join
-from distrag.arrays.core.attrs import Attrs
-from distrag.arrays.core.keys import require_same_keys
-from distrag.arrays.core.pandas_input import KEY_NAMES
+from distrag.arrays.core.attrs.keys import require_same_keys
+from distrag.arrays.core.attrs.mapping import Attrs
+from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.steps import Attr
 from distrag.device import is_array, to_host
 from distrag.graph.plans import repartition

@@ -13,8 +13,8 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
-from distrag.arrays.core import text
-from distrag.arrays.core.attrs import Attrs
+from distrag.arrays.core.attrs import text
+from distrag.arrays.core.attrs.mapping import Attrs
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.operands import only_attr
 from distrag.graph.plans.provenance import Provenance, provenances_in

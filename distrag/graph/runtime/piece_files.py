@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, Table, assemble_as, assemble_table, columns_of
-from distrag.arrays.core import text
+from distrag.arrays.core.attrs import text
 from distrag.arrays.core.schema import TEXT
 from distrag.device import Array, Device, empty, namespace, phase, staging, to_device, to_host
 from distrag.kernels import segments

@@ -16,10 +16,10 @@ from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
 from distrag.arrays import Chunk, Schema, Table, assemble_as
-from distrag.arrays.core import text
+from distrag.arrays.core.attrs import text
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
+from distrag.arrays.core.attrs.metadata import Metadata
 from distrag.arrays.core.chunk import KINDS
-from distrag.arrays.core.col_attrs import ColAttrs
-from distrag.arrays.core.metadata import Metadata
 from distrag.device import Array, gpu_problem, namespace, to_device, to_host
 
 _Message = tuple[dict[str, Any], list[Any]]

@@ -12,7 +12,7 @@ import numpy as np
 from dask.tokenize import normalize_object, normalize_token, tokenize
 
 from distrag.arrays import Chunk, Table
-from distrag.arrays.core.attrs import Attrs
+from distrag.arrays.core.attrs.mapping import Attrs
 
 # Dask would tokenize it as a dict, and so load every lazy attribute.
 normalize_token.register(Attrs, normalize_object)

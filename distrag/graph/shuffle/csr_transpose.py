@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, assemble
-from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
 from distrag.arrays.steps.checks import on_device_of
 from distrag.device import namespace

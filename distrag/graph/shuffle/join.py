@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, assemble, attrs_only, empty_rows
-from distrag.arrays.core.keys import KeyProblems, comparable, require_same_keys
-from distrag.arrays.core.pandas_input import KEY_NAMES
+from distrag.arrays.core.attrs.keys import KeyProblems, comparable, require_same_keys
+from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.lookup import ROW, Pairing, joined_attrs, problems_of
 from distrag.graph.plans import repartition

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk
-from distrag.arrays.core.keys import KeyProblems, KeyReport, as_type, common_type
+from distrag.arrays.core.attrs.keys import KeyProblems, KeyReport, as_type, common_type
 from distrag.arrays.core.schema import named_dtype
 from distrag.arrays.steps import lookup, unique
 from distrag.arrays.steps.lookup import COUNT, ROW, keys_in

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, assemble_as, assemble_table, columns_of
-from distrag.arrays.core.pandas_input import KEY_NAMES
+from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
+from distrag.arrays.core.attrs.text import is_text
 from distrag.arrays.core.schema import named_dtype
-from distrag.arrays.core.text import is_text
 from distrag.device import to_host, using_device_of
 from distrag.graph.runtime.tokens import content_of, token_of
 from distrag.kernels.gather import lengths_to_splits

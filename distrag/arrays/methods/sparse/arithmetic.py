@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.csr_chunk import checked_sparse_dtype
-from distrag.arrays.core.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.core.validation import one_of
 from distrag.arrays.methods.arithmetic import Arithmetic, as_operand

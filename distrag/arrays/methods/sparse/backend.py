@@ -9,10 +9,10 @@ from typing import Any, Generic, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from distrag.arrays.core.attr_values import checked_attrs
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
+from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.pandas_input import require_same_order
 from distrag.arrays.core.chunk import checked_dtype
-from distrag.arrays.core.col_attrs import ColAttrs
-from distrag.arrays.core.pandas_input import require_same_order
 from distrag.arrays.methods.backend import DenseT
 from distrag.arrays.methods.numpy_functions import SPARSE_SUPPORT, NumPyFunctions
 from distrag.arrays.steps import Effect

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.core.keys import given_keys
+from distrag.arrays.core.attrs.keys import given_keys
 from distrag.arrays.core.validation import checked_axis, integers, is_integer
 from distrag.arrays.methods.backend import Backend, DenseT
 from distrag.arrays.methods.indexing import (

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.arrays.core.col_attrs import ColAttrs
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
 
 pd = pytest.importorskip("pandas")
 pa = pytest.importorskip("pyarrow")

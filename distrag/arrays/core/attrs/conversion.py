@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.core import pandas_input
+from distrag.arrays.core.attrs import pandas_input
+from distrag.arrays.core.attrs.text import as_text
 from distrag.arrays.core.exact_integers import exact_array, require_exact
-from distrag.arrays.core.text import as_text
 from distrag.device import to_host
 
 # What stands for a missing value, by dtype kind: text, float, datetime and timedelta.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core.attrs import Attrs, Source
+from distrag.arrays.core.attrs.mapping import Attrs, Source
 from distrag.arrays.core.validation import first_true
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core import text
-from distrag.arrays.core.attr_values import as_attr, has_supported_type
-from distrag.arrays.core.pandas_input import KEY_NAMES
+from distrag.arrays.core.attrs import text
+from distrag.arrays.core.attrs.conversion import as_attr, has_supported_type
+from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.core.validation import first_true
 
 _MAX_KEYS_SHOWN = 5

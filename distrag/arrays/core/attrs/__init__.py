@@ -1,0 +1,1 @@
+"""What describes rows and columns: attributes, keys and metadata."""
