@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import os
+import re
 import uuid
 
 import dask
@@ -16,7 +17,7 @@ import distrag as dr
 from distrag.device import placement, staging
 from distrag.dtw import symmetric, tiles, tiling
 from distrag.kernels import spans
-from distrag.store import stored_array
+from distrag.store import pages, stored_array
 from tests import s3_servers
 from tests.matrices import labelled
 
@@ -103,6 +104,17 @@ def set_chunk_bytes(monkeypatch):
     return functools.partial(monkeypatch.setattr, stored_array, "CHUNK_BYTES")
 
 
+@pytest.fixture
+def set_page_size(monkeypatch):
+    """Return a function that sets how many entries fill a manifest or a page."""
+
+    def set_size(count):
+        monkeypatch.setattr(pages, "_MAX_PARTS_IN_A_MANIFEST", count)
+        monkeypatch.setattr(pages, "_MAX_PAGES_IN_A_PAGE", count)
+
+    return set_size
+
+
 @pytest.fixture(scope="session")
 def _s3_client():
     """Make all S3 clients share botocore's description of the API, which is slow to parse."""
@@ -187,3 +199,18 @@ def read(monkeypatch):
 
     monkeypatch.setattr(stored_array.Shard, "_fetch", counted)
     return bytes_read
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """List the numbers of the partitions that are written, as their receipts are put in place."""
+
+    def watched(source, target):
+        if receipt := re.search(r"/writes/\w+/(\d+)$", str(target)):
+            indices.append(int(receipt[1]))
+        rename(source, target)
+
+    indices, rename = [], os.rename
+    monkeypatch.setattr(os, "rename", watched)
+    with dask.config.set(scheduler="sync"):
+        yield indices

@@ -11,9 +11,16 @@ from distrag.store.errors import NewerFormatError
 ZSTD: Final = "zstd"
 
 Codec: TypeAlias = LossyCodec | Literal["zstd"] | None
+Codecs: TypeAlias = Mapping[str, Codec]
+"""The codecs that a write asks for, as `by_column` returns them."""
 
 
-def stored_schema(codec: object, schema: Schema) -> Schema:
+def stored_schema(codecs: Codecs, schema: Schema) -> Schema:
+    """Return the schema that rows will have when they are read back."""
+    return schema.map_columns(lambda name, column: decoded_schema(codecs.get(name), column))
+
+
+def decoded_schema(codec: object, schema: Schema) -> Schema:
     """Return the schema of rows after a round trip through `codec`. Raise if it is no codec."""
     if isinstance(codec, LossyCodec):
         return codec._decoded_schema(schema)

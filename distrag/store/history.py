@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import math
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +16,8 @@ from distrag.store import json_files, versions
 from distrag.store.codecs import Codec
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError
 from distrag.store.folders.base import Folder
-from distrag.store.manifest import Manifest, Part
+from distrag.store.manifest import Manifest
+from distrag.store.part import Part
 from distrag.store.partition import read_partition
 from distrag.store.stored_array import read_array
 
@@ -38,27 +40,29 @@ class Version:
 
 def summarize(manifest: Manifest) -> Version:
     """Return the summary of a version that users see."""
+    totals = manifest.totals
     return Version(
         number=manifest.version,
         mode=manifest.mode,
         published=manifest.published,
-        rows=sum(part.sizes[0] for part in manifest.parts),
-        partitions=len(manifest.parts),
-        codecs=tuple(dict.fromkeys(part.codec for part in manifest.parts)),
+        rows=totals.rows,
+        partitions=totals.parts,
+        codecs=totals.codecs,
     )
 
 
 def manifests(folder: Folder, problems: list[str] | None = None) -> Iterator[Manifest]:
-    """Yield the manifests of the versions that have not expired, oldest first.
+    """Yield the manifests of the versions that have not expired, newest first.
 
     A damaged or missing one raises `CorruptStoreError`, unless there is a list of `problems` to
     which its message can be added.
     """
+    versions.require_store(folder)
     versions.checked_latest(folder)
     numbers = versions.version_numbers(folder)
     # Numbers have no gaps, so also try the first of any gap, which reports it as missing.
     successors = {number + 1 for number in [0, *numbers[:-1]]}
-    for version in sorted({*numbers, *successors}):
+    for version in sorted({*numbers, *successors}, reverse=True):
         read = versions.read_latest if version == numbers[-1] else versions.read_manifest
         with collect_damage(problems):
             yield read(folder, version)
@@ -95,14 +99,21 @@ def check_part(folder: Folder, version: int, part: Part, device: Device) -> list
     """Read all of a part. Return a message about its first damaged file, or an empty list."""
     problems: list[str] = []
     with collect_damage(problems), versions.reading_version(folder, version):
-        max_bytes = memory_bytes(device) // 8
-        frame_bytes = math.prod(part.values.shape[1:]) * np.dtype(part.values.dtype).itemsize
-        if part.values.shape[0] * frame_bytes <= max_bytes:
-            read_partition(folder, part, device=device)
-        else:
-            # Pieces verify every checksum too, but not that row splits and indices are in range.
-            step = max(max_bytes // max(frame_bytes, 8), 1)
-            for array in part.arrays:
-                for start in range(0, size := array.shape[0], step):
-                    read_array(folder, array, start, min(start + step, size))
+        for group in {posixpath.dirname(array.path) for array in part.arrays}:
+            json_files.require(folder, group, json_files.group())
+        for column in (part, *part.fields.values()):
+            _read_all(folder, column, device)
     return problems
+
+
+def _read_all(folder: Folder, part: Part, device: Device) -> None:
+    max_bytes, values = memory_bytes(device) // 8, part.values
+    frame_bytes = math.prod(values.shape[1:]) * np.dtype(values.dtype).itemsize if values else 0
+    if not values or values.shape[0] * frame_bytes <= max_bytes:
+        read_partition(folder, part, device=device)
+        return
+    # Pieces verify every checksum too, but not that row splits and indices are in range.
+    step = max(max_bytes // max(frame_bytes, 8), 1)
+    for array in part.arrays:
+        for start in range(0, size := array.shape[0], step):
+            read_array(folder, array, start, min(start + step, size))

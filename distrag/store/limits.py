@@ -22,8 +22,10 @@ def require_at_most(limit: int, count: int, what: str) -> None:
 
 def check_schema(schema: Schema) -> None:
     """Raise `ValueError` if there are too many axes, or if a single item is too large."""
-    require_at_most(MAX_AXES, 1 + schema.ragged_axes + len(schema.dense_shape), "axes in a store")
-    require_at_most(MAX_BYTES_IN_AN_ARRAY, schema.item_bytes, "bytes in a row")
+    for column in schema.by_column.values():
+        axes = 1 + column.ragged_axes + len(column.dense_shape)
+        require_at_most(MAX_AXES, axes, "axes in a store")
+        require_at_most(MAX_BYTES_IN_AN_ARRAY, column.item_bytes, "bytes in a row")
 
 
 def check_part(sizes: tuple[int, ...], schema: Schema) -> None:

@@ -1,114 +1,85 @@
-"""The manifest, which lists the schema and the parts of one version, and its JSON form.
+"""The manifest, which gives the schema and the parts of one version, and its JSON form.
 
-Parsing checks every field, because the sizes in a manifest decide what is allocated and what
-kernels index. ``docs/format.md`` specifies the JSON.
+An append does not repeat all earlier parts. It refers to *pages*, immutable files that list them;
+see ``pages.py``. ``docs/format.md`` specifies the JSON.
 """
 
 from __future__ import annotations
 
 import datetime
-import functools
-import re
-import reprlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from distrag.arrays import FixedRange, KaldiCodec, Schema
+from distrag.arrays import Schema
+from distrag.arrays.core.attrs.metadata import Metadata
 from distrag.arrays.core.chunk import checked_dtype
-from distrag.arrays.core.schema import named_dtype
+from distrag.arrays.core.schema import table_schema
 from distrag.arrays.steps.sparse.construction import MAX_COLUMNS
-from distrag.kernels.csr import index_type
 from distrag.store import codecs, limits
 from distrag.store.codecs import Codec
 from distrag.store.errors import NewerFormatError
+from distrag.store.part import PATH_IN_PARTS, Part, array_from_json, as_count, attr_type, of_type
 from distrag.store.stored_array import StoredArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
+# The modes of versions. The first three are those of `to_zarr`.
+CREATE, REPLACE, APPEND, COMPACT, VACUUM = "w-", "w", "a", "compact", "vacuum"
+UNKNOWN = "unknown"
+"""The mode of a version whose manifest was damaged when a vacuum expired it."""
 EMPTY = "empty"
 """The mode of a placeholder: a tombstone with which a vacuum takes a number in an empty store."""
 
-MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
-"""The exceptions that the `from_json` methods raise for JSON of the wrong form."""
-
-_ARRAY_PATH = re.compile(r"parts/[\w-]+/\w+", re.ASCII)
+StoredColAttrs: TypeAlias = Mapping[str, Mapping[str, StoredArray]]
+"""The column attributes of sparse matrices, by the name of a table's column, or else by ""."""
 
 
-@dataclass(frozen=True)
-class Part:
-    """One stored partition: its sizes, its codec, and references to its arrays."""
+class Page(NamedTuple):
+    """A reference to a file that lists some parts, with what a summary needs to know of them."""
 
-    sizes: tuple[int, ...]
-    """The number of rows, and then the total number of items on each ragged axis."""
-    values: StoredArray
-    """The values or, with a lossy codec, their encoded form (the *codes*)."""
-    row_splits: tuple[StoredArray, ...]
-    row_attrs: Mapping[str, StoredArray]
-    codec: Codec = None
-    code_splits: StoredArray | None = None
-    """With Kaldi's codec, the offset in `values` of each innermost list's compressed matrix."""
-    clamped: int = 0
-    """The number of values that were outside the codec's range."""
-    indices: StoredArray | None = None
-    """For a sparse matrix, the column of each value."""
-    columns: int | None = None
-    """For a sparse matrix, the number of columns. It is copied from the schema."""
-
-    @property
-    def arrays(self) -> list[StoredArray]:
-        """All of the part's arrays."""
-        arrays = self.values, self.indices, self.code_splits, *self.row_splits
-        return [*filter(None, arrays), *self.row_attrs.values()]
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the part's entry in a manifest or a receipt."""
-        splits = {f"row_splits_{axis}": layer for axis, layer in enumerate(self.row_splits, 1)}
-        arrays = {"values": self.values, "indices": self.indices, **splits}
-        arrays["code_splits"] = self.code_splits
-        return {
-            "sizes": self.sizes,
-            "codec": codecs.to_json(self.codec),
-            "clamped": self.clamped,
-            "arrays": {role: dict(vars(array)) for role, array in arrays.items() if array},
-            "row_attrs": {name: dict(vars(array)) for name, array in self.row_attrs.items()},
-        }
+    path: str
+    parts: int
+    rows: int
+    codecs: tuple[Codec, ...]
 
     @classmethod
-    def from_json(cls, entry: Any, schema: Schema) -> Part:
-        """Parse a part's entry, and check each array's dtype and shape against the schema."""
-        codec, arrays = codecs.from_json(entry["codec"]), entry["arrays"]
-        sizes = tuple(map(_count, entry["sizes"]))
-        if len(sizes) != schema.ragged_axes + 1 or codecs.stored_schema(codec, schema) != schema:
-            raise ValueError(f"the sizes {sizes} or the codec {codec} do not fit {schema}")
-        limits.check_part(sizes, schema)
-        dtype = codec.dtype if isinstance(codec, FixedRange) else schema.dtype
-        shape, code_splits = (sizes[-1], *schema.dense_shape), None
-        if isinstance(codec, KaldiCodec):
-            dtype, shape = np.dtype(np.uint8), (_count(arrays["values"]["shape"][0]),)
-            code_splits = _array(arrays["code_splits"], "int64", (sizes[-2] + 1,))
-        indices = None
-        if schema.columns is not None:
-            indices = _array(arrays["indices"], _name_of(index_type(schema.columns)), sizes[1:])
-        return cls(
-            sizes,
-            _array(arrays["values"], _name_of(dtype), shape),
-            tuple(
-                _array(arrays[f"row_splits_{axis}"], "int64", (size + 1,))
-                for axis, size in enumerate(sizes[:-1], 1)
-            ),
-            {
-                name: _array(entry["row_attrs"][name], dtype, sizes[:1])
-                for name, dtype in schema.row_attrs
-            },
-            codec,
-            code_splits,
-            _count(entry.get("clamped", 0)),
-            indices,
-            schema.columns,
-        )
+    def of(cls, path: str, entries: Iterable[Part | Page]) -> Page:
+        """Sum up some parts, and pages of further parts."""
+        parts, rows, found = 0, 0, dict[Codec, None]()
+        for entry in entries:
+            if isinstance(entry, Page):
+                parts, rows = parts + entry.parts, rows + entry.rows
+                found |= dict.fromkeys(entry.codecs)
+            else:
+                parts, rows = parts + 1, rows + entry.sizes[0]
+                found |= dict.fromkeys(column.codec for column in entry.columns.values())
+        return cls(path, parts, rows, tuple(found))
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the page's entry in a manifest or in another page."""
+        named = list(map(codecs.to_json, self.codecs))
+        return {"page": self.path, "parts": self.parts, "rows": self.rows, "codecs": named}
+
+
+def entries_from_json(entries: Any, schema: Schema) -> tuple[Part | Page, ...]:
+    """Parse and use up a list of parts and pages."""
+    limits.check_partitions(len(of_type(list, entries)))
+
+    def parsed(entry: Any) -> Part | Page:
+        if "page" not in entry:
+            return Part.from_json(entry, schema)
+        if not PATH_IN_PARTS.fullmatch(entry["page"]):
+            raise ValueError(f"the page {entry['page']!r}, which is not among the store's parts")
+        parts = as_count(entry["parts"], limits.MAX_PARTITIONS)
+        rows = as_count(entry["rows"], limits.MAX_PARTITIONS * limits.MAX_BYTES_IN_AN_ARRAY)
+        return Page(entry["page"], parts, rows, tuple(map(codecs.from_json, entry["codecs"])))
+
+    # Freeing each entry once it is parsed spares many passes of the garbage collector.
+    entries.reverse()
+    return tuple(parsed(entries.pop()) for _ in range(len(entries)))
 
 
 @dataclass(frozen=True)
@@ -132,7 +103,21 @@ class Header:
     """For an append: the number of its first row, followed by the `total_sizes` of its parts."""
     made_from: tuple[int, ...] = field(default=(), kw_only=True)
     """In the mode ``"w"``: the versions of this same store that the rows were computed from."""
+    run_after: int | None = field(default=None, kw_only=True)
+    """If all versions from ``run_after + 1`` to this one only add rows or keep them: that number.
+
+    A search for earlier writes skips such a *run* at once. Format 1 does not have it.
+    """
     is_expired: bool = field(default=False, kw_only=True)
+    format: int = field(default=FORMAT_VERSION, kw_only=True)
+
+    def followed_by(self, write: str, mode: str, token: str = "", **others: Any) -> Header:
+        """Return the header of the next version."""
+        run_after = None
+        if mode not in (CREATE, REPLACE):
+            is_in_a_run = self.run_after is not None and self.mode != UNKNOWN
+            run_after = self.run_after if is_in_a_run else self.version
+        return Header(self.version + 1, write, mode, token, now(), run_after=run_after, **others)
 
     def is_same_write(self, token: str, resume: bool | str) -> bool:
         """Return whether this version is the result of a write with this token and ``resume``.
@@ -145,15 +130,15 @@ class Header:
         return resume and self.name is None and self.token == token
 
     def with_contents(
-        self, schema: Schema, parts: tuple[Part, ...], col_attrs: Mapping[str, StoredArray]
+        self, schema: Schema, entries: tuple[Part | Page, ...], col_attrs: StoredColAttrs
     ) -> Manifest:
         """Return the manifest that has this header."""
-        return Manifest(**vars(self), schema=schema, parts=parts, col_attrs=col_attrs)
+        return Manifest(**vars(self), schema=schema, entries=entries, col_attrs=col_attrs)
 
     def to_json(self) -> dict[str, Any]:
         """Return the header's fields as JSON."""
         return {
-            "format": FORMAT_VERSION,
+            "format": self.format,
             "version": self.version,
             "write": self.write,
             "mode": self.mode,
@@ -162,6 +147,7 @@ class Header:
             "published": self.published and self.published.isoformat(),
             "appended": self.appended,
             "made_from": self.made_from,
+            "run_after": self.run_after,
         }
 
     def tombstone(self) -> dict[str, Any]:
@@ -171,19 +157,22 @@ class Header:
     @classmethod
     def from_json(cls, content: Any) -> Header:
         """Parse the header of a manifest or a tombstone."""
-        if content["format"] != FORMAT_VERSION:
+        if content["format"] not in (1, FORMAT_VERSION):
             raise NewerFormatError(f"format version {content['format']}")
         time = datetime.datetime.fromisoformat(text) if (text := content.get("published")) else None
+        version, run_after = as_count(content["version"]), content.get("run_after")
         return Header(
-            _count(content["version"]),
+            version,
             str(content["write"]),
             str(content["mode"]),
             str(content.get("token", "")),
             time,
-            name=_of_type(str | None, content.get("name")),
-            appended=tuple(map(_count, content.get("appended", ()))),
-            made_from=tuple(map(_count, content.get("made_from", ()))),
-            is_expired=_of_type(bool, content.get("expired", False)),
+            name=of_type(str | None, content.get("name")),
+            appended=tuple(map(as_count, content.get("appended", ()))),
+            made_from=tuple(map(as_count, content.get("made_from", ()))),
+            run_after=None if run_after is None else as_count(run_after, version - 1),
+            format=content["format"],
+            is_expired=of_type(bool, content.get("expired", False)),
         )
 
 
@@ -192,39 +181,40 @@ class Manifest(Header):
     """One version of a store: a header, the schema, and the parts in the order of their rows."""
 
     schema: Schema
-    parts: tuple[Part, ...]
-    col_attrs: Mapping[str, StoredArray]
+    entries: tuple[Part | Page, ...]
+    """The parts, of which the earlier ones may be behind a page. See `pages.parts_of`."""
+    col_attrs: StoredColAttrs
+
+    @property
+    def totals(self) -> Page:
+        """The numbers of parts and rows, and the codecs."""
+        return Page.of("", self.entries)
 
     def to_json(self) -> dict[str, Any]:
         """Return the manifest as JSON."""
+        col_attrs = {
+            column: {name: array.to_json() for name, array in attrs.items()}
+            for column, attrs in self.col_attrs.items()
+        }
         return super().to_json() | {
             "schema": _schema_to_json(self.schema),
-            "col_attrs": {name: dict(vars(array)) for name, array in self.col_attrs.items()},
-            "parts": [part.to_json() for part in self.parts],
+            "col_attrs": col_attrs if self.schema.fields else col_attrs.get("", {}),
+            "parts": [entry.to_json() for entry in self.entries],
         }
 
     @classmethod
     def from_json(cls, content: Any) -> Manifest:
         """Parse and use up a manifest's JSON. Raises `NewerFormatError`, or one of `MALFORMED`."""
-        header = Header.from_json(content)
-        limits.check_partitions(len(_of_type(list, content["parts"])))
-        schema = _schema_from_json(content["schema"])
-        if content["col_attrs"] and schema.columns is None:
-            raise NewerFormatError(f"column attributes for the kind {schema.kind!r}")
-        # Freeing each entry once it is parsed spares many passes of the garbage collector.
-        entries = content.pop("parts")
-        entries.reverse()
-        parts = tuple(Part.from_json(entries.pop(), schema) for _ in range(len(entries)))
-        col_attrs = {
-            name: _array(entry, _attr_type(entry["dtype"]), (schema.columns or 0,))
-            for name, entry in content["col_attrs"].items()
-        }
-        return header.with_contents(schema, parts, col_attrs)
-
-
-def total_sizes(parts: Iterable[Part]) -> tuple[int, ...]:
-    """Return the sum of the parts' `sizes` on each axis, or an empty tuple for no parts."""
-    return tuple(map(sum, zip(*(part.sizes for part in parts), strict=True)))
+        header, schema = Header.from_json(content), _schema_from_json(content["schema"])
+        given, col_attrs = content["col_attrs"] if schema.fields else {"": content["col_attrs"]}, {}
+        for column, attrs in given.items():
+            if attrs and (width := schema.by_column[column].columns) is None:
+                raise NewerFormatError(f"column attributes for the kind {schema.kind!r}")
+            col_attrs[column] = {
+                name: array_from_json(entry, attr_type(entry["dtype"]), (width or 0,))
+                for name, entry in attrs.items()
+            }
+        return header.with_contents(schema, entries_from_json(content["parts"], schema), col_attrs)
 
 
 def now() -> datetime.datetime:
@@ -233,68 +223,43 @@ def now() -> datetime.datetime:
 
 
 def _schema_to_json(schema: Schema) -> dict[str, Any]:
+    shared = {"kind": schema.kind, "row_attrs": dict(schema.row_attrs)}
+    if schema.fields:
+        columns = [{"name": name, **_schema_to_json(field)} for name, field in schema.fields]
+        return shared | {"columns": columns}
     return {
-        "kind": schema.kind,
+        **shared,
         "dtype": schema.dtype.name,
         "ragged_axes": schema.ragged_axes,
         "dense_shape": schema.dense_shape,
-        "row_attrs": dict(schema.row_attrs),
+        "metadata": dict(schema.metadata.entries),
     } | ({} if schema.columns is None else {"columns": schema.columns})
 
 
 def _schema_from_json(content: Any) -> Schema:
+    attrs = tuple(sorted((name, attr_type(dtype)) for name, dtype in content["row_attrs"].items()))
+    if content["kind"] != "table":
+        return replace(_array_schema_from_json(content), row_attrs=attrs)
+    fields = {of_type(str, c["name"]): _array_schema_from_json(c) for c in content["columns"]}
+    if not fields or "" in fields or len(fields) < len(content["columns"]):
+        raise ValueError("a table without columns of distinct names")
+    return table_schema(attrs, fields)
+
+
+def _array_schema_from_json(content: Any) -> Schema:
+    if content["kind"] not in ("ragged", "dense", "csr"):
+        raise NewerFormatError(f"the kind {content['kind']!r}")
     schema = Schema(
         checked_dtype(np.dtype(content["dtype"])),
-        _count(content["ragged_axes"]),
-        tuple(map(_count, content["dense_shape"])),
-        tuple(sorted((name, _attr_type(dtype)) for name, dtype in content["row_attrs"].items())),
-        _count(content["columns"], MAX_COLUMNS) if content["kind"] == "csr" else None,
+        as_count(content["ragged_axes"]),
+        tuple(map(as_count, content["dense_shape"])),
+        columns=as_count(content["columns"], MAX_COLUMNS) if content["kind"] == "csr" else None,
+        metadata=Metadata.of(of_type(dict, content.get("metadata", {}))),
     )
-    if content["kind"] != schema.kind:
-        raise NewerFormatError(f"the kind {content['kind']!r}")
     limits.check_schema(schema)
     is_matrix = (
         schema.ragged_axes == 1 and not schema.dense_shape and schema.dtype.char not in "eFD"
     )
-    if schema.columns is not None and not is_matrix:
-        raise ValueError(f"a sparse matrix with {schema}")
+    if content["kind"] != schema.kind or (schema.is_sparse and not is_matrix):
+        raise ValueError(f"the kind {content['kind']!r} with {schema}")
     return schema
-
-
-@functools.cache
-def _name_of(dtype: np.dtype[Any]) -> str:
-    # NumPy recomputes `dtype.name` on every access, which slows the parsing of a long manifest.
-    return dtype.name
-
-
-def _attr_type(name: str) -> str:
-    """Return the name of a dtype, if attributes may have that dtype."""
-    if named_dtype(name).kind not in "biufUMm":
-        raise ValueError(f"an attribute of type {name}")
-    return name
-
-
-def _array(entry: Any, dtype: str, shape: tuple[int, ...]) -> StoredArray:
-    """Parse a reference to an array, which must have this dtype and shape and be in ``parts/``."""
-    if entry["dtype"] != dtype or tuple(map(_count, entry["shape"])) != shape:
-        raise ValueError(f"expected {dtype} of shape {shape}, got {reprlib.repr(entry)}")
-    zstd = _of_type(bool, entry.get("zstd", False))
-    array = StoredArray(entry["path"], dtype, shape, entry["chunk_rows"], zstd)
-    if not _ARRAY_PATH.fullmatch(array.path):
-        raise ValueError(f"the path {array.path!r}, which is not among the store's parts")
-    if not _count(array.chunk_rows, max(shape[0], 1)):
-        raise ValueError(f"chunks of no rows in {array}")
-    limits.require_at_most(limits.MAX_CHUNKS_IN_AN_ARRAY, array.chunk_count, "chunks in an array")
-    return array
-
-
-def _of_type(kind: Any, value: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"the value {reprlib.repr(value)} has the wrong type")
-    return value
-
-
-def _count(value: Any, limit: int = limits.MAX_BYTES_IN_AN_ARRAY) -> int:
-    if type(value) is not int or not 0 <= value <= limit:
-        raise ValueError(f"the size {value!r} is not an integer from 0 to {limit:,}")
-    return value

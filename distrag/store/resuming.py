@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from distrag.store import names
 from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folders.base import Folder
-from distrag.store.manifest import Header
+from distrag.store.manifest import CREATE, REPLACE, UNKNOWN, Header
 from distrag.store.versions import is_store, latest_version, read_header
-from distrag.store.write_records import CREATE, REPLACE, UNKNOWN, Record, write_ids
+from distrag.store.write_records import Record, write_ids
 
 
 def unfinished_writes(folder: Folder) -> Iterator[Record]:
@@ -27,8 +28,10 @@ def unfinished_writes(folder: Folder) -> Iterator[Record]:
                 yield record
 
 
-def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> tuple[Record | None, int]:
-    """Look for an earlier attempt at a write.
+def earlier_attempt(
+    folder: Folder, token: str, resume: bool | str, seen: int
+) -> tuple[Record | None, int]:
+    """Look for an earlier attempt at a write. `seen` is a version that the store has, or 0.
 
     Returns ``(record, 0)`` for the unfinished attempt with the most finished partitions,
     ``(None, version)`` if the write has been published, and ``(None, 0)`` if there is neither.
@@ -39,7 +42,7 @@ def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> tuple[Rec
     # order could miss both.
     name = resume if isinstance(resume, str) else None
     records = [r for r in unfinished_writes(folder) if (r.token, r.name) == (token, name)]
-    if version := published_version(folder, token, resume):
+    if version := published_version(folder, token, resume, seen):
         # Only an attempt that began later, and without `resume`, is a deliberate second write.
         records = [r for r in records if r.base_version >= version and not r.resume]
     if records:
@@ -47,7 +50,9 @@ def earlier_attempt(folder: Folder, token: str, resume: bool | str) -> tuple[Rec
     return None, version
 
 
-def published_version(folder: Folder, token: str, resume: bool | str, after: int = 0) -> int:
+def published_version(
+    folder: Folder, token: str, resume: bool | str, seen: int, after: int = 0
+) -> int:
     """Return the version that published a write, or 0 if the write still has to run.
 
     Only the `versions_in_effect` later than `after` count. If the store has since been rewritten
@@ -55,10 +60,13 @@ def published_version(folder: Folder, token: str, resume: bool | str, after: int
     version was damaged, the rows may have been replaced, so this raises `ConflictError`.
     """
     damaged = rewritten = 0
-    for header in versions_in_effect(folder, after):
+    latest = latest_version(folder, seen)  # before the hints, each of which precedes its version
+    hints = names.candidates(folder, resume) if isinstance(resume, str) else None
+    for header in versions_in_effect(folder, latest, after, hints):
         if header.mode == UNKNOWN:
             damaged = header.version
-        if header.is_same_write(token, resume):
+        may_have_lost_name = header.mode == UNKNOWN and header.version in (hints or ())
+        if header.is_same_write(token, resume) or may_have_lost_name:
             break
         if header.mode == REPLACE:
             rewritten = header.version
@@ -79,14 +87,22 @@ def published_version(folder: Folder, token: str, resume: bool | str, after: int
     return header.version
 
 
-def versions_in_effect(folder: Folder, after: int = 0) -> Iterator[Header]:
+def versions_in_effect(
+    folder: Folder, latest: int, after: int = 0, hints: Collection[int] | None = None
+) -> Iterator[Header]:
     """Yield the latest version and all that its rows may derive from, newest first.
 
     A version of the mode ``"w"`` or ``"w-"`` derives from those in its `made_from`, and any other
-    from the version before it. Versions up to number `after` are left out.
+    from the version before it. Versions up to number `after` are left out. If `hints` are given,
+    the others within a run of appends are skipped.
     """
-    wanted = {latest := latest_version(folder)}
-    for version in range(latest, after, -1):
-        if version in wanted:
-            yield (header := read_header(folder, version))
-            wanted.update(header.made_from if header.mode in (CREATE, REPLACE) else [version - 1])
+    wanted = {latest}
+    while (version := max(wanted, default=0)) > after:
+        wanted.remove(version)
+        yield (header := read_header(folder, version))
+        if header.mode in (CREATE, REPLACE):
+            wanted.update(source for source in header.made_from if source < version)
+        elif hints is None or header.run_after is None:
+            wanted.add(version - 1)
+        else:
+            wanted.add(max([header.run_after, *(hint for hint in hints if hint < version)]))

@@ -30,15 +30,16 @@ _RESIDUE = 0x48674BC7  # the CRC32C of any bytes that end in the CRC32C of those
 _Bytes = NDArray[np.uint8]
 
 
-def write_shard(folder: Folder, key: str, label: bytes, blocks: Sequence[Array]) -> None:
-    """Write a shard. Each block is a uint8 matrix, on either device, with one chunk in each row."""
+def write_shard(folder: Folder, key: str, label: bytes, blocks: Sequence[Array]) -> int:
+    """Write a shard and return its size. Each block is a uint8 matrix with a chunk in each row."""
     counts = [len(block) for block in blocks]
     sizes = np.repeat([block.shape[1] + _CHECKSUM_BYTES for block in blocks], counts)
     offsets = len(label) + np.cumsum(sizes) - sizes
     index = np.column_stack([offsets, sizes]).astype("<u8").view(np.uint8).reshape(1, -1)
     # The index is written like one more chunk, since it too ends in a checksum.
     blocks, offsets = [*blocks, index], np.append(offsets, len(label) + sizes.sum())
-    with folder.create(key, int(offsets[-1]) + index.size + _CHECKSUM_BYTES) as write_at:
+    size = int(offsets[-1]) + index.size + _CHECKSUM_BYTES
+    with folder.create(key, size) as write_at:
 
         def write_block(block: Array, first_chunk: int) -> None:
             checksums = _as_bytes(crc32c(block))
@@ -51,16 +52,25 @@ def write_shard(folder: Folder, key: str, label: bytes, blocks: Sequence[Array])
         write_at(0, [label])
         for block, first_chunk in zip(blocks, itertools.accumulate(counts, initial=0), strict=True):
             write_block(block, first_chunk)
+    return size
 
 
 class Shard:
     """An open shard, which must begin with `label` and have `chunks` chunks.
 
     The label and the index are verified on opening, and each chunk when it is read. Any mismatch
-    raises `CorruptStoreError`.
+    raises `CorruptStoreError`. Given the size of all chunks, `chunk_bytes`, it skips the index.
     """
 
-    def __init__(self, folder: Folder, key: str, file: OpenFile, label: bytes, chunks: int) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        key: str,
+        file: OpenFile,
+        label: bytes,
+        chunks: int,
+        chunk_bytes: int | None = None,
+    ) -> None:
         self._folder, self._key = folder, key
         self._read_into, self._local_path = file.read_into, file.local_path
         index_start = file.size - _INDEX_ENTRY_BYTES * chunks - _CHECKSUM_BYTES
@@ -71,6 +81,10 @@ class Shard:
         self._read_into(0, [found])
         if found.tobytes() != label:
             raise self.damaged("does not begin with its own path")
+        if chunk_bytes is not None:
+            self._offsets = len(label) + np.arange(chunks) * (chunk_bytes + _CHECKSUM_BYTES)
+            self._sizes = np.full(chunks, chunk_bytes)
+            return
         self._read_into(index_start, _interleaved(index, _as_bytes(checksum)))
         if crc32c(index) != checksum:
             raise self.damaged("fails the checksum of its index")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,12 @@ class StoredArray:
     chunk_rows: int
     """The length of each chunk along the first axis."""
     zstd: bool = False
+    size: int = 0
+    """The bytes in the shard, or 0 if they are unknown, as in format 1."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the reference as JSON."""
+        return dict(vars(self))
 
     @property
     def chunk_count(self) -> int:
@@ -93,28 +99,46 @@ class StoredArray:
 def write_array(folder: Folder, path: str, array: Array, *, zstd: bool = False) -> StoredArray:
     """Write a NumPy or CuPy array to a new path, and return the reference to it."""
     # Zarr pads the last chunk to full size, so divide the rows evenly to keep the padding small.
-    size = attr_bytes(array)
-    chunk_count = max(-(-size // CHUNK_BYTES), 1)
+    chunk_count = max(-(-attr_bytes(array) // CHUNK_BYTES), 1)
     chunk_rows = max(-(-len(array) // chunk_count), 1)
     stored = StoredArray(path, dtype_name(array.dtype), array.shape, chunk_rows, zstd)
     if array.size:
         with using_device_of(array):
-            write_shard(folder, stored.shard_key, stored.label, _encoded(array, stored))
+            size = write_shard(folder, stored.shard_key, stored.label, _encoded(array, stored))
+        stored = replace(stored, size=size)
     json_files.write(folder, path, stored.metadata())
     return stored
 
 
 def read_array(
-    folder: Folder, stored: StoredArray, start: int, stop: int, device: Device = "cpu"
+    folder: Folder,
+    stored: StoredArray,
+    start: int,
+    stop: int,
+    device: Device = "cpu",
+    *,
+    is_lean: bool = False,
 ) -> Array:
-    """Return ``array[start:stop]`` on `device`, reading and verifying only the chunks needed."""
+    """Return ``array[start:stop]`` on `device`, reading and verifying only the chunks needed.
+
+    A lean read also leaves out what only other Zarr readers need: the array's metadata, and the
+    index if the chunks' places follow from their size.
+    """
     first, end = start // stored.chunk_rows, -(-stop // stored.chunk_rows)
     skipped = first * stored.chunk_rows
-    rows = _read_chunks(folder, stored, np.arange(first, end if stop > start else first), device)
+    chunks = np.arange(first, end if stop > start else first)
+    rows = _read_chunks(folder, stored, chunks, device, is_lean)
     return rows[start - skipped : stop - skipped]
 
 
-def read_runs(folder: Folder, stored: StoredArray, runs: Runs, device: Device = "cpu") -> Array:
+def read_runs(
+    folder: Folder,
+    stored: StoredArray,
+    runs: Runs,
+    device: Device = "cpu",
+    *,
+    is_lean: bool = False,
+) -> Array:
     """Return several ranges of the first axis, concatenated, on `device`.
 
     Each chunk that the ranges touch is read once, and no other chunk is read.
@@ -127,7 +151,7 @@ def read_runs(folder: Folder, stored: StoredArray, runs: Runs, device: Device = 
         for chunks in (starts // stored.chunk_rows, -(-stops // stored.chunk_rows))
     )
     is_touched = np.cumsum(begun - ended) > 0
-    rows = _read_chunks(folder, stored, np.flatnonzero(is_touched), device)
+    rows = _read_chunks(folder, stored, np.flatnonzero(is_touched), device, is_lean)
     # `rows` lacks the other chunks, so each run starts earlier by the rows skipped before it.
     skipped = np.cumsum(~is_touched)[runs.starts // stored.chunk_rows] * stored.chunk_rows
     splits = None if runs.splits is None else to_device(runs.splits, device)
@@ -162,19 +186,21 @@ def _compressed(block: Array) -> list[NDArray[np.uint8]]:
 
 
 def _read_chunks(
-    folder: Folder, stored: StoredArray, chunks: NDArray[np.int64], device: Device
+    folder: Folder, stored: StoredArray, chunks: NDArray[np.int64], device: Device, is_lean: bool
 ) -> Array:
     """Read and decode the numbered chunks, and return their rows, with any padding."""
-    json_files.require(folder, stored.path, stored.metadata())
+    if not is_lean:
+        json_files.require(folder, stored.path, stored.metadata())
     dtype, shape = named_dtype(stored.dtype), (len(chunks) * stored.chunk_rows, *stored.shape[1:])
     if not math.prod(shape):
         return empty(shape, dtype, device)
-    with folder.open(stored.shard_key) as file:
-        shard = Shard(folder, stored.shard_key, file, stored.label, stored.chunk_count)
+    size = math.prod(shape) // len(chunks) * dtype.itemsize
+    known_size = size if is_lean and stored.dtype != TEXT and not stored.zstd else None
+    with folder.open(stored.shard_key, stored.size if is_lean else 0) as file:
+        shard = Shard(folder, stored.shard_key, file, stored.label, stored.chunk_count, known_size)
         if stored.dtype == TEXT:
             texts = [_decoded_text(shard, raw, stored.chunk_rows) for raw in shard.read(chunks)]
             return as_text(np.concatenate(texts))
-        size = math.prod(shape) // len(chunks) * dtype.itemsize
         if stored.zstd:
             content = empty((len(chunks), size), np.dtype(np.uint8), device)
             staging.fill(content, functools.partial(_decompress, shard, chunks))

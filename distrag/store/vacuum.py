@@ -13,14 +13,18 @@ import contextlib
 import errno
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from distrag.store import json_files, versions, write_records
+from distrag.store import json_files, pages, versions, write_records
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError, NoVersionError
 from distrag.store.folders.base import Folder, Upload, random_id
 from distrag.store.initialize import enable_backups, prepare_store, require_no_stray_parts
-from distrag.store.manifest import EMPTY, Header, Manifest, now
-from distrag.store.write_records import UNKNOWN, VACUUM, Record, is_abandoned, write_id_of
+from distrag.store.manifest import EMPTY, UNKNOWN, VACUUM, Header, Manifest, now
+from distrag.store.part import PATH_IN_PARTS
+from distrag.store.write_records import Record, is_abandoned, write_id_of
+
+_THREADS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +36,7 @@ class Vacuumed:
     parts: int
     """The number of stored partitions that were deleted because no remaining version has them."""
     nbytes: int
-    """The size of those partitions."""
+    """The size of those partitions, and of any columns and attributes deleted from others."""
     abandoned: int
     """The number of unfinished writes that were ended."""
     spared: int
@@ -69,8 +73,12 @@ def vacuum(
 
     # Read the manifests last, so that they include any write whose record was gone above.
     kept, old, needed = _split_versions(folder, keep)
-    garbage = [key for key, write in groups.items() if write not in spared and key not in needed]
-    sizes = [size for size in map(folder.size, garbage) if size]  # some servers keep empty folders
+    garbage = _unneeded(
+        folder, [key for key, write in groups.items() if write not in spared], needed
+    )
+    sizes = {key: folder.size(key) for key in garbage}
+    # Some servers keep empty folders.
+    parts = [k for k in garbage if sizes[k] and k in groups and not k.endswith(pages.GROUP_SUFFIX)]
     if not dry_run:
         # On a full disk the parts go first, so old versions briefly look damaged, not expired.
         _retry_if_full(lambda: _expire(folder, old), free_space=lambda: _delete(folder, garbage))
@@ -88,8 +96,8 @@ def vacuum(
             raise listing_error
     return Vacuumed(
         versions=tuple(sorted(header.version for header in old)),
-        parts=len(sizes),
-        nbytes=sum(sizes),
+        parts=len(parts),
+        nbytes=sum(sizes.values()),
         abandoned=len(ended),
         spared=len(spared),
     )
@@ -137,38 +145,57 @@ def _abandon(folder: Folder, write_ids: Iterable[str], is_single_writer: bool) -
     if latest is None:
         content = Header(number, random_id(), EMPTY, "", now()).tombstone()
     else:
-        header = Header(latest.version + 1, random_id(), VACUUM, "", now())
-        content = header.with_contents(latest.schema, latest.parts, latest.col_attrs).to_json()
+        header = latest.followed_by(random_id(), VACUUM)
+        content = header.with_contents(latest.schema, latest.entries, latest.col_attrs).to_json()
     versions.publish(folder, content, staging="writes")
 
 
 def _split_versions(folder: Folder, keep: int) -> tuple[list[int], list[Header], set[str]]:
-    """Return the versions to keep, the versions to expire, and the groups that the kept ones use.
+    """Return the versions to keep, the versions to expire, and the nodes that the kept ones use.
 
     A version that a vacuum published only copies the one before, and does not count towards `keep`.
     """
     if (latest := _latest_manifest(folder)) is None:
         return [], [], set()
-    kept, old, needed = [latest.version], [], set(_groups_of(latest))
+    kept, old, seen_pages = [latest.version], [], set[str]()
+    try:
+        needed = _arrays_of(folder, latest, seen_pages)
+    except ExpiredVersionError:  # there is a newer version, and another vacuum has expired this one
+        return _split_versions(folder, keep)
     if latest.mode != VACUUM:
         keep -= 1
     for version in range(latest.version - 1, 0, -1):
         if keep > 0:
             # If another vacuum has expired it, later versions list any of its parts still in use.
             with contextlib.suppress(ExpiredVersionError):
-                needed.update(_groups_of(manifest := versions.read_manifest(folder, version)))
+                manifest = versions.read_manifest(folder, version)
+                needed |= _arrays_of(folder, manifest, seen_pages)
                 kept.append(version)
                 if manifest.mode != VACUUM:
                     keep -= 1
         elif not (header := _header_for_tombstone(folder, version)).is_expired:
             old.append(header)
-    return kept, old, needed
+    return kept, old, needed.union(*map(pages.nodes_of, seen_pages))
 
 
-def _groups_of(manifest: Manifest) -> Iterator[str]:
-    """Yield the group under ``parts/`` of each array that a manifest refers to."""
-    arrays = (array for part in manifest.parts for array in part.arrays)
-    return (posixpath.dirname(array.path) for array in (*arrays, *manifest.col_attrs.values()))
+def _arrays_of(folder: Folder, manifest: Manifest, seen_pages: set[str]) -> set[str]:
+    """Return the paths of a version's arrays, but for those behind a page that has been seen."""
+    arrays = [a for part in pages.parts_of(folder, manifest, seen_pages) for a in part.arrays]
+    arrays += (array for attrs in manifest.col_attrs.values() for array in attrs.values())
+    return {array.path for array in arrays}
+
+
+def _unneeded(folder: Folder, groups: list[str], needed: set[str]) -> list[str]:
+    """Return the groups in which no node is needed, and the unneeded nodes in the other groups.
+
+    There are such nodes if a later version shares only some of a part's columns and attributes.
+    """
+    in_use = set(map(posixpath.dirname, needed)).intersection(groups)
+    with ThreadPoolExecutor(_THREADS if folder.is_remote else 1) as pool:
+        listings = dict(zip(in_use, pool.map(folder.names, in_use), strict=True))
+    nodes = (f"{group}/{name}" for group, names in listings.items() for name in names)
+    unused = [node for node in nodes if node not in needed and PATH_IN_PARTS.fullmatch(node)]
+    return [group for group in groups if group not in in_use] + unused
 
 
 def _header_for_tombstone(folder: Folder, version: int) -> Header:

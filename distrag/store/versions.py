@@ -21,7 +21,10 @@ from distrag.store.errors import (
     NoVersionError,
 )
 from distrag.store.folders.base import ADVICE_ON_DAMAGE, TEMPORARY_PREFIX, Folder
-from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Header, Manifest
+from distrag.store.manifest import EMPTY, FORMAT_VERSION, Header, Manifest
+from distrag.store.part import MALFORMED
+
+_NUMBER = re.compile("[0-9]{10}")
 
 
 def version_node(version: int) -> str:
@@ -62,8 +65,8 @@ def require_store(folder: Folder) -> None:
 
 
 def numbers_in(folder: Folder, group: str) -> list[int]:
-    """Return the version numbers in the group ``"versions"`` or ``"backups"``, in any order."""
-    return [int(name) for name in folder.names(group) if re.fullmatch("[0-9]{10}", name)]
+    """Return the version numbers in a group, such as ``"versions"``, in any order."""
+    return list(map(int, filter(_NUMBER.fullmatch, folder.names(group))))
 
 
 def version_numbers(folder: Folder) -> list[int]:
@@ -71,15 +74,25 @@ def version_numbers(folder: Folder) -> list[int]:
     return sorted({*numbers_in(folder, "backups"), *numbers_in(folder, "versions")} - {0})
 
 
-def latest_version(folder: Folder) -> int:
-    """Return the highest version number, or 0 if there is none."""
-    return max(version_numbers(folder), default=0)
+def latest_version(folder: Folder, known: int = 0) -> int:
+    """Return the highest version number, or 0 if there is none.
+
+    If the caller has seen the version `known`, only the numbers after it are tried. Unlike a
+    listing, that takes no longer in a store with many versions.
+    """
+    if not known:
+        return max([0, *numbers_in(folder, "backups"), *numbers_in(folder, "versions")])
+    while folder.exists(version_node(known + 1)) or folder.exists(backup_node(known + 1)):
+        known += 1
+    return known
 
 
 def checked_latest(folder: Folder) -> int:
     """Return the highest version number. Raise if the folder is not a store or has no version."""
-    _require_root(folder)
+    if not folder.is_remote:  # At a URL, a sealed manifest is proof enough, and saves a request.
+        _require_root(folder)
     if not (latest := latest_version(folder)):
+        _require_root(folder)
         raise _no_version_error(folder)
     return latest
 

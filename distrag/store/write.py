@@ -18,7 +18,8 @@ Steps
    a. reads the versions published since step 1, and stops if one is this write or conflicts,
    b. checks that the record is still open, and then
    c. creates the manifest under the next version number. This step alone *publishes* the write.
-      If someone else has taken the number, the commit starts again at 3a.
+      If someone else has taken the number, the commit starts again at 3a. Any new pages of parts
+      (``pages.py``), and the hint of a name (``names.py``), are written just before.
 
 4. `Write.commit` copies the manifest to ``backups/``, and then removes the record.
 
@@ -36,6 +37,10 @@ A vacuum lists the parts, then lists the records, and then reads the manifests. 
 record before any part, and removes it only after publishing. So if a listed part is still needed,
 the vacuum sees either its record or a manifest that lists it, and keeps the part.
 
+A write may share the files of other writes, but only those that the version just before its own
+has. So every version later than the latest that a vacuum has read needs only files of that one,
+and files of writes that the vacuum spares.
+
 To *abandon* a write, a vacuum marks the record as abandoned, then tries to publish the next version
 number itself, and only then reads the manifests and deletes parts. A writer chooses its number (3a)
 before it checks its record (3b). So either the writer sees the mark and fails, or it chose a number
@@ -46,12 +51,16 @@ that manifest and keeps the parts. If not, the writer starts again at 3a and the
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from distrag.arrays import Chunk, LossyCodec, Schema
-from distrag.store import codecs, limits, versions
-from distrag.store.codecs import Codec
+from numpy.typing import NDArray
+
+from distrag.arrays import Chunk, LossyCodec, Schema, Table, columns_of
+from distrag.arrays.core.attrs.col_attrs import NO_COL_ATTRS
+from distrag.store import limits, names, pages, versions
+from distrag.store.codecs import Codecs, decoded_schema, stored_schema
 from distrag.store.errors import (
     ConflictError,
     CorruptStoreError,
@@ -60,10 +69,26 @@ from distrag.store.errors import (
 )
 from distrag.store.folders.base import Folder, random_id
 from distrag.store.initialize import prepare_store
-from distrag.store.manifest import EMPTY, Header, Manifest, Part, now, total_sizes
-from distrag.store.partition import col_attrs_in, write_codes, write_col_attrs, write_partition
+from distrag.store.manifest import (
+    APPEND,
+    CREATE,
+    EMPTY,
+    REPLACE,
+    Header,
+    Manifest,
+    Page,
+    StoredColAttrs,
+)
+from distrag.store.part import Part, total_sizes
+from distrag.store.partition import (
+    Codes,
+    joined_contents,
+    with_col_attrs,
+    write_col_attrs,
+    write_part,
+)
 from distrag.store.stored_array import StoredArray
-from distrag.store.write_records import APPEND, CAN_FOLLOW, CREATE, REPLACE, Record
+from distrag.store.write_records import CAN_FOLLOW, Record, write_id_of
 
 _logger = logging.getLogger(__name__)
 
@@ -75,8 +100,8 @@ class Write:
     record: Record
     schema: Schema
     """The schema that the rows will have when they are read back."""
-    codec: Codec = None
-    col_attrs: Mapping[str, StoredArray] = field(default_factory=dict)
+    codecs: Codecs = field(default_factory=dict)
+    col_attrs: StoredColAttrs = field(default_factory=dict)
     """The stored column attributes. Empty for an append that reuses those of the store."""
     resume: bool | str = False
     """The ``resume`` option of this call to ``to_zarr``.
@@ -96,40 +121,48 @@ class Write:
         *,
         token: str,
         partitions: int,
-        codec: Codec = None,
+        codecs: Codecs | None = None,
         resume: bool | str = False,
         read_as_latest: int | None = None,
+        seen: int = 0,
         is_single_writer: bool = False,
     ) -> Write:
         """Check that a write can succeed, and create its record (step 1).
 
         If the new rows come from this store, `read_as_latest` is the version that was read. The
         write then raises `ConflictError` if rows have been written since, as it would drop them.
-        `is_single_writer` permits a file system that is not safe for concurrent writers.
+        `seen` is a version that the store is known to have. `is_single_writer` permits a file
+        system that is not safe for concurrent writers.
         """
         if mode not in (CREATE, REPLACE, APPEND):
             raise ValueError(
                 f"Expected the mode 'w-' (create), 'w' (replace) or 'a' (append), got {mode!r}."
             )
-        limits.check_schema(stored := codecs.stored_schema(codec, schema))
+        codecs = codecs or {}
+        limits.check_schema(stored := stored_schema(codecs, schema))
         limits.check_partitions(partitions)
         prepare_store(folder, is_single_writer=is_single_writer)
-        base = _checked_base_version(folder, mode, stored, codec)
+        base = _checked_base_version(folder, mode, stored, codecs, seen)
         if read_as_latest is not None:
             _require_no_newer_rows(folder, read_as_latest, base)
+        if isinstance(resume, str):
+            names.complete(folder)
         record = Record(folder, token, mode, base, partitions, resume).save()
-        return cls.from_record(record, schema, codec, resume)
+        return cls.from_record(record, schema, codecs, resume)
 
     @classmethod
-    def from_record(cls, record: Record, schema: Schema, codec: Codec, resume: bool | str) -> Write:
+    def from_record(
+        cls, record: Record, schema: Schema, codecs: Codecs, resume: bool | str
+    ) -> Write:
         """Return the write for a saved record, after storing any column attributes.
 
         The record may be that of an earlier attempt. Call `prepare_store` first.
         """
-        write = cls(record, codecs.stored_schema(codec, schema).for_tasks, codec, resume=resume)
+        small = schema.map_columns(lambda _, column: replace(column, col_attrs=NO_COL_ATTRS))
+        write = cls(record, stored_schema(codecs, small), codecs, resume=resume)
         if record.mode == APPEND and record.base_version:
             return write
-        attrs = write_col_attrs(record.folder, write._new_group(), schema.col_attrs)
+        attrs = write_col_attrs(record.folder, write._new_group(), schema)
         return replace(write, col_attrs=attrs)
 
     @property
@@ -137,19 +170,58 @@ class Write:
         """The store's root."""
         return self.record.folder
 
-    def add(self, index: int, chunk: Chunk) -> Part | None:
-        """Encode and write partition `index`, and leave its receipt (step 2).
+    def add(self, index: int, rows: Chunk | Table) -> Part | None:
+        """Encode and write all of partition `index`. See `add_columns`."""
+        columns = columns_of(rows).items()
+        encoded = {name: self.encoded(index, name, chunk) for name, chunk in columns}
+        return self.add_columns(index, encoded, rows.row_attrs)
+
+    def encoded(self, index: int, name: str, chunk: Chunk) -> Codes:
+        """Check a column of partition `index` against the schema, and encode it."""
+        codec, expected = self.codecs.get(name), self.schema.by_column[name].without_attrs()
+        found = decoded_schema(codec, chunk.schema).without_attrs()
+        expected.require(found, here="the collection", there=f"partition {index}")
+        return Codes.of(chunk, codec)
+
+    def add_columns(
+        self,
+        index: int,
+        columns: Mapping[str, Codes | Part],
+        attrs: Mapping[str, NDArray[Any] | StoredArray],
+    ) -> Part | None:
+        """Write partition `index`, as `write_part` does, and leave its receipt (step 2).
 
         Returns None if the partition is empty, or if the write has been published already. Raises
         `FileNotFoundError` if a vacuum has abandoned the write.
         """
-        schema = codecs.stored_schema(self.codec, chunk.schema)
-        self.schema.require(schema, here="the collection", there=f"partition {index}")
-        return self._add(index, chunk, write_partition)
+        if self._is_published():
+            return None  # Dask has run the task again after the commit
+        new = [column.chunk for column in columns.values() if isinstance(column, Codes)]
+        for chunk in new:
+            limits.check_part(chunk.ragged_shape.sizes, chunk.schema)
+        group = self._new_group()
+        try:
+            is_empty = len(new) == len(columns) and not any(map(len, new))
+            part = None if is_empty else write_part(self.folder, group, columns, attrs)
+        except OSError:
+            self.folder.remove(group)  # in case the disk is full
+            if self._is_published():  # so the error came from a vacuum deleting this unused part
+                return None
+            raise
+        if part:
+            self._require_attrs(index, part)
+        try:
+            self.record.leave_receipt(index, part)
+        except FileNotFoundError:
+            # The receipt is staged in the record's folder, which a vacuum or another attempt at
+            # this write may have just removed. The commit finds out which of the two it was.
+            if self.record.is_open:
+                raise
+        return part
 
-    def add_codes(self, index: int, codes: Chunk) -> Part | None:
-        """Like `add`, for rows that this write's codec has encoded already."""
-        return self._add(index, codes, write_codes)
+    def owns(self, array: StoredArray) -> bool:
+        """Tell whether this write made an array, and does not just share it."""
+        return write_id_of(array.path) == self.record.id
 
     def commit(self, parts: Iterable[Part | None]) -> Manifest:
         """Publish the parts as the next version, and return its manifest (steps 3 and 4).
@@ -167,6 +239,7 @@ class Write:
                 published = self._require_published("Nothing was published; run to_zarr again.")
             try:
                 if published is None:
+                    added = self._with_own_copies(seen, added)
                     manifest = self._manifest_after(seen, added)
                 else:
                     manifest = versions.read_latest(folder, published.version)
@@ -178,26 +251,28 @@ class Write:
                 self._clean_up(manifest.version)
                 return manifest
 
-    def _add(self, index: int, chunk: Chunk, write: Callable[..., Part]) -> Part | None:
-        if self._is_published():
-            return None  # Dask has run the task again after the commit
-        limits.check_part(chunk.ragged_shape.sizes, chunk.schema)
-        group = self._new_group()
-        try:
-            part = write(self.folder, group, chunk, self.codec) if len(chunk) else None
-        except OSError:
-            self.folder.remove(group)  # in case the disk is full
-            if self._is_published():  # so the error came from a vacuum deleting this unused part
-                return None
-            raise
-        try:
-            self.record.leave_receipt(index, part)
-        except FileNotFoundError:
-            # The receipt is staged in the record's folder, which a vacuum or another attempt at
-            # this write may have just removed. The commit finds out which of the two it was.
-            if self.record.is_open:
-                raise
-        return part
+    def _require_attrs(self, index: int, part: Part) -> None:
+        """Raise unless a part's attributes fit the schema, as a manifest with it would not open."""
+        found = tuple(sorted((name, array.dtype) for name, array in part.row_attrs.items()))
+        partition = replace(self.schema, row_attrs=found)
+        self.schema.require(partition, here="the collection", there=f"partition {index}")
+
+    def _with_own_copies(self, version: int, parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        """Copy the parts that share a file which `version` lacks, as after a compaction."""
+        shared = [[a.path for a in part.arrays if not self.owns(a)] for part in parts]
+        if self.record.mode != REPLACE or not any(shared):
+            return parts
+        available = array_paths(self.folder, versions.read_manifest(self.folder, version))
+
+        def copied(part: Part) -> Part:
+            with versions.reading_version(self.folder, self.record.base_version):
+                contents = joined_contents(self.folder, [part])
+            return write_part(self.folder, self._new_group(), *contents)
+
+        return tuple(
+            part if available.issuperset(paths) else copied(part)
+            for part, paths in zip(parts, shared, strict=True)
+        )
 
     def _new_group(self) -> str:
         # A new name for each call, so that a retried task never touches an earlier try's files.
@@ -247,32 +322,38 @@ class Write:
     def _manifest_after(self, version: int, added: tuple[Part, ...]) -> Manifest:
         """Build the manifest that publishes the parts `added` as ``version + 1``."""
         record, schema, col_attrs = self.record, self.schema, self.col_attrs
-        kept: tuple[Part, ...] = ()
-        if record.mode == APPEND and (record.base_version or _has_manifest(self.folder, version)):
-            last = versions.read_manifest(self.folder, version)
-            # An append that began on an empty store has not been checked against any schema yet.
-            if not record.base_version and not self._has_schema_of(last):
-                raise self._give_up(version)
-            schema, kept, col_attrs = last.schema, last.parts, last.col_attrs
-        limits.check_partitions(len(kept) + len(added))
-        first_row = sum(part.sizes[0] for part in kept)
+        # A write of another mode starts a new history, and may follow a damaged version.
+        before: Header = Header(version, "", EMPTY, "", None)
+        entries: tuple[Part | Page, ...] = added
+        first_row = 0
+        if record.mode not in (CREATE, REPLACE) and _has_manifest(self.folder, version):
+            before = last = versions.read_manifest(self.folder, version)
+            if record.mode == APPEND:
+                # An append that began on an empty store has not been checked against any schema.
+                if not record.base_version and not self._has_schema_of(last):
+                    raise self._give_up(version)
+                limits.check_partitions(last.totals.parts + len(added))
+                schema, col_attrs, first_row = last.schema, last.col_attrs, last.totals.rows
+                entries = pages.extended(self.folder, last, added, self._new_group())
         appended = (first_row, *total_sizes(added)) if record.mode == APPEND else ()
-        header = Header(version + 1, record.id, record.mode, record.token, now(), name=record.name)
-        header = replace(header, appended=appended, made_from=self.made_from)
-        return header.with_contents(schema, kept + added, col_attrs)
+        facts = {"name": record.name, "appended": appended, "made_from": self.made_from}
+        header = before.followed_by(record.id, record.mode, record.token, **facts)
+        return header.with_contents(schema, entries, col_attrs)
 
     def _has_schema_of(self, other: Manifest) -> bool:
-        """Return whether this write has the schema and the column attributes of a version."""
-        new, old = (col_attrs_in(self.folder, source.col_attrs) for source in (self, other))
+        """Return whether this write has the schema, column attributes and metadata of a version."""
+        new, old = (with_col_attrs(self.folder, s.schema, s.col_attrs) for s in (self, other))
         try:
-            new.require(old, here="this write", there="the other")
+            new.require_joinable(old, here="this write", there="the other")
         except ValueError:
             return False
-        return self.schema == other.schema
+        return True
 
     def _publish(self, manifest: Manifest) -> bool:
         """Create the manifest (step 3c). Return False if the commit must start again."""
         try:
+            if manifest.name is not None:
+                names.add(self.folder, manifest.name, manifest.version)
             return versions.publish(self.folder, manifest.to_json(), staging=self.record.node)
         except Exception as error:
             error.add_note(
@@ -305,6 +386,11 @@ class Write:
         )
 
 
+def array_paths(folder: Folder, manifest: Manifest) -> set[str]:
+    """Return the paths of the arrays in a version's parts, which the next version may share."""
+    return {array.path for part in pages.parts_of(folder, manifest) for array in part.arrays}
+
+
 def _has_manifest(folder: Folder, version: int) -> bool:
     """Return False for version 0, and for the placeholder that a vacuum puts in an empty store."""
     return version > 0 and versions.read_header(folder, version).mode != EMPTY
@@ -321,9 +407,11 @@ def _require_no_newer_rows(folder: Folder, read: int, latest: int) -> None:
             )
 
 
-def _checked_base_version(folder: Folder, mode: str, schema: Schema, codec: Codec) -> int:
+def _checked_base_version(
+    folder: Folder, mode: str, schema: Schema, codecs: Codecs, seen: int
+) -> int:
     """Return the latest version, or 0 for none. Raise if this mode and schema cannot follow it."""
-    if not (latest := versions.latest_version(folder)):
+    if not (latest := versions.latest_version(folder, seen)):
         return 0
     try:
         base = versions.read_latest(folder, latest)
@@ -340,12 +428,15 @@ def _checked_base_version(folder: Folder, mode: str, schema: Schema, codec: Code
         )
     if mode == REPLACE:
         return base.version
-    if isinstance(codec, LossyCodec) and base.schema.dtype != schema.dtype:
-        raise ValueError(
-            f"Expected no lossy codec in an append to {folder}, which holds {base.schema.dtype}, "
-            f"since such codecs give {schema.dtype}."
-        )
-    names = {"here": f"the store {folder}", "there": "the appended data"}
-    base.schema.require(schema, **names)
-    col_attrs_in(folder, base.col_attrs, base.version).require(schema.col_attrs, **names)
+    for name, column in base.schema.by_column.items():
+        if (
+            isinstance(codecs.get(name), LossyCodec)
+            and column.dtype != schema.by_column[name].dtype
+        ):
+            raise ValueError(
+                f"Expected no lossy codec in an append to {folder}, which holds {column.dtype}, "
+                f"since such codecs give {schema.by_column[name].dtype}."
+            )
+    stored = with_col_attrs(folder, base.schema, base.col_attrs, base.version)
+    stored.require_joinable(schema, here=f"the store {folder}", there="the appended data")
     return base.version

@@ -19,12 +19,20 @@ from distrag.arrays import Schema
 from distrag.store import json_files, versions
 from distrag.store.errors import CorruptStoreError
 from distrag.store.folders.base import Folder, random_id
-from distrag.store.manifest import EMPTY, FORMAT_VERSION, MALFORMED, Header, Part, now
+from distrag.store.manifest import (
+    APPEND,
+    COMPACT,
+    CREATE,
+    EMPTY,
+    FORMAT_VERSION,
+    REPLACE,
+    UNKNOWN,
+    VACUUM,
+    Header,
+    now,
+)
+from distrag.store.part import MALFORMED, Part
 from distrag.store.stored_array import read_array
-
-# The modes of versions. The first three are those of `to_zarr`.
-CREATE, REPLACE, APPEND, COMPACT, VACUUM = "w-", "w", "a", "compact", "vacuum"
-UNKNOWN = "unknown"  # a version whose manifest was damaged when a vacuum expired it
 
 # For a write of each mode: the modes of the versions that may be published while it runs. A version
 # of any other mode is a conflict.
@@ -85,7 +93,7 @@ class Record:
             case {"abandoned": True}:
                 return None
             case {
-                "format": 1,
+                "format": 1 | 2,
                 "token": str(token),
                 "mode": str(mode),
                 "base_version": int(base),
@@ -115,8 +123,9 @@ class Record:
 
     def later_versions(self, after: int = 0) -> Iterator[Header]:
         """Yield the versions that are later than both `base_version` and `after`, oldest first."""
-        first, latest = max(after, self.base_version) + 1, versions.latest_version(self.folder)
-        return (versions.read_header(self.folder, number) for number in range(first, latest + 1))
+        seen = max(after, self.base_version)
+        later = range(seen + 1, versions.latest_version(self.folder, seen) + 1)
+        return (versions.read_header(self.folder, number) for number in later)
 
     def can_follow(self, other: Header) -> bool:
         """Return whether a later version neither is this write nor conflicts with it."""

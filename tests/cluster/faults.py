@@ -23,6 +23,7 @@ import distrag as dr
 from tests.cluster.forking import quick_workers
 
 ROWS, PARTITIONS = 24, 6
+JOBS = "write", "append", "append", "retag", "compact", "vacuum"
 
 
 def rows_of(batch):
@@ -45,10 +46,16 @@ def act(address, url, job, batch, has_begun):
     warnings.filterwarnings("ignore", ".*starts afresh")  # some killed writes are never resumed
     with Client(address), dask.config.set({"distrag.device": "cpu"}):
         r = dr.Ragged.from_rows(rows_of(batch), row_attrs={"key": keys_of([batch])})
-        x = dr.from_ragged(r, npartitions=PARTITIONS).map_partitions(slowly, meta=r)
+        t = dr.table({"values": r, "tag": np.zeros(ROWS)})
+        x = dr.table({"values": dr.from_ragged(r, npartitions=PARTITIONS)}).assign(tag=t["tag"])
+        x = x.map_partitions(slowly, meta=t)
         has_begun.send(True)
         if job == "compact":
             dr.Store(url).compact(partition_size=100_000)
+        elif job == "retag":  # which shares the files of the column "values"
+            x = dr.from_zarr(url)
+            tags = x["tag"].map_partitions(slowly, same_rows=True) * 0 + batch
+            x.assign(tag=tags).to_zarr(url, mode="w")
         elif job == "vacuum":
             dr.Store(url).vacuum(abandon=batch % 2 == 0)
         else:
@@ -95,7 +102,9 @@ class Run:
         keys = stored.row_attrs["key"].tolist()
         self.batches = next((batches for batches in allowed if keys_of(batches) == keys), None)
         assert self.batches, (keys, allowed)
-        assert stored.equals(dr.Ragged.from_rows(row for b in self.batches for row in rows_of(b)))
+        assert stored["values"].equals(
+            dr.Ragged.from_rows(row for b in self.batches for row in rows_of(b))
+        )
         with dask.config.set(scheduler="sync"):
             store.verify()
 
@@ -123,12 +132,12 @@ def run(faults, seed):
         trial = Run(client, folder, seed)
         trial.step("write", may_fail=False)
         while trial.faults.total() < faults:
-            for job in trial.random.sample(["write", "append", "append", "compact", "vacuum"], 5):
+            for job in trial.random.sample(JOBS, len(JOBS)):
                 trial.step(job)
         for _ in range(2):  # one of which abandons
             trial.step("vacuum", may_fail=False)
-        parts = len(list(trial.url.glob("parts/*/")))
-        assert parts == dr.from_zarr(trial.url).npartitions, "the last vacuum has left orphans"
+        arrays = len(list(trial.url.glob("parts/*/*/c.0")))
+        assert arrays == 4 * dr.from_zarr(trial.url).npartitions, "the last vacuum left orphans"
     return trial.faults
 
 

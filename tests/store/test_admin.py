@@ -134,7 +134,7 @@ def test_a_partition_beyond_memory_is_verified_in_pieces(little_memory, device):
 
 
 def test_the_oldest_format_can_be_looked_after():
-    for fixture in Path(__file__).parent.parent.glob("fixtures/**/versions"):
+    for fixture in Path(__file__).parent.parent.glob("fixtures/format-1-*/versions"):
         store = dr.Store(shutil.copytree(fixture.parent, fixture.parent.name))
         before = store.open().sum().compute()
         store.compact(), store.vacuum(), store.verify()

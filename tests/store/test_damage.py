@@ -162,7 +162,7 @@ def test_a_damaged_version_can_be_passed_over_or_replaced(files):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda m: m.update(format=2), ValueError, "format version 2.*Upgrade"),
+        (lambda m: m.update(format=3), ValueError, "format version 3.*Upgrade"),
         (lambda m: m["schema"].update(kind="coo"), ValueError, "the kind 'coo'"),
         (lambda m: m["parts"][0].update(codec={"name": "new"}), ValueError, "the codec 'new'"),
         (lambda m: m.update(expired=True), FileNotFoundError, "has expired"),

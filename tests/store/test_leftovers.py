@@ -20,7 +20,7 @@ A, B = keyed(0, 3), keyed(1, 2)
 
 def assert_tidy(place):
     """Check that nothing is left but groups, manifests, and the parts of the latest version."""
-    allowed = r"((parts|writes|(versions|backups)(/\d+(/published)?)?)/)?zarr\.json"
+    allowed = r"((parts|writes|names(/\w+)*|(versions|backups)(/\d+(/published)?)?)/)?zarr\.json"
     manifests = b"".join(place.files("versions").values()).decode()
     for name in place.files():
         is_needed = name.startswith("parts/") and name.split("/")[1] in manifests

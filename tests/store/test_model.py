@@ -9,6 +9,7 @@ import random
 from dataclasses import dataclass
 
 import dask
+import numpy as np
 import pytest
 
 import distrag as dr
@@ -37,6 +38,7 @@ class Model:
     RULES = (
         *["write", "resume"] * 3,
         *["begin", "finish", "vacuum", "lose"] * 2,
+        *["relabel"] * 2,
         "compact",
     )
 
@@ -74,6 +76,19 @@ class Model:
                     raise
             else:
                 self._land(job)
+
+    def relabel(self):
+        """Write the rows back with a new attribute, so that the version shares their files."""
+        if self.rows is not None:
+            x = self.place.open()
+            with self._perhaps_killed():
+                x = x.with_row_attrs(number=np.arange(len(x)))
+                x.to_zarr(self.place.url, mode="w", storage_options=self.place.options)
+            for job in self.under_way:
+                job.may_fail = True
+            for job in self.jobs:  # A repeat of these would now warn, or replace the rows again.
+                if job.is_in_effect and job in self.resumable:
+                    self.resumable.remove(job)
 
     def compact(self):
         if self.rows is not None:
@@ -168,7 +183,8 @@ class Model:
 @pytest.mark.filterwarnings("ignore:.*starts afresh")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DISTRAG_MODEL_SEEDS", "3"))))
 @at("local", "memory")
-def test_the_store_holds_what_the_model_does(place, seed):
+def test_the_store_holds_what_the_model_does(place, seed, set_page_size):
+    set_page_size(3)
     model = Model(place, f"{seed} {'://' in place.url}")
     with dask.config.set(scheduler="sync"):
         for _ in range(STEPS):

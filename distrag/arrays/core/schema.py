@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -83,20 +83,28 @@ class Schema:
     @property
     def for_tasks(self) -> Schema:
         """The schema of a partition, which leaves `col_attrs` and `metadata` to its collection."""
-        fields = tuple((name, schema.for_tasks) for name, schema in self.fields)
-        return replace(self, col_attrs=NO_COL_ATTRS, metadata=NO_METADATA, fields=fields)
+        return self.map_columns(
+            lambda _, s: replace(s, col_attrs=NO_COL_ATTRS, metadata=NO_METADATA)
+        )
+
+    @property
+    def by_column(self) -> dict[str, Schema]:
+        """A table's `fields`. Any other schema is its own column, named by the empty string."""
+        return dict(self.fields) or {"": self}
+
+    def map_columns(self, change: Callable[[str, Schema], Schema]) -> Schema:
+        """Replace each of `by_column` by ``change(name, schema)``."""
+        if not self.fields:
+            return change("", self)
+        return table_schema(self.row_attrs, {name: change(name, s) for name, s in self.fields})
 
     def with_metadata(self, changes: Mapping[str, Any]) -> Schema:
         """Return the schema with entries of metadata changed. A table changes every column's."""
-        if not self.fields:
-            return replace(self, metadata=self.metadata.updated(changes))
-        fields = {name: schema.with_metadata(changes) for name, schema in self.fields}
-        return table_schema(self.row_attrs, fields)
+        return self.map_columns(lambda _, s: replace(s, metadata=s.metadata.updated(changes)))
 
     def loaded(self) -> Schema:
         """Return the schema with all `col_attrs` in memory, so that it needs no store."""
-        fields = tuple((name, schema.loaded()) for name, schema in self.fields)
-        return replace(self, col_attrs=self.col_attrs.loaded(), fields=fields)
+        return self.map_columns(lambda _, s: replace(s, col_attrs=s.col_attrs.loaded()))
 
     def nbytes(self, rows: Any, items: Any) -> Any:
         """Estimate the bytes in `rows` rows that hold `items` innermost items in all.

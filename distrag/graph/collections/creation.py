@@ -28,7 +28,7 @@ from distrag.graph.plans.in_memory import in_memory
 from distrag.graph.plans.map_partitions import checked_partition, result_as_chunk
 from distrag.graph.plans.operands import snapshot
 from distrag.graph.plans.provenance import provenances_in
-from distrag.graph.plans.read_store import Stored
+from distrag.graph.plans.read_store import open_store
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.plans.table import Column
 from distrag.graph.plans.user_function import UserFunctionPlan
@@ -47,7 +47,7 @@ def from_zarr(
     version: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Open a store as a `RaggedCollection`, a `CSRCollection` or a `DenseCollection`.
+    """Open a store as a collection of the kind that it holds: ragged, CSR, dense or a table.
 
     `url` is a path, or an fsspec URL with its `storage_options`. Only the manifest is read.
     The collection stays on the version that it opened, which by default is the latest.
@@ -55,7 +55,7 @@ def from_zarr(
     A type checker cannot know which kind a store holds. To tell it, annotate the variable:
     ``x: dr.RaggedCollection = dr.from_zarr(url)``.
     """
-    return collection_of(Stored.open(folder_at(url, storage_options), version))
+    return collection_of(open_store(folder_at(url, storage_options), version))
 
 
 def from_ragged(

@@ -155,7 +155,7 @@ class TransposedCollection(Transposed, CSRCollection):
         return f"<p>The transpose of</p>{self._original._repr_html_()}"
 
     @functools.cached_property
-    def _plan(self) -> Plan:  # type: ignore[override]
+    def _plan(self) -> Plan:
         original = self._original
         counts = original.getnnz(axis=0).compute()
         return CSRTranspose(original._plan.resolved, counts, self.npartitions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ class DaskCollection(DaskMethodsMixin):
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        """Only a collection from `deferred_collection` gets here."""
+        return vars(self)["_make_plan"]()  # type: ignore[no-any-return]
 
     @property
     def name(self) -> str:
@@ -80,6 +86,13 @@ class DaskCollection(DaskMethodsMixin):
 def collection_of(plan: Plan) -> Any:
     """Wrap a plan in the collection class for its kind: ragged, dense, CSR or table."""
     return _KINDS[plan.schema.kind](plan)
+
+
+def deferred_collection(kind: str, make_plan: Callable[[], Plan]) -> Any:
+    """Return a collection whose plan is made when it is first needed."""
+    collection = object.__new__(_KINDS[kind])
+    vars(collection)["_make_plan"] = make_plan
+    return collection
 
 
 def as_result(chunk: Chunk, schema: Schema) -> Any:

@@ -30,12 +30,14 @@ from distrag.graph.collections.protocol import (
     DaskCollection,
     as_result,
     collection_of,
+    deferred_collection,
     joined_result,
 )
 from distrag.graph.plans import map_partitions, persist, repartition, results
 from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import Described, Plan, on_host
 from distrag.graph.plans.in_memory import in_memory
+from distrag.graph.plans.read_store import stored_plan
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.plans.table import Zip, filter_rows
 from distrag.graph.runtime import calls, lowering
@@ -45,8 +47,10 @@ from distrag.graph.shuffle import join, sort, unique
 from distrag.graph.udf.determinism import trial_run
 from distrag.graph.write import to_zarr
 from distrag.kernels.gather import lengths_to_splits
-from distrag.store import Codec, Part, folder_at
+from distrag.store import Codec, Folder, Manifest, Part, folder_at
+from distrag.store.codecs import Codecs, by_column
 from distrag.store.folders.base import random_id
+from distrag.store.manifest import Page
 
 ComputedT = TypeVar("ComputedT")
 """The in-memory type that a collection computes to."""
@@ -57,7 +61,7 @@ class _WriteOptions(TypedDict, total=False):
     """The options of `to_zarr` that do not affect the type of its result."""
 
     mode: str
-    codec: Codec
+    codec: Codec | Codecs
     resume: bool | str
     storage_options: Mapping[str, Any] | None
 
@@ -274,7 +278,7 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
         url: str | os.PathLike[str],
         *,
         mode: str = "w-",
-        codec: Codec = None,
+        codec: Codec | Codecs = None,
         resume: bool | str = False,
         storage_options: Mapping[str, Any] | None = None,
         compute: bool = True,
@@ -292,7 +296,9 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
             made from the store may replace it only if nothing has been written since it was opened.
         codec
             ``"zstd"``, which is lossless; or a `KaldiCodec` or a `FixedRange`, whose values come
-            back as float32. It applies to the rows of this write.
+            back as float32. It applies to the rows of this write. A table takes a dict of codecs
+            by column. Columns and attributes that go back unchanged to the store that they came
+            from keep their files, and so their codec, unless another is given.
         resume
             Whether to continue an earlier write of the same collection, mode and codec. Only the
             missing partitions are computed, and none if that write finished. A string also names
@@ -303,11 +309,12 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
             If false, return a ``Delayed`` that writes when it is computed.
         """
         folder = folder_at(url, storage_options)
-        job = to_zarr.WriteJob.start(self._plan, folder, mode, codec, resume=resume)
+        codecs = by_column(codec, self._schema)
+        job = to_zarr.WriteJob.start(self._plan, folder, mode, codecs, resume=resume)
         if compute:
-            return _stored(job.finish, *lowering.run(job.calls, action="to_zarr"))
+            return _stored(folder, job.finish, *lowering.run(job.calls, action="to_zarr"))
         tasks = [call.as_task() for call in job.calls]
-        commit = Call(("commit", random_id()), _stored, (job.finish, *tasks))
+        commit = Call(("commit", random_id()), _stored, (folder, job.finish, *tasks))
         return results.to_delayed([commit], self._plan.provenance)[0]
 
     def _joined(self, chunks: Sequence[Chunk]) -> ComputedT:
@@ -434,8 +441,13 @@ def _without_values(rows: Any) -> Any:
     return rows if isinstance(rows, LazyRows) else attrs_only(rows.row_attrs, len(rows))
 
 
-def _stored(finish: Callable[..., Plan], *parts: Part | None) -> Any:
-    return collection_of(finish(*parts))
+def _stored(folder: Folder, finish: Callable[..., Manifest], *parts: Part | None) -> Any:
+    manifest = finish(*parts)
+    if not any(isinstance(entry, Page) for entry in manifest.entries):
+        return collection_of(stored_plan(folder, manifest))
+    # An append must not pay for reading the list of all earlier parts, unless its result is used.
+    plan = functools.partial(stored_plan, folder, manifest)
+    return deferred_collection(manifest.schema.kind, plan)
 
 
 def _copied_result(chunk: Chunk, schema: Schema) -> Any:

@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from distrag.arrays import join
+from distrag.arrays import Schema
 from distrag.arrays.core.validation import at_least
 from distrag.device import resolve_device
 from distrag.graph.collections.protocol import collection_of
-from distrag.graph.plans.read_store import Stored
+from distrag.graph.plans.read_store import open_store, stored_plan, text_bytes
 from distrag.graph.runtime import config, lowering
 from distrag.graph.runtime.calls import Call
 from distrag.store import (
     CorruptStoreError,
     Folder,
-    Manifest,
     Part,
     Vacuumed,
     Version,
     Write,
-    col_attrs_in,
     folder_at,
     history,
     open_version,
-    read_partition,
+    pages,
+    parts_of,
 )
 from distrag.store.folders.base import random_id
 from distrag.store.initialize import prepare_store, require_no_stray_parts
+from distrag.store.manifest import COMPACT
+from distrag.store.partition import joined_contents, read_attr
 from distrag.store.vacuum import vacuum
 from distrag.store.versions import reading_version, require_store
-from distrag.store.write_records import COMPACT, Record
+from distrag.store.write_records import Record
 
 _MAX_PROBLEMS_SHOWN = 20
 
@@ -60,11 +61,11 @@ class Store:
 
     def versions(self) -> list[Version]:
         """Return a summary of each version that a vacuum has not removed, oldest first."""
-        return list(map(history.summarize, history.manifests(self._folder)))
+        return list(map(history.summarize, history.manifests(self._folder)))[::-1]
 
     def open(self, version: int | None = None) -> Any:
         """Return a version as a lazy collection, as `from_zarr` does. The default is the latest."""
-        return collection_of(Stored.open(self._folder, version))
+        return collection_of(open_store(self._folder, version))
 
     def verify(self, version: int | None = None) -> int:
         """Read and check every byte of one version, or of all versions, on the workers.
@@ -76,18 +77,23 @@ class Store:
         chosen = None if version is None else [open_version(folder, version)]
         # Pair each part with the last version that has it. If its files vanish during the check,
         # a vacuum can be the cause only if that version has expired.
-        parts, columns = dict[str, tuple[int, Part]](), dict[str, Any]()
+        parts, others = dict[str, tuple[int, Part]](), dict[str, Callable[[], Any]]()
+        seen_pages = set[str]()
         for manifest in chosen or history.manifests(folder, problems):
-            parts |= {repr(part): (manifest.version, part) for part in manifest.parts}
-            arrays = {array.path: array for array in manifest.col_attrs.values()}
-            columns |= col_attrs_in(folder, arrays, manifest.version).sources
-            problems += history.check_backup(folder, manifest.version)
+            number = manifest.version
+            with history.collect_damage(problems):
+                for part in parts_of(folder, manifest, seen_pages):
+                    parts.setdefault(repr(part), (number, part))
+            for array in (a for attrs in manifest.col_attrs.values() for a in attrs.values()):
+                others.setdefault(array.path, functools.partial(read_attr, folder, array, number))
+            for path in seen_pages - others.keys():
+                others[path] = functools.partial(pages.check_backup, folder, path, number)
+            problems += history.check_backup(folder, number)
         if version is None:
+            others[""] = functools.partial(require_no_stray_parts, folder)
+        for check in others.values():
             with history.collect_damage(problems):
-                require_no_stray_parts(folder)
-        for read in columns.values():
-            with history.collect_damage(problems):
-                read()
+                check()
         token = random_id()  # new task keys, so that Dask reuses no earlier result
         checks = [
             Call(("verify", token, index), _check, (folder, number, part))
@@ -111,9 +117,11 @@ class Store:
         `ConflictError`, and can be run again.
         """
         folder, old = self._folder, open_version(self._folder)
-        groups = _groups_to_join(old, config.partition_bytes(partition_size))
-        if len(groups) == len(old.parts):
-            return collection_of(Stored(folder, old))
+        groups = _groups_to_join(
+            parts_of(folder, old), old.schema, config.partition_bytes(partition_size)
+        )
+        if len(groups) == old.totals.parts:
+            return collection_of(stored_plan(folder, old))
         prepare_store(folder, is_single_writer=config.single_writer())
         record = Record(folder, "", COMPACT, old.version, len(groups)).save()
         write = Write(record, old.schema, col_attrs=old.col_attrs)
@@ -124,7 +132,7 @@ class Store:
         ]
         joined = iter(lowering.run(joins, action="compact"))
         parts = [next(joined) if len(group) > 1 else group[0] for group in groups]
-        return collection_of(Stored(folder, write.commit(parts)))
+        return collection_of(stored_plan(folder, write.commit(parts)))
 
     def vacuum(self, *, keep: int = 1, abandon: bool = False, dry_run: bool = False) -> Vacuumed:
         """Permanently remove old versions and all files that nothing needs, and report on them.
@@ -157,12 +165,15 @@ def _check(folder: Folder, version: int, part: Part) -> list[str]:
     return history.check_part(folder, version, part, resolve_device(config.device()))
 
 
-def _groups_to_join(manifest: Manifest, max_bytes: int) -> list[list[Part]]:
-    """Group neighbouring parts that have the same codec and, decoded, fit in `max_bytes`."""
-    groups, held = list[list[Part]](), 0
-    for part in manifest.parts:
-        size = manifest.schema.nbytes(part.sizes[0], part.sizes[-1])
-        if not groups or held + size > max_bytes or part.codec != groups[-1][0].codec:
+def _groups_to_join(parts: list[Part], schema: Schema, max_bytes: int) -> list[list[Part]]:
+    """Group neighbouring parts that have the same codecs and, decoded, fit in `max_bytes`."""
+    groups, held, codecs = list[list[Part]](), 0, None
+    for part in parts:
+        columns = [(column, part.columns[name]) for name, column in schema.by_column.items()]
+        size = sum(column.nbytes(own.sizes[0], own.sizes[-1]) for column, own in columns)
+        size += sum(map(text_bytes, part.row_attrs.values()))
+        before, codecs = codecs, [own.codec for _, own in columns]
+        if held + size > max_bytes or codecs != before:
             groups.append([])
             held = 0
         groups[-1].append(part)
@@ -173,6 +184,5 @@ def _groups_to_join(manifest: Manifest, max_bytes: int) -> list[list[Part]]:
 def _join(write: Write, index: int, parts: list[Part]) -> Part | None:
     """Read some parts, and write them as partition `index` of a compaction, without decoding."""
     with reading_version(write.folder, write.record.base_version):
-        chunks = [read_partition(write.folder, part) for part in parts]
-    joined = replace(write, codec=parts[0].codec).add_codes(index, join(chunks))
-    return joined and replace(joined, clamped=sum(part.clamped for part in parts))
+        contents = joined_contents(write.folder, parts)
+    return write.add_columns(index, *contents)

@@ -244,18 +244,18 @@ class Plan(abc.ABC):
 
         A plan on a store reads the row splits for this.
         """
-        return _descend(self._row_items, index)
+        return descend(self._row_items, index)
 
     def row_value_bytes(self, index: int) -> NDArray[Any]:
         """Estimate the size of each row's values and row split, from `row_items`."""
         return np.asarray(self.schema.nbytes(1, self.row_items(index)))
 
     def _stored_values(self, index: int) -> Any:
-        """Return the (store's address, part) that holds exactly a partition's values, or None."""
+        """Return the part of a store that has exactly a partition's values, or None."""
         return None
 
     def _stored_attr(self, index: int, name: str) -> Any:
-        """Return the (store's address, array) that holds a partition's attribute, or None."""
+        """Return the array of a store that is exactly a partition's attribute, or None."""
         return None
 
     def call(self, index: int, selection: Selection = EVERYTHING) -> Call:
@@ -265,7 +265,7 @@ class Plan(abc.ABC):
         if (made := _calls_made.get()) is None:
             return contextvars.copy_context().run(self._outermost_call, index, selection)
         if (call := made.get((self, index, selection))) is None:
-            call = self._annotated(_descend(self._answer, index, selection))
+            call = self._annotated(descend(self._answer, index, selection))
             made[self, index, selection] = call
         return call
 
@@ -408,10 +408,10 @@ class PassThrough(Plan):
         )
 
     def _stored_values(self, index: int) -> Any:
-        return _descend(self._source._stored_values, index)
+        return descend(self._source._stored_values, index)
 
     def _stored_attr(self, index: int, name: str) -> Any:
-        return _descend(self._source._stored_attr, index, name) if self._keeps_attr(name) else None
+        return descend(self._source._stored_attr, index, name) if self._keeps_attr(name) else None
 
     def _keeps_attr(self, name: str) -> bool:
         """Tell whether an attribute is that of the source."""
@@ -482,7 +482,7 @@ def dashboard_name(function: Callable[..., Any]) -> str:
     return "-".join(re.findall("[A-Za-z]+", str(name))) or "map"
 
 
-def _descend(method: Callable[..., Result], *arguments: Any) -> Result:
+def descend(method: Callable[..., Result], *arguments: Any) -> Result:
     """Call a method that recurses into input plans, on a new thread if this stack is getting deep.
 
     A chain of thousands of plans would otherwise pass Python's recursion limit.

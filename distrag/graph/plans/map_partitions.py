@@ -163,7 +163,7 @@ def checked_partition(chunk: Chunk, schema: Schema, where: str) -> Chunk:
     """Return a chunk from user code as a partition. Raises if it lacks the expected schema."""
     schema.require(chunk.schema, here="meta", there=where)
     for name, column in columns_of(chunk).items():
-        expected = dict(schema.fields).get(name, schema)
+        expected = schema.by_column[name]
         expected.col_attrs.require(column.schema.col_attrs, here="meta", there=where)
         expected.metadata.merged(column._metadata)  # A result need not repeat what meta says.
     return as_partition(chunk)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, LossyCodec, empty_chunk
+from distrag.arrays import Chunk, LossyCodec, Schema
 from distrag.arrays.core import error_labels
+from distrag.arrays.core.schema import TEXT
 from distrag.arrays.steps.checks import require_fit
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph.plans import lost_updates
@@ -19,44 +21,87 @@ from distrag.graph.plans.base import Empty, Plan, Sizes
 from distrag.graph.plans.encode import Encoded
 from distrag.graph.plans.provenance import Origin
 from distrag.graph.plans.selection import SHAPE_ONLY, RowIndices, Selection, numbers_of
+from distrag.graph.plans.table import Zip
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, identity
 from distrag.store import (
     Depth,
+    ExpiredVersionError,
     Folder,
     Manifest,
     Part,
     address_of,
-    col_attrs_in,
     open_version,
+    parts_of,
     read_partition,
     read_row_splits,
+    with_col_attrs,
 )
+from distrag.store.stored_array import StoredArray
 from distrag.store.versions import reading_version
+
+_TEXT_GROWTH = 4  # from UTF-8 in a file to NumPy's four bytes for each character
+
+
+def open_store(folder: Folder, version: int | None) -> Plan:
+    """Plan the reading of a version of a store; by default, the latest."""
+    if version is not None:
+        return stored_plan(folder, open_version(folder, version), is_pinned=True)
+    lost_updates.note_opened(folder)
+    while True:
+        manifest = open_version(folder)
+        # If a vacuum expires it before its pages are read, there is a later version.
+        with contextlib.suppress(ExpiredVersionError):
+            return stored_plan(folder, manifest)
+
+
+def stored_plan(folder: Folder, manifest: Manifest, *, is_pinned: bool = False) -> Plan:
+    """Plan the reading of the version with this manifest. A table gets a plan for each column."""
+    parts, origin = (
+        parts_of(folder, manifest),
+        Origin(address_of(folder), manifest.version, is_pinned),
+    )
+    schema = with_col_attrs(folder, manifest.schema, manifest.col_attrs, manifest.version)
+    stored = functools.partial(Stored, folder, origin, manifest.write)
+    if not schema.fields:
+        return stored(None, schema, parts)
+    fields = {name: stored(name, s, [p.fields[name] for p in parts]) for name, s in schema.fields}
+    attrs = Schema(schema.dtype, 0, schema.dense_shape, schema.row_attrs)
+    return Zip(stored(None, attrs, [replace(part, fields={}) for part in parts]), fields)
 
 
 class Stored(Encoded):
-    """One version of a store. A selection reads only the Zarr chunks that it touches."""
+    """A store's array, a column of its table, or that table's attributes.
 
-    def __init__(self, folder: Folder, manifest: Manifest, *, is_pinned: bool = False) -> None:
-        nothing = empty_chunk(manifest.schema).ragged_shape.sizes
-        sizes = Sizes.exactly([part.sizes for part in manifest.parts] or [nothing])
-        version = (str(folder), manifest.version, manifest.write)
-        schema = replace(
-            manifest.schema, col_attrs=col_attrs_in(folder, manifest.col_attrs, manifest.version)
-        )
-        origin = Origin(address_of(folder), manifest.version, is_pinned)
-        codecs = [p.codec if isinstance(p.codec, LossyCodec) else None for p in manifest.parts]
+    A selection reads only the Zarr chunks that it touches.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        origin: Origin,
+        write_id: str,
+        column: str | None,
+        schema: Schema,
+        parts: Sequence[Part],
+    ) -> None:
+        sizes = Sizes.exactly([part.sizes for part in parts] or [[0] * (schema.ragged_axes + 1)])
+        version = str(folder), origin.version, write_id, column
+        codecs = [part.codec if isinstance(part.codec, LossyCodec) else None for part in parts]
         super().__init__("read", version, schema, sizes, codecs=codecs or [None], origins=[origin])
-        self._folder, self.version, self._parts = folder, manifest.version, manifest.parts
-        self._origin, self._write_id = origin, manifest.write
+        self._folder, self._parts, self._origin, self._write_id = folder, parts, origin, write_id
+        rows = max(sizes.total_rows or 0, 1)
+        self.text_bytes = {
+            name: sum(text_bytes(part.row_attrs[name]) for part in parts) / rows
+            for name, kind in schema.row_attrs
+            if kind == TEXT
+        }
 
-    @classmethod
-    def open(cls, folder: Folder, version: int | None) -> Stored:
-        """Read a version's manifest; by default, the latest's."""
-        if version is None:
-            lost_updates.note_opened(folder)
-        return cls(folder, open_version(folder, version), is_pinned=version is not None)
+    def _stored_values(self, index: int) -> Part | None:
+        return self._part_ref(index).part if self._parts else None
+
+    def _stored_attr(self, index: int, name: str) -> StoredArray | None:
+        return self._parts[index].row_attrs[name] if self._parts else None
 
     def _row_items(self, index: int) -> NDArray[Any]:
         if not self._parts or not self.schema.ragged_axes:
@@ -77,18 +122,15 @@ class Stored(Encoded):
         key = (self.name, self.token, index, "codes", *selection.position)
         return Call(key, _read, (self._part_ref(index), selection))
 
-    def read_row(self, row: int) -> Chunk:
-        """Read one row in this process, on the CPU, without a Dask job."""
-        index = int(np.searchsorted(self.divisions, row, side="right")) - 1
-        start = row - int(self.divisions[index])
-        call = self.call(index, Selection(rows=range(start, start + 1)))
-        with config.task_device("cpu"):
-            return call.function(*call.arguments)  # type: ignore[no-any-return]
-
     def _part_ref(self, index: int) -> _PartRef:
         lost_updates.note_read(self._origin, self._write_id)
         part, first_row = self._parts[index], int(self.divisions[index])
-        return _PartRef(self._folder, self.version, part, first_row, self.schema.item_bytes)
+        return _PartRef(self._folder, self._origin.version, part, first_row, self.schema.item_bytes)
+
+
+def text_bytes(array: StoredArray) -> int:
+    """Estimate the memory that a stored attribute will take if it is text, and else return 0."""
+    return _TEXT_GROWTH * array.size if array.dtype == TEXT else 0
 
 
 def origins_in(folder: Folder, plan: Plan) -> list[Origin]:

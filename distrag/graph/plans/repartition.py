@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, join
 from distrag.arrays.core.validation import at_least
-from distrag.graph.plans.base import Empty, Plan, Sizes
+from distrag.graph.plans.base import Empty, Plan, Sizes, descend
 from distrag.graph.plans.selection import RowIndices, Rows, Selection, numbers_of
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call
@@ -92,11 +92,11 @@ class Repartition(Plan):
 
     def _stored_values(self, index: int) -> Any:
         piece = self._whole_piece(index)
-        return piece and piece.plan._stored_values(piece.partition)
+        return piece and descend(piece.plan._stored_values, piece.partition)
 
     def _stored_attr(self, index: int, name: str) -> Any:
         piece = self._whole_piece(index)
-        return piece and piece.plan._stored_attr(piece.partition, name)
+        return piece and descend(piece.plan._stored_attr, piece.partition, name)
 
     def _whole_piece(self, index: int) -> Piece | None:
         """Return a partition's piece, if it has only one and that is a whole partition."""

@@ -81,6 +81,9 @@ class Zip(Plan):
         """Estimate the size of all columns in each row of a partition."""
         return np.asarray(sum(column.row_value_bytes(index) for column in self.fields.values()))
 
+    def _stored_attr(self, index: int, name: str) -> Any:
+        return self.rows._stored_attr(index, name)
+
     def _widen(self, selection: Selection) -> Selection:
         return selection.unshared
 
@@ -107,6 +110,9 @@ class AttrsOnly(PassThrough):
         if self.sizes.rows is not None or "resolved" not in vars(self._source):
             return super().resolved
         return AttrsOnly(self._source.resolved)
+
+    def _stored_values(self, index: int) -> None:
+        return None
 
     def _widen(self, selection: Selection) -> Selection:
         return selection._replace(share=None)
@@ -161,6 +167,11 @@ class _Field(Plan):
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         return self._new_call(index, selection, _field_of, self._source.call(index), self._field)
+
+
+def columns_by_name(plan: Plan) -> Mapping[str, Plan]:
+    """Return a table's columns. Any other plan is one column, whose name is the empty string."""
+    return plan.fields if isinstance(plan, Zip) else {"": plan}
 
 
 def filter_rows(plan: Plan, mask: Plan) -> Plan:

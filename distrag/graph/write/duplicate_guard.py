@@ -6,17 +6,20 @@ codec. The checks here cover the cases where a second run of one program gets an
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from distrag.arrays import Chunk
+from distrag.arrays import Chunk, Table
 from distrag.graph.plans.base import Plan
-from distrag.graph.plans.read_store import Stored, origins_in
+from distrag.graph.plans.read_store import origins_in
 from distrag.graph.runtime.tokens import token_of
-from distrag.store import ConflictError, Folder, Part, Write, open_version, resuming
-from distrag.store.manifest import total_sizes
-from distrag.store.write_records import APPEND
+from distrag.store import ConflictError, Folder, Part, Write, open_version, parts_of, resuming
+from distrag.store.manifest import APPEND
+from distrag.store.part import total_sizes
+from distrag.store.partition import read_decoded
+from distrag.store.versions import latest_version
 
 NAME_IT = "name the write, as in resume='batch-17'"
 
@@ -52,20 +55,20 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
     # the commit will return it and publish nothing.
     suspects = [
         other
-        for other in resuming.versions_in_effect(write.folder)
+        for other in resuming.versions_in_effect(write.folder, latest_version(write.folder))
         if other.appended[1:] == sizes
         and (other.version <= record.base_version or not other.is_same_write(record.token, True))
     ]
     if not suspects:
         return
     latest = open_version(write.folder)
-    stored, new = Stored(write.folder, latest), Stored(write.folder, replace(latest, parts=parts))
-    samples = {row: new.read_row(row) for row in (0, sizes[0] // 2, sizes[0] - 1)}
+    stored, total = parts_of(write.folder, latest), latest.totals.rows
+    samples = {row: _read_row(write, parts, row) for row in (0, sizes[0] // 2, sizes[0] - 1)}
     for other in suspects:
         # A rewrite, or a version that was damaged, may have dropped its rows.
-        if (first := other.appended[0]) + sizes[0] > stored.divisions[-1]:
+        if (first := other.appended[0]) + sizes[0] > total:
             continue
-        pairs = ((sample, stored.read_row(first + row)) for row, sample in samples.items())
+        pairs = ((sample, _read_row(write, stored, first + row)) for row, sample in samples.items())
         if all(are_close(*pair, loosely=True) for pair in pairs):
             write.folder.remove(record.node)
             raise ConflictError(
@@ -75,13 +78,27 @@ def refuse_likely_repeat(write: Write, parts: tuple[Part, ...]) -> None:
             )
 
 
-def are_close(a: Chunk, b: Chunk, *, loosely: bool = False, within: float = 0) -> bool:
-    """Return whether two chunks on the host are equal up to rounding, which varies by device.
+def _read_row(write: Write, parts: Sequence[Part], row: int) -> Any:
+    for part in parts:
+        if row < part.sizes[0]:
+            break
+        row -= part.sizes[0]
+    return read_decoded(write.folder, part, write.schema, range(row, row + 1))
+
+
+def are_close(a: Any, b: Any, *, loosely: bool = False, within: float = 0) -> bool:
+    """Return whether rows on the host are equal up to rounding, which varies by device.
 
     The tolerance is a fraction of the largest finite magnitude in each channel of `a`, and that
     fraction is at least `within`. With `loosely`, it is a larger fraction of the largest in all
     channels, which covers another partitioning, or a 16-bit code that is rounded the other way.
     """
+    if isinstance(a, Table):
+        pairs = [
+            (a._labels, b._labels),
+            *((a._chunks[name], b._chunks[name]) for name in a.columns),
+        ]
+        return all(are_close(*pair, loosely=loosely, within=within) for pair in pairs)
     if _structure_token(a) != _structure_token(b):
         return False
     if a.dtype.kind not in "fc":

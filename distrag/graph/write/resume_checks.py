@@ -9,41 +9,48 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, LossyCodec, join
+from distrag.arrays import Chunk, LossyCodec, assemble_table, join_rows
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, on_host
 from distrag.graph.plans.blockwise import on_device
 from distrag.graph.plans.encode import codes_selection
-from distrag.graph.plans.read_store import Stored
+from distrag.graph.plans.read_store import stored_plan
+from distrag.graph.plans.table import columns_by_name
 from distrag.graph.runtime import calls, lowering
-from distrag.graph.runtime.calls import External, Fusion
+from distrag.graph.runtime.calls import Call, External, Fusion
 from distrag.graph.udf.determinism import trial_run
 from distrag.graph.write.duplicate_guard import NAME_IT, are_close
-from distrag.store import Codec, ConflictError, Folder, Manifest, Part, read_partition
-from distrag.store.manifest import Header
+from distrag.store import Codec, ConflictError, Folder, Manifest, Part
+from distrag.store.codecs import Codecs
+from distrag.store.manifest import APPEND, REPLACE, Header
+from distrag.store.partition import read_decoded
 from distrag.store.versions import read_header
-from distrag.store.write_records import APPEND, REPLACE
 
 # How much a half-precision model's results may differ between GPUs, relative to the largest value.
 _HALF_PRECISION_DRIFT = 0.02
 
 
-def same_parts(plan: Plan, codec: Codec, folder: Folder, parts: Mapping[int, Part | None]) -> bool:
+def same_parts(
+    plan: Plan, codecs: Codecs, folder: Folder, parts: Mapping[int, Part | None]
+) -> bool:
     """Return whether a plan computes the parts of an unfinished write. None is an empty part."""
     # Prefer partitions that have rows, since they tell more.
     for index in _sample(plan, sorted(parts, key=lambda index: (parts[index] is None, index))):
-        made, part = _recompute(plan, index, codec), parts[index]
-        is_same = are_close(made, _read(folder, part, plan)) if part else len(made) == 0
+        made, part = _recompute(plan, index, codecs), parts[index]
+        is_same = (
+            are_close(made, read_decoded(folder, part, plan.schema)) if part else len(made) == 0
+        )
         if not is_same:
             return False
     return True
 
 
-def same_version(plan: Plan, codec: Codec, folder: Folder, version: int, store: Manifest) -> bool:
+def same_version(plan: Plan, codecs: Codecs, folder: Folder, version: int, store: Manifest) -> bool:
     """Return whether a plan computes the rows that were published as `version`.
 
     `store` is that version's manifest or, if it has expired, the latest. Raises `ConflictError` for
@@ -54,17 +61,17 @@ def same_version(plan: Plan, codec: Codec, folder: Folder, version: int, store: 
     later = (read_header(folder, number) for number in range(version + 1, store.version + 1))
     if any(header.mode == REPLACE for header in later):
         return True  # its rows are gone, and `resuming.published_version` has warned of that
-    stored, header = Stored(folder, store), read_header(folder, version)
-    cuts = _divisions_in_store(plan, header, stored)
+    stored, header = stored_plan(folder, store), read_header(folder, version)
+    cuts = _divisions_in_store(plan, header, stored, store.version)
     empty_last = np.argsort(np.diff(cuts) == 0, kind="stable").tolist()
     for index in _sample(plan, empty_last):
-        made, rows = _recompute(plan, index, codec), slice(*cuts[index : index + 2])
-        old = join(lowering.run(repartition.slice_rows(stored, rows).each("host", on_host)))
+        made, rows = _recompute(plan, index, codecs), slice(*cuts[index : index + 2])
+        old = join_rows(lowering.run(repartition.slice_rows(stored, rows).each("host", on_host)))
         if are_close(made, old):
             continue
         if header.mode == APPEND and (
             are_close(made, old, within=_HALF_PRECISION_DRIFT)
-            or not are_close(made, _recompute(plan, index, codec))
+            or not are_close(made, _recompute(plan, index, codecs))
         ):
             raise ConflictError(
                 f"Version {version} of {folder} was appended by this same program, whose results "
@@ -89,37 +96,42 @@ def _sample(plan: Plan, indices: Iterable[int]) -> Iterator[int]:
             yield index
 
 
-def _divisions_in_store(plan: Plan, header: Header, stored: Stored) -> NDArray[np.int64]:
+def _divisions_in_store(
+    plan: Plan, header: Header, stored: Plan, version: int
+) -> NDArray[np.int64]:
     """Return the boundaries of the plan's partitions, as row numbers in the store."""
     first = header.appended[0] if header.mode == APPEND and header.appended else 0
     cuts = stored.divisions[stored.divisions >= first]
     # The store's boundaries are the plan's, unless it left out empty partitions or was compacted.
-    if stored.version == header.version and len(cuts) == plan.npartitions + 1:
+    if version == header.version and len(cuts) == plan.npartitions + 1:
         return cuts
     return first + plan.resolved.divisions
 
 
-def _recompute(plan: Plan, index: int, codec: Codec) -> Chunk:
-    """Compute a partition as it would be read back: on the host, and after any lossy codec."""
-    call = plan.call(index)
-    if isinstance(codec, LossyCodec):
-        if selection := codes_selection(plan, codec):
-            call = plan.call(index, selection)
-        else:
-            call = on_device(call).then(f"encode-{codec}", functools.partial(_encoded, codec))
-        decode = functools.partial(codec._decode, frame_shape=plan.schema.dense_shape)
-        call = call.then("decode", decode)
+def _recompute(plan: Plan, index: int, codecs: Codecs) -> Any:
+    """Compute a partition as it would be read back: on the host, and after any lossy codecs."""
+    columns = columns_by_name(plan)
+    outputs = [_as_read_back(column, index, codecs.get(name)) for name, column in columns.items()]
     with trial_run(plan.provenance.functions):
-        (chunk,) = lowering.run([call.then("host", on_host)], action="to_zarr")
-    return chunk  # type: ignore[no-any-return]
+        chunks = lowering.run([call.then("host", on_host) for call in outputs], action="to_zarr")
+    if not plan.schema.fields:
+        return chunks[0]
+    return assemble_table(chunks[0].row_attrs, dict(zip(columns, chunks, strict=True)))
+
+
+def _as_read_back(plan: Plan, index: int, codec: Codec) -> Call:
+    if not isinstance(codec, LossyCodec):
+        return plan.call(index)
+    if selection := codes_selection(plan, codec):
+        codes = plan.call(index, selection)
+    else:
+        codes = on_device(plan.call(index)).then(
+            f"encode-{codec}", functools.partial(_encoded, codec)
+        )
+    return codes.then(
+        "decode", functools.partial(codec._decode, frame_shape=plan.schema.dense_shape)
+    )
 
 
 def _encoded(codec: LossyCodec, chunk: Chunk) -> Chunk:
     return codec._encode_checked(chunk)[0]
-
-
-def _read(folder: Folder, part: Part, plan: Plan) -> Chunk:
-    chunk = read_partition(folder, part)
-    if isinstance(part.codec, LossyCodec):
-        return part.codec._decode(chunk, plan.schema.dense_shape)
-    return chunk

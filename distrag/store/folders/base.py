@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from distrag.store.errors import CorruptStoreError
 
@@ -48,6 +48,9 @@ class Folder(abc.ABC):
     Every write is durable once it returns, and creates any missing parent folders.
     """
 
+    is_remote: ClassVar[bool] = False
+    """Whether each request is a round trip to a server, so that few should be made."""
+
     def damaged(self, key: str, problem: str) -> CorruptStoreError:
         """Return the error for a damaged file. `problem` is a phrase such as ``"is missing"``."""
         return CorruptStoreError(f"{self}/{key} {problem}. {ADVICE_ON_DAMAGE}")
@@ -69,8 +72,11 @@ class Folder(abc.ABC):
         """Return a file's content. Raises `CorruptStoreError` if it is missing."""
 
     @abc.abstractmethod
-    def open(self, key: str) -> AbstractContextManager[OpenFile]:
-        """Open a file for ranged reads. Raises `CorruptStoreError` if it is missing."""
+    def open(self, key: str, size: int = 0) -> AbstractContextManager[OpenFile]:
+        """Open a file for ranged reads. Raises `CorruptStoreError` if it is missing.
+
+        `size`, if it is not 0, is the size that the file should have. It spares a request.
+        """
 
     @abc.abstractmethod
     def read_ranges(self, ranges: Iterable[tuple[str, int, Any]]) -> None:

@@ -36,7 +36,7 @@ class LocalFolder(Folder):
 
     def names(self, key: str = "") -> list[str]:
         try:
-            return [path.name for path in (self.root / key).iterdir()]
+            return os.listdir(self.root / key)  # noqa: PTH208, since iterdir is far slower
         except FileNotFoundError:
             return []
         except NotADirectoryError:
@@ -54,7 +54,7 @@ class LocalFolder(Folder):
             return file.read()
 
     @contextlib.contextmanager
-    def open(self, key: str) -> Iterator[OpenFile]:
+    def open(self, key: str, size: int = 0) -> Iterator[OpenFile]:
         def read_into(offset: int, buffers: Sequence[Any]) -> None:
             try:
                 _transfer(os.preadv, file.fileno(), offset, buffers)
@@ -153,7 +153,16 @@ class LocalFolder(Folder):
         # At the root, take only files. A temporary folder there belongs to an export in progress,
         # such as `write_kaldi` to a path inside the store.
         paths = [path for path in self.root.glob(f"{TEMPORARY_PREFIX}*") if path.is_file()]
-        for place in ("versions", "versions/*", "backups", "backups/*", "parts", "writes"):
+        for place in (
+            "versions",
+            "versions/*",
+            "backups",
+            "backups/*",
+            "names",
+            "names/*",
+            "parts",
+            "writes",
+        ):
             paths += self.root.glob(f"{place}/{TEMPORARY_PREFIX}*")
         return [str(path.relative_to(self.root)) for path in paths]
 

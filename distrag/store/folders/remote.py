@@ -55,6 +55,8 @@ _serial_lock = threading.Lock()
 class RemoteFolder(Folder):
     """A folder at a URL. It holds only the URL and options, and each process connects itself."""
 
+    is_remote = True
+
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         self._url, self._options = url.rstrip("/"), pickle.dumps(dict(storage_options))
 
@@ -82,10 +84,12 @@ class RemoteFolder(Folder):
         return sum(file.get("size") or 0 for file in files.values())
 
     def read(self, key: str) -> bytes:
-        return bytes(self._fetch("cat_file", key))
+        # To fetch a file in several ranges at once, s3fs would first ask for its size.
+        options = {"max_concurrency": 1} if "s3" in self._source_of(key).protocols else {}
+        return bytes(self._fetch("cat_file", key, **options))
 
     @contextlib.contextmanager
-    def open(self, key: str) -> Iterator[OpenFile]:
+    def open(self, key: str, size: int = 0) -> Iterator[OpenFile]:
         def read_into(offset: int, buffers: Sequence[Any]) -> None:
             end = offset + sum(map(len, buffers))
             if whole is None:
@@ -99,8 +103,8 @@ class RemoteFolder(Folder):
             for buffer in buffers:
                 buffer[:], content = content[: len(buffer)], content[len(buffer) :]
 
-        size = self._fetch("info", key).get("size")  # not every server reports it
-        whole = self.read(key) if size is None or size <= _MAX_BYTES_TO_FETCH_WHOLE else None
+        size = size or self._fetch("info", key).get("size") or 0  # not every server reports it
+        whole = self.read(key) if size <= _MAX_BYTES_TO_FETCH_WHOLE else None
         yield OpenFile(size if whole is None else len(whole), read_into)
 
     def read_ranges(self, ranges: Iterable[tuple[str, int, Any]]) -> None:
@@ -276,6 +280,10 @@ class RemoteFolder(Folder):
             return self._source_of(key).call(method, self._path(key), **options)
         except _MISSING:
             raise self.damaged(key, "is missing") from None
+        except OSError as error:
+            if _http_status(error) == _RANGE_PAST_THE_END:
+                raise self.damaged(key, "is truncated") from None
+            raise
 
     def _source_of(self, key: str) -> _Connection:
         # Only parts may come from a cache, because they have random names and never change.

@@ -54,10 +54,9 @@ def test_a_name_before_a_damaged_version_is_neither_doubled_nor_dropped():
     assert list(map(append, "abc")) == [1, 2, 3]
     Path("s.zarr/versions/0000000002/zarr.json").write_text("{")
     dr.Store("s.zarr").vacuum()
-    for name in "ab":
-        with pytest.raises(dr.ConflictError, match="version 2 was damaged"):
-            append(name)
-    assert list(map(append, "cd")) == [3, 4]
+    with pytest.raises(dr.ConflictError, match="version 2 was damaged"):
+        append("b")
+    assert list(map(append, "acd")) == [3, 3, 4]
 
 
 def test_the_names_in_a_store_of_format_1_hold():
