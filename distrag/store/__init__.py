@@ -1,7 +1,7 @@
 """The Zarr store: its versions, and reading and writing one partition. Nothing here uses Dask.
 
 ``manifest.py`` and ``part.py`` describe what a version consists of, ``partition.py`` reads and
-writes its parts, and ``write.py`` explains how a new version is published safely.
+writes its parts, and ``writing/write.py`` explains how a new version is published safely.
 ``docs/format.md`` specifies the files.
 """
 
@@ -24,9 +24,9 @@ from distrag.store.partition import (
     read_row_splits,
     with_col_attrs,
 )
-from distrag.store.vacuum import Vacuumed
 from distrag.store.versions import open_version
-from distrag.store.write import Write
+from distrag.store.writing.vacuum import Vacuumed
+from distrag.store.writing.write import Write
 
 __all__ = [
     "ClampingWarning",

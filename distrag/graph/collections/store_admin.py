@@ -28,12 +28,12 @@ from distrag.store import (
     parts_of,
 )
 from distrag.store.folders.base import random_id
-from distrag.store.initialize import prepare_store, require_no_stray_parts
 from distrag.store.manifest import COMPACT
 from distrag.store.partition import joined_contents, read_attr
-from distrag.store.vacuum import vacuum
 from distrag.store.versions import reading_version, require_store
-from distrag.store.write_records import Record
+from distrag.store.writing.initialize import prepare_store, require_no_stray_parts
+from distrag.store.writing.vacuum import vacuum
+from distrag.store.writing.write_records import Record
 
 _MAX_PROBLEMS_SHOWN = 20
 

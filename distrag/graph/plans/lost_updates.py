@@ -13,7 +13,7 @@ from distrag.graph.plans.provenance import Origin
 from distrag.store import ConflictError, Folder, address_of
 from distrag.store.manifest import REPLACE
 from distrag.store.versions import latest_version, read_header
-from distrag.store.write_records import CAN_FOLLOW
+from distrag.store.writing.write_records import CAN_FOLLOW
 
 # By a store's address: the version last read, and the id of the write that published it.
 _last_read: dict[str, tuple[int, str]] = {}

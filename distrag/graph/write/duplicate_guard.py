@@ -15,11 +15,12 @@ from distrag.arrays import Chunk, Table
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.read_store import origins_in
 from distrag.graph.runtime.tokens import token_of
-from distrag.store import ConflictError, Folder, Part, Write, open_version, parts_of, resuming
+from distrag.store import ConflictError, Folder, Part, Write, open_version, parts_of
 from distrag.store.manifest import APPEND
 from distrag.store.part import total_sizes
 from distrag.store.partition import read_decoded
 from distrag.store.versions import latest_version
+from distrag.store.writing import resuming
 
 NAME_IT = "name the write, as in resume='batch-17'"
 

@@ -20,7 +20,7 @@ from distrag.store.manifest import REPLACE
 from distrag.store.partition import Codes
 from distrag.store.stored_array import StoredArray
 from distrag.store.versions import read_latest
-from distrag.store.write import array_paths
+from distrag.store.writing.write import array_paths
 
 
 def write_calls(plan: Plan, write: Write, indices: Sequence[int]) -> list[Call]:

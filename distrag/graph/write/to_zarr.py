@@ -1,6 +1,6 @@
 """The job behind ``to_zarr``: one task for each partition that is not yet stored, and a commit.
 
-``store/write.py`` explains the write protocol. This module decides whether to begin a new write, to
+``store/writing/write.py`` explains the write protocol. This module decides whether to begin a new write, to
 take over an unfinished one, or to do nothing because the write has been published already.
 """
 
@@ -21,12 +21,13 @@ from distrag.graph.runtime.calls import Call, identity
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.write import duplicate_guard, resume_checks
 from distrag.graph.write.tasks import write_calls
-from distrag.store import Folder, Manifest, Part, Write, resuming
+from distrag.store import Folder, Manifest, Part, Write
 from distrag.store.codecs import Codecs, stored_schema
-from distrag.store.initialize import prepare_store
 from distrag.store.manifest import REPLACE
 from distrag.store.versions import latest_version, read_latest
-from distrag.store.write_records import Record, drop_receipts
+from distrag.store.writing import resuming
+from distrag.store.writing.initialize import prepare_store
+from distrag.store.writing.write_records import Record, drop_receipts
 
 
 class WriteJob(NamedTuple):

@@ -11,12 +11,12 @@ import contextlib
 import warnings
 from collections.abc import Collection, Iterator
 
-from distrag.store import names
 from distrag.store.errors import ConflictError, CorruptStoreError
 from distrag.store.folders.base import Folder
 from distrag.store.manifest import CREATE, REPLACE, UNKNOWN, Header
 from distrag.store.versions import is_store, latest_version, read_header
-from distrag.store.write_records import Record, write_ids
+from distrag.store.writing import names
+from distrag.store.writing.write_records import Record, write_ids
 
 
 def unfinished_writes(folder: Folder) -> Iterator[Record]:

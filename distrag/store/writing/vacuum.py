@@ -16,13 +16,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from distrag.store import json_files, pages, versions, write_records
+from distrag.store import json_files, pages, versions
 from distrag.store.errors import CorruptStoreError, ExpiredVersionError, NoVersionError
 from distrag.store.folders.base import Folder, Upload, random_id
-from distrag.store.initialize import enable_backups, prepare_store, require_no_stray_parts
 from distrag.store.manifest import EMPTY, UNKNOWN, VACUUM, Header, Manifest, now
 from distrag.store.part import PATH_IN_PARTS
-from distrag.store.write_records import Record, is_abandoned, write_id_of
+from distrag.store.writing import write_records
+from distrag.store.writing.initialize import enable_backups, prepare_store, require_no_stray_parts
+from distrag.store.writing.write_records import Record, is_abandoned, write_id_of
 
 _THREADS = 16
 

@@ -16,7 +16,7 @@ import contextlib
 from distrag.store import json_files, versions
 from distrag.store.errors import CorruptStoreError
 from distrag.store.folders.base import Folder
-from distrag.store.write_records import part_groups, write_ids
+from distrag.store.writing.write_records import part_groups, write_ids
 
 _BACKUPS_ENABLED = json_files.key_of("backups")
 _MAX_WRITES_SHOWN = 10

@@ -59,7 +59,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, LossyCodec, Schema, Table, columns_of
 from distrag.arrays.core.attrs.col_attrs import NO_COL_ATTRS
-from distrag.store import limits, names, pages, versions
+from distrag.store import limits, pages, versions
 from distrag.store.codecs import Codecs, decoded_schema, stored_schema
 from distrag.store.errors import (
     ConflictError,
@@ -68,7 +68,6 @@ from distrag.store.errors import (
     NoVersionError,
 )
 from distrag.store.folders.base import Folder, random_id
-from distrag.store.initialize import prepare_store
 from distrag.store.manifest import (
     APPEND,
     CREATE,
@@ -88,7 +87,9 @@ from distrag.store.partition import (
     write_part,
 )
 from distrag.store.stored_array import StoredArray
-from distrag.store.write_records import CAN_FOLLOW, Record, write_id_of
+from distrag.store.writing import names
+from distrag.store.writing.initialize import prepare_store
+from distrag.store.writing.write_records import CAN_FOLLOW, Record, write_id_of
 
 _logger = logging.getLogger(__name__)
 

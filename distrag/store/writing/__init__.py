@@ -1,0 +1,1 @@
+"""Changing a store: the write protocol, resuming a write, and vacuuming."""
