@@ -1,6 +1,6 @@
 """The job behind ``to_zarr``: one task for each partition that is not yet stored, and a commit.
 
-``store/writing/write.py`` explains the write protocol. This module decides whether to begin a new write, to
+``store/writing/write.py`` explains the protocol. This module decides whether to begin a write, to
 take over an unfinished one, or to do nothing because the write has been published already.
 """
 
