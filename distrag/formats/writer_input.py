@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from distrag.graph import Collection
+from distrag.graph.collections.rows import LazyRows
 from distrag.graph.runtime import streaming
 
 
@@ -14,7 +14,7 @@ def parts_of(rows: Any) -> Iterator[Any]:
 
     Rows that are in memory already count as one partition.
     """
-    if isinstance(rows, Collection):
+    if isinstance(rows, LazyRows):
         parts = streaming.results_in_order(rows._outputs(), prefetch=2)
     else:
         parts = iter([rows.to("cpu")])

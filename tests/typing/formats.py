@@ -9,7 +9,7 @@ def time_series() -> None:
     series = assert_type(dr.read_ucr("train.tsv"), dr.RaggedCollection)
     dr.write_ucr(series, "copy.ts")
     dr.write_parquet(series, "copy.parquet")
-    assert_type(dr.read_parquet("copy.parquet"), dr.RaggedCollection | Any)
+    assert_type(dr.read_parquet("copy.parquet", "values"), dr.RaggedCollection | Any)
 
 
 def speech(waves: dr.Ragged) -> None:
@@ -31,5 +31,14 @@ def sparse_matrices() -> None:
 
 def arrow(rows: dr.Ragged) -> None:
     # A column without a ragged axis gives an array, for which `Any` leaves room.
-    assert_type(dr.from_arrow(dr.to_arrow(rows)), dr.Ragged | Any)
-    assert_type(dr.from_awkward(dr.to_awkward(rows)), dr.Ragged | Any)
+    assert_type(dr.from_arrow(dr.to_arrow(rows), "values"), dr.Ragged | Any)
+    assert_type(dr.from_awkward(dr.to_awkward(rows, "x"), "x"), dr.Ragged | Any)
+
+
+def tables(rows: dr.Table) -> None:
+    assert_type(dr.from_arrow(dr.to_arrow(rows), ["x"], frame_shape={"x": 2}), dr.Table)
+    assert_type(dr.from_awkward(dr.to_awkward(rows), ["x"]), dr.Table)
+    dr.write_parquet(rows, "t.parquet")
+    lazy = assert_type(dr.read_parquet("t.parquet", ["x", "y"]), dr.TableCollection)
+    dr.write_parquet(lazy, "copy.parquet")
+    assert_type(dr.read_parquet("t.parquet"), Any)  # the file decides between a table and an array

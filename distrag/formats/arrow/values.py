@@ -13,10 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged, Schema
+from distrag.arrays.core.attrs.conversion import checked_attrs
 from distrag.arrays.core.attrs.text import as_text
+from distrag.arrays.core.chunk import RowAttrs
 from distrag.arrays.core.schema import named_dtype
 from distrag.arrays.core.validation import first_true
-from distrag.formats.arrow.schema import Column, columns_by_name, columns_of, nullable_dtype
+from distrag.formats.arrow.columns import Column, columns_by_name, columns_of
+from distrag.formats.arrow.schema import nullable_dtype
 from distrag.formats.extras import required
 from distrag.kernels.gather import lengths_to_splits
 
@@ -44,11 +47,18 @@ def chunk_of(table: Any, column: str, schema: Schema, first_row: int = 0) -> Chu
             present, values = values, np.full((len(lists), *values.shape[1:]), np.nan, values.dtype)
             values[np.asarray(lists.is_valid())] = present
     layers = [lengths_to_splits(_lengths(lists)) for lists in levels[: schema.ragged_axes]]
+    chunk = Ragged(values, layers) if layers else Dense(values)
+    return chunk._labelled(attrs_of(table, schema))
+
+
+def attrs_of(table: Any, schema: Schema) -> RowAttrs:
+    """Return the columns of a table that are attributes in `schema`."""
+    columns = columns_by_name(columns_of(table.schema))
     attrs = {
         name: _numpy_of(items_of(table, columns[name]), named_dtype(dtype), name)
         for name, dtype in schema.row_attrs
     }
-    return Ragged(values, layers, row_attrs=attrs) if layers else Dense(values, row_attrs=attrs)
+    return checked_attrs(attrs, len(table))
 
 
 def attr_of(array: Any, name: str) -> NDArray[Any]:

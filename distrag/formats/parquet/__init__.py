@@ -1,1 +1,1 @@
-"""Parquet files with a column of lists."""
+"""Parquet files with columns of lists."""

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.formats.arrow.schema import ChosenColumns, Column, columns_by_name, columns_of
+from distrag.formats.arrow.choice import ChosenColumns, Request
+from distrag.formats.arrow.columns import Column, columns_by_name, columns_of
 from distrag.formats.arrow.values import items_of
-from distrag.formats.extras import required
 from distrag.formats.parquet.dataset import Shard
+
+_CHARACTER_BYTES = 4  # in NumPy's fixed-width text
+_FOLDER_NAME_LENGTH = 8  # a guess, for text that comes from the names of folders
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,15 @@ class Footer:
     chosen: ChosenColumns
     stored_names: dict[str, str]
     """Maps each chosen column that is stored to its Parquet path, such as ``x.list.element``."""
-    offsets: NDArray[np.int64]
-    """The cumulative (rows, approximate values) before each row group, and after the last."""
+    rows: NDArray[np.int64]
+    """The number of rows in each row group."""
+    values: dict[str, NDArray[np.int64]]
+    """For each column of values, about how many it has in each row group."""
+    text_bytes: dict[str, NDArray[np.int64]]
+    """For each attribute, about how much memory it takes in each row group if it is text."""
 
     @classmethod
-    def read(
-        cls, shard: Shard, column: str, row_attrs: Sequence[str] | None, *, even_if_empty: bool
-    ) -> Footer | None:
+    def read(cls, shard: Shard, request: Request, *, even_if_empty: bool) -> Footer | None:
         """Read a footer and choose the columns.
 
         Returns None for a file without rows, whose columns do not matter, unless `even_if_empty`.
@@ -38,14 +43,20 @@ class Footer:
             if not (parquet.metadata.num_rows or even_if_empty):
                 return None
             columns = _StoredColumns(parquet)
-            chosen = ChosenColumns.of(shard.schema(parquet), column, row_attrs, columns.with_nulls)
-            stored = columns.descriptions([chosen.values, *chosen.attrs.values()])
-            offsets = columns.offsets(chosen.values)
+            chosen = ChosenColumns.of(shard.schema(parquet), request, columns.with_nulls)
+            stored = columns.descriptions([*chosen.values.values(), *chosen.attrs.values()])
             times = [leaf.path for leaf in stored.values() if leaf.physical_type == "INT96"]
             if times and shard.int96_unit == "us" and _has_nanoseconds(shard, parquet, times):
                 shard = replace(shard, int96_unit="ns")
-                return cls.read(shard, column, row_attrs, even_if_empty=even_if_empty)
-        return cls(shard, chosen, {name: leaf.path for name, leaf in stored.items()}, offsets)
+                return cls.read(shard, request, even_if_empty=even_if_empty)
+            return cls(
+                shard,
+                chosen,
+                {name: leaf.path for name, leaf in stored.items()},
+                columns.rows,
+                {name: columns.count_values(col) for name, col in chosen.values.items()},
+                {name: columns.text_bytes(col) for name, col in chosen.attrs.items()},
+            )
 
 
 class _StoredColumns:
@@ -55,21 +66,31 @@ class _StoredColumns:
         self._parquet, metadata = parquet, parquet.metadata
         self._groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
         self._index = {col.path: at for at, col in enumerate(columns_of(parquet.schema_arrow))}
+        self.rows = np.array([group.num_rows for group in self._groups], np.int64)
 
     def descriptions(self, columns: Sequence[Column]) -> dict[str, Any]:
         """Return pyarrow's ``ColumnSchema`` by name, for each of `columns` that is stored."""
         stored = (col for col in columns if col.path in self._index)
         return {col.name: self._parquet.schema.column(self._index[col.path]) for col in stored}
 
-    def offsets(self, column: Column) -> NDArray[np.int64]:
-        """Return `Footer.offsets` for the column of values."""
-        leaf = self._index.get(column.path, 0)
-        sizes = [(group.num_rows, group.column(leaf).num_values) for group in self._groups]
-        return np.cumsum([(0, 0), *sizes], axis=0)
+    def count_values(self, column: Column) -> NDArray[np.int64]:
+        """Return a column's number of values in each row group. An empty list counts as one."""
+        if (leaf := self._index.get(column.path)) is None:
+            return self.rows
+        return np.array([group.column(leaf).num_values for group in self._groups], np.int64)
+
+    def text_bytes(self, column: Column) -> NDArray[np.int64]:
+        """Estimate the memory of a column in each row group, once it is read as text."""
+        if (leaf := self._index.get(column.path)) is None:
+            return self.rows * _CHARACTER_BYTES * _FOLDER_NAME_LENGTH
+        if self._parquet.schema.column(leaf).physical_type != "BYTE_ARRAY":
+            return np.zeros_like(self.rows)
+        characters = [_characters(group.column(leaf)) for group in self._groups]
+        return _CHARACTER_BYTES * np.array(characters, np.int64)
 
     def with_nulls(self, column: Column) -> Column:
         """Return `column` with `has_nulls` and `has_no_values` set from the file's statistics."""
-        if column.type == required("pyarrow").null():
+        if column.is_untyped:
             return replace(column, has_nulls=True, has_no_values=True)
         if (leaf := self._index.get(column.path)) is None:
             return column
@@ -90,6 +111,16 @@ class _StoredColumns:
         items = items_of(table, columns_by_name(columns_of(table.schema))[column.name])
         nulls = items.null_count
         return replace(column, has_nulls=nulls > 0, has_no_values=nulls == len(items))
+
+
+def _characters(chunk: Any) -> int:
+    """Estimate the number of characters in one row group's text column."""
+    size, statistics = int(chunk.total_uncompressed_size), chunk.statistics
+    if not (chunk.has_dictionary_page and statistics and statistics.has_min_max):
+        return size
+    # A dictionary holds a repeated text only once. The least and the greatest serve as a sample.
+    length = (len(statistics.min_raw) + len(statistics.max_raw)) / 2
+    return max(size, int(length * statistics.num_values))
 
 
 def _has_nanoseconds(shard: Shard, parquet: Any, names: Sequence[str]) -> bool:

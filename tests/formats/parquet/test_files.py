@@ -93,7 +93,7 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else():
 
 def test_one_large_row_group_is_streamed_in_pieces(device):
     pq.write_table(dr.to_arrow(rows := keyed(0, 300, (4,))), "x.parquet")
-    x = dr.read_parquet("x.parquet", "values", partition_size=rows.values.nbytes // 5)
+    x = dr.read_parquet("x.parquet", "values", partition_size=rows.nbytes // 5)
     assert 5 <= x.npartitions <= 7
     assert_same(x.to_zarr("x.zarr").compute(), rows)
     assert_same(dr.concatenate(list(x[::-1].iter_partitions())), rows[::-1])
