@@ -29,10 +29,11 @@ _FLAGS = {
     "header=": "--header or --no-header",
     "labels=False": "--no-labels",
     "labels='targets'": "--targets",
+    "column=": "--column NAME or --columns A,B",
     "dtype=": "--dtype",
     "kind=": "--kind",
     "frame_shift=": "--frame-shift",
-    "frame_shape=": "--frame-shape",
+    "frame_shape=": "--frame-shape [COLUMN=]N",
     "scp=": "--scp",
 }
 
@@ -67,12 +68,17 @@ def _run(options: argparse.Namespace) -> int:
         if options.traceback:
             raise
         message = error.args[0] if isinstance(error, KeyError) else str(error) or repr(error)
-        words = " ".join([str(message), *getattr(error, "__notes__", ())]).split()
-        if flags := [flag for argument, flag in _FLAGS.items() if argument in str(message)]:
-            words.append(f"(On the command line: {'; '.join(flags)}.)")
-        print("distrag: error:", *map(stores.printable, words), file=sys.stderr)
+        _report("error", str(message), *getattr(error, "__notes__", ()))
         return 1
     return 0
+
+
+def _report(kind: str, message: str, *notes: str) -> None:
+    """Print an error or a warning in one line, with the flags for the arguments that it names."""
+    words = " ".join([message, *notes]).split()
+    if flags := [flag for argument, flag in _FLAGS.items() if argument in message]:
+        words.append(f"(On the command line: {'; '.join(flags)}.)")
+    print(f"distrag: {kind}:", *map(stores.printable, words), file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -114,7 +120,7 @@ def _configured(options: argparse.Namespace) -> Iterator[None]:
     given = {"distrag.device": options.device, "distrag.partition-size": options.partition_size}
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
-        warnings.showwarning = lambda text, *_: print(f"distrag: warning: {text}", file=sys.stderr)
+        warnings.showwarning = lambda text, *_: _report("warning", str(text))
         stack.enter_context(dask.config.set({k: v for k, v in given.items() if v is not None}))
         if getattr(options, "mode", None) == "w-":
             stack.enter_context(only_new_files())

@@ -24,6 +24,7 @@ _CODEC = re.compile(r"none|zstd|kaldi(:[1-7])?|u?int(8|16)(:[\d.e+-]+)?")
 _WRITE_OPTIONS = {"store": ("codec", "resume"), "kaldi": ("codec", "scp", "text")}
 # The only attributes that these formats can hold. The other formats hold any.
 _ATTRS_HELD = {"kaldi": ("key", BEFORE, AFTER), "ucr": ("label",), "mtx": (), "npz": ()}
+_HOLD_TABLES = "store", "parquet"
 
 
 def convert(options: argparse.Namespace) -> None:
@@ -33,6 +34,7 @@ def convert(options: argparse.Namespace) -> None:
     if not kind and Path(target).suffix:
         raise ValueError(f"Cannot tell the format of {target} by its name. Give it with --to.")
     kind = kind or "store"
+    options.codec = [] if options.codec == [("", None)] else options.codec  # none suits any format
     for key in {key for keys in _WRITE_OPTIONS.values() for key in keys}:
         if getattr(options, key) and key not in _WRITE_OPTIONS.get(kind, ()):
             raise ValueError(f"--{key} does not apply to {target}.")
@@ -43,7 +45,9 @@ def convert(options: argparse.Namespace) -> None:
     with sources.with_progress(options):
         also_used = ["kind"] if kind == "kaldi" else []  # --kind also says what an ark will hold
         rows = _joined(sources.open_all(options.sources, options, *also_used), options)
-        left_out, codec = _attrs_left_out(rows, kind, options), _codec(options.codec, rows)
+        if kind not in _HOLD_TABLES:
+            sources.require_array(rows, f"The format {kind}")
+        left_out, codec = _attrs_left_out(rows, kind, options), _codecs(dict(options.codec), rows)
         if kind == "store":
             rows.to_zarr(target, mode=options.mode, codec=codec, resume=options.resume)
             # Not to_zarr's result, which is an old version if a named write had already finished.
@@ -75,9 +79,12 @@ def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
     add("--mode", choices=("w-", "w", "a"), default="w-", help=about)
     add(
         "--codec",
-        type=_checked_codec,
+        action="append",
+        default=[],
+        type=sources.by_column(_checked_codec),
+        metavar="[COLUMN=]CODEC",
         help="zstd; kaldi or kaldi:METHOD; or int8, uint8, int16 or uint16, whose range is the "
-        "data's unless it follows, as in int8:2.5",
+        "data's unless it follows, as in int8:2.5. Repeat it for a table's columns",
     )
     add("--resume", action="store_true", help="continue the same command after an interruption")
     about = "like --resume, and names the write, so that a repeat of a finished one adds nothing"
@@ -92,6 +99,22 @@ def _checked_codec(text: str) -> str | None:
             f"expected a codec such as zstd, kaldi or int8:2.5, got {text!r}"
         )
     return None if text == "none" else text
+
+
+def _codecs(given: dict[str, str | None], rows: Any) -> Any:
+    """Return the codec of an array, or those of a table's columns, for each ``--codec``."""
+    default = given.pop("", None)
+    if not isinstance(rows, dr.TableCollection):
+        for name in given:
+            raise ValueError(f"Expected --codec without {name}=, since these rows are no table.")
+        return _codec(default, rows)
+    if default not in (None, "zstd") and len(rows.columns) > 1:
+        raise ValueError(
+            f"Expected a lossy codec for named columns, as in --codec {rows.columns[0]}={default}. "
+            f"The columns are {rows.columns}."
+        )
+    texts = dict.fromkeys(rows.columns, default) | given
+    return {name: _codec(text, rows[name]) for name, text in texts.items() if text}
 
 
 def _codec(text: str | None, rows: Any) -> Codec:
@@ -118,8 +141,9 @@ def _check_files(kind: str, options: argparse.Namespace) -> None:
     """For a target that is no store, raise if an option does not suit it or its name is taken."""
     if options.mode == "a":
         raise ValueError("Only a store can be appended to.")
-    if kind == "kaldi" and not (options.codec or "kaldi").startswith("kaldi"):
-        raise ValueError(f"An ark takes only --codec kaldi, not {options.codec}.")
+    for _, codec in options.codec:
+        if kind == "kaldi" and not (codec or "kaldi").startswith("kaldi"):
+            raise ValueError(f"An ark takes only --codec kaldi, not {codec}.")
     for name in filter(None, (options.target, options.scp)):
         if options.mode == "w-" and _exists(name, kind):
             raise name_is_taken(name)  # before any work; the writer checks again at its end
@@ -150,11 +174,13 @@ def _attrs_left_out(rows: Any, kind: str, options: argparse.Namespace) -> list[s
 
 def _joined(collections: list[Any], options: argparse.Namespace) -> Any:
     """Concatenate the sources, and apply ``--segments`` and each ``--table`` to the result."""
-    if all(part.dtype.kind == "f" for part in collections):  # one file may have needed float64
+    are_arrays = not any(isinstance(part, dr.TableCollection) for part in collections)
+    if are_arrays and all(part.dtype.kind == "f" for part in collections):  # one may need float64
         dtype = np.result_type(*(part.dtype for part in collections))
         collections = [sources.converted(part, dtype) for part in collections]
     rows = dr.concatenate(collections) if len(collections) > 1 else collections[0]
     if options.segments:
+        sources.require_array(rows, "--segments")
         rows = dr.cut_segments(rows, options.segments, frame_shift=options.frame_shift)
     for table in options.table:
         name, _, path = table.partition("=")

@@ -109,6 +109,7 @@ def _window(text: str) -> float:
 
 def _prepared(rows: Any, options: argparse.Namespace) -> Any:
     """Check the queries or the corpus, and standardize them if the options ask for that."""
+    sources.require_array(rows, options.command)
     if options.label:
         rows._require_attr(options.label)
     if not isinstance(rows, dr.RaggedCollection):

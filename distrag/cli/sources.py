@@ -6,7 +6,7 @@ import argparse
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from distrag.formats.kaldi.records import KINDS
 from distrag.formats.whole_numbers import chunk_converted
 from distrag.store import folder_at
 from distrag.store.versions import is_store
+
+T = TypeVar("T")
 
 
 class Format(NamedTuple):
@@ -45,12 +47,21 @@ _MAY_BE_COMPRESSED = "kaldi", "mtx", "ucr"
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     """Add the options for reading. Each is None unless it is given."""
-    add = parser.add_argument_group("reading").add_argument
+    group = parser.add_argument_group("reading")
+    add, add_choice = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add("--from", dest="format", choices=FORMATS, help="by default, the name's ending decides")
     add("--version", type=int, help="the version of a store to read (default: the latest)")
-    add("--column", help="the Parquet column that holds the values (default: values)")
+    add_choice("--column", metavar="NAME", help="read one column of a table or of Parquet")
+    about = "read these columns of a table or of Parquet, as a table"
+    add_choice("--columns", dest="column", type=_column_names, metavar="A,B", help=about)
     about = "the sizes of a Parquet column's innermost lists, which then become dense axes"
-    add("--frame-shape", type=_sizes, metavar="N[,M]", help=about)
+    add(
+        "--frame-shape",
+        action="append",
+        type=by_column(_sizes),
+        metavar="[COLUMN=]N[,M]",
+        help=about,
+    )
     add("--kind", choices=KINDS, help="the kind of the Kaldi objects that are read or written")
     add("--layer", help="the AnnData layer to read instead of X")
     add("--raw", action="store_const", const=True, help="read AnnData's raw.X")
@@ -68,8 +79,24 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         add(f"--{axis}-attrs", type=_names, metavar="A,B", help=about)
 
 
+def by_column(parse: Callable[[str], T]) -> Callable[[str], tuple[str, T]]:
+    """Return a parser of ``COLUMN=VALUE``. A value alone gets the empty name."""
+
+    def parse_named(text: str) -> tuple[str, T]:
+        name, _, value = text.rpartition("=")
+        return name, parse(value)
+
+    return parse_named
+
+
 def _names(text: str) -> list[str]:
     return text.split(",") if text else []
+
+
+def _column_names(text: str) -> list[str]:
+    if not text:
+        raise argparse.ArgumentTypeError("expected the names of one or more columns")
+    return _names(text)
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -125,23 +152,50 @@ def open_all(names: list[str], options: argparse.Namespace, *also_used: str) -> 
     formats = [FORMATS[format_of(name, options)] for name in names]
     keys = {key for format_ in FORMATS.values() for key in format_.arguments}
     given = {key: getattr(options, key) for key in keys if getattr(options, key) is not None}
-    used = {"dtype", "transpose", *also_used}.union(*(format_.arguments for format_ in formats))
+    used = {"column", "dtype", "transpose", *also_used}.union(
+        *(format_.arguments for format_ in formats)
+    )
     for key in given.keys() - used:
         flag = "no-labels or --targets" if key == "labels" else key.replace("_", "-")
         raise ValueError(f"--{flag} does not apply to {' or '.join(names)}.")
-    given.setdefault("column", "values")
-    collections = []
+    if options.frame_shape:
+        given["frame_shape"] = _frame_shape(dict(options.frame_shape))
+    collections, has_columns = [], False
     for name, format_ in zip(names, formats, strict=True):
         arguments = {key: given[key] for key in format_.arguments if key in given}
         if options.kind == "integers" and options.dtype != "int64":
             arguments.pop("dtype", None)  # read them as integers, and convert them below
         rows = format_.read(name, **arguments)
+        has_columns |= "column" in arguments or isinstance(rows, dr.TableCollection)
+        if options.column and "column" not in arguments and isinstance(rows, dr.TableCollection):
+            rows = rows[options.column]
+        for key in ("transpose", "dtype"):
+            if getattr(options, key):
+                require_array(rows, f"--{key}")
         if options.transpose and "transpose" not in arguments:
             if not isinstance(rows, dr.CSRCollection):
                 raise ValueError(f"--transpose is for sparse matrices, and {name} is not one.")
             rows = rows.T
         collections.append(rows if options.dtype is None else converted(rows, options.dtype))
+    if options.column and not has_columns:
+        flag = "--column" if isinstance(options.column, str) else "--columns"
+        raise ValueError(f"{flag} does not apply to {' or '.join(names)}.")
     return collections
+
+
+def require_array(rows: Any, user: str) -> None:
+    """Raise `TypeError` if `rows` is a table, which `user`, such as an option, cannot take."""
+    if isinstance(rows, dr.TableCollection):
+        raise TypeError(
+            f"{user} takes one array, not a table. Pick one of {rows.columns} with --column."
+        )
+
+
+def _frame_shape(shapes: dict[str, tuple[int, ...]]) -> Any:
+    """Return the argument of `read_parquet` for the values of ``--frame-shape``, by column."""
+    if "" in shapes and len(shapes) > 1:
+        raise ValueError("Expected a column's name in each --frame-shape, as in feats=13.")
+    return shapes.get("", shapes)
 
 
 def converted(rows: Any, dtype: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 import distrag as dr
+from distrag.arrays import Schema
 from distrag.arrays.core.schema import describe_shape, dtype_name
 from distrag.cli import sources
 
@@ -26,16 +28,16 @@ _MODES = {
 
 
 def info(options: argparse.Namespace) -> None:
-    """Show the schema, sizes, versions and row lengths of a store or a file."""
+    """Show the schema, metadata, sizes, versions and row lengths of a store or a file."""
     with sources.with_progress(options):
         (rows,) = sources.open_all([options.source], options)
         schema, lengths = rows._schema, _lengths(rows)
     facts = {
         "kind": schema.kind,
-        "shape": describe_shape(rows.shape),
-        "dtype": rows.dtype,
+        **_layout(rows),
         "row_attrs": _listed(dict(schema.row_attrs)),
         "col_attrs": _listed({n: dtype_name(attr.dtype) for n, attr in schema.col_attrs.items()}),
+        "metadata": "" if schema.fields else _metadata(schema),
         "partitions": f"{rows.npartitions:,}",
     }
     if lengths is not None:
@@ -46,6 +48,8 @@ def info(options: argparse.Namespace) -> None:
     if store:
         facts["on disk"] = f"{format_bytes(store.nbytes)}, with all versions"
     print(*(f"{name:11}{fact}" for name, fact in facts.items() if fact != ""), sep="\n")
+    if schema.fields:
+        print("", *_columns(schema), sep="\n")
     if store:
         print("", *_versions(store), sep="\n")
     if lengths is not None and len(lengths):
@@ -95,9 +99,29 @@ def _listed(types: Mapping[str, str]) -> str:
     return ", ".join(f"{printable(name)} ({kind})" for name, kind in types.items())
 
 
+def _layout(rows: Any) -> dict[str, str]:
+    if isinstance(rows, dr.TableCollection):
+        return {"rows": f"{len(rows):,}"}
+    return {"shape": describe_shape(rows.shape), "dtype": str(rows.dtype)}
+
+
+def _metadata(schema: Schema) -> str:
+    entries = schema.metadata.entries
+    return printable(json.dumps(entries, ensure_ascii=False)) if entries else ""
+
+
+def _columns(schema: Schema) -> Iterator[str]:
+    """Yield the lines of a list of a table's columns."""
+    lines = [("column", "each row", "metadata")]
+    lines += [(printable(name), own.describe_row(), _metadata(own)) for name, own in schema.fields]
+    name_width, type_width = (max(len(line[at]) for line in lines) for at in range(2))
+    for name, row_type, metadata in lines:
+        yield f"{name:{name_width}}  {row_type:{type_width}}  {metadata}".rstrip()
+
+
 def _lengths(rows: Any) -> NDArray[np.int64] | None:
-    """Compute each row's number of items or stored entries. Dense rows give None."""
-    if isinstance(rows, dr.DenseCollection):
+    """Compute each row's number of items or stored entries. Dense rows and tables give None."""
+    if isinstance(rows, dr.DenseCollection | dr.TableCollection):
         return None
     lengths = rows.getnnz(axis=1) if isinstance(rows, dr.CSRCollection) else rows.lengths()
     return np.asarray(lengths.compute())

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import shlex
 import signal
 import subprocess
 import sys
@@ -13,22 +12,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.cli import main
 from tests.samples import assert_same, keyed
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line, status=0):
-        try:
-            found = main(shlex.split(line))
-        except SystemExit as stop:
-            found = stop.code
-        output = capsys.readouterr()
-        assert found == status, output.err
-        return output
-
-    return run
 
 
 def labelled():

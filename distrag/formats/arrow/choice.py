@@ -105,7 +105,7 @@ def warn_of_unread_lists(request: Request, tables: Iterable[ChosenColumns]) -> N
         return
     numbers = [name for name, col in unread.items() if col.holds_numbers]
     if request.is_table or not numbers:
-        reason = "values must be numbers or booleans, in every file. Pass column to choose."
+        reason = "values must be numbers or booleans, in every file. Choose with column=."
     else:
         reason = (
             f"there is one named {DEFAULT_COLUMN!r}. For a table, pass "
