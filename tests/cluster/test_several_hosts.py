@@ -12,9 +12,12 @@ import time
 import uuid
 from pathlib import Path
 
+import dask
+import numpy as np
 import pytest
-from distributed import Client, Security
+from distributed import Client, Security, get_task_stream
 
+import distrag as dr
 from tests.cluster.recipes import (
     PATIENCE,
     RUN,
@@ -25,6 +28,7 @@ from tests.cluster.recipes import (
     output,
     start,
 )
+from tests.samples import assert_same, keyed
 
 HOSTS = {"scheduler": "192.0.2.1", "a": "192.0.2.2", "b": "192.0.2.3", "client": "192.0.2.4"}
 ADDRESS = f"tls://{HOSTS['scheduler']}:8786"
@@ -168,6 +172,17 @@ class TestSeveralHosts:
         said = capfd.readouterr().out
         assert said.count("uses cpu") == 2
         assert "passed" in said
+
+    def test_rows_are_exchanged_between_the_hosts(self, network, client):
+        settings = {"distrag.scratch": network.folder, "distrag.partition-size": 1500}
+        r = keyed(0, 90, (3,))
+        with network.on("client"), client.as_current(), dask.config.set(settings, scheduler=client):
+            x = dr.from_ragged(r, npartitions=6)
+            with get_task_stream(client) as stream:
+                result = dr.table({"a": x.sort_by("key"), "b": x.shuffle(0)}).compute()
+        assert_same(result["b"], r[np.argsort(r.row_attrs["key"])])
+        assert len({task["worker"] for task in stream.data if "send" in str(task["key"])}) == 2
+        assert not list(network.folder.glob("distrag-scratch-*"))
 
     def test_the_job_finishes_when_a_host_is_cut_off(self, network, client):
         """It comes last, since it costs the cluster a worker."""

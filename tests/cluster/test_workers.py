@@ -70,6 +70,20 @@ def test_a_worker_that_is_killed_costs_only_time(client, module, name, tmp_path)
     matrices.check_sparse(turned, s.T)
 
 
+@pytest.mark.parametrize("name", ["write_pieces", "read_pieces"])
+def test_a_sort_and_a_join_outlive_a_killed_worker(client, name, scratch, tmp_path):
+    x = dr.from_ragged(r := keyed(0, 60, (3,)), npartitions=4).to_zarr("r.zarr")
+    with dask.config.set({"distrag.partition-size": 1500}):
+        t = dr.table({"a": x, "b": x.shuffle(0).to_zarr("y.zarr") * 2})
+        client.run(die_after, "distrag.graph.runtime.scratch", name, tmp_path / "died")
+        result = t.sort_by(t["a"].lengths()).to_zarr("t.zarr").compute()
+    assert (tmp_path / "died").exists()
+    expected = r[np.argsort(r.lengths(), kind="stable")]
+    assert_same(result["a"], expected)
+    assert_same(result["b"], expected * 2)
+    assert not list(scratch.iterdir())
+
+
 def fault_once(part, mark):
     if not once(mark):
         return part

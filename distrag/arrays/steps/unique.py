@@ -76,8 +76,14 @@ def first_equal(keys: NDArray[Any], device: Device = "cpu") -> NDArray[np.int64]
         rows = namespace(words).arange(len(keys) + 1)
         return to_host(_first_equal(words, rows, rows[1:] * 0))
     words = key_words(keys, device)
-    _, index, inverse = namespace(words).unique(words, return_index=True, return_inverse=True)
-    return to_host(index[inverse])
+    xp = namespace(words)
+    order = xp.argsort(words)  # On a CPU, a stable sort would take several times as long.
+    ordered, is_start = words[order], xp.ones(len(words) + 1, bool)
+    is_start[1:-1] = ordered[1:] != ordered[:-1]
+    splits, first = xp.flatnonzero(is_start), xp.empty_like(order)
+    firsts = segments.extreme(order[:, None], splits, largest=False)[:, 0]
+    first[order] = firsts.take(splits_to_ids(splits, len(words)))
+    return to_host(first)
 
 
 def key_words(keys: Array, device: Device, *, descending: bool = False) -> Array:

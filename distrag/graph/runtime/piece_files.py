@@ -108,11 +108,12 @@ def read_pieces(
 ) -> Any:
     """Return the rows that the files hold for one destination, in the order of the files."""
     files = [file for file in files if 0 <= destination - file.first < file.pieces]
-    entries = np.empty((len(files), 2, len(layout.items), 2), np.int64)
     entry_bytes = len(layout.items) * _ENTRY_BYTES
+    pairs = np.empty((len(files), 2 * entry_bytes), np.uint8)
+    entries = pairs.view(np.int64).reshape(len(files), 2, len(layout.items), 2)
     folder.read_ranges(
-        (file.key, (destination - file.first) * entry_bytes, _as_bytes(pair).ravel())
-        for file, pair in zip(files, entries, strict=True)
+        (file.key, (destination - file.first) * entry_bytes, pair)
+        for file, pair in zip(files, pairs, strict=True)
     )
     numbers = iter(range(len(layout.items)))
 

@@ -72,7 +72,8 @@ class LocalFolder(Folder):
             except (FileNotFoundError, NotADirectoryError):
                 raise self.damaged(key, "is missing") from None
             try:
-                _transfer(os.preadv, descriptor, offset, [buffer])
+                if (done := os.preadv(descriptor, [buffer], offset)) < len(buffer):
+                    _transfer(os.preadv, descriptor, offset + done, [buffer[done:]])
             except (EOFError, IsADirectoryError):
                 raise self.damaged(key, "is truncated") from None
             finally:
