@@ -7,11 +7,13 @@ so an exchange brings it to both.
 
 from __future__ import annotations
 
+import bisect
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import astuple
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,37 +45,56 @@ def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
     dtype, size = work_dtype(x.dtype, x.dtype), len(x)
     max_values = max(config.partition_bytes() // dtype.itemsize, 1)
     bands = repartition.with_divisions(x._plan, cuts := _cuts(x._plan, math.isqrt(max_values)))
-    token, count = token_of(bands.token, astuple(options)), bands.npartitions
     divisions, _ = result_divisions(x._plan, x._plan, max(max_values // size, 1))
-    ends = np.union1d(cuts, divisions)
-    firsts = np.searchsorted(ends, cuts).tolist()
-    # For each band: its first partition of the result, and where each of those starts in the band.
-    places = [(a, ends[a : b + 1] - ends[a]) for a, b in itertools.pairwise(firsts)]
-    sides = [bands.call(band, VALUES_ONLY) for band in range(count)]
-    pairs = itertools.combinations_with_replacement(range(count), 2)
-    numbers = {pair: number for number, pair in enumerate(pairs)}
-    tiles = [
-        Call(
-            (f"{bands.name}-dtw", token, i, j),
-            _tile,
-            (options, sides[i], sides[j] if i < j else None, places[i], places[j]),
-        )
-        for i, j in numbers
-    ]
     is_small = size**2 <= _MAX_PARTITIONS_IN_MEMORY * max_values
-    exchange = Exchange(f"{bands.name}-dtw", token_of(token, ends), tiles, is_small=is_small)
-    result, labels = repartition.with_divisions(bands, ends), EVERYTHING._replace(depth=Depth.ATTRS)
-    recipes = []
-    for i, (first, stop) in enumerate(itertools.pairwise(firsts)):
-        senders = tuple(numbers[min(i, j), max(i, j)] for j in range(count))
-        for index in range(first, stop):
-            received = exchange.received(index, senders=senders)
-            recipes.append((_side_by_side, received, cuts, result.call(index, labels)))
+    tiles = _Tiles(bands, ends := np.union1d(cuts, divisions), options)
+    exchange = Exchange(tiles.name, tiles.token, tiles.call, is_small=is_small)
+    rows = repartition.with_divisions(bands, ends)
     schema = Schema(dtype, 0, (size,), x._schema.row_attrs)
-    tiled = RowResult([result], "dtw-join", (token, ends), schema, recipes)
+    recipe = functools.partial(_recipe, tiles, exchange, rows)
+    tiled = RowResult([rows], "dtw-join", tiles.token, schema, recipe)
     # The blocks depend on the size of the cluster, and the result's partitions must not.
     fixed = repartition.FixedDivisions(tiled, astuple(options), divisions, [x._plan])
     return DenseCollection(fixed)
+
+
+class _Tiles:
+    """The tiles of `bands`. Tile (i, j) has the number ``i * bands.npartitions + j``.
+
+    `ends` are the divisions of the result, and include those of the bands.
+    """
+
+    def __init__(self, bands: Plan, ends: NDArray[np.int64], options: Options) -> None:
+        self._bands, self._ends, self._options = bands, ends, options
+        self.name, self.token = f"{bands.name}-dtw", token_of(bands.token, astuple(options), ends)
+        self.cuts: list[int] = bands.divisions.tolist()
+        self._firsts: list[int] = np.searchsorted(ends, self.cuts).tolist()
+
+    def call(self, number: int) -> Call:
+        """Return the call that computes a tile."""
+        i, j = divmod(number, self._bands.npartitions)
+        (x, x_place), (y, y_place) = self._sides[i], self._sides[j]
+        arguments = self._options, x, y if i < j else None, x_place, y_place
+        return Call((self.name, self.token, i, j), _tile, arguments)
+
+    def behind(self, partition: int) -> tuple[int, ...]:
+        """Return the numbers of the tiles that a partition of the result needs, left to right."""
+        i, count = bisect.bisect_right(self._firsts, partition) - 1, self._bands.npartitions
+        return tuple(min(i, j) * count + max(i, j) for j in range(count))
+
+    @functools.cached_property
+    def _sides(self) -> list[tuple[Call, _Place]]:
+        """Each band's rows, its first partition of the result, and where each of those starts."""
+        return [
+            (self._bands.call(band, VALUES_ONLY), (a, self._ends[a : b + 1] - self._ends[a]))
+            for band, (a, b) in enumerate(itertools.pairwise(self._firsts))
+        ]
+
+
+def _recipe(tiles: _Tiles, exchange: Exchange, rows: Plan, partition: int) -> tuple[Any, ...]:
+    received = exchange.received(partition, senders=tiles.behind(partition))
+    labels = rows.call(partition, EVERYTHING._replace(depth=Depth.ATTRS))
+    return _side_by_side, received, tiles.cuts, labels
 
 
 def _cuts(plan: Plan, max_rows: int) -> list[int]:

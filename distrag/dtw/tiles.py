@@ -2,17 +2,20 @@
 
 A tile's task loads both of its bands itself, and calls the function for batches in memory. Later
 tasks join or merge the tiles' results. A *recipe* is the tuple (function, *arguments) that makes
-one partition of a result.
+one partition of a result. The number of tiles grows with the square of the rows, so a recipe and
+its tiles are made only when a job asks for that partition.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from typing import Any
 
+import dask
 import numpy as np
 
 from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, join
@@ -25,7 +28,7 @@ from distrag.dtw.tiling import cut_table, result_divisions, tile_count
 from distrag.dtw.top_k import KNNResult, Neighbours, SearchResult
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import FromRecipes, Plan
+from distrag.graph.plans.base import Plan
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
@@ -35,6 +38,7 @@ from distrag.store import Depth
 
 # A tile's neighbours, and a chunk with no columns that carries the queries' `row_attrs`.
 _Labelled = tuple[Neighbours, Dense]
+_Recipe = tuple[Any, ...]
 
 # The tiles of `pairs` and `paths` are the result's partitions, so they must not depend on the
 # cluster. They are cut for this many threads.
@@ -60,7 +64,7 @@ def cdist(x: RaggedCollection, y: RaggedCollection, options: Options) -> DenseCo
     max_rows = max(config.partition_bytes() // (max(len(y), 1) * dtype.itemsize), 1)
     table = _Table(x._plan, y._plan, max_rows, _cdist_tile, options)
     schema = Schema(dtype, 0, (len(y),), x._schema.row_attrs)
-    return DenseCollection(table.result("dtw-join", schema, table.joins(_join_dense)))
+    return DenseCollection(table.result("dtw-join", schema, table.joined, _join_dense))
 
 
 def nearest(
@@ -68,8 +72,8 @@ def nearest(
 ) -> tuple[DenseCollection, ...]:
     """Plan each query's nearest rows, as one collection for each field of the result.
 
-    Each tile keeps its k nearest rows, and a tree of tasks merges them. The calls of the tiles and
-    the merges are made once, and all the collections share them.
+    Each tile keeps its k nearest rows, and a tree of tasks merges them. The tiles and the merges
+    have the same keys in all the collections, which therefore share them.
     """
     k, fields = wanted.candidates, (SearchResult if wanted.spans else KNNResult)._fields
     max_rows = max(config.partition_bytes() // (8 * len(fields) * k * MERGE_FAN_IN), 1)
@@ -81,17 +85,11 @@ def nearest(
         x, y, max_rows, _nearest_tile, options, wanted, row_attrs=attrs, numbered=numbered
     )
     plan, distances = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
-    merged = [
-        [merge_tree(row, ("merge", *row[0].key[1:-1]), _merge, k) for row in table.tiles(partition)]
-        for partition in range(plan.npartitions)
-    ]
 
     def result(field: int, name: str) -> DenseCollection:
-        partitions = zip(plan.divisions.tolist(), merged, strict=False)
-        recipes = [(_join_field, field, wanted, first, *bands) for first, bands in partitions]
         dtype = np.dtype(np.int64) if field else distances
         schema = Schema(dtype, 0, (int(wanted.k),), plan.schema.row_attrs)
-        return DenseCollection(table.result(name, schema, recipes))
+        return DenseCollection(table.result(name, schema, _merged, table, field, wanted))
 
     return tuple(itertools.starmap(result, enumerate(fields)))
 
@@ -103,7 +101,7 @@ def within(
     table = _Table(queries._plan, corpus._plan, math.inf, _within_tile, options, radius)
     plan, dtype = table.x.plan, work_dtype(queries.dtype, corpus.dtype)
     schema = Schema(dtype, 1, (), plan.schema.row_attrs, len(corpus))
-    return CSRCollection(table.result("dtw-join", schema, table.joins(_join_sparse)))
+    return CSRCollection(table.result("dtw-join", schema, table.joined, _join_sparse))
 
 
 class _Table:
@@ -132,16 +130,19 @@ class _Table:
             self.x, right = self.x.with_known_rows(), right.with_known_rows()
         self._first_rows = (self.x.plan.divisions, right.plan.divisions) if numbered else None
         self._sides = self.x.plan, y
-        self._y_bands = right.all_bands(self._fields)
+        self._y = right
         self._function, self._arguments = function, (options, *extra)
         self._inputs, self._identity = (x, y), (function.__name__, astuple(options), extra)
         sides = (self.x.plan.token, self.x.shares, right.plan.token, right.shares)
         self.token = token_of(sides, self._identity)
         self._name = f"{right.plan.name}-dtw"
 
-    def result(self, name: str, schema: Schema, recipes: Sequence[tuple[Any, ...]]) -> Plan:
-        """Return the plan of a result, given a recipe for each partition of `self.x`."""
-        tiled = RowResult(self._sides, name, self.token, schema, recipes)
+    def result(
+        self, name: str, schema: Schema, recipe: Callable[..., _Recipe], *arguments: Any
+    ) -> Plan:
+        """Return a result's plan. ``recipe(*arguments, i)`` is for partition i of `self.x`."""
+        recipe = functools.partial(recipe, *arguments)
+        tiled = RowResult(self._sides, name, self.token, schema, recipe)
         return repartition.FixedDivisions(tiled, self._identity, self._divisions, self._inputs)
 
     def tiles(self, partition: int) -> list[list[Call]]:
@@ -160,12 +161,14 @@ class _Table:
         columns = range(len(self._y_bands))
         return [[tile(band, column) for column in columns] for band in range(len(first))]
 
-    def joins(self, side_by_side: Callable[..., Chunk]) -> list[tuple[Any, ...]]:
-        """Return a recipe for each partition, in which `side_by_side` joins each row of tiles."""
-        return [
-            (_join_tiles, side_by_side, len(rows[0]), *itertools.chain.from_iterable(rows))
-            for rows in map(self.tiles, range(self.x.plan.npartitions))
-        ]
+    def joined(self, side_by_side: Callable[..., Chunk], partition: int) -> _Recipe:
+        """Return a partition's recipe, in which `side_by_side` joins each row of tiles."""
+        rows = self.tiles(partition)
+        return _join_tiles, side_by_side, len(rows[0]), *itertools.chain.from_iterable(rows)
+
+    @functools.cached_property
+    def _y_bands(self) -> list[Call]:
+        return self._y.all_bands(self._fields)
 
     def _other_arguments(self, partition: int, column: int) -> tuple[Any, ...]:
         """Return a tile's arguments after its two bands."""
@@ -173,6 +176,15 @@ class _Table:
             return self._arguments
         x_firsts, y_firsts = self._first_rows
         return *self._arguments, int(x_firsts[partition]), int(y_firsts[column])
+
+
+def _merged(table: _Table, field: int, wanted: Wanted, partition: int) -> _Recipe:
+    """Return the recipe for one field of a partition's neighbours."""
+    bands = [
+        merge_tree(row, ("merge", *row[0].key[1:-1]), _merge, wanted.candidates)
+        for row in table.tiles(partition)
+    ]
+    return _join_field, field, wanted, int(table.x.plan.divisions[partition]), *bands
 
 
 def _row_by_row(
@@ -189,17 +201,20 @@ def _row_by_row(
         cuts = repartition.choose_divisions(rows, work, npartitions=count)
         cuts = np.union1d(cuts, left.divisions)
         left, right = (repartition.with_divisions(plan, cuts) for plan in (left, right))
-    recipes = [
-        (function, left.call(index), right.call(index, VALUES_ONLY), options)
-        for index in range(left.npartitions)
-    ]
-    return RowResult((left, right), name, astuple(options), schema, recipes)
+    recipe = functools.partial(_side_against_side, function, left, right, options)
+    return RowResult((left, right), name, astuple(options), schema, recipe)
 
 
-class RowResult(FromRecipes):
+def _side_against_side(
+    function: Callable[..., Chunk], x: Plan, y: Plan, options: Options, partition: int
+) -> _Recipe:
+    return function, x.call(partition), y.call(partition, VALUES_ONLY), options
+
+
+class RowResult(Plan):
     """A result with a row for each row of the first side, and with that side's `row_attrs`.
 
-    Reading only the attributes runs no tile.
+    `recipe` gives a partition's recipe from its number. Reading only the attributes makes no tile.
     """
 
     def __init__(
@@ -208,11 +223,12 @@ class RowResult(FromRecipes):
         name: str,
         identity: object,
         schema: Schema,
-        recipes: Sequence[tuple[Any, ...]],
+        recipe: Callable[[int], _Recipe],
     ) -> None:
         sizes = sides[0].sizes.of_the_same_rows(schema)
-        super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED, inputs=sides)
-        self._x = sides[0]
+        super().__init__(name, identity, schema, sizes, inputs=sides)
+        self._x, self._recipe = sides[0], recipe
+        self._calls: dict[int, Call] = {}  # Many slices of a partition need its tiles only once.
 
     def _widen(self, selection: Selection) -> Selection:
         return selection if selection.unshared.depth is Depth.ATTRS else EVERYTHING
@@ -220,7 +236,12 @@ class RowResult(FromRecipes):
     def _make_call(self, index: int, selection: Selection) -> Call:
         if selection.depth is Depth.ATTRS:
             return self._x.call(index, selection)
-        return super()._make_call(index, selection)
+        if index not in self._calls:
+            with dask.annotate(**self._annotations or {}):
+                function, *arguments = self._recipe(index)
+            key = self.name, self.token, index
+            self._calls[index] = Call(key, function, tuple(arguments), Fusion.UNLESS_SHARED, None)
+        return self._calls[index]
 
 
 def _pairs_tile(x: Ragged, y: Ragged, options: Options) -> Dense:

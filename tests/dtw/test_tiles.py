@@ -1,5 +1,7 @@
 """DTW on collections, which must equal DTW in memory to the bit however the work is cut."""
 
+import pickle
+
 import dask
 import numpy as np
 import pytest
@@ -96,6 +98,41 @@ def test_a_results_attributes_take_no_tile(read):
             assert result[2:].row_attrs["n"].tolist() == list(range(2, 12))
 
     assert set(read(check_attributes)) == {"row_attr"}
+
+
+ALL_PAIRS = {
+    "self": dr.dtw.cdist,
+    "cdist": lambda x: dr.dtw.cdist(x, x),
+    "knn": lambda x: dr.dtw.knn(x, x).indices,
+    "radius": lambda x: dr.dtw.radius_neighbors(x, x, 1),
+}
+
+
+@pytest.mark.parametrize("function", ALL_PAIRS.values(), ids=ALL_PAIRS)
+def test_tiles_are_made_only_for_the_partitions_that_are_asked_for(function, monkeypatch):
+    r = dr.Ragged.from_rows(series(9, [50] * 400), row_attrs={"n": np.arange(400)})
+    x, made, init = dr.from_ragged(r, npartitions=100), [], calls.Call.__init__
+    monkeypatch.setattr(calls.Call, "__init__", lambda *a, **k: made.append(1) or init(*a, **k))
+    with dask.config.set({"distrag.partition-size": 900}):
+        result = function(x)
+    assert len(result) == len(r)
+    assert len(made) < 10
+    assert result.row_attrs["n"].tolist() == list(range(len(r)))
+    assert len(result[:1].compute()) == 1
+    assert len(made) < 10 * len(r)
+
+
+@pytest.mark.parametrize("function", ALL_PAIRS.values(), ids=ALL_PAIRS)
+def test_tiles_keep_the_annotations_of_the_call_and_survive_pickling(function, set_tile_count):
+    set_tile_count(4)
+    x = dr.from_ragged(dr.Ragged.from_rows(series(9, [5] * 8)), npartitions=2)
+    with dask.annotate(retries=3):
+        result = function(x)
+    assert len(pickle.loads(pickle.dumps(result)).compute()) == 8
+    every = calls.inputs_first([result._plan.call(0)])
+    of_tiles = [call for call in every if call.key[0].endswith("-dtw")]
+    assert of_tiles
+    assert all(call.annotations == {"retries": 3} for call in of_tiles)
 
 
 def cells_of_tiles(monkeypatch, x, y):

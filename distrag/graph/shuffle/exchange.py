@@ -12,12 +12,12 @@ known to fit in one partition stay in memory, and need no scratch folder.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from distrag.arrays import join_rows
 from distrag.device import resolve_device
-from distrag.graph.runtime import config
+from distrag.graph.runtime import config, task_annotations
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.runtime.piece_files import Pieces
 from distrag.graph.runtime.scratch import Scratch, Spilled
@@ -29,15 +29,23 @@ class Exchange:
 
     Each of `sources` gives an iterable of `Pieces`. They must have one schema, and there must be at
     least one in all. `is_small` keeps them in memory. `name` and `token` go into the tasks' keys.
+
+    Where a job may need few of many sources, `sources` can be a function that makes one from its
+    number. Each destination must then name its `senders`.
     """
 
-    def __init__(self, name: str, token: str, sources: Sequence[Call], *, is_small: bool) -> None:
-        scratch, self._name, self._token = None if is_small else Scratch.lasting(), name, token
-        unique = (token, scratch.name) if scratch else (token,)
-        self._sent = [
-            Call((f"{name}-send", *unique, index), _send, (scratch, index, pieces), Fusion.NEVER)
-            for index, pieces in enumerate(sources)
-        ]
+    def __init__(
+        self,
+        name: str,
+        token: str,
+        sources: Sequence[Call] | Callable[[int], Call],
+        *,
+        is_small: bool,
+    ) -> None:
+        self._name, self._token, self._sources = name, token, sources
+        self._scratch = None if is_small else Scratch.lasting()
+        self._annotations = task_annotations.current()
+        self._sent: dict[int, Call] = {}
         self._barriers: dict[tuple[int, ...] | None, Call] = {}
 
     def received(
@@ -49,11 +57,24 @@ class Exchange:
         sources can have rows for it, `senders` lists them, and the others need not run.
         """
         if senders not in self._barriers:
-            sent = self._sent if senders is None else [self._sent[index] for index in senders]
+            sent = tuple(map(self._sender, self._every_source() if senders is None else senders))
             name = f"{self._name}-sent", self._token, token_of(senders)
-            self._barriers[senders] = Call(name, _collect, tuple(sent), Fusion.BARRIER)
+            self._barriers[senders] = Call(name, _collect, sent, Fusion.BARRIER)
         key = f"{self._name}-receive", self._token, destination, on_device
         return Call(key, _receive, (self._barriers[senders], destination, on_device))
+
+    def _every_source(self) -> range:
+        assert not callable(self._sources)
+        return range(len(self._sources))
+
+    def _sender(self, index: int) -> Call:
+        if index not in self._sent:
+            scratch, sources = self._scratch, self._sources
+            unique = (self._token, scratch.name) if scratch else (self._token,)
+            arguments = scratch, index, sources(index) if callable(sources) else sources[index]
+            key = f"{self._name}-send", *unique, index
+            self._sent[index] = Call(key, _send, arguments, Fusion.NEVER, self._annotations)
+        return self._sent[index]
 
 
 def _send(scratch: Scratch | None, index: int, every: Iterable[Pieces]) -> Spilled | list[Pieces]:
