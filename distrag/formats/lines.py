@@ -30,14 +30,22 @@ class TextFile(File):
 
     comment_marks: tuple[bytes, ...] = ()
 
-    def lines(self, start: int = 0, stop: int | None = None, number: int = 1) -> Iterator[Line]:
+    def lines(
+        self,
+        start: int = 0,
+        stop: int | None = None,
+        number: int = 1,
+        excerpt: memoryview | None = None,
+    ) -> Iterator[Line]:
         """Yield the lines between two byte offsets, skipping blank lines and comments.
 
-        `start` must be the beginning of a line, and `number` is that line's number.
+        `start` must be the beginning of a line, and `number` is that line's number. If those bytes
+        are given as `excerpt`, the file is not opened.
         """
+        source = self.open() if excerpt is None else io.BytesIO(excerpt)
         # Text mode accepts any line ending. With Latin-1, characters and bytes have equal offsets.
-        with self.open() as stream, io.TextIOWrapper(stream, "latin-1", newline="") as file:
-            file.seek(start)
+        with source as stream, io.TextIOWrapper(stream, "latin-1", newline="") as file:
+            file.seek(start if excerpt is None else 0)
             for line_number, text in enumerate(file, number):
                 if stop is not None and start >= stop:
                     break

@@ -7,15 +7,21 @@ optional.
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from distrag.formats.compression import format_ending
+from distrag.formats.compression import format_ending, is_compressed
 from distrag.formats.files import Location, natural_order
+from distrag.formats.kaldi.records import Archive
 from distrag.formats.lines import TextFile
+from distrag.formats.unpacking import Excerpts
+
+_Object = TypeVar("_Object")
+_Result = TypeVar("_Result")
 
 SPECIFIER = re.compile(r"(?:\w+,)*(ark|scp)(?:,\w+)*:")
 _LOCATION = re.compile(r"(.*?)(?::(\d{1,18}))?(?:\[([\d:,]*)\])?")
@@ -44,6 +50,42 @@ class Entry(NamedTuple):
         ):
             raise ValueError(f"the range in the scp lies outside the shape {array.shape}.")
         return array[self.ranges]
+
+
+def visit(
+    entries: Sequence[Entry],
+    read: Callable[[Archive], _Object],
+    use: Callable[[_Object, Entry], _Result],
+    excerpts: Excerpts | None = None,
+) -> Iterator[tuple[int, _Result]]:
+    """Yield each entry's position, and ``use(read(archive), entry)`` for its object.
+
+    A compressed file is read in one pass, whatever the order of its entries, and not at all for
+    those in `excerpts`. Errors of both functions name the entry.
+    """
+    by_file: dict[TextFile, list[int]] = {}
+    for position, entry in enumerate(entries):
+        if excerpts and (content := excerpts.get((entry.file.path, entry.offset))):
+            archive = Archive.of_copy(content, entry.key, entry.offset)
+            with archive.naming_errors(entry.file):
+                yield position, use(read(archive), entry)
+        else:
+            by_file.setdefault(entry.file, []).append(position)
+
+    def offset_of(position: int) -> int:
+        return entries[position].offset
+
+    for file, positions in by_file.items():
+        if is_compressed(file.path):
+            positions.sort(key=offset_of)
+        with Archive.opened(file) as archive:
+            for offset, group in itertools.groupby(positions, offset_of):
+                first, *others = group
+                archive.seek(entries[first].key, offset)
+                found = read(archive)
+                for position in (first, *others):
+                    archive.key = entries[position].key
+                    yield position, use(found, entries[position])
 
 
 def files_named(given: Location) -> Iterator[tuple[TextFile, bool]]:

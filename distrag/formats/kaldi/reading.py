@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import methodcaller
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
@@ -19,9 +19,10 @@ from distrag.arrays.core.validation import at_least, one_of
 from distrag.device import phase
 from distrag.formats.files import Locations
 from distrag.formats.kaldi.frameless import frameless_attrs
-from distrag.formats.kaldi.locations import Entry, entries_in, files_named
+from distrag.formats.kaldi.locations import Entry, entries_in, files_named, visit
 from distrag.formats.kaldi.records import KINDS, SPARSE_KINDS, Archive, KaldiObject
 from distrag.formats.lines import TextFile
+from distrag.formats.unpacking import Excerpts, excerpts_for
 from distrag.formats.whole_numbers import FLOAT32, as_floats, narrowest_dtype
 from distrag.graph import CSRCollection, RaggedCollection
 from distrag.graph.plans.base import FromRecipes, Sizes
@@ -108,13 +109,15 @@ def read_kaldi(
     cuts = choose_divisions(marks, offsets, npartitions=npartitions, partition_size=partition_size)
     groups = [scan.entries[start:stop] for start, stop in itertools.pairwise(cuts)]
     source = files, sorted({repr(entry.file) for entry in scan.entries}), reader, cuts
+    excerpts = excerpts_for("read-kaldi", source, groups, cuts, reader.copy)
     if reader.schema.columns is None:
         sizes = Sizes(np.diff(cuts), np.diff(items[cuts]), is_guess=any(s for _, s in files))
         lengths = None if sizes.is_guess else np.diff(items)
         return RaggedCollection(
-            _Records(source, reader, groups, sizes, lengths, scan.may_be_compressed)
+            _Records(source, reader, groups, excerpts, sizes, lengths, scan.may_be_compressed)
         )
-    sizes, recipes = Sizes(np.diff(rows[cuts]), np.diff(items[cuts])), [(reader, g) for g in groups]
+    sizes = Sizes(np.diff(rows[cuts]), np.diff(items[cuts]))
+    recipes = [(reader, *given) for given in zip(groups, excerpts, strict=True)]
     frames = CSRCollection(
         FromRecipes("read-kaldi", source, reader.schema, sizes, recipes, Fusion.UNLESS_SHARED)
     )
@@ -144,7 +147,7 @@ class _Scan:
         with Archive.opened(file) as archive:
             while archive.next_key():
                 self.entries.append(Entry(archive.key, file, archive.start))
-                self._measure(archive, self.entries[-1])
+                self._add(*self._measure(self._skim(archive), self.entries[-1]))
 
     def add_script(self, script: TextFile) -> None:
         """Add the entries of an scp. Those that are not sampled are assumed to be of mean size."""
@@ -182,23 +185,29 @@ class _Scan:
 
     def _sample(self, entries: list[Entry]) -> None:
         """Measure enough of the first entries to estimate the rest; all, if they are sparse."""
-        count = items = 0
-        for file, group in itertools.groupby(entries, attrgetter("file")):
-            with Archive.opened(file) as archive:
-                for entry in group:
-                    archive.seek(entry.key, entry.offset)
-                    self._measure(archive, entry)
-                    count, items = count + 1, items + self.items[-1]
-                    if count >= _SAMPLED_ENTRIES and items and self.kind not in SPARSE_KINDS:
-                        return
+        done = items = 0
+        while done < len(entries) and (not items or self.kind in SPARSE_KINDS):
+            # The batches double, since each may take a pass over a compressed file.
+            stop = None if self.kind in SPARSE_KINDS else max(2 * done, _SAMPLED_ENTRIES)
+            for _, size in sorted(visit(entries[done:stop], self._skim, self._measure)):
+                self._add(*size)
+                done, items = done + 1, items + self.items[-1]
 
-    def _measure(self, archive: Archive, entry: Entry) -> None:
-        """Record the size of the object at the archive's position, and move past it."""
+    def _add(self, rows: int, items: int) -> None:
+        self.rows.append(rows)
+        self.items.append(items)
+
+    def _skim(self, archive: Archive) -> KaldiObject:
+        """Read what it takes to measure the object at the archive's position, and move past it."""
         if self.kind is None and len(kinds := archive.kinds()) > 1:
             choices = " or ".join(map(repr, kinds))
             raise ValueError(f"the kind cannot be told from the bytes. Pass kind={choices}.")
         self.kind = self.kind or kinds[0]
-        shape, data, *_ = record = archive.read(self.kind, with_data=False)
+        return archive.read(self.kind, with_data=False)
+
+    def _measure(self, record: KaldiObject, entry: Entry) -> tuple[int, int]:
+        """Note an object's width and type, and return its numbers of rows and items."""
+        shape, data, *_ = record
         self._needs_64_bits = self._needs_64_bits or self._has_wide_values(record)
         self.may_be_compressed |= record.is_compressed
         if self.kind in SPARSE_KINDS:
@@ -209,8 +218,7 @@ class _Scan:
             rows = 1
             items, *width = entry.cut(np.broadcast_to(0, shape)).shape if entry.ranges else shape
             self._width = self._width or (width[0] if items and width else 0)
-        self.rows.append(rows)
-        self.items.append(items)
+        return rows, items
 
     def _has_wide_values(self, record: KaldiObject) -> bool:
         if self.kind == "integers":
@@ -233,15 +241,13 @@ class _Reader:
     may_round: bool
 
     @phase("read")
-    def __call__(self, entries: Sequence[Entry], as_codes: bool = False) -> Chunk:
+    def __call__(
+        self, entries: Sequence[Entry], excerpts: Excerpts | None, as_codes: bool = False
+    ) -> Chunk:
         if not entries:
             return (kaldi_codes if as_codes else identity)(empty_chunk(self.schema))
-        rows = []
-        for file, group in itertools.groupby(entries, attrgetter("file")):
-            with Archive.opened(file) as archive:
-                for entry in group:
-                    archive.seek(entry.key, entry.offset)
-                    rows.append(self._checked_data(archive.read(self.kind), entry))
+        found = dict(visit(entries, methodcaller("read", self.kind), self._checked_data, excerpts))
+        rows = [found[position] for position in range(len(entries))]
         keys = as_text([entry.key for entry in entries])
         if self.schema.columns is None:
             return self._ragged(rows, {"key": keys}, as_codes)
@@ -249,6 +255,11 @@ class _Reader:
         attrs = {"key": keys.repeat([len(row[2]) for row in rows])}
         shape = len(lengths), self.schema.columns
         return CSR(values, ids, lengths_to_splits(lengths), shape=shape, row_attrs=attrs)
+
+    def copy(self, entries: Sequence[Entry]) -> Iterator[bytes]:
+        """Yield the bytes of objects in one compressed file, which are given in its order."""
+        copies = visit(entries, methodcaller("copy", self.kind), lambda content, _: content)
+        return (content for _, content in copies)
 
     def _ragged(self, rows: list[Any], attrs: dict[str, Any], as_codes: bool) -> Chunk:
         """Join arrays and compressed matrices (bytes), converting each form in one batch."""
@@ -313,6 +324,7 @@ class _Records(Encoded):
         source: object,
         reader: _Reader,
         groups: list[list[Entry]],
+        excerpts: list[Call | None],
         sizes: Sizes,
         lengths: NDArray[np.int64] | None,
         may_be_compressed: bool,
@@ -320,6 +332,12 @@ class _Records(Encoded):
         codecs = [KaldiCodec() if may_be_compressed else None] * len(groups)
         super().__init__("read-kaldi", source, reader.schema, sizes, codecs=codecs)
         self._reader, self._groups, self._lengths = reader, groups, lengths
+        self._excerpts = excerpts
+
+    def _row_items(self, index: int) -> NDArray[Any]:
+        if self._lengths is None:
+            return super()._row_items(index)
+        return self._lengths[self.divisions[index] : self.divisions[index + 1]]
 
     def codes(self, index: int, selection: Selection) -> Call:
         return self._parse(index, selection, as_codes=True)
@@ -341,5 +359,6 @@ class _Records(Encoded):
             return self._new_call(index, selection, rest.of, chunk)
         key = (self.name, self.token, index, "parsed", repr(selection.rows), as_codes)
         read = InPartition.of(self, index, self._reader, selection._replace(share=None))
-        parsed = Call(key, read, (entries, as_codes), Fusion.UNLESS_SHARED)
+        excerpts = self._excerpts[index] if entries else None
+        parsed = Call(key, read, (entries, excerpts, as_codes), Fusion.UNLESS_SHARED)
         return parsed.then(f"select-{rest}", rest.of)

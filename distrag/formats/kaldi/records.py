@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import io
 import itertools
 import re
 import struct
@@ -86,6 +87,7 @@ class Archive:
         self._stream, self._size = stream, size
         # Bytes that were read ahead. Seeking back would make a decompressor start all over.
         self._buffer = b""
+        self._copied: list[bytes] | None = None
         self.key, self.start = "", 0
         """The key and the offset of the current record, for error messages."""
 
@@ -95,13 +97,26 @@ class Archive:
         """Yield a parser. Parse errors in the block get the path, the key and the offset."""
         with file.open() as stream:
             archive = cls(stream, None if is_compressed(file.path) else file.size)
-            try:
+            with archive.naming_errors(file):
                 yield archive
-            except (OverflowError, ValueError, *DAMAGE_ERRORS) as error:
-                if isinstance(error, OSError) and error.errno:  # an I/O error, not damaged content
-                    raise
-                key = f"key {archive.key!r}, " if archive.key else ""
-                raise ValueError(f"{file.path}, {key}offset {archive.start}: {error}") from None
+
+    @classmethod
+    def of_copy(cls, content: memoryview, key: str, offset: int) -> Archive:
+        """Return a parser for what `copy` gave for the object at `offset`."""
+        archive = cls(io.BytesIO(content), len(content))
+        archive.key, archive.start = key, offset
+        return archive
+
+    @contextlib.contextmanager
+    def naming_errors(self, file: File) -> Iterator[None]:
+        """Put the path, the key and the offset before any parse error in the block."""
+        try:
+            yield
+        except (OverflowError, ValueError, *DAMAGE_ERRORS) as error:
+            if isinstance(error, OSError) and error.errno:  # an I/O error, not damaged content
+                raise
+            key = f"key {self.key!r}, " if self.key else ""
+            raise ValueError(f"{file.path}, {key}offset {self.start}: {error}") from None
 
     @property
     def offset(self) -> int:
@@ -179,6 +194,14 @@ class Archive:
         if is_whole_file and self._peek(_MAX_KEY_BYTES).strip():
             raise ValueError(_IS_AN_ARCHIVE)
         return found
+
+    def copy(self, kind: str) -> bytes:
+        """Move past the next object of a compressed file, and return its bytes."""
+        start = self.offset
+        self._copied = pieces = [self._buffer]
+        self.read(kind, with_data=False)
+        self._copied = None
+        return b"".join(pieces)[: self.offset - start]
 
     def _require_archive(self) -> None:
         """Raise ValueError if the first bytes show that this is some other type of file."""
@@ -298,7 +321,7 @@ class Archive:
     def _line(self) -> bytes:
         """Consume and return a line of numbers, which ends in LF, CRLF or a lone CR."""
         while not (end := _LINE_END.search(self._buffer)):
-            if not (more := self._stream.read(len(self._buffer) + _READ_AHEAD)):
+            if not (more := self._fetch(len(self._buffer) + _READ_AHEAD)):
                 break
             self._buffer += more
         if not (line := self._take(end.end() if end else len(self._buffer))):
@@ -326,9 +349,15 @@ class Archive:
             self._stream.seek(offset)
             self._buffer = b""
 
+    def _fetch(self, count: int) -> bytes:
+        content: bytes = self._stream.read(count)
+        if self._copied is not None:
+            self._copied.append(content)
+        return content
+
     def _peek(self, count: int) -> bytes:
         if len(self._buffer) < count:
-            self._buffer += self._stream.read(_READ_AHEAD)
+            self._buffer += self._fetch(_READ_AHEAD)
         return self._buffer[:count]
 
     def _take(self, count: int, keep: bool = True) -> bytes:
@@ -340,7 +369,7 @@ class Archive:
         pieces, self._buffer = [self._buffer[:count]], self._buffer[count:]
         # Read in bounded pieces: `count` may be corrupt, and a compressed file's size is unknown.
         missing = count - len(pieces[0])
-        while count <= remaining and (piece := self._stream.read(min(missing, _MAX_READ))):
+        while count <= remaining and (piece := self._fetch(min(missing, _MAX_READ))):
             pieces.append(piece if keep else b"")
             missing -= len(piece)
         if missing:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 from array import array
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +20,7 @@ from distrag.formats.lines import Line, TextFile
 from distrag.formats.ucr.delimited import Delimited
 from distrag.formats.ucr.fields import Labels, numbers
 from distrag.formats.ucr.ts import Ts
+from distrag.formats.unpacking import Excerpts, excerpts_for
 from distrag.formats.whole_numbers import (
     FLOAT32,
     FLOAT64,
@@ -97,15 +99,21 @@ def read_ucr(
     rows, before = np.arange(len(offsets)), offsets - first.start
     cuts = choose_divisions(rows, before, npartitions=npartitions, partition_size=partition_size)
     schema = _schema_of(dialect, needed if dtype is None else np.dtype(dtype))
-    sample = _read_rows(file, dialect, schema, first.start, first.stop, first.number)
+    sample = _read_rows(_Lines(file, first.start, first.stop, first.number), dialect, schema)
     frames_per_byte = max(len(sample.values), 1) / (first.stop - first.start)
     sizes = Sizes(np.diff(cuts), np.ceil(np.diff(offsets[cuts]) * frames_per_byte).astype(np.int64))
     line_numbers.append(0)  # an empty partition at the end starts past the last line
-    recipes = [
-        (_read_rows, file, dialect, schema, int(offsets[at]), int(offsets[end]), line_numbers[at])
+    spans = [
+        _Lines(file, int(offsets[at]), int(offsets[end]), line_numbers[at])
         for at, end in itertools.pairwise(cuts)
     ]
     identity = file, dialect, first.start, schema.dtype, cuts
+    groups = [[span] if span.stop > span.offset else [] for span in spans]
+    excerpts = excerpts_for("read-ucr", identity, groups, cuts, _copy)
+    recipes = [
+        (_read_rows, span, dialect, schema, sent)
+        for span, sent in zip(spans, excerpts, strict=True)
+    ]
     return RaggedCollection(
         FromRecipes("read-ucr", identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
     )
@@ -144,19 +152,36 @@ def _may_need_more_than(dtype: np.dtype[Any], content: bytes) -> bool:
     return dtype == FLOAT32 and any(exponent.search(content) for exponent in _LARGE_EXPONENTS)
 
 
+class _Lines(NamedTuple):
+    """The lines between two byte offsets. `number` is that of the first."""
+
+    file: TextFile
+    offset: int
+    stop: int
+    number: int
+
+
+def _copy(spans: Sequence[_Lines]) -> Iterator[bytes]:
+    with spans[0].file.open() as stream:
+        for span in spans:
+            stream.seek(span.offset)
+            yield stream.read(span.stop - span.offset)
+
+
 @phase("read")
 def _read_rows(
-    file: TextFile, dialect: Dialect, schema: Schema, start: int, stop: int, number: int
+    span: _Lines, dialect: Dialect, schema: Schema, excerpts: Excerpts | None = None
 ) -> Chunk:
-    """Parse the series between two byte offsets. `number` is the line number at `start`."""
+    """Parse the series on some lines, which are taken from `excerpts` if there are any."""
+    file, start, stop, number = span
+    if start == stop:
+        return empty_chunk(schema)
     rows, attrs = [], dict[str, list[Any]](key=[], label=[])
-    for line in file.lines(start, stop, number):
+    for line in file.lines(start, stop, number, excerpts[file.path, start] if excerpts else None):
         with file.parsing(line) as text:
             fields = dialect.split(text)
             frames = fields.frames(schema.dtype)
             attrs["label"].append(fields.target() if dialect.labels == "targets" else fields.label)
         rows.append(frames if schema.dense_shape else frames[:, 0])
         attrs["key"].append(fields.key)
-    if not rows:
-        return empty_chunk(schema)
     return Ragged.from_rows(rows, row_attrs={name: attrs[name] for name, _ in schema.row_attrs})
