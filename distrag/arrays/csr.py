@@ -207,9 +207,6 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         for name in _FIELDS:
             setattr(self, name, getattr(other, name))
 
-    def _in_pieces_for(self, dtype: np.dtype[Any]) -> CSR:
-        return self
-
     def _as_whole(self, dense: Any) -> Any:
         return checked_values(dense) if hasattr(dense, "__dask_graph__") else dense
 

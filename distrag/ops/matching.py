@@ -13,7 +13,7 @@ from distrag.arrays.methods import Backend
 from distrag.arrays.methods.backend import lazier
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.methods.rows import RowMethods, require_keyed
-from distrag.arrays.steps import Effect, indexing
+from distrag.arrays.steps import Effect, Step, indexing
 from distrag.arrays.steps.lookup import ROW, Pairing
 from distrag.graph import Collection
 from distrag.graph.collections.protocol import collection_of
@@ -97,5 +97,6 @@ def take(source: Any, indices: Any, *, allow_fill: bool = False, fill_value: Any
         table = join_chunks([table.to("cpu")])
     options["fill_value"] = checked_scalar(fill_value, table.dtype, "fill_value")
     effect = Effect.ROWWISE if table.ragged_axes else Effect.VALUES
+    growth = len(table.values) / max(len(table), 1)
     # In a tuple, the table is passed whole, instead of being paired with the indices row by row.
-    return indices._apply(effect, indexing.look_up, (table,), **options)
+    return indices._run(Step(effect, indexing.look_up, options, growth), indices, (table,))

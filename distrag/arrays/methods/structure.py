@@ -65,7 +65,10 @@ class Structure(Indexing, NumPyFunctions, Generic[DenseT]):
         ([[1, 2], [3], [4]], [[1, 2, 3], [4]])
         """
         axis = self._parent_axis(axis, "Only an axis of lists can be removed. See also x[:, 0].")
-        return self._apply(Effect.LISTS if axis else Effect.ROWS, axes.remove_axis, axis=axis)
+        if axis:
+            return self._apply(Effect.LISTS, axes.remove_axis, axis=axis)
+        each_item = framing.Windows(size=1, step=1)
+        return self._run(Step(Effect.ROWS, axes.remove_axis, {"axis": 0}, each_item), self)
 
     def expand_dims(self, axis: int) -> Self:
         """Insert an axis of size 1, as NumPy does. It is ragged if a ragged axis follows it."""
@@ -118,8 +121,8 @@ class Structure(Indexing, NumPyFunctions, Generic[DenseT]):
         >>> Ragged.from_nested([[1, 2, 3, 4], [5]]).windows(3, step=2, partial=True).tolist()
         [[1, 2, 3], [3, 4], [5]]
         """
-        options = {"size": at_least(1, size, "size"), "step": at_least(1, step, "step")}
-        return self._apply(Effect.ROWS, framing.windows, **options, partial=partial)
+        where = framing.Windows(at_least(1, size, "size"), at_least(1, step, "step"), partial)
+        return self._run(Step(Effect.ROWS, framing.windows, vars(where), where), self)
 
     def splice(self, left: int, right: int, *, step: int = 1) -> Self:
         """Give each frame the channels of its `left` earlier and `right` later neighbours too.
@@ -134,7 +137,8 @@ class Structure(Indexing, NumPyFunctions, Generic[DenseT]):
         [[[1, 1, 2], [1, 2, 3], [2, 3, 3]]]
         """
         context = {"left": at_least(0, left, "left"), "right": at_least(0, right, "right")}
-        return self._apply(Effect.LISTS, framing.splice, **context, step=at_least(1, step, "step"))
+        options = {**context, "step": at_least(1, step, "step")}
+        return self._run(Step(Effect.LISTS, framing.splice, options, 1 / options["step"]), self)
 
     def to_padded(
         self,

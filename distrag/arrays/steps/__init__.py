@@ -24,6 +24,7 @@ from typing import Any, Protocol
 
 from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata
 from distrag.arrays.core.chunk import Chunk
+from distrag.arrays.steps.framing import Windows
 from distrag.device import Array, using_device_of
 
 State = tuple[Array, ...]
@@ -82,6 +83,9 @@ class Step:
     effect: Effect
     function: Callable[..., Chunk]
     options: Mapping[str, Any] = field(default_factory=dict)
+    growth: float | Windows | None = None
+    """What a collection needs to size the result, where its effect and schema do not tell: the
+    number of its items for each item of the first chunk, or the `Windows` that become its rows."""
 
     def __call__(self, *operands: Any) -> Chunk:
         """Call the function. If the first chunk is on a GPU, make that the current one."""

@@ -3,11 +3,56 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
 
 from distrag.arrays.core.chunk import Chunk, assemble
 from distrag.arrays.core.validation import first_true, row_positions
 from distrag.device import Array, namespace, to_device
 from distrag.kernels.gather import Runs, lengths_to_splits, list_starts, splits_to_ids
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Where the windows lie along axis 1. The arguments are those of `windows`."""
+
+    size: int
+    step: int
+    partial: bool = False
+
+    def counts(self, lengths: Array) -> Array:
+        """Return the number of windows in rows of the given lengths."""
+        xp, size, step = namespace(lengths), self.size, self.step
+        counts = xp.maximum((lengths - size) // step + 1, 0)
+        if self.partial:  # add a window if items remain, and the next window would start among them
+            covered = xp.where(counts > 0, (counts - 1) * step + size, 0)
+            counts += lengths > xp.maximum(covered, counts * step)
+        return counts
+
+    def stretches(self, chunk: Chunk, count: int) -> Iterator[Chunk]:
+        """Cut a chunk on the host into `count` views that share its windows evenly, in order.
+
+        A cut may fall inside a row. The views on both sides then overlap as the windows do.
+        """
+        splits, *below = chunk.ragged_shape.layers
+        before, items = (
+            lengths_to_splits(self.counts(np.diff(splits))),
+            assemble(chunk.values, below, {}),
+        )
+        for piece in range(count):
+            first, stop = (int(before[-1]) * cut // count for cut in (piece, piece + 1))
+            if first == stop:
+                yield chunk._rows(range(0))
+                continue
+            rows = np.searchsorted(before, ends := [first, stop - 1], "right") - 1
+            start, last = (splits[rows] + (ends - before[rows]) * self.step).tolist()
+            top, bottom = rows[0], rows[1] + 1
+            end = min(last + self.size, int(splits[bottom]))
+            kept, outer = items._rows(range(start, end)), splits[top : bottom + 1].clip(start, end)
+            attrs = {name: attr[top:bottom] for name, attr in chunk._row_attrs.items()}
+            yield assemble(kept.values, [outer - start, *kept.ragged_shape.layers], attrs)
 
 
 def spans(source: Chunk, index: Chunk, given: Chunk) -> Chunk:
@@ -34,11 +79,7 @@ def windows(chunk: Chunk, *, size: int, step: int, partial: bool) -> Chunk:
     With `partial`, a row's remaining items form a last, shorter window.
     """
     xp, lengths = namespace(chunk.values), chunk.ragged_shape.lengths(1)
-    counts = xp.maximum((lengths - size) // step + 1, 0)
-    if partial:  # add a window if items remain, and the next window would start among them
-        covered = xp.where(counts > 0, (counts - 1) * step + size, 0)
-        counts += lengths > xp.maximum(covered, counts * step)
-    splits = lengths_to_splits(counts)
+    splits = lengths_to_splits(Windows(size, step, partial).counts(lengths))
     total = int(splits[-1])
     rows = splits_to_ids(splits, total)
     starts = (xp.arange(total) - list_starts(splits, total)) * step

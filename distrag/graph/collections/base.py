@@ -24,10 +24,10 @@ from distrag.graph.collections.protocol import (
 from distrag.graph.collections.rows import ComputedT, LazyRows, plan_if_lazy
 from distrag.graph.plans import reductions, repartition, results
 from distrag.graph.plans.base import on_host
-from distrag.graph.plans.blockwise import Blockwise
 from distrag.graph.plans.operands import LazyValue
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.shuffle import ragged_transpose
+from distrag.graph.shuffle.subdivide import within_partition_size
 from distrag.graph.shuffle.take import take
 
 
@@ -72,7 +72,7 @@ class Collection(LazyRows[ComputedT], Indexing):
             reductions.as_lazy_value(op) if isinstance(op, da.Array) else plan_if_lazy(op)
             for op in operands
         ]
-        return collection_of(Blockwise(step, given))
+        return collection_of(within_partition_size(step, given))
 
     def _row(self, position: int) -> Delayed:
         plan = repartition.slice_rows(self._plan, slice(position, position + 1))

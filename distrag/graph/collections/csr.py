@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import dask.array as da
 import numpy as np
-from dask.utils import format_bytes
 from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import CSR, Dense, Schema, empty_chunk
@@ -21,7 +20,6 @@ from distrag.arrays.steps import Effect
 from distrag.arrays.steps.sparse import construction
 from distrag.graph.collections.base import Collection
 from distrag.graph.collections.dense import DenseCollection, from_dask_array
-from distrag.graph.collections.protocol import collection_of
 from distrag.graph.plans import repartition
 from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import FromRecipes, Plan, Sizes
@@ -29,8 +27,6 @@ from distrag.graph.plans.results import as_dask_array
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config
 from distrag.graph.shuffle.csr_transpose import CSRTranspose
-
-_MAX_DENSE_PARTITIONS = 100_000
 
 
 class CSRCollection(Collection[CSR], SparseMethods[DenseCollection, da.Array], kind="csr"):
@@ -105,6 +101,15 @@ class CSRCollection(Collection[CSR], SparseMethods[DenseCollection, da.Array], k
         """The transpose, as a view. Products and reductions use it without moving any entries."""
         return TransposedCollection(self)
 
+    def toarray(self, dtype: DTypeLike | None = None) -> DenseCollection:
+        """Return the matrix as dense rows, in more partitions where those need the room.
+
+        If its sizes are unknown, this call computes it once to find them.
+        """
+        # A dense row may be huge, so it matters how few a filter has left.
+        is_wide = self._width * np.dtype(self.dtype if dtype is None else dtype).itemsize > 8
+        return SparseMethods.toarray(self.resolve_sizes() if is_wide else self, dtype)
+
     def to_dask_array(self) -> da.Array:
         """Return a Dask array with a ``scipy.sparse.csr_array`` for each partition."""
         blocks = self._plan.each("scipy", _to_scipy, VALUES_ONLY)
@@ -114,22 +119,6 @@ class CSRCollection(Collection[CSR], SparseMethods[DenseCollection, da.Array], k
 
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Any:
         return CSRCollection(AssignAttrs(self._plan, {}, col_attrs))
-
-    def _in_pieces_for(self, dtype: np.dtype[Any]) -> Any:
-        plan, row_bytes = self._plan, self._width * dtype.itemsize
-        if row_bytes <= 8:  # A dense row is no larger than its row split is now.
-            return self
-        step = max(config.partition_bytes() // row_bytes, 1)
-        divisions = plan.resolved.divisions.tolist()
-        if divisions[-1] // step > _MAX_DENSE_PARTITIONS:
-            raise MemoryError(
-                f"A dense result of the shape {divisions[-1], self._width} and the type {dtype} "
-                f"would take {format_bytes(divisions[-1] * row_bytes)}, which is over "
-                f"{_MAX_DENSE_PARTITIONS:,} partitions. Select fewer rows or columns."
-            )
-        bounds = itertools.pairwise(divisions)
-        cuts = [cut for start, stop in bounds for cut in range(start, max(stop, start + 1), step)]
-        return collection_of(repartition.with_divisions(plan, [*cuts, divisions[-1]]))
 
     def _as_whole(self, dense: Any) -> Any:
         return dense.resolve_sizes().to_dask_array() if isinstance(dense, Collection) else dense

@@ -9,17 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk
+from distrag.arrays import Chunk, Schema
 from distrag.arrays.core import error_labels
 from distrag.arrays.steps import Effect, Step
 from distrag.arrays.steps.checks import require_fit
+from distrag.arrays.steps.framing import Windows
 from distrag.device import memory_bytes, resolve_device
-from distrag.graph.plans.base import Plan, dashboard_name
+from distrag.graph.plans.base import Plan, Sizes, dashboard_name
 from distrag.graph.plans.operands import Operands
 from distrag.graph.plans.selection import EVERYTHING, RowIndices, Selection
 from distrag.graph.runtime import config
@@ -44,49 +45,65 @@ _OPERAND_DEPTHS: dict[Effect, dict[Depth, Depth | None]] = {
 _TRIM_TO_DEPTH = {depth: Selection(depth=depth).of for depth in _DEPTHS}
 
 
-class Blockwise(Plan):
-    """A step, applied to matching partitions of its operands."""
+class Estimate(NamedTuple):
+    """The number of rows and of innermost items in each partition of a step's result."""
 
-    def __init__(self, step: Step, given: Sequence[Any]) -> None:
-        self._step, self._operands = step, Operands(given)
-        first, effect = self._operands.first, step.effect
+    rows: NDArray[np.int64]
+    items: NDArray[np.int64]
+    is_exact: bool = False
+    """Whether both are exact, and there is no axis between them."""
+
+
+class Blockwise(Plan):
+    """A step, applied to matching partitions of its operands.
+
+    A caller that knows the result's size better than the operands tell it gives an `estimate`.
+    """
+
+    def __init__(self, step: Step, given: Sequence[Any], estimate: Estimate | None = None) -> None:
+        self._step, self.operands = step, Operands(given)
+        first, effect = self.operands.first, step.effect
         with np.errstate(all="ignore"):
-            schema = step(*self._operands.samples()).schema
-        if effect is Effect.VALUES:
-            sizes = first.sizes
-        elif effect.keeps_rows:
-            sizes = first.sizes.of_the_same_rows(schema)
-            if schema.ragged_axes and not first.schema.ragged_axes:
-                # Assume that a dense row keeps all its values, as if it had no padding or zeros.
-                length = math.prod(first.schema.dense_shape) // (math.prod(schema.dense_shape) or 1)
-                sizes = replace(sizes, items=sizes.items * length)
-        else:
-            sizes = first.sizes.with_unknown_rows()
-        copies, inputs = [], self._operands.inputs
+            schema = step(*self.operands.samples()).schema
+        rows, items, is_exact = estimate or _estimate(step, schema, self.operands.plans)
+        sizes = replace(first.sizes, items=items)
+        if is_exact:
+            sizes = Sizes.exactly(np.stack([rows, items], axis=1))
+        elif not effect.keeps_rows:
+            sizes = sizes.with_unknown_rows()
+        elif effect is not Effect.VALUES:
+            sizes = sizes.of_the_same_rows(schema)
+        copies, inputs = [], self.operands.inputs
         if effect is Effect.FILTER:
             copies, inputs = [first], inputs[1:]
             if isinstance(mask := given[1], Plan):
                 mask.provenance.require_repeatable()
         name = f"{first.name}-{dashboard_name(step.function)}"
-        identity = step, self._operands.identity
+        identity = step, self.operands.identity
         super().__init__(name, identity, schema, sizes, copies=copies, inputs=inputs, effect=effect)
+        if sizes.rows is None:
+            self.row_estimate = rows
 
     def _measure(self) -> NDArray[np.int64]:
         if self._step.effect.keeps_rows and not self.schema.ragged_axes:
             # The operand is measured instead, so that all results of the same rows share one run.
-            return np.diff(self._operands.first.resolved.divisions)[:, None]
+            return np.diff(self.operands.first.resolved.divisions)[:, None]
         return super()._measure()
 
     def _row_items(self, index: int) -> NDArray[Any]:
+        first = self.operands.first
         if self._step.effect is Effect.VALUES:
-            return self._operands.first.row_items(index)
+            return first.row_items(index)
+        if self._step.growth and self.schema.ragged_axes:
+            scale = self.sizes.items[index] / max(first.sizes.items[index], 1)
+            return np.asarray(first.row_items(index) * scale)
         return super()._row_items(index)
 
     def _widen(self, selection: Selection) -> Selection:
         effect = self._step.effect
         if not effect.keeps_rows:  # A row number of the result means nothing to the operands.
             selection = selection.all_rows
-        elif effect is not Effect.VALUES or len(self._operands.plans) > 1:
+        elif effect is not Effect.VALUES or len(self.operands.plans) > 1:
             selection = selection.unshared  # Each operand would cut its share at other rows.
         if self._operand_depth(selection) is _VALUES:
             return selection.to_depth(_VALUES)
@@ -106,19 +123,59 @@ class Blockwise(Plan):
         return depths[selection.depth]
 
     def _apply_step(self, index: int, selection: Selection) -> Call:
-        first, depth = self._operands.first, self._operand_depth(selection)
+        first, depth = self.operands.first, self._operand_depth(selection)
         if depth is None:
             is_dense = not self.schema.ragged_axes
             return first.call(index, selection.to_depth(_ATTRS) if is_dense else selection)
         others = Selection(selection.rows, selection.share, row_attrs=())
         if self._step.effect is Effect.JOIN:
             others = others.to_depth(depth)
-        arguments = self._operands.arguments(
+        arguments = self.operands.arguments(
             index, others, first=selection.to_depth(depth), wrap=on_device
         )
         trim = _TRIM_TO_DEPTH[selection.depth]
         function = InPartition.of(first, index, self._step, selection, trim)
         return self._new_call(index, selection, function, *arguments)
+
+
+def items_on(axis: int, plan: Plan) -> NDArray[Any]:
+    """Estimate each partition's number of items on axis 0 or on a ragged axis."""
+    if plan.sizes.table is not None:
+        return plan.sizes.table[:, axis]
+    if axis in (0, plan.schema.ragged_axes):
+        return plan.sizes.items if axis else plan.row_estimate
+    # Assume that the lists are equally long on all axes.
+    per_row = plan.sizes.items / np.maximum(plan.row_estimate, 1)
+    return np.asarray(plan.row_estimate * per_row ** (axis / plan.schema.ragged_axes))
+
+
+def _estimate(step: Step, schema: Schema, operands: Sequence[Plan]) -> Estimate:
+    """Estimate the rows and the items in each partition of a step's result, reading nothing."""
+    first, effect, growth = operands[0], step.effect, step.growth
+    rows, axes = first.row_estimate, schema.ragged_axes
+    items: Any = first.sizes.items
+    if isinstance(growth, Windows):
+        length = items_on(1, first)
+        # The mean length hides long rows, so at least as many items are taken to stay as can.
+        counts = rows * growth.counts(length / np.maximum(rows, 1))
+        rows = np.ceil(np.maximum(counts, length / max(growth.size, growth.step))).astype(np.int64)
+        items = rows * growth.size * (items / np.maximum(length, 1))
+    elif effect is Effect.VALUES or not effect.keeps_rows:
+        return Estimate(rows, items)
+    elif not axes:
+        items = rows
+    elif growth is not None:
+        items = items * growth
+    elif effect is Effect.JOIN:
+        items = sum(plan.sizes.items for plan in operands)
+    elif axes < first.schema.ragged_axes and effect is not Effect.LISTS:
+        items = items_on(axes, first)
+    elif others := [plan.sizes.items for plan in operands[1:] if plan.schema.ragged_axes]:
+        items = np.max([items, *others], axis=0)  # A ragged index or operand may repeat items.
+    elif effect is Effect.ROWWISE:
+        # Assume that a row keeps all its values, as if it had no padding or zeros.
+        items = items * (math.prod(first.schema.dense_shape) / (math.prod(schema.dense_shape) or 1))
+    return Estimate(rows, np.ceil(items).astype(np.int64))
 
 
 @dataclass(slots=True)

@@ -143,9 +143,8 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         dense = self._broadcast(other)
         if scales:
             return self._apply(Effect.VALUES, entries.scale, dense, ufunc=ufunc)
-        pieces = self._in_pieces_for(np.result_type(self.dtype, other.dtype))
         negate = 1 - lead if ufunc is np.subtract else None  # 0 is the matrix, and 1 the array
-        return pieces._apply(Effect.ROWWISE, products.add, dense, negate=negate)
+        return self._apply(Effect.ROWWISE, products.add, dense, negate=negate)
 
     def _require_labels_in_order(self, given: Any, ufunc: np.ufunc) -> None:
         """Raise if a pandas operand's labels are in another order than the matrix's attributes."""

@@ -41,10 +41,6 @@ class SparseBackend(NumPyFunctions, Generic[DenseT]):
     def _with_col_attrs(self, col_attrs: ColAttrs) -> Self: ...
 
     @abstractmethod
-    def _in_pieces_for(self, dtype: np.dtype[Any]) -> Any:
-        """Repartition so that each partition has the usual size once it is dense, of `dtype`."""
-
-    @abstractmethod
     def _as_whole(self, dense: Any) -> Any:
         """Convert a dense array, lazy or not, to an operand that every partition gets in full."""
 
@@ -64,10 +60,9 @@ class SparseBackend(NumPyFunctions, Generic[DenseT]):
         """Return the matrix as a dense array, or as a `DenseCollection` if it is lazy.
 
         Dense rows take more memory, so the collection is split into more partitions where needed.
-        If its sizes are unknown, this call computes it once to find them.
         """
         dtype = self.dtype if dtype is None else checked_dtype(np.dtype(dtype))
-        return self._in_pieces_for(dtype)._apply(Effect.ROWWISE, products.toarray, dtype=dtype)
+        return self._apply(Effect.ROWWISE, products.toarray, dtype=dtype)
 
     def with_col_attrs(self, /, **attrs: ArrayLike | None) -> Self:
         """Return the matrix with column attributes added or replaced. None drops an attribute."""
