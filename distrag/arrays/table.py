@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -32,9 +32,6 @@ class Table(TableChunk, EagerRows, TableMethods):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a table with distrag.table({name: column, ...}).")
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"Expected an array, got a table. Pick one of its columns {self.columns}.")
 
     def _column(self, name: str) -> Any:
         return public_form(self._chunks[name]._labelled(self._row_attrs))

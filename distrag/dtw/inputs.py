@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from distrag.arrays import Ragged, assemble
 from distrag.arrays.core.attrs.pandas_input import require_no_table
 from distrag.arrays.core.chunk import checked_values
+from distrag.arrays.methods.backend import refuse_table
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.arrays.steps.padding import is_wide, nan_frames
 from distrag.device import device_of, is_array, to_device, using_device_of
@@ -109,6 +110,7 @@ def _rows_or_array(batch: Any) -> Any:
 
 def _as_numpy(batch: Any) -> Any:
     """Convert another library's container, or raise a `TypeError` that says how to."""
+    refuse_table(batch)
     library = type(batch).__module__.partition(".")[0]
     refusal = _not_a_batch(type(batch), _ADVICE_BY_LIBRARY.get(library, "Convert it to one."))
     try:

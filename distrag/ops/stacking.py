@@ -168,7 +168,7 @@ def unstack(source: Any, *, axis: int = 0, align: str = "left") -> list[Any]:
 
 def _listed(sources: Iterable[Any]) -> Any:
     """Return a list or an `ArrayOfRagged`. Refuse a single array, which would give its rows."""
-    if isinstance(sources, Chunk | Collection):
+    if isinstance(sources, Chunk | Collection | Table | TableCollection):
         raise TypeError(f"Expected a list of sources, got one {type(sources).__name__}.")
     return sources if isinstance(sources, ArrayOfRagged) else list(sources)
 

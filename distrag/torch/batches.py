@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays.core.attrs.text import to_text
 from distrag.arrays.core.validation import at_least, first_true
+from distrag.arrays.methods.backend import refuse_table
 from distrag.formats.files import Location
 from distrag.graph import RaggedCollection, from_zarr
 from distrag.graph.plans import repartition
@@ -95,6 +96,7 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         fill_value: Any = 0,
     ) -> None:
         rows = from_zarr(source) if isinstance(source, str | os.PathLike) else source
+        refuse_table(rows)
         if not isinstance(rows, RaggedCollection) or rows._schema.ragged_axes != 1:
             raise TypeError(f"Expected a collection with one ragged axis, got {rows!r:.200}.")
         given = None if rank is None and world_size is None else Place.checked(rank, world_size)

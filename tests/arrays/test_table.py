@@ -102,8 +102,15 @@ def test_misuse_is_explained(t):
         t.drop(*t.columns)
     with pytest.raises(TypeError, match="cannot be iterated"):
         list(t)
-    with pytest.raises(TypeError, match="Pick one of its columns"):
-        np.asarray(t)
+    for call in (
+        np.asarray,
+        dr.dtw.cdist,
+        lambda t: dr.pca(t, 1),
+        lambda t: dr.write_kaldi(t, "x.ark"),
+        lambda t: dr.cut_segments(t, "segments"),
+    ):
+        with pytest.raises(TypeError, match="Pick one of its columns"):
+            call(t)
     with pytest.raises(ValueError, match=r"both sides have \['dense'\]"):
         t.join(t[["dense"]])
 

@@ -174,6 +174,13 @@ def run(step: Step, *operands: Any) -> Any:
     return lazier(*operands)._run(step, *operands)
 
 
+def refuse_table(value: object) -> None:
+    """Raise a TypeError if a table is given where an array is expected."""
+    if isinstance(value, RowBackend) and not isinstance(value, Backend):
+        names = [name for name, _ in value._schema.fields]
+        raise TypeError(f"Expected an array, got a table. Pick one of its columns {names}.")
+
+
 def is_sparse(value: object) -> bool:
     """Tell whether `value` is a `CSR` or a `CSRCollection`."""
     return isinstance(value, Backend) and value._is_sparse

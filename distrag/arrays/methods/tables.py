@@ -12,7 +12,7 @@ from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.chunk import Dense, checked_values
 from distrag.arrays.core.table_chunk import assemble_table
 from distrag.arrays.core.validation import is_integer, row_position
-from distrag.arrays.methods.backend import Backend, RowBackend, lazier
+from distrag.arrays.methods.backend import Backend, RowBackend, lazier, refuse_table
 from distrag.arrays.methods.rows import RowMethods, require_row_mask
 from distrag.arrays.steps.lookup import Pairing
 
@@ -67,6 +67,9 @@ class TableMethods(RowMethods):
             "A table cannot be iterated over. Loop over t.columns for the names, or over a column "
             "such as t[name] for its rows."
         )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_table(self)
 
     def __contains__(self, name: object) -> bool:
         return name in self.columns

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Dense, Ragged, attrs_only
 from distrag.arrays.core.attrs.text import as_text
 from distrag.arrays.core.validation import first_true, real_number
+from distrag.arrays.methods.backend import refuse_table
 from distrag.arrays.methods.rows import RowMethods, joined, require_keyed
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.lookup import Pairing, rows_of
@@ -83,6 +84,7 @@ def cut_segments(recordings: Series, path: Location, *, frame_shift: float | Non
         The seconds from one frame to the next: for a waveform, one over its sample rate. The
         default for features is 0.01. It is required for rows that may be waveforms.
     """
+    refuse_table(recordings)
     if frame_shift is not None and not 0 < real_number(frame_shift, "frame_shift") < math.inf:
         raise ValueError(f"Expected frame_shift to be seconds above 0, got {frame_shift!r}.")
     file = TextFile.at(path)

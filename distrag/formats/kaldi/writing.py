@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, KaldiCodec, Ragged
+from distrag.arrays.methods.backend import refuse_table
 from distrag.arrays.steps import Effect
 from distrag.formats.atomic_output import writing, writing_with_index
 from distrag.formats.compression import format_ending, is_compressed
@@ -136,6 +137,7 @@ def _require_no_stale_script(ark: Path, offsets: dict[str, int], rewritten: Path
 
 def _kind_of(rows: Any, kind: str | None) -> str:
     """Return the kind of object to write, or raise if Kaldi cannot hold the rows as `kind`."""
+    refuse_table(rows)
     if not isinstance(rows, Ragged | RaggedCollection | CSR | CSRCollection):
         raise TypeError(f"Expected ragged rows or a sparse matrix, got {type(rows).__name__}.")
     schema = rows._schema

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import Ragged
+from distrag.arrays.methods.backend import refuse_table
 from distrag.formats.atomic_output import writing
 from distrag.formats.files import Location, local_path
 from distrag.formats.lines import TextFile
@@ -36,6 +37,7 @@ def write_ucr(rows: Ragged | RaggedCollection, path: Location) -> None:
     FileExistsError if the old file has time stamps, a header or labels that the new file would
     lack.
     """
+    refuse_table(rows)
     ending = checked_ending(path)
     is_ts = ending == ".ts"
     is_series = isinstance(rows, Ragged | RaggedCollection) and rows._schema.ragged_axes == 1

@@ -19,6 +19,7 @@ from distrag.arrays.core.attrs.conversion import checked_attrs
 from distrag.arrays.core.attrs.text import attr_bytes, is_text
 from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.core.validation import integers
+from distrag.arrays.methods.backend import refuse_table
 from distrag.device import phase
 from distrag.graph.collections.csr import CSRCollection
 from distrag.graph.collections.protocol import collection_of
@@ -71,6 +72,7 @@ def from_ragged(
     By default their size is the setting ``distrag.partition-size``. The rows are copied, on their
     device. ``copy=False`` saves that memory, and is a promise that they will not be changed.
     """
+    refuse_table(ragged)
     if not isinstance(ragged, Ragged):
         advice = "Use from_csr" if isinstance(ragged, CSR) else "Make one with Ragged.from_rows"
         raise TypeError(f"Expected a Ragged, got {type(ragged).__name__}. {advice}.")

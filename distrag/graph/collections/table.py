@@ -34,9 +34,6 @@ class TableCollection(LazyRows[Table], TableMethods, kind="table"):
     def __init__(self, plan: Plan) -> None:
         super().__init__(Zip.of(plan))
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError(f"Expected an array, got a table. Pick one of its columns {self.columns}.")
-
     def persist(
         self, *, codec: LossyCodec | Mapping[str, LossyCodec] | None = None, **options: Any
     ) -> Self:

@@ -13,7 +13,7 @@ from distrag.arrays.core.attrs.col_attrs import ColAttrs
 from distrag.arrays.core.attrs.conversion import checked_attrs
 from distrag.arrays.core.attrs.pandas_input import require_same_order
 from distrag.arrays.core.chunk import checked_dtype
-from distrag.arrays.methods.backend import DenseT
+from distrag.arrays.methods.backend import DenseT, refuse_table
 from distrag.arrays.methods.numpy_functions import SPARSE_SUPPORT, NumPyFunctions
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.sparse import products
@@ -87,6 +87,7 @@ class SparseBackend(NumPyFunctions, Generic[DenseT]):
 
 def require_sparse(matrix: Any) -> None:
     """Raise `TypeError` unless `matrix` is a `CSR` or a `CSRCollection`."""
+    refuse_table(matrix)
     if not isinstance(matrix, SparseBackend):
         raise TypeError(
             f"Expected a CSR or a CSRCollection, got {type(matrix).__name__}. See CSR.from_scipy "
