@@ -42,6 +42,7 @@ from distrag.graph import (
     from_map,
     from_ragged,
     from_scipy,
+    from_table,
     from_zarr,
 )
 from distrag.graph.runtime.progress import progress
@@ -97,6 +98,7 @@ __all__ = [
     "from_map",
     "from_ragged",
     "from_scipy",
+    "from_table",
     "from_zarr",
     "local_cluster",
     "merge",

@@ -82,7 +82,7 @@ class EagerRows(RowBackend):
         return table[mask]
 
     @staticmethod
-    def _sorted(rows: Any, keys: Sequence[Any], descending: bool) -> Any:
+    def _sorted(rows: Any, keys: Sequence[Any], descending: Sequence[bool]) -> Any:
         arrays = [rows.row_attrs[k] if isinstance(k, str) else k.row_attrs["by"] for k in keys]
         return rows._take_rows(stable_order(arrays, descending=descending, device="cpu"))
 

@@ -89,6 +89,7 @@ def _rows_or_array(batch: Any) -> Any:
     """Return a batch as ragged rows or, if it is rectangular, as an array, lazy or not."""
     if isinstance(batch, Ragged | RaggedCollection):
         return batch
+    refuse_table(batch)
     require_no_table(batch)
     kind = type(batch)
     if hasattr(batch, "__array__") and not (is_array(batch) or is_dask_collection(batch)):
@@ -110,7 +111,6 @@ def _rows_or_array(batch: Any) -> Any:
 
 def _as_numpy(batch: Any) -> Any:
     """Convert another library's container, or raise a `TypeError` that says how to."""
-    refuse_table(batch)
     library = type(batch).__module__.partition(".")[0]
     refusal = _not_a_batch(type(batch), _ADVICE_BY_LIBRARY.get(library, "Convert it to one."))
     try:

@@ -7,6 +7,7 @@ from distrag.graph.collections.creation import (
     from_map,
     from_ragged,
     from_scipy,
+    from_table,
     from_zarr,
 )
 from distrag.graph.collections.csr import CSRCollection
@@ -30,5 +31,6 @@ __all__ = [
     "from_map",
     "from_ragged",
     "from_scipy",
+    "from_table",
     "from_zarr",
 ]

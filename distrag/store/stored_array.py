@@ -57,6 +57,15 @@ class StoredArray:
         return -(-self.shape[0] // self.chunk_rows)
 
     @property
+    def text_bytes(self) -> int:
+        """An estimate of the memory that it takes if it is text, and else 0."""
+        if self.dtype != TEXT:
+            return 0
+        # The file also has a length for each string, and a count and checksums for each chunk.
+        characters = self.size - len(self.label) - 4 - (4 * self.chunk_rows + 24) * self.chunk_count
+        return 4 * max(characters, self.shape[0])
+
+    @property
     def shard_key(self) -> str:
         """The key of the file that holds the chunks. An array with no elements has no such file."""
         return f"{self.path}/c{'.0' * len(self.shape)}"

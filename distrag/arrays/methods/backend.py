@@ -83,7 +83,7 @@ class RowBackend:
 
     @staticmethod
     @abstractmethod
-    def _sorted(rows: Any, keys: Sequence[Any], descending: bool) -> Any:
+    def _sorted(rows: Any, keys: Sequence[Any], descending: Sequence[bool]) -> Any:
         """Sort by keys, each an attribute's name, a lazy array or a chunk with one attribute."""
 
     @staticmethod

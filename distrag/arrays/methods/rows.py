@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.conversion import as_attr, has_supported_type
 from distrag.arrays.core.attrs.keys import given_keys
 from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.chunk import Chunk, Dense, attrs_only
+from distrag.arrays.core.schema import Schema, named_dtype
 from distrag.arrays.core.validation import at_least, one_of, real_number
 from distrag.arrays.methods.backend import Backend, RowBackend, lazier
 from distrag.arrays.steps import lookup
 from distrag.arrays.steps.lookup import Pairing
-from distrag.device import is_array, namespace, to_host, using_device_of
+from distrag.device import is_array, namespace, using_device_of
 
 _DROP_OR_KEEP = " Pass how='inner' to drop those rows, or how='left' to keep them."
 
@@ -95,16 +96,17 @@ class RowMethods(RowBackend):
         """
         return self._shuffled(seed)
 
-    def sort_by(self, by: Any, *, descending: bool = False) -> Self:
+    def sort_by(self, by: Any, *, descending: bool | Sequence[bool] = False) -> Self:
         """Return the rows in the order of a key. Ties keep their order, and NaN and NaT come last.
 
         Parameters
         ----------
         by
-            The name of an attribute; an array or a `DenseCollection` with one value per row; or a
-            list of those, of which each later one breaks ties. Text is ordered by code point.
+            The name of an attribute or of a table's column; an array or a `DenseCollection` with
+            one value per row; or a list of those, of which each later one breaks ties. Text is
+            ordered by code point.
         descending
-            Whether the greatest key comes first.
+            Whether the greatest key comes first, for all keys or for each.
 
         Examples
         --------
@@ -114,7 +116,14 @@ class RowMethods(RowBackend):
         ([[4], [1], [2, 3]], [[2, 3], [1], [4]])
         """
         keys = [self._sort_key(key) for key in (by if self._are_several_keys(by) else [by])]
-        return lazier(self, *keys)._sorted(self, keys, bool(descending))
+        directions = np.ravel(descending)
+        if directions.dtype.kind not in "bi" or len(directions) not in (1, len(keys)):
+            raise ValueError(
+                "Expected descending to be True, False or one of those for each of the "
+                f"{len(keys)} keys, got {descending!r:.200}."
+            )
+        descending = np.broadcast_to(directions != 0, len(keys)).tolist()
+        return lazier(self, *keys)._sorted(self, keys, descending)
 
     @overload
     def unique(self, *, by: str) -> Self: ...
@@ -145,8 +154,9 @@ class RowMethods(RowBackend):
         Parameters
         ----------
         other
-            A DataFrame, a dict of arrays, or rows of any kind, whose attributes are added. A table
-            adds its columns too. If these rows are no table, they then become the column "values".
+            A pandas DataFrame, an Arrow table, a dict of arrays, or rows of any kind, whose
+            attributes are added. A table adds its columns too. If these rows are no table, they
+            then become the column "values".
         on
             The attribute that holds the keys on both sides.
         how
@@ -161,8 +171,10 @@ class RowMethods(RowBackend):
         >>> r.join({"speaker": ["a", "b"], "age": [31, 58]}, on="speaker").row_attrs["age"]
         array([58, 58, 31])
         """
-        how, other = one_of(("exact", "inner", "left"), how, "how"), as_rows(other, on)
-        return joined(self, other, Pairing(self._require_attr(on), how, remedy=_DROP_OR_KEEP))
+        on, how = self._require_attr(on), one_of(("exact", "inner", "left"), how, "how")
+        return joined(
+            self, as_rows(other, on, self._schema), Pairing(on, how, remedy=_DROP_OR_KEEP)
+        )
 
     def _pick_rows(self, index: Any) -> Any:
         """Return ``self[index]`` for row numbers or a mask, as a list or an array."""
@@ -180,7 +192,7 @@ class RowMethods(RowBackend):
         """Tell a list of keys from a list that has a value for each row."""
         if not isinstance(by, list | tuple) or not by:
             return False
-        if isinstance(by[0], str) and by[0] in self.row_attrs:
+        if isinstance(by[0], str) and by[0] in (*self.row_attrs, *dict(self._schema.fields)):
             return True
         return isinstance(by[0], Backend) or np.ndim(by[0]) > 0
 
@@ -193,8 +205,16 @@ class RowMethods(RowBackend):
                 raise TypeError(f"Expected one real value for each row to sort by, got {key!r}.")
             return key
         require_same_order(key, self.row_attrs)
-        rows = self._count_rows()
-        return attrs_only(checked_attrs({"by": to_host(key) if is_array(key) else key}, rows), rows)
+        if getattr(getattr(key, "dtype", None), "ordered", False):  # pandas' ordered categories
+            codes = np.asarray(getattr(key, "cat", key).codes)
+            key = np.where(codes < 0, np.nan, codes)
+        values, rows = as_attr(key, "the key"), self._count_rows()
+        if values.shape != (rows,) or not has_supported_type(values):
+            raise ValueError(
+                f"Expected one value per row to sort by, as {rows} strings, numbers or times, got "
+                f"the shape {values.shape} and the type {values.dtype}."
+            )
+        return attrs_only({"by": values}, rows)
 
 
 def distinct(rows: Any, tally: tuple[Any, ...], *are_wanted: bool) -> Any:
@@ -228,10 +248,12 @@ def joined(left: RowBackend, right: Any, pairing: Pairing) -> Any:
     return lazier(left, right)._join(left, right, pairing)
 
 
-def as_rows(other: Any, on: str) -> Any:
+def as_rows(other: Any, on: str, left: Schema) -> Any:
     """Convert a DataFrame or a dict of arrays to a chunk that has them as its attributes."""
     if isinstance(other, RowBackend):
         return other
+    if hasattr(other, "column_names"):  # Arrow's
+        other = dict(zip(other.column_names, other.columns, strict=True))
     if is_pandas(other, "Series") and isinstance(other.name, str):
         other = other.to_frame()
     if is_pandas(other, "DataFrame"):
@@ -248,7 +270,10 @@ def as_rows(other: Any, on: str) -> Any:
         raise TypeError(
             f"Expected rows, a pandas DataFrame or a dict of arrays to join, got {other!r:.200}."
         )
-    return Dense(np.empty((rows, 0), bool), row_attrs=other)
+    attrs = dict(Dense(np.empty((rows, 0), bool), row_attrs=other).row_attrs)
+    if on in attrs and not rows:  # The type of an empty column is arbitrary.
+        attrs[on] = np.empty(0, named_dtype(dict(left.row_attrs)[on]))
+    return attrs_only(attrs, rows)
 
 
 def require_mask_in_order(index: Any, rows: Any, of: str) -> None:

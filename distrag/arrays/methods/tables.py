@@ -78,9 +78,12 @@ class TableMethods(RowMethods):
         """Return the rows at `indices`, which may repeat and come in any order."""
         return self._take_positions(indices)
 
-    def drop(self, *names: str) -> Self:
+    def drop(self, *names: str | list[str]) -> Self:
         """Return the table without some columns. At least one must remain."""
-        dropped = set(map(self._require_column, names))
+        every = (
+            name for given in names for name in (given if isinstance(given, list) else [given])
+        )
+        dropped = set(map(self._require_column, every))
         if not (kept := [name for name in self.columns if name not in dropped]):
             raise ValueError("Expected a table to keep a column. Its attributes are in row_attrs.")
         return self._with_columns(kept)
@@ -97,6 +100,16 @@ class TableMethods(RowMethods):
             has_keys = "key" in table.row_attrs and "key" in getattr(column, "row_attrs", ())
             table = with_column(table, name, column, "key" if has_keys else None)
         return table
+
+    def _sort_key(self, key: Any) -> Any:
+        if not isinstance(key, str) or key not in self.columns:
+            return super()._sort_key(key)
+        if key in self.row_attrs:
+            raise ValueError(
+                f"Both a column and an attribute are named {key!r}. Sort by t[{key!r}] or by "
+                f"t.row_attrs[{key!r}]."
+            )
+        return super()._sort_key(self[key])
 
     def _require_column(self, name: str) -> str:
         if name not in self.columns:
@@ -118,7 +131,10 @@ def table_of(name: str, column: Any, attrs_beside: Mapping[str, Any]) -> Any:
     try:
         return assemble_table({}, {name: Dense(checked_values(column))})
     except (TypeError, ValueError) as error:
-        error.add_note(f"This is about the column {name!r}.")
+        error.add_note(
+            f"This is about the column {name!r}. Rows of unequal length must be a Ragged, and text "
+            "belongs in with_row_attrs."
+        )
         raise
 
 

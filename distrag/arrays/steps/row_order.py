@@ -18,14 +18,14 @@ _MAX_LISTED_ROWS = 1 << 16
 _FEISTEL_ROUNDS = 6
 
 
-def stable_order(keys: Sequence[Array], *, descending: bool, device: Device) -> Array:
+def stable_order(keys: Sequence[Array], *, descending: Sequence[bool], device: Device) -> Array:
     """Return the positions, on `device`, that sort rows by the first key, then by the next ones.
 
-    Equal rows keep their order, and NaN and NaT come last, in either direction.
+    Each key has its own direction. Equal rows keep their order, and NaN and NaT come last.
     """
     order = None
-    for key in reversed(keys):
-        words = key_words(_ranks(key) if is_text(key) else key, device, descending=descending)
+    for key, is_descending in zip(reversed(keys), reversed(descending), strict=True):
+        words = key_words(_ranks(key) if is_text(key) else key, device, descending=is_descending)
         ranked = namespace(words).argsort(words if order is None else words[order], kind="stable")
         order = ranked if order is None else order[ranked]
     return order

@@ -14,16 +14,16 @@ from dask.delayed import Delayed
 from dask.utils import funcname
 from numpy.typing import ArrayLike
 
-from distrag.arrays import CSR, Chunk, Ragged, Schema, attrs_only, empty_chunk, empty_rows
+from distrag.arrays import CSR, Chunk, Ragged, Schema, Table, attrs_only, empty_chunk, empty_rows
 from distrag.arrays.core.attrs.conversion import checked_attrs
 from distrag.arrays.core.attrs.text import attr_bytes, is_text
 from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.core.validation import integers
-from distrag.arrays.methods.backend import refuse_table
 from distrag.device import phase
 from distrag.graph.collections.csr import CSRCollection
 from distrag.graph.collections.protocol import collection_of
 from distrag.graph.collections.ragged import RaggedCollection
+from distrag.graph.collections.table import TableCollection
 from distrag.graph.plans.base import Sizes, dashboard_name
 from distrag.graph.plans.in_memory import in_memory
 from distrag.graph.plans.map_partitions import checked_partition, result_as_chunk
@@ -72,9 +72,9 @@ def from_ragged(
     By default their size is the setting ``distrag.partition-size``. The rows are copied, on their
     device. ``copy=False`` saves that memory, and is a promise that they will not be changed.
     """
-    refuse_table(ragged)
     if not isinstance(ragged, Ragged):
         advice = "Use from_csr" if isinstance(ragged, CSR) else "Make one with Ragged.from_rows"
+        advice = "Use from_table" if isinstance(ragged, Table) else advice
         raise TypeError(f"Expected a Ragged, got {type(ragged).__name__}. {advice}.")
     cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
     return RaggedCollection(in_memory(ragged, copy=copy, **cutting))
@@ -93,6 +93,21 @@ def from_csr(
         raise TypeError(f"Expected a CSR, got {type(matrix).__name__}. See from_scipy.")
     cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
     return CSRCollection(in_memory(matrix.tocsr(), copy=copy, **cutting))
+
+
+def from_table(
+    table: Table,
+    *,
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+    divisions: Sequence[int] | None = None,
+    copy: bool = True,
+) -> TableCollection:
+    """Divide a `Table` into partitions, with the options of `from_ragged`."""
+    if not isinstance(table, Table):
+        raise TypeError(f"Expected a Table, got {type(table).__name__}. Make one with dr.table.")
+    cutting = {"npartitions": npartitions, "partition_size": partition_size, "divisions": divisions}
+    return TableCollection(in_memory(table, copy=copy, **cutting))
 
 
 def from_scipy(

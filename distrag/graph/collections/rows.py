@@ -381,7 +381,7 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
         return collection_of(filter_rows(plan_of(table), plan_of(mask)))
 
     @staticmethod
-    def _sorted(rows: Any, keys: Sequence[Any], descending: bool) -> Any:
+    def _sorted(rows: Any, keys: Sequence[Any], descending: Sequence[bool]) -> Any:
         return collection_of(sort.sort(plan_of(rows), list(map(plan_if_lazy, keys)), descending))
 
     @staticmethod

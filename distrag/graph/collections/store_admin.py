@@ -11,7 +11,7 @@ from distrag.arrays import Schema
 from distrag.arrays.core.validation import at_least
 from distrag.device import resolve_device
 from distrag.graph.collections.protocol import collection_of
-from distrag.graph.plans.read_store import open_store, stored_plan, text_bytes
+from distrag.graph.plans.read_store import open_store, stored_plan
 from distrag.graph.runtime import config, lowering
 from distrag.graph.runtime.calls import Call
 from distrag.store import (
@@ -171,7 +171,7 @@ def _groups_to_join(parts: list[Part], schema: Schema, max_bytes: int) -> list[l
     for part in parts:
         columns = [(column, part.columns[name]) for name, column in schema.by_column.items()]
         size = sum(column.nbytes(own.sizes[0], own.sizes[-1]) for column, own in columns)
-        size += sum(map(text_bytes, part.row_attrs.values()))
+        size += sum(attr.text_bytes for attr in part.row_attrs.values())
         before, codecs = codecs, [own.codec for _, own in columns]
         if held + size > max_bytes or codecs != before:
             groups.append([])

@@ -40,8 +40,6 @@ from distrag.store import (
 from distrag.store.stored_array import StoredArray
 from distrag.store.versions import reading_version
 
-_TEXT_GROWTH = 4  # from UTF-8 in a file to NumPy's four bytes for each character
-
 
 def open_store(folder: Folder, version: int | None) -> Plan:
     """Plan the reading of a version of a store; by default, the latest."""
@@ -92,7 +90,7 @@ class Stored(Encoded):
         self._folder, self._parts, self._origin, self._write_id = folder, parts, origin, write_id
         rows = max(sizes.total_rows or 0, 1)
         self.text_bytes = {
-            name: sum(text_bytes(part.row_attrs[name]) for part in parts) / rows
+            name: sum(part.row_attrs[name].text_bytes for part in parts) / rows
             for name, kind in schema.row_attrs
             if kind == TEXT
         }
@@ -126,11 +124,6 @@ class Stored(Encoded):
         lost_updates.note_read(self._origin, self._write_id)
         part, first_row = self._parts[index], int(self.divisions[index])
         return _PartRef(self._folder, self._origin.version, part, first_row, self.schema.item_bytes)
-
-
-def text_bytes(array: StoredArray) -> int:
-    """Estimate the memory that a stored attribute will take if it is text, and else return 0."""
-    return _TEXT_GROWTH * array.size if array.dtype == TEXT else 0
 
 
 def origins_in(folder: Folder, plan: Plan) -> list[Origin]:

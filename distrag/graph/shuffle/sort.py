@@ -44,7 +44,7 @@ def shuffle(source: Plan, seed: int | None) -> Plan:
     return gather(source, ids_plan("shuffle", (what, cuts), sizes, recipes, inputs=[source]))
 
 
-def sort(source: Plan, keys: Sequence[str | Plan | Chunk], descending: bool) -> Plan:
+def sort(source: Plan, keys: Sequence[str | Plan | Chunk], descending: Sequence[bool]) -> Plan:
     """Sort the rows by keys: names of attributes, plans of values, or chunks with one attribute."""
     operands = Operands([source, *(key for key in keys if not isinstance(key, str))])
     source, *others = coalesced(*operands.plans)
@@ -95,7 +95,12 @@ def _may_vary(source: Plan, *keys: Plan) -> bool:
 
 
 def _by_range(
-    source: Plan, records: list[Call], token: str, count: int, descending: bool, may_vary: bool
+    source: Plan,
+    records: list[Call],
+    token: str,
+    count: int,
+    descending: Sequence[bool],
+    may_vary: bool,
 ) -> Exchange:
     """Plan the exchange that brings the keys of each range together."""
     # Keys that may vary go to files, where a second attempt at a task cannot replace the first.
@@ -139,7 +144,7 @@ def _joined(*records: Chunk) -> Chunk:
     return join(records) if len(records) > 1 else records[0]
 
 
-def _order(records: Chunk, descending: bool) -> NDArray[np.int64]:
+def _order(records: Chunk, descending: Sequence[bool]) -> NDArray[np.int64]:
     keys = [key for _, key in sorted(records._row_attrs.items())]
     return to_host(
         stable_order(keys, descending=descending, device=resolve_device(config.device()))
@@ -161,7 +166,7 @@ def _sample(
     return records._take_rows(rows), np.full(size, ends[-1] / size)
 
 
-def _splitters(count: int, descending: bool, *samples: tuple[Chunk, Any]) -> list[Pieces]:
+def _splitters(count: int, descending: Sequence[bool], *samples: tuple[Chunk, Any]) -> list[Pieces]:
     """Pick the record at which each range but the first begins, and order those by their ids."""
     records = join([drawn for drawn, _ in samples])
     order = _order(records, descending)
@@ -171,7 +176,7 @@ def _splitters(count: int, descending: bool, *samples: tuple[Chunk, Any]) -> lis
     return [Pieces.whole(records._take_rows(np.sort(chosen)))]
 
 
-def _split(records: Chunk, splitters: Chunk, descending: bool) -> list[Pieces]:
+def _split(records: Chunk, splitters: Chunk, descending: Sequence[bool]) -> list[Pieces]:
     """Order a partition's records, and cut them at the splitters.
 
     The splitters are put among the records by their ids, and sorted with them. So a run of equal
@@ -186,5 +191,5 @@ def _split(records: Chunk, splitters: Chunk, descending: bool) -> list[Pieces]:
     return [Pieces(records._take_rows(order[~is_splitter]), splits)]
 
 
-def _sorted_ids(records: Chunk, descending: bool) -> NDArray[np.int64]:
+def _sorted_ids(records: Chunk, descending: Sequence[bool]) -> NDArray[np.int64]:
     return records.values[_order(records, descending)]

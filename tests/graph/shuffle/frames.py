@@ -67,11 +67,8 @@ def check_rows(result, kind, expected):
 def lazily(rows, rng):
     """Cut rows at random, with some empty partitions. Often their sizes are unknown."""
     cuts = [0, *sorted(rng.integers(0, len(rows) + 1, rng.integers(0, 7))), len(rows)]
-    if isinstance(rows, dr.Table):
-        first = dr.from_ragged(rows["ragged"], divisions=cuts)
-        lazy = dr.table({"ragged": first}).assign(**{n: rows[n] for n in rows.columns[1:]})
-    else:
-        lazy = (dr.from_csr if isinstance(rows, dr.CSR) else dr.from_ragged)(rows, divisions=cuts)
+    make = {dr.Table: dr.from_table, dr.CSR: dr.from_csr, dr.Ragged: dr.from_ragged}[type(rows)]
+    lazy = make(rows, divisions=cuts)
     if rng.integers(2):
         return lazy
     return lazy[dr.from_ragged(rows_of("ragged", np.arange(len(rows)))).lengths() >= 0]

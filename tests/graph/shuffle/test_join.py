@@ -110,6 +110,13 @@ def test_a_left_join_does_not_round_integers(place):
         computed(x.join({"key": ["a"], "id": [2**60 + 1]}, how="left"))
 
 
+def test_join_an_arrow_table_or_an_empty_frame(place):
+    x = place(rows_of("ragged", range(2), key=["a", "b"]), np.random.default_rng(0))
+    other = pytest.importorskip("pyarrow").table({"key": ["b", "a"], "name": ["y", None]})
+    assert x.join(other).row_attrs["name"].tolist() == ["", "y"]
+    assert np.isnan(x.join(pd.DataFrame({"key": [], "z": []}), how="left").row_attrs["z"]).all()
+
+
 def test_the_index_of_a_frame_may_hold_the_keys():
     x, ages = rows_of("ragged", range(2), speaker=["b", "a"]), pd.Series({"a": 31, "b": 58})
     for other in ages.rename("age"), ages.to_frame("age").rename_axis("speaker"):

@@ -43,6 +43,22 @@ def test_sort_by_computed_keys_and_arrays(place, descending):
         check_rows(x.sort_by(by, descending=descending), "ragged", expected)
 
 
+def test_each_key_has_its_direction_and_may_be_a_column_or_categories(place):
+    rng, grades = np.random.default_rng(0), ["low", "middle", "high"]
+    frame = pd.DataFrame({"number": np.arange(30), "k": rng.integers(0, 3, 30)})
+    grade = pd.Series(pd.Categorical.from_codes(rng.integers(-1, 3, 30), grades, ordered=True))
+    t = place(rows_of("table", frame["number"], k=frame["k"]), rng)
+    t = t.assign(late=frame["number"].to_numpy() // 20)
+    expected = frame.assign(grade=grade, late=frame["number"] // 20)
+    expected = expected.sort_values(["late", "grade", "k"], ascending=[False, True, False])
+    result = t.sort_by(["late", grade, "k"], descending=[True, False, True])
+    check_rows(result.drop(["late"]), "table", expected[["number", "k"]])
+    with pytest.raises(ValueError, match="each of the 2 keys"):
+        t.sort_by(["late", "k"], descending=[True] * 3)
+    with pytest.raises(ValueError, match="Both a column and an attribute"):
+        t.with_row_attrs(late=frame["k"]).sort_by("late")
+
+
 def test_sort_by_refuses_what_is_no_key(place):
     x = place(rows_of("ragged", range(5)), np.random.default_rng(0))
     with pytest.raises(KeyError, match="row_attrs"):
