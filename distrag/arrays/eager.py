@@ -107,7 +107,9 @@ class EagerRows(RowBackend):
             else:
                 left = left if (rows >= 0).all() else left._take_rows(np.flatnonzero(rows >= 0))
                 right = right._take_rows(rows[rows >= 0])
-        attrs = lookup.joined_attrs(left.row_attrs, right.row_attrs, is_found)
+        ignored = left.row_attrs if pairing.keeps_left_attrs else [pairing.on]
+        theirs = {name: attr for name, attr in right.row_attrs.items() if name not in ignored}
+        attrs = lookup.joined_attrs(left.row_attrs, theirs, is_found)
         if isinstance(right, TableChunk):
             return assemble_table(attrs, left._chunks | right._chunks)
         return left._labelled(attrs)

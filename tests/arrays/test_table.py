@@ -84,8 +84,10 @@ def test_assign_adds_and_replaces(t):
         t.assign(short=[1, 2])
     with pytest.raises(KeyError, match=r"once in the column 'part', but: 15 missing"):
         t.assign(part=T["ragged"][:5])
+    relabelled = t["ragged"].with_row_attrs(number=NUMBERS + 1)
     with pytest.raises(ValueError, match=r"agree on row_attrs\['number'\]"):
-        computed(t.assign(other=t["ragged"].with_row_attrs(number=NUMBERS + 1)))
+        computed(dr.table({"a": t["ragged"], "b": relabelled}))
+    check_rows(t.assign(other=relabelled)["other"], "ragged", FRAME)
 
 
 def test_attributes_belong_to_the_table(t):

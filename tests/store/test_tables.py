@@ -170,11 +170,11 @@ def test_a_write_that_shares_files_outlives_a_compaction_or_fails_cleanly(vacuum
     store.compact()
     if vacuums:
         store.vacuum()
-        with pytest.raises(dr.ExpiredVersionError):
+        with pytest.raises(dr.ConflictError):
             commit()
     else:
         commit()
-    store.vacuum()
+    assert store.vacuum().spared == 0
     check_rows(dr.from_zarr("s.zarr"), "table", FRAME if vacuums else FRAME.assign(n=NUMBERS))
 
 

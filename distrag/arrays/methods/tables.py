@@ -93,12 +93,14 @@ class TableMethods(RowMethods):
 
         Each is a `Ragged`, a `CSR`, an array or a collection. If both it and the table have the
         attribute ``key``, each row gets the row with its key, and else the row at its position.
-        Its attributes are added to the table's. If a column is lazy, so is the result.
+        The table gains any attribute that it lacks. If a column is lazy, so is the result.
         """
         table: Any = self
         for name, column in columns.items():
             has_keys = "key" in table.row_attrs and "key" in getattr(column, "row_attrs", ())
-            table = with_column(table, name, column, "key" if has_keys else None)
+            table = with_column(
+                table, name, column, "key" if has_keys else None, keeps_left_attrs=True
+            )
         return table
 
     def _sort_key(self, key: Any) -> Any:
@@ -144,6 +146,10 @@ def with_column(table: Any, name: str, column: Any, on: str | None, **rules: Any
         table_of(name, column, table.row_attrs),
         list(dict.fromkeys([*table.columns, name])),
     )
+    old = dict(table._schema.fields).get(name)
+    if old and old.kind == "dense" and not isinstance(column, Backend):
+        # A dense column in memory is a plain array, which has left its metadata with the table.
+        new = new.with_metadata(**old.metadata.entries)
     pairing = Pairing(
         on, right_name=f"the column {name!r}", remedy=_NO_SUCH_ROWS, may_be_in_step=True, **rules
     )

@@ -51,6 +51,8 @@ class Pairing:
     """What an error advises if keys are missing."""
     may_be_in_step: bool = False
     """Whether both sides may have the same keys in the same order, even repeated ones."""
+    keeps_left_attrs: bool = False
+    """Whether an attribute that both sides have is the left's. Otherwise they must agree."""
     is_one_to_one: bool = False
     """Whether each side must otherwise have each key exactly once."""
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Schema
+from distrag.arrays.core.attrs.text import to_text
 from distrag.arrays.core.csr_chunk import checked_sparse_dtype
 from distrag.arrays.core.shape import checked_splits
 from distrag.arrays.steps.sparse.construction import checked_shape
@@ -177,7 +178,7 @@ def _attrs_in(
     for attr in (index, *attrs.values()):
         if len(attr) != count:
             raise ValueError(f"expected {count} rows in {key!r}, like the matrix, got {len(attr)}.")
-    if index_name in attrs and not np.array_equal(attrs[index_name].astype(str), index.astype(str)):
+    if index_name in attrs and not np.array_equal(to_text(attrs[index_name]), to_text(index)):
         raise ValueError(
             f"the column {index_name!r} differs from the index, which gets that name. Leave it out."
         )

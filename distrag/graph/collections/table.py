@@ -17,6 +17,7 @@ from distrag.graph.collections.rows import LazyRows, persisted
 from distrag.graph.plans import repartition, results
 from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import Plan
+from distrag.graph.plans.encode import Encoded
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.plans.table import Zip
 from distrag.graph.shuffle.take import take
@@ -65,7 +66,9 @@ class TableCollection(LazyRows[Table], TableMethods, kind="table"):
 
 
 def _without_attrs(plan: Plan) -> Plan:
-    return AssignAttrs(plan, dict.fromkeys(plan.attr_names)) if plan.attr_names else plan
+    if not plan.attr_names or isinstance(plan, Encoded):  # Only that very plan keeps its codes.
+        return plan
+    return AssignAttrs(plan, dict.fromkeys(plan.attr_names))
 
 
 def _only_row(schema: Schema, table: Any) -> Any:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense
 from distrag.arrays.core.attrs.col_attrs import ColAttrs
-from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.device import to_host
 from distrag.graph.plans.base import PassThrough, Plan
 from distrag.graph.plans.operands import Operands, only_attr
@@ -46,9 +45,7 @@ class AssignAttrs(PassThrough):
         schema = kept._labelled(types).schema
         schema = schema if col_attrs is None else replace(schema, col_attrs=col_attrs)
         super().__init__(source, (list(attrs), schema, operands.identity), schema, inputs=plans)
-        if new.keys() & KEY_NAMES:  # Rows with new keys must be checked like any other rows.
-            self.row_token = self.token
-        self.assigned_attrs |= {(name, self.token) for name in new}
+        self.attr_tokens |= dict.fromkeys(new, self.token)
         self.text_bytes = {name: size for name, size in self.text_bytes.items() if name not in new}
         self.text_bytes |= {
             n: p.text_bytes[_NEW] for n, p in self._new.items() if _NEW in p.text_bytes

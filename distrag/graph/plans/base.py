@@ -22,11 +22,12 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, LossyCodec, Schema, empty_chunk
 from distrag.arrays.core.attrs.metadata import Metadata
+from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.core.attrs.text import attr_bytes
 from distrag.arrays.core.schema import TEXT
 from distrag.arrays.steps import Effect
 from distrag.device import to_host
-from distrag.graph.plans.provenance import Origin, Provenance
+from distrag.graph.plans.provenance import Origin, Provenance, hashed
 from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, Selection
 from distrag.graph.runtime import calls, config, lowering, task_annotations
 from distrag.graph.runtime.calls import Call, Fusion, Key
@@ -124,8 +125,9 @@ class Plan(abc.ABC):
         The number of rows in each partition, or an estimate if that is unknown.
     text_bytes
         An estimate of the memory that each text attribute takes for a row, by name.
-    assigned_attrs
-        The name of each attribute that a plan behind it has set, with the token of that plan.
+    attr_tokens
+        Where two plans have equal tokens for an attribute, it has the same values in both. They
+        then need not be compared.
     """
 
     def __init__(
@@ -159,14 +161,20 @@ class Plan(abc.ABC):
 
         self.row_token: str = self.token
         self.is_summary: bool = effect is Effect.SUMMARY
+        inherited = dict[str, str]()
         if effect and effect.keeps_rows:
             sources = copies or [given for given in inputs if isinstance(given, Plan)]
             self.row_token = sources[0].row_token
+            # A user's function may return other attributes. Its keys are checked as it runs.
+            tokens = sources[0].attr_tokens.items()
+            inherited = {name: token for name, token in tokens if not function or name in KEY_NAMES}
             # A user's function may make a large result from a small one.
             self.is_summary |= not function and all(plan.is_summary for plan in sources)
         elif copies:  # The other inputs, such as a mask, choose the rows.
-            choice = identity, [provenance.token for provenance in others]
-            self.row_token = token_of([plan.row_token for plan in copies], choice)
+            choice = token_of(identity, [provenance.token for provenance in others])
+            self.row_token = hashed(choice, *(plan.row_token for plan in copies))
+            for attr in copies[0].attr_tokens:
+                inherited[attr] = hashed(choice, *(plan.attr_tokens[attr] for plan in copies))
         if rows_of:
             self.row_token = rows_of.row_token
         self.source_codecs: frozenset[LossyCodec] = frozenset(filter(None, codecs)).union(
@@ -182,9 +190,9 @@ class Plan(abc.ABC):
             for name, size in plan.text_bytes.items()
             if name in self.attr_names
         }
-        self.assigned_attrs: frozenset[tuple[str, str]] = frozenset[tuple[str, str]]().union(
-            *(p.assigned_attrs for p in plans)
-        )
+        self.attr_tokens: dict[str, str] = {
+            n: inherited.get(n, self.token) for n in self.attr_names
+        }
         self._annotations = task_annotations.current()
 
     @property

@@ -22,6 +22,7 @@ from distrag.arrays import (
     join_rows,
     public_form,
 )
+from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata
 from distrag.arrays.steps import Effect
 from distrag.device import is_array, resolve_device, to_device
 from distrag.graph.plans.base import Plan, as_partition, dashboard_name
@@ -129,7 +130,7 @@ class _UserFunction:
             raise self._reordered()
         if self._inherits_attrs(result.schema):
             result = result._labelled(first.row_attrs)
-        return checked_partition(result, schema, f"the result of {name}")
+        return checked_partition(result, schema, f"the result of {name}", self.schemas[0].metadata)
 
     def _reordered(self) -> ValueError:
         return ValueError(
@@ -159,13 +160,23 @@ class _UserFunction:
         return result_as_chunk(result, funcname(self.function))
 
 
-def checked_partition(chunk: Chunk, schema: Schema, where: str) -> Chunk:
-    """Return a chunk from user code as a partition. Raises if it lacks the expected schema."""
+def checked_partition(
+    chunk: Chunk, schema: Schema, where: str, given: Metadata = NO_METADATA
+) -> Chunk:
+    """Return a chunk from user code as a partition. Raises if it lacks the expected schema.
+
+    `given` is the metadata of the function's input, which its result may still have.
+    """
     schema.require(chunk.schema, here="meta", there=where)
     for name, column in columns_of(chunk).items():
         expected = schema.by_column[name]
         expected.col_attrs.require(column.schema.col_attrs, here="meta", there=where)
-        expected.metadata.merged(column._metadata)  # A result need not repeat what meta says.
+        # Other entries would be dropped, and so could differ between partitions unseen.
+        known = {**given.entries, **expected.metadata.entries}
+        declared = Metadata.of(
+            {entry: known[entry] for entry in column._metadata.entries if entry in known}
+        )
+        declared.require(column._metadata, here="meta", there=where)
     return as_partition(chunk)
 
 

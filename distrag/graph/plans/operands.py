@@ -177,7 +177,7 @@ def _with_key_checks(plans: Sequence[Plan]) -> list[Plan]:
     for name in KEY_NAMES:
         keyed = [at for at, plan in enumerate(plans) if name in dict(plan.schema.row_attrs)]
         for at in keyed[1:]:
-            if plans[at].row_token != plans[keyed[0]].row_token:
+            if plans[at].attr_tokens[name] != plans[keyed[0]].attr_tokens[name]:
                 checked[at] = _SameKeys(checked[at], plans[keyed[0]], name)
     return checked
 

@@ -58,14 +58,14 @@ class Provenance:
         `lengths_from` are the inputs whose values may decide the lengths of its result's rows.
         """
         inputs = list(inputs)
-        signature = _hashed(__version__, token_of(identity), *(p.signature for p in inputs))
+        signature = hashed(__version__, token_of(identity), *(p.signature for p in inputs))
         itself = frozenset([function] if function else [])
         length_functions = frozenset[RunHistory]().union(
             *(p.length_functions for p in inputs), *(p.value_functions for p in lengths_from)
         )
         return cls(
             signature,
-            _hashed(signature, function.id if function else "", *(p.token for p in inputs)),
+            hashed(signature, function.id if function else "", *(p.token for p in inputs)),
             frozenset(origins).union(*(p.origins for p in inputs)),
             itself.union(*(p.functions for p in inputs)),
             itself.union(length_functions, *(p.value_functions for p in inputs if reads_values)),
@@ -96,5 +96,6 @@ def provenances_in(graph: Mapping[Any, Any]) -> list[Provenance]:
     return [layer.distrag_provenance for layer in layers if hasattr(layer, "distrag_provenance")]
 
 
-def _hashed(*words: str) -> str:
+def hashed(*words: str) -> str:
+    """Combine tokens into one, far faster than `token_of` does."""
     return hashlib.blake2b(" ".join(words).encode(), digest_size=16).hexdigest()

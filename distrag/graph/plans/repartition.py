@@ -312,4 +312,9 @@ def overlaps(divisions: Sequence[int], rows: Rows) -> Iterator[tuple[int, Rows]]
 
 
 def _join(rest: Selection, *chunks: Chunk) -> Chunk:
-    return rest.of(join([chunk.to(chunks[0].device) for chunk in chunks]))
+    return rest.of(join_on_one_device(*chunks))
+
+
+def join_on_one_device(*chunks: Chunk) -> Chunk:
+    """Join chunks on the device of the first. A single chunk is not copied."""
+    return join([chunk.to(chunks[0].device) for chunk in chunks]) if chunks[1:] else chunks[0]

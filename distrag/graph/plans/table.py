@@ -50,6 +50,7 @@ class Zip(Plan):
         super().__init__(
             columns[0].name, list(fields), schema, sizes, inputs=columns, rows_of=self.rows
         )
+        self.attr_tokens = self.rows.attr_tokens
 
     @classmethod
     def of(cls, plan: Plan) -> Zip:
@@ -132,7 +133,7 @@ class Column(PassThrough):
         self._rows = rows
         schema = replace(values.schema, row_attrs=rows.schema.row_attrs)
         super().__init__(values, "column", schema, inputs=[rows], rows_of=rows)
-        self.text_bytes, self.assigned_attrs = rows.text_bytes, rows.assigned_attrs
+        self.text_bytes, self.attr_tokens = rows.text_bytes, rows.attr_tokens
 
     def _stored_attr(self, index: int, name: str) -> Any:
         return self._rows._stored_attr(index, name)
@@ -161,6 +162,7 @@ class _Field(Plan):
         schema = attrs if name is None else dict(source.schema.fields)[name]
         sizes = source.sizes.of_the_same_rows(schema)
         super().__init__(source.name, name, schema, sizes, inputs=[source], rows_of=source)
+        self.attr_tokens = {attr: source.attr_tokens[attr] for attr in self.attr_names}
 
     def _widen(self, selection: Selection) -> Selection:
         return EVERYTHING

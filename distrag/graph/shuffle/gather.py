@@ -11,20 +11,20 @@ and attributes of a table share the requests, and each is moved only if the job 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Schema, assemble, empty_chunk, join
+from distrag.arrays import Chunk, Schema, assemble, empty_chunk
 from distrag.arrays.steps.lookup import take_or_blank
 from distrag.device import Array, device_of, namespace, to_device, to_host
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import FromRecipes, Plan, Sizes
 from distrag.graph.plans.blockwise import on_device
-from distrag.graph.plans.selection import VALUES_ONLY, Selection
+from distrag.graph.plans.selection import VALUES_ONLY, RowIndices, Selection, numbers_of
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.runtime.piece_files import Pieces
@@ -34,24 +34,36 @@ from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Depth
 
 ROW_BITS = 40
-IDS = Schema(np.dtype(np.int64), 0, ())
+IDS, MASK = (Schema(np.dtype(dtype), 0, ()) for dtype in (np.int64, bool))
 _ROW_MASK = (1 << ROW_BITS) - 1
 _MIN_JOINED_PARTITIONS = 64
+_MAX_ROWS_READ_DIRECTLY = 256
 
 Span: TypeAlias = tuple[tuple[int, Any], ...]
 """Consecutive rows of a source: for each partition, a range of its rows, or None for all."""
 
 
 def gather(
-    source: Plan, ids: Plan, *, bounds: NDArray[np.int64] | None = None, fills: bool = False
+    source: Plan,
+    ids: Plan,
+    *,
+    bounds: NDArray[np.int64] | None = None,
+    row_numbers: Callable[[int], NDArray[np.int64]] | None = None,
+    fills: bool = False,
 ) -> Plan:
     """Return the rows of `source`, which may be a table, that have the ids in each partition.
 
-    `bounds`, if known, has the least and the greatest id in each partition of `ids`. With `fills`,
-    the id -1 gives a blank row.
+    With `fills`, the id -1 gives a blank row. Two hints about a resolved source can spare the
+    exchanges: `bounds` has the least and the greatest id in each partition of `ids`, and
+    `row_numbers` gives one such partition on the client, for a job that wants only a few rows.
     """
-    route = _Route(source, ids, bounds)
+    route = _Route(source, ids, bounds, row_numbers)
     return source.map_columns(lambda column: Gather(column, route, fills))
+
+
+def are_few(selection: Selection) -> bool:
+    """Tell whether a selection has so few rows, as for `head`, that they are best read directly."""
+    return selection.rows is not None and len(selection.rows) <= _MAX_ROWS_READ_DIRECTLY
 
 
 def ids_plan(
@@ -106,8 +118,10 @@ def coalesced(*plans: Plan) -> list[Plan]:
 class _Route:
     """How the rows reach the result: by `spans` that each task reads itself, or by exchanges."""
 
-    def __init__(self, source: Plan, ids: Plan, bounds: NDArray[np.int64] | None) -> None:
-        self.ids, self._source = ids, source
+    def __init__(
+        self, source: Plan, ids: Plan, bounds: NDArray[np.int64] | None, row_numbers: Any
+    ) -> None:
+        self.ids, self._source, self.row_numbers = ids, source, row_numbers
         self.spans: list[Span] | None = None
         if source.npartitions == 1 or source.fits_in_a_partition:
             whole = tuple((index, None) for index in range(source.npartitions))
@@ -158,12 +172,20 @@ class Gather(Plan):
         super().__init__(name, fills, schema, sizes, copies=copies, inputs=inputs, rows_of=ids)
 
     def _widen(self, selection: Selection) -> Selection:
-        return selection.all_rows
+        is_direct = self._route.row_numbers and are_few(selection)
+        return selection.unshared if is_direct else selection.all_rows
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         route, has_values = self._route, selection.depth is Depth.VALUES
         if selection.depth is Depth.ATTRS and not selection.attrs_in(self.schema):
             return route.ids.call(index, selection)
+        if selection.rows is not None:
+            wanted = route.row_numbers(index)[numbers_of(selection.rows)]
+            distinct = np.unique(wanted[wanted >= 0])
+            local = assemble(np.where(wanted < 0, -1, np.searchsorted(distinct, wanted)), (), {})
+            whole = repartition.with_divisions(self._source, self._source.divisions[[0, -1]])
+            rows = whole.call(0, selection._replace(rows=RowIndices.of(distinct)))
+            return self._new_call(index, selection, _take, self._fills, rows, local)
         if route.spans is not None:
             span, ids = route.spans[index], route.ids.call(index, VALUES_ONLY)
             key = self.name, self._source.token, "span", token_of(repr(span)), *selection.position
@@ -212,7 +234,7 @@ def _replies(chunk: Chunk, requests: Chunk, count: int) -> list[Pieces]:
 
 def _joined(*chunks: Chunk) -> tuple[Chunk, NDArray[np.int64]]:
     """Join chunks, and return where each begins."""
-    return join(chunks) if len(chunks) > 1 else chunks[0], lengths_to_splits(list(map(len, chunks)))
+    return repartition.join_on_one_device(*chunks), lengths_to_splits(list(map(len, chunks)))
 
 
 def _take_from_span(

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Schema, assemble, attrs_only, empty_rows
+from distrag.arrays import Chunk, assemble, attrs_only, empty_rows
 from distrag.arrays.core.attrs.keys import KeyProblems, comparable, require_same_keys
 from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.steps import Effect
@@ -26,25 +26,24 @@ from distrag.graph.plans.base import FromRecipes, InMemory, PassThrough, Plan, R
 from distrag.graph.plans.selection import VALUES_ONLY, Selection
 from distrag.graph.plans.table import AttrsOnly, Zip, filter_rows
 from distrag.graph.runtime import config, lowering
-from distrag.graph.runtime.calls import Call
+from distrag.graph.runtime.calls import Call, Fusion, identity
 from distrag.graph.runtime.tokens import content_of, token_of
 from distrag.graph.shuffle import lookup
-from distrag.graph.shuffle.gather import coalesced, gather, ids_plan, rows_of
+from distrag.graph.shuffle.gather import MASK, coalesced, gather, ids_plan, rows_of
 from distrag.graph.shuffle.lookup import Keys
 from distrag.store import Depth
 
-_MASK = Schema(np.dtype(bool), 0, ())
 _MAX_GROWTH = 4  # a joined partition may be this many times the usual size before it is cut
 
 
 def join(left: Plan, right: Plan, pairing: Pairing) -> Plan:
     """Return `left` with the attributes of `right`, and with its columns if it is a table."""
     right = right if isinstance(right, Zip) else AttrsOnly(right)
-    names = [name for name, _ in right.schema.row_attrs if name != pairing.on]
-    if left.row_token == right.row_token and (pairing.may_be_in_step or pairing.on is None):
-        # An attribute that both have inherited is equal, and reading it twice might be costly.
-        changed = {name for name, _ in left.assigned_attrs ^ right.assigned_attrs}
-        names = [name for name in names if name in changed or name not in left.attr_names]
+    names = [name for name in right.attr_names if name != pairing.on]
+    if pairing.keeps_left_attrs:
+        names = [name for name in names if name not in left.attr_names]
+    elif _have_the_same_rows(left, right, pairing):  # Their comparison might be costly.
+        names = [name for name in names if left.attr_tokens.get(name) != right.attr_tokens[name]]
     left, right, ids = paired(left, right, pairing)
     rows = JoinedAttrs(left.rows if isinstance(left, Zip) else left, right, names, ids)
     if not isinstance(left, Zip):
@@ -57,7 +56,7 @@ def paired(left: Plan, right: Plan, pairing: Pairing) -> tuple[Plan, Plan, Plan 
 
     For a left join, also return the partners' ids, where -1 marks a row that has none.
     """
-    if left.row_token == right.row_token and (pairing.may_be_in_step or pairing.on is None):
+    if _have_the_same_rows(left, right, pairing):
         if (cuts := _finer_divisions(left, right)) is None:
             return left, right, None
         return repartition.with_divisions(left, cuts), repartition.with_divisions(right, cuts), None
@@ -99,7 +98,6 @@ class JoinedAttrs(PassThrough):
         attrs = joined_attrs(old, {name: theirs[name] for name in names}, is_found)
         schema = replace(left.schema, row_attrs=attrs_only(attrs, 0).schema.row_attrs)
         super().__init__(left, names, schema, inputs=[self._right, *filter(None, [ids])])
-        self.assigned_attrs |= {(name, self.token) for name in names}
 
     def _keeps_attr(self, name: str) -> bool:
         return name not in self._names
@@ -117,6 +115,21 @@ class JoinedAttrs(PassThrough):
         partners = self._right.call(index, Selection(selection.rows, None, Depth.ATTRS, new))
         ids = self._ids and self._ids.call(index, VALUES_ONLY._replace(rows=selection.rows))
         return self._new_call(index, selection, _with_attrs, rows, partners, ids)
+
+
+def _have_the_same_rows(left: Plan, right: Plan, pairing: Pairing) -> bool:
+    """Tell whether the plans show, with nothing read, that each row's partner is in its place."""
+    if left.row_token != right.row_token or (pairing.on and not pairing.may_be_in_step):
+        return False
+    return all(
+        left.attr_tokens[n] == right.attr_tokens[n] for n in _key_names(left, right, pairing)
+    )
+
+
+def _key_names(left: Plan, right: Plan, pairing: Pairing) -> tuple[str, ...]:
+    """Return the attributes that must agree if rows are paired by position."""
+    shared = set(left.attr_names) & set(right.attr_names) & set(KEY_NAMES)
+    return (pairing.on,) if pairing.on else tuple(sorted(shared))
 
 
 def _finer_divisions(left: Plan, right: Plan) -> NDArray[np.int64] | None:
@@ -140,8 +153,7 @@ def _in_step(left: Plan, right: Plan, pairing: Pairing) -> Plan | None:
             raise ValueError(f"Expected {counts[0]} rows in {pairing.right_name}, got {counts[1]}.")
         return None
     right = repartition.with_divisions(right, left.divisions)
-    shared = set(left.attr_names) & set(right.attr_names)
-    if not (names := (pairing.on,) if pairing.on else tuple(sorted(shared & set(KEY_NAMES)))):
+    if not (names := _key_names(left, right, pairing)):
         return right
     selection, token = Selection(None, None, Depth.ATTRS, names), token_of(left.token, right.token)
     checks = [
@@ -159,22 +171,36 @@ def _matched(left: Plan, right: Plan, pairing: Pairing) -> tuple[Plan, Plan, Pla
     on: Any = pairing.on
     keys, how = Keys.of_attr(left, on, right), pairing.how
     found = lookup.look_up(keys, Keys.of_attr(right, on, left))
+    # If the partners' ids are small, the client keeps them, and later jobs need no look-up.
+    are_kept = keys.is_counted and 8 * int(left.row_estimate.sum()) <= config.partition_bytes()
     summaries = [
-        Call(("summary", *call.key[1:], how), _summary, (own, call, how))
+        Call(("summary", *call.key[1:], how, are_kept), _summary, (own, call, how, are_kept))
         for own, call in zip(keys.calls, found, strict=True)
     ]
-    problems, counts = zip(*lowering.run(summaries, action="join"), strict=True)
+    problems, counts, kept_ids = zip(*lowering.run(summaries, action="join"), strict=True)
     pairing.require(KeyProblems.merge(*problems))
-    rows, kept, *bounds = np.array(counts, np.int64).T
+    row_numbers = None
+    if are_kept:
+        row_numbers = functools.partial(_row_numbers, kept_ids, how, right.divisions)
+        found = [
+            Call(("partners", *call.key[1:]), identity, (ids,), Fusion.UNLESS_SHARED)
+            for call, ids in zip(found, kept_ids, strict=True)
+        ]
+    rows, matched, *bounds = np.array(counts, np.int64).T
     left, effect = _with_rows(left, rows), Effect.ROWWISE
-    if how == "inner" and (kept < rows).any():
+    if how == "inner" and (matched < rows).any():
         sizes, masks = Sizes.exactly(rows[:, None]), [(_is_found, call) for call in found]
-        mask = FromRecipes("join", on, _MASK, sizes, masks, inputs=[left, right], effect=effect)
-        left = _with_rows(filter_rows(left, mask), rows := kept)
+        mask = FromRecipes("join", on, MASK, sizes, masks, inputs=[left, right], effect=effect)
+        left = _with_rows(filter_rows(left, mask), rows := matched)
     sizes, recipes = Sizes.exactly(rows[:, None]), [(_ids, call, how) for call in found]
     ids = ids_plan("join", (on, how), sizes, recipes, inputs=[left, right], effect=effect)
-    partners = gather(right, ids, bounds=np.column_stack(bounds), fills=how == "left")
-    return left, partners, ids if how == "left" else None
+    fills, spans = how == "left", np.column_stack(bounds)
+    partners = gather(right, ids, bounds=spans, row_numbers=row_numbers, fills=fills)
+    return left, partners, ids if fills else None
+
+
+def _row_numbers(found: Sequence[Any], how: str, divisions: Any, index: int) -> NDArray[np.int64]:
+    return rows_of(_ids(found[index], how), divisions)
 
 
 def _with_rows(plan: Plan, rows: NDArray[np.int64]) -> Plan:
@@ -191,11 +217,11 @@ def _have_equal_keys(on: str | None, left: Chunk, right: Chunk) -> bool:
     return np.array_equal(*comparable(left._row_attrs[on], right._row_attrs[on]))
 
 
-def _summary(keys: NDArray[Any], found: NDArray[np.int64], how: str) -> tuple[KeyProblems, Any]:
-    """Return the problems, the rows in all and with a partner, and the partners' bounds."""
+def _summary(keys: NDArray[Any], found: NDArray[np.int64], how: str, with_ids: bool) -> Any:
+    """Return the problems; the rows in all, those with a partner and their bounds; and the ids."""
     ids = _ids(found, "inner")
-    bounds = (ids.min(), ids.max()) if len(ids) else (0, 0)
-    return problems_of(keys, found, how), (len(keys), len(ids), *bounds)
+    counts = len(keys), len(ids), *((ids.min(), ids.max()) if len(ids) else (0, 0))
+    return problems_of(keys, found, how), counts, found[:, [ROW]] if with_ids else None
 
 
 def _is_found(found: NDArray[np.int64]) -> Chunk:

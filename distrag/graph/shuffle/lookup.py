@@ -74,11 +74,16 @@ class Keys:
         return float(self.plan.row_estimate.sum() * (_ENTRY_BYTES + self.text_bytes))
 
     @property
+    def is_counted(self) -> bool:
+        """Whether their number can be trusted not to be far above its estimate."""
+        plan = self.plan
+        is_small = plan.npartitions <= _MAX_SENT_PARTITIONS
+        return plan.sizes.total_rows is not None or plan.has_reliable_sizes or is_small
+
+    @property
     def fit_in_a_partition(self) -> bool:
         """Whether their directory is known to be no larger than a partition."""
-        is_counted = self.plan.sizes.total_rows is not None or self.plan.has_reliable_sizes
-        is_counted |= self.plan.npartitions <= _MAX_SENT_PARTITIONS
-        return is_counted and self.nbytes <= config.partition_bytes()
+        return self.is_counted and self.nbytes <= config.partition_bytes()
 
     def can_be_sent_to(self, other: Keys) -> bool:
         """Tell whether they are few enough for the task of each partition of `other`."""

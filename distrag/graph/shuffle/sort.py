@@ -6,6 +6,7 @@ bytes. Each partition then sends its keys, with their rows' ids, to the range th
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from distrag.arrays.steps.row_order import Permutation, stable_order
 from distrag.device import Array, resolve_device, to_host
 from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.operands import Operands
+from distrag.graph.plans.repartition import join_on_one_device
 from distrag.graph.plans.selection import SHAPE_ONLY, VALUES_ONLY, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion, identity
@@ -41,7 +43,8 @@ def shuffle(source: Plan, seed: int | None) -> Plan:
     shared = Call(("order", token_of(what)), identity, ((order, source.divisions),), Fusion.NEVER)
     recipes = [(_shuffled_ids, shared, *bounds) for bounds in itertools.pairwise(cuts)]
     sizes = Sizes.exactly(np.diff(cuts)[:, None])
-    return gather(source, ids_plan("shuffle", (what, cuts), sizes, recipes, inputs=[source]))
+    ids = ids_plan("shuffle", (what, cuts), sizes, recipes, inputs=[source])
+    return gather(source, ids, row_numbers=functools.partial(_shuffled_rows, order, cuts))
 
 
 def sort(source: Plan, keys: Sequence[str | Plan | Chunk], descending: Sequence[bool]) -> Plan:
@@ -62,7 +65,7 @@ def sort(source: Plan, keys: Sequence[str | Plan | Chunk], descending: Sequence[
         for at in range(source.npartitions)
     ]
     if count == 1:
-        ranges = [Call(("keys", token), _joined, tuple(records))]
+        ranges = [Call(("keys", token), join_on_one_device, tuple(records))]
     else:
         exchange = _by_range(source, records, token, count, descending, _may_vary(source, *others))
         ranges = [exchange.received(index) for index in range(count)]
@@ -128,6 +131,10 @@ def _by_range(
     return Exchange("sort", token, sources, is_small=is_small)
 
 
+def _shuffled_rows(order: Permutation, cuts: list[int], index: int) -> Array:
+    return order.rows_at(cuts[index], cuts[index + 1], "cpu")
+
+
 def _shuffled_ids(shared: tuple[Permutation, NDArray[np.int64]], start: int, stop: int) -> Array:
     order, divisions = shared
     return ids_of(order.rows_at(start, stop, resolve_device(config.device())), divisions)
@@ -138,10 +145,6 @@ def _records(index: int, *keys: Chunk) -> Chunk:
     arrays = (next(iter(key._row_attrs.values()), key.values) for key in keys)
     attrs = {f"{number:03}": to_host(array) for number, array in enumerate(arrays)}
     return assemble(np.arange(len(keys[0])) + (index << ROW_BITS), (), attrs)
-
-
-def _joined(*records: Chunk) -> Chunk:
-    return join(records) if len(records) > 1 else records[0]
 
 
 def _order(records: Chunk, descending: Sequence[bool]) -> NDArray[np.int64]:

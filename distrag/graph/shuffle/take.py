@@ -21,12 +21,11 @@ from distrag.graph.plans.base import InMemory, Plan, Sizes, dashboard_name
 from distrag.graph.plans.selection import RowIndices, Selection
 from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.tokens import content_of, token_of
-from distrag.graph.shuffle.gather import coalesced, gather, ids_of
+from distrag.graph.shuffle.gather import are_few, coalesced, gather, ids_of
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Depth
 
 _MAX_READS_OF_A_PARTITION = 2  # on average. An exchange too reads each row twice.
-_MAX_ROWS_READ_DIRECTLY = 256  # by a task that wants only some rows of the result, as `head` does
 
 
 def take(source: Plan, step: Step, index: Chunk, *bounds: Chunk) -> Plan:
@@ -119,8 +118,8 @@ class Take(Plan):
         super().__init__(name, wanted.token, schema, sizes, copies=copies, inputs=inputs)
 
     def _widen(self, selection: Selection) -> Selection:
-        is_few = selection.rows is not None and len(selection.rows) <= _MAX_ROWS_READ_DIRECTLY
-        return selection.all_rows if self._wanted.is_scattered and not is_few else selection
+        is_direct = not self._wanted.is_scattered or are_few(selection)
+        return selection if is_direct else selection.all_rows
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         span, rows = range(*self.divisions[index : index + 2]), Selection(rows=selection.rows)

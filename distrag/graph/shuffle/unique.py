@@ -12,11 +12,10 @@ from distrag.arrays.steps import Effect
 from distrag.arrays.steps.lookup import COUNT, ROW
 from distrag.graph.plans.base import FromRecipes, Plan
 from distrag.graph.runtime.calls import Call, Fusion
-from distrag.graph.shuffle.gather import IDS, ROW_BITS, gather, ids_plan
+from distrag.graph.shuffle.gather import IDS, MASK, ROW_BITS, gather, ids_plan
 from distrag.graph.shuffle.lookup import Keys, look_up
 from distrag.kernels.gather import lengths_to_splits
 
-_MASK = Schema(np.dtype(bool), 0, ())
 _ALL_ROWS, _FIRST_ROWS = range(2)
 
 
@@ -37,7 +36,7 @@ def tally(source: Plan, by: str | None) -> tuple[Plan, Plan, Plan, Plan]:
     offsets = Call(("offsets", keys.token), _offsets, tuple(counts), Fusion.BARRIER)
     first_ids = ids_plan("first", by, sizes, [(_first_ids, call) for call in found], **relations)
     return (
-        result("is-first", _MASK, _is_first),
+        result("is-first", MASK, _is_first),
         result("index", IDS, _row_numbers, offsets),
         gather(result("rank", IDS, _ranks, offsets), first_ids),
         result("count", IDS, _counts),

@@ -266,8 +266,11 @@ class Write:
         available = array_paths(self.folder, versions.read_manifest(self.folder, version))
 
         def copied(part: Part) -> Part:
-            with versions.reading_version(self.folder, self.record.base_version):
-                contents = joined_contents(self.folder, [part])
+            try:
+                with versions.reading_version(self.folder, self.record.base_version):
+                    contents = joined_contents(self.folder, [part])
+            except ExpiredVersionError:  # a vacuum has followed the compaction
+                raise self._give_up(version) from None
             return write_part(self.folder, self._new_group(), *contents)
 
         return tuple(

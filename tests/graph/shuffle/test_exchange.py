@@ -53,6 +53,20 @@ def test_sides_in_about_one_order_need_no_files(x, monkeypatch):
         assert_same(dr.align(kept, x, join="inner")[1].compute(), R[np.arange(200) % 5 > 0])
 
 
+def test_a_few_rows_need_no_files(x, monkeypatch):
+    shuffled = x.shuffle(0)
+    aligned = dr.align(shuffled.to_zarr("shuffled.zarr"), x)[1]
+    monkeypatch.setattr(scratch_files, "write_pieces", None)
+    for result in shuffled, aligned:
+        assert_same(result[3:90:7].compute(), R.shuffle(0)[3:90:7])
+
+
+def test_sources_on_two_devices(device):
+    x = dr.from_ragged(R, npartitions=2)
+    both = dr.concatenate([x.persist(), x.to_zarr("x.zarr")]).shuffle(0)
+    assert both.lengths().compute().tolist() == dr.concatenate([R, R]).shuffle(0).lengths().tolist()
+
+
 def test_large_arrays_pass_in_several_blocks(x, set_piece_bytes):
     set_piece_bytes(1000)
     assert_same(x.shuffle(0).compute(), R.shuffle(0))

@@ -141,6 +141,29 @@ def test_align_and_select_out_of_core(device, scratch, sides):
             dr.align(a, b)
 
 
+def test_rows_of_one_source_are_matched_by_the_keys_that_they_have_now(place):
+    x = place(rows_of("ragged", [1, 2, 3], utt=list("abc")), np.random.default_rng(0))
+    y = x.with_row_attrs(utt=list("cba"), number=None)
+    backwards = contents(rows_of("ragged", [3, 2, 1]))
+    assert contents(computed(dr.align(x, y, by="utt")[1])) == backwards
+    assert contents(computed(dr.table({"x": x, "y": y}, on="utt")["y"])) == backwards
+    keyed = [
+        z.join({"utt": list("abc"), "key": list(k)}, on="utt") for z, k in [(x, "pqr"), (x, "rqp")]
+    ]
+    with pytest.raises(ValueError, match="would be paired with"):
+        computed(keyed[0] + keyed[1])
+    a, b = dr.align(*keyed, by="utt")
+    with pytest.raises(ValueError, match="would be paired with"):
+        computed(a + b)
+
+
+def test_attributes_that_a_function_has_changed_are_compared(device):
+    x = dr.from_ragged(rows_of("ragged", [1, 2], key=["a", "b"]))
+    y = x.map_partitions(lambda p: p.with_row_attrs(number=np.full(len(p), 7)), same_rows=True)
+    with pytest.raises(ValueError, match="agree on"):
+        dr.table({"x": x, "y": y}).compute()
+
+
 def test_small_left_partitions_are_cut_for_large_partners(device):
     keys = np.arange(200)
     wide = dr.Ragged(np.zeros((2000, 10)), np.arange(201) * 10, row_attrs={"key": keys[::-1]})

@@ -121,8 +121,8 @@ def require_table_in_order(new: Mapping[str, Any], attrs: Mapping[str, NDArray[A
     """
     for name in KEY_NAMES:
         if len(new) > 1 and name in new and name in attrs:
-            given, keys = np.asarray(new[name]).astype(str), attrs[name].astype(str)
-            if not np.array_equal(given, keys) and np.array_equal(np.sort(given), np.sort(keys)):
+            given, keys = (_as_strings(keys) for keys in (new[name], attrs[name]))
+            if given != keys and sorted(given) == sorted(keys):
                 raise ValueError(
                     f"Expected the column {name!r} in the rows' order, since rows are paired by "
                     f"position. Reorder a DataFrame with .set_index({name!r}).loc[x.row_attrs"
@@ -157,6 +157,10 @@ def _require_order_of(labels: Any, attrs: Mapping[str, NDArray[Any]], of: str) -
                 f"but its labels are in other places. Reorder it with .loc[x.{attr}], or pair by "
                 "position with .to_numpy()."
             )
+
+
+def _as_strings(values: Any) -> list[str]:
+    return list(map(str, values if isinstance(values, list) else np.ravel(values)))
 
 
 def _levels(index: Any) -> list[Any]:

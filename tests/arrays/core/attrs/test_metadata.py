@@ -1,5 +1,6 @@
 """Metadata follows the rows, and rows that disagree are not joined."""
 
+import dask
 import numpy as np
 import pytest
 import scipy.sparse
@@ -56,6 +57,20 @@ def test_rows_that_disagree_are_not_joined(form):
         x + y
     assert computed(x.lengths() == y.lengths()).all()
     assert dr.concatenate([x, y.with_metadata(rate=16000.0)]).metadata == {"rate": 16000}
+
+
+def test_nor_are_partitions_that_disagree(device):
+    parts = [dask.delayed(R.with_metadata(rate=rate)) for rate in (8000, 16000)]
+    for meta in R, None:
+        with pytest.raises(ValueError, match=r"metadata\['rate'\], but meta has"):
+            dr.from_delayed(parts, meta=meta).compute()
+    x = dr.from_ragged(R.with_metadata(rate=1))
+    assert x.map_partitions(lambda part: part * 2, meta=R).compute().metadata == {}
+
+
+def test_a_replaced_dense_column_keeps_its_own(form):
+    t = dr.table({"x": form(R), "d": np.ones(12)}).with_metadata(rate=1)
+    assert len(computed(dr.concatenate([t, t.assign(d=t["d"] + 1)]))) == 24
 
 
 def test_each_column_of_a_table_has_its_own(form):
