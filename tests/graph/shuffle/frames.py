@@ -21,7 +21,7 @@ def random_keys(rng, kind, numbers):
     if kind == "float":
         return np.where(numbers == 2, np.nan, (numbers - 3) * rng.choice([-0.5, 0.5]))
     if kind == "time":
-        return np.where(numbers == 2, np.datetime64("NaT"), (numbers - 3).astype("M8[s]"))
+        return np.where(numbers == 2, np.datetime64("NaT", "s"), (numbers - 3).astype("M8[s]"))
     return numbers % 2 == 0 if kind == "bool" else (numbers - 3) * 2**58 // 8
 
 

@@ -22,7 +22,8 @@ STEPS = {
     "splice": lambda x: x.splice(10, 10, step=2),
     "to_padded": lambda x: x.to_padded(400),
     "broadcast": lambda x: x[..., :1] * TABLE[0],
-    "product": lambda x: x @ TABLE[:2],
+    # Whole numbers, since how a matrix product rounds depends on the shapes.
+    "product": lambda x: (x > 0).astype("float32") @ TABLE[:2],
     "two operands": lambda x: x[..., None] * (x.sum(axis=1, keepdims=True)[..., None] + TABLE[0]),
     "join": lambda x: dr.concatenate([x] * 12, axis=1),
     "embeddings": lambda x: dr.take(TABLE, (x[..., 0] > 0).astype("int32")),
