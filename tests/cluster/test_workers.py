@@ -84,6 +84,12 @@ def test_a_sort_and_a_join_outlive_a_killed_worker(client, name, scratch, tmp_pa
     assert not list(scratch.iterdir())
 
 
+def test_a_table_of_two_stores_is_paired_by_position(client):
+    r = keyed(0, 20, (3,))
+    a, b = (dr.from_ragged(r, npartitions=count).to_zarr(f"{count}.zarr") for count in (2, 3))
+    assert_same(dr.table({"a": a, "b": b}, on=None)["b"].compute(), r)
+
+
 def fault_once(part, mark):
     if not once(mark):
         return part

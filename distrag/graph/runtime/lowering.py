@@ -94,7 +94,10 @@ def lower(
 
 def dask_keys(call_keys: Iterable[Key]) -> list[Key]:
     """Return the keys that `lower` gives to outputs. Dask groups tasks by a key's first item."""
-    return [(_group_name(name, token), *position) for name, token, *position in call_keys]
+    return [
+        (_group_name(name, token), *map(_key_item, position))
+        for name, token, *position in call_keys
+    ]
 
 
 def callers_gpu() -> int | None:
@@ -214,6 +217,11 @@ def _lower(outputs: Sequence[Call], job: _Job) -> tuple[MaterializedLayer, list[
 @functools.lru_cache(maxsize=256)
 def _group_name(name: str, token: str) -> str:
     return f"{name}-{token_of(token)}"
+
+
+def _key_item(item: object) -> object:
+    """Spell out an item such as None or True, which a cluster would refuse in a key."""
+    return item if type(item) is int else str(item)
 
 
 def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:

@@ -139,7 +139,8 @@ def _merged(token: str, directories: list[Call]) -> Call:
 def _bucket_count(*sides: Keys) -> int:
     count = math.ceil(sum(keys.nbytes for keys in sides) / config.partition_bytes())
     if all(keys.plan.sizes.total_rows is not None for keys in sides):
-        return max(count, 1)
+        rows = max(int(keys.plan.row_estimate.sum()) for keys in sides)
+        return max(min(count, rows), 1)
     return max(keys.plan.npartitions for keys in sides)  # a partition's keys are sure to fit
 
 
