@@ -26,11 +26,11 @@ def local_costs(a, b, metric):
 
 
 @numba.njit(cache=True)
-def table_of(costs, radius, starts_anywhere=False):
+def table_of(costs, radius):
     """Return the DTW table of least path costs, with a border in row 0 and column 0."""
     n, m = costs.shape
     table = np.full((n + 1, m + 1), np.inf)
-    table[0, : m + 1 if starts_anywhere else 1] = 0
+    table[0, 0] = 0
     for i in range(n):
         for j in range(m):
             if -radius - max(0, n - m) <= j - i <= radius + max(0, m - n):
@@ -40,10 +40,10 @@ def table_of(costs, radius, starts_anywhere=False):
     return table
 
 
-def traced(table, j, starts_anywhere=False):
+def traced(table, j):
     """Follow a table back from column j of its last row: diagonal first, then up, then left."""
     path = [(len(table) - 1, j)]
-    while path[-1][0] > 1 or not (starts_anywhere or path[-1][1] == 1):
+    while path[-1][0] > 1 or path[-1][1] > 1:
         i, j = path[-1]
         path.append(min([(i - 1, j - 1), (i - 1, j), (i, j - 1)], key=table.__getitem__))
     return [[i - 1, j - 1] for i, j in reversed(path)]
@@ -56,13 +56,76 @@ def path(a, b, metric="sqeuclidean", window=None):
     return traced(table_of(local_costs(a, b, metric), radius_of(a, b, window)), len(b))
 
 
-def best_match(query, row, metric="sqeuclidean"):
+def best_match(query, row, metric="sqeuclidean", limit_slope=False):
     """Return the cost, start and stop of the span of `row` that best matches `query`."""
-    if not (len(query) and len(row) and np.isfinite(query).all() and np.isfinite(row).all()):
+    if not finite_runs(row):
         return dtw(query, row), 0, 0
-    table = table_of(local_costs(query, row, metric), len(query) + len(row), True)
-    stop = int(table[-1].argmin())
-    return table[-1, stop], traced(table, stop, True)[0][1], stop
+    if np.isnan(query).any():
+        return math.nan, 0, 0
+    spans = best_spans(query, row, metric=metric, limit_slope=limit_slope)
+    return min(spans, key=lambda span: span[0], default=(math.inf, 0, 0))
+
+
+def finite_runs(row):
+    """Return the start and stop of each run of finite frames."""
+    is_finite = [np.isfinite(frame).all() for frame in row]
+    return np.flatnonzero(np.diff([False, *is_finite, False])).reshape(-1, 2).tolist()
+
+
+def best_spans(query, row, metric="sqeuclidean", limit_slope=True, standardize=False, window=None):
+    """Return (cost, start, stop) of the best span that ends at each frame, where there is one."""
+    spans, m = [], len(query)
+    for first, stop in finite_runs(row) if m and np.isfinite(query).all() else []:
+        if standardize:
+            for start in range(first, stop - m + 1):
+                pair = z_scores(query), z_scores(row[start : start + m])
+                spans.append((dtw(*pair, metric, window), start, start + m))
+            continue
+        costs = local_costs(query, row[first:stop], metric)
+        ends = zip(*last_row(costs, limit_slope), range(first + 1, stop + 1), strict=True)
+        spans += [(cost, first + start, end) for cost, start, end in ends if cost < math.inf]
+    return spans
+
+
+@numba.njit(cache=True)
+def last_row(costs, limit_slope):
+    """Return the last row of a subsequence table, and the start of each of its paths."""
+    n, m = costs.shape
+    table, starts = np.full((n, m), np.inf), np.zeros((n, m), np.int64)
+    table[0], starts[0] = costs[0], np.arange(m)
+    steps = ((1, 1), (1, 2), (2, 1)) if limit_slope else ((1, 1), (1, 0), (0, 1))
+    for i in range(1, n):
+        for j in range(m):
+            best = np.inf
+            for down, across in steps:
+                if down <= i and across <= j:
+                    cost = table[i - down, j - across] + (costs[i - 1, j] if down == 2 else 0)
+                    if cost < best:
+                        best, starts[i, j] = cost, starts[i - down, j - across]
+            table[i, j] = best + costs[i, j]
+    return table[-1], starts[-1]
+
+
+def z_scores(frames):
+    frames = np.asarray(frames, np.float64)
+    is_flat = np.ptp(frames, axis=0) == 0
+    return np.where(is_flat, 0, frames - frames.mean(0)) / np.where(is_flat, 1, frames.std(0))
+
+
+def matches(query, rows, k=None, max_distance=math.inf, left_out=(), **options):
+    """Return (cost, row, start, stop) of the best spans that share no frame, best first."""
+    offers = [
+        (cost, number, stop, start)
+        for number, row in enumerate(rows)
+        for cost, start, stop in best_spans(query, row, **options)
+        if cost <= max_distance and number not in left_out
+    ]
+    kept, is_taken = [], [np.zeros(len(row), bool) for row in rows]
+    for cost, number, stop, start in sorted(offers):
+        if not is_taken[number][start:stop].any():
+            is_taken[number][start:stop] = True
+            kept.append((cost, number, start, stop))
+    return kept[:k]
 
 
 def radius_of(a, b, window):

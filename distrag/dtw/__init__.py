@@ -27,13 +27,23 @@ window
     the two lengths. An int is a number of frames. A float is a fraction of the longer length,
     rounded up.
 normalize
-    Whether to divide the value by the sum of the two lengths; in `search`, by the query's length.
+    Whether to divide the value by the sum of the two lengths; in `search` and `matches`, by the
+    query's length.
 root
     Whether to take the square root of the value, after normalising, as tslearn and dtaidistance do.
 """
 
 from distrag.dtw.clustering import KMeans, barycenter, kmeans
-from distrag.dtw.functions import cdist, distance, knn, pairs, paths, radius_neighbors, search
+from distrag.dtw.functions import (
+    cdist,
+    distance,
+    knn,
+    matches,
+    pairs,
+    paths,
+    radius_neighbors,
+    search,
+)
 from distrag.dtw.top_k import KNNResult, SearchResult
 
 __all__ = [
@@ -45,6 +55,7 @@ __all__ = [
     "distance",
     "kmeans",
     "knn",
+    "matches",
     "pairs",
     "paths",
     "radius_neighbors",

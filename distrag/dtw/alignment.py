@@ -52,11 +52,14 @@ def starts_of(
     rows, stops, values = (to_host(matrix).ravel() for matrix in (rows, stops, values))
     starts, pending = np.zeros(len(rows), np.int64), np.flatnonzero(stops)
     span_lengths = typical_match_length(x.lengths.repeat(shape[1]))
+    # No match starts before the last wall that is ahead of its stop.
+    row_starts = y.row_splits[rows]
+    earliest = y.walls[np.searchsorted(y.walls, row_starts + stops) - 1] - row_starts
     while len(pending):
         sizes, is_done = lengths_to_splits(span_lengths[pending]) * 2 * x.channels, []
         for run in even_runs(sizes, job.max_values):
             batch = pending[run]
-            firsts = np.maximum(stops[batch] - span_lengths[batch], 0)
+            firsts = np.maximum(stops[batch] - span_lengths[batch], earliest[batch])
             queries = x.take(batch // shape[1])
             spans = y.take(rows[batch], firsts, stops[batch])
             results = []
@@ -67,7 +70,7 @@ def starts_of(
             starts[batch] = firsts + to_host(offsets)
             is_equal = to_host(job.finish(sums, queries.lengths)) == values[batch]
             # A path that starts at the span's first frame might have started earlier.
-            is_done.append((is_equal & (starts[batch] > firsts)) | (firsts == 0))
+            is_done.append((is_equal & (starts[batch] > firsts)) | (firsts == earliest[batch]))
         pending = pending[~np.concatenate(is_done)]
         span_lengths[pending] *= 2
     return xp.asarray(starts.reshape(shape))

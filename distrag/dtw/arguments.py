@@ -12,6 +12,10 @@ from distrag.arrays.core.schema import named_dtype
 from distrag.arrays.core.validation import is_integer, real_number
 from distrag.graph import RaggedCollection
 from distrag.kernels.dtw.sequences import METRICS
+from distrag.kernels.profiles import Warping
+
+# The bounds on `WantedSpans.max_ends`. The first spares small corpora, and the second memory.
+_ENDS_ALWAYS_ALLOWED, _MAX_ENDS = 1 << 16, 1 << 22
 
 
 @dataclass
@@ -22,12 +26,27 @@ class Options:
     window: float | None = None
     root: bool = False
     normalize: bool = False
+    limit_slope: bool = False
+    standardize: bool = False
 
     def __post_init__(self) -> None:
         if self.metric not in METRICS:
             raise ValueError(f"Expected a metric among {', '.join(METRICS)}, got {self.metric!r}.")
         self.window = _checked_window(self.window)
         _require_flags(root=self.root, normalize=self.normalize)
+        _require_flags(limit_slope=self.limit_slope, standardize=self.standardize)
+        if self.standardize and self.metric == "cosine":
+            raise ValueError(
+                "Expected a metric other than 'cosine' with standardize=True. For frames whose "
+                "scale should not count, 'cosine' needs no standardising."
+            )
+
+    @property
+    def warping(self) -> Warping:
+        """How a subsequence search lays a query over a span."""
+        if self.standardize:
+            return Warping.STANDARDIZED
+        return Warping.LIMITED if self.limit_slope else Warping.FREE
 
 
 @dataclass(frozen=True)
@@ -51,33 +70,52 @@ class Wanted:
 
     def check(self, queries: Any, corpus: Any) -> None:
         """Raise if the options are invalid, or cannot be met with these batches."""
-        _require_flags(exclude_self=self.exclude_self)
-        if not is_integer(self.k):
-            raise TypeError(f"Expected k to be an integer, got {self.k!r}.")
-        if self.exclude_self and len(queries) != len(corpus):
-            raise ValueError(
-                f"Expected the queries to be the corpus's {len(corpus)} rows with exclude_self, "
-                f"got {len(queries)}. To match rows by a key, use exclude_same."
-            )
-        if self.k < 1:
-            raise ValueError(f"Expected k to be at least 1, got {self.k}.")
+        _require_count(self.k)
+        _check_exclusions(queries, corpus, self.exclude_self, self.exclude_same)
         if self.candidates > len(corpus):
             less = ", less one" if self.exclude_self else ""
             raise ValueError(
                 f"Expected k to be between 1 and the corpus's {len(corpus)} rows{less}, got "
                 f"{self.k}. Ask for fewer neighbours, or pass a larger corpus."
             )
-        if (name := self.exclude_same) is not None:
-            sides = {"queries": queries, "corpus": corpus}
-            for side, rows in sides.items():
-                if name not in rows.row_attrs:
-                    raise KeyError(f"Expected {name!r} among the row_attrs of the {side}.")
-            types = [dict(rows._schema.row_attrs)[name] for rows in sides.values()]
-            if len({named_dtype(given).kind for given in types}) > 1:
-                raise TypeError(
-                    f"Expected row_attrs[{name!r}] to be of one kind on both sides, got "
-                    f"{' and '.join(types)}."
-                )
+
+
+@dataclass(frozen=True)
+class WantedSpans:
+    """The options of `matches` that say which matches are wanted."""
+
+    k: int | None
+    max_distance: float
+    exclude_self: bool
+    exclude_same: str | None
+    max_ends: int
+    """Without `k`, the most frames at which one query's matches may end."""
+
+    @classmethod
+    def checked(
+        cls, queries: Any, corpus: Any, k: Any, max_distance: Any, *exclusions: Any
+    ) -> WantedSpans:
+        """Check the user's options against the batches."""
+        if k is None and max_distance is None:
+            raise TypeError("Expected k, max_distance or both, to say which matches are wanted.")
+        if k is not None:
+            _require_count(k)
+        limit = np.inf if max_distance is None else check_radius(max_distance, "max_distance")
+        _check_exclusions(queries, corpus, *exclusions)
+        is_lazy = isinstance(corpus, RaggedCollection)
+        frames = int(corpus._plan.sizes.items.sum() if is_lazy else len(corpus.values))
+        max_ends = min(max(frames // 2, _ENDS_ALWAYS_ALLOWED), _MAX_ENDS)
+        exclude_self, exclude_same = exclusions
+        return cls(k and min(int(k), max(frames, 1)), limit, exclude_self, exclude_same, max_ends)
+
+    def require_selective(self, ends: int) -> None:
+        """Raise `ValueError` if a query's matches end at so many frames that they are too many."""
+        if ends > self.max_ends:
+            raise ValueError(
+                f"max_distance={self.max_distance:g} matches nearly everything: a query is that "
+                f"near to spans that end at over {self.max_ends:,} frames of the corpus. Lower it, "
+                "or pass k too. The distances of the best k show what a real match costs."
+            )
 
 
 def work_dtype(x: np.dtype[Any], y: np.dtype[Any]) -> np.dtype[Any]:
@@ -94,11 +132,40 @@ def require_equal_row_counts(x: Ragged | RaggedCollection, y: Ragged | RaggedCol
         )
 
 
-def check_radius(radius: Any) -> float:
+def check_radius(radius: Any, name: str = "radius") -> float:
     """Return `radius` as a float. Raise unless it is a real number of 0 or more."""
-    if not real_number(radius, "radius") >= 0:
-        raise ValueError(f"Expected a radius of 0 or more, got {radius!r}.")
+    if not real_number(radius, name) >= 0:
+        raise ValueError(f"Expected a {name} of 0 or more, got {radius!r}.")
     return float(radius)
+
+
+def _require_count(k: Any) -> None:
+    if not is_integer(k):
+        raise TypeError(f"Expected k to be an integer, got {k!r}.")
+    if k < 1:
+        raise ValueError(f"Expected k to be at least 1, got {k}.")
+
+
+def _check_exclusions(queries: Any, corpus: Any, exclude_self: Any, name: str | None) -> None:
+    """Raise unless `exclude_self`, and ``exclude_same=name``, can be applied to the batches."""
+    _require_flags(exclude_self=exclude_self)
+    if exclude_self and len(queries) != len(corpus):
+        raise ValueError(
+            f"Expected the queries to be the corpus's {len(corpus)} rows with exclude_self, "
+            f"got {len(queries)}. To match rows by a key, use exclude_same."
+        )
+    if name is None:
+        return
+    sides = {"queries": queries, "corpus": corpus}
+    for side, rows in sides.items():
+        if name not in rows.row_attrs:
+            raise KeyError(f"Expected {name!r} among the row_attrs of the {side}.")
+    types = [dict(rows._schema.row_attrs)[name] for rows in sides.values()]
+    if len({named_dtype(given).kind for given in types}) > 1:
+        raise TypeError(
+            f"Expected row_attrs[{name!r}] to be of one kind on both sides, got "
+            f"{' and '.join(types)}."
+        )
 
 
 def _require_flags(**flags: object) -> None:

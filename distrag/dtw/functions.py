@@ -14,10 +14,18 @@ from typing import Any, TypedDict, Unpack, overload
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import CSR, Ragged
-from distrag.dtw import alignment, blocks, neighbours, symmetric, tiles
-from distrag.dtw.arguments import Options, Wanted, check_radius, require_equal_row_counts
+from distrag.device import device_of, using_device_of
+from distrag.dtw import alignment, blocks, neighbours, occurrences, symmetric, tiles
+from distrag.dtw.arguments import (
+    Options,
+    Wanted,
+    WantedSpans,
+    check_radius,
+    require_equal_row_counts,
+)
 from distrag.dtw.exclude_self import require_same_rows
 from distrag.dtw.inputs import Batch, InMemory, Lazy, batches, single_rows
+from distrag.dtw.job import home_of
 from distrag.dtw.top_k import KNNResult, SearchResult
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
 
@@ -33,8 +41,7 @@ class _ValueArgs(_PathArgs, total=False):
     normalize: bool
 
 
-class _SearchArgs(TypedDict, total=False):
-    k: int
+class _RankingArgs(TypedDict, total=False):
     metric: str
     root: bool
     normalize: bool
@@ -42,7 +49,21 @@ class _SearchArgs(TypedDict, total=False):
     exclude_same: str | None
 
 
-class _KNNArgs(_SearchArgs, total=False):
+class _KNNArgs(_RankingArgs, total=False):
+    k: int
+    window: float | None
+
+
+class _SearchArgs(_RankingArgs, total=False):
+    k: int
+    limit_slope: bool
+
+
+class _MatchesArgs(_RankingArgs, total=False):
+    k: int | None
+    max_distance: float | None
+    limit_slope: bool
+    standardize: bool
     window: float | None
 
 
@@ -213,6 +234,7 @@ def search(
     *,
     k: int = 1,
     metric: str = "sqeuclidean",
+    limit_slope: bool = False,
     root: bool = False,
     normalize: bool = False,
     exclude_self: bool = False,
@@ -222,7 +244,8 @@ def search(
 
     The result is the named tuple (distances, indices, starts, stops). Shapes, order, missing
     neighbours and the options to exclude rows are as in `knn`. A match is
-    ``corpus[index][start:stop]``, and may have any length. Of equally good matches in a row, the
+    ``corpus[index][start:stop]``. It may have any length, unless `limit_slope` bounds it as in
+    `matches`. It holds no frame with a NaN or an infinity. Of equally good matches in a row, the
     one that stops first is chosen. Where the distance is not finite, the span is empty.
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
@@ -234,7 +257,85 @@ def search(
     ([[1]], [[1]], [[3]])
     """
     wanted = Wanted(k, exclude_self, exclude_same, spans=True)
-    return SearchResult(*_nearest(queries, corpus, Options(metric, None, root, normalize), wanted))
+    options = Options(metric, None, root, normalize, limit_slope)
+    return SearchResult(*_nearest(queries, corpus, options, wanted))
+
+
+@overload
+def matches(
+    queries: Lazy, corpus: Batch, **kw: Unpack[_MatchesArgs]
+) -> SearchResult[RaggedCollection]: ...
+@overload
+def matches(
+    queries: Batch, corpus: Lazy, **kw: Unpack[_MatchesArgs]
+) -> SearchResult[RaggedCollection]: ...
+@overload
+def matches(
+    queries: InMemory, corpus: InMemory, **kw: Unpack[_MatchesArgs]
+) -> SearchResult[Ragged]: ...
+def matches(
+    queries: Batch,
+    corpus: Batch,
+    *,
+    k: int | None = None,
+    max_distance: float | None = None,
+    metric: str = "sqeuclidean",
+    limit_slope: bool = True,
+    standardize: bool = False,
+    window: float | None = None,
+    root: bool = False,
+    normalize: bool = False,
+    exclude_self: bool = False,
+    exclude_same: str | None = None,
+) -> SearchResult[Any]:
+    """Find every occurrence of each query in the rows of `corpus`, any number to a row.
+
+    The result is the named tuple (distances, indices, starts, stops). Each is ragged, with a row
+    for each query, best match first. A match is ``corpus[index][start:stop]``. One query's matches
+    share no frame, and hold no frame with a NaN or an infinity.
+
+    Parameters
+    ----------
+    k, max_distance
+        Keep the `k` best matches, those up to `max_distance`, or the `k` best of those. Without
+        `k`, a `max_distance` that matches nearly everything raises `ValueError`.
+    limit_slope
+        Whether a match must have from half to twice the query's length, and keep near its pace
+        throughout. Otherwise it may have any length, even a single frame.
+    standardize
+        Whether to compare spans of exactly the query's length, after giving each channel of the
+        query and of each span mean 0 and variance 1. `limit_slope` then has no effect.
+    window
+        With `standardize`, the band within which a span may be warped.
+    exclude_self, exclude_same
+        As in `knn`.
+
+    Notes
+    -----
+    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
+
+    Examples
+    --------
+    >>> found = matches([[1, 2, 3]], [[1, 2, 3, 9, 1, 2, 4], [7, 7]], max_distance=2)
+    >>> [field.tolist() for field in found]
+    [[[0.0, 1.0]], [[0, 0]], [[0, 4]], [[3, 6]]]
+    """
+    options = Options(metric, window, root, normalize, limit_slope, standardize)
+    if window is not None and not standardize:
+        raise ValueError(
+            "Expected a window only with standardize=True, where a match has the query's length. "
+            "Otherwise limit_slope bounds the warping."
+        )
+    x, y = batches(queries, corpus)
+    wanted = WantedSpans.checked(x, y, k, max_distance, exclude_self, exclude_same)
+    if not isinstance(x, Ragged):
+        return SearchResult(*tiles.matches(x, y, options, wanted))
+    if exclude_self:
+        require_same_rows(x, y)
+    found, fields = occurrences.find(x, y, options, wanted), range(len(SearchResult._fields))
+    results = (found.result(field, wanted)._labelled(x.row_attrs) for field in fields)
+    with using_device_of(home := home_of(x, y)):
+        return SearchResult(*(result.to(device_of(home)) for result in results))
 
 
 @overload

@@ -9,11 +9,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Ragged
+from distrag.arrays.core.attrs import text
 from distrag.device import (
     Array,
     Device,
@@ -98,6 +100,19 @@ class Job:
             lengths = xp.asarray(x_lengths, self.dtype) + xp.asarray(y_lengths, self.dtype)
             sums /= xp.maximum(lengths, 1)
         return xp.sqrt(sums, out=sums) if self.options.root else sums
+
+    def sums_up_to(self, distances: NDArray[Any], lengths: NDArray[np.int64]) -> NDArray[Any]:
+        """Undo `finish` for queries of some lengths, rounding up. The results are finite."""
+        limits = np.finfo(self.dtype)
+        with np.errstate(over="ignore"):
+            sums = distances**2 if self.options.root else distances
+            sums = sums * np.maximum(lengths, 1) if self.options.normalize else sums
+            return np.asarray(np.minimum(sums * (1 + 8 * limits.eps), limits.max), self.dtype)
+
+    def labels(self, name: str) -> list[NDArray[np.int64]]:
+        """Return an attribute of both batches as integers that are equal where it is."""
+        keys = text.concatenate([self.x.row_attrs[name], self.y.row_attrs[name]])
+        return np.split(np.unique(keys, return_inverse=True)[1], [len(self.x)])
 
     def deliver(self, array: Array) -> Array:
         """Move an array to the result's device: the GPU if either batch is there."""

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import CSR, Ragged, Schema, empty_chunk, join
-from distrag.arrays.core.attrs import text
 from distrag.arrays.core.csr_chunk import assemble_sparse
-from distrag.device import Array, namespace, to_device, using_device_of
+from distrag.device import Array, namespace, to_device, to_host, using_device_of
 from distrag.dtw import alignment, precision
 from distrag.dtw.arguments import Options, Wanted
 from distrag.dtw.job import Job, home_of
@@ -19,6 +18,7 @@ from distrag.dtw.top_k import Neighbours
 from distrag.kernels import csr
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.profiles import Profiles
 
 
 def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -> Neighbours:
@@ -29,13 +29,14 @@ def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -
         types = (job.dtype, np.int64, np.int64, np.int64) if wanted.spans else (job.dtype, np.int64)
         fields = tuple(xp.empty(shape, dtype) for dtype in types)
         ceiling = np.inf  # A distance that is this large may have overflowed.
-        groups = _groups(job, wanted.exclude_same)
+        name = wanted.exclude_same
+        groups = [] if name is None else [to_device(side, job.device) for side in job.labels(name)]
         for rows, x, runs in job.table():
             found: list[Neighbours] = []
             for columns, y in runs:
                 skip = groups[0][rows, None] == groups[1][columns] if groups else None
                 if wanted.spans:
-                    best = _best_matches(job, x, y, k, skip)
+                    best = _best_matches(job, x, y.as_corpus(), k, skip)
                 else:
                     block = pruner.block(x, y, _limits(x, found, k), k=k, skip=skip)
                     best = Neighbours.among(block, k, skip)
@@ -69,15 +70,6 @@ def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> 
         return matrix._labelled(queries.row_attrs)
 
 
-def _groups(job: Job, name: str | None) -> list[Array]:
-    """Return the attribute `name` of both batches as integer codes, or [] if `name` is None."""
-    if name is None:
-        return []
-    keys = text.concatenate([job.x.row_attrs[name], job.y.row_attrs[name]])
-    numbers = to_device(np.unique(keys, return_inverse=True)[1], job.device)
-    return [numbers[: len(job.x)], numbers[len(job.x) :]]
-
-
 def _limits(x: Sequences, found: list[Neighbours], k: int) -> Array:
     """Return each query's k least distances so far, or infinity until k have been found."""
     if found and found[0].distances.shape[1] == k:
@@ -87,12 +79,16 @@ def _limits(x: Sequences, found: list[Neighbours], k: int) -> Array:
 
 def _best_matches(job: Job, x: Sequences, y: Sequences, k: int, skip: Array | None) -> Neighbours:
     """Return the k rows of `y` with the best subsequence matches, and the matches' spans."""
-    sums, all_stops = kernels.matches(x, y)
+    profiles = Profiles.of(x, y, job.options.warping) if job.options.limit_slope else None
+    sums, all_stops = profiles.best_in_rows() if profiles else kernels.matches(x, y)
     values, ceiling = job.finish(sums, x.lengths[:, None]), precision.ceiling_of(job, x, y)
     precision.cap(x, y, values, ceiling)
     best, xp = Neighbours.among(values, k, skip), namespace(values)
     distances, rows = best.fields
     has_match = (distances < ceiling) & xp.asarray(x.lengths[:, None] > 0)
     stops = xp.where(has_match, xp.take_along_axis(all_stops, rows, axis=1), 0).astype(np.int64)
-    starts = alignment.starts_of(job, x, y, rows, stops, distances)
+    if profiles:
+        starts = xp.asarray(profiles.starts_in_rows(to_host(rows), to_host(stops)))
+    else:
+        starts = alignment.starts_of(job, x, y, rows, stops, distances)
     return replace(best, fields=(distances, rows, starts, stops))

@@ -27,6 +27,7 @@ from distrag.kernels.gather import lengths_to_splits
 _ROOTED = ("euclidean", "hypot")
 # A GPU flushes subnormal float32 to zero, so a sum must be this much larger to be trusted there.
 _MARGIN_FOR_FLUSHING = 1024
+_MAX_STANDARDIZED = 1e130
 
 
 def checked(job: Job, x: Sequences, y: Sequences, values: Array) -> Array:
@@ -53,6 +54,21 @@ def ceiling_of(job: Job, x: Sequences, y: Sequences) -> float:
     return float(job.finish(least_sum, x.lengths.max(), y.lengths.max())[0])
 
 
+def ceiling_of_profiles(job: Job, x: Sequences, y: Sequences) -> float:
+    """Return `ceiling_of` for `matches`. Raise if spans are too extreme to be standardised.
+
+    Their variances are taken in float64, and nothing else about them can overflow.
+    """
+    if not job.options.standardize:
+        return ceiling_of(job, x, y)
+    for side in (x, y):
+        if side.magnitudes.largest > _MAX_STANDARDIZED:
+            raise range_error("overflow", job.dtype)
+        if 0 < side.magnitudes.largest < 1 / _MAX_STANDARDIZED:
+            raise range_error("underflow", job.dtype)
+    return math.inf
+
+
 def cap(x: Sequences, y: Sequences, values: Array, ceiling: float) -> None:
     """Lower the values above `ceiling` to it, in place, unless a row is empty or not finite.
 
@@ -73,19 +89,26 @@ def refuse_overflow(values: Array, ceiling: float) -> None:
 
 
 def refuse_underflow(
-    job: Job, x: Sequences, y: Sequences, values: Array, columns: Array | None = None, *spans: Array
+    job: Job,
+    x: Sequences,
+    y: Sequences,
+    values: Array,
+    columns: Array | None = None,
+    *spans: Array,
+    rows: Array | None = None,
 ) -> None:
     """Raise `ValueError` if a value is too small to trust, and comes from a row of tiny values.
 
     A value whose true result is 0 is always accepted. If `values` is a matrix of neighbours, then
     `columns` gives each value's row of `y`. For subsequence matches, `spans` are their starts and
-    stops.
+    stops. If `values` is a list of matches, `rows` gives each one's row of `x`.
     """
     tiny = _tiny(job.dtype)
     if x.metric == "cosine" or min(x.magnitudes.smallest, y.magnitudes.smallest) >= tiny:
         return
     xp = namespace(values)
-    rows = xp.arange(len(x)) if values.ndim == 1 else xp.arange(len(x))[:, None]
+    if rows is None:
+        rows = xp.arange(len(x)) if values.ndim == 1 else xp.arange(len(x))[:, None]
     columns = xp.arange(len(y)) if columns is None else columns
     lengths = xp.asarray(x.lengths)[rows], 0 if spans else xp.asarray(y.lengths)[columns]
     floors = job.finish((lengths[0] + lengths[1]).astype(job.dtype) * _least_cost(x), *lengths)

@@ -20,10 +20,11 @@ import numpy as np
 
 from distrag.arrays import CSR, Chunk, Dense, Ragged, Schema, join
 from distrag.device import to_host
-from distrag.dtw import alignment, blocks
+from distrag.dtw import alignment, blocks, occurrences
 from distrag.dtw import neighbours as in_memory
-from distrag.dtw.arguments import Options, Wanted, work_dtype
+from distrag.dtw.arguments import Options, Wanted, WantedSpans, work_dtype
 from distrag.dtw.exclude_self import require_same_rows
+from distrag.dtw.spans import Spans
 from distrag.dtw.tiling import cut_table, result_divisions, tile_count
 from distrag.dtw.top_k import KNNResult, Neighbours, SearchResult
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
@@ -36,8 +37,8 @@ from distrag.graph.runtime.tokens import token_of
 from distrag.kernels import csr
 from distrag.store import Depth
 
-# A tile's neighbours, and a chunk with no columns that carries the queries' `row_attrs`.
-_Labelled = tuple[Neighbours, Dense]
+# A tile's `Neighbours` or `Spans`, and a chunk that carries only the queries' `row_attrs`.
+_Labelled = tuple[Any, Dense]
 _Recipe = tuple[Any, ...]
 
 # The tiles of `pairs` and `paths` are the result's partitions, so they must not depend on the
@@ -90,6 +91,33 @@ def nearest(
         dtype = np.dtype(np.int64) if field else distances
         schema = Schema(dtype, 0, (int(wanted.k),), plan.schema.row_attrs)
         return DenseCollection(table.result(name, schema, _merged, table, field, wanted))
+
+    return tuple(itertools.starmap(result, enumerate(fields)))
+
+
+def matches(
+    queries: RaggedCollection, corpus: RaggedCollection, options: Options, wanted: WantedSpans
+) -> tuple[RaggedCollection, ...]:
+    """Plan each query's matches, as one collection for each field. They share their tiles."""
+    x, y, fields = queries._plan, corpus._plan, SearchResult._fields
+    bytes_per_query = 8 * len(fields) * (wanted.k or 1) * MERGE_FAN_IN
+    max_rows = max(config.partition_bytes() // bytes_per_query, 1)
+    attrs = () if wanted.exclude_same is None else (wanted.exclude_same,)
+    table = _Table(
+        x,
+        y,
+        max_rows,
+        _matches_tile,
+        options,
+        wanted,
+        row_attrs=attrs,
+        numbered=wanted.exclude_self,
+    )
+
+    def result(field: int, name: str) -> RaggedCollection:
+        dtype = np.dtype(np.int64) if field else work_dtype(queries.dtype, corpus.dtype)
+        schema = Schema(dtype, 1, (), x.schema.row_attrs)
+        return RaggedCollection(table.result(name, schema, _merged_spans, table, field, wanted))
 
     return tuple(itertools.starmap(result, enumerate(fields)))
 
@@ -166,6 +194,11 @@ class _Table:
         rows = self.tiles(partition)
         return _join_tiles, side_by_side, len(rows[0]), *itertools.chain.from_iterable(rows)
 
+    def merged(self, partition: int, merge: Callable[..., Any], *options: Any) -> list[Call]:
+        """Return, for each row of a partition's tiles, the root of a tree that merges it."""
+        rows = self.tiles(partition)
+        return [merge_tree(row, ("merge", *row[0].key[1:-1]), merge, *options) for row in rows]
+
     @functools.cached_property
     def _y_bands(self) -> list[Call]:
         return self._y.all_bands(self._fields)
@@ -180,11 +213,13 @@ class _Table:
 
 def _merged(table: _Table, field: int, wanted: Wanted, partition: int) -> _Recipe:
     """Return the recipe for one field of a partition's neighbours."""
-    bands = [
-        merge_tree(row, ("merge", *row[0].key[1:-1]), _merge, wanted.candidates)
-        for row in table.tiles(partition)
-    ]
+    bands = table.merged(partition, _merge, Neighbours.merge, wanted.candidates)
     return _join_field, field, wanted, int(table.x.plan.divisions[partition]), *bands
+
+
+def _merged_spans(table: _Table, field: int, wanted: WantedSpans, partition: int) -> _Recipe:
+    """Return the recipe for one field of a partition's matches."""
+    return _join_spans, field, wanted, *table.merged(partition, _merge, Spans.merge, wanted)
 
 
 def _row_by_row(
@@ -274,12 +309,29 @@ def _nearest_tile(
 ) -> _Labelled:
     if first_rows:
         require_same_rows(queries, corpus, *first_rows)
-    labels = Dense(np.empty((len(queries), 0)), row_attrs=queries.row_attrs)
-    return in_memory.nearest(queries, corpus, options, wanted).to("cpu"), labels
+    return in_memory.nearest(queries, corpus, options, wanted).to("cpu"), _labels_of(queries)
 
 
-def _merge(k: int, *results: _Labelled) -> _Labelled:
-    return Neighbours.merge(k, *(neighbours for neighbours, _ in results)), results[0][1]
+def _matches_tile(
+    queries: Ragged, corpus: Ragged, options: Options, wanted: WantedSpans, *first_rows: int
+) -> _Labelled:
+    if first_rows:
+        require_same_rows(queries, corpus, *first_rows)
+    return occurrences.find(queries, corpus, options, wanted, *first_rows), _labels_of(queries)
+
+
+def _labels_of(queries: Ragged) -> Dense:
+    return Dense(np.empty((len(queries), 0)), row_attrs=queries.row_attrs)
+
+
+def _merge(merge: Callable[..., Any], option: Any, *results: _Labelled) -> _Labelled:
+    return merge(option, *(found for found, _ in results)), results[0][1]
+
+
+def _join_spans(field: int, wanted: WantedSpans, *bands: _Labelled) -> Any:
+    return join(
+        [found.result(field, wanted)._labelled(labels.row_attrs) for found, labels in bands]
+    )
 
 
 def _join_field(field: int, wanted: Wanted, first_query: int, *bands: _Labelled) -> Chunk:

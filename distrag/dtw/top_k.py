@@ -23,7 +23,7 @@ class KNNResult(NamedTuple, Generic[_Matrix]):
 
 
 class SearchResult(NamedTuple, Generic[_Matrix]):
-    """The results of `search`: arrays or lazy collections of the shape (queries, k)."""
+    """The results of `search`, of the shape (queries, k), or the ragged results of `matches`."""
 
     distances: _Matrix
     indices: _Matrix

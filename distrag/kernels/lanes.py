@@ -5,8 +5,8 @@ AVX-512, AVX2, SSE or NEON. Explicit vectors stay in registers across loops wher
 auto-vectoriser would go through memory. There is also no scalar remainder loop, so every lane is
 rounded in the same way.
 
-``+``, ``-``, ``*``, ``>`` and ``abs`` work lane by lane. The functions here can be called only from
-compiled code. They are Numba intrinsics, whose callers leave out the first parameter.
+``+``, ``-``, ``*``, ``/``, ``>`` and ``abs`` work lane by lane. The functions here can be called
+only from compiled code. Most are Numba intrinsics, whose callers leave out the first parameter.
 """
 
 from __future__ import annotations
@@ -15,12 +15,22 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numpy.typing import NDArray
 
 LANES = 16
+
+# Decorators for functions that are inlined into each kernel. The kernel's options are constants
+# there, so branches on them cost nothing. Leaving out the wrappers for Python saves compile time.
+_INLINED = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+allocating_helper = numba.njit(**_INLINED)
+# Without Numba's runtime a helper cannot allocate, but does not count references to its arrays.
+helper = numba.njit(**_INLINED, _nrt=False)
 
 # What an intrinsic returns: its signature, and a function that emits its LLVM code.
 _Typed = tuple[Any, Callable[..., Any]]
@@ -41,6 +51,14 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, lanes, ir.VectorType(element, LANES))
 
 
+@allocating_helper
+def aligned(rows: int, like: NDArray[Any]) -> NDArray[Any]:
+    """Return (rows, LANES) zeros in the dtype of `like`, starting at a cache line."""
+    memory = np.zeros((rows + 1) * LANES, like.dtype)
+    skip = np.intp(-memory.ctypes.data % 64) // memory.itemsize
+    return memory[skip : skip + rows * LANES].reshape(rows, LANES)
+
+
 def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any) -> Any:
     """Emit a pointer to one row of a (rows, LANES) array, typed as a vector."""
     data = context.make_array(array_type)(context, builder, array).data
@@ -50,7 +68,7 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any) 
 
 @intrinsic
 def load(_: Any, array: Any, row: Any) -> _Typed:
-    """Read one row of a C-contiguous (rows, LANES) array."""
+    """Read one row of a C-contiguous (rows, LANES) array. Row 0 of a flat array is its start."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
@@ -81,6 +99,16 @@ def splat(_: Any, value: Any, like: Any) -> _Typed:
         return builder.shuffle_vector(vector, vector, first_lane)
 
     return Lanes(like.dtype)(like.dtype, like), emit
+
+
+@intrinsic
+def rounded(_: Any, lanes: Any, like: Any) -> _Typed:
+    """Convert a vector of float64 to the float dtype of the array `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fptrunc(arguments[0], context.get_value_type(signature.return_type))
+
+    return Lanes(like.dtype)(lanes, like), emit
 
 
 @intrinsic
@@ -150,6 +178,7 @@ def _define_operator(function: Any, on_floats: str, on_integers: str, *compariso
 _define_operator(operator.add, "fadd", "add")
 _define_operator(operator.sub, "fsub", "sub")
 _define_operator(operator.mul, "fmul", "mul")
+_define_operator(operator.truediv, "fdiv", "udiv")
 _define_operator(operator.gt, "fcmp_ordered", "icmp_unsigned", ">")
 type_callable(abs)(lambda _: lambda a: a if isinstance(a, Lanes) else None)
 lower_builtin(abs, Lanes)(_llvm_call("fabs"))

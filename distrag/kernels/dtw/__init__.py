@@ -23,7 +23,7 @@ def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Write the value of every row of `x` against every row of `y` to the matrix `out`."""
     with twin_for(out, __name__) as twin:
         twin.all_pairs(x, y, out)
-        _fix_special_rows(x, y, out)
+        fix_special_rows(x, y, out)
 
 
 def listed_pairs(x: Sequences, y: Sequences, partners: Array, out: Array) -> None:
@@ -33,7 +33,7 @@ def listed_pairs(x: Sequences, y: Sequences, partners: Array, out: Array) -> Non
     """
     with twin_for(out, __name__) as twin:
         twin.listed_pairs(x, y, partners, out)
-        _fix_special_rows(x, y, out)
+        fix_special_rows(x, y, out)
 
 
 def matches(x: Sequences, y: Sequences) -> tuple[Array, Array]:
@@ -44,7 +44,7 @@ def matches(x: Sequences, y: Sequences) -> tuple[Array, Array]:
     """
     with twin_for(x.frames, __name__) as twin:
         values, stops = best_matches(twin, x, y)
-        _fix_special_rows(x, y, values)
+        fix_special_rows(x, y, values)
         return values, stops
 
 
@@ -83,7 +83,7 @@ def path_bytes(n: NDArray[np.int64], m: NDArray[np.int64], radii: Array | None) 
     return (n + 8.0) * (band + 16) / 4 + 16 * (n + m)
 
 
-def _fix_special_rows(x: Sequences, y: Sequences, out: Array) -> None:
+def fix_special_rows(x: Sequences, y: Sequences, out: Array) -> None:
     """Overwrite the rows and columns of `out` whose sequence is empty or not finite."""
     xp = namespace(out)
     for side, other, matrix in ((x, y, out), (y, x, out.T)):

@@ -11,7 +11,7 @@ NaN frames. The minimum treats NaN as "no path". The left border is 0 beside the
 gives the pair's first real cell a corner to start from.
 
 A pair with an empty sequence, a NaN or an infinity gets a meaningless value, which the caller
-replaces. It does not affect the other lanes.
+replaces. It does not affect the other lanes. In a search, such a frame of y only blocks its column.
 """
 
 from __future__ import annotations
@@ -24,11 +24,20 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.kernels.dtw.sequences import METRICS
-from distrag.kernels.lanes import LANES, least, load, multiply_add, splat, sqrt, store, where
+from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
+from distrag.kernels.lanes import (
+    LANES,
+    aligned,
+    allocating_helper,
+    helper,
+    least,
+    load,
+    splat,
+    store,
+    where,
+)
 
 PASS_ROWS = 4
-_SQEUCLIDEAN, _EUCLIDEAN, _CITYBLOCK, _COSINE, _HYPOT = range(len(METRICS))
 # A kernel's goal: DTW values, best subsequence matches, or the moves from which paths are traced.
 VALUES, MATCHES, MOVES = range(3)
 
@@ -41,13 +50,6 @@ _PAIR: Any = np.dtype([(name, np.int64) for name in _PAIR_FIELDS])
 # first frame. The window allows cell (i, j) if `origin + j - i <= span` in unsigned arithmetic,
 # which tests both edges of the band at once.
 _X_TOP, _BAND_ORIGIN, _BAND_SPAN, _Y_LENGTH = range(4)
-
-# Helpers are inlined into each kernel, where `Kind` is a constant, so branches on it cost nothing.
-# Python never calls them, and leaving out their wrappers saves compile time.
-_INLINED = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_allocating_helper = numba.njit(**_INLINED)
-# Without Numba's runtime a helper cannot allocate, but does not count references to its arrays.
-_helper = numba.njit(**_INLINED, _nrt=False)
 
 
 class Kind(NamedTuple):
@@ -92,12 +94,12 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
         extras: Any,
     ) -> None:
         channels, shares_x = 1 if kind.one_channel else x[0].shape[1], len(x_groups) == 0
-        xs, last_cells = _aligned(PASS_ROWS * channels, out), _aligned(PASS_ROWS, out)
+        xs, last_cells = aligned(PASS_ROWS * channels, out), aligned(PASS_ROWS, out)
         pairs, limits = np.empty(LANES, _PAIR), np.empty((4, LANES), np.uint32)
         for number, group in enumerate(groups):
             ys, columns = _load_y(y, group, pairs, limits)
-            table_row = _aligned(columns + 1, out)
-            codes = _aligned(columns if goal == MOVES else 0, limits)
+            table_row = aligned(columns + 1, out)
+            codes = aligned(columns if goal == MOVES else 0, limits)
             for x_row in x_rows:
                 for lane in range(LANES):
                     _assign_x(pairs[lane], x_row if shares_x else x_groups[number, lane], x, y)
@@ -114,7 +116,8 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
                     place, stop = pair.x_row * strides[0] + pair.y_row * strides[1], pair.y_length
                     if goal == MATCHES:
                         extras[0][place] = stop = _best_stop(table_row, lane, stop)
-                    out[place] = table_row[stop, lane]
+                    value = table_row[stop, lane]
+                    out[place] = np.inf if goal == MATCHES and np.isnan(value) else value
 
     # Numba names the cache file and the symbols after the function, so each kind needs a name.
     sweep.__qualname__ = "sweep_" + "".join(str(int(option)) for option in kind)
@@ -124,15 +127,7 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
 # Setting up the lanes
 
 
-@_allocating_helper
-def _aligned(rows: int, like: _Array) -> _Array:
-    """Return (rows, LANES) zeros in the dtype of `like`, starting at a cache line."""
-    memory = np.zeros((rows + 1) * LANES, like.dtype)
-    skip = np.intp(-memory.ctypes.data % 64) // memory.itemsize
-    return memory[skip : skip + rows * LANES].reshape(rows, LANES)
-
-
-@_allocating_helper
+@allocating_helper
 def _load_y(y: Any, group: _Array, pairs: _Array, limits: _Array) -> tuple[_Array, int]:
     """Give each lane its row of y. Return `ys` and the greatest length.
 
@@ -143,14 +138,14 @@ def _load_y(y: Any, group: _Array, pairs: _Array, limits: _Array) -> tuple[_Arra
         pairs[lane].y_row = row
         pairs[lane].y_length = limits[_Y_LENGTH, lane] = splits[row + 1] - splits[row]
         columns = max(columns, pairs[lane].y_length)
-    ys = _aligned(columns * frames.shape[1], frames)
+    ys = aligned(columns * frames.shape[1], frames)
     for lane, pair in enumerate(pairs):
         for at, value in enumerate(frames[splits[pair.y_row] : splits[pair.y_row + 1]].flat):
             ys[at, lane] = value
     return ys, columns
 
 
-@_helper
+@helper
 def _assign_x(pair: Any, row: int, x: Any, y: Any) -> None:
     """Complete a lane's record with its row of x."""
     (_, splits, x_radii), y_radii = x, y[2]
@@ -158,13 +153,13 @@ def _assign_x(pair: Any, row: int, x: Any, y: Any) -> None:
     pair.radius = max(x_radii[row], y_radii[pair.y_row])
 
 
-@_helper
+@helper
 def band_of(x_length: int, y_length: int, radius: int) -> tuple[int, int]:
     """Return how far the window lets column j lie below row i, and how far above it."""
     return radius + max(0, x_length - y_length), radius + max(0, y_length - x_length)
 
 
-@_helper
+@helper
 def _set_limits(windowed: bool, pairs: _Array, columns: int, limits: _Array) -> tuple[int, Any]:
     """Fill `limits`. Return the table's rows, and the range of ``j - i`` that any lane needs."""
     rows = 0
@@ -181,14 +176,14 @@ def _set_limits(windowed: bool, pairs: _Array, columns: int, limits: _Array) -> 
     return rows, (lowest, highest)
 
 
-@_helper
+@helper
 def _set_top_border(starts_anywhere: bool, table_row: _Array) -> None:
     """Make `table_row` the row above the table. Entry 0 is the left border, and j + 1 column j."""
     for j in range(len(table_row)):
         store(table_row, j, splat(0 if starts_anywhere or j == 0 else np.inf, table_row))
 
 
-@_helper
+@helper
 def _load_x(
     frames: _Array, channels: int, pairs: _Array, from_end: int, is_same: bool, xs: _Array
 ) -> None:
@@ -214,7 +209,7 @@ def _load_x(
 # The recurrence. Tuples of four hold one vector for each table row of a pass.
 
 
-@_helper
+@helper
 def _run_pass(
     kind: Kind,
     xs: _Array,
@@ -240,7 +235,7 @@ def _run_pass(
     for j in range(start, stop):
         up, y = load(table_row, j + 1), load(ys, j * channels)
         x = load(xs, 0), load(xs, 1), load(xs, 2), load(xs, 3)  # used only with one channel
-        cost = zeros if _adds_onto_path(kind) else _local_costs(kind.metric, xs, ys, channels, j)
+        cost = zeros if adds_onto_path(kind) else _local_costs(kind.metric, xs, ys, channels, j)
         span = load(limits, _BAND_SPAN)
         band = load(limits, _BAND_ORIGIN) + splat(j - i, span), span
         cell0 = _cell(kind, (corner, up, left[0]), x[0], y, cost[0], band, 0, is_padding[0])
@@ -258,37 +253,37 @@ def _run_pass(
     return left
 
 
-@_helper
+@helper
 def _rows_above(top: Any, i: int) -> Any:
     """Tell for each of the table rows i to i + 3 whether it lies above the row `top`."""
     above0, above1 = top > splat(i, top), top > splat(i + 1, top)
     return above0, above1, top > splat(i + 2, top), top > splat(i + 3, top)
 
 
-@_helper
+@helper
 def _where_each(c: Any, a: Any, b: Any) -> Any:
     """Return ``where(c, a, b)`` for each of the four table rows."""
     first, second = where(c[0], a[0], b[0]), where(c[1], a[1], b[1])
     return first, second, where(c[2], a[2], b[2]), where(c[3], a[3], b[3])
 
 
-@_helper
+@helper
 def _cell(
     kind: Kind, before: Any, x: Any, y: Any, cost: Any, band: Any, row: int, is_padding: Any
 ) -> Any:
     """Return the least of the three cells `before`, plus the local cost of the frames `x` and `y`.
 
-    That is `cost`, unless `_adds_onto_path`. `row` is the table row's position in the pass.
+    That is `cost`, unless `adds_onto_path`. `row` is the table row's position in the pass.
     """
     (diagonal, up, left), (place, span) = before, band
     path = least(least(diagonal, left), up)
-    path = _add(kind.metric, path, x, y) if _adds_onto_path(kind) else path + cost
+    path = add_term(kind.metric, path, x, y) if adds_onto_path(kind) else path + cost
     if kind.windowed:
         return where(place - splat(row, span) > span, splat(np.inf, path), path)
     return where(is_padding, splat(0, path), path) if kind.starts_anywhere else path
 
 
-@_helper
+@helper
 def _moves(corner: Any, up: Any, left: Any, cells: Any, like: Any) -> Any:
     """Return the moves into one column's four cells, two bits each, in the dtype of `like`."""
     code = _move(corner, up, left[0], 1, like) + _move(left[0], cells[0], left[1], 4, like)
@@ -296,7 +291,7 @@ def _moves(corner: Any, up: Any, left: Any, cells: Any, like: Any) -> Any:
     return code + _move(left[2], cells[2], left[3], 64, like)
 
 
-@_helper
+@helper
 def _move(diagonal: Any, up: Any, left: Any, unit: int, like: Any) -> Any:
     """Return `unit` times 0, 1 or 2, for the first of the three cells that is least."""
     best = least(least(diagonal, left), up)
@@ -304,63 +299,34 @@ def _move(diagonal: Any, up: Any, left: Any, unit: int, like: Any) -> Any:
     return where(diagonal > best, sideways, splat(0, like))
 
 
-# Local costs, as in costs.cuh
-
-
-@_helper
-def _adds_onto_path(kind: Kind) -> bool:
-    """Tell whether the cost is one term, which `_add` can add straight to a path's cost."""
-    return kind.one_channel and kind.metric in (_SQEUCLIDEAN, _CITYBLOCK)
-
-
-@_helper
+@helper
 def _local_costs(metric: int, xs: _Array, ys: _Array, channels: int, j: int) -> Any:
     """Return the local costs of the pass's four frames of x against frame j of y."""
     sum0 = sum1 = sum2 = sum3 = splat(0, xs)
     for c in range(channels):
         y = load(ys, j * channels + c)
-        sum0 = _add(metric, sum0, load(xs, c), y)
-        sum1 = _add(metric, sum1, load(xs, channels + c), y)
-        sum2 = _add(metric, sum2, load(xs, 2 * channels + c), y)
-        sum3 = _add(metric, sum3, load(xs, 3 * channels + c), y)
-    first, second = _finish(metric, sum0), _finish(metric, sum1)
-    return first, second, _finish(metric, sum2), _finish(metric, sum3)
-
-
-@_helper
-def _add(metric: int, total: Any, a: Any, b: Any) -> Any:
-    """Add the term for one channel's values, `a` and `b`, to `total`."""
-    if metric == _CITYBLOCK:
-        return total + abs(a - b)
-    if metric == _HYPOT:
-        return total + (a * a + b * b)
-    return multiply_add(a - b, a - b, total)
-
-
-@_helper
-def _finish(metric: int, total: Any) -> Any:
-    """Turn a sum over channels into the local cost."""
-    if metric in (_EUCLIDEAN, _HYPOT):
-        return sqrt(total)
-    if metric == _COSINE:
-        clamped = where(total > splat(4, total), splat(2, total), splat(0.5, total) * total)
-        return where(total > splat(8, total), splat(1, total), clamped)
-    return total
+        sum0 = add_term(metric, sum0, load(xs, c), y)
+        sum1 = add_term(metric, sum1, load(xs, channels + c), y)
+        sum2 = add_term(metric, sum2, load(xs, 2 * channels + c), y)
+        sum3 = add_term(metric, sum3, load(xs, 3 * channels + c), y)
+    first, second = finish_cost(metric, sum0), finish_cost(metric, sum1)
+    return first, second, finish_cost(metric, sum2), finish_cost(metric, sum3)
 
 
 # Results other than values
 
 
-@_helper
+@helper
 def _best_stop(table_row: _Array, lane: int, length: int) -> int:
-    """Return j + 1 for the first column j with the least cell in a lane's last table row."""
+    """Return j + 1 for the first column j whose cell in a lane's last row is least, NaN aside."""
     best = min(length, 1)
     for stop in range(2, length + 1):
-        best = stop if table_row[stop, lane] < table_row[best, lane] else best
+        cell, least_cell = table_row[stop, lane], table_row[best, lane]
+        best = stop if cell < least_cell or np.isnan(least_cell) else best
     return best
 
 
-@_helper
+@helper
 def _save_ends(cells: Any, buffer: _Array, pairs: _Array, from_end: int, ends: _Array) -> None:
     """Copy a pass's last cells to `ends`, by way of `buffer`. All lanes have the same row of x."""
     for r, cell in enumerate(cells):
@@ -371,7 +337,7 @@ def _save_ends(cells: Any, buffer: _Array, pairs: _Array, from_end: int, ends: _
             ends[pair.y_row, pair.x_start + first + r] = buffer[r, lane]
 
 
-@_helper
+@helper
 def _save_moves(codes: _Array, pairs: _Array, from_end: int, moves: _Array, starts: _Array) -> None:
     """Copy the part of a pass's `codes` that lies in each pair's band to `moves`.
 

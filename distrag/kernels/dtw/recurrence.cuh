@@ -10,7 +10,8 @@
 // from.
 //
 // A pair with an empty row, a NaN or an infinity gets a meaningless value, which the caller
-// replaces. It does not affect other pairs.
+// replaces. It does not affect other pairs. In a search, such a streamed frame only blocks the
+// paths through it.
 
 #include "costs.cuh"
 #include "tapes.cuh"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, device_of, namespace, to_device, to_host
+from distrag.device import Array, device_of, namespace, to_device, to_host, working_bytes
 from distrag.kernels import twin_for
 from distrag.kernels.gather import Runs, lengths_to_splits
 from distrag.kernels.integers import holds_exactly
@@ -64,7 +65,10 @@ class Sequences:
                 require_fit_in_float64(given)
             penalties = _penalties(frames, row_splits, extremes.all_finite)
             if metric == "cosine":
+                spoiled = None if extremes.all_finite else _frames_where(_is_not_finite, frames)
                 frames = twin.unit_frames(_without_subnormals(frames, extremes), _ZERO_FRAME_MARK)
+                if spoiled is not None:
+                    frames[namespace(frames).asarray(spoiled)] = np.nan
             elif metric == "euclidean" and frames.shape[1] == 1:
                 metric = "cityblock"  # the same cost, with no square to overflow
         radii = _radii(np.diff(row_splits), window)
@@ -82,6 +86,36 @@ class Sequences:
     def lengths(self) -> NDArray[np.int64]:
         """The number of frames in each row."""
         return np.diff(self.row_splits)
+
+    @functools.cached_property
+    def by_channel(self) -> Array:
+        """The frames as a C-contiguous (channels, frames) array."""
+        return namespace(self.frames).ascontiguousarray(self.frames.T)
+
+    @functools.cached_property
+    def spoiled(self) -> NDArray[np.int64]:
+        """The positions of the frames that hold a NaN or an infinity."""
+        if self.magnitudes.all_finite:
+            return np.empty(0, np.int64)
+        return _frames_where(_is_not_finite, self.frames)
+
+    @functools.cached_property
+    def walls(self) -> NDArray[np.int64]:
+        """The sorted positions of the frames that a subsequence match may hold only as its first.
+
+        They are the first frame of each row, the spoiled frames, and those that follow one.
+        """
+        if not len(self.spoiled):
+            return self.row_splits
+        return np.sort(np.concatenate([self.row_splits, self.spoiled, self.spoiled + 1]))
+
+    def as_corpus(self) -> Sequences:
+        """Return the batch as a search takes it: a row with any finite frame has no penalty."""
+        if self.magnitudes.all_finite:
+            return self
+        spoiled_frames = np.diff(np.searchsorted(self.spoiled, self.row_splits))
+        penalties = np.where(spoiled_frames < self.lengths, 0, self.penalties)
+        return replace(self, penalties=penalties)
 
     def take(self, rows: NDArray[np.int64], starts: Any = 0, stops: Any = None) -> Sequences:
         """Return a copy of some rows, or of the frames from `starts` to `stops` in each."""
@@ -129,9 +163,24 @@ def _penalties(
     penalties[row_splits[1:] == row_splits[:-1]] = np.inf
     if not all_finite:
         for is_special, penalty in ((xp.isinf, np.inf), (xp.isnan, np.nan)):
-            special = to_host(xp.flatnonzero(is_special(frames).any(axis=1)))
+            special = _frames_where(is_special, frames)
             penalties[np.searchsorted(row_splits, special, side="right") - 1] = penalty
     return penalties
+
+
+def _is_not_finite(values: Array) -> Array:
+    return ~namespace(values).isfinite(values)
+
+
+def _frames_where(test: Callable[[Array], Array], frames: Array) -> NDArray[np.int64]:
+    """Return, on the host, the positions of the frames in which any value passes a test."""
+    xp, step = namespace(frames), max(working_bytes(device_of(frames)) // frames[:1].nbytes, 1)
+    return np.concatenate(
+        [
+            first + to_host(xp.flatnonzero(test(frames[first : first + step]).any(axis=1)))
+            for first in range(0, len(frames), step)
+        ]
+    )
 
 
 def _radii(lengths: NDArray[np.int64], window: float | None) -> NDArray[np.int32] | None:

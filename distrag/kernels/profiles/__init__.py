@@ -1,0 +1,218 @@
+"""Distance profiles: for each frame of a corpus, the best match of a query that ends there.
+
+The corpus's rows are taken as one sequence, with *walls* that no match crosses; see
+`Sequences.walls`. Frames are numbered through all rows. Where no match ends, the value is infinity.
+
+The work is cut into *pieces*, each with a run-up of earlier frames. A run-up as long as the longest
+match makes all values exact. Under a free slope no run-up is sure to be, so a match that began
+before it is let in at no cost, at any frame of the query. If such a match wins, and is near enough
+to matter, its piece runs again with a longer run-up.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.device import Array, device_of, namespace, to_device, to_host, working_bytes
+from distrag.kernels import segments, twin_for
+from distrag.kernels.dtw import fix_special_rows
+from distrag.kernels.dtw.matching import typical_match_length
+from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.gather import lengths_to_splits, splits_to_ids
+from distrag.kernels.profiles.pieces import BEFORE_THE_PIECE, pieces_of
+
+_MIN_STRETCH = 1 << 16
+_RUN_UPS_PER_PIECE = 4
+
+
+class Warping(enum.Enum):
+    """The ways in which a query of m frames may be laid over a span."""
+
+    FREE = enum.auto()
+    """The steps (1, 0), (0, 1) and (1, 1). A span has any length."""
+    LIMITED = enum.auto()
+    """Slopes from 1/2 to 2. A span has from m // 2 + 1 to 2m - 1 frames."""
+    STANDARDIZED = enum.auto()
+    """A span has m frames, and is z-normalised. The steps are free, within the query's window."""
+
+
+class Matches(NamedTuple):
+    """Some matches, as arrays on the host."""
+
+    queries: NDArray[np.int64]
+    sums: NDArray[Any]
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """The profiles of the queries `x` in the corpus `y`. They are computed on request."""
+
+    x: Sequences
+    y: Sequences
+    warping: Warping
+
+    @classmethod
+    def of(cls, x: Sequences, y: Sequences, warping: Warping) -> Profiles:
+        """Prepare a search. The queries are z-normalised if the spans are."""
+        return cls(_standardized(x) if warping is Warping.STANDARDIZED else x, y, warping)
+
+    @property
+    def run_ups(self) -> NDArray[np.int64]:
+        """For each query, the most frames that a match has. With a free slope, it may have more."""
+        if self.warping is Warping.FREE:
+            return np.asarray(typical_match_length(self.x.lengths))
+        return self.x.lengths * (2 if self.warping is Warping.LIMITED else 1)
+
+    def stretches(self, multiple: int = 1) -> list[range]:
+        """Cut the frames into ranges whose profiles fit the working memory.
+
+        They start short and double, so that early matches can set limits for the rest. Each starts
+        at a multiple of `multiple`, a small power of two.
+        """
+        values = working_bytes(device_of(self.x.frames)) // self.x.frames.itemsize
+        longest, total = max(values // len(self.x) // multiple, 1) * multiple, len(self.y.frames)
+        ranges, first = [], 0
+        while first < total:
+            ranges.append(range(first, min(first + min(max(first, _MIN_STRETCH), longest), total)))
+            first = ranges[-1].stop
+        return ranges
+
+    def sums(self, stretch: range, limits: NDArray[Any]) -> Array:
+        """Return the profiles of some frames as a matrix, with a row for each query.
+
+        Sums over their query's limit, which must be finite, are not exact, but still over it.
+        """
+        xp, is_usable = namespace(self.x.frames), self.x.penalties == 0
+        sums = xp.empty((len(self.x), len(stretch)), self.x.frames.dtype)
+        if not is_usable.all():
+            sums[xp.asarray(np.flatnonzero(~is_usable))] = np.inf
+        if len(queries := np.flatnonzero(is_usable)[:, None]):
+            with twin_for(sums, __name__) as twin:
+                count = twin.piece_count(len(queries), len(stretch), int(self.run_ups.max()))
+            edges = np.unique(np.arange(count + 1) * len(stretch) // count)
+            cuts, stops = stretch.start + edges[:-1], stretch.start + edges[1:]
+            firsts, offsets = cuts - self.run_ups[queries], queries * len(stretch) + edges[:-1]
+            pieces = pieces_of(query=queries, first=firsts, cut=cuts, stop=stops, offset=offsets)
+            starts = xp.zeros(sums.size, np.int32) if self.warping is Warping.FREE else None
+            self._run(pieces, limits, sums.reshape(-1), starts)
+        return sums
+
+    def matches(self, queries: Array, cuts: Array, stops: Array, limits: NDArray[Any]) -> Matches:
+        """Return the matches that end in some ranges of frames, up to their query's limit.
+
+        Range i is for `queries[i]`, and has the frames from `cuts[i]` to `stops[i]`. The matches
+        are in the order of the ranges, and then of their stops.
+        """
+        queries, cuts, stops = self._joined(queries, cuts, stops)
+        splits = lengths_to_splits(stops - cuts)
+        xp, firsts = namespace(self.x.frames), cuts - self.run_ups[queries]
+        sums, starts = (xp.empty(splits[-1], dtype) for dtype in (self.x.frames.dtype, np.int32))
+        pieces = pieces_of(query=queries, first=firsts, cut=cuts, stop=stops, offset=splits[:-1])
+        self._run(pieces, limits, sums, starts)
+        owners = splits_to_ids(xp.asarray(splits), len(sums))
+        places = xp.flatnonzero(sums <= xp.asarray(limits[queries])[owners])
+        sums, starts, owners = (to_host(field[places]) for field in (sums, starts, owners))
+        queries, stops = queries[owners], cuts[owners] + (to_host(places) - splits[owners]) + 1
+        if self.warping is Warping.STANDARDIZED:
+            starts = stops - self.x.lengths[queries]
+        return Matches(queries, sums, starts.astype(np.int64), stops)
+
+    def best_in_rows(self) -> tuple[Array, Array]:
+        """Return each query's least sum in each row, and where in the row that match stops.
+
+        Both are (len(x), len(y)) matrices. The first of equal sums wins.
+        """
+        x, y, xp = self.x, self.y, namespace(self.x.frames)
+        best = xp.full((len(x), len(y)), np.inf, x.frames.dtype)
+        stops = xp.zeros(best.shape, np.int64)
+        for stretch in self.stretches():
+            first, last = np.searchsorted(y.row_splits, [stretch[0], stretch[-1]], side="right") - 1
+            rows, row_starts = slice(first, last + 1), y.row_splits[first : last + 1]
+            cuts = np.maximum(row_starts, stretch.start)
+            sums, at = least_in_parts(self.sums(stretch, self._no_limits), cuts - stretch.start)
+            is_better = sums < best[:, rows]
+            best[:, rows] = xp.where(is_better, sums, best[:, rows])
+            new_stops = at + xp.asarray(cuts - row_starts + 1)
+            stops[:, rows] = xp.where(is_better, new_stops, stops[:, rows])
+        fix_special_rows(x, y, best)
+        return best, stops
+
+    def starts_in_rows(self, rows: NDArray[np.int64], stops: NDArray[np.int64]) -> Array:
+        """Return the starts of matches, given matrices of their rows and stops, on the host.
+
+        The matrices have a row for each query. A stop of 0 stands for no match.
+        """
+        starts, places = np.zeros_like(stops), np.nonzero(stops)
+        if len(places[0]):
+            row_starts = self.y.row_splits[rows[places]]
+            ends = row_starts + stops[places]
+            found = self.matches(places[0], ends - 1, ends, self._no_limits)
+            starts[places] = found.starts - row_starts
+        return starts
+
+    @property
+    def _no_limits(self) -> NDArray[Any]:
+        return np.full(len(self.x), np.finfo(self.x.frames.dtype).max)
+
+    def _joined(self, queries: Array, cuts: Array, stops: Array) -> tuple[Array, Array, Array]:
+        """Join ranges that follow each other, so that they share a run-up.
+
+        Under a free slope, all pieces of a long silence would need a run-up from its start. Other
+        ranges are cut every few run-ups, which lets more of them run side by side.
+        """
+        is_head = np.ones(len(cuts), bool)
+        is_head[1:] = (queries[1:] != queries[:-1]) | (cuts[1:] != stops[:-1])
+        if self.warping is not Warping.FREE:
+            parts = cuts // (_RUN_UPS_PER_PIECE * self.run_ups[queries])
+            is_head[1:] |= parts[1:] != parts[:-1]
+        return queries[is_head], cuts[is_head], stops[np.roll(is_head, -1)]
+
+    def _run(self, pieces: NDArray[Any], limits: Array, sums: Array, starts: Any) -> None:
+        """Fill `sums`, and `starts` unless it is None. The pieces' offsets must be ascending."""
+        xp, pending = namespace(sums), np.arange(len(pieces))
+        with twin_for(sums, __name__) as twin:
+            while len(pending):
+                pieces["first"] = np.maximum(pieces["first"], 0)
+                if self.warping is Warping.STANDARDIZED:
+                    twin.standardized(self.x, self.y, pieces, limits, sums)
+                    return
+                is_limited = self.warping is Warping.LIMITED
+                twin.warped(self.x, self.y, pieces[pending], is_limited, sums, starts)
+                if is_limited:
+                    return
+                places = xp.flatnonzero(starts == BEFORE_THE_PIECE)
+                owners = (
+                    xp.searchsorted(xp.asarray(pieces["offset"].copy()), places, side="right") - 1
+                )
+                matters = sums[places] <= xp.asarray(limits[pieces["query"]])[owners]
+                pending = to_host(xp.unique(owners[matters]))
+                # Doubling the length of a piece keeps its total work linear.
+                pieces["first"][pending] -= (pieces["stop"] - pieces["first"])[pending]
+
+
+def least_in_parts(matrix: Array, cuts: NDArray[np.int64]) -> tuple[Array, Array]:
+    """Cut each row at the same columns, from 0. Return each part's minimum and its first place."""
+    xp, (height, width) = namespace(matrix), matrix.shape
+    splits = xp.arange(height)[:, None] * width + xp.asarray(cuts)
+    splits = xp.concatenate([splits.ravel(), xp.asarray([matrix.size])])
+    minima, places = segments.extreme_at(matrix.reshape(-1, 1), splits, largest=False)
+    return minima.reshape(height, -1), places.reshape(height, -1)
+
+
+def _standardized(x: Sequences) -> Sequences:
+    """Z-normalise each channel of each row, by the arithmetic that the kernels use for a span."""
+    frames, rows = to_host(x.frames).astype(np.float64), splits_to_ids(x.row_splits, len(x.frames))
+    lengths = x.lengths[rows, None]
+    with np.errstate(all="ignore"):  # Rows that are not finite are not searched.
+        shifted = frames - frames[x.row_splits[rows]]
+        means = segments.total(shifted, x.row_splits)[rows] / lengths
+        variances = segments.total(shifted * shifted, x.row_splits)[rows] / lengths - means * means
+        scores = (shifted - means) * np.where(variances > 0, 1 / np.sqrt(variances), 0)
+    return replace(x, frames=to_device(scores.astype(x.frames.dtype), device_of(x.frames)))
