@@ -35,6 +35,7 @@ _FLAGS = {
     "frame_shift=": "--frame-shift",
     "frame_shape=": "--frame-shape [COLUMN=]N",
     "scp=": "--scp",
+    "standardize=True": "--standardize-spans",
 }
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import io
+import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 
 import distrag as dr
 from distrag.arrays.core.attrs.text import is_text, to_text
+from distrag.arrays.core.validation import real_number
 from distrag.cli import sources
 from distrag.formats.atomic_output import writing
 from distrag.formats.spreadsheets import write_csv
@@ -26,37 +29,82 @@ _WINDOWS = "a radius in frames, as 10, or a fraction, as 0.1"
 
 def knn(options: argparse.Namespace) -> None:
     """Write each query's nearest rows under DTW as CSV, and the error rate if there are labels."""
-    _report(dr.dtw.knn, options, window=options.window)
+    _report(functools.partial(dr.dtw.knn, k=options.k, window=options.window), options)
 
 
 def search(options: argparse.Namespace) -> None:
-    """Write each query's best matches inside rows as CSV, with their starts and stops."""
-    _report(dr.dtw.search, options)
+    """Write each query's matches inside rows as CSV, with their starts and stops."""
+    k = 1 if options.k is None and options.max_distance is None else options.k
+    shared = {"k": k, "limit_slope": not options.free_slope}
+    others = {"max_distance": options.max_distance, "window": options.window}
+    if options.frame_shift is not None:
+        _require_seconds(options.frame_shift, "--frame-shift")
+    if not options.once_per_row:
+        spans = {"standardize": options.standardize_spans}
+        _report(functools.partial(dr.dtw.matches, **shared, **others, **spans), options)
+    elif options.standardize_spans or any(value is not None for value in others.values()):
+        raise ValueError(
+            "--once-per-row does not go with --max-distance, --standardize-spans or --window."
+        )
+    else:
+        _report(functools.partial(dr.dtw.search, **shared), options)
 
 
-def _report(find: Callable[..., Any], options: argparse.Namespace, **extra: Any) -> None:
-    """Call `find`, which is ``knn`` or ``search``, and write a line for each query and rank."""
+def _report(find: Callable[..., Any], options: argparse.Namespace) -> None:
+    """Call `find` on the queries and the corpus, and write a line for each query and rank."""
     with _output(options) as file:
         with sources.with_progress(options):
             sides = sources.open_all([options.queries, options.corpus], options)
             queries, corpus = (_prepared(side, options) for side in sides)
-            shared = ("k", "metric", "root", "normalize", "exclude_self", "exclude_same")
-            found = find(queries, corpus, **extra, **{key: vars(options)[key] for key in shared})
-            distances, indices, *span = dask.compute(*found)  # only a search gives a span
-            label = options.label or "label"
-            numbers, ranks = np.indices(indices.shape).reshape(2, -1)
+            shift = _frame_shift(corpus, options)
+            shared = ("metric", "root", "normalize", "exclude_self", "exclude_same")
+            found = find(queries, corpus, **{key: vars(options)[key] for key in shared})
+            distances, indices, *span = map(_as_ragged, dask.compute(*found))
+            label, numbers = options.label or "label", indices.row_ids()
+            ranks = np.arange(len(numbers)) - indices.row_splits()[numbers]
+            bounds = {name: at.values for name, at in zip(("start", "stop"), span, strict=False)}
             columns = {
                 **_columns("query", queries, numbers, label),
                 "rank": ranks + 1,
-                **_columns("neighbour", corpus, indices.ravel(), label),
-                **dict(zip(("start", "stop"), map(np.ravel, span), strict=False)),
-                "distance": distances.ravel(),
+                **_columns("neighbour", corpus, indices.values, label),
+                **bounds,
+                "distance": distances.values,
+                # Rounding drops the noise of binary fractions, as in 3 * 0.1.
+                **{
+                    f"{name}_seconds": np.round(at * shift, 9)
+                    for name, at in bounds.items()
+                    if shift
+                },
             }
         write_csv(columns, file)
     if (label in queries.row_attrs) != (label in corpus.row_attrs):
         print(f"no error rate, since only one side has {label!r}", file=sys.stderr)
     elif label in queries.row_attrs and len(indices):
-        _print_error_rate(queries.row_attrs[label], corpus.row_attrs[label], indices[:, 0])
+        nearest = np.full(len(indices), len(corpus))
+        nearest[numbers[ranks == 0]] = indices.values[ranks == 0]
+        _print_error_rate(queries.row_attrs[label], corpus.row_attrs[label], nearest)
+
+
+def _as_ragged(field: Any) -> dr.Ragged:
+    """Return a result, which is ragged or a matrix, as ragged rows on the host."""
+    if isinstance(field, dr.Ragged):
+        return field.to("cpu")
+    return dr.Ragged(field.ravel(), np.arange(len(field) + 1) * field.shape[1])
+
+
+def _frame_shift(corpus: Any, options: argparse.Namespace) -> Any:
+    """Return the seconds from one frame of the corpus to the next, or None if they are unknown."""
+    if options.command != "search":
+        return None
+    shift = options.frame_shift or corpus.metadata.get("frame_shift")
+    if shift is not None:
+        _require_seconds(shift, "the corpus's metadata['frame_shift']")
+    return shift
+
+
+def _require_seconds(shift: Any, name: str) -> None:
+    if not 0 < real_number(shift, name) < math.inf:
+        raise ValueError(f"Expected {name} to be seconds above 0, got {shift!r}.")
 
 
 def _print_error_rate(truth: NDArray[Any], labels: NDArray[Any], nearest: NDArray[Any]) -> None:
@@ -78,15 +126,25 @@ def _print_error_rate(truth: NDArray[Any], labels: NDArray[Any], nearest: NDArra
 def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
     """Register ``knn`` and ``search``, and their options."""
     _add_options(parser := new_command(knn))
+    parser.add_argument("-k", type=int, default=1, help="neighbours for each query (default: 1)")
     parser.add_argument("--window", type=_window, help=_WINDOWS)
-    _add_options(new_command(search))
+    _add_options(parser := new_command(search))
+    add = parser.add_argument
+    add("-k", type=int, help="matches for each query (default: 1, or all up to --max-distance)")
+    add("--max-distance", type=float, metavar="DISTANCE", help="keep only matches this near")
+    add("--free-slope", action="store_true", help="let a match have any length")
+    add("--once-per-row", action="store_true", help="keep only the best match in each row")
+    about = "give each span of the query's length mean 0 and variance 1, as the UCR suite does"
+    add("--standardize-spans", action="store_true", help=about)
+    add("--window", type=_window, help=f"with --standardize-spans, {_WINDOWS}")
+    about = "for times in seconds (default: the corpus's metadata frame_shift)"
+    add("--frame-shift", type=float, metavar="SECONDS", help=about)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("queries", help="a store or a file")
     add("corpus", help="the store or file to look in")
-    add("-k", type=int, default=1, help="neighbours for each query (default: 1)")
     add("-o", "--output", metavar="FILE", help="the default is standard output")
     add("--mode", choices=("w-", "w"), default="w-", help="create (default) or replace that file")
     add("--label", metavar="NAME", help="the attribute that holds the classes (default: label)")

@@ -316,9 +316,9 @@ def matches(
 
     Examples
     --------
-    >>> found = matches([[1, 2, 3]], [[1, 2, 3, 9, 1, 2, 4], [7, 7]], max_distance=2)
+    >>> found = matches([[1, 4, 7]], [[1, 4, 7, 9, 1, 5, 7], [9, 9]], max_distance=2)
     >>> [field.tolist() for field in found]
-    [[[0.0, 1.0]], [[0, 0]], [[0, 4]], [[3, 6]]]
+    [[[0.0, 1.0]], [[0, 0]], [[0, 4]], [[3, 7]]]
     """
     options = Options(metric, window, root, normalize, limit_slope, standardize)
     if window is not None and not standardize:

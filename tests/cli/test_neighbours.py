@@ -4,8 +4,10 @@ import csv
 import io
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import distrag as dr
 from distrag.cli import main
 
 
@@ -13,16 +15,43 @@ def table_of(text, *columns):
     return [[row[name] for name in columns] for row in csv.DictReader(io.StringIO(text))]
 
 
-def test_search_gives_spans_and_leaves_a_missing_match_blank(capsys, device):
+def test_search_once_per_row_gives_spans_and_leaves_a_missing_match_blank(capsys, device):
     Path("words.csv").write_text("up,1,2,3\n")
     Path("talks.csv").write_text("up,1,2,3\nmixed,9,1,2,2,3,9\nlow,1,3,0\n")
-    assert main(["search", "words.csv", "talks.csv", "-k", "3", "--exclude-same", "label"]) == 0
+    options = ["-k", "3", "--exclude-same", "label", "--once-per-row", "--free-slope"]
+    assert main(["search", "words.csv", "talks.csv", *options]) == 0
     columns = ("neighbour", "neighbour_label", "start", "stop", "distance")
     assert table_of(capsys.readouterr().out, *columns) == [
         ["1", "mixed", "1", "5", "0.0"],
         ["2", "low", "0", "2", "1.0"],
         ["", "", "0", "0", "inf"],
     ]
+
+
+@pytest.mark.parametrize(("extra", "shift"), [([], 0.1), (["--frame-shift", "2"], 2)])
+def test_search_writes_all_hits_with_their_seconds(capsys, device, extra, shift):
+    Path("words.csv").write_text("up,1,2,3\nnone,7,7,7\n")
+    talks = dr.Ragged.from_rows([[0], [9, 1, 3, 3, 9, 1, 2, 3]], row_attrs={"label": ["a", "up"]})
+    dr.from_ragged(talks.with_metadata(frame_shift=0.1)).to_zarr("talks.zarr")
+    assert main(["search", "words.csv", "talks.zarr", "--max-distance", "1", *extra]) == 0
+    output = capsys.readouterr()
+    columns = ("query", "rank", "neighbour", "start", "stop", "distance")
+    assert table_of(output.out, *columns) == [
+        ["0", "1", "1", "5", "8", "0.0"],
+        ["0", "2", "1", "1", "3", "1.0"],
+    ]
+    seconds = np.float64(table_of(output.out, "start_seconds", "stop_seconds"))
+    np.testing.assert_allclose(seconds, np.array([[5, 8], [1, 3]]) * shift)
+    assert output.err.startswith("1 of 2 wrong")
+
+
+def test_search_finds_a_rescaled_pattern(capsys, device):
+    Path("a.csv").write_text("up,1,2,4\n")
+    Path("b.csv").write_text("up,1,2,3,110,120,140,0\n")
+    assert main(["search", "a.csv", "b.csv", "--standardize-spans", "--window", "0"]) == 0
+    output = capsys.readouterr().out
+    assert table_of(output, "start", "stop") == [["3", "6"]]
+    assert "seconds" not in output
 
 
 def test_a_query_with_nan_has_no_neighbour_and_counts_as_wrong(capsys, device):

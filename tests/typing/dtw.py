@@ -18,6 +18,7 @@ def in_memory(r: dr.Ragged, array: NDArray[Any]) -> None:
     _, indices = dr.dtw.knn(array, r, k=3)
     assert_type(indices, NDArray[Any])
     assert_type(dr.dtw.search(r, r).stops, NDArray[Any])
+    assert_type(dr.dtw.matches(r, r, max_distance=1).stops, dr.Ragged)
     assert_type(dr.dtw.kmeans(r, 2).centres, dr.Ragged)
 
 
@@ -30,6 +31,7 @@ def lazy(r: dr.Ragged, x: dr.RaggedCollection, array: da.Array) -> None:
     assert_type(dr.dtw.knn(queries=[[0, 1]], corpus=x, k=3).distances, dr.DenseCollection)
     *_, stops = dr.dtw.search(x, x, exclude_self=True)
     assert_type(stops, dr.DenseCollection)
+    assert_type(dr.dtw.matches(r, x, k=3).starts, dr.RaggedCollection)
 
 
 def mistakes(r: dr.Ragged) -> None:
