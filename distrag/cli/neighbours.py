@@ -77,6 +77,8 @@ def _report(find: Callable[..., Any], options: argparse.Namespace) -> None:
                 },
             }
         write_csv(columns, file)
+    if lost := np.count_nonzero(indices.lengths() == 0):
+        _print_why_no_hit(f"{lost:,} of {len(indices):,} queries", corpus, options)
     if (label in queries.row_attrs) != (label in corpus.row_attrs):
         print(f"no error rate, since only one side has {label!r}", file=sys.stderr)
     elif label in queries.row_attrs and len(indices):
@@ -105,6 +107,15 @@ def _frame_shift(corpus: Any, options: argparse.Namespace) -> Any:
 def _require_seconds(shift: Any, name: str) -> None:
     if not 0 < real_number(shift, name) < math.inf:
         raise ValueError(f"Expected {name} to be seconds above 0, got {shift!r}.")
+
+
+def _print_why_no_hit(queries: str, corpus: Any, options: argparse.Namespace) -> None:
+    reason = "that near"
+    if options.max_distance is None:
+        reason = f"of enough finite frames. Each of the corpus's {len(corpus):,} rows is a sequence"
+        if options.standardize:
+            reason += ", and --standardize makes all of a row NaN if it has a gap"
+    print(f"no hit for {queries}, for want of a span {reason}", file=sys.stderr)
 
 
 def _print_error_rate(truth: NDArray[Any], labels: NDArray[Any], nearest: NDArray[Any]) -> None:
@@ -171,7 +182,7 @@ def _prepared(rows: Any, options: argparse.Namespace) -> Any:
     if options.label:
         rows._require_attr(options.label)
     if not isinstance(rows, dr.RaggedCollection):
-        raise TypeError(f"Expected ragged rows, got {rows!r}.")
+        raise TypeError(f"Expected a sequence in each row, got a {type(rows).__name__}.")
     return rows.standardize() if options.standardize else rows
 
 

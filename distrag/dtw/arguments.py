@@ -14,8 +14,7 @@ from distrag.graph import RaggedCollection
 from distrag.kernels.dtw.sequences import METRICS
 from distrag.kernels.profiles import Warping
 
-# The bounds on `WantedSpans.max_ends`. The first spares small corpora, and the second memory.
-_ENDS_ALWAYS_ALLOWED, _MAX_ENDS = 1 << 16, 1 << 22
+_MAX_K = 1 << 40  # A larger k changes nothing, and could overflow.
 
 
 @dataclass
@@ -88,34 +87,33 @@ class WantedSpans:
     max_distance: float
     exclude_self: bool
     exclude_same: str | None
-    max_ends: int
-    """Without `k`, the most frames at which one query's matches may end."""
+    corpus_frames: int | None
+    """The number of frames in the whole corpus, if it is known in advance."""
 
     @classmethod
     def checked(
-        cls, queries: Any, corpus: Any, k: Any, max_distance: Any, *exclusions: Any
+        cls,
+        queries: Any,
+        corpus: Any,
+        *,
+        k: int | None,
+        max_distance: float | None,
+        exclude_self: bool,
+        exclude_same: str | None,
     ) -> WantedSpans:
         """Check the user's options against the batches."""
         if k is None and max_distance is None:
             raise TypeError("Expected k, max_distance or both, to say which matches are wanted.")
         if k is not None:
             _require_count(k)
+            k = min(int(k), _MAX_K)
         limit = np.inf if max_distance is None else check_radius(max_distance, "max_distance")
-        _check_exclusions(queries, corpus, *exclusions)
-        is_lazy = isinstance(corpus, RaggedCollection)
-        frames = int(corpus._plan.sizes.items.sum() if is_lazy else len(corpus.values))
-        max_ends = min(max(frames // 2, _ENDS_ALWAYS_ALLOWED), _MAX_ENDS)
-        exclude_self, exclude_same = exclusions
-        return cls(k and min(int(k), max(frames, 1)), limit, exclude_self, exclude_same, max_ends)
-
-    def require_selective(self, ends: int) -> None:
-        """Raise `ValueError` if a query's matches end at so many frames that they are too many."""
-        if ends > self.max_ends:
-            raise ValueError(
-                f"max_distance={self.max_distance:g} matches nearly everything: a query is that "
-                f"near to spans that end at over {self.max_ends:,} frames of the corpus. Lower it, "
-                "or pass k too. The distances of the best k show what a real match costs."
-            )
+        _check_exclusions(queries, corpus, exclude_self, exclude_same)
+        if isinstance(corpus, Ragged):
+            return cls(k, limit, exclude_self, exclude_same, len(corpus.values))
+        sizes = corpus._plan.sizes
+        frames = int(sizes.items.sum()) if sizes.total_is_exact else None
+        return cls(k, limit, exclude_self, exclude_same, frames)
 
 
 def work_dtype(x: np.dtype[Any], y: np.dtype[Any]) -> np.dtype[Any]:

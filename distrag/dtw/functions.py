@@ -257,7 +257,7 @@ def search(
     ([[1]], [[1]], [[3]])
     """
     wanted = Wanted(k, exclude_self, exclude_same, spans=True)
-    options = Options(metric, None, root, normalize, limit_slope)
+    options = Options(metric, root=root, normalize=normalize, limit_slope=limit_slope)
     return SearchResult(*_nearest(queries, corpus, options, wanted))
 
 
@@ -327,7 +327,9 @@ def matches(
             "Otherwise limit_slope bounds the warping."
         )
     x, y = batches(queries, corpus)
-    wanted = WantedSpans.checked(x, y, k, max_distance, exclude_self, exclude_same)
+    wanted = WantedSpans.checked(
+        x, y, k=k, max_distance=max_distance, exclude_self=exclude_self, exclude_same=exclude_same
+    )
     if not isinstance(x, Ragged):
         return SearchResult(*tiles.matches(x, y, options, wanted))
     if exclude_self:

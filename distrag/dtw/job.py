@@ -109,10 +109,11 @@ class Job:
             sums = sums * np.maximum(lengths, 1) if self.options.normalize else sums
             return np.asarray(np.minimum(sums * (1 + 8 * limits.eps), limits.max), self.dtype)
 
-    def labels(self, name: str) -> list[NDArray[np.int64]]:
+    def labels(self, name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return an attribute of both batches as integers that are equal where it is."""
         keys = text.concatenate([self.x.row_attrs[name], self.y.row_attrs[name]])
-        return np.split(np.unique(keys, return_inverse=True)[1], [len(self.x)])
+        numbers = np.unique(keys, return_inverse=True)[1]
+        return numbers[: len(self.x)], numbers[len(self.x) :]
 
     def deliver(self, array: Array) -> Array:
         """Move an array to the result's device: the GPU if either batch is there."""

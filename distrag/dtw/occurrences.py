@@ -1,7 +1,7 @@
 """`matches` for batches in memory.
 
-Every frame of the corpus offers the best span that ends there. Spans are taken by rising distance,
-and one is kept if it shares no frame with a kept one. Holding all spans would take memory in
+Every frame of the corpus *offers* the best span that ends there. Offers are taken best first, and
+one is kept if it shares no frame with a kept one. Holding all offers would take memory in
 proportion to the corpus, and finding their starts would double the work. So there are two passes:
 
 1. Compute the profiles, a stretch at a time, and note only the least value in each *chunk* of
@@ -23,126 +23,128 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Ragged
-from distrag.device import Array, namespace, to_host, using_device_of
+from distrag.device import namespace, to_host, using_device_of
 from distrag.dtw import precision
 from distrag.dtw.arguments import Options, WantedSpans
 from distrag.dtw.job import Job, even_runs, home_of
-from distrag.dtw.spans import Spans, best, last_of_full, records_of
+from distrag.dtw.spans import Spans, best, last_of_full, max_offers, records_of, require_selective
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
-from distrag.kernels.profiles import Profiles, Warping, least_in_parts
+from distrag.kernels.profiles import Profiles, Warping, band_height, least_in_parts
 from distrag.kernels.profiles.disjoint import disjoint
 
 _CHUNK = 128
-# A band has so few queries that a stretch can have this many frames, which dwarfs its run-ups.
-_STRETCH_FRAMES = 1 << 18
-_ENDS_PER_BATCH = 1 << 20
+_OFFERS_PER_BATCH = 1 << 20
+
+_Labels = list[tuple[NDArray[np.int64], NDArray[np.int64]]]
 
 
 def find(
-    queries: Ragged, corpus: Ragged, options: Options, wanted: WantedSpans, *first_rows: int
+    queries: Ragged,
+    corpus: Ragged,
+    options: Options,
+    wanted: WantedSpans,
+    first_query: int = 0,
+    first_row: int = 0,
 ) -> Spans:
     """Return the queries' matches in `corpus`.
 
-    If both are parts of larger batches, `first_rows` are the row numbers at which they start.
+    Both may be parts of larger batches, which start at the rows `first_query` and `first_row`.
     """
     with using_device_of(home_of(queries, corpus)):
-        job = Job(queries, corpus, options)
-        labels = [job.labels(name) for name in filter(None, [wanted.exclude_same])]
+        job, labels = Job(queries, corpus, options), _Labels()
+        if wanted.exclude_same is not None:
+            labels.append(job.labels(wanted.exclude_same))
         if wanted.exclude_self:
-            sides = zip(first_rows or (0, 0), (queries, corpus), strict=True)
-            labels.append([first + np.arange(len(side)) for first, side in sides])
-        height = job.max_values // int(np.clip(job.y_splits[-1], 1, _STRETCH_FRAMES))
-        records, ends, ceiling = (
-            [_nothing(job, 0).records],
-            np.zeros(len(queries), np.int64),
-            np.inf,
-        )
-        for rows in job.cut(job.x_splits, height):
-            band = _find_for_band(job, rows, wanted, labels)
-            band.records["query"] += rows.start
-            records.append(band.records)
-            ends[rows], ceiling = band.ends, min(ceiling, band.ceiling)
-        return Spans(np.concatenate(records), ends, len(corpus), ceiling)
+            labels.append(
+                (first_query + np.arange(len(queries)), first_row + np.arange(len(corpus)))
+            )
+        height = band_height(job.device, job.dtype, len(corpus.values))
+        bands = [
+            _find_for_band(job, rows, wanted, labels) for rows in job.cut(job.x_splits, height)
+        ]
+        return Spans.stack(Spans.none(0, job.dtype), *bands)
 
 
-def _find_for_band(job: Job, rows: slice, wanted: WantedSpans, labels: list[Any]) -> Spans:
+def _find_for_band(job: Job, rows: slice, wanted: WantedSpans, labels: _Labels) -> Spans:
     """Search the corpus for a band of queries, a block of rows at a time."""
-    x, parts = job.x_rows(rows), [_nothing(job, rows.stop - rows.start)]
+    x = job.x_rows(rows)
+    parts, offers = [Spans.none(len(x), job.dtype)], np.zeros(len(x), np.int64)
     limits = np.full(len(x), min(wanted.max_distance, float(np.finfo(job.dtype).max)), job.dtype)
-    ends = np.zeros(len(x), np.int64)
     for columns in job.cut(job.y_splits, len(job.y)):
         profiles = Profiles.of(x, job.y_rows(columns).as_corpus(), job.options.warping)
         own_labels = [(mine[rows], theirs[columns]) for mine, theirs in labels]
         parts.append(_Block(job, profiles, wanted, limits, own_labels).spans())
-        wanted.require_selective((ends := ends + parts[-1].ends).max())
+        offers += parts[-1].offers
+        require_selective(wanted, offers)
         if wanted.k is not None:
             parts = [Spans.merge(wanted, *parts)]
-            worst = last_of_full(parts[0].records, wanted.k)
-            limits[worst["query"]] = worst["distance"]
+            limits = _lowered(limits, last_of_full(parts[0].records, wanted.k))
     return Spans.merge(wanted, *parts)
 
 
-def _nothing(job: Job, queries: int) -> Spans:
-    records = records_of(np.empty(0, job.dtype), query=0, row=0, start=0, stop=0)
-    return Spans(records, np.zeros(queries, np.int64), 0)
+def _lowered(limits: NDArray[Any], records: NDArray[Any]) -> NDArray[Any]:
+    """Return each query's limit, or the distance of its record if it has one."""
+    limits = limits.copy()
+    limits[records["query"]] = records["distance"]
+    return limits
 
 
 @dataclass(frozen=True)
 class _Block:
-    """A band of queries against some rows. A chunk is a record of `query`, `number`, `distance`."""
+    """A band of queries against some rows. A chunk is a record of `distance`, `query`, `number`."""
 
     job: Job
     profiles: Profiles
     wanted: WantedSpans
     limits: NDArray[Any]
     """For each query, the greatest distance that is of interest."""
-    labels: list[tuple[NDArray[np.int64], NDArray[np.int64]]]
+    labels: _Labels
     """For each exclusion, a number for each query and each row. Equal ones are not matched."""
 
     def spans(self) -> Spans:
         """Return the matches."""
         x, y, k = self.profiles.x, self.profiles.y, self.wanted.k
         ceiling = precision.ceiling_of_profiles(self.job, x, y)
-        # A kept span rules out the ends within a run-up of its own, on either side.
-        count = k and k * (2 * int(self.profiles.run_ups.max()) // _CHUNK + 2)
-        while True:
-            chunks = self._promising_chunks(count)
-            records, ends = self._choose(chunks, worst := last_of_full(chunks, count))
-            if (np.bincount(records["query"], minlength=len(x))[worst["query"]] >= (k or 0)).all():
-                break
-            count = count and 4 * count
-        records = best(records, k)
+        records, offers = self._all_matches() if k is None else self._best_matches(k)
         if self.profiles.warping is not Warping.STANDARDIZED:
             fields = (records[name] for name in ("distance", "row", "start", "stop"))
             precision.refuse_underflow(self.job, x, y, *fields, rows=records["query"])
-        return Spans(records, np.where(x.penalties == 0, 0 if k else ends, -1), len(y), ceiling)
+        return Spans(records, offers, x.penalties == 0, len(y), len(y.frames), ceiling)
 
-    def _promising_chunks(self, count: int | None) -> NDArray[Any]:
-        """Return each query's best `count` chunks up to its limit, as `best` orders them."""
-        found = [records_of(self.limits[:0], query=0, number=0)]
-        limits, totals = self.limits.copy(), np.zeros(len(self.limits), np.int64)
-        alarm = self.wanted.max_ends
+    def _all_matches(self) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """Return the matches up to the limits, and each query's number of offers."""
+        found, counts = [self._no_chunks], np.zeros(len(self.limits), np.int64)
+        alarm = max_offers(self.wanted) // _CHUNK
         for stretch in self.profiles.stretches(_CHUNK):
-            minima = self._minima(stretch, limits)
-            xp = namespace(minima)
-            places = xp.nonzero(minima <= xp.asarray(limits)[:, None])
-            distances, queries, numbers = map(to_host, (minima[places], *places))
-            found.append(
-                records_of(distances, query=queries, number=numbers + stretch[0] // _CHUNK)
-            )
-            if count is not None:
-                found = [best(np.concatenate(found), count)]
-                worst = last_of_full(found[0], count)
-                limits[worst["query"]] = worst["distance"]
-                continue
-            totals += np.bincount(queries, minlength=len(totals))
-            if totals.max() * _CHUNK > alarm:  # Count exactly, to refuse a loose threshold early.
-                chunks, alarm = np.concatenate(found), 2 * totals.max() * _CHUNK
-                self._choose(chunks[chunks["query"] == totals.argmax()], chunks[:0])
-        return np.concatenate(found)
+            found.append(self._chunks_in(stretch, self.limits))
+            counts += np.bincount(found[-1]["query"], minlength=len(counts))
+            if counts.max() > alarm:  # Count that query's offers, to refuse a threshold early.
+                chunks, alarm = np.concatenate(found), 2 * counts.max()
+                offers = self._offers(chunks[chunks["query"] == counts.argmax()], self._no_chunks)
+                require_selective(self.wanted, np.array([len(batch) for batch in offers]))
+        return self._choose(np.concatenate(found), self._no_chunks)
 
-    def _minima(self, stretch: range, limits: NDArray[Any]) -> Array:
-        """Return the least distance in each chunk of a stretch, for each query."""
+    def _best_matches(self, k: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """Return the best `k` matches up to the limits, and each query's number of offers."""
+        # A kept span rules out the offers within a run-up of its stop, on either side.
+        count = k * (2 * int(self.profiles.run_ups.max()) // _CHUNK + 2)
+        while True:
+            chunks = worst = self._no_chunks
+            for stretch in self.profiles.stretches(_CHUNK):
+                new = self._chunks_in(stretch, _lowered(self.limits, worst))
+                chunks = best(np.concatenate([chunks, new]), count)
+                worst = last_of_full(chunks, count)
+            records, offers = self._choose(chunks, worst)
+            if (np.bincount(records["query"], minlength=len(offers))[worst["query"]] >= k).all():
+                return best(records, k), offers
+            count *= 4
+
+    @property
+    def _no_chunks(self) -> NDArray[Any]:
+        return records_of(self.limits[:0], query=0, number=0)
+
+    def _chunks_in(self, stretch: range, limits: NDArray[Any]) -> NDArray[Any]:
+        """Return the chunks of a stretch whose least distance is within their query's limit."""
         x, y = self.profiles.x, self.profiles.y
         sums = self.profiles.sums(stretch, self.job.sums_up_to(limits, x.lengths))
         xp = namespace(sums)
@@ -152,42 +154,35 @@ class _Block:
             for mine, theirs in self.labels:
                 sums[xp.asarray(mine)[:, None] == xp.asarray(theirs)[rows]] = np.inf
         minima, _ = least_in_parts(sums, np.arange(0, len(stretch), _CHUNK))
-        return self.job.finish(minima, x.lengths[:, None])
+        minima = self.job.finish(minima, x.lengths[:, None])
+        places = xp.nonzero(minima <= xp.asarray(limits)[:, None])
+        distances, queries, numbers = map(to_host, (minima[places], *places))
+        return records_of(distances, query=queries, number=stretch.start // _CHUNK + numbers)
 
     def _choose(self, chunks: NDArray[Any], worst: NDArray[Any]) -> tuple[NDArray[Any], Any]:
-        """Return the disjoint matches in some chunks, and each query's number of ends.
+        """Return the matches among some `_offers`, and each query's number of offers."""
+        y, none = self.profiles.y, Spans.none(len(self.limits), self.job.dtype)
+        found, counts = [none.records], none.offers
+        for offers in self._offers(chunks, worst):
+            counts += np.bincount(offers["query"], minlength=len(counts))
+            require_selective(self.wanted, counts, len(y.frames))
+            # Each query and row gets positions of its own, so that all are chosen at once.
+            origins = offers["query"] * len(y.frames) + y.row_splits[offers["row"]]
+            bounds = origins + offers["start"], origins + offers["stop"]
+            found.append(offers[disjoint(offers["distance"], *bounds)])
+        return np.concatenate(found), counts
+
+    def _offers(self, chunks: NDArray[Any], worst: NDArray[Any]) -> Iterator[NDArray[Any]]:
+        """Yield the records of the spans that end in some chunks, for some queries at a time.
 
         Spans that rank after their query's `worst` chunk, if it has one, are left out.
         """
         x, y = self.profiles.x, self.profiles.y
-        found, ends = [_nothing(self.job, 0).records], np.zeros(len(x), np.int64)
-        for queries, distances, starts, stops in self._candidates(chunks, worst):
-            rows = np.searchsorted(y.row_splits, stops) - 1
-            is_allowed = np.ones(len(rows), bool)
-            for mine, theirs in self.labels:
-                is_allowed &= mine[queries] != theirs[rows]
-            allowed = np.flatnonzero(is_allowed)
-            ends += np.bincount(queries[allowed], minlength=len(x))
-            if self.wanted.k is None:
-                self.wanted.require_selective(ends.max())
-            # Each query gets a range of positions of its own, so that all are chosen at once.
-            bounds = ((at + queries * len(y.frames))[allowed] for at in (starts, stops))
-            kept = allowed[disjoint(distances[allowed], *bounds)]
-            rows = rows[kept]
-            start, stop = (at[kept] - y.row_splits[rows] for at in (starts, stops))
-            found.append(
-                records_of(distances[kept], query=queries[kept], row=rows, start=start, stop=stop)
-            )
-        return np.concatenate(found), ends
-
-    def _candidates(self, chunks: NDArray[Any], worst: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
-        """Yield the spans' queries, distances, starts and stops, for some queries at a time."""
-        x, y = self.profiles.x, self.profiles.y
-        limits, last_chunks = self.limits.copy(), np.full(len(x), len(y.frames))
-        limits[worst["query"]], last_chunks[worst["query"]] = worst["distance"], worst["number"]
+        limits, last_chunks = _lowered(self.limits, worst), np.full(len(x), len(y.frames))
+        last_chunks[worst["query"]] = worst["number"]
         chunks = chunks[np.lexsort((chunks["number"], chunks["query"]))]
         splits = lengths_to_splits(np.bincount(chunks["query"], minlength=len(x)))
-        for batch in even_runs(splits * _CHUNK, _ENDS_PER_BATCH):
+        for batch in even_runs(splits * _CHUNK, _OFFERS_PER_BATCH):
             own = chunks[splits[batch.start] : splits[batch.stop]]
             cuts = own["number"] * _CHUNK
             queries, sums, starts, stops = self.profiles.matches(
@@ -199,4 +194,8 @@ class _Block:
             distances = self.job.finish(sums, x.lengths[queries])
             is_early = (stops - 1) // _CHUNK <= last_chunks[queries]
             kept = (distances < limits[queries]) | ((distances == limits[queries]) & is_early)
-            yield queries[kept], distances[kept], starts[kept], stops[kept]
+            rows = np.searchsorted(y.row_splits, stops) - 1
+            for mine, theirs in self.labels:
+                kept &= mine[queries] != theirs[rows]
+            start, stop = starts - y.row_splits[rows], stops - y.row_splits[rows]
+            yield records_of(distances, query=queries, row=rows, start=start, stop=stop)[kept]

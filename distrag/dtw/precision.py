@@ -27,7 +27,6 @@ from distrag.kernels.gather import lengths_to_splits
 _ROOTED = ("euclidean", "hypot")
 # A GPU flushes subnormal float32 to zero, so a sum must be this much larger to be trusted there.
 _MARGIN_FOR_FLUSHING = 1024
-_MAX_STANDARDIZED = 1e130
 
 
 def checked(job: Job, x: Sequences, y: Sequences, values: Array) -> Array:
@@ -55,17 +54,14 @@ def ceiling_of(job: Job, x: Sequences, y: Sequences) -> float:
 
 
 def ceiling_of_profiles(job: Job, x: Sequences, y: Sequences) -> float:
-    """Return `ceiling_of` for `matches`. Raise if spans are too extreme to be standardised.
+    """Return `ceiling_of` for `matches`.
 
-    Their variances are taken in float64, and nothing else about them can overflow.
+    In standardised spans only differences can overflow, in float64. That is refused at once.
     """
     if not job.options.standardize:
         return ceiling_of(job, x, y)
-    for side in (x, y):
-        if side.magnitudes.largest > _MAX_STANDARDIZED:
-            raise range_error("overflow", job.dtype)
-        if 0 < side.magnitudes.largest < 1 / _MAX_STANDARDIZED:
-            raise range_error("underflow", job.dtype)
+    if max(x.magnitudes.largest, y.magnitudes.largest) > np.finfo(np.float64).max / 8:
+        raise range_error("overflow", job.dtype)
     return math.inf
 
 

@@ -42,7 +42,9 @@ def test_search_writes_all_hits_with_their_seconds(capsys, device, extra, shift)
     ]
     seconds = np.float64(table_of(output.out, "start_seconds", "stop_seconds"))
     np.testing.assert_allclose(seconds, np.array([[5, 8], [1, 3]]) * shift)
-    assert output.err.startswith("1 of 2 wrong")
+    assert output.err.startswith(
+        "no hit for 1 of 2 queries, for want of a span that near\n1 of 2 wrong"
+    )
 
 
 def test_search_finds_a_rescaled_pattern(capsys, device):

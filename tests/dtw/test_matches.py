@@ -9,6 +9,8 @@ import pytest
 from tslearn.metrics import subsequence_cost_matrix
 
 import distrag as dr
+from distrag.dtw import occurrences
+from distrag.dtw.arguments import Options, WantedSpans
 from distrag.kernels import profiles
 from tests import oracles
 from tests.samples import assert_close, series, with_ties
@@ -129,6 +131,14 @@ def test_a_rescaled_pattern_is_found(device, scale, offset):
     assert distance < 1e-9
 
 
+@pytest.mark.parametrize("scale", [1, 2.0**-600, 2.0**600])
+def test_a_standardized_copy_is_at_zero_in_float64_too(device, scale):
+    (row,) = series(0, [600], (2,), "float64")
+    queries, corpus = np.split(row, 20), [np.ones((50, 2)), row * scale]
+    found = found_by(queries, corpus, max_distance=0, standardize=True, window=1)
+    assert found == [[(0, 1, start, start + 30)] for start in range(0, 600, 30)]
+
+
 def test_a_flat_span_counts_as_zeros(device):
     found = found_by([[1, 2, 3], [5, 5, 5]], [[0.1] * 4], k=9, standardize=True, window=0)
     assert found == [[(pytest.approx(3), 0, 0, 3)], [(0, 0, 0, 3)]]
@@ -217,7 +227,7 @@ def test_a_threshold_that_matches_nearly_everything_is_refused_early(device, war
         profiles.Profiles.sums,
     )
     monkeypatch.setattr(profiles.Profiles, "sums", counted)
-    monkeypatch.setattr(dr.dtw.arguments, "_MAX_ENDS", 100_000)
+    monkeypatch.setattr(dr.dtw.spans, "_MAX_OFFERS", 100_000)
     with pytest.raises(ValueError, match="matches nearly everything"):
         dr.dtw.matches(queries, corpus, max_distance=1e9, **warping)
     assert max(seen) < 200_000
@@ -230,6 +240,28 @@ def test_that_refusal_counts_all_tiles(device, set_tile_count):
     assert found_by(series(0, [6]), corpus[:6], max_distance=np.inf)[0]
     with pytest.raises(ValueError, match="nearly everything"):
         found_by(series(0, [6]), corpus, max_distance=np.inf)
+
+
+def test_a_tile_in_which_many_queries_match_everything_refuses_at_once(device):
+    corpus, queries = (
+        dr.Ragged.from_rows(series(1, [10_000] * 9)),
+        dr.Ragged.from_rows(series(0, [6] * 8)),
+    )
+    wanted = WantedSpans.checked(
+        queries, corpus, k=None, max_distance=1e9, exclude_self=False, exclude_same=None
+    )
+    assert len(occurrences.find(queries[:7], corpus[:1], Options(), wanted).records)
+    with pytest.raises(ValueError, match="nearly everything"):
+        occurrences.find(queries, corpus[:1], Options(), wanted)
+
+
+def test_an_estimate_of_the_corpus_size_changes_nothing(device):
+    rows = [np.float32([1])] * 999 + [np.tile(np.float32([1, 5, 9, 0, 0]), 70_000)]
+    corpus = dr.from_ragged(dr.Ragged.from_rows(rows)).to_zarr("corpus")[999:]
+    assert len(found_by([[1, 5, 9]], corpus, k=5000)[0]) == 5000
+    assert len(found_by([[1, 5, 9]], corpus, max_distance=0)[0]) == 70_000
+    with pytest.raises(ValueError, match="nearly everything"):
+        found_by([[1, 5, 9]], corpus, max_distance=999)
 
 
 @warpings
@@ -258,7 +290,7 @@ def test_extreme_values_are_an_error_only_if_they_change_the_result(device):
     with pytest.raises(ValueError, match="underflow float32"):
         found_by([np.float32([1e-30, 2e-30])], [np.float32([3e-30, 5e-30])], k=1)
     with pytest.raises(ValueError, match="overflow float64"):
-        found_by([[1.0, 2.0]], [[1e200, 0]], k=1, standardize=True)
+        found_by([[1.0, 2.0]], [[1e308, -1e308]], k=1, standardize=True)
 
 
 @pytest.mark.parametrize(

@@ -103,11 +103,18 @@ class Sequences:
     def walls(self) -> NDArray[np.int64]:
         """The sorted positions of the frames that a subsequence match may hold only as its first.
 
-        They are the first frame of each row, the spoiled frames, and those that follow one.
+        They are the first frame of each row, and the frame after each run of spoiled ones. The last
+        wall is past all frames.
         """
         if not len(self.spoiled):
             return self.row_splits
-        return np.sort(np.concatenate([self.row_splits, self.spoiled, self.spoiled + 1]))
+        ends_a_run = np.diff(self.spoiled, append=-1) != 1
+        return np.sort(np.concatenate([self.row_splits, self.spoiled[ends_a_run] + 1]))
+
+    @functools.cached_property
+    def walls_on_device(self) -> Array:
+        """A copy of `walls` on the device that has the frames."""
+        return to_device(self.walls, device_of(self.frames))
 
     def as_corpus(self) -> Sequences:
         """Return the batch as a search takes it: a row with any finite frame has no penalty."""

@@ -18,15 +18,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, device_of, namespace, to_device, to_host, working_bytes
+from distrag.device import Array, Device, device_of, namespace, to_device, to_host, working_bytes
 from distrag.kernels import segments, twin_for
 from distrag.kernels.dtw import fix_special_rows
 from distrag.kernels.dtw.matching import typical_match_length
 from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
-from distrag.kernels.profiles.pieces import BEFORE_THE_PIECE, pieces_of
+from distrag.kernels.profiles.pieces import BEFORE_THE_PIECE, LEAST_PEAK, pieces_of
 
 _MIN_STRETCH = 1 << 16
+_LONG_STRETCH = 1 << 18  # The run-ups of its pieces are then a small part of the work.
 _RUN_UPS_PER_PIECE = 4
 
 
@@ -130,6 +131,11 @@ class Profiles:
         Both are (len(x), len(y)) matrices. The first of equal sums wins.
         """
         x, y, xp = self.x, self.y, namespace(self.x.frames)
+        if len(x) > (height := band_height(device_of(x.frames), x.frames.dtype, len(y.frames))):
+            bands = np.array_split(np.arange(len(x)), -(-len(x) // height))
+            found = [replace(self, x=x.take(rows)).best_in_rows() for rows in bands]
+            best, stops = map(xp.concatenate, zip(*found, strict=True))
+            return best, stops
         best = xp.full((len(x), len(y)), np.inf, x.frames.dtype)
         stops = xp.zeros(best.shape, np.int64)
         for stretch in self.stretches():
@@ -197,6 +203,11 @@ class Profiles:
                 pieces["first"][pending] -= (pieces["stop"] - pieces["first"])[pending]
 
 
+def band_height(device: Device, dtype: np.dtype[Any], frames: int) -> int:
+    """Return the most queries that still leave room for long stretches of a corpus's `frames`."""
+    return max(working_bytes(device) // dtype.itemsize // min(max(frames, 1), _LONG_STRETCH), 1)
+
+
 def least_in_parts(matrix: Array, cuts: NDArray[np.int64]) -> tuple[Array, Array]:
     """Cut each row at the same columns, from 0. Return each part's minimum and its first place."""
     xp, (height, width) = namespace(matrix), matrix.shape
@@ -207,12 +218,18 @@ def least_in_parts(matrix: Array, cuts: NDArray[np.int64]) -> tuple[Array, Array
 
 
 def _standardized(x: Sequences) -> Sequences:
-    """Z-normalise each channel of each row, by the arithmetic that the kernels use for a span."""
-    frames, rows = to_host(x.frames).astype(np.float64), splits_to_ids(x.row_splits, len(x.frames))
-    lengths = x.lengths[rows, None]
-    with np.errstate(all="ignore"):  # Rows that are not finite are not searched.
-        shifted = frames - frames[x.row_splits[rows]]
-        means = segments.total(shifted, x.row_splits)[rows] / lengths
-        variances = segments.total(shifted * shifted, x.row_splits)[rows] / lengths - means * means
-        scores = (shifted - means) * np.where(variances > 0, 1 / np.sqrt(variances), 0)
-    return replace(x, frames=to_device(scores.astype(x.frames.dtype), device_of(x.frames)))
+    """Z-normalise each channel of each row.
+
+    The kernels' arithmetic is followed to the order of its sums, so a copy is at a distance of 0.
+    """
+    frames = to_host(x.frames).astype(np.float64)
+    for row in np.flatnonzero(x.penalties == 0):
+        values = frames[x.row_splits[row] : x.row_splits[row + 1]]
+        values -= values[0].copy()
+        if x.frames.dtype == np.float64:
+            values *= 1 / np.maximum(abs(values).max(axis=0), LEAST_PEAK)
+        mean = values.cumsum(axis=0)[-1] / len(values)
+        variance = (values * values).cumsum(axis=0)[-1] / len(values) - mean * mean
+        values -= mean
+        values *= 1 / np.sqrt(np.where(variance > 0, variance, np.inf))
+    return replace(x, frames=to_device(frames.astype(x.frames.dtype), device_of(x.frames)))

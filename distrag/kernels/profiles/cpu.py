@@ -30,7 +30,7 @@ from distrag.kernels.lanes import (
     store,
     where,
 )
-from distrag.kernels.profiles.pieces import BEFORE_THE_PIECE
+from distrag.kernels.profiles.pieces import BEFORE_THE_PIECE, LEAST_PEAK
 
 _Array = NDArray[Any]
 
@@ -204,7 +204,7 @@ def _compile_standardized(kind: _Kind) -> Callable[..., None]:
             query, channels = x[splits[piece.query] : splits[piece.query + 1]], y.shape[1]
             m, radius, limit = len(query), radii[piece.query], limits[piece.query]
             copy, results = np.zeros((channels, _SPANS_PER_COPY + m)), aligned(1, y)
-            moments, cells = aligned(2 * channels, copy), aligned(m, y)
+            moments, cells = aligned(3 * channels, copy), aligned(m, y)
             local, wall = (
                 (query, aligned(channels, y), aligned(m, y)),
                 _count_below(walls, piece.cut + 1),
@@ -215,7 +215,7 @@ def _compile_standardized(kind: _Kind) -> Callable[..., None]:
                     for c in range(channels):
                         copy[c, j - first] = y[j, c]
                 for span in range(0, count, LANES):
-                    _set_moments(copy, span, m, moments)
+                    _set_moments(copy, span, m, y.itemsize == 8, moments)
                     _banded(kind, local, (copy, span, moments), radius, limit, cells, results)
                     for lane in range(min(LANES, count - span)):
                         j, value = cut + span + lane, results[0, lane]
@@ -228,21 +228,26 @@ def _compile_standardized(kind: _Kind) -> Callable[..., None]:
 
 
 @helper
-def _set_moments(copy: _Array, span: int, m: int, moments: _Array) -> None:
-    """Store each channel's mean and inverse deviation, for the 16 spans from `span` on.
+def _set_moments(copy: _Array, span: int, m: int, is_double: bool, moments: _Array) -> None:
+    """Store each channel's unit, mean and inverse deviation, for the 16 spans from `span` on.
 
     Values are measured from their span's first frame, so a large offset does not cancel.
     """
-    zero, count = splat(0, copy), splat(m, copy)
+    zero, one, count = splat(0, copy), splat(1, copy), splat(m, copy)
     for c in range(len(copy)):
-        origin, total, squares = load(copy[c, span:], 0), zero, zero
+        origin, peak = load(copy[c, span:], 0), splat(LEAST_PEAK if is_double else 1, copy)
+        for j in range(span, span + m if is_double else span):
+            size = abs(load(copy[c, j:], 0) - origin)
+            peak = where(size > peak, size, peak)
+        unit, total, squares = one / peak, zero, zero
         for j in range(span, span + m):
-            shifted = load(copy[c, j:], 0) - origin
+            shifted = (load(copy[c, j:], 0) - origin) * unit
             total, squares = total + shifted, squares + shifted * shifted
         mean = total / count
         variance = squares / count - mean * mean
-        store(moments, 2 * c, mean)
-        store(moments, 2 * c + 1, where(variance > zero, splat(1, copy) / sqrt(variance), zero))
+        store(moments, 3 * c, unit)
+        store(moments, 3 * c + 1, mean)
+        store(moments, 3 * c + 2, where(variance > zero, one / sqrt(variance), zero))
 
 
 @helper
@@ -257,7 +262,8 @@ def _banded(
     for j in range(m):
         for c in range(1 if kind.one_channel else len(copy)):
             shifted = load(copy[c, span + j :], 0) - load(copy[c, span:], 0)
-            score = (shifted - load(moments, 2 * c)) * load(moments, 2 * c + 1)
+            centred = shifted * load(moments, 3 * c) - load(moments, 3 * c + 1)
+            score = centred * load(moments, 3 * c + 2)
             store(frames, c, rounded(score, frames))
         first, stop = max(j - radius, 0), min(j + radius + 1, m)
         _set_costs(kind, query, frames, first, stop, costs)

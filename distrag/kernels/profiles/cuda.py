@@ -58,7 +58,7 @@ def standardized(
     xp, kernel = namespace(sums), _standardized(sums.dtype, x.metric, x.channels == 1)
     own = {
         "edges": (int(x.lengths.max()), sums.dtype),
-        "moments": (2 * x.channels, np.dtype(np.float64)),
+        "moments": (3 * x.channels, np.dtype(np.float64)),
         "scores": (_STRIP_FRAMES * x.channels, sums.dtype),
     }
     block_bytes = _THREADS * sum(size * dtype.itemsize for size, dtype in own.values())
@@ -111,7 +111,7 @@ def _shared_arguments(x: Sequences, y: Sequences, pieces: NDArray[Any]) -> dict[
         "y": y.by_channel,
         "y_frames": len(y.frames),
         "channels": x.channels,
-        "walls": xp.asarray(y.walls),
+        "walls": y.walls_on_device,
         "wall_count": len(y.walls),
         "pieces": xp.asarray(pieces.view(np.int64)),
         "piece_count": len(pieces),

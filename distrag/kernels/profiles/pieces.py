@@ -1,4 +1,4 @@
-"""The units of work of the profile kernels."""
+"""What the profile kernels share: their units of work, and two constants."""
 
 from __future__ import annotations
 
@@ -16,6 +16,9 @@ The frames before `cut` are a *run-up*, in which matches may start. The results 
 
 BEFORE_THE_PIECE = -1
 """The start of a match that enters a piece from the frames before it."""
+
+LEAST_PEAK = 1e-300
+"""A span of float64 is divided by its peak, or else by this, so that its squares stay in range."""
 
 
 def pieces_of(**fields: Any) -> NDArray[Any]:

@@ -5,6 +5,8 @@
 
 #include "pieces.cuh"
 
+[[maybe_unused]] constexpr double LEAST_PEAK = 1e-300;  // as in pieces.py
+
 // A thread's own array in global memory. Those of all threads are interleaved, so that a warp's
 // accesses are contiguous.
 template <class T>
@@ -16,7 +18,7 @@ struct Own {
 };
 
 // `y` is (channels, frames). For each thread, `edges` has room for a query's length, `moments` for
-// two values for each channel, and `scores` for K.
+// three values for each channel, and `scores` for K.
 template <class T, class Cost, int K, bool ONE_CHANNEL>
 __global__ void __launch_bounds__(128)
     standardized(const T* __restrict__ x, const int64* __restrict__ x_splits,
@@ -32,14 +34,17 @@ __global__ void __launch_bounds__(128)
   // Values are measured from the span's first frame, so a large offset does not cancel.
   const auto set_moments = [&](const T* span, int length) {
     for (int channel = 0; channel < channels; ++channel, span += y_frames) {
-      double total = 0, squares = 0;
+      double peak = sizeof(T) == 8 ? LEAST_PEAK : 1, total = 0, squares = 0;
+      if constexpr (sizeof(T) == 8)
+        for (int j = 0; j < length; ++j) peak = fmax(peak, fabs(span[j] - span[0]));
+      const double unit = 1 / peak;
       for (int j = 0; j < length; ++j) {
-        const double shifted = double(span[j]) - span[0];
+        const double shifted = (double(span[j]) - span[0]) * unit;
         total += shifted, squares += shifted * shifted;
       }
       const double mean = total / length, variance = squares / length - mean * mean;
-      own_moments[2 * channel] = mean;
-      own_moments[2 * channel + 1] = variance > 0 ? 1 / sqrt(variance) : 0;
+      own_moments[3 * channel] = unit, own_moments[3 * channel + 1] = mean;
+      own_moments[3 * channel + 2] = variance > 0 ? 1 / sqrt(variance) : 0;
     }
   };
 
@@ -48,10 +53,12 @@ __global__ void __launch_bounds__(128)
       T held[K], cells[K];
       for (int channel = 0; channel < channels; ++channel) {
         const T* const values = span + channel * y_frames;
-        const double mean = own_moments[2 * channel], scale = own_moments[2 * channel + 1];
+        const double unit = sizeof(T) == 8 ? own_moments[3 * channel] : 1;
+        const double mean = own_moments[3 * channel + 1], scale = own_moments[3 * channel + 2];
 #pragma unroll
         for (int k = 0; k < K; ++k) {
-          held[k] = (double(values[min(strip + k, length - 1)]) - values[0] - mean) * scale;
+          const double shifted = double(values[min(strip + k, length - 1)]) - values[0];
+          held[k] = (shifted * unit - mean) * scale;
           if (!ONE_CHANNEL) own_scores[channel * K + k] = held[k];
         }
       }

@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(128)
       __syncwarp();  // The edge that this strip reads is complete.
       const int first = strip + lane * K;
       Row<T, K, LIMITED> row = {};
-      for (int64 at = walls_before(walls, wall_count, first - 1);
+      for (int64 at = first <= last ? walls_before(walls, wall_count, first - 1) : wall_count;
            at < wall_count && walls[at] < first + K; ++at)
         row.walls |= 1u << (walls[at] - first + 1);
       const bool has_walls = __any_sync(ALL_LANES, row.walls);
