@@ -118,6 +118,17 @@ def where(_: Any, condition: Any, chosen: Any, other: Any) -> _Typed:
 
 
 @intrinsic
+def all_lanes(_: Any, condition: Any) -> _Typed:
+    """Tell whether a condition holds in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = builder.bitcast(arguments[0], ir.IntType(LANES))
+        return builder.icmp_unsigned("==", bits, ir.IntType(LANES)(-1))
+
+    return types.boolean(condition), emit
+
+
+@intrinsic
 def least(_: Any, a: Any, b: Any) -> _Typed:
     """Return the lane-wise minimum, ignoring NaN as ``np.fmin`` does. No lane may be negative."""
 

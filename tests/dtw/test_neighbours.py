@@ -69,7 +69,7 @@ def test_a_query_may_leave_out_itself_and_its_group(form, k):
 
 @pytest.mark.parametrize("find", [dr.dtw.knn, dr.dtw.search])
 def test_a_missing_neighbour_has_an_index_past_the_corpus(form, find):
-    rows = [[np.nan, 1], [], [1, 2], [np.inf], [5]]
+    rows = [[np.nan, np.nan], [], [1, 2], [np.inf], [5]]
     corpus = dr.Ragged.from_rows(rows, row_attrs={"take": [0, 0, 0, 0, 1]})
     queries = form(corpus[[0, 4]])
     distances, indices, *_ = computed(*find(queries, form(corpus), k=3))

@@ -23,6 +23,7 @@ from distrag.kernels.dtw.cpu_sweep import (
     band_of,
     compile_sweep,
 )
+from distrag.kernels.dtw.cpu_wide import side_of
 from distrag.kernels.dtw.sequences import METRICS, Sequences
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.host import read_only
@@ -158,7 +159,7 @@ def _trace_back(
     return firsts
 
 
-@numba.njit(nogil=True, cache=True)
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc"}, error_model="numpy")
 def unit_frames(frames: NDArray[Any], zero_mark: float) -> NDArray[Any]:
     """Scale frames to length 1, and add a channel that is `zero_mark` for zero frames, else 0."""
     count, channels = frames.shape
@@ -185,7 +186,7 @@ def _padded_cells(rows: Sequences, lanes: Sequences) -> int:
 
 
 def _in_groups(order: NDArray[np.int64]) -> NDArray[np.int64]:
-    # Spare lanes repeat the last row, and write its value again.
+    # Spare lanes repeat the last row.
     return np.pad(order, (0, -len(order) % LANES), mode="edge").reshape(-1, LANES)
 
 
@@ -230,8 +231,8 @@ def _run(
 ) -> None:
     """Run the jobs on all cores. `compile_sweep` describes the other arguments."""
     metric, windowed = METRICS.index(x.metric), x.radii is not None
-    sweep = compile_sweep(Kind(metric, x.channels == 1, windowed, goal, starts_anywhere))
-    sides = [tuple(map(read_only, (s.frames, s.row_splits, _radii(s)))) for s in (x, y)]
+    sweep = compile_sweep(Kind(metric, x.channels == 1, windowed, goal, starts_anywhere, x.is_wide))
+    sides = [(*map(read_only, (s.frames, s.row_splits, _radii(s))), side_of(s)) for s in (x, y)]
     flat = out.reshape(-1)
     on_all_cores(lambda job: sweep(*sides, *map(read_only, job), flat, strides, extras), jobs)
 

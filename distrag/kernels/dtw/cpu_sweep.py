@@ -24,6 +24,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels.dtw import cpu_wide
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
 from distrag.kernels.lanes import (
     LANES,
@@ -38,13 +39,15 @@ from distrag.kernels.lanes import (
 )
 
 PASS_ROWS = 4
+_BAND_ROWS = 96  # That many wide frames of x stay in the L2 cache.
 # A kernel's goal: DTW values, best subsequence matches, or the moves from which paths are traced.
 VALUES, MATCHES, MOVES = range(3)
 
 _Array = NDArray[Any]
 
 # `pairs` has one of these records for each lane. x_row and y_row are row numbers in the batches.
-_PAIR_FIELDS = "x_row", "y_row", "x_start", "x_length", "y_length", "radius"
+# `repeats` is 1 in a spare lane, which has the same pair as the lane before it.
+_PAIR_FIELDS = "x_row", "y_row", "x_start", "y_start", "x_length", "y_length", "radius", "repeats"
 _PAIR: Any = np.dtype([(name, np.int64) for name in _PAIR_FIELDS])
 # The rows of `limits`, a uint32 array with a column for each lane. _X_TOP is the table row of x's
 # first frame. The window allows cell (i, j) if `origin + j - i <= span` in unsigned arithmetic,
@@ -62,16 +65,18 @@ class Kind(NamedTuple):
     goal: int
     starts_anywhere: bool
     """Whether a path may start at any frame of y, as in subsequence search."""
+    is_wide: bool
+    """Whether `cpu_wide.py` computes the local costs, for a band of table rows at a time."""
 
 
 @functools.cache
 def compile_sweep(kind: Kind) -> Callable[..., None]:
     """Return the kernel for `kind`. Numba compiles it on first use, and caches it on disk.
 
-    The kernel's `x` and `y` are each (frames, row splits, window radii). `groups` is a
-    (groups, LANES) array of row numbers of y. Each group is compared with every row in `x_rows`.
-    If `x_groups` is not empty, it gives each lane a separate row of x instead, and `x_rows` has one
-    entry, which is ignored.
+    The kernel's `x` and `y` are each (frames, row splits, window radii, `cpu_wide.side_of`).
+    `groups` is a (groups, LANES) array of row numbers of y. Each group is compared with every row
+    in `x_rows`. If `x_groups` is not empty, it gives each lane a separate row of x instead, and
+    `x_rows` has one entry, which is ignored.
 
     The value of rows i and j goes to ``out[i * strides[0] + j * strides[1]]``. `extras` depends on
     the goal:
@@ -81,7 +86,8 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
       the last column of each table, as a (rows of y, frames of x) matrix.
     - `MOVES`: ``(moves, starts)``, as described in `_save_moves`.
     """
-    goal = kind.goal  # Numba drops branches on a plain constant before it types `extras`
+    # Numba drops branches on a plain constant before it types them.
+    goal, is_wide = kind.goal, kind.is_wide
 
     def sweep(
         x: Any,
@@ -97,7 +103,13 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
         xs, last_cells = aligned(PASS_ROWS * channels, out), aligned(PASS_ROWS, out)
         pairs, limits = np.empty(LANES, _PAIR), np.empty((4, LANES), np.uint32)
         for number, group in enumerate(groups):
-            ys, columns = _load_y(y, group, pairs, limits)
+            columns = _assign_y(y, group, group if shares_x else x_groups[number], pairs, limits)
+            if is_wide:
+                ys, places = _load_panels(y[3], pairs, columns, shares_x)
+                band = aligned(_BAND_ROWS * (columns + 1), out)
+                tile = aligned(_BAND_ROWS + cpu_wide.TILE_ROWS, out)
+            else:
+                ys = _load_y(y[0], pairs, columns)
             table_row = aligned(columns + 1, out)
             codes = aligned(columns if goal == MOVES else 0, limits)
             for x_row in x_rows:
@@ -106,13 +118,21 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
                 rows, diagonals = _set_limits(kind.windowed, pairs, columns, limits)
                 _set_top_border(kind.starts_anywhere, table_row)
                 for i in range(0, rows, PASS_ROWS):
-                    _load_x(x[0], channels, pairs, i - rows, shares_x and i > 0, xs)
+                    if not is_wide:
+                        _load_x(x[0], channels, pairs, i - rows, shares_x and i > 0, xs)
+                    else:
+                        if i % _BAND_ROWS == 0:
+                            panels, table = (ys, places, tile), (i, rows, columns, diagonals)
+                            _set_band(kind.metric, x[3], y[3], pairs, panels, table, band)
+                        xs = band[i % _BAND_ROWS * columns :]
                     last = _run_pass(kind, xs, ys, channels, limits, i, diagonals, table_row, codes)
                     if goal == MOVES:
                         _save_moves(codes, pairs, i - rows, *extras)
                     if goal == MATCHES and extras[1].size:
                         _save_ends(last, last_cells, pairs, i - rows, extras[1])
                 for lane, pair in enumerate(pairs):
+                    if pair.repeats:
+                        continue
                     place, stop = pair.x_row * strides[0] + pair.y_row * strides[1], pair.y_length
                     if goal == MATCHES:
                         extras[0][place] = stop = _best_stop(table_row, lane, stop)
@@ -127,28 +147,33 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
 # Setting up the lanes
 
 
-@allocating_helper
-def _load_y(y: Any, group: _Array, pairs: _Array, limits: _Array) -> tuple[_Array, int]:
-    """Give each lane its row of y. Return `ys` and the greatest length.
-
-    Channel c of frame j is the vector ``ys[j * channels + c]``.
-    """
-    (frames, splits, _), columns = y, 0
+@helper
+def _assign_y(y: Any, group: _Array, x_group: _Array, pairs: _Array, limits: _Array) -> int:
+    """Give each lane its row of y, and return the greatest length."""
+    splits, columns = y[1], 0
     for lane, row in enumerate(group):
-        pairs[lane].y_row = row
-        pairs[lane].y_length = limits[_Y_LENGTH, lane] = splits[row + 1] - splits[row]
-        columns = max(columns, pairs[lane].y_length)
-    ys = aligned(columns * frames.shape[1], frames)
+        pair = pairs[lane]
+        pair.y_row, pair.y_start = row, splits[row]
+        pair.y_length = limits[_Y_LENGTH, lane] = splits[row + 1] - splits[row]
+        pair.repeats = lane > 0 and row == group[lane - 1] and x_group[lane] == x_group[lane - 1]
+        columns = max(columns, pair.y_length)
+    return columns
+
+
+@allocating_helper
+def _load_y(frames: _Array, pairs: _Array, columns: int) -> Any:
+    """Return `ys`, in which channel c of frame j is the vector ``ys[j * channels + c]``."""
+    ys = aligned(max(columns, 1) * frames.shape[1], frames)
     for lane, pair in enumerate(pairs):
-        for at, value in enumerate(frames[splits[pair.y_row] : splits[pair.y_row + 1]].flat):
+        for at, value in enumerate(frames[pair.y_start : pair.y_start + pair.y_length].flat):
             ys[at, lane] = value
-    return ys, columns
+    return ys
 
 
 @helper
 def _assign_x(pair: Any, row: int, x: Any, y: Any) -> None:
     """Complete a lane's record with its row of x."""
-    (_, splits, x_radii), y_radii = x, y[2]
+    splits, x_radii, y_radii = x[1], x[2], y[2]
     pair.x_row, pair.x_start, pair.x_length = row, splits[row], splits[row + 1] - splits[row]
     pair.radius = max(x_radii[row], y_radii[pair.y_row])
 
@@ -206,6 +231,72 @@ def _load_x(
                     xs[r * channels + c, lane] = value
 
 
+# Wide frames
+
+
+@allocating_helper
+def _load_panels(y: Any, pairs: _Array, columns: int, shares_x: bool) -> tuple[_Array, _Array]:
+    """Pack the lanes' frames of y into panels. Those of one panel are compared with one row of x.
+
+    Returns the panels end to end, and their `places`. For each panel these are three rows: its
+    frames' lanes, their columns, and their positions in y. A short panel repeats its last frame.
+    """
+    lengths, filled, size = np.zeros(LANES, np.int64), 0, y[0].shape[1] + 1
+    for lane, pair in enumerate(pairs):
+        lengths[lane] = 0 if pair.repeats else pair.y_length
+    places = np.empty((lengths.sum() // LANES + LANES, 3, LANES), np.int64)
+    if shares_x:  # A panel is then a column of all lanes, whose costs go to one vector.
+        for j in range(columns):
+            for lane in range(LANES):
+                if j < lengths[lane]:
+                    filled = _place(places, filled, lane, j, pairs[lane].y_start)
+    else:
+        for lane in range(LANES):
+            for j in range(lengths[lane]):
+                filled = _place(places, filled, lane, j, pairs[lane].y_start)
+            filled += -filled % LANES
+    places = places[: -(-filled // LANES)]
+    panels = aligned(len(places) * size + 1, y[0])
+    for number, place in enumerate(places):
+        cpu_wide.pack(y, place[2], panels[number * size :])
+    return panels, places
+
+
+@helper
+def _place(places: _Array, filled: int, lane: int, j: int, y_start: int) -> int:
+    """Put a frame in the next free place and the rest of that panel. Return the places filled."""
+    place = places[filled // LANES]
+    for at in range(filled % LANES, LANES):
+        place[0, at], place[1, at], place[2, at] = lane, j, y_start + j
+    return filled + 1
+
+
+@helper
+def _set_band(
+    metric: int, x: Any, y: Any, pairs: _Array, panels: Any, table: Any, band: _Array
+) -> None:
+    """Fill `band` with the local costs of the table rows from i on, as far as the window needs.
+
+    For each pass it has each column's four vectors. Padding at the top of a lane costs NaN.
+    """
+    (ys, places, tile), (i, rows, columns, (lowest, highest)) = panels, table
+    size, stop = y[0].shape[1] + 1, min(i + _BAND_ROWS, rows)
+    for number in range(len(places)):
+        lanes, js, positions = places[number, 0], places[number, 1], places[number, 2]
+        pair, first, last = pairs[lanes[0]], js[0], js[0]
+        for j in js:
+            first, last = min(first, j), max(last, j)
+        top = rows - pair.x_length
+        low, high = max(i, top, first - highest), min(stop, last - lowest + 1)
+        panel, shift = ys[number * size : (number + 1) * size], pair.x_start - top
+        cpu_wide.panel_costs(metric, x, shift + low, shift + high, y, positions, panel, tile)
+        for row in range(i if i < top else low, max(high, min(top, stop))):
+            origin = (row - i) // PASS_ROWS * PASS_ROWS * columns + (row - i) % PASS_ROWS
+            for at in range(LANES):
+                cost = tile[np.uintp(row - low), at] if row >= low else np.nan
+                band[np.uintp(origin + PASS_ROWS * js[at]), np.uintp(lanes[at])] = cost
+
+
 # The recurrence. Tuples of four hold one vector for each table row of a pass.
 
 
@@ -233,9 +324,9 @@ def _run_pass(
     corner, left = load(table_row, start), _where_each(is_padding, zeros, infinities)
     store(table_row, start, left[3])
     for j in range(start, stop):
-        up, y = load(table_row, j + 1), load(ys, j * channels)
+        up, y = load(table_row, j + 1), load(ys, j if kind.one_channel else 0)
         x = load(xs, 0), load(xs, 1), load(xs, 2), load(xs, 3)  # used only with one channel
-        cost = zeros if adds_onto_path(kind) else _local_costs(kind.metric, xs, ys, channels, j)
+        cost = zeros if adds_onto_path(kind) else _local_costs(kind, xs, ys, channels, j)
         span = load(limits, _BAND_SPAN)
         band = load(limits, _BAND_ORIGIN) + splat(j - i, span), span
         cell0 = _cell(kind, (corner, up, left[0]), x[0], y, cost[0], band, 0, is_padding[0])
@@ -300,8 +391,12 @@ def _move(diagonal: Any, up: Any, left: Any, unit: int, like: Any) -> Any:
 
 
 @helper
-def _local_costs(metric: int, xs: _Array, ys: _Array, channels: int, j: int) -> Any:
+def _local_costs(kind: Kind, xs: _Array, ys: _Array, channels: int, j: int) -> Any:
     """Return the local costs of the pass's four frames of x against frame j of y."""
+    if kind.is_wide:  # `xs` has the costs themselves, as `_set_band` lays them out.
+        at = PASS_ROWS * j
+        return load(xs, at), load(xs, at + 1), load(xs, at + 2), load(xs, at + 3)
+    metric = kind.metric
     sum0 = sum1 = sum2 = sum3 = splat(0, xs)
     for c in range(channels):
         y = load(ys, j * channels + c)
@@ -334,7 +429,8 @@ def _save_ends(cells: Any, buffer: _Array, pairs: _Array, from_end: int, ends: _
     first = pairs[0].x_length + from_end
     for r in range(max(-first, 0), PASS_ROWS):
         for lane, pair in enumerate(pairs):
-            ends[pair.y_row, pair.x_start + first + r] = buffer[r, lane]
+            if not pair.repeats:
+                ends[pair.y_row, pair.x_start + first + r] = buffer[r, lane]
 
 
 @helper
@@ -345,8 +441,8 @@ def _save_moves(codes: _Array, pairs: _Array, from_end: int, moves: _Array, star
     with a row for each pass, last pass first.
     """
     for lane, pair in enumerate(pairs):
-        i, is_repeat = pair.x_length + from_end, lane > 0 and pair.y_row == pairs[lane - 1].y_row
-        if i + PASS_ROWS > 0 and not is_repeat:
+        i = pair.x_length + from_end
+        if i + PASS_ROWS > 0 and not pair.repeats:
             below, above = band_of(pair.x_length, pair.y_length, pair.radius)
             first, width = max(i - below, 0), min(below + above + PASS_ROWS, pair.y_length)
             place = starts[pair.y_row] + (-from_end // PASS_ROWS - 1) * width - first

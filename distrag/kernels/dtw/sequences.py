@@ -26,8 +26,12 @@ LONGEST_ROW = 2**30 - 1
 # other unit vector is, so the kernels can recognise it.
 _ZERO_FRAME_MARK = 4.0
 
+# From these numbers of channels on, frames are *wide*. Cosine starts where that is a little slower,
+# since it is more accurate for near copies.
+_MIN_WIDE_CHANNELS = {"sqeuclidean": 128, "euclidean": 128, "cosine": 64}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Sequences:
     """A batch of sequences. The frames are on either device, and all else is on the host."""
 
@@ -42,6 +46,8 @@ class Sequences:
     for the others. A penalty other than 0 decides the value of every pair that has the row."""
     magnitudes: Magnitudes
     """The range of the input's magnitudes. `take` keeps it as it is, so it may be too wide."""
+    originals: Array | None = None
+    """Wide float32 frames as they were before they became unit vectors, for near copies."""
 
     @classmethod
     def prepare(
@@ -64,7 +70,10 @@ class Sequences:
             if given.dtype.kind in "iu" and extremes.largest >= 2**53:
                 require_fit_in_float64(given)
             penalties = _penalties(frames, row_splits, extremes.all_finite)
+            originals = None
             if metric == "cosine":
+                if _is_wide(frames, metric) and dtype == np.float32:
+                    originals = frames
                 spoiled = None if extremes.all_finite else _frames_where(_is_not_finite, frames)
                 frames = twin.unit_frames(_without_subnormals(frames, extremes), _ZERO_FRAME_MARK)
                 if spoiled is not None:
@@ -72,7 +81,7 @@ class Sequences:
             elif metric == "euclidean" and frames.shape[1] == 1:
                 metric = "cityblock"  # the same cost, with no square to overflow
         radii = _radii(np.diff(row_splits), window)
-        return cls(frames, row_splits, metric, radii, penalties, extremes)
+        return cls(frames, row_splits, metric, radii, penalties, extremes, originals)
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
@@ -81,6 +90,11 @@ class Sequences:
     def channels(self) -> int:
         """The number of values in a frame."""
         return int(self.frames.shape[1])
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether `cpu_wide.py` computes the local costs."""
+        return _is_wide(self.frames, self.metric)
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -128,10 +142,12 @@ class Sequences:
         """Return a copy of some rows, or of the frames from `starts` to `stops` in each."""
         firsts = self.row_splits[rows] + starts
         splits = lengths_to_splits((self.lengths[rows] if stops is None else stops) - starts)
-        runs = [to_device(a, device_of(self.frames)) for a in (firsts, splits)]
+        starts, ends = (to_device(a, device_of(self.frames)) for a in (firsts, splits))
+        runs = Runs(starts, ends, int(splits[-1]))
         return replace(
             self,
-            frames=Runs(runs[0], runs[1], int(splits[-1])).gather(self.frames),
+            frames=runs.gather(self.frames),
+            originals=None if self.originals is None else runs.gather(self.originals),
             row_splits=splits,
             radii=None if self.radii is None else self.radii[rows],
             penalties=self.penalties[rows],
@@ -146,6 +162,11 @@ def require_fit_in_float64(integers: Array) -> None:
             "ones, such as time stamps in nanoseconds. Subtract one origin from all sequences, or "
             "use a coarser unit. To accept the rounding, convert them with astype('float64')."
         )
+
+
+def _is_wide(frames: Array, metric: str) -> bool:
+    is_wide = frames.shape[1] >= _MIN_WIDE_CHANNELS.get(metric, np.inf)
+    return bool(is_wide) and device_of(frames) == "cpu"
 
 
 def _without_subnormals(frames: Array, extremes: Magnitudes) -> Array:

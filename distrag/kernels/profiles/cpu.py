@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
+from distrag.kernels.dtw import cpu_wide
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
 from distrag.kernels.dtw.sequences import METRICS, Sequences
 from distrag.kernels.host import read_only
@@ -48,6 +49,7 @@ class _Kind(NamedTuple):
     one_channel: bool
     limit_slope: bool = False
     with_starts: bool = False
+    is_wide: bool = False
 
 
 def piece_count(queries: int, frames: int, run_up: int) -> int:
@@ -60,9 +62,19 @@ def warped(
     x: Sequences, y: Sequences, pieces: _Array, limit_slope: bool, sums: _Array, starts: Any
 ) -> None:
     """Write each piece's part of a profile to `sums`, and the matches' `starts` unless None."""
-    kind = _Kind(METRICS.index(x.metric), x.channels == 1, limit_slope, starts is not None)
+    kind = _Kind(
+        METRICS.index(x.metric), x.channels == 1, limit_slope, starts is not None, x.is_wide
+    )
     starts = np.empty(0, np.int32) if starts is None else starts
-    _run(_compile_warped(kind), x, y, _in_groups(pieces), sums, starts)
+    _run(
+        _compile_warped(kind),
+        x,
+        y,
+        _in_groups(pieces),
+        sums,
+        starts,
+        tuple(map(cpu_wide.side_of, (x, y))),
+    )
 
 
 def standardized(x: Sequences, y: Sequences, pieces: _Array, limits: _Array, sums: _Array) -> None:
@@ -83,7 +95,7 @@ def _in_groups(pieces: _Array) -> Any:
     return pieces[np.minimum(heads[:, None] + np.arange(LANES), ends[heads, None] - 1)]
 
 
-def _run(kernel: Any, x: Sequences, y: Sequences, work: _Array, *others: _Array) -> None:
+def _run(kernel: Any, x: Sequences, y: Sequences, work: _Array, *others: Any) -> None:
     """Deal the items of `work`, which are pieces or rows of pieces, to all cores."""
     cells = int((x.lengths[work["query"]] * (work["stop"] - work["first"])).sum()) * x.channels
     count = min(len(work), core_count() * _JOBS_PER_CORE, cells // _MIN_CELLS_PER_JOB + 1)
@@ -99,6 +111,8 @@ def _compiled(kernel: Callable[..., None], kind: _Kind) -> Callable[..., None]:
 
 @functools.cache
 def _compile_warped(kind: _Kind) -> Callable[..., None]:
+    is_wide = kind.is_wide  # Numba drops branches on a plain constant before it types them.
+
     def warped(
         x: _Array,
         splits: _Array,
@@ -107,8 +121,9 @@ def _compile_warped(kind: _Kind) -> Callable[..., None]:
         groups: _Array,
         sums: _Array,
         starts: _Array,
+        wide_sides: Any,
     ) -> None:
-        frames, here = aligned(y.shape[1], y), aligned(1, starts)
+        frames, here = aligned(y.shape[1] + is_wide, y), aligned(1, starts)
         next_walls = np.empty(LANES, np.int64)  # as positions in `walls`
         for group in groups:
             query, width = x[splits[group[0].query] : splits[group[0].query + 1]], 0
@@ -116,7 +131,7 @@ def _compile_warped(kind: _Kind) -> Callable[..., None]:
                 next_walls[lane] = _count_below(walls, piece.first)
                 width = max(width, piece.stop - piece.first)
             # The last two columns. Each has the cells, and the starts of their paths.
-            m, costs = len(query), aligned(len(query), y)
+            m, costs = len(query), aligned(len(query) + cpu_wide.TILE_ROWS, y)
             last, older = (aligned(m, y), aligned(m, starts)), (aligned(m, y), aligned(m, starts))
             for i in range(m):
                 store(last[1], i, splat(BEFORE_THE_PIECE, starts))
@@ -125,13 +140,20 @@ def _compile_warped(kind: _Kind) -> Callable[..., None]:
                 for lane, piece in enumerate(group):
                     # A lane that has reached its stop repeats its last frame, and writes nothing.
                     here[0, lane] = j = min(piece.first + column, piece.stop - 1)
-                    for c in range(1 if kind.one_channel else y.shape[1]):
+                    for c in range(1 if kind.one_channel else 0 if is_wide else y.shape[1]):
                         frames[c, lane] = y[np.uintp(j), c]
                     while walls[np.uintp(next_walls[lane])] <= j:
                         next_walls[lane] += 1
                         for i in range(m):
                             last[0][i, lane] = older[0][i, lane] = np.inf
-                _set_costs(kind, query, frames, 0, m, costs)
+                if is_wide:
+                    (wide_x, wide_y), first = wide_sides, splits[group[0].query]
+                    cpu_wide.pack(wide_y, here[0], frames)
+                    cpu_wide.panel_costs(
+                        kind.metric, wide_x, first, first + m, wide_y, here[0], frames, costs
+                    )
+                else:
+                    _set_costs(kind, query, frames, 0, m, costs)
                 if kind.limit_slope:
                     _limited_column(kind, (query, frames, costs), load(here, 0), last, older)
                 else:
