@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
+from distrag.kernels.dtw.cpu_bands import PASS_ROWS
 from distrag.kernels.dtw.cpu_sweep import (
     MATCHES,
     MOVES,
-    PASS_ROWS,
     VALUES,
     Kind,
     band_of,

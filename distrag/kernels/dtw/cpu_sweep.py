@@ -25,6 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.kernels.dtw import cpu_wide
+from distrag.kernels.dtw.cpu_bands import BAND_ROWS, PASS_ROWS, load_panels, set_band
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
 from distrag.kernels.lanes import (
     LANES,
@@ -38,8 +39,6 @@ from distrag.kernels.lanes import (
     where,
 )
 
-PASS_ROWS = 4
-_BAND_ROWS = 96  # That many wide frames of x stay in the L2 cache.
 # A kernel's goal: DTW values, best subsequence matches, or the moves from which paths are traced.
 VALUES, MATCHES, MOVES = range(3)
 
@@ -105,9 +104,9 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
         for number, group in enumerate(groups):
             columns = _assign_y(y, group, group if shares_x else x_groups[number], pairs, limits)
             if is_wide:
-                ys, places = _load_panels(y[3], pairs, columns, shares_x)
-                band = aligned(_BAND_ROWS * (columns + 1), out)
-                tile = aligned(_BAND_ROWS + cpu_wide.TILE_ROWS, out)
+                ys, places = load_panels(y[3], pairs, columns, shares_x)
+                band = aligned(BAND_ROWS * (columns + 1), out)
+                tile = aligned(BAND_ROWS + cpu_wide.TILE_ROWS, out)
             else:
                 ys = _load_y(y[0], pairs, columns)
             table_row = aligned(columns + 1, out)
@@ -121,10 +120,10 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
                     if not is_wide:
                         _load_x(x[0], channels, pairs, i - rows, shares_x and i > 0, xs)
                     else:
-                        if i % _BAND_ROWS == 0:
+                        if i % BAND_ROWS == 0:
                             panels, table = (ys, places, tile), (i, rows, columns, diagonals)
-                            _set_band(kind.metric, x[3], y[3], pairs, panels, table, band)
-                        xs = band[i % _BAND_ROWS * columns :]
+                            set_band(kind.metric, x[3], y[3], pairs, panels, table, band)
+                        xs = band[i % BAND_ROWS * columns :]
                     last = _run_pass(kind, xs, ys, channels, limits, i, diagonals, table_row, codes)
                     if goal == MOVES:
                         _save_moves(codes, pairs, i - rows, *extras)
@@ -231,72 +230,6 @@ def _load_x(
                     xs[r * channels + c, lane] = value
 
 
-# Wide frames
-
-
-@allocating_helper
-def _load_panels(y: Any, pairs: _Array, columns: int, shares_x: bool) -> tuple[_Array, _Array]:
-    """Pack the lanes' frames of y into panels. Those of one panel are compared with one row of x.
-
-    Returns the panels end to end, and their `places`. For each panel these are three rows: its
-    frames' lanes, their columns, and their positions in y. A short panel repeats its last frame.
-    """
-    lengths, filled, size = np.zeros(LANES, np.int64), 0, y[0].shape[1] + 1
-    for lane, pair in enumerate(pairs):
-        lengths[lane] = 0 if pair.repeats else pair.y_length
-    places = np.empty((lengths.sum() // LANES + LANES, 3, LANES), np.int64)
-    if shares_x:  # A panel is then a column of all lanes, whose costs go to one vector.
-        for j in range(columns):
-            for lane in range(LANES):
-                if j < lengths[lane]:
-                    filled = _place(places, filled, lane, j, pairs[lane].y_start)
-    else:
-        for lane in range(LANES):
-            for j in range(lengths[lane]):
-                filled = _place(places, filled, lane, j, pairs[lane].y_start)
-            filled += -filled % LANES
-    places = places[: -(-filled // LANES)]
-    panels = aligned(len(places) * size + 1, y[0])
-    for number, place in enumerate(places):
-        cpu_wide.pack(y, place[2], panels[number * size :])
-    return panels, places
-
-
-@helper
-def _place(places: _Array, filled: int, lane: int, j: int, y_start: int) -> int:
-    """Put a frame in the next free place and the rest of that panel. Return the places filled."""
-    place = places[filled // LANES]
-    for at in range(filled % LANES, LANES):
-        place[0, at], place[1, at], place[2, at] = lane, j, y_start + j
-    return filled + 1
-
-
-@helper
-def _set_band(
-    metric: int, x: Any, y: Any, pairs: _Array, panels: Any, table: Any, band: _Array
-) -> None:
-    """Fill `band` with the local costs of the table rows from i on, as far as the window needs.
-
-    For each pass it has each column's four vectors. Padding at the top of a lane costs NaN.
-    """
-    (ys, places, tile), (i, rows, columns, (lowest, highest)) = panels, table
-    size, stop = y[0].shape[1] + 1, min(i + _BAND_ROWS, rows)
-    for number in range(len(places)):
-        lanes, js, positions = places[number, 0], places[number, 1], places[number, 2]
-        pair, first, last = pairs[lanes[0]], js[0], js[0]
-        for j in js:
-            first, last = min(first, j), max(last, j)
-        top = rows - pair.x_length
-        low, high = max(i, top, first - highest), min(stop, last - lowest + 1)
-        panel, shift = ys[number * size : (number + 1) * size], pair.x_start - top
-        cpu_wide.panel_costs(metric, x, shift + low, shift + high, y, positions, panel, tile)
-        for row in range(i if i < top else low, max(high, min(top, stop))):
-            origin = (row - i) // PASS_ROWS * PASS_ROWS * columns + (row - i) % PASS_ROWS
-            for at in range(LANES):
-                cost = tile[np.uintp(row - low), at] if row >= low else np.nan
-                band[np.uintp(origin + PASS_ROWS * js[at]), np.uintp(lanes[at])] = cost
-
-
 # The recurrence. Tuples of four hold one vector for each table row of a pass.
 
 
@@ -393,7 +326,7 @@ def _move(diagonal: Any, up: Any, left: Any, unit: int, like: Any) -> Any:
 @helper
 def _local_costs(kind: Kind, xs: _Array, ys: _Array, channels: int, j: int) -> Any:
     """Return the local costs of the pass's four frames of x against frame j of y."""
-    if kind.is_wide:  # `xs` has the costs themselves, as `_set_band` lays them out.
+    if kind.is_wide:  # `xs` has the costs themselves, as `set_band` lays them out.
         at = PASS_ROWS * j
         return load(xs, at), load(xs, at + 1), load(xs, at + 2), load(xs, at + 3)
     metric = kind.metric
