@@ -33,7 +33,9 @@ def main() -> int:
     failures = 0
     for family in sorted(families):
         kernels = set(importlib.import_module(f"distrag.kernels.{family}.cuda").instances())
-        jobs = [(kernel, architecture) for kernel in kernels for architecture in architectures]
+        jobs = [
+            (k, arch) for k in kernels for arch in architectures if arch >= k.template.capability
+        ]
         with ThreadPoolExecutor() as pool:
             outputs = list(pool.map(lambda job: compiler_output(*job), jobs))
         for (kernel, architecture), output in zip(jobs, outputs, strict=True):

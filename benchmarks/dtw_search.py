@@ -1,21 +1,33 @@
 """`matches`, and DTW on frames of many channels, such as those of speech models."""
 
 import itertools
+import os
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import dask
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 import distrag as dr
-from benchmarks.measure import Row, cells, forget, random_rows, rows_on_gpu, timed, timed_on_gpu
+from benchmarks.measure import (
+    Row,
+    cells,
+    forget,
+    random_rows,
+    rows_on_gpu,
+    tensor_core_limit,
+    timed,
+)
 from distrag.device import resolve_device, single_core, to_host
 from tests import oracles
 
 WIDE_CHANNELS, METRICS = (80, 256, 768), ("cosine", "sqeuclidean")
+_COMPILE_CACHES = "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR"
 
 
 def occurrences() -> Iterator[Row]:
@@ -39,35 +51,59 @@ def occurrences() -> Iterator[Row]:
 
 
 def wide_frames() -> Iterator[Row]:
-    """Time all pairs of 64 rows of 200 frames, beside the product of their frames."""
+    """Time all pairs of rows of 64 and of 200 frames. On the CPU, time their product too."""
     device = resolve_device("auto")
-    time = timed_on_gpu if device == "cuda" else partial(timed, runs=3)
     for channels, metric in itertools.product(WIDE_CHANNELS, METRICS):
-        x, y = (random_rows(seed, 64, (200, 200), channels).to(device) for seed in (0, 1))
-        with single_core(), threadpool_limits(1):
-            seconds, matrix = time(partial(dr.dtw.cdist, x, y, metric=metric))
-            product_seconds, _ = time(partial(np.matmul, x.values, y.values.T))
+        if device == "cuda":
+            x, y = _wide_rows_on_gpu(2048, channels)
+            seconds, matrix = timed(partial(_cdist_on_host, x, y, metric=metric), runs=3)
+            peer = {"limit": tensor_core_limit(channels)}
+        else:
+            x, y = random_rows(0, 200, (64, 64), channels), random_rows(1, 64, (200, 200), channels)
+            with single_core(), threadpool_limits(1):
+                seconds, matrix = timed(partial(dr.dtw.cdist, x, y, metric=metric), runs=3)
+                product_seconds, _ = timed(partial(np.matmul, x.values, y.values.T), runs=3)
+            peer = {"peer": "float32 `matmul`", "peer_rate": cells(x, y) / product_seconds}
         expected = oracles.cdist(list(x[:2].to("cpu")), list(y[-2:].to("cpu")), metric=metric)
-        np.testing.assert_allclose(to_host(matrix)[:2, -2:], expected, rtol=1e-5)
-        rates = cells(x, y) / seconds, "float32 `matmul`", cells(x, y) / product_seconds
-        yield Row(f"`cdist`, {metric}, {channels} channels", seconds, *rates)
+        np.testing.assert_allclose(matrix[:2, -2:], expected, rtol=1e-5)
+        yield Row(f"`cdist`, {metric}, {channels} channels", seconds, cells(x, y) / seconds, **peer)
 
 
 def wide_store() -> Iterator[Row]:
     """Time searches of a store of 1.28 M frames by 768 through a cluster, beside a scan of it."""
     y = rows_on_gpu(np.full(2560, 500), (768,))
-    with tempfile.TemporaryDirectory() as folder, dr.local_cluster() as client:
-        rows = dr.from_ragged(y, copy=False)
+    with tempfile.TemporaryDirectory() as folder:
         with dask.config.set(scheduler="threads"):
-            corpus = rows.to_zarr(folder)
-        time = partial(timed, before=partial(forget, client), runs=3)
-        scan_seconds, _ = time(lambda: corpus.sum().compute())
-        for count, find in itertools.product((128, 1), (dr.dtw.matches, dr.dtw.search)):
-            x = random_rows(0, count, (40, 40), 768)
-            seconds, found = time(partial(_computed, find, x, corpus, k=10, metric="cosine"))
-            _check_best(found, x, y, metric="cosine", limit_slope=find is dr.dtw.matches)
-            rates = cells(x, y) / seconds, "a scan", cells(x, y) / scan_seconds
-            yield Row(f"`{find.__name__}`, {count} x 40 frames", seconds, *rates)
+            corpus = dr.from_ragged(y, copy=False).to_zarr(f"{folder}/corpus")
+        for find in dr.dtw.matches, dr.dtw.search:
+            caches = dict.fromkeys(_COMPILE_CACHES, f"{folder}/{find.__name__}")
+            with mock.patch.dict(os.environ, caches), dr.local_cluster() as client:
+                yield from _searches(client, find, corpus, y)
+
+
+def _searches(client: Any, find: Any, corpus: dr.RaggedCollection, y: dr.Ragged) -> Iterator[Row]:
+    """Time a new cluster's first search of a store of `y`, and then later ones."""
+    x, name = random_rows(0, 128, (40, 40), 768), f"`{find.__name__}`"
+    run = partial(_computed, find, corpus=corpus, k=10, metric="cosine")
+    started = time.perf_counter()
+    run(x)
+    seconds = time.perf_counter() - started
+    yield Row(f"{name}, the first call, with empty compile caches", seconds, cells(x, y) / seconds)
+    scan_seconds, _ = timed(lambda: corpus.sum().compute(), partial(forget, client))
+    for queries in x, x[:1]:
+        seconds, found = timed(partial(run, queries), partial(forget, client))
+        _check_best(found, queries, y, metric="cosine", limit_slope=find is dr.dtw.matches)
+        rates = cells(queries, y) / seconds, "a scan", cells(queries, y) / scan_seconds
+        yield Row(f"{name}, {len(queries)} x 40 frames", seconds, *rates)
+
+
+def _wide_rows_on_gpu(count: int, channels: int) -> tuple[dr.Ragged, dr.Ragged]:
+    rows = rows_on_gpu(np.repeat([64, 200], count), (channels,))
+    return rows[:count], rows[count:]
+
+
+def _cdist_on_host(x: dr.Ragged, y: dr.Ragged, **options: Any) -> Any:
+    return to_host(dr.dtw.cdist(x, y, **options))
 
 
 def _computed(find: Any, *batches: Any, **options: Any) -> Any:

@@ -185,6 +185,16 @@ def gpu_limit(channels: int) -> float:
     return lanes * gpu.attributes["ClockRate"] * 1e3 / (3 if channels == 1 else 2 * channels + 2)
 
 
+def tensor_core_limit(channels: int) -> float:
+    """Return the rate at three products for each channel, as cuBLAS multiplies large float16."""
+    import cupy
+
+    size = 8192
+    matrix = cupy.random.default_rng(0).standard_normal((size, size), np.float32).astype(np.float16)
+    seconds, _ = timed_on_gpu(lambda: matrix.dot(matrix))
+    return size**3 / seconds / (3 * channels)
+
+
 def hardware(has_gpu: bool) -> str:
     """Name the machine and the versions."""
     cpuinfo = Path("/proc/cpuinfo")

@@ -2,7 +2,7 @@
 
 from distrag.device.concurrency import current_gpu, taking_turns_on_gpu
 from distrag.device.cores import core_count, on_all_cores, single_core
-from distrag.device.launch import Kernel, KernelTemplate, multiprocessors
+from distrag.device.launch import Kernel, KernelTemplate, compute_capability, multiprocessors
 from distrag.device.phases import metering, phase
 from distrag.device.placement import (
     Array,
@@ -31,6 +31,7 @@ __all__ = [
     "Device",
     "Kernel",
     "KernelTemplate",
+    "compute_capability",
     "core_count",
     "current_gpu",
     "device_of",

@@ -48,6 +48,10 @@ class KernelTemplate:
 
     path: Path
     name: str
+    shared_bytes: int = 0
+    """The dynamic shared memory of a block."""
+    capability: int = 0
+    """The least compute capability that has its instructions, such as 80."""
 
     @functools.cache  # noqa: B019, since templates live as long as their modules
     def __call__(self, **arguments: np.dtype[Any] | str | int) -> Kernel:
@@ -78,7 +82,7 @@ class Kernel:
 
         gpu = cupy.cuda.runtime.getDevice()
         per_multiprocessor = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-            _compile(self, gpu).kernel.ptr, threads, 0
+            _compile(self, gpu).kernel.ptr, threads, self.template.shared_bytes
         )
         return int(per_multiprocessor) * _multiprocessors(gpu)
 
@@ -95,7 +99,8 @@ class Kernel:
             raise TypeError(f"{self.expression} takes {list(checks)}, got {list(arguments)}.")
         values = tuple([check(arguments[name], gpu) for name, check in checks.items()])
         if blocks := min(blocks, _BLOCKS_PER_MULTIPROCESSOR * _multiprocessors(gpu)):
-            _compile(self, gpu)((int(blocks),), (int(threads),), values)
+            shared = self.template.shared_bytes
+            _compile(self, gpu)((int(blocks),), (int(threads),), values, shared_mem=shared)
 
 
 def multiprocessors() -> int:
@@ -103,6 +108,13 @@ def multiprocessors() -> int:
     import cupy
 
     return _multiprocessors(cupy.cuda.runtime.getDevice())
+
+
+def compute_capability() -> int:
+    """Return the current GPU's compute capability, such as 90 for Hopper."""
+    import cupy
+
+    return int(cupy.cuda.Device().compute_capability)
 
 
 def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int], Any]:
@@ -178,7 +190,10 @@ def _compile(kernel: Kernel, gpu: int) -> Any:
         module = cupy.RawModule(
             code=kernel.source, options=COMPILE_OPTIONS, name_expressions=[kernel.expression]
         )
-        return module.get_function(kernel.expression)
+        function = module.get_function(kernel.expression)
+        if kernel.template.shared_bytes:
+            function.max_dynamic_shared_size_bytes = kernel.template.shared_bytes
+        return function
 
 
 @functools.cache

@@ -79,7 +79,8 @@ def _limits(x: Sequences, found: list[Neighbours], k: int) -> Array:
 
 def _best_matches(job: Job, x: Sequences, y: Sequences, k: int, skip: Array | None) -> Neighbours:
     """Return the k rows of `y` with the best subsequence matches, and the matches' spans."""
-    profiles = Profiles.of(x, y, job.options.warping) if job.options.limit_slope else None
+    has_profiles = job.options.limit_slope or x.on_tensor_cores
+    profiles = Profiles.of(x, y, job.options.warping) if has_profiles else None
     sums, all_stops = profiles.best_in_rows() if profiles else kernels.matches(x, y)
     values, ceiling = job.finish(sums, x.lengths[:, None]), precision.ceiling_of(job, x, y)
     precision.cap(x, y, values, ceiling)

@@ -156,7 +156,10 @@ def _are_all_zero(x: Sequences, y: Sequences) -> bool:
     if x.metric == "hypot":  # which is 0 only for all zeros, and these rows have tiny values
         return False
     # Cityblock on the CPU cannot underflow: it takes no squares, and keeps subnormal differences.
-    x, y = (replace(side, frames=to_host(side.frames), metric="cityblock") for side in (x, y))
+    x, y = (
+        replace(side, frames=to_host(side.frames), metric="cityblock", is_wide=False)
+        for side in (x, y)
+    )
     kernels.row_pairs(x, y, sums := np.empty(len(x), x.frames.dtype))
     return not sums.any()
 

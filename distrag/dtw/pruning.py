@@ -48,7 +48,7 @@ class Pruner:
 
     def _may_pay(self, x: Sequences, y: Sequences) -> bool:
         """Tell whether lower bounds apply, and the block is large enough to repay their cost."""
-        if x.radii is None or not has_lower_bounds(x, y):
+        if x.radii is None or x.on_tensor_cores or not has_lower_bounds(x, y):
             return False
         length, device = int(x.lengths[0]), self._job.device
         cells = length * min(2 * int(x.radii[0]) + 1, length) * x.channels

@@ -33,6 +33,9 @@ CASES = {
     "copies": lambda x, y: (x, noisy(x, 1e-2)),
     "near copies": lambda x, y: (x, noisy(x, 1e-5)),
     "offset": lambda *sides: [[row + 1e4 for row in side] for side in sides],
+    "offset by channel": lambda *sides: [
+        [row + 1e3 * np.cos(np.arange(row.shape[1])) for row in side] for side in sides
+    ],
     "one large channel": lambda x, y: (dominated(x, 4600), dominated(y, 2400)),
     "scales": lambda *sides: [
         [row * np.geomspace(1e4, 1e-4, row.shape[1]) for row in sharing(side)] for side in sides
@@ -76,20 +79,50 @@ def test_a_value_is_the_same_in_every_function_and_batch(device, metric, dtype, 
     np.testing.assert_array_equal(dr.dtw.pairs(x, x[::-1], **options), matrix[:, ::-1].diagonal())
 
 
-def test_paths_and_searches(device):
-    queries = sharing(series(0, [9, 101], (200,), "float64"))
-    corpus = sharing(series(1, [60, 4000], (200,), "float64"))
-    paths = dr.dtw.paths(queries, [corpus[0], corpus[1][:130]])
-    assert paths.tolist() == [
-        oracles.path(queries[0], corpus[0]),
-        oracles.path(queries[1], corpus[1][:130]),
-    ]
-    corpus[1][::777, 3] = np.nan
-    found = dr.dtw.matches(queries[:1], corpus, k=5)
-    expected = oracles.matches(queries[0], corpus, k=5)
-    np.testing.assert_allclose(np.transpose([field[0] for field in found]), expected, rtol=1e-9)
-    _, _, starts, stops = dr.dtw.search(queries[:1], corpus[1:])
-    assert (starts.item(), stops.item()) == oracles.best_match(queries[0], corpus[1])[1:]
+def random_lengths(rng, rows):
+    """Return lengths that put the rows' ends anywhere in the GPU's tiles of 128 frames."""
+    return rng.choice([0, 1, 2, 5, 40, 127, 128, 129, 300], rows).tolist()
+
+
+@pytest.mark.parametrize("window", [None, 0, 20, 0.1])
+@pytest.mark.parametrize("seed", range(2))
+def test_rows_of_any_length(device, seed, window):
+    rng = np.random.default_rng(seed)
+    x, y = (sharing(series(s, [700, *random_lengths(rng, 9)], (129,))) for s in (0, 1))
+    if seed:
+        x[0][600, 5] = np.nan
+    left, right = (dr.Ragged.from_rows(side).astype("float32") for side in (x, y))
+    x, y = list(left), list(right)
+    expected = oracles.cdist(x, y, window=window)
+    np.testing.assert_allclose(dr.dtw.cdist(left, right, window=window), expected, rtol=1e-5)
+    found = dr.dtw.paths(left, right, window=window).tolist()
+    for a, b, steps, value in zip(x, y, found, expected.diagonal(), strict=True):
+        assert bool(steps) == (0 < value < np.inf)
+        if steps:  # Paths that differ by less than the rounding are equally right.
+            i, j = np.transpose(steps)
+            assert (steps[0], steps[-1]) == ([0, 0], [len(a) - 1, len(b) - 1])
+            assert np.isin(np.diff(steps, axis=0) @ [1, 10], [1, 10, 11]).all()
+            np.testing.assert_allclose(((a[i] - np.float64(b[j])) ** 2).sum(), value, rtol=1e-5)
+
+
+@pytest.mark.parametrize("limit_slope", [True, False])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_searches(device, dtype, limit_slope):
+    queries, corpus = (
+        [row.astype(dtype) for row in sharing(series(seed, lengths, (200,)))]
+        for seed, lengths in enumerate(([9, 1, 0, 140, 3, 30], [60, 0, 1500, 1, 130]))
+    )
+    queries[4][1, 0], corpus[2][::377, 3], corpus[2][127:129] = np.nan, np.nan, np.inf
+    x, y, options = dr.Ragged.from_rows(queries), dr.Ragged.from_rows(corpus), {"k": 3}
+    found = dr.dtw.matches(x, y, limit_slope=limit_slope, **options)
+    assert found.distances.lengths().tolist() == [3, 3, 0, 3, 0, 3]
+    best = dr.dtw.search(x, y[2:3], limit_slope=limit_slope)
+    for i in 0, 1, 3, 5:
+        expected = oracles.matches(queries[i], corpus, limit_slope=limit_slope, **options)
+        np.testing.assert_allclose(np.transpose([field[i] for field in found]), expected, rtol=1e-5)
+        expected = oracles.best_match(queries[i], corpus[2], limit_slope=limit_slope)
+        spans = best.distances[i, 0], best.starts[i, 0], best.stops[i, 0]
+        np.testing.assert_allclose(spans, expected, rtol=1e-5)
 
 
 def test_zero_frames_and_extreme_scales_under_cosine(device):
@@ -106,8 +139,12 @@ def test_frames_whose_squares_overflow_keep_their_distance(device):
     assert dr.dtw.cdist(x, y).item() == 2 * 200 * 2.0**100
 
 
-def test_float16_frames_are_compared_as_they_are(device):
-    x, y = (series(seed, [5, 9], (256,), "float16") for seed in (0, 1))
-    found = dr.dtw.cdist(dr.Ragged.from_rows(x), dr.Ragged.from_rows(y))
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("other", ["float16", "float32"])
+def test_float16_frames_are_compared_as_they_are(device, metric, other):
+    rows = sharing(series(0, [1, 5, 9], (257,)))
+    x = [row.astype("float16") for row in rows]
+    y = [row.astype(other) for row in (*noisy(rows, 1e-3), *sharing(series(1, [1, 7], (257,))))]
+    found = dr.dtw.cdist(dr.Ragged.from_rows(x), dr.Ragged.from_rows(y), metric=metric)
     assert found.dtype == np.float32
-    np.testing.assert_allclose(found, oracles.cdist(x, y), rtol=1e-5)
+    np.testing.assert_allclose(found, exact(x, y, metric), rtol=1e-5)

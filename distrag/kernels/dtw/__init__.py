@@ -29,7 +29,7 @@ def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
 def listed_pairs(x: Sequences, y: Sequences, partners: Array, out: Array) -> None:
     """Write `out[i, j]` for each j in `partners[i]`, where -1 stands for no partner.
 
-    Entries for rows that are empty or not finite are written too, listed or not.
+    Other entries may be written too. Those of rows that are empty or not finite always are.
     """
     with twin_for(out, __name__) as twin:
         twin.listed_pairs(x, y, partners, out)
@@ -40,7 +40,7 @@ def matches(x: Sequences, y: Sequences) -> tuple[Array, Array]:
     """Find the best subsequence match of each row of `x` in each row of `y`.
 
     Returns two (len(x), len(y)) matrices: the matches' values, and the frame of y before which each
-    match stops. In a tie, the earliest stop wins.
+    match stops. In a tie, the earliest stop wins. Batches on tensor cores need `Profiles` instead.
     """
     with twin_for(x.frames, __name__) as twin:
         values, stops = best_matches(twin, x, y)
@@ -62,7 +62,7 @@ def paths(
 
     The results are the values, the (i, j) steps of all paths as one int32 array, and that array's
     row splits. A pair whose value is not finite has an empty path. With `starts_anywhere`, a path
-    may start at any frame of y.
+    may start at any frame of y, which tensor cores do not offer.
     """
     xp, max_splits = namespace(x.frames), lengths_to_splits(x.lengths + y.lengths)
     with twin_for(x.frames, __name__) as twin:

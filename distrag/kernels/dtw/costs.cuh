@@ -48,6 +48,7 @@ struct Hypot : Euclidean {
 // zero, since `unit_frames` marks a zero frame with a large value in an extra channel.
 struct Cosine : Sqeuclidean {
   static constexpr bool is_sum = false;
+  static constexpr float ONE_IS_ZERO = 16;  // what that mark adds to the sum
   template <class T>
   static __device__ T finish(T sum) {
     return sum > T(8) ? T(1) : sum > T(4) ? T(2) : T(0.5) * sum;

@@ -1,8 +1,8 @@
 """The GPU's DTW functions. `cpu.py` has the same functions for the CPU.
 
-They choose between two kernels. sweep.cu is the faster, and computes all pairs with no window.
-walk.cu takes one pair at a time, and handles windows, listed pairs, search and paths. It can also
-spread one long pair over many warps, which is called a *relay*.
+Wide frames go to `tensor_cores`. For others there are two kernels. sweep.cu is the faster, and
+computes all pairs with no window. walk.cu takes one pair at a time, and handles windows, listed
+pairs, search and paths. It can also spread one long pair over many warps, which is a *relay*.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import Array, Kernel, KernelTemplate, namespace, to_host, working_bytes
+from distrag.kernels.dtw import tensor_cores
 from distrag.kernels.dtw.cuda_sweep import SWEEP, sweep
 from distrag.kernels.dtw.cuda_tapes import PACK_HELD, PACK_STREAM, THREADS, TILES, recurrence
 from distrag.kernels.dtw.cuda_walk import MOVES_TILE, WALK, Walk, busy_warps
@@ -34,6 +35,9 @@ _ENVELOPES_PER_THREAD = 8
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
+    if x.on_tensor_cores:
+        tensor_cores.all_pairs(x, y, out)
+        return
     xp, (x_long, y_long) = namespace(out), map(_long_rows, (x, y))
     largest = int(x.lengths.max()) * int(y.lengths.max()) if x_long.any() and y_long.any() else 0
     if largest * busy_warps() <= 2 * len(x.frames) * len(y.frames):
@@ -51,11 +55,17 @@ def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
 
 def row_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i]` for row i of `x` and of `y`."""
-    Walk(x, y).launch(out, (1, 0))
+    if x.on_tensor_cores:
+        tensor_cores.row_pairs(x, y, out)
+    else:
+        Walk(x, y).launch(out, (1, 0))
 
 
 def listed_pairs(x: Sequences, y: Sequences, partners: Array, out: Array) -> None:
     """Fill `out[i, j]` for each j in `partners[i]` that is not negative."""
+    if x.on_tensor_cores:  # Listed pairs would leave most of each tile empty.
+        tensor_cores.all_pairs(x, y, out)
+        return
     counts = to_host((partners >= 0).sum(axis=1))
     is_long = _long_rows(x).any() & _long_rows(y).any()
     if is_long and 0 < counts.sum() < busy_warps():
@@ -97,7 +107,10 @@ def trace(
     spans = np.minimum(spans, steps_for(y.lengths, r))
     sizes = lengths_to_splits(slots_for(x.lengths, k) * spans)
     table = {"moves": xp.empty(sizes[-1], np.uint64), "offsets": xp.asarray(sizes)}
-    Walk(x, y, goal="Moves").launch(out, (1, 0), starts_anywhere=starts_anywhere, **table)
+    if x.on_tensor_cores:
+        tensor_cores.row_pairs(x, y, out, **table)
+    else:
+        Walk(x, y, goal="Moves").launch(out, (1, 0), starts_anywhere=starts_anywhere, **table)
     firsts = xp.empty(len(x), np.int64)
     _TRACE_BACK(T=out.dtype, K=k, R=r).launch(
         -(-len(x) // WARP),
@@ -149,6 +162,7 @@ def unit_frames(frames: Array, zero_mark: float) -> Array:
 
 def instances() -> Iterator[Kernel]:
     """Yield kernels that together cover every branch of the CUDA source, for compile checks."""
+    yield from tensor_cores.instances()
     goals = itertools.cycle([("Values", True), ("Matches", False), ("Values", False)])
     metrics = itertools.cycle(METRICS)
     yield SWEEP(**recurrence(np.dtype(np.float32), METRICS[0], (8, 4), 40))

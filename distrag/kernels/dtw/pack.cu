@@ -3,16 +3,6 @@
 
 #include "tapes.cuh"
 
-// The last rank that starts at or before `position`, or rank 0.
-__device__ int rank_at(const int* rank_splits, int ranks, int position) {
-  int low = 0, high = ranks;
-  while (high - low > 1) {
-    const int middle = low + (high - low) / 2;
-    (rank_splits[middle] <= position ? low : high) = middle;
-  }
-  return low;
-}
-
 template <class T, int K>
 __global__ void pack_held(const T* __restrict__ frames, const int64* __restrict__ row_splits,
                           const int* __restrict__ radii, int channels, const int* __restrict__ rows,
@@ -23,7 +13,7 @@ __global__ void pack_held(const T* __restrict__ frames, const int64* __restrict_
     const int64 strip = slot / WARP;
     const int lane = slot % WARP;
     const int position = strip * width + lane % width;
-    const int rank = rank_at(rank_splits, ranks, position);
+    const int rank = last_at_or_before(rank_splits, ranks, position);
     const int row = rows[int64(rank) * tracks + lane / width];
     const int first_frame = (position - rank_splits[rank]) * K;
     const int64 start = row < 0 ? 0 : row_splits[row];
@@ -56,7 +46,7 @@ __global__ void pack_stream(const T* __restrict__ frames, const int64* __restric
                             T entering, T* __restrict__ stream, T* __restrict__ border) {
   for (int64 index = first_thread(); index < int64(tracks) * steps; index += all_threads()) {
     const int track = index / steps, step = index % steps;
-    const int rank = rank_at(rank_splits, ranks, step);
+    const int rank = last_at_or_before(rank_splits, ranks, step);
     const int row = rows[int64(rank) * tracks + track];
     const int64 start = row < 0 ? 0 : row_splits[row], stop = row < 0 ? 0 : row_splits[row + 1];
     const int64 first_frame = stop - int64(rank_splits[rank + 1] - step) * R;

@@ -16,6 +16,12 @@
 #include "costs.cuh"
 #include "tapes.cuh"
 
+// A constant that can be passed to a lambda.
+template <bool VALUE>
+struct Flag {
+  static constexpr bool value = VALUE;
+};
+
 // The minimum of three values, ignoring NaN as fmin does. No value may be negative.
 template <class T>
 __device__ T least(T a, T b, T c) {

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, device_of, namespace, to_device, to_host, working_bytes
+from distrag.device import (
+    Array,
+    compute_capability,
+    device_of,
+    namespace,
+    to_device,
+    to_host,
+    working_bytes,
+)
 from distrag.kernels import twin_for
 from distrag.kernels.gather import Runs, lengths_to_splits
 from distrag.kernels.integers import holds_exactly
@@ -26,9 +34,15 @@ LONGEST_ROW = 2**30 - 1
 # other unit vector is, so the kernels can recognise it.
 _ZERO_FRAME_MARK = 4.0
 
-# From these numbers of channels on, frames are *wide*. Cosine starts where that is a little slower,
-# since it is more accurate for near copies.
-_MIN_WIDE_CHANNELS = {"sqeuclidean": 128, "euclidean": 128, "cosine": 64}
+# From these numbers of channels on, frames are *wide*. On the CPU, cosine starts where that is a
+# little slower, since it is more accurate for near copies.
+_MIN_WIDE_CHANNELS = {
+    "cpu": {"sqeuclidean": 128, "euclidean": 128, "cosine": 64},
+    "cuda": {"sqeuclidean": 64, "euclidean": 64, "cosine": 64},
+}
+
+TENSOR_CORES = 80
+"""The least compute capability at which a GPU takes frames as wide."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +60,11 @@ class Sequences:
     for the others. A penalty other than 0 decides the value of every pair that has the row."""
     magnitudes: Magnitudes
     """The range of the input's magnitudes. `take` keeps it as it is, so it may be too wide."""
-    originals: Array | None = None
-    """Wide float32 frames as they were before they became unit vectors, for near copies."""
+    is_wide: bool
+    """Whether the local costs come from a matrix product, in `cpu_wide.py` or `tensor_cores`."""
+    came_as_float16: bool
+    originals: Array | None
+    """On the CPU, wide float32 frames before they became unit vectors, for near copies."""
 
     @classmethod
     def prepare(
@@ -70,9 +87,11 @@ class Sequences:
             if given.dtype.kind in "iu" and extremes.largest >= 2**53:
                 require_fit_in_float64(given)
             penalties = _penalties(frames, row_splits, extremes.all_finite)
-            originals = None
-            if metric == "cosine":
-                if _is_wide(frames, metric) and dtype == np.float32:
+            is_wide, originals = _is_wide(frames, metric), None
+            if metric == "cosine" and is_wide and device_of(frames) == "cuda":
+                frames = _without_subnormals(frames, extremes)  # split.cu makes the unit vectors
+            elif metric == "cosine":
+                if is_wide and dtype == np.float32:
                     originals = frames
                 spoiled = None if extremes.all_finite else _frames_where(_is_not_finite, frames)
                 frames = twin.unit_frames(_without_subnormals(frames, extremes), _ZERO_FRAME_MARK)
@@ -80,8 +99,10 @@ class Sequences:
                     frames[namespace(frames).asarray(spoiled)] = np.nan
             elif metric == "euclidean" and frames.shape[1] == 1:
                 metric = "cityblock"  # the same cost, with no square to overflow
-        radii = _radii(np.diff(row_splits), window)
-        return cls(frames, row_splits, metric, radii, penalties, extremes, originals)
+        radii, is_half = _radii(np.diff(row_splits), window), given.dtype == np.float16
+        return cls(
+            frames, row_splits, metric, radii, penalties, extremes, is_wide, is_half, originals
+        )
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
@@ -92,9 +113,9 @@ class Sequences:
         return int(self.frames.shape[1])
 
     @property
-    def is_wide(self) -> bool:
-        """Whether `cpu_wide.py` computes the local costs."""
-        return _is_wide(self.frames, self.metric)
+    def on_tensor_cores(self) -> bool:
+        """Whether the frames are wide and on a GPU."""
+        return self.is_wide and device_of(self.frames) == "cuda"
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -165,8 +186,10 @@ def require_fit_in_float64(integers: Array) -> None:
 
 
 def _is_wide(frames: Array, metric: str) -> bool:
-    is_wide = frames.shape[1] >= _MIN_WIDE_CHANNELS.get(metric, np.inf)
-    return bool(is_wide) and device_of(frames) == "cpu"
+    device = device_of(frames)
+    if frames.shape[1] < _MIN_WIDE_CHANNELS[device].get(metric, np.inf):
+        return False
+    return device == "cpu" or (frames.dtype == np.float32 and compute_capability() >= TENSOR_CORES)
 
 
 def _without_subnormals(frames: Array, extremes: Magnitudes) -> Array:

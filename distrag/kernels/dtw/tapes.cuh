@@ -5,6 +5,17 @@
 __device__ int64 first_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ int64 all_threads() { return int64(gridDim.x) * blockDim.x; }
 
+// The last of `count` ascending `splits` that is at or before `position`, or else the first.
+template <class Index>
+__device__ int last_at_or_before(const Index* splits, int count, Index position) {
+  int low = 0, high = count;
+  while (high - low > 1) {
+    const int middle = low + (high - low) / 2;
+    (splits[middle] <= position ? low : high) = middle;
+  }
+  return low;
+}
+
 // Describes the K frames that one lane holds during one strip.
 struct alignas(16) Slot {
   int row;

@@ -44,11 +44,6 @@ struct Observer {
   }
 };
 
-template <bool VALUE>
-struct Flag {
-  static constexpr bool value = VALUE;
-};
-
 // In a relay this bypasses L1, which would not see another multiprocessor's writes.
 template <bool RELAY, class T, int R>
 __device__ Pack<T, R> load_column(const Pack<T, R>* source) {

@@ -96,7 +96,7 @@ class Profiles:
             sums[xp.asarray(np.flatnonzero(~is_usable))] = np.inf
         if len(queries := np.flatnonzero(is_usable)[:, None]):
             with twin_for(sums, __name__) as twin:
-                count = twin.piece_count(len(queries), len(stretch), int(self.run_ups.max()))
+                count = twin.piece_count(self.x, len(stretch), int(self.run_ups.max()))
             edges = np.unique(np.arange(count + 1) * len(stretch) // count)
             cuts, stops = stretch.start + edges[:-1], stretch.start + edges[1:]
             firsts, offsets = cuts - self.run_ups[queries], queries * len(stretch) + edges[:-1]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import Array, Kernel, KernelTemplate, namespace, working_bytes
+from distrag.kernels.dtw import tensor_cores
 from distrag.kernels.dtw.cuda_walk import busy_warps
 from distrag.kernels.dtw.sequences import METRICS, Sequences
 from distrag.kernels.spans import WARP
@@ -20,15 +21,16 @@ _STANDARDIZED = KernelTemplate(Path(__file__).with_name("standardized.cu"), "sta
 
 _THREADS = 128
 # The (K, R) of warped.cu. The key is the dtype's size, and whether there is just one channel.
-_TILES = {(4, True): (16, 2), (8, True): (8, 2), (4, False): (4, 8), (8, False): (4, 4)}
+_TILES = {(4, True): (16, 4), (8, True): (8, 2), (4, False): (4, 8), (8, False): (4, 4)}
 _STRIP_FRAMES = 8  # the K of standardized.cu
 _PIECES_PER_WARP = 4  # so that few warps idle while the last pieces finish
 _MIN_PIECE_FRAMES = 512
 
 
-def piece_count(queries: int, frames: int, run_up: int) -> int:
+def piece_count(x: Sequences, frames: int, run_up: int) -> int:
     """Return how many pieces each query needs to keep the whole GPU busy."""
-    wanted = -(-_PIECES_PER_WARP * busy_warps() // queries)
+    wanted = -(-_PIECES_PER_WARP * busy_warps() // len(x))
+    wanted = tensor_cores.pieces_wanted(x) if x.on_tensor_cores else wanted
     return max(min(wanted, frames // max(run_up, _MIN_PIECE_FRAMES)), 1)
 
 
@@ -36,10 +38,15 @@ def warped(
     x: Sequences, y: Sequences, pieces: NDArray[Any], limit_slope: bool, sums: Array, starts: Any
 ) -> None:
     """Write each piece's part of a profile to `sums`, and the matches' `starts` unless None."""
+    if x.on_tensor_cores:
+        tensor_cores.profiles(x, y, pieces, limit_slope, sums, starts)
+        return
     kernel = _warped(sums.dtype, x.metric, x.channels == 1, limit_slope, starts is not None)
     warps, rows = _THREADS // WARP, int(x.lengths.max()) + 1
     edges = (warps, 2, rows, 4)
-    blocks = _blocks(kernel, -(-len(pieces) // warps), int(np.prod(edges)) * sums.itemsize)
+    blocks = _blocks(-(-len(pieces) // warps), int(np.prod(edges)) * sums.itemsize)
+    # The longest go first, so that none is still running after all others are done.
+    pieces = pieces[np.argsort(x.lengths[pieces["query"]] * (pieces["first"] - pieces["stop"]))]
     kernel.launch(
         blocks,
         _THREADS,
@@ -62,7 +69,7 @@ def standardized(
         "scores": (_STRIP_FRAMES * x.channels, sums.dtype),
     }
     block_bytes = _THREADS * sum(size * dtype.itemsize for size, dtype in own.values())
-    blocks = _blocks(kernel, len(pieces), block_bytes)
+    blocks = _blocks(min(len(pieces), kernel.resident_blocks(_THREADS)), block_bytes)
     kernel.launch(
         blocks,
         _THREADS,
@@ -97,10 +104,9 @@ def _standardized(dtype: np.dtype[Any], metric: str, one_channel: bool) -> Kerne
     return _STANDARDIZED(T=dtype, Cost=cost, K=_STRIP_FRAMES, ONE_CHANNEL=one_channel)
 
 
-def _blocks(kernel: Kernel, wanted: int, block_bytes: int) -> int:
+def _blocks(wanted: int, block_bytes: int) -> int:
     """Return how many blocks to launch, if each needs so much memory of its own."""
-    fitting = max(working_bytes("cuda") // block_bytes, 1)
-    return min(wanted, kernel.resident_blocks(_THREADS), fitting)
+    return min(wanted, max(working_bytes("cuda") // block_bytes, 1))
 
 
 def _shared_arguments(x: Sequences, y: Sequences, pieces: NDArray[Any]) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+"""Cut the work of tables.cu into rectangles.
+
+With each side's rows end to end, the DTW tables of all pairs form one large table with no padding.
+A *rectangle* is a part of it that depends on no other: a *run* of whole rows of x, against a run of
+y or a piece of a profile. It is computed in *strips* of `TILE` frames of y. A strip's *depth* is
+its number in its rectangle.
+
+Blocks that run at the same time should share frames, which then come from the L2 cache. So both
+sides are cut, and rectangles with the same frames of y are neighbours.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.kernels.gather import lengths_to_splits
+
+TILE = 128
+EDGE_BYTES = 16
+
+_FIELDS = "x_first", "x_stop", "y_first", "y_cut", "y_stop", "first_offset", "first_edge"
+_RECTANGLE: Any = np.dtype([(name, np.int64) for name in _FIELDS])
+_MIN_RUN_FRAMES = 5 * TILE  # A run's last tile is half empty on average.
+_MAX_X_RUNS = 64
+
+_Splits = NDArray[np.int64]
+
+
+def of_row_pairs(x_splits: _Splits, y_splits: _Splits) -> NDArray[Any]:
+    """Return a rectangle for each row of x and the same row of y."""
+    return _rectangles(x_splits[:-1], x_splits[1:], y_splits[:-1], y_splits[:-1], y_splits[1:])
+
+
+def of_all_pairs(x_splits: _Splits, y_splits: _Splits, wanted: int, max_bytes: int) -> NDArray[Any]:
+    """Cover all pairs with about `wanted` rectangles, whose edges fit in `max_bytes`."""
+    most_y_runs = len(_runs(y_splits, max_bytes // max(EDGE_BYTES * x_splits[-1], 1))) - 1
+    xs = _runs(x_splits, max(_MAX_X_RUNS, wanted // most_y_runs))
+    ys = _runs(y_splits, min(most_y_runs, -(-wanted // (len(xs) - 1))))[:, None]
+    return _rectangles(xs[:-1], xs[1:], ys[:-1], ys[:-1], ys[1:])
+
+
+def of_pieces(x_splits: _Splits, pieces: NDArray[Any]) -> tuple[NDArray[Any], _Splits]:
+    """Join the pieces of consecutive queries over the same frames, with their longest run-up.
+
+    Also returns the pieces' offsets. That of query i is at its rectangle's `first_offset` plus i.
+    """
+    pieces = pieces[np.argsort(pieces["cut"], kind="stable")]
+    queries, cuts, stops = pieces["query"], pieces["cut"], pieces["stop"]
+    runs = np.searchsorted(_runs(x_splits, _MAX_X_RUNS), x_splits[:-1], side="right")[queries]
+    is_apart = (np.diff(queries) - 1) | np.diff(runs) | np.diff(cuts) | np.diff(stops)
+    heads = np.append(0, np.flatnonzero(is_apart) + 1)
+    lasts = np.append(heads[1:], len(pieces)) - 1
+    xs = x_splits[queries[heads]], x_splits[queries[lasts] + 1]
+    ys = np.minimum.reduceat(pieces["first"], heads), cuts[heads], stops[heads]
+    return _rectangles(*xs, *ys, heads - queries[heads]), pieces["offset"].copy()
+
+
+def in_order(rectangles: NDArray[Any]) -> tuple[NDArray[Any], _Splits, int]:
+    """Sort the rectangles that have cells, most strips first, and give each room for its edges.
+
+    Also returns the splits of all strips by their depth, and the number of edges.
+    """
+    heights = rectangles["x_stop"] - rectangles["x_first"]
+    strips = np.where(heights, -((rectangles["y_first"] - rectangles["y_stop"]) // TILE), 0)
+    order = np.argsort(-strips, kind="stable")[: np.count_nonzero(strips)]
+    rectangles, edge_splits = rectangles[order], lengths_to_splits(heights[order])
+    rectangles["first_edge"] = edge_splits[:-1] - rectangles["x_first"]
+    deeper = len(strips) - np.cumsum(np.bincount(strips))[:-1]
+    return rectangles, lengths_to_splits(deeper), int(edge_splits[-1])
+
+
+def count_x_runs(x_splits: _Splits) -> int:
+    """Return the number of rectangles that `of_pieces` makes of one piece of every query."""
+    return len(_runs(x_splits, _MAX_X_RUNS)) - 1
+
+
+def _runs(splits: _Splits, most: int) -> _Splits:
+    """Cut rows into about equal runs. Return each one's first frame, and the number of frames."""
+    count = max(min(most, splits[-1] // _MIN_RUN_FRAMES), 1)
+    firsts = splits[np.searchsorted(splits, np.arange(count) * splits[-1] // count, "right") - 1]
+    return np.append(np.unique(firsts), splits[-1])
+
+
+def _rectangles(*bounds: Any) -> NDArray[Any]:
+    """Return a flat array from values for the first fields, which are broadcast."""
+    rectangles = np.zeros(np.broadcast(*bounds).shape, _RECTANGLE)
+    for name, values in zip(_FIELDS, bounds, strict=False):
+        rectangles[name] = values
+    return rectangles.ravel()

@@ -1,0 +1,86 @@
+// Fills a Side's `frames` and `words` from its `values`, a warp to a frame. See sides.cuh.
+
+#include "sides.cuh"
+
+__device__ double warp_sum(double value) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2)
+    value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
+__device__ TwoFloats two_floats(double value) {
+  return {float(value), float(value - float(value))};
+}
+
+// The power of two that brings a length to between 1/2 and 1.
+__device__ double inverse_magnitude(double length) {
+  int exponent;
+  frexp(length, &exponent);
+  return ldexp(1.0, -exponent);
+}
+
+// These two are in PTX, since cuda_fp16.h takes longer to compile than the kernel.
+__device__ uint32 to_half(float value) {
+  uint16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+__device__ float from_half(uint16 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+template <bool SPLIT>
+__global__ void split(Side side, bool is_cosine, const int64* __restrict__ row_splits, int rows,
+                      const int* __restrict__ radii) {
+  constexpr double WORD_RANGE = 1 << 15, LEAST_UNIT = 0x1p-100;
+  const int lane = this_lane(), channels = side.channels;
+  for (int64 at = first_warp(); at < side.count; at += all_warps()) {
+    const float* const values = side.values + at * channels;
+    double total = 0, squares = 0;
+#pragma unroll 4
+    for (int c = lane; c < channels; c += WARP) {
+      const double value = values[c];
+      total += value, squares = fma(value, value, squares);
+    }
+    const double length = sqrt(warp_sum(squares));
+    const bool has_no_direction = is_cosine && length == 0;
+    const double unit = is_cosine && length > 0 ? 1 / length : 1;
+    const double mean = SPLIT ? warp_sum(total) / channels : 0;
+
+    squares = 0;
+#pragma unroll 4
+    for (int c = lane; c < channels; c += WARP)
+      squares = fma(values[c] - mean, values[c] - mean, squares);
+    squares = warp_sum(squares);
+
+    const double factor = WORD_RANGE * inverse_magnitude(sqrt(squares));
+    const auto scaled = [&](int c) {
+      return c < channels ? float((values[c] - mean) * factor) : 0;
+    };
+#pragma unroll 4
+    for (int word = lane; word < side.groups * GROUP_WORDS; word += WARP) {
+      const float value = scaled(SPLIT ? word : 2 * word);
+      const uint32 first = to_half(value);
+      const uint32 second = to_half(SPLIT ? value - from_half(first) : scaled(2 * word + 1));
+      side.words[(word / GROUP_WORDS * side.count + at) * GROUP_WORDS + word % GROUP_WORDS] =
+          first | second << 16;
+    }
+
+    const int row = last_at_or_before(row_splits, rows, at), first = row_splits[row];
+    const int frames = row_splits[row + 1] - first;
+    const double coarse_unit = fmin(fmax(inverse_magnitude(length), LEAST_UNIT), 1 / LEAST_UNIT);
+    Frame frame;
+    frame.place = Place{row, int(at - first), frames, radii ? radii[row] : frames};
+    frame.summary.scale = unit / factor;
+    // With NaN for its squares, all costs of a frame come from the differences.
+    frame.summary.squares = has_no_direction ? not_a_number<double>() : squares * unit * unit;
+    frame.summary.offset = two_floats(mean * unit * sqrt(double(channels)));
+    frame.coarse_unit = has_no_direction ? 0 : coarse_unit;
+    frame.fine_unit = two_floats(unit / coarse_unit);
+    frame.is_spoiled = !(length < infinity<double>());
+    if (lane == 0) side.frames[at] = frame;
+  }
+}
