@@ -12,7 +12,7 @@ from distrag.device import Kernel
 from distrag.device.launch import COMPILE_OPTIONS
 
 
-def compiler_output(kernel: Kernel, architecture: int) -> str:
+def compiler_output(kernel: Kernel, architecture: int | str) -> str:
     """Compile to machine code, and return the warnings and errors."""
     name = kernel.template.path.name.encode()
     _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), name, 0, [], [])
@@ -34,7 +34,9 @@ def main() -> int:
     for family in sorted(families):
         kernels = set(importlib.import_module(f"distrag.kernels.{family}.cuda").instances())
         jobs = [
-            (k, arch) for k in kernels for arch in architectures if arch >= k.template.capability
+            (kernel, architecture)
+            for kernel in kernels
+            for architecture in (["90a"] if kernel.template.for_hopper else architectures)
         ]
         with ThreadPoolExecutor() as pool:
             outputs = list(pool.map(lambda job: compiler_output(*job), jobs))

@@ -2,7 +2,7 @@
 
 from distrag.device.concurrency import current_gpu, taking_turns_on_gpu
 from distrag.device.cores import core_count, on_all_cores, single_core
-from distrag.device.launch import Kernel, KernelTemplate, compute_capability, multiprocessors
+from distrag.device.launch import Kernel, KernelTemplate, multiprocessors, runs_hopper_kernels
 from distrag.device.phases import metering, phase
 from distrag.device.placement import (
     Array,
@@ -15,6 +15,7 @@ from distrag.device.placement import (
     gpu_memory,
     gpu_problem,
     is_array,
+    is_small,
     memory_bytes,
     memory_limits,
     namespace,
@@ -31,7 +32,6 @@ __all__ = [
     "Device",
     "Kernel",
     "KernelTemplate",
-    "compute_capability",
     "core_count",
     "current_gpu",
     "device_of",
@@ -42,6 +42,7 @@ __all__ = [
     "gpu_memory",
     "gpu_problem",
     "is_array",
+    "is_small",
     "memory_bytes",
     "memory_limits",
     "metering",
@@ -50,6 +51,7 @@ __all__ = [
     "on_all_cores",
     "phase",
     "resolve_device",
+    "runs_hopper_kernels",
     "single_core",
     "taking_turns_on_gpu",
     "to_device",

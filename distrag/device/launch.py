@@ -50,8 +50,8 @@ class KernelTemplate:
     name: str
     shared_bytes: int = 0
     """The dynamic shared memory of a block."""
-    capability: int = 0
-    """The least compute capability that has its instructions, such as 80."""
+    for_hopper: bool = False
+    """Whether it needs instructions that only Hopper has; see `runs_hopper_kernels`."""
 
     @functools.cache  # noqa: B019, since templates live as long as their modules
     def __call__(self, **arguments: np.dtype[Any] | str | int) -> Kernel:
@@ -110,11 +110,15 @@ def multiprocessors() -> int:
     return _multiprocessors(cupy.cuda.runtime.getDevice())
 
 
-def compute_capability() -> int:
-    """Return the current GPU's compute capability, such as 90 for Hopper."""
+def runs_hopper_kernels() -> bool:
+    """Tell whether the current GPU is an H100 or its kin, and NVRTC can be told to compile for it.
+
+    CuPy names the architecture too. Before version 12.9, NVRTC refuses a second name.
+    """
     import cupy
 
-    return int(cupy.cuda.Device().compute_capability)
+    cuda = cupy.cuda
+    return bool(cuda.Device().compute_capability == "90" and cuda.nvrtc.getVersion() >= (12, 9))
 
 
 def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int], Any]:
@@ -186,9 +190,10 @@ def _parameter_checks(kernel: Kernel) -> dict[str, Callable[[Any, int], Any]]:
 def _compile(kernel: Kernel, gpu: int) -> Any:
     import cupy
 
+    options = COMPILE_OPTIONS + (("-arch=sm_90a",) if kernel.template.for_hopper else ())
     with _compile_lock, cupy.cuda.Device(gpu):
         module = cupy.RawModule(
-            code=kernel.source, options=COMPILE_OPTIONS, name_expressions=[kernel.expression]
+            code=kernel.source, options=options, name_expressions=[kernel.expression]
         )
         function = module.get_function(kernel.expression)
         if kernel.template.shared_bytes:

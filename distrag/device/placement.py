@@ -28,6 +28,7 @@ Device: TypeAlias = Literal["cpu", "cuda"]
 
 _MIN_COMPUTE_CAPABILITY = (7, 5)
 _HOST_WORKING_BYTES = 32 << 20
+_WORKING_BYTES_PER_SMALL_ENTRY = 4096  # which makes 300,000 entries on an H100
 _PAGE_BYTES = 4096
 _DLPACK_CUDA = 2
 _NO_CHANGE = contextlib.nullcontext()
@@ -175,6 +176,14 @@ def working_bytes(device: Device) -> int:
     """Return how many bytes one temporary array may take, on the CPU or on the current GPU."""
     share = memory_bytes(device) // 64
     return min(share, _HOST_WORKING_BYTES) if device == "cpu" else share
+
+
+def is_small(entries: int, device: Device) -> bool:
+    """Tell whether the host picks among so many entries sooner than `device` launches its kernels.
+
+    It then also spares the first call their compilation.
+    """
+    return entries <= working_bytes(device) // _WORKING_BYTES_PER_SMALL_ENTRY
 
 
 @functools.cache

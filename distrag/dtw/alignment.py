@@ -65,10 +65,12 @@ def starts_of(
             results = []
             for sides in _traceable_runs(job, queries, spans, starts_anywhere=True):
                 sums, steps, splits = kernels.paths(*sides, starts_anywhere=True)
-                results.append((sums, xp.append(steps[:, 1], 0)[splits[:-1]]))
-            sums, offsets = map(xp.concatenate, zip(*results, strict=True))
-            starts[batch] = firsts + to_host(offsets)
-            is_equal = to_host(job.finish(sums, queries.lengths)) == values[batch]
+                results.append(
+                    (to_host(sums), to_host(namespace(steps).append(steps[:, 1], 0)[splits[:-1]]))
+                )
+            sums, offsets = map(np.concatenate, zip(*results, strict=True))
+            starts[batch] = firsts + offsets
+            is_equal = job.finish(sums, queries.lengths) == values[batch]
             # A path that starts at the span's first frame might have started earlier.
             is_done.append((is_equal & (starts[batch] > firsts)) | (firsts == earliest[batch]))
         pending = pending[~np.concatenate(is_done)]

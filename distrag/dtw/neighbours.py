@@ -9,7 +9,7 @@ import numpy as np
 
 from distrag.arrays import CSR, Ragged, Schema, empty_chunk, join
 from distrag.arrays.core.csr_chunk import assemble_sparse
-from distrag.device import Array, namespace, to_device, to_host, using_device_of
+from distrag.device import Array, Device, is_small, namespace, to_device, to_host, using_device_of
 from distrag.dtw import alignment, precision
 from distrag.dtw.arguments import Options, Wanted
 from distrag.dtw.job import Job, home_of
@@ -30,16 +30,17 @@ def nearest(queries: Ragged, corpus: Ragged, options: Options, wanted: Wanted) -
         fields = tuple(xp.empty(shape, dtype) for dtype in types)
         ceiling = np.inf  # A distance that is this large may have overflowed.
         name = wanted.exclude_same
-        groups = [] if name is None else [to_device(side, job.device) for side in job.labels(name)]
+        ranker: Device = "cpu" if is_small(len(queries) * len(corpus), job.device) else job.device
+        groups = [] if name is None else [to_device(side, ranker) for side in job.labels(name)]
         for rows, x, runs in job.table():
             found: list[Neighbours] = []
             for columns, y in runs:
                 skip = groups[0][rows, None] == groups[1][columns] if groups else None
                 if wanted.spans:
-                    best = _best_matches(job, x, y.as_corpus(), k, skip)
+                    best = _best_matches(job, x, y.as_corpus(), k, skip, ranker)
                 else:
                     block = pruner.block(x, y, _limits(x, found, k), k=k, skip=skip)
-                    best = Neighbours.among(block, k, skip)
+                    best = Neighbours.among(to_device(block, ranker), k, skip)
                 precision.refuse_underflow(job, x, y, *best.fields)
                 ceiling = min(ceiling, precision.ceiling_of(job, x, y))
                 found = [Neighbours.merge(k, *found, best)]
@@ -73,15 +74,18 @@ def within(queries: Ragged, corpus: Ragged, options: Options, radius: float) -> 
 def _limits(x: Sequences, found: list[Neighbours], k: int) -> Array:
     """Return each query's k least distances so far, or infinity until k have been found."""
     if found and found[0].distances.shape[1] == k:
-        return found[0].distances
+        return namespace(x.frames).asarray(found[0].distances)
     return namespace(x.frames).full((len(x), k), np.inf, x.frames.dtype)
 
 
-def _best_matches(job: Job, x: Sequences, y: Sequences, k: int, skip: Array | None) -> Neighbours:
-    """Return the k rows of `y` with the best subsequence matches, and the matches' spans."""
+def _best_matches(
+    job: Job, x: Sequences, y: Sequences, k: int, skip: Array | None, ranker: Device
+) -> Neighbours:
+    """Return the k rows of `y` with the best subsequence matches, and their spans, on `ranker`."""
     has_profiles = job.options.limit_slope or x.on_tensor_cores
     profiles = Profiles.of(x, y, job.options.warping) if has_profiles else None
-    sums, all_stops = profiles.best_in_rows() if profiles else kernels.matches(x, y)
+    matrices = profiles.best_in_rows(ranker) if profiles else kernels.matches(x, y)
+    sums, all_stops = (to_device(matrix, ranker) for matrix in matrices)
     values, ceiling = job.finish(sums, x.lengths[:, None]), precision.ceiling_of(job, x, y)
     precision.cap(x, y, values, ceiling)
     best, xp = Neighbours.among(values, k, skip), namespace(values)

@@ -15,6 +15,7 @@ then run again with more chunks.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -32,8 +33,8 @@ from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 from distrag.kernels.profiles import Profiles, Warping, band_height, least_in_parts
 from distrag.kernels.profiles.disjoint import disjoint
 
-_CHUNK = 128
-_OFFERS_PER_BATCH = 1 << 20
+_MIN_CHUNK, _MAX_CHUNK = 128, 4096
+_OFFERS_PER_BATCH = 1 << 22
 
 _Labels = list[tuple[NDArray[np.int64], NDArray[np.int64]]]
 
@@ -111,12 +112,19 @@ class _Block:
             precision.refuse_underflow(self.job, x, y, *fields, rows=records["query"])
         return Spans(records, offers, x.penalties == 0, len(y), len(y.frames), ceiling)
 
+    @functools.cached_property
+    def _chunk(self) -> int:
+        """The frames in a chunk: a power of two, and about half as many as a match may have."""
+        run_up = int(self.profiles.run_ups.max())
+        return min(max(1 << (run_up // 2).bit_length(), _MIN_CHUNK), _MAX_CHUNK)
+
     def _all_matches(self) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """Return the matches up to the limits, and each query's number of offers."""
         found, counts = [self._no_chunks], np.zeros(len(self.limits), np.int64)
-        alarm = max_offers(self.wanted) // _CHUNK
-        for stretch in self.profiles.stretches(_CHUNK):
-            found.append(self._chunks_in(stretch, self.limits))
+        alarm = max_offers(self.wanted) // self._chunk
+        for stretch in self.profiles.stretches(self._chunk):
+            minima = self._minima(stretch, self.limits)
+            found.append(self._chunks(stretch, minima, minima <= self.limits[:, None]))
             counts += np.bincount(found[-1]["query"], minlength=len(counts))
             if counts.max() > alarm:  # Count that query's offers, to refuse a threshold early.
                 chunks, alarm = np.concatenate(found), 2 * counts.max()
@@ -127,37 +135,51 @@ class _Block:
     def _best_matches(self, k: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """Return the best `k` matches up to the limits, and each query's number of offers."""
         # A kept span rules out the offers within a run-up of its stop, on either side.
-        count = k * (2 * int(self.profiles.run_ups.max()) // _CHUNK + 2)
+        count = k * (2 * int(self.profiles.run_ups.max()) // self._chunk + 2)
         while True:
-            chunks = worst = self._no_chunks
-            for stretch in self.profiles.stretches(_CHUNK):
-                new = self._chunks_in(stretch, _lowered(self.limits, worst))
-                chunks = best(np.concatenate([chunks, new]), count)
-                worst = last_of_full(chunks, count)
+            worst = last_of_full(chunks := self._best_chunks(count), count)
             records, offers = self._choose(chunks, worst)
             if (np.bincount(records["query"], minlength=len(offers))[worst["query"]] >= k).all():
                 return best(records, k), offers
             count *= 4
 
+    def _best_chunks(self, count: int) -> NDArray[Any]:
+        """Return each query's best `count` chunks up to its limit, in the order of `best`."""
+        chunks, least = self._no_chunks, np.empty((len(self.limits), 0), self.job.dtype)
+        worst = np.full_like(self.limits, np.inf)  # each query's last of the `count` least so far
+        for stretch in self.profiles.stretches(self._chunk):
+            minima = self._minima(stretch, np.minimum(self.limits, worst))
+            is_wanted = minima < worst[:, None]  # In a tie, an earlier chunk wins.
+            if (least := np.hstack([least, minima])).shape[1] >= count:
+                least = np.partition(least, count - 1, axis=1)[:, :count]
+                worst = least[:, -1]
+            is_wanted &= minima <= np.minimum(self.limits, worst)[:, None]
+            chunks = chunks[chunks["distance"] <= worst[chunks["query"]]]
+            chunks = np.concatenate([chunks, self._chunks(stretch, minima, is_wanted)])
+        return best(chunks, count)
+
     @property
     def _no_chunks(self) -> NDArray[Any]:
         return records_of(self.limits[:0], query=0, number=0)
 
-    def _chunks_in(self, stretch: range, limits: NDArray[Any]) -> NDArray[Any]:
-        """Return the chunks of a stretch whose least distance is within their query's limit."""
+    def _minima(self, stretch: range, limits: NDArray[Any]) -> NDArray[Any]:
+        """Return each query's least distance in each chunk. It is exact up to the query's limit."""
         x, y = self.profiles.x, self.profiles.y
         sums = self.profiles.sums(stretch, self.job.sums_up_to(limits, x.lengths))
-        xp = namespace(sums)
         if self.labels:
+            xp = namespace(sums)
             splits = xp.asarray(y.row_splits.clip(stretch.start, stretch.stop) - stretch.start)
             rows = splits_to_ids(splits, len(stretch))
             for mine, theirs in self.labels:
                 sums[xp.asarray(mine)[:, None] == xp.asarray(theirs)[rows]] = np.inf
-        minima, _ = least_in_parts(sums, np.arange(0, len(stretch), _CHUNK))
-        minima = self.job.finish(minima, x.lengths[:, None])
-        places = xp.nonzero(minima <= xp.asarray(limits)[:, None])
-        distances, queries, numbers = map(to_host, (minima[places], *places))
-        return records_of(distances, query=queries, number=stretch.start // _CHUNK + numbers)
+        minima, _ = least_in_parts(sums, np.arange(0, len(stretch), self._chunk))
+        return np.asarray(self.job.finish(to_host(minima), x.lengths[:, None]))
+
+    def _chunks(self, stretch: range, minima: NDArray[Any], mask: NDArray[Any]) -> NDArray[Any]:
+        """Return the records of the chunks under a mask."""
+        queries, numbers = np.divmod(places := np.flatnonzero(mask), mask.shape[1])
+        numbers += stretch.start // self._chunk
+        return records_of(minima.ravel()[places], query=queries, number=numbers)
 
     def _choose(self, chunks: NDArray[Any], worst: NDArray[Any]) -> tuple[NDArray[Any], Any]:
         """Return the matches among some `_offers`, and each query's number of offers."""
@@ -182,17 +204,16 @@ class _Block:
         last_chunks[worst["query"]] = worst["number"]
         chunks = chunks[np.lexsort((chunks["number"], chunks["query"]))]
         splits = lengths_to_splits(np.bincount(chunks["query"], minlength=len(x)))
-        for batch in even_runs(splits * _CHUNK, _OFFERS_PER_BATCH):
+        for batch in even_runs(splits * self._chunk, _OFFERS_PER_BATCH):
             own = chunks[splits[batch.start] : splits[batch.stop]]
-            cuts = own["number"] * _CHUNK
             queries, sums, starts, stops = self.profiles.matches(
                 own["query"],
-                cuts,
-                np.minimum(cuts + _CHUNK, len(y.frames)),
+                own["number"] * self._chunk,
+                self._chunk,
                 self.job.sums_up_to(limits, x.lengths),
             )
             distances = self.job.finish(sums, x.lengths[queries])
-            is_early = (stops - 1) // _CHUNK <= last_chunks[queries]
+            is_early = (stops - 1) // self._chunk <= last_chunks[queries]
             kept = (distances < limits[queries]) | ((distances == limits[queries]) & is_early)
             rows = np.searchsorted(y.row_splits, stops) - 1
             for mine, theirs in self.labels:

@@ -67,7 +67,7 @@ class Pruner:
         xp, job, lengths = namespace(x.frames), self._job, (x.lengths[0], y.lengths[0])
         bounds = job.finish(lower_bounds(x, y), *lengths)
         if skip is not None:
-            bounds[skip] = np.nan  # NaN sorts last, and is within no limit
+            bounds[xp.asarray(skip)] = np.nan  # NaN sorts last, and is within no limit
         order, sums = xp.argsort(bounds, axis=1), xp.full(bounds.shape, np.inf, job.dtype)
         done, width = 0, max(k, _FIRST_ROUND) if k else len(y)
         while done < len(y):

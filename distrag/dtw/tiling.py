@@ -21,6 +21,7 @@ from distrag.graph.runtime.calls import Call
 # Each thread gets a few tiles, so that none waits long for the last tile. But a tile must outweigh
 # Dask's overhead for a task. This maps tiles per thread to the least work for each such tile.
 _MIN_WORK_BY_TILES_PER_THREAD = {2: 1 << 20, 8: 1 << 29}
+_GPU_SPEED = 512  # in cores, by which a GPU's tiles must be larger
 _MAX_WORK_PER_TILE = 1 << 42  # under a second on a GPU
 _MAX_WORK_PER_PARTITION = 1 << 47  # a crash loses a result's partition; this is 20 s on a GPU
 _MIN_ROWS_PER_PARTITION = 256  # with fewer, a GPU would mostly wait for reads of the other side
@@ -91,8 +92,13 @@ def cut_table(x: Plan, y: Plan, max_x_rows: float = math.inf) -> tuple[Side, Sid
 
 def tile_count(work: float, threads: int | None = None) -> int:
     """Return the number of tasks for `work` on some threads; by default, the scheduler's."""
-    threads = threads or workers.thread_count()
-    wanted = [min(n * threads, work / size) for n, size in _MIN_WORK_BY_TILES_PER_THREAD.items()]
+    speed = 1
+    if threads is None:
+        threads = workers.thread_count()
+        speed = _GPU_SPEED if workers.all_use_gpus(config.device()) else 1
+    wanted = [
+        min(n * threads, work / speed / size) for n, size in _MIN_WORK_BY_TILES_PER_THREAD.items()
+    ]
     return math.ceil(max(*wanted, min(work / _MAX_WORK_PER_TILE, _MAX_TILES), 1))
 
 

@@ -52,8 +52,8 @@ def spoiled(rows, share):
 
 
 @pytest.fixture
-def short_stretches(monkeypatch):
-    monkeypatch.setattr(profiles, "_MIN_STRETCH", 256)
+def short_stretches(monkeypatch, device):
+    monkeypatch.setitem(profiles._MIN_STRETCH, device, 256)
 
 
 @slopes
@@ -164,7 +164,7 @@ def test_the_result_is_the_same_however_the_work_is_cut(
     options = [{**warping, "k": 7}, {**warping, "max_distance": 20}]
     whole = [found_by(queries, rows, **option) for option in options]
     assert all(spans[0] for spans in whole)
-    monkeypatch.setattr(profiles, "_MIN_STRETCH", 128)
+    monkeypatch.setitem(profiles._MIN_STRETCH, device, 128)
     set_working_bytes(2000)
     for tiles, source in (1, rows), (1, stored), (12, stored):
         set_tile_count(tiles)

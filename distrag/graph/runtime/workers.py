@@ -88,12 +88,23 @@ def thread_count() -> int:
     return int(dask.config.get("num_workers", None) or CPU_COUNT)
 
 
+def all_use_gpus(device: str) -> bool:
+    """Tell whether a job would now run on a cluster's GPUs, given ``distrag.device``."""
+    if device == "cpu" or (client := active_client()) is None:
+        return False
+    return all("cuda" in worker.limits for worker in _known_workers(client))
+
+
 def partition_bytes(device: str) -> int:
     """Return the size of partition that suits the smallest worker."""
     if (client := active_client()) is None:
         return _DEFAULT_PARTITION_BYTES
-    surveyed = list(_surveys.get(client, {}).values()) or _wait_for_workers(client)
-    return min(worker.partition_bytes(device) for worker in surveyed)
+    return min(worker.partition_bytes(device) for worker in _known_workers(client))
+
+
+def _known_workers(client: Client) -> list[WorkerLimits]:
+    """Return the limits from the last survey, which spares asking the scheduler."""
+    return list(_surveys.get(client, {}).values()) or _wait_for_workers(client)
 
 
 def _wait_for_workers(client: Client) -> list[WorkerLimits]:

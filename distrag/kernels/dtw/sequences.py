@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from distrag.device import (
     Array,
-    compute_capability,
     device_of,
     namespace,
+    runs_hopper_kernels,
     to_device,
     to_host,
     working_bytes,
@@ -40,9 +40,6 @@ _MIN_WIDE_CHANNELS = {
     "cpu": {"sqeuclidean": 128, "euclidean": 128, "cosine": 64},
     "cuda": {"sqeuclidean": 64, "euclidean": 64, "cosine": 64},
 }
-
-TENSOR_CORES = 80
-"""The least compute capability at which a GPU takes frames as wide."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +186,7 @@ def _is_wide(frames: Array, metric: str) -> bool:
     device = device_of(frames)
     if frames.shape[1] < _MIN_WIDE_CHANNELS[device].get(metric, np.inf):
         return False
-    return device == "cpu" or (frames.dtype == np.float32 and compute_capability() >= TENSOR_CORES)
+    return device == "cpu" or (frames.dtype == np.float32 and runs_hopper_kernels())
 
 
 def _without_subnormals(frames: Array, extremes: Magnitudes) -> Array:

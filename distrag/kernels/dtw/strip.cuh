@@ -50,19 +50,18 @@ struct Row {
     for (int k = 0; k < K; ++k) cells[k] = steep[k] = corner;
   }
 
-  // This lane's edge, and its left neighbour's. Both leave out what the recurrence does not need.
+  // An edge leaves out what the recurrence does not need, so that it is neither stored nor
+  // shuffled.
   __device__ Edge<T> edge() const {
-    return edge_by([](auto field) { return field; });
+    return needed({cells[K - 2], cells[K - 1]}, [](auto field) { return field; });
   }
-  __device__ Edge<T> left_edge() const {
-    return edge_by([](auto field) { return __shfl_up_sync(ALL_LANES, field, 1); });
+  __device__ static Edge<T> from_left(const Edge<T>& own) {
+    return needed(own, [](auto field) { return __shfl_up_sync(ALL_LANES, field, 1); });
   }
   template <class Get>
-  __device__ Edge<T> edge_by(Get get) const {
-    const auto path = [&](int k) {
-      return Path<T>{get(cells[k].sum), STARTS ? get(cells[k].start) : 0};
-    };
-    return {LIMITED ? path(K - 2) : Path<T>{}, path(K - 1)};
+  __device__ static Edge<T> needed(const Edge<T>& edge, Get get) {
+    const auto path = [&](Path<T> p) { return Path<T>{get(p.sum), STARTS ? get(p.start) : 0}; };
+    return {LIMITED ? path(edge.inner) : Path<T>{}, path(edge.outer)};
   }
 
   // Prepares a search under a free slope: from the row before the first, any frame costs nothing.

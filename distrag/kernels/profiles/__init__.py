@@ -12,23 +12,33 @@ to matter, its piece runs again with a longer run-up.
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, Device, device_of, namespace, to_device, to_host, working_bytes
-from distrag.kernels import segments, twin_for
+from distrag.device import (
+    Array,
+    Device,
+    device_of,
+    is_small,
+    namespace,
+    to_device,
+    to_host,
+    working_bytes,
+)
+from distrag.kernels import twin_for
 from distrag.kernels.dtw import fix_special_rows
 from distrag.kernels.dtw.matching import typical_match_length
 from distrag.kernels.dtw.sequences import Sequences
-from distrag.kernels.gather import lengths_to_splits, splits_to_ids
-from distrag.kernels.profiles.pieces import BEFORE_THE_PIECE, LEAST_PEAK, pieces_of
+from distrag.kernels.profiles.pieces import LEAST_PEAK, pieces_of
 
-_MIN_STRETCH = 1 << 16
+_MIN_STRETCH = {"cpu": 1 << 16, "cuda": 1 << 20}
 _LONG_STRETCH = 1 << 18  # The run-ups of its pieces are then a small part of the work.
 _RUN_UPS_PER_PIECE = 4
+_MAX_PART = 1 << 12  # One warp takes a part's minimum.
 
 
 class Warping(enum.Enum):
@@ -77,11 +87,11 @@ class Profiles:
         They start short and double, so that early matches can set limits for the rest. Each starts
         at a multiple of `multiple`, a small power of two.
         """
-        values = working_bytes(device_of(self.x.frames)) // self.x.frames.itemsize
+        values = working_bytes(device := device_of(self.x.frames)) // self.x.frames.itemsize
         longest, total = max(values // len(self.x) // multiple, 1) * multiple, len(self.y.frames)
-        ranges, first = [], 0
+        ranges, first, shortest = [], 0, -(-_MIN_STRETCH[device] // multiple) * multiple
         while first < total:
-            ranges.append(range(first, min(first + min(max(first, _MIN_STRETCH), longest), total)))
+            ranges.append(range(first, min(first + min(max(first, shortest), longest), total)))
             first = ranges[-1].stop
         return ranges
 
@@ -105,50 +115,60 @@ class Profiles:
             self._run(pieces, limits, sums.reshape(-1), starts)
         return sums
 
-    def matches(self, queries: Array, cuts: Array, stops: Array, limits: NDArray[Any]) -> Matches:
+    def matches(self, queries: Array, cuts: Array, width: int, limits: NDArray[Any]) -> Matches:
         """Return the matches that end in some ranges of frames, up to their query's limit.
 
-        Range i is for `queries[i]`, and has the frames from `cuts[i]` to `stops[i]`. The matches
-        are in the order of the ranges, and then of their stops.
+        Range i is for `queries[i]`, and has `width` frames from `cuts[i]` on, or as many as there
+        are. The matches are in the order of the ranges, and then of their stops.
         """
-        queries, cuts, stops = self._joined(queries, cuts, stops)
-        splits = lengths_to_splits(stops - cuts)
-        xp, firsts = namespace(self.x.frames), cuts - self.run_ups[queries]
-        sums, starts = (xp.empty(splits[-1], dtype) for dtype in (self.x.frames.dtype, np.int32))
-        pieces = pieces_of(query=queries, first=firsts, cut=cuts, stop=stops, offset=splits[:-1])
-        self._run(pieces, limits, sums, starts)
-        owners = splits_to_ids(xp.asarray(splits), len(sums))
-        places = xp.flatnonzero(sums <= xp.asarray(limits[queries])[owners])
-        sums, starts, owners = (to_host(field[places]) for field in (sums, starts, owners))
-        queries, stops = queries[owners], cuts[owners] + (to_host(places) - splits[owners]) + 1
+        xp, dtype, size = namespace(self.x.frames), self.x.frames.dtype, len(cuts) * width
+        sums, starts = xp.zeros(size, dtype), xp.zeros(size, np.int32)
+        self._run(self._pieces(queries, cuts, width), limits, sums, starts)
+        if is_small(size // 4, device_of(sums)):
+            xp, sums, starts = np, to_host(sums), to_host(starts)
+        places = xp.flatnonzero(sums.reshape(-1, width) <= xp.asarray(limits[queries, None]))
+        sums, starts, places = map(to_host, (sums[places], starts[places], places))
+        queries, stops = queries[places // width], cuts[places // width] + places % width + 1
         if self.warping is Warping.STANDARDIZED:
             starts = stops - self.x.lengths[queries]
-        return Matches(queries, sums, starts.astype(np.int64), stops)
+        exists = stops <= len(self.y.frames)
+        return Matches(
+            queries[exists], sums[exists], starts[exists].astype(np.int64), stops[exists]
+        )
 
-    def best_in_rows(self) -> tuple[Array, Array]:
+    def best_in_rows(self, device: Device) -> tuple[Array, Array]:
         """Return each query's least sum in each row, and where in the row that match stops.
 
-        Both are (len(x), len(y)) matrices. The first of equal sums wins.
+        Both are (len(x), len(y)) matrices on `device`. The first of equal sums wins.
         """
-        x, y, xp = self.x, self.y, namespace(self.x.frames)
+        x, y = self.x, self.y
         if len(x) > (height := band_height(device_of(x.frames), x.frames.dtype, len(y.frames))):
             bands = np.array_split(np.arange(len(x)), -(-len(x) // height))
-            found = [replace(self, x=x.take(rows)).best_in_rows() for rows in bands]
-            best, stops = map(xp.concatenate, zip(*found, strict=True))
+            found = [replace(self, x=x.take(rows)).best_in_rows(device) for rows in bands]
+            best, stops = (_joined(field, axis=0) for field in zip(*found, strict=True))
             return best, stops
-        best = xp.full((len(x), len(y)), np.inf, x.frames.dtype)
-        stops = xp.zeros(best.shape, np.int64)
+        if not len(y.frames):
+            best = to_device(np.full((len(x), len(y)), np.inf, x.frames.dtype), device)
+            fix_special_rows(x, y, best)
+            return best, namespace(best).zeros(best.shape, np.int64)
+        # Rows are cut into parts that lie in one stretch each. Then each row's best part wins.
+        found, parts = [], []
         for stretch in self.stretches():
-            first, last = np.searchsorted(y.row_splits, [stretch[0], stretch[-1]], side="right") - 1
-            rows, row_starts = slice(first, last + 1), y.row_splits[first : last + 1]
-            cuts = np.maximum(row_starts, stretch.start)
-            sums, at = least_in_parts(self.sums(stretch, self._no_limits), cuts - stretch.start)
-            is_better = sums < best[:, rows]
-            best[:, rows] = xp.where(is_better, sums, best[:, rows])
-            new_stops = at + xp.asarray(cuts - row_starts + 1)
-            stops[:, rows] = xp.where(is_better, new_stops, stops[:, rows])
+            inside = y.row_splits[
+                slice(*np.searchsorted(y.row_splits, [stretch.start, stretch.stop]))
+            ]
+            cuts = np.union1d(inside, np.arange(stretch.start, stretch.stop, _MAX_PART))
+            found.append(least_in_parts(self.sums(stretch, self._no_limits), cuts - stretch.start))
+            parts.append((cuts, np.full(len(cuts), stretch.start)))
+        sums, columns = (_joined(field, axis=1) for field in zip(*found, strict=True))
+        cuts, origins = map(np.concatenate, zip(*parts, strict=True))
+        best, winners = least_in_parts(sums, np.searchsorted(cuts, y.row_splits[:-1]))
+        best, winners, columns = (to_device(array, device) for array in (best, winners, columns))
+        xp = namespace(best)
         fix_special_rows(x, y, best)
-        return best, stops
+        ends = columns + xp.asarray(origins + 1)
+        stops = xp.take_along_axis(ends, winners.clip(0, len(cuts) - 1), axis=1)
+        return best, stops - xp.asarray(y.row_splits[:-1])
 
     def starts_in_rows(self, rows: NDArray[np.int64], stops: NDArray[np.int64]) -> Array:
         """Return the starts of matches, given matrices of their rows and stops, on the host.
@@ -159,7 +179,7 @@ class Profiles:
         if len(places[0]):
             row_starts = self.y.row_splits[rows[places]]
             ends = row_starts + stops[places]
-            found = self.matches(places[0], ends - 1, ends, self._no_limits)
+            found = self.matches(places[0], ends - 1, 1, self._no_limits)
             starts[places] = found.starts - row_starts
         return starts
 
@@ -167,22 +187,24 @@ class Profiles:
     def _no_limits(self) -> NDArray[Any]:
         return np.full(len(self.x), np.finfo(self.x.frames.dtype).max)
 
-    def _joined(self, queries: Array, cuts: Array, stops: Array) -> tuple[Array, Array, Array]:
-        """Join ranges that follow each other, so that they share a run-up.
+    def _pieces(self, queries: Array, cuts: Array, width: int) -> NDArray[Any]:
+        """Return the pieces for `matches`. Ranges that follow each other share a piece's run-up.
 
         Under a free slope, all pieces of a long silence would need a run-up from its start. Other
         ranges are cut every few run-ups, which lets more of them run side by side.
         """
-        is_head = np.ones(len(cuts), bool)
+        is_head, stops = np.ones(len(cuts), bool), np.minimum(cuts + width, len(self.y.frames))
         is_head[1:] = (queries[1:] != queries[:-1]) | (cuts[1:] != stops[:-1])
         if self.warping is not Warping.FREE:
             parts = cuts // (_RUN_UPS_PER_PIECE * self.run_ups[queries])
             is_head[1:] |= parts[1:] != parts[:-1]
-        return queries[is_head], cuts[is_head], stops[np.roll(is_head, -1)]
+        queries, cuts, stops = queries[is_head], cuts[is_head], stops[np.roll(is_head, -1)]
+        firsts, offsets = cuts - self.run_ups[queries], np.flatnonzero(is_head) * width
+        return pieces_of(query=queries, first=firsts, cut=cuts, stop=stops, offset=offsets)
 
     def _run(self, pieces: NDArray[Any], limits: Array, sums: Array, starts: Any) -> None:
         """Fill `sums`, and `starts` unless it is None. The pieces' offsets must be ascending."""
-        xp, pending = namespace(sums), np.arange(len(pieces))
+        pending = np.arange(len(pieces))
         with twin_for(sums, __name__) as twin:
             while len(pending):
                 pieces["first"] = np.maximum(pieces["first"], 0)
@@ -193,12 +215,8 @@ class Profiles:
                 twin.warped(self.x, self.y, pieces[pending], is_limited, sums, starts)
                 if is_limited:
                     return
-                places = xp.flatnonzero(starts == BEFORE_THE_PIECE)
-                owners = (
-                    xp.searchsorted(xp.asarray(pieces["offset"].copy()), places, side="right") - 1
-                )
-                matters = sums[places] <= xp.asarray(limits[pieces["query"]])[owners]
-                pending = to_host(xp.unique(owners[matters]))
+                doubtful, _ = least_in_parts(sums[None], pieces["offset"], starts[None])
+                pending = np.flatnonzero(to_host(doubtful)[0] <= limits[pieces["query"]])
                 # Doubling the length of a piece keeps its total work linear.
                 pieces["first"][pending] -= (pieces["stop"] - pieces["first"])[pending]
 
@@ -208,13 +226,22 @@ def band_height(device: Device, dtype: np.dtype[Any], frames: int) -> int:
     return max(working_bytes(device) // dtype.itemsize // min(max(frames, 1), _LONG_STRETCH), 1)
 
 
-def least_in_parts(matrix: Array, cuts: NDArray[np.int64]) -> tuple[Array, Array]:
-    """Cut each row at the same columns, from 0. Return each part's minimum and its first place."""
-    xp, (height, width) = namespace(matrix), matrix.shape
-    splits = xp.arange(height)[:, None] * width + xp.asarray(cuts)
-    splits = xp.concatenate([splits.ravel(), xp.asarray([matrix.size])])
-    minima, places = segments.extreme_at(matrix.reshape(-1, 1), splits, largest=False)
-    return minima.reshape(height, -1), places.reshape(height, -1)
+def least_in_parts(
+    matrix: Array, cuts: NDArray[np.int64], starts: Array | None = None
+) -> tuple[Array, Array]:
+    """Cut each row at the same columns. Return each part's minimum, and its first column.
+
+    With `starts`, only the entries whose start is `BEFORE_THE_PIECE` count. Where the minimum is
+    infinity, as in an empty part, the column means nothing.
+    """
+    with twin_for(matrix, __name__) as twin:
+        minima, columns = twin.minima(matrix, np.append(cuts, matrix.shape[1]), starts)
+        return minima, columns
+
+
+def _joined(matrices: Sequence[Array], axis: int) -> Array:
+    """Concatenate, which a single matrix does not need."""
+    return matrices[0] if len(matrices) == 1 else namespace(matrices[0]).concatenate(matrices, axis)
 
 
 def _standardized(x: Sequences) -> Sequences:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
+from distrag.kernels import segments
 from distrag.kernels.dtw import cpu_wide
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
 from distrag.kernels.dtw.sequences import METRICS, Sequences
@@ -56,6 +57,16 @@ def piece_count(x: Sequences, frames: int, run_up: int) -> int:
     """Return how many pieces each query needs to use all lanes and, if they are long, all cores."""
     groups = min(-(-core_count() // len(x)), frames // (LANES * _MIN_RUN_UPS_PER_PIECE * run_up))
     return LANES * max(groups, 1)
+
+
+def minima(matrix: _Array, cuts: NDArray[np.int64], starts: Any) -> tuple[_Array, _Array]:
+    """Return the result of `least_in_parts`. The last of the `cuts` is the matrix's width."""
+    if starts is not None:
+        matrix = np.where(starts == BEFORE_THE_PIECE, matrix, np.inf)
+    height, width = (matrix := matrix[:, cuts[0] :]).shape
+    splits = np.append(np.arange(height)[:, None] * width + cuts[:-1] - cuts[0], matrix.size)
+    values, places = segments.extreme_at(matrix.reshape(-1, 1), splits, largest=False)
+    return values.reshape(height, -1), places.reshape(height, -1) + cuts[:-1]
 
 
 def warped(

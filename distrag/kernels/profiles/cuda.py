@@ -14,10 +14,11 @@ from distrag.device import Array, Kernel, KernelTemplate, namespace, working_byt
 from distrag.kernels.dtw import tensor_cores
 from distrag.kernels.dtw.cuda_walk import busy_warps
 from distrag.kernels.dtw.sequences import METRICS, Sequences
-from distrag.kernels.spans import WARP
+from distrag.kernels.spans import WARP, launch_warps
 
 _WARPED = KernelTemplate(Path(__file__).with_name("warped.cu"), "warped")
 _STANDARDIZED = KernelTemplate(Path(__file__).with_name("standardized.cu"), "standardized")
+_MINIMA = KernelTemplate(Path(__file__).with_name("minima.cu"), "minima")
 
 _THREADS = 128
 # The (K, R) of warped.cu. The key is the dtype's size, and whether there is just one channel.
@@ -81,6 +82,16 @@ def standardized(
     )
 
 
+def minima(matrix: Array, cuts: NDArray[np.int64], starts: Any) -> tuple[Array, Array]:
+    """Return the result of `least_in_parts`. The last of the `cuts` is the matrix's width."""
+    xp, shape = namespace(matrix), (len(matrix), len(cuts) - 1)
+    out, columns = xp.empty(shape, matrix.dtype), xp.empty(shape, np.int64)
+    parts = {"height": shape[0], "cuts": xp.asarray(cuts), "parts": shape[1]}
+    kernel = _MINIMA(T=matrix.dtype)
+    launch_warps(kernel, out.size, matrix=matrix, starts=starts, **parts, out=out, columns=columns)
+    return out, columns
+
+
 def instances() -> Iterator[Kernel]:
     """Yield kernels that together cover every branch of the CUDA source, for compile checks."""
     metrics, flags = itertools.cycle(METRICS), list(itertools.product((True, False), repeat=2))
@@ -88,6 +99,7 @@ def instances() -> Iterator[Kernel]:
         dtype = np.dtype(f"f{itemsize}")
         yield _warped(dtype, next(metrics), one_channel, limit_slope, not with_starts)
         yield _warped(dtype, next(metrics), one_channel, not limit_slope, with_starts)
+        yield _MINIMA(T=dtype)
         yield _standardized(dtype, next(metrics), one_channel)
 
 

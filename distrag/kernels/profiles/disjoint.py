@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,18 +15,12 @@ def disjoint(values: NDArray[Any], starts: NDArray[np.int64], stops: NDArray[np.
     """
     # Two spans overlap if both hold the last frame of some span. Span i holds those of the spans
     # from `firsts[i]` to i.
-    firsts = np.searchsorted(stops, starts, side="right")
-    return _kept(np.argsort(values, kind="stable"), firsts)
-
-
-@numba.njit(nogil=True, cache=True)
-def _kept(order: NDArray[np.int64], firsts: NDArray[np.int64]) -> NDArray[np.bool_]:
-    is_kept, is_covered = np.zeros(len(order), np.bool_), np.zeros(len(order), np.bool_)
-    for span in order:
-        at = span if is_covered[span] else firsts[span]
-        while at <= span and not is_covered[at]:
-            at += 1
-        if at > span:
+    order = np.argsort(values, kind="stable")
+    firsts = np.searchsorted(stops, starts, side="right")[order]
+    is_kept, is_covered = np.zeros(len(order), bool), bytearray(len(order))
+    # This loop takes about as long as the sort. Compiling it would delay a first call by a second.
+    for span, first in zip(order.data, firsts.data, strict=True):
+        if not is_covered[span] and is_covered.find(1, first, span) < 0:
             is_kept[span] = True
-            is_covered[firsts[span] : span + 1] = True
+            is_covered[first : span + 1] = b"\1" * (span + 1 - first)
     return is_kept

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(128)
 #pragma unroll
         for (int r = 0; r < R; ++r) {
           const int i = top + r;
-          Edge<T> left = row.left_edge();
+          Edge<T> left = row.from_left(row.edge());
           if (CARE && (i < 0 || i >= length)) continue;
           if (lane == 0) left = next, next = incoming[i + 1];
           if (CARE && LIMITED && r == 0 && top == 0)

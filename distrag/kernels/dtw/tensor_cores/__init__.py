@@ -1,4 +1,4 @@
-"""DTW on the GPU for wide frames, whose local costs come from tensor cores.
+"""DTW on Hopper GPUs for wide frames, whose local costs come from tensor cores.
 
 One kernel, tables.cu, serves every function, so a pair has the same value in all of them.
 """
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, Kernel, KernelTemplate, multiprocessors, namespace, working_bytes
 from distrag.kernels.dtw.cuda_walk import MOVES_TILE
-from distrag.kernels.dtw.sequences import TENSOR_CORES, Sequences
+from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.dtw.tensor_cores import rectangles
 from distrag.kernels.dtw.tensor_cores.sides import SPLIT, Side
 
 _TABLES = KernelTemplate(
-    Path(__file__).with_name("tables.cu"), "tables", shared_bytes=79_888, capability=TENSOR_CORES
+    Path(__file__).with_name("tables.cu"), "tables", shared_bytes=112_656, for_hopper=True
 )
 _THREADS = 128
 _RECTANGLES_PER_MULTIPROCESSOR = 8  # Strips then seldom wait for each other.
@@ -27,8 +27,9 @@ _RECTANGLES_PER_MULTIPROCESSOR = 8  # Strips then seldom wait for each other.
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
-    work = rectangles.of_all_pairs(x.row_splits, y.row_splits, _wanted(), working_bytes("cuda"))
-    _launch("Values", x, y, work, out=out, x_stride=len(y))
+    splits, limits = (x.row_splits, y.row_splits), (_wanted(), working_bytes("cuda"))
+    for panel in rectangles.of_all_pairs(*splits, x.channels, *limits):
+        _launch("Values", x, y, panel, out=out, x_stride=len(y))
 
 
 def row_pairs(x: Sequences, y: Sequences, out: Array, **table: Array) -> None:

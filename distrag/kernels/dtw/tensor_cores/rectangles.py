@@ -6,11 +6,14 @@ y or a piece of a profile. It is computed in *strips* of `TILE` frames of y. A s
 its number in its rectangle.
 
 Blocks that run at the same time should share frames, which then come from the L2 cache. So both
-sides are cut, and rectangles with the same frames of y are neighbours.
+sides are cut, and rectangles with the same frames of y are neighbours. A large x goes a
+*panel* of a few runs at a time, which stays in that cache.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +26,10 @@ EDGE_BYTES = 16
 
 _FIELDS = "x_first", "x_stop", "y_first", "y_cut", "y_stop", "first_offset", "first_edge"
 _RECTANGLE: Any = np.dtype([(name, np.int64) for name in _FIELDS])
-_MIN_RUN_FRAMES = 5 * TILE  # A run's last tile is half empty on average.
-_MAX_X_RUNS = 64
+_MIN_RUN_FRAMES = 4 * TILE  # A run's last tile is half empty on average.
+_X_RUNS = 8
+_PANEL_BYTES = 12 << 20
+_MIN_PANEL_WORK = 1 << 37  # in cells times channels; a millisecond or two
 
 _Splits = NDArray[np.int64]
 
@@ -34,12 +39,23 @@ def of_row_pairs(x_splits: _Splits, y_splits: _Splits) -> NDArray[Any]:
     return _rectangles(x_splits[:-1], x_splits[1:], y_splits[:-1], y_splits[:-1], y_splits[1:])
 
 
-def of_all_pairs(x_splits: _Splits, y_splits: _Splits, wanted: int, max_bytes: int) -> NDArray[Any]:
-    """Cover all pairs with about `wanted` rectangles, whose edges fit in `max_bytes`."""
-    most_y_runs = len(_runs(y_splits, max_bytes // max(EDGE_BYTES * x_splits[-1], 1))) - 1
-    xs = _runs(x_splits, max(_MAX_X_RUNS, wanted // most_y_runs))
-    ys = _runs(y_splits, min(most_y_runs, -(-wanted // (len(xs) - 1))))[:, None]
-    return _rectangles(xs[:-1], xs[1:], ys[:-1], ys[:-1], ys[1:])
+def of_all_pairs(
+    x_splits: _Splits, y_splits: _Splits, channels: int, wanted: int, max_bytes: int
+) -> Iterator[NDArray[Any]]:
+    """Cover all pairs, a panel at a time, with about `wanted` rectangles each.
+
+    A panel's edges fit in `max_bytes`.
+    """
+    work = int(x_splits[-1]) * int(y_splits[-1]) * channels
+    count = min(4 * channels * int(x_splits[-1]) // _PANEL_BYTES, work // _MIN_PANEL_WORK)
+    for first, stop in itertools.pairwise(np.searchsorted(x_splits, _runs(x_splits, count))):
+        most_y_runs = min(
+            max_bytes // max(EDGE_BYTES * (x_splits[stop] - x_splits[first]), 1), wanted
+        )
+        y_runs = len(_runs(y_splits, most_y_runs)) - 1
+        xs = _runs(x_splits[first : stop + 1], max(_X_RUNS, wanted // y_runs))
+        ys = _runs(y_splits, min(y_runs, -(-wanted // (len(xs) - 1))))[:, None]
+        yield _rectangles(xs[:-1], xs[1:], ys[:-1], ys[:-1], ys[1:])
 
 
 def of_pieces(x_splits: _Splits, pieces: NDArray[Any]) -> tuple[NDArray[Any], _Splits]:
@@ -49,7 +65,7 @@ def of_pieces(x_splits: _Splits, pieces: NDArray[Any]) -> tuple[NDArray[Any], _S
     """
     pieces = pieces[np.argsort(pieces["cut"], kind="stable")]
     queries, cuts, stops = pieces["query"], pieces["cut"], pieces["stop"]
-    runs = np.searchsorted(_runs(x_splits, _MAX_X_RUNS), x_splits[:-1], side="right")[queries]
+    runs = np.searchsorted(_runs(x_splits, _X_RUNS), x_splits[:-1], side="right")[queries]
     is_apart = (np.diff(queries) - 1) | np.diff(runs) | np.diff(cuts) | np.diff(stops)
     heads = np.append(0, np.flatnonzero(is_apart) + 1)
     lasts = np.append(heads[1:], len(pieces)) - 1
@@ -74,13 +90,15 @@ def in_order(rectangles: NDArray[Any]) -> tuple[NDArray[Any], _Splits, int]:
 
 def count_x_runs(x_splits: _Splits) -> int:
     """Return the number of rectangles that `of_pieces` makes of one piece of every query."""
-    return len(_runs(x_splits, _MAX_X_RUNS)) - 1
+    return len(_runs(x_splits, _X_RUNS)) - 1
 
 
 def _runs(splits: _Splits, most: int) -> _Splits:
-    """Cut rows into about equal runs. Return each one's first frame, and the number of frames."""
-    count = max(min(most, splits[-1] // _MIN_RUN_FRAMES), 1)
-    firsts = splits[np.searchsorted(splits, np.arange(count) * splits[-1] // count, "right") - 1]
+    """Cut rows into about equal runs. Return each one's first frame, and where the last stops."""
+    frames = splits[-1] - splits[0]
+    count = max(min(most, frames // _MIN_RUN_FRAMES), 1)
+    marks = splits[0] + np.arange(count) * frames // count
+    firsts = splits[np.searchsorted(splits, marks, side="right") - 1]
     return np.append(np.unique(firsts), splits[-1])
 
 

@@ -5,12 +5,21 @@
 // that of their means. Taking the mean out keeps a large offset from cancelling in dot products.
 //
 // Tensor cores multiply float16. So a residual is scaled into their range, and each value is SPLIT
-// into two halves of one word: its nearest float16, and the rest. Frames that came as float16 keep
-// their mean and are not split, so that a word holds two channels.
+// in two: its nearest float16, which is its *high* part, and the *low* part that is left. Frames
+// that came as float16 keep their mean, and have only high parts.
+//
+// A *plane* has one part of eight channels of all frames. A *group* of 32 channels has four planes
+// of high parts, and then any low ones.
 
 #include "../tapes.cuh"
 
-constexpr int GROUP_WORDS = 16;
+constexpr int GROUP_CHANNELS = 32, HIGH_PLANES = GROUP_CHANNELS / 8;
+
+template <bool SPLIT>
+constexpr int GROUP_PLANES = SPLIT ? 2 * HIGH_PLANES : HIGH_PLANES;
+
+// A frame's entry in a plane.
+using Halves = Pack<uint32, 4>;
 
 // A number with twice the precision of a float.
 struct TwoFloats {
@@ -22,27 +31,34 @@ struct alignas(16) Place {
   int row, index, length, radius;
 };
 
-// What turns the dot product of two frames' words into their squared distance.
+// What turns the dot product of two frames' halves into their squared distance.
 struct alignas(16) Summary {
-  float scale;       // of the words
+  float scale;       // of the halves. Under the cosine cost it is 0 only for a frame of zeros
   float squares;     // the residual's squared length
   TwoFloats offset;  // the mean times the root of the number of channels
+};
+
+// A frame times both of these is a unit vector. The first is a power of two, which keeps the second
+// in range.
+struct Unit {
+  float coarse;
+  TwoFloats fine;
 };
 
 struct Frame {
   Place place;
   Summary summary;
-  // Under the cosine cost, the frame times both of these is a unit vector. The first is a power of
-  // two, which keeps the second in range, or 0 if the frame is zero.
-  float coarse_unit;
-  TwoFloats fine_unit;
+  Unit unit;
   int is_spoiled;
 };
 
-// `words` is (groups, count, GROUP_WORDS). It and `frames` may be read a tile past their ends.
+// `frames` and each plane have `room` entries, at least a tile more than `count`. Each frame of
+// `values` is aligned to 16 bytes, and padded with zeros to `pitch` channels.
 struct Side {
   const float* values;
   Frame* frames;
-  uint32* words;
-  int64 count, channels, groups;
+  Halves* planes;
+  int64 count, room, channels, pitch;
+
+  __device__ int groups() const { return (int(channels) + GROUP_CHANNELS - 1) / GROUP_CHANNELS; }
 };

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from distrag.device import Array, KernelTemplate, namespace
 from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.dtw.tensor_cores.rectangles import TILE
-from distrag.kernels.spans import launch_warps
+from distrag.kernels.spans import WIDEST_LOAD, launch_warps
 
-SPLIT = KernelTemplate(Path(__file__).with_name("split.cu"), "split")
+SPLIT = KernelTemplate(Path(__file__).with_name("split.cu"), "split", for_hopper=True)
 
-_GROUP_WORDS, _FRAME_WORDS = 16, 12
-_STRUCT = struct.Struct("3Q3q")
+_GROUP_CHANNELS, _FRAME_WORDS = 32, 12
+_STRUCT = struct.Struct("3Q4q")
 
 # A batch meets many others, and is split only once.
 _sides = weakref.WeakKeyDictionary[Sequences, dict[bool, "Side"]]()
@@ -31,22 +31,22 @@ class Side:
 
     values: Array
     frames: Array
-    words: Array
-    groups: int
+    planes: Array
+    channels: int
 
     @classmethod
     def of(cls, batch: Sequences, *, is_split: bool) -> Side:
         """Return a batch's form. It must be split unless the frames came as float16."""
         forms = _sides.setdefault(batch, {})
         if is_split not in forms:
-            xp, count = namespace(batch.frames), len(batch.frames)
-            groups = -(-batch.channels // (_GROUP_WORDS * (1 if is_split else 2)))
-            frames = xp.empty((count + TILE, _FRAME_WORDS), np.uint32)
-            words = xp.empty((groups * count + TILE, _GROUP_WORDS), np.uint32)
+            xp, room = namespace(batch.frames), (len(batch.frames) // TILE + 2) * TILE
+            planes = -(-batch.channels // _GROUP_CHANNELS) * (8 if is_split else 4)
+            frames = xp.empty((room, _FRAME_WORDS), np.uint32)
+            halves = xp.empty((planes, room, 8), np.float16)
             launch_warps(
                 SPLIT(SPLIT=is_split),
-                count,
-                side=(side := cls(batch.frames, frames, words, groups)),
+                len(batch.frames),
+                side=(side := cls(_aligned(batch.frames), frames, halves, batch.channels)),
                 is_cosine=batch.metric == "cosine",
                 row_splits=xp.asarray(batch.row_splits),
                 rows=len(batch),
@@ -57,6 +57,17 @@ class Side:
 
     def as_struct(self) -> NDArray[Any]:
         """Return the bytes of the C++ struct."""
-        addresses = (array.data.ptr for array in (self.values, self.frames, self.words))
-        packed = _STRUCT.pack(*addresses, *self.values.shape, self.groups)
+        addresses = (array.data.ptr for array in (self.values, self.frames, self.planes))
+        count, pitch = self.values.shape
+        packed = _STRUCT.pack(*addresses, count, len(self.frames), self.channels, pitch)
         return np.frombuffer(packed, (np.void, _STRUCT.size))
+
+
+def _aligned(frames: Array) -> Array:
+    """Return the frames, or a copy padded with zeros if they are not aligned to 16 bytes."""
+    count, channels = frames.shape
+    if not channels % 4 and not frames.data.ptr % WIDEST_LOAD:
+        return frames
+    padded = namespace(frames).zeros((count, channels + -channels % 4), frames.dtype)
+    padded[:, :channels] = frames
+    return padded

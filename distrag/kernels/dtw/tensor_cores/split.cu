@@ -1,4 +1,4 @@
-// Fills a Side's `frames` and `words` from its `values`, a warp to a frame. See sides.cuh.
+// Fills a Side's `frames` and `planes` from its `values`, a warp to a frame. See sides.cuh.
 
 #include "sides.cuh"
 
@@ -21,10 +21,10 @@ __device__ double inverse_magnitude(double length) {
 }
 
 // These two are in PTX, since cuda_fp16.h takes longer to compile than the kernel.
-__device__ uint32 to_half(float value) {
-  uint16 half;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-  return half;
+__device__ uint32 to_halves(float first, float second) {
+  uint32 halves;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
+  return halves;
 }
 __device__ float from_half(uint16 half) {
   float value;
@@ -35,10 +35,10 @@ __device__ float from_half(uint16 half) {
 template <bool SPLIT>
 __global__ void split(Side side, bool is_cosine, const int64* __restrict__ row_splits, int rows,
                       const int* __restrict__ radii) {
-  constexpr double WORD_RANGE = 1 << 15, LEAST_UNIT = 0x1p-100;
+  constexpr double HALF_RANGE = 1 << 15, LEAST_UNIT = 0x1p-100;
   const int lane = this_lane(), channels = side.channels;
   for (int64 at = first_warp(); at < side.count; at += all_warps()) {
-    const float* const values = side.values + at * channels;
+    const float* const values = side.values + at * side.pitch;
     double total = 0, squares = 0;
 #pragma unroll 4
     for (int c = lane; c < channels; c += WARP) {
@@ -56,17 +56,24 @@ __global__ void split(Side side, bool is_cosine, const int64* __restrict__ row_s
       squares = fma(values[c] - mean, values[c] - mean, squares);
     squares = warp_sum(squares);
 
-    const double factor = WORD_RANGE * inverse_magnitude(sqrt(squares));
+    // Split frames all get one length. Their products then stay under a power of two until they are
+    // near, which halves the rounding errors. Frames of float16 must be scaled exactly.
+    const double residual = sqrt(squares);
+    const double factor = SPLIT && residual > 0 ? 1.05 * HALF_RANGE / residual
+                                                : HALF_RANGE * inverse_magnitude(residual);
     const auto scaled = [&](int c) {
       return c < channels ? float((values[c] - mean) * factor) : 0;
     };
-#pragma unroll 4
-    for (int word = lane; word < side.groups * GROUP_WORDS; word += WARP) {
-      const float value = scaled(SPLIT ? word : 2 * word);
-      const uint32 first = to_half(value);
-      const uint32 second = to_half(SPLIT ? value - from_half(first) : scaled(2 * word + 1));
-      side.words[(word / GROUP_WORDS * side.count + at) * GROUP_WORDS + word % GROUP_WORDS] =
-          first | second << 16;
+#pragma unroll 2
+    for (int c = 2 * lane; c < side.groups() * GROUP_CHANNELS; c += 2 * WARP) {
+      const float a = scaled(c), b = scaled(c + 1);
+      const int plane = c / GROUP_CHANNELS * GROUP_PLANES<SPLIT> + c % GROUP_CHANNELS / 8;
+      const auto word = [&](int p) -> uint32& {
+        return side.planes[p * side.room + at].at[c % 8 / 2];
+      };
+      const uint32 high = word(plane) = to_halves(a, b);
+      if (SPLIT)
+        word(plane + HIGH_PLANES) = to_halves(a - from_half(high), b - from_half(high >> 16));
     }
 
     const int row = last_at_or_before(row_splits, rows, at), first = row_splits[row];
@@ -74,12 +81,11 @@ __global__ void split(Side side, bool is_cosine, const int64* __restrict__ row_s
     const double coarse_unit = fmin(fmax(inverse_magnitude(length), LEAST_UNIT), 1 / LEAST_UNIT);
     Frame frame;
     frame.place = Place{row, int(at - first), frames, radii ? radii[row] : frames};
-    frame.summary.scale = unit / factor;
+    frame.summary.scale = has_no_direction ? 0 : residual > 0 ? unit / factor : 1;
     // With NaN for its squares, all costs of a frame come from the differences.
     frame.summary.squares = has_no_direction ? not_a_number<double>() : squares * unit * unit;
     frame.summary.offset = two_floats(mean * unit * sqrt(double(channels)));
-    frame.coarse_unit = has_no_direction ? 0 : coarse_unit;
-    frame.fine_unit = two_floats(unit / coarse_unit);
+    frame.unit = Unit{float(coarse_unit), two_floats(unit / coarse_unit)};
     frame.is_spoiled = !(length < infinity<double>());
     if (lane == 0) side.frames[at] = frame;
   }

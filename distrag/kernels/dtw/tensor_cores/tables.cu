@@ -68,10 +68,11 @@ __global__ void __launch_bounds__(THREADS, 2)
            int* __restrict__ starts, uint64* moves) {
   constexpr bool LIMITED = GOAL == Goal::LimitedProfiles;
   constexpr bool PROFILES = LIMITED || GOAL == Goal::FreeProfiles;
-  static_assert(sizeof(Tile) == 79888, "Change shared_bytes in __init__.py too.");
+  static_assert(sizeof(Tile) == 112656, "Change shared_bytes in __init__.py too.");
   extern __shared__ Tile shared[];
   Tile& tile = *shared;
-  constexpr int MAX_LAG = LIMITED ? 0 : WARP - 1;
+  // Each lane runs a step of R rows behind the one before.
+  constexpr int MAX_LAG = LIMITED ? 0 : WARP - 1, R = LIMITED || GOAL == Goal::Moves ? 1 : 2;
   const int lane = this_lane(), lag = LIMITED ? 0 : lane;
 
   for (int64 item; (item = take_item(next_item)) < depth_splits[depths];) {
@@ -109,32 +110,41 @@ __global__ void __launch_bounds__(THREADS, 2)
 
     // Runs the recurrence over `count` lines from `first`, which are of one row of x.
     const auto descend = [&](int first, int count, Place place) {
-      Tile::Line* line = tile.lines + first;
+      Tile::Line* lines = tile.lines + first;
       if (place.index == 0) PROFILES ? row.open(own_first) : row.clear();
       if (place.index == 0 && LIMITED)
-        row.begin(LaneCosts{line++->costs[lane]}, own_first), ++place.index, --count;
-      // One warp's latency is what counts here. So the loop has no branch, and reads a line ahead.
-      LaneCosts costs = {line->costs[lane]};
-      Edge<float> incoming = line->incoming;
-#pragma unroll 4
-      for (int i = -lag; i < count + MAX_LAG - lag; ++i) {
-        const bool is_active = LIMITED || uint32(i) < uint32(count);
-        const Tile::Line* const next_line = line + is_active;
-        const LaneCosts next_costs = {next_line->costs[lane]};
-        Edge<float> left = row.left_edge();
-        if (lane == 0) left = incoming, incoming = next_line->incoming;
+        row.begin(LaneCosts{lines++->costs[lane]}, own_first), ++place.index, --count;
+      // One warp's latency is what counts here. So the loop has no branch, and reads a step ahead.
+      const auto line_at = [&](int i) { return lines + min(uint32(i), uint32(count)); };
+      LaneCosts costs[R];
+      Edge<float> right[R], incoming[R];
+#pragma unroll
+      for (int r = 0; r < R; ++r) {
+        costs[r] = {line_at(r)->costs[lane]};
+        right[r] = row.edge(), incoming[r] = line_at(r)->incoming;
+      }
+#pragma unroll(4 / R)
+      for (int top = -lag * R; top < count + (MAX_LAG - lag) * R; top += R) {
+#pragma unroll
+        for (int r = 0; r < R; ++r) {
+          const int i = top + r;
+          const bool is_active = LIMITED || uint32(i) < uint32(count);
+          const LaneCosts own = costs[r];
+          costs[r] = {line_at(i + R)->costs[lane]};
+          Edge<float> left = row.from_left(right[r]);
+          if (lane == 0) left = incoming[r], incoming[r] = line_at(i + R)->incoming;
 
-        const auto record = [&](int k, float best, float diagonal, float up) {
-          if (GOAL == Goal::Moves && is_active && costs.costs.at[k] < infinity<float>())
-            record_move({place.row, place.index + i, place.length, place.radius}, k, best, diagonal,
-                        up);
-        };
-        auto next = row;
-        const float entering = !LIMITED && place.index + i == 0 ? 0 : infinity<float>();
-        next.template advance<true>(costs, left, entering, record);
-        if (is_active && lane == WARP - 1) line->outgoing = (LIMITED ? row : next).edge();
-        row.keep_if(is_active, next);
-        line += is_active, costs = next_costs;
+          const auto record = [&](int k, float best, float diagonal, float up) {
+            if (GOAL == Goal::Moves && is_active && own.costs.at[k] < infinity<float>())
+              record_move(tile.x_frames.places[first + i], k, best, diagonal, up);
+          };
+          auto next = row;
+          const float entering = !LIMITED && place.index + i == 0 ? 0 : infinity<float>();
+          next.template advance<true>(own, left, entering, record);
+          if (is_active && lane == WARP - 1) lines[i].outgoing = (LIMITED ? row : next).edge();
+          row.keep_if(is_active, next);
+          right[r] = next.edge();
+        }
       }
     };
 

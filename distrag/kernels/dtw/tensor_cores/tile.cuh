@@ -1,14 +1,11 @@
 // A tile of local costs in shared memory.
 //
 // A squared distance is |a|^2 + |b|^2 - 2 a.b. That form cancels where frames are *near*, compared
-// with their lengths, so those cells are computed again from the differences. Near cells come in
-// clusters, and are taken in square *patches*, which share their loads.
+// with their lengths, so those cells are computed again from the differences.
 
 #include "../band.cuh"
 #include "../strip.cuh"
-#include "products.cuh"
-
-constexpr int PATCH = TILE / WARP;  // which is also the number of frames of y in a lane
+#include "differences.cuh"
 
 template <class Cost>
 constexpr bool IS_COSINE = false;
@@ -26,39 +23,18 @@ struct Reach {
   __device__ bool has(int index) const { return first <= index && index < stop; }
 };
 
-// Four channels of a frame. As a unit vector it has twice the precision, which near copies need.
-template <class Cost>
-struct Channels {
-  Pack<float, 4> high, low;
-
-  __device__ void make_unit(float coarse, TwoFloats fine) {
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      const float value = high.at[c] * coarse;
-      high.at[c] = value * fine.high;
-      low.at[c] = fma(value, fine.low, fma(value, fine.high, -high.at[c]));
-    }
-  }
-  __device__ float squared_distance(const Channels& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      float difference = high.at[c] - other.high.at[c];
-      if constexpr (IS_COSINE<Cost>) difference += low.at[c] - other.low.at[c];
-      sum = fma(difference, difference, sum);
-    }
-    return sum;
-  }
-};
-
-// The frames of one side of a tile.
-struct Span {
-  int first, count;
-};
+// The share of their squared lengths up to which two frames are near. It is the error of their
+// product, over the 1e-5 that a cost may be off. One part of that error is from within the groups,
+// and one grows with each addition of a group's sum.
+template <bool SPLIT>
+__device__ float near_share(int groups) {
+  return (1e-6f + groups * (SPLIT ? 2.7e-8f : 5e-8f)) / 1e-5f;
+}
 
 struct Tile {
-  // A cell is near unless it is over this share of its squared lengths, plus room for underflow.
-  static constexpr float MIN_SHARE = 1 / 8.f, MIN_DISTANCE = 0x1p-70f, NEAR = -1;
+  // Frames are also near below this squared distance, where their product may have underflowed.
+  static constexpr float MIN_DISTANCE = 0x1p-70f;
+  static constexpr float NEAR = -1;
 
   // The edges also pad the lines, so that stores and reads of the costs meet no bank twice.
   struct Line {
@@ -73,14 +49,18 @@ struct Tile {
       start_copy(places + threadIdx.x, &side.frames[first + threadIdx.x].place);
       start_copy(summaries + threadIdx.x, &side.frames[first + threadIdx.x].summary);
     }
+    __device__ bool is_zero(int i) const { return summaries[i].scale == 0; }
   };
 
   union {
     Stages stages;
-    Line lines[TILE];
+    struct {
+      Line lines[TILE];
+      Slices slices;
+    };
   };
   Frames x_frames, y_frames;
-  uint16 near_patches[WARP * WARP];
+  Patch near_patches[WARP * WARP];
   int near_count;
 
   // Fills `lines` with costs, and the two `Frames`. Cells outside the window cost infinity.
@@ -93,21 +73,24 @@ struct Tile {
           reinterpret_cast<Pack<float, 2>*>(lines[i].costs)[j / 2] = dots;
         });
     __syncthreads();
-    from_products<Cost>(rows.count, columns.count, windowed);
+    from_products<Cost>(rows.count, columns.count, windowed, near_share<SPLIT>(x.groups()));
     __syncthreads();
-    // PATCH lanes share a patch. A warp stays whole for its shuffles, and repeats the last patch.
-    for (int first = threadIdx.x / WARP * (WARP / PATCH); first < near_count;
-         first += THREADS / PATCH) {
-      const int number = first + this_lane() / PATCH;
-      from_differences<Cost>(x, rows, y, columns, near_patches[min(number, near_count - 1)],
-                             number < near_count);
-    }
+
+    using Direct = Differences<IS_COSINE<Cost>>;
+    for (int first = 0; first < near_count; first += Direct::PATCHES)
+      Direct().compute(x, rows, y, columns, slices, near_patches + first, near_count - first,
+                       [&](int i, int j, float sum) {
+                         float& cost = lines[i].costs[j / PATCH].at[j % PATCH];
+                         if (IS_COSINE<Cost> && x_frames.is_zero(i) != y_frames.is_zero(j))
+                           sum += Cosine::ONE_IS_ZERO;
+                         if (cost == NEAR) cost = fmin(Cost::finish(sum), infinity<float>());
+                       });
   }
 
  private:
   // Turns dot products into costs, or into NEAR, and lists the patches with a near cell.
   template <class Cost>
-  __device__ void from_products(int rows, int columns, bool windowed) {
+  __device__ void from_products(int rows, int columns, bool windowed, float share) {
     const int lane = this_lane();
     Summary ys[PATCH];
 #pragma unroll
@@ -124,7 +107,7 @@ struct Tile {
           const float squares = a.squares + b.squares;
           const float gap = (a.offset.high - b.offset.high) + (a.offset.low - b.offset.low);
           const float sum = fma(gap, gap, fma(-2 * a.scale * b.scale, costs[r].at[k], squares));
-          costs[r].at[k] = sum > fma(MIN_SHARE, squares, MIN_DISTANCE) ? Cost::finish(sum) : NEAR;
+          costs[r].at[k] = sum > fma(share, squares, MIN_DISTANCE) ? Cost::finish(sum) : NEAR;
         }
       }
       if (windowed || top + PATCH > rows || columns < TILE) {
@@ -145,69 +128,8 @@ struct Tile {
 #pragma unroll
         for (int k = 0; k < PATCH; ++k) lowest = fmin(lowest, costs[r].at[k]);
       }
-      if (lowest == NEAR) near_patches[atomicAdd(&near_count, 1)] = top / PATCH * WARP + lane;
-    }
-  }
-
-  // Computes a patch's near cells. Its lanes share the channels, and then each writes one row.
-  template <class Cost>
-  __device__ void from_differences(const Side& x, Span rows, const Side& y, Span columns, int patch,
-                                   bool writes) {
-    const int top = patch / WARP * PATCH, left = patch % WARP * PATCH, part = this_lane() % PATCH;
-    const bool is_aligned = (x.channels % 4 | uint64(x.values) % 16 | uint64(y.values) % 16) == 0;
-    // The patch's frames of x, and then those of y.
-    const float* values[2 * PATCH];
-    float coarse_units[2 * PATCH];
-    TwoFloats fine_units[2 * PATCH];
-#pragma unroll
-    for (int n = 0; n < 2 * PATCH; ++n) {
-      const Side& side = n < PATCH ? x : y;
-      const int at = n < PATCH ? rows.first + min(top + n, rows.count - 1)
-                               : columns.first + min(left + n - PATCH, columns.count - 1);
-      values[n] = side.values + at * side.channels;
-      coarse_units[n] = side.frames[at].coarse_unit, fine_units[n] = side.frames[at].fine_unit;
-    }
-
-    float sums[PATCH][PATCH] = {};
-#pragma unroll 2
-    for (int first = 4 * part; first < x.channels; first += 4 * PATCH) {
-      Channels<Cost> channels[2 * PATCH];
-      if (is_aligned) {
-#pragma unroll
-        for (int n = 0; n < 2 * PATCH; ++n)
-          channels[n].high = *reinterpret_cast<const Pack<float, 4>*>(values[n] + first);
-      } else {
-#pragma unroll
-        for (int n = 0; n < 2 * PATCH; ++n)
-#pragma unroll
-          for (int c = 0; c < 4; ++c)
-            channels[n].high.at[c] = first + c < x.channels ? values[n][first + c] : 0;
-      }
-#pragma unroll
-      for (int n = 0; n < 2 * PATCH && IS_COSINE<Cost>; ++n)
-        channels[n].make_unit(coarse_units[n], fine_units[n]);
-#pragma unroll
-      for (int r = 0; r < PATCH; ++r)
-#pragma unroll
-        for (int k = 0; k < PATCH; ++k)
-          sums[r][k] += channels[r].squared_distance(channels[PATCH + k]);
-    }
-
-#pragma unroll
-    for (int k = 0; k < PATCH; ++k) {
-      float own = 0;
-#pragma unroll
-      for (int r = 0; r < PATCH; ++r) {
-        float sum = sums[r][k];
-#pragma unroll
-        for (int distance = 1; distance < PATCH; distance *= 2)
-          sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-        if (IS_COSINE<Cost> && (coarse_units[r] == 0) != (coarse_units[PATCH + k] == 0))
-          sum += Cosine::ONE_IS_ZERO;
-        if (r == part) own = sum;
-      }
-      float& cost = lines[top + part].costs[left / PATCH].at[k];
-      if (writes && cost == NEAR) cost = fmin(Cost::finish(own), infinity<float>());
+      if (lowest == NEAR)
+        near_patches[atomicAdd(&near_count, 1)] = {uint8(top / PATCH), uint8(lane)};
     }
   }
 };
