@@ -137,10 +137,13 @@ class _Block:
         # A kept span rules out the offers within a run-up of its stop, on either side.
         count = k * (2 * int(self.profiles.run_ups.max()) // self._chunk + 2)
         while True:
-            worst = last_of_full(chunks := self._best_chunks(count), count)
-            records, offers = self._choose(chunks, worst)
-            if (np.bincount(records["query"], minlength=len(offers))[worst["query"]] >= k).all():
-                return best(records, k), offers
+            chunks = self._best_chunks(count)
+            for tried in sorted({min(2 * k, count), count}):  # Fewer are often enough.
+                worst = last_of_full(own := best(chunks, tried), tried)
+                records, offers = self._choose(own, worst)
+                found = np.bincount(records["query"], minlength=len(offers))
+                if (found[worst["query"]] >= k).all():
+                    return best(records, k), offers
             count *= 4
 
     def _best_chunks(self, count: int) -> NDArray[Any]:

@@ -215,7 +215,9 @@ def test_empty_batches(device, form):
 
 
 @warpings
-def test_a_threshold_that_matches_nearly_everything_is_refused_early(device, warping, monkeypatch):
+def test_a_threshold_that_matches_nearly_everything_is_refused_early(
+    short_stretches, warping, monkeypatch
+):
     def counted(self, stretch, limits):
         seen.append(stretch.stop)
         return original(self, stretch, limits)

@@ -4,6 +4,9 @@
 // Under a limited slope a row of the table depends only on earlier rows, and all lanes are at the
 // same row. Under a free slope a cell also needs its left neighbour, so each lane runs a row behind
 // the one before.
+//
+// `Costs` has `extend(path, k)`, which adds the cost of the lane's frame k. Bit k + 1 of `walls` is
+// set if there is a wall at that frame.
 
 #include "recurrence.cuh"
 
@@ -14,13 +17,6 @@ struct Path {
   int start;
 };
 
-// The cheapest of three paths. The first wins a tie.
-template <class T>
-__device__ Path<T> cheapest(Path<T> a, Path<T> b, Path<T> c) {
-  const T sum = least(a.sum, b.sum, c.sum);
-  return {sum, a.sum == sum ? a.start : b.sum == sum ? b.start : c.start};
-}
-
 // A lane's last two cells, as its right neighbour gets them.
 template <class T>
 struct alignas(16) Edge {
@@ -30,48 +26,77 @@ struct alignas(16) Edge {
   __device__ static Edge before_the_piece() { return {{T(0), -1}, {T(0), -1}}; }
 };
 
-struct Unrecorded {
-  template <class T>
-  __device__ void operator()(int k, T best, T diagonal, T up) const {}
+template <bool STARTS, class T>
+__device__ Path<T> from_left(Path<T> own) {
+  return {__shfl_up_sync(ALL_LANES, own.sum, 1),
+          STARTS ? __shfl_up_sync(ALL_LANES, own.start, 1) : 0};
+}
+
+// Sums keep their order as unsigned integers. Setting the sign bit puts one after all others.
+__device__ uint32 rank_of(float sum, bool is_last = false) {
+  return __float_as_uint(sum) + (uint32(is_last) << 31);
+}
+__device__ uint64 rank_of(double sum, bool is_last = false) {
+  return __double_as_longlong(sum) + (uint64(is_last) << 63);
+}
+__device__ float sum_of(uint32 rank) { return __uint_as_float(rank); }
+__device__ double sum_of(uint64 rank) { return __longlong_as_double(rank); }
+
+// A lane's part of the table.
+template <class T, int K, bool LIMITED, bool STARTS>
+struct Row;
+
+template <class T, int K, bool STARTS>
+struct Row<T, K, false, STARTS> {
+  uint32 walls;
+  Path<T> cells[K];
+  // The best way into each cell of the next row from this one, and whether it is straight down.
+  Path<T> above[K];
+  bool is_straight[K];
+  // How each cell was entered, as `Moves` in band.cuh has it.
+  int moves[K];
+
+  // Lets paths start in the next row at each frame whose bit is set, as in `walls`.
+  __device__ void open(uint32 frames, int first_frame) {
+#pragma unroll
+    for (int k = 0; k < K; ++k) {
+      above[k] = {frames >> (k + 1) & 1 ? T(0) : infinity<T>(), first_frame + k};
+      is_straight[k] = false;
+    }
+  }
+
+  __device__ Edge<T> edge() const {
+    return {{}, {cells[K - 1].sum, STARTS ? cells[K - 1].start : 0}};
+  }
+  __device__ Edge<T> left_edge() const { return {{}, from_left<STARTS>(cells[K - 1])}; }
+
+  // Computes the next row, given the left neighbour's. Ties go to the diagonal, and then upward.
+  template <bool HAS_WALLS, class Costs>
+  __device__ void advance(const Costs& costs, const Edge<T>& left) {
+    Path<T> before = left.outer;
+#pragma unroll
+    for (int k = 0; k < K; ++k) {
+      const auto beside = rank_of(before.sum, HAS_WALLS && (walls >> (k + 1) & 1));
+      const bool is_level = beside < rank_of(above[k].sum);
+      const T best = sum_of(min(beside, rank_of(above[k].sum)));
+      const Path<T> cell = costs.extend({best, is_level ? before.start : above[k].start}, k);
+      moves[k] = is_level ? 3 : is_straight[k];
+      is_straight[k] = rank_of(cell.sum) < beside;
+      above[k] = {sum_of(min(beside, rank_of(cell.sum))),
+                  is_straight[k] ? cell.start : before.start};
+      before = cells[k] = cell;
+    }
+  }
 };
 
-// A lane's part of the table. `Costs` has `extend(path, k)`, which adds the cost of its frame k.
-template <class T, int K, bool LIMITED, bool STARTS>
-struct Row {
-  uint32 walls = 0;  // Bit k + 1 is set if there is a wall at frame k.
+template <class T, int K, bool STARTS>
+struct Row<T, K, true, STARTS> {
+  uint32 walls;
   Path<T> cells[K];
-  // Under a limited slope, the paths that enter each cell from (i - 2, j - 1) by way of (i - 1, j).
+  // The paths that enter each cell of the next row from (i - 1, j - 1) by way of (i, j).
   Path<T> steep[K];
-  Path<T> corner;  // Under a free slope, the cell (i - 1, j - 1) of the first frame.
 
-  __device__ void clear() {
-    corner = {infinity<T>(), 0};
-#pragma unroll
-    for (int k = 0; k < K; ++k) cells[k] = steep[k] = corner;
-  }
-
-  // An edge leaves out what the recurrence does not need, so that it is neither stored nor
-  // shuffled.
-  __device__ Edge<T> edge() const {
-    return needed({cells[K - 2], cells[K - 1]}, [](auto field) { return field; });
-  }
-  __device__ static Edge<T> from_left(const Edge<T>& own) {
-    return needed(own, [](auto field) { return __shfl_up_sync(ALL_LANES, field, 1); });
-  }
-  template <class Get>
-  __device__ static Edge<T> needed(const Edge<T>& edge, Get get) {
-    const auto path = [&](Path<T> p) { return Path<T>{get(p.sum), STARTS ? get(p.start) : 0}; };
-    return {LIMITED ? path(edge.inner) : Path<T>{}, path(edge.outer)};
-  }
-
-  // Prepares a search under a free slope: from the row before the first, any frame costs nothing.
-  __device__ void open(int first_frame) {
-    corner = {T(0), first_frame};
-#pragma unroll
-    for (int k = 0; k < K; ++k) cells[k] = {T(0), first_frame + k + 1};
-  }
-
-  // Computes the first row of a search under a limited slope.
+  // Computes the first row, in which a path may start at any frame.
   template <class Costs>
   __device__ void begin(const Costs& costs, int first_frame) {
 #pragma unroll
@@ -81,38 +106,30 @@ struct Row {
     }
   }
 
-  // Computes the next row. `left` is of the row before under a limited slope, and else of this row.
-  // A path that starts at a wall has the sum `entering`.
-  template <bool HAS_WALLS, class Costs, class Recorder = Unrecorded>
-  __device__ void advance(const Costs& costs, const Edge<T>& left, T entering = infinity<T>(),
-                          Recorder record = {}) {
-    // `other` is the cell (i - 1, j - 2) under a limited slope, and otherwise (i, j - 1).
-    Path<T> diagonal = LIMITED ? left.outer : corner, other = LIMITED ? left.inner : left.outer;
-    corner = left.outer;
-#pragma unroll
-    for (int k = 0; k < K; ++k) {
-      if (HAS_WALLS && (walls >> (k + 1) & 1)) diagonal.sum = entering, other.sum = infinity<T>();
-      if (HAS_WALLS && LIMITED && k == 0 && (walls & 1)) other.sum = infinity<T>();
-      const Path<T> up = cells[k];
-      if constexpr (LIMITED) {
-        cells[k] = costs.extend(cheapest(diagonal, other, steep[k]), k);
-        steep[k] = costs.extend(diagonal, k);
-        other = diagonal;
-      } else {
-        const Path<T> best = cheapest(diagonal, up, other);
-        record(k, best.sum, diagonal.sum, up.sum);
-        other = cells[k] = costs.extend(best, k);
-      }
-      diagonal = up;
-    }
+  __device__ Edge<T> edge() const {
+    const auto path = [&](int k) { return Path<T>{cells[k].sum, STARTS ? cells[k].start : 0}; };
+    return {path(K - 2), path(K - 1)};
+  }
+  __device__ Edge<T> left_edge() const {
+    return {from_left<STARTS>(cells[K - 2]), from_left<STARTS>(cells[K - 1])};
   }
 
-  __device__ void keep_if(bool is_kept, const Row& next) {
-    const auto keep = [&](Path<T>& path, const Path<T>& other) {
-      path = {is_kept ? other.sum : path.sum, is_kept ? other.start : path.start};
-    };
-    keep(corner, next.corner);
+  // Computes the next row, given the left neighbour's part of this one.
+  template <bool HAS_WALLS, class Costs>
+  __device__ void advance(const Costs& costs, const Edge<T>& left) {
+    Path<T> diagonal = left.outer, shallow = left.inner;
 #pragma unroll
-    for (int k = 0; k < K; ++k) keep(cells[k], next.cells[k]), keep(steep[k], next.steep[k]);
+    for (int k = 0; k < K; ++k) {
+      if (HAS_WALLS && (walls >> (k + 1) & 1)) diagonal.sum = shallow.sum = infinity<T>();
+      if (HAS_WALLS && k == 0 && (walls & 1)) shallow.sum = infinity<T>();
+      const T best = least(diagonal.sum, shallow.sum, steep[k].sum);
+      int start = steep[k].start;
+      if (shallow.sum == best) start = shallow.start;
+      if (diagonal.sum == best) start = diagonal.start;
+      const Path<T> up = cells[k];
+      cells[k] = costs.extend({best, start}, k);
+      steep[k] = costs.extend(diagonal, k);
+      shallow = diagonal, diagonal = up;
+    }
   }
 };

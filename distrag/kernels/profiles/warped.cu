@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(128)
       for (int64 at = first <= last ? walls_before(walls, wall_count, first - 1) : wall_count;
            at < wall_count && walls[at] < first + K; ++at)
         row.walls |= 1u << (walls[at] - first + 1);
-      if (!LIMITED) row.open(first);
+      if constexpr (!LIMITED) row.open(~0u, first);
 
       StripCosts<T, Cost, K, R, ONE_CHANNEL> costs;
       if (ONE_CHANNEL) costs.hold(y, first, last);
@@ -86,13 +86,13 @@ __global__ void __launch_bounds__(128)
 #pragma unroll
         for (int r = 0; r < R; ++r) {
           const int i = top + r;
-          Edge<T> left = row.from_left(row.edge());
+          Edge<T> left = row.left_edge();
           if (CARE && (i < 0 || i >= length)) continue;
           if (lane == 0) left = next, next = incoming[i + 1];
-          if (CARE && LIMITED && r == 0 && top == 0)
-            row.begin(costs.row(r), first);
-          else
-            row.template advance<CARE>(costs.row(r), left, i ? infinity<T>() : T(0));
+          const bool begins = CARE && LIMITED && r == 0 && top == 0;
+          if constexpr (LIMITED)
+            if (begins) row.begin(costs.row(r), first);
+          if (!begins) row.template advance<CARE>(costs.row(r), left);
           if (lane == WARP - 1) outgoing[i + LIMITED] = row.edge();
         }
       };

@@ -19,10 +19,10 @@ from distrag.kernels.dtw.tensor_cores import rectangles
 from distrag.kernels.dtw.tensor_cores.sides import SPLIT, Side
 
 _TABLES = KernelTemplate(
-    Path(__file__).with_name("tables.cu"), "tables", shared_bytes=112_656, for_hopper=True
+    Path(__file__).with_name("tables.cu"), "tables", shared_bytes=215 << 10, for_hopper=True
 )
-_THREADS = 128
-_RECTANGLES_PER_MULTIPROCESSOR = 8  # Strips then seldom wait for each other.
+_THREADS = 256
+_RECTANGLES_PER_MULTIPROCESSOR = 4  # Strips then seldom wait for each other.
 
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:

@@ -4,15 +4,9 @@
 // each with four of those channels. Under the cosine cost the frames become unit vectors with twice
 // the precision of a float, which near copies need.
 
-#include "../costs.cuh"
 #include "products.cuh"
 
-constexpr int PATCH = TILE / WARP;
-
-// The frames of one side of a tile.
-struct Span {
-  int first, count;
-};
+constexpr int PATCH = WIDTH / WARP;
 
 // A patch's position in the tile, counted in patches.
 struct alignas(2) Patch {
@@ -21,83 +15,92 @@ struct alignas(2) Patch {
 
 using Quad = Pack<float, 4>;
 
-// The index is [side][frame of a patch][patch][lane], so that neighbouring patches share no bank.
+// Four channels for each lane of each frame. The frames of x come first, and then those of y. They
+// are grouped by their place in a patch, so that neighbouring patches share no bank.
 struct Slices {
-  Quad high[2][PATCH][WARP][PATCH], low[2][PATCH][WARP][PATCH];
+  static constexpr int FRAMES = HEIGHT + WIDTH;
+  Quad high[PATCH][FRAMES / PATCH][PATCH], low[PATCH][FRAMES / PATCH][PATCH];
 };
 
 template <bool IS_COSINE>
 struct Differences {
-  static constexpr int ROUNDS = 4, PATCHES = ROUNDS * THREADS / PATCH;
+  static constexpr int TEAMS = THREADS / PATCH, ROUNDS = 4, PATCHES = ROUNDS * TEAMS;
+  static constexpr int SLICE = 4 * PATCH, BLOCK = 64 * SLICE;
   const int team = threadIdx.x / PATCH, part = threadIdx.x % PATCH;
 
-  // Calls `take(i, j, sum)` for the cells of the first PATCHES patches, or of all if they are
-  // fewer.
+  // Takes up to PATCHES patches, and calls `take(i, across, sums)` for each of their rows.
   template <class Take>
   __device__ void compute(const Side& x, Span rows, const Side& y, Span columns, Slices& slices,
                           const Patch* patches, int count, Take take) {
 #pragma unroll
-    for (int r = 0; r < PATCH; ++r) locate(0, r, x, rows), locate(1, r, y, columns);
+    for (int n = 0; n < QUADS; ++n)
+      n < PATCH ? locate(n, x, rows, 0) : locate(n, y, columns, HEIGHT);
     // A warp stays whole for its shuffles, and repeats the last patch.
-    const int rounds = (count - team / 8 * 8 + WARP - 1) / WARP;
+    const int rounds = (count - team / 8 * 8 + TEAMS - 1) / TEAMS;
     Patch own[ROUNDS];
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round)
-      own[round] = patches[min(round * WARP + team, count - 1)];
+      own[round] = patches[min(round * TEAMS + team, count - 1)];
 
-    float sums[ROUNDS][PATCH][PATCH] = {};
+    // Channels are summed in stages, which keeps the rounding errors small.
+    float totals[ROUNDS][PATCH] = {};
     fetch(0, x.pitch);
+    for (int block = 0; block < x.pitch; block += BLOCK) {
+      float sums[ROUNDS][PATCH][PATCH] = {};
 #pragma unroll 1
-    for (int first = 0; first < x.pitch; first += 4 * PATCH) {
-      __syncthreads();
-      put(slices);
-      __syncthreads();
-      fetch(first + 4 * PATCH, x.pitch);
+      for (int first = block; first < min(block + BLOCK, int(x.pitch)); first += SLICE) {
+        __syncthreads();
+        put(slices);
+        __syncthreads();
+        fetch(first + SLICE, x.pitch);
+#pragma unroll
+        for (int round = 0; round < ROUNDS; ++round)
+          if (round < rounds) add(sums[round], slices, own[round]);
+      }
 #pragma unroll
       for (int round = 0; round < ROUNDS; ++round)
-        if (round < rounds) add(sums[round], slices, own[round]);
-    }
-
 #pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) {
-#pragma unroll
-      for (int k = 0; k < PATCH; ++k) {
-        if (round >= rounds) continue;
-        const float sum = own_total(sums[round], k);
-        if (round * WARP + team < count)
-          take(own[round].down * PATCH + part, own[round].across * PATCH + k, sum);
-      }
+        for (int k = 0; k < PATCH; ++k)
+          if (round < rounds) totals[round][k] += own_total(sums[round], k);
     }
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round)
+      if (round * TEAMS + team < count)
+        take(own[round].down * PATCH + part, own[round].across, totals[round]);
   }
 
  private:
-  // A thread brings in its four channels of one patch's frames on each side.
-  const float* sources[2][PATCH];
-  Unit units[2][PATCH];
-  Quad fetched[2][PATCH];
+  // A thread brings in its four channels of some frames.
+  static constexpr int QUADS = Slices::FRAMES / TEAMS;
+  const float* sources[QUADS];
+  Unit units[QUADS];
+  Quad fetched[QUADS];
 
-  __device__ void locate(int s, int r, const Side& side, Span span) {
-    const int frame = span.first + min(team * PATCH + r, span.count - 1);
-    sources[s][r] = side.values + frame * side.pitch + 4 * part;
-    if (IS_COSINE) units[s][r] = side.frames[frame].unit;
+  __device__ int frame_of(int n) const {
+    return n < PATCH ? team * PATCH + n
+                     : HEIGHT + team % WARP * PATCH + team / WARP * 2 + n - PATCH;
+  }
+
+  __device__ void locate(int n, const Side& side, Span span, int origin) {
+    const int frame = span.first + min(frame_of(n) - origin, span.count - 1);
+    sources[n] = side.values + frame * side.pitch + 4 * part;
+    if (IS_COSINE) units[n] = side.frames[frame].unit;
   }
 
   __device__ void fetch(int first, int pitch) {
 #pragma unroll
-    for (int n = 0; n < 2 * PATCH; ++n) {
-      Quad& quad = fetched[n / PATCH][n % PATCH] = {};
-      if (first + 4 * part < pitch)
-        quad = *reinterpret_cast<const Quad*>(sources[n / PATCH][n % PATCH] + first);
-    }
+    for (int n = 0; n < QUADS; ++n)
+      fetched[n] =
+          first + 4 * part < pitch ? *reinterpret_cast<const Quad*>(sources[n] + first) : Quad{};
   }
 
   __device__ void put(Slices& slices) const {
 #pragma unroll
-    for (int n = 0; n < 2 * PATCH; ++n) {
-      const int s = n / PATCH, r = n % PATCH;
-      Quad high = fetched[s][r];
+    for (int n = 0; n < QUADS; ++n) {
+      const int r = frame_of(n) % PATCH, patch = frame_of(n) / PATCH;
+      Quad high = fetched[n];
       if constexpr (IS_COSINE) {
-        const auto [coarse, fine] = units[s][r];
+        const auto [coarse, fine] = units[n];
         Quad low;
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
@@ -105,9 +108,9 @@ struct Differences {
           high.at[c] = value * fine.high;
           low.at[c] = fma(value, fine.low, fma(value, fine.high, -high.at[c]));
         }
-        slices.low[s][r][team][part] = low;
+        slices.low[r][patch][part] = low;
       }
-      slices.high[s][r][team][part] = high;
+      slices.high[r][patch][part] = high;
     }
   }
 
@@ -117,10 +120,11 @@ struct Differences {
 #pragma unroll
       for (int k = 0; k < PATCH; ++k) {
         const auto difference = [&](const auto& quads, int c) {
-          const Quad a = quads[0][r][patch.down][part], b = quads[1][k][patch.across][part];
+          const Quad a = quads[r][patch.down][part];
+          const Quad b = quads[k][HEIGHT / PATCH + patch.across][part];
           return a.at[c] - b.at[c];
         };
-        float sum = 0;  // Summing in two stages keeps the rounding errors small.
+        float sum = 0;
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           float gap = difference(slices.high, c);

@@ -1,98 +1,79 @@
-// The dot products of TILE frames of x with TILE frames of y, by a block of four warps on Hopper.
+// The dot products of HEIGHT frames of x with WIDTH frames of y, by one block on Hopper.
 //
-// The planes come through shared memory a group at a time, two groups ahead of their use. A product
-// depends on its two frames alone, in either order.
+// The planes come through shared memory a group at a time, ahead of their use. The size of a tile
+// is set by the L2 cache, which could not feed a smaller one. A product depends on its two frames
+// alone, in either order.
 
+#include "../recurrence.cuh"
+#include "hopper.cuh"
 #include "sides.cuh"
 
-constexpr int TILE = 128, THREADS = 128;
+constexpr int HEIGHT = 256, WIDTH = 128, THREADS = 256;
 
-// Starts to copy 16 bytes to shared memory.
-__device__ void start_copy(void* target, const void* source) {
-  const uint32 address = __cvta_generic_to_shared(target);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source));
-}
-__device__ void end_batch_of_copies() { asm volatile("cp.async.commit_group;"); }
-
-// Waits for all of the block's batches but the latest, and shows them to the tensor cores.
-__device__ void wait_for_copies() {
-  asm volatile("cp.async.wait_group 1; fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
-}
-
-// Two planes in shared memory, as the tensor cores take them. `distance` is counted in planes.
-__device__ uint64 describe(const Halves* first, int distance) {
-  const uint32 start = uint32(__cvta_generic_to_shared(first)) / 16 % (1 << 14);
-  return (start | distance * TILE << 16) | uint64(8) << 32;
-}
-
-// A thread's share of the products of 64 frames of x with TILE frames of y.
-using Sums = float[TILE / 2];
-
-#define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
-#define ALL_SUMS SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)
-
-__device__ void begin_products(Sums& sums) { asm volatile("wgmma.fence.sync.aligned;" : ALL_SUMS); }
-
-// Starts to multiply two planes of x with two of y. The products replace `sums`, or add to them.
-__device__ void start_products(Sums& sums, uint64 x, uint64 y, bool adds) {
-  asm volatile(
-      "{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
-      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, "
-      "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
-      "%56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, adds, 1, 1, 0, 0; }"
-      : ALL_SUMS
-      : "l"(x), "l"(y), "r"(int(adds)));
-}
-__device__ void end_products() { asm volatile("wgmma.commit_group.sync.aligned;"); }
-__device__ void wait_for_products(Sums& sums) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_SUMS::"memory");
-}
+// The frames of one side of a tile.
+struct Span {
+  int first, count;
+};
 
 // One group of a tile. For y the low planes come first, so that they face the high planes of x.
 struct Stage {
-  Halves x[2 * HIGH_PLANES][TILE], y[2 * HIGH_PLANES][TILE];
+  Halves x[2 * HIGH_PLANES][HEIGHT], y[2 * HIGH_PLANES][WIDTH];
 };
-using Stages = Stage[3];
+constexpr uint32 STAGES = 4;
 
+// Stages are used in turn, from one tile to the next. Each use is a phase of its `Arrival`.
+struct Pipeline {
+  Stage* stages;
+  Arrival* arrivals;
+  uint32 used;
+
+  __device__ Stage& stage(int group) const { return stages[(used + group) % STAGES]; }
+  __device__ Arrival& arrival(int group) const { return arrivals[(used + group) % STAGES]; }
+  __device__ void wait(int group) const { arrival(group).wait((used + group) / STAGES); }
+};
+
+// Each of the two warpgroups has two bands of 64 frames of x. While one warpgroup adds up a band's
+// products, the tensor cores work for the other.
 template <bool SPLIT>
 struct Products {
-  static constexpr int BANDS = 2, BAND = TILE / BANDS;
-  Sums dots[BANDS] = {};
+  static constexpr int BAND = 64;
+  Sums dots[2] = {};
 
-  // Afterwards the stages are free, and copies that were started earlier have arrived too.
-  __device__ Products(const Side& x, int x_first, const Side& y, int y_first, Stages& stages) {
-    const Halves* x_halves = x.planes + x_first + threadIdx.x;
-    const Halves* y_halves = y.planes + y_first + threadIdx.x;
-    const auto fetch = [&](int group, Stage& stage) {
-      if (group < x.groups()) {
-#pragma unroll
-        for (int plane = 0; plane < GROUP_PLANES<SPLIT>; ++plane) {
-          start_copy(&stage.x[plane][threadIdx.x], x_halves), x_halves += x.room;
-          start_copy(&stage.y[plane ^ HIGH_PLANES][threadIdx.x], y_halves), y_halves += y.room;
-        }
-      }
-      end_batch_of_copies();
+  // Afterwards the stages are free.
+  __device__ Products(const Side& x, Span rows, const Side& y, Span columns, Pipeline pipeline) {
+    // The shuffle tells the compiler that all lanes have the same value.
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), groups = x.groups();
+    const auto fetch = [&](int group) {  // Each warp sends one plane.
+      if (group >= groups || warp >= GROUP_PLANES<SPLIT> || this_lane()) return;
+      const int64 plane = group * GROUP_PLANES<SPLIT> + warp;
+      Stage& stage = pipeline.stage(group);
+      Arrival& arrival = pipeline.arrival(group);
+      arrival.start_copy(stage.x[warp], x.planes + plane * x.room + rows.first, rows.count);
+      arrival.start_copy(stage.y[warp ^ HIGH_PLANES], y.planes + plane * y.room + columns.first,
+                         columns.count);
+      arrival.arrive();
     };
-    fetch(0, stages[0]), fetch(1, stages[1]);
-    Sums sums = {};
 #pragma unroll 1
-    for (int group = 0, now = 0, free = 2; group < x.groups(); ++group) {
-      wait_for_copies();
-#pragma unroll
-      for (int band = 0; band < BANDS; ++band) {
-        start_group(sums, stages[now], band * BAND);
-        if (band == 0) fetch(group + 2, stages[free]);
-        wait_for_products(sums);
-        // Tensor cores round toward zero, which would add up. So they sum only one group.
-#pragma unroll
-        for (int i = 0; i < TILE / 2; ++i) dots[band][i] += sums[i];
+    for (int group = 0; group < STAGES - 1; ++group) fetch(group);
+
+    const int top = warp * WARP / WARPGROUP * BAND;
+    const auto multiply = [&](auto is_tall) {
+      Sums sums = {};
+#pragma unroll 1
+      for (int group = 0; group < groups; ++group) {
+        pipeline.wait(group);
+        start_group(sums, pipeline.stage(group), top);
+        if constexpr (decltype(is_tall)::value) {
+          add_to(dots[0], sums);
+          start_group(sums, pipeline.stage(group), top + HEIGHT / 2);
+        }
+        // The block meets while the tensor cores are busy. All are done with the group before.
+        __syncthreads();
+        fetch(group + STAGES - 1);
+        add_to(dots[decltype(is_tall)::value], sums);
       }
-      free = now, now = now == 2 ? 0 : now + 1;
-    }
+    };
+    rows.count > HEIGHT / 2 ? multiply(Flag<true>{}) : multiply(Flag<false>{});
     __syncthreads();
   }
 
@@ -101,25 +82,34 @@ struct Products {
   __device__ void for_each(Take take) const {
     const int top = threadIdx.x / WARP * 16 + this_lane() / 4, left = this_lane() % 4 * 2;
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band)
+    for (int band = 0; band < 2; ++band)
 #pragma unroll
-      for (int i = 0; i < TILE / 2; i += 2)
-        take(top + band * BAND + i / 2 % 2 * 8, left + i / 4 * 8,
+      for (int i = 0; i < WIDTH / 2; i += 2)
+        take(top + band * HEIGHT / 2 + i / 2 % 2 * 8, left + i / 4 * 8,
              Pack<float, 2>{{dots[band][i], dots[band][i + 1]}});
   }
 
  private:
   __device__ static void start_group(Sums& sums, const Stage& stage, int top) {
+    const uint32 origin = shared_address(&stage) / 16 % (1 << 14);
+    const uint32 x = origin + top, y = origin + sizeof(stage.x) / 16;
     begin_products(sums);
     // High times low parts, both ways in one instruction. Two low parts give too little to count.
 #pragma unroll
     for (int plane = 0; SPLIT && plane < HIGH_PLANES; ++plane)
-      start_products(sums, describe(stage.x[plane] + top, HIGH_PLANES),
-                     describe(stage.y[plane], HIGH_PLANES), plane);
+      start_products(sums, operand(x + plane * HEIGHT, HIGH_PLANES * HEIGHT),
+                     operand(y + plane * WIDTH, HIGH_PLANES * WIDTH), plane);
 #pragma unroll
     for (int plane = 0; plane < HIGH_PLANES; plane += 2)
-      start_products(sums, describe(stage.x[plane] + top, 1),
-                     describe(stage.y[HIGH_PLANES + plane], 1), SPLIT || plane);
+      start_products(sums, operand(x + plane * HEIGHT, HEIGHT),
+                     operand(y + (HIGH_PLANES + plane) * WIDTH, WIDTH), SPLIT || plane);
     end_products();
+  }
+
+  // Tensor cores round toward zero, which would add up. So they sum only one group.
+  __device__ static void add_to(Sums& dots, Sums& sums) {
+    wait_for_products(sums);
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; ++i) dots[i] += sums[i];
   }
 };

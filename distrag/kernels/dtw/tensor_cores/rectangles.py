@@ -2,7 +2,7 @@
 
 With each side's rows end to end, the DTW tables of all pairs form one large table with no padding.
 A *rectangle* is a part of it that depends on no other: a *run* of whole rows of x, against a run of
-y or a piece of a profile. It is computed in *strips* of `TILE` frames of y. A strip's *depth* is
+y or a piece of a profile. It is computed in *strips* of `WIDTH` frames of y. A strip's *depth* is
 its number in its rectangle.
 
 Blocks that run at the same time should share frames, which then come from the L2 cache. So both
@@ -21,14 +21,14 @@ from numpy.typing import NDArray
 
 from distrag.kernels.gather import lengths_to_splits
 
-TILE = 128
+HEIGHT, WIDTH = 256, 128  # of a tile, in frames of x and of y
 EDGE_BYTES = 16
 
 _FIELDS = "x_first", "x_stop", "y_first", "y_cut", "y_stop", "first_offset", "first_edge"
 _RECTANGLE: Any = np.dtype([(name, np.int64) for name in _FIELDS])
-_MIN_RUN_FRAMES = 4 * TILE  # A run's last tile is half empty on average.
+_MIN_RUN_FRAMES = 4 * HEIGHT  # A run's last tile is partly empty.
 _X_RUNS = 8
-_PANEL_BYTES = 12 << 20
+_PANEL_BYTES = 24 << 20
 _MIN_PANEL_WORK = 1 << 37  # in cells times channels; a millisecond or two
 
 _Splits = NDArray[np.int64]
@@ -80,7 +80,7 @@ def in_order(rectangles: NDArray[Any]) -> tuple[NDArray[Any], _Splits, int]:
     Also returns the splits of all strips by their depth, and the number of edges.
     """
     heights = rectangles["x_stop"] - rectangles["x_first"]
-    strips = np.where(heights, -((rectangles["y_first"] - rectangles["y_stop"]) // TILE), 0)
+    strips = np.where(heights, -((rectangles["y_first"] - rectangles["y_stop"]) // WIDTH), 0)
     order = np.argsort(-strips, kind="stable")[: np.count_nonzero(strips)]
     rectangles, edge_splits = rectangles[order], lengths_to_splits(heights[order])
     rectangles["first_edge"] = edge_splits[:-1] - rectangles["x_first"]

@@ -33,7 +33,7 @@ struct alignas(16) Place {
 
 // What turns the dot product of two frames' halves into their squared distance.
 struct alignas(16) Summary {
-  float scale;       // of the halves. Under the cosine cost it is 0 only for a frame of zeros
+  float scale;       // of the halves
   float squares;     // the residual's squared length
   TwoFloats offset;  // the mean times the root of the number of channels
 };
@@ -49,11 +49,11 @@ struct Frame {
   Place place;
   Summary summary;
   Unit unit;
-  int is_spoiled;
+  bool is_zero, is_spoiled;
 };
 
-// `frames` and each plane have `room` entries, at least a tile more than `count`. Each frame of
-// `values` is aligned to 16 bytes, and padded with zeros to `pitch` channels.
+// Each frame of `values` is aligned to 16 bytes, and padded with zeros to `pitch` channels. Each
+// plane has `room` entries, so that it is aligned too.
 struct Side {
   const float* values;
   Frame* frames;

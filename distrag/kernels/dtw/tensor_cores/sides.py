@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, KernelTemplate, namespace
 from distrag.kernels.dtw.sequences import Sequences
-from distrag.kernels.dtw.tensor_cores.rectangles import TILE
 from distrag.kernels.spans import WIDEST_LOAD, launch_warps
 
 SPLIT = KernelTemplate(Path(__file__).with_name("split.cu"), "split", for_hopper=True)
@@ -39,7 +38,7 @@ class Side:
         """Return a batch's form. It must be split unless the frames came as float16."""
         forms = _sides.setdefault(batch, {})
         if is_split not in forms:
-            xp, room = namespace(batch.frames), (len(batch.frames) // TILE + 2) * TILE
+            xp, room = namespace(batch.frames), -(-len(batch.frames) // 8) * 8
             planes = -(-batch.channels // _GROUP_CHANNELS) * (8 if is_split else 4)
             frames = xp.empty((room, _FRAME_WORDS), np.uint32)
             halves = xp.empty((planes, room, 8), np.float16)

@@ -56,10 +56,10 @@ __global__ void split(Side side, bool is_cosine, const int64* __restrict__ row_s
       squares = fma(values[c] - mean, values[c] - mean, squares);
     squares = warp_sum(squares);
 
-    // Split frames all get one length. Their products then stay under a power of two until they are
-    // near, which halves the rounding errors. Frames of float16 must be scaled exactly.
+    // A length just under a power of two makes the rounding errors of the products smallest. But
+    // frames of float16 must be scaled exactly.
     const double residual = sqrt(squares);
-    const double factor = SPLIT && residual > 0 ? 1.05 * HALF_RANGE / residual
+    const double factor = SPLIT && residual > 0 ? 0.995 * HALF_RANGE / residual
                                                 : HALF_RANGE * inverse_magnitude(residual);
     const auto scaled = [&](int c) {
       return c < channels ? float((values[c] - mean) * factor) : 0;
@@ -81,12 +81,12 @@ __global__ void split(Side side, bool is_cosine, const int64* __restrict__ row_s
     const double coarse_unit = fmin(fmax(inverse_magnitude(length), LEAST_UNIT), 1 / LEAST_UNIT);
     Frame frame;
     frame.place = Place{row, int(at - first), frames, radii ? radii[row] : frames};
-    frame.summary.scale = has_no_direction ? 0 : residual > 0 ? unit / factor : 1;
+    frame.summary.scale = unit / factor;
     // With NaN for its squares, all costs of a frame come from the differences.
     frame.summary.squares = has_no_direction ? not_a_number<double>() : squares * unit * unit;
     frame.summary.offset = two_floats(mean * unit * sqrt(double(channels)));
     frame.unit = Unit{float(coarse_unit), two_floats(unit / coarse_unit)};
-    frame.is_spoiled = !(length < infinity<double>());
+    frame.is_zero = length == 0, frame.is_spoiled = !(length < infinity<double>());
     if (lane == 0) side.frames[at] = frame;
   }
 }

@@ -1,8 +1,7 @@
 // DTW over wide frames, with the local costs from tensor cores. rectangles.py defines the terms.
 //
 // A block takes one strip of a rectangle, and goes down its frames of x a tile at a time. All warps
-// fill the tile with costs. Then each row of x in the tile gets one warp for its recurrence. Two
-// blocks share a multiprocessor, so that one's products run during the other's recurrence.
+// fill the tile with costs. Then each row of x in the tile gets one warp for its recurrence.
 //
 // A strip overwrites its rectangle's `edges` with its last column of cells, and reports in
 // `progress` how far it has come. The next strip reads that column as it appears. Strips are taken
@@ -51,36 +50,39 @@ __device__ int next_top(const Side& x, int top, int x_stop, const Side& y, Span 
 
 // The `walls` of a lane whose frames begin at `first`. A spoiled frame has a wall after it.
 __device__ uint32 walls_from(const Side& y, int first) {
+  const auto frame = [&](int k) -> const Frame& {
+    return y.frames[min(max(first + k, 0), int(y.count) - 1)];
+  };
   uint32 walls = 0;
 #pragma unroll
   for (int k = -1; k < PATCH; ++k) {
-    const bool is_first = y.frames[max(first + k, 0)].place.index == 0;
-    walls |= (is_first | (y.frames[max(first + k - 1, 0)].is_spoiled != 0)) << (k + 1);
+    const bool is_first = frame(k).place.index == 0;
+    walls |= (is_first | frame(k - 1).is_spoiled) << (k + 1);
   }
   return walls;
 }
 
 template <class Cost, bool SPLIT, Goal GOAL, int MOVES_K, int MOVES_R>
-__global__ void __launch_bounds__(THREADS, 2)
+__global__ void __launch_bounds__(THREADS, 1)
     tables(Side x, Side y, bool windowed, const int64* __restrict__ rectangles,
            const int64* __restrict__ depth_splits, int depths, uint64* next_item, int* progress,
            void* edges, const int64* __restrict__ offsets, int64 x_stride, float* __restrict__ out,
            int* __restrict__ starts, uint64* moves) {
   constexpr bool LIMITED = GOAL == Goal::LimitedProfiles;
   constexpr bool PROFILES = LIMITED || GOAL == Goal::FreeProfiles;
-  static_assert(sizeof(Tile) == 112656, "Change shared_bytes in __init__.py too.");
+  static_assert(sizeof(Tile) <= 215 << 10, "Raise shared_bytes in __init__.py.");
   extern __shared__ Tile shared[];
   Tile& tile = *shared;
-  // Each lane runs a step of R rows behind the one before.
-  constexpr int MAX_LAG = LIMITED ? 0 : WARP - 1, R = LIMITED || GOAL == Goal::Moves ? 1 : 2;
+  constexpr int MAX_LAG = LIMITED ? 0 : WARP - 1;
+  tile.reset<SPLIT>();
   const int lane = this_lane(), lag = LIMITED ? 0 : lane;
 
   for (int64 item; (item = take_item(next_item)) < depth_splits[depths];) {
     const int depth = last_at_or_before(depth_splits, depths, item);
     const int number = item - depth_splits[depth];
     const Rectangle& whole = reinterpret_cast<const Rectangle*>(rectangles)[number];
-    const int x_stop = whole.x_stop, y_first = whole.y_first + depth * TILE;
-    const Span columns = {y_first, min(int(whole.y_stop) - y_first, TILE)};
+    const int x_stop = whole.x_stop, y_first = whole.y_first + depth * WIDTH;
+    const Span columns = {y_first, min(int(whole.y_stop) - y_first, WIDTH)};
     const int own_first = y_first + lane * PATCH;
     Row<float, PATCH, LIMITED, PROFILES> row = {walls_from(y, own_first)};
 
@@ -98,53 +100,44 @@ __global__ void __launch_bounds__(THREADS, 2)
       if (threadIdx.x == 0) __threadfence(), *static_cast<volatile int*>(progress + item) = stop;
     };
 
-    const auto record_move = [&](Place a, int k, float best, float diagonal, float up) {
-      const Place b = tile.y_frames.places[lane * PATCH + k];
+    const auto record_move = [&](Place a, int k, uint64 move) {
+      const Place b = tile.y_frames[lane * PATCH + k].place;
       const Band<MOVES_R> band(a.length, b.length, max(a.radius, b.radius));
       const Moves<MOVES_K, MOVES_R> table(offsets, a.row, a.length);
       const int frame = band.gap + b.index;
-      if (const uint64 losers = (diagonal > best) + 2 * (up > best))
-        atomicOr(moves + table.word(band, a.index, frame / MOVES_R),
-                 losers << table.shift(frame % MOVES_R, a.index % MOVES_K));
+      atomicOr(moves + table.word(band, a.index, frame / MOVES_R),
+               move << table.shift(frame % MOVES_R, a.index % MOVES_K));
     };
 
-    // Runs the recurrence over `count` lines from `first`, which are of one row of x.
-    const auto descend = [&](int first, int count, Place place) {
-      Tile::Line* lines = tile.lines + first;
-      if (place.index == 0) PROFILES ? row.open(own_first) : row.clear();
-      if (place.index == 0 && LIMITED)
-        row.begin(LaneCosts{lines++->costs[lane]}, own_first), ++place.index, --count;
-      // One warp's latency is what counts here. So the loop has no branch, and reads a step ahead.
-      const auto line_at = [&](int i) { return lines + min(uint32(i), uint32(count)); };
-      LaneCosts costs[R];
-      Edge<float> right[R], incoming[R];
-#pragma unroll
-      for (int r = 0; r < R; ++r) {
-        costs[r] = {line_at(r)->costs[lane]};
-        right[r] = row.edge(), incoming[r] = line_at(r)->incoming;
+    // Runs the recurrence over `count` lines from `first`, which are of one row of x. One warp's
+    // latency is what counts here. So the loop has no branch, and reads a line ahead.
+    const auto descend = [&](int first, int count, bool begins) {
+      Tile::Line* line = tile.lines + first;
+      if constexpr (LIMITED) {
+        if (begins) row.begin(LaneCosts{line++->costs[lane]}, own_first), --count;
+      } else {
+        if (begins) row.open(PROFILES ? ~0u : row.walls, own_first);
       }
-#pragma unroll(4 / R)
-      for (int top = -lag * R; top < count + (MAX_LAG - lag) * R; top += R) {
+      LaneCosts costs = {line->costs[lane]};
+      Edge<float> incoming = line->incoming;
+      auto next = row;
+#pragma unroll 4
+      for (int i = -lag; i < count + MAX_LAG - lag; ++i) {
+        const bool is_active = LIMITED || uint32(i) < uint32(count);
+        const Tile::Line* const next_line = line + is_active;
+        const LaneCosts next_costs = {next_line->costs[lane]};
+        Edge<float> left = next.left_edge();
+        if (lane == 0) left = incoming, incoming = next_line->incoming;
+        next = row;
+        next.template advance<true>(costs, left);
+        if (is_active && lane == WARP - 1) line->outgoing = (LIMITED ? row : next).edge();
+        if constexpr (GOAL == Goal::Moves)
 #pragma unroll
-        for (int r = 0; r < R; ++r) {
-          const int i = top + r;
-          const bool is_active = LIMITED || uint32(i) < uint32(count);
-          const LaneCosts own = costs[r];
-          costs[r] = {line_at(i + R)->costs[lane]};
-          Edge<float> left = row.from_left(right[r]);
-          if (lane == 0) left = incoming[r], incoming[r] = line_at(i + R)->incoming;
-
-          const auto record = [&](int k, float best, float diagonal, float up) {
-            if (GOAL == Goal::Moves && is_active && own.costs.at[k] < infinity<float>())
-              record_move(tile.x_frames.places[first + i], k, best, diagonal, up);
-          };
-          auto next = row;
-          const float entering = !LIMITED && place.index + i == 0 ? 0 : infinity<float>();
-          next.template advance<true>(own, left, entering, record);
-          if (is_active && lane == WARP - 1) lines[i].outgoing = (LIMITED ? row : next).edge();
-          row.keep_if(is_active, next);
-          right[r] = next.edge();
-        }
+          for (int k = 0; k < PATCH; ++k)
+            if (is_active && next.moves[k] && costs.costs.at[k] < infinity<float>())
+              record_move(tile.x_frames[first + i].place, k, next.moves[k]);
+        if (is_active) row = next;
+        line += is_active, costs = next_costs;
       }
     };
 
@@ -157,20 +150,19 @@ __global__ void __launch_bounds__(THREADS, 2)
           const int64 at = offsets[whole.first_offset + x_row] + own_first + k - whole.y_cut;
           out[at] = row.cells[k].sum;
           if (starts) starts[at] = row.cells[k].start;
-        } else if (const Place b = tile.y_frames.places[lane * PATCH + k];
-                   b.index == b.length - 1) {
+        } else if (const Place b = tile.y_frames[lane * PATCH + k].place; b.index == b.length - 1) {
           out[x_row * x_stride + b.row] = row.cells[k].sum;
         }
       }
     };
 
-    for (int top = whole.x_first; top < x_stop; top += TILE) {
-      if (const int next = !PROFILES && windowed ? next_top(x, top, x_stop, y, columns) : top;
-          next > top) {
-        if ((top = next) == x_stop) break;
-        row.clear();
+    for (int top = whole.x_first; top < x_stop; top += HEIGHT) {
+      if constexpr (!PROFILES) {
+        const int next = windowed ? next_top(x, top, x_stop, y, columns) : top;
+        if (next == x_stop) break;
+        if (next > top) top = next, row.open(0, own_first);
       }
-      const Span rows = {top, min(x_stop - top, TILE)};
+      const Span rows = {top, min(x_stop - top, HEIGHT)};
       tile.fill<Cost, SPLIT>(x, rows, y, columns, !PROFILES && windowed);
 
       wait_until(top + rows.count);
@@ -181,18 +173,18 @@ __global__ void __launch_bounds__(THREADS, 2)
         // This bypasses L1, which would not see another multiprocessor's writes.
         if (depth) reinterpret_cast<int4&>(own_line.incoming) = __ldcg(own_edge);
         // The strip before may have skipped a cell outside the window.
-        const Place a = tile.x_frames.places[threadIdx.x];
+        const Place a = tile.x_frames[threadIdx.x].place;
         if (!PROFILES && windowed && depth && !Reach(a, y.frames[y_first - 1].place).has(a.index))
           own_line.incoming.outer.sum = infinity<float>();
       }
       __syncthreads();
 
       for (int first = 0, count; first < rows.count; first += count) {
-        const Place place = tile.x_frames.places[first];
+        const Place place = tile.x_frames[first].place;
         count = min(place.length - place.index, rows.count - first);
         // A row keeps its warp from tile to tile, and so its cells.
         if (place.row % (THREADS / WARP) != threadIdx.x / WARP) continue;
-        descend(first, count, place);
+        descend(first, count, place.index == 0);
         if (place.index + count == place.length) deliver(place.row);
       }
       __syncthreads();

@@ -28,7 +28,7 @@ struct Reach {
 // and one grows with each addition of a group's sum.
 template <bool SPLIT>
 __device__ float near_share(int groups) {
-  return (1e-6f + groups * (SPLIT ? 2.7e-8f : 5e-8f)) / 1e-5f;
+  return (1e-6f + groups * (SPLIT ? 3e-8f : 5e-8f)) / 1e-5f;
 }
 
 struct Tile {
@@ -41,50 +41,57 @@ struct Tile {
     Pack<float, PATCH> costs[WARP];
     Edge<float> incoming, outgoing;
   };
-  struct Frames {
-    Place places[TILE];
-    Summary summaries[TILE];
-
-    __device__ void fetch(const Side& side, int first) {
-      start_copy(places + threadIdx.x, &side.frames[first + threadIdx.x].place);
-      start_copy(summaries + threadIdx.x, &side.frames[first + threadIdx.x].summary);
-    }
-    __device__ bool is_zero(int i) const { return summaries[i].scale == 0; }
-  };
-
   union {
-    Stages stages;
+    Stage stages[STAGES];
     struct {
-      Line lines[TILE];
+      Line lines[HEIGHT + 1];  // The recurrence reads a line ahead.
       Slices slices;
     };
   };
-  Frames x_frames, y_frames;
-  Patch near_patches[WARP * WARP];
+  Frame x_frames[HEIGHT], y_frames[WIDTH];
+  Arrival arrivals[STAGES];
+  uint32 used_stages;
+  Patch near_patches[HEIGHT / PATCH * WARP];
   int near_count;
 
-  // Fills `lines` with costs, and the two `Frames`. Cells outside the window cost infinity.
+  template <bool SPLIT>
+  __device__ void reset() {
+    if (threadIdx.x < STAGES) arrivals[threadIdx.x].reset(GROUP_PLANES<SPLIT>), used_stages = 0;
+  }
+
+  // Fills `lines` with costs, and the two arrays of frames. Cells outside the window cost infinity.
   template <class Cost, bool SPLIT>
   __device__ void fill(const Side& x, Span rows, const Side& y, Span columns, bool windowed) {
-    x_frames.fetch(x, rows.first), y_frames.fetch(y, columns.first);
-    if (threadIdx.x == 0) near_count = 0;
-    Products<SPLIT>(x, rows.first, y, columns.first, stages)
-        .for_each([&](int i, int j, Pack<float, 2> dots) {
-          reinterpret_cast<Pack<float, 2>*>(lines[i].costs)[j / 2] = dots;
-        });
+    fence_before_copies();
+    __syncthreads();
+    const Pipeline pipeline = {stages, arrivals, used_stages};
+    if (threadIdx.x == 0) {
+      pipeline.arrival(0).start_copy(x_frames, x.frames + rows.first, rows.count);
+      pipeline.arrival(0).start_copy(y_frames, y.frames + columns.first, columns.count);
+    }
+    Products<SPLIT>(x, rows, y, columns, pipeline).for_each([&](int i, int j, Pack<float, 2> dots) {
+      reinterpret_cast<Pack<float, 2>*>(lines[i].costs)[j / 2] = dots;
+    });
+    if (threadIdx.x == 0) near_count = 0, used_stages += x.groups();
     __syncthreads();
     from_products<Cost>(rows.count, columns.count, windowed, near_share<SPLIT>(x.groups()));
     __syncthreads();
 
     using Direct = Differences<IS_COSINE<Cost>>;
     for (int first = 0; first < near_count; first += Direct::PATCHES)
-      Direct().compute(x, rows, y, columns, slices, near_patches + first, near_count - first,
-                       [&](int i, int j, float sum) {
-                         float& cost = lines[i].costs[j / PATCH].at[j % PATCH];
-                         if (IS_COSINE<Cost> && x_frames.is_zero(i) != y_frames.is_zero(j))
-                           sum += Cosine::ONE_IS_ZERO;
-                         if (cost == NEAR) cost = fmin(Cost::finish(sum), infinity<float>());
-                       });
+      Direct().compute(
+          x, rows, y, columns, slices, near_patches + first, near_count - first,
+          [&](int i, int across, const float (&sums)[PATCH]) {
+            Pack<float, PATCH> costs = lines[i].costs[across];
+#pragma unroll
+            for (int k = 0; k < PATCH; ++k) {
+              float sum = sums[k];
+              if (IS_COSINE<Cost> && x_frames[i].is_zero != y_frames[across * PATCH + k].is_zero)
+                sum += Cosine::ONE_IS_ZERO;
+              if (costs.at[k] == NEAR) costs.at[k] = fmin(Cost::finish(sum), infinity<float>());
+            }
+            lines[i].costs[across] = costs;
+          });
   }
 
  private:
@@ -92,14 +99,18 @@ struct Tile {
   template <class Cost>
   __device__ void from_products(int rows, int columns, bool windowed, float share) {
     const int lane = this_lane();
+    // No frame of zeros gets this far, so the cosine cost is simpler here.
+    const auto finish = [](float sum) {
+      return IS_COSINE<Cost> ? fmin(0.5f * sum, 2.f) : Cost::finish(sum);
+    };
     Summary ys[PATCH];
 #pragma unroll
-    for (int k = 0; k < PATCH; ++k) ys[k] = y_frames.summaries[lane * PATCH + k];
+    for (int k = 0; k < PATCH; ++k) ys[k] = y_frames[lane * PATCH + k].summary;
     for (int top = threadIdx.x / WARP * PATCH; top < rows; top += THREADS / WARP * PATCH) {
       Pack<float, PATCH> costs[PATCH];
 #pragma unroll
       for (int r = 0; r < PATCH; ++r) {
-        const Summary a = x_frames.summaries[top + r];
+        const Summary a = x_frames[top + r].summary;
         costs[r] = lines[top + r].costs[lane];
 #pragma unroll
         for (int k = 0; k < PATCH; ++k) {
@@ -107,17 +118,17 @@ struct Tile {
           const float squares = a.squares + b.squares;
           const float gap = (a.offset.high - b.offset.high) + (a.offset.low - b.offset.low);
           const float sum = fma(gap, gap, fma(-2 * a.scale * b.scale, costs[r].at[k], squares));
-          costs[r].at[k] = sum > fma(share, squares, MIN_DISTANCE) ? Cost::finish(sum) : NEAR;
+          costs[r].at[k] = sum > fma(share, squares, MIN_DISTANCE) ? finish(sum) : NEAR;
         }
       }
-      if (windowed || top + PATCH > rows || columns < TILE) {
+      if (windowed || top + PATCH > rows || columns < WIDTH) {
 #pragma unroll
         for (int r = 0; r < PATCH; ++r)
 #pragma unroll
           for (int k = 0; k < PATCH; ++k) {
-            const Place a = x_frames.places[top + r];
+            const Place a = x_frames[top + r].place;
             if (top + r >= rows || lane * PATCH + k >= columns ||
-                (windowed && !Reach(a, y_frames.places[lane * PATCH + k]).has(a.index)))
+                (windowed && !Reach(a, y_frames[lane * PATCH + k].place).has(a.index)))
               costs[r].at[k] = infinity<float>();
           }
       }
