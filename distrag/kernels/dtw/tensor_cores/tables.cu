@@ -110,7 +110,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     };
 
     // Runs the recurrence over `count` lines from `first`, which are of one row of x. One warp's
-    // latency is what counts here. So the loop has no branch, and reads a line ahead.
+    // latency is what counts here. So the loop reads a line ahead and has no branch: an idle lane
+    // computes too, and drops the result.
     const auto descend = [&](int first, int count, bool begins) {
       Tile::Line* line = tile.lines + first;
       if constexpr (LIMITED) {
@@ -118,16 +119,16 @@ __global__ void __launch_bounds__(THREADS, 1)
       } else {
         if (begins) row.open(PROFILES ? ~0u : row.walls, own_first);
       }
-      LaneCosts costs = {line->costs[lane]};
       Edge<float> incoming = line->incoming;
+      LaneCosts next_costs = {(line -= lag)->costs[lane]};
       auto next = row;
 #pragma unroll 4
-      for (int i = -lag; i < count + MAX_LAG - lag; ++i) {
+      for (int i = -lag; i < count + MAX_LAG - lag; ++i, ++line) {
         const bool is_active = LIMITED || uint32(i) < uint32(count);
-        const Tile::Line* const next_line = line + is_active;
-        const LaneCosts next_costs = {next_line->costs[lane]};
+        const LaneCosts costs = next_costs;
         Edge<float> left = next.left_edge();
-        if (lane == 0) left = incoming, incoming = next_line->incoming;
+        if (lane == 0) left = incoming, incoming = line[1].incoming;
+        next_costs = {line[1].costs[lane]};
         next = row;
         next.template advance<true>(costs, left);
         if (is_active && lane == WARP - 1) line->outgoing = (LIMITED ? row : next).edge();
@@ -137,7 +138,6 @@ __global__ void __launch_bounds__(THREADS, 1)
             if (is_active && next.moves[k] && costs.costs.at[k] < infinity<float>())
               record_move(tile.x_frames[first + i].place, k, next.moves[k]);
         if (is_active) row = next;
-        line += is_active, costs = next_costs;
       }
     };
 

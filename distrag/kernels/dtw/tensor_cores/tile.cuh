@@ -41,11 +41,12 @@ struct Tile {
     Pack<float, PATCH> costs[WARP];
     Edge<float> incoming, outgoing;
   };
+  // Idle lanes read up to 32 lines before and after `lines`, which is still within this struct.
   union {
     Stage stages[STAGES];
     struct {
-      Line lines[HEIGHT + 1];  // The recurrence reads a line ahead.
       Slices slices;
+      Line lines[HEIGHT];
     };
   };
   Frame x_frames[HEIGHT], y_frames[WIDTH];
