@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Ragged
-from distrag.device import namespace, to_host, using_device_of
+from distrag.device import Array, namespace, to_host, using_device_of
 from distrag.dtw import precision
 from distrag.dtw.arguments import Options, WantedSpans
 from distrag.dtw.job import Job, even_runs, home_of
@@ -122,8 +122,7 @@ class _Block:
         """Return the matches up to the limits, and each query's number of offers."""
         found, counts = [self._no_chunks], np.zeros(len(self.limits), np.int64)
         alarm = max_offers(self.wanted) // self._chunk
-        for stretch in self.profiles.stretches(self._chunk):
-            minima = self._minima(stretch, self.limits)
+        for stretch, minima in self._minima(self.limits):
             found.append(self._chunks(stretch, minima, minima <= self.limits[:, None]))
             counts += np.bincount(found[-1]["query"], minlength=len(counts))
             if counts.max() > alarm:  # Count that query's offers, to refuse a threshold early.
@@ -150,13 +149,12 @@ class _Block:
         """Return each query's best `count` chunks up to its limit, in the order of `best`."""
         chunks, least = self._no_chunks, np.empty((len(self.limits), 0), self.job.dtype)
         worst = np.full_like(self.limits, np.inf)  # each query's last of the `count` least so far
-        for stretch in self.profiles.stretches(self._chunk):
-            minima = self._minima(stretch, np.minimum(self.limits, worst))
+        for stretch, minima in self._minima(limits := self.limits.copy()):
             is_wanted = minima < worst[:, None]  # In a tie, an earlier chunk wins.
             if (least := np.hstack([least, minima])).shape[1] >= count:
                 least = np.partition(least, count - 1, axis=1)[:, :count]
                 worst = least[:, -1]
-            is_wanted &= minima <= np.minimum(self.limits, worst)[:, None]
+            is_wanted &= minima <= np.minimum(limits, worst, out=limits)[:, None]
             chunks = chunks[chunks["distance"] <= worst[chunks["query"]]]
             chunks = np.concatenate([chunks, self._chunks(stretch, minima, is_wanted)])
         return best(chunks, count)
@@ -165,8 +163,20 @@ class _Block:
     def _no_chunks(self) -> NDArray[Any]:
         return records_of(self.limits[:0], query=0, number=0)
 
-    def _minima(self, stretch: range, limits: NDArray[Any]) -> NDArray[Any]:
-        """Return each query's least distance in each chunk. It is exact up to the query's limit."""
+    def _minima(self, limits: NDArray[Any]) -> Iterator[tuple[range, NDArray[Any]]]:
+        """Yield each stretch, with each query's least distance in each of its chunks.
+
+        They are exact up to the `limits`, which the caller may lower meanwhile. A GPU works on the
+        next stretch while the caller has this one.
+        """
+        ready: list[tuple[range, NDArray[Any]]] = []
+        for stretch in self.profiles.stretches(self._chunk):
+            sums = self._least_sums(stretch, limits)
+            yield from ready
+            ready = [(stretch, self.job.finish(to_host(sums), self.profiles.x.lengths[:, None]))]
+        yield from ready
+
+    def _least_sums(self, stretch: range, limits: NDArray[Any]) -> Array:
         x, y = self.profiles.x, self.profiles.y
         sums = self.profiles.sums(stretch, self.job.sums_up_to(limits, x.lengths))
         if self.labels:
@@ -175,8 +185,7 @@ class _Block:
             rows = splits_to_ids(splits, len(stretch))
             for mine, theirs in self.labels:
                 sums[xp.asarray(mine)[:, None] == xp.asarray(theirs)[rows]] = np.inf
-        minima, _ = least_in_parts(sums, np.arange(0, len(stretch), self._chunk))
-        return np.asarray(self.job.finish(to_host(minima), x.lengths[:, None]))
+        return least_in_parts(sums, np.arange(0, len(stretch), self._chunk))[0]
 
     def _chunks(self, stretch: range, minima: NDArray[Any], mask: NDArray[Any]) -> NDArray[Any]:
         """Return the records of the chunks under a mask."""

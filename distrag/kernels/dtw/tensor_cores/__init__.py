@@ -19,7 +19,7 @@ from distrag.kernels.dtw.tensor_cores import rectangles
 from distrag.kernels.dtw.tensor_cores.sides import SPLIT, Side
 
 _TABLES = KernelTemplate(
-    Path(__file__).with_name("tables.cu"), "tables", shared_bytes=215 << 10, for_hopper=True
+    Path(__file__).with_name("tables.cu"), "tables", shared_bytes=220 << 10, for_hopper=True
 )
 _THREADS = 256
 _RECTANGLES_PER_MULTIPROCESSOR = 4  # Strips then seldom wait for each other.
@@ -80,9 +80,9 @@ def _launch(goal: str, x: Sequences, y: Sequences, work: NDArray[Any], **results
     kernel.launch(
         min(strips, kernel.resident_blocks(_THREADS)),
         _THREADS,
-        x=Side.of(x, is_split=is_split),
-        y=Side.of(y, is_split=is_split),
-        windowed=x.radii is not None,
+        x=Side.of(x, is_split=is_split, is_y=False),
+        y=Side.of(y, is_split=is_split, is_y=True),
+        has_window=x.radii is not None,
         rectangles=xp.asarray(work.view(np.int64)),
         depth_splits=xp.asarray(depth_splits),
         depths=len(depth_splits) - 1,

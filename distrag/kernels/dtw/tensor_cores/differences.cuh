@@ -30,11 +30,11 @@ struct Differences {
 
   // Takes up to PATCHES patches, and calls `take(i, across, sums)` for each of their rows.
   template <class Take>
-  __device__ void compute(const Side& x, Span rows, const Side& y, Span columns, Slices& slices,
-                          const Patch* patches, int count, Take take) {
+  __device__ void compute(Span rows, Span columns, Slices& slices, const Patch* patches, int count,
+                          Take take) {
 #pragma unroll
-    for (int n = 0; n < QUADS; ++n)
-      n < PATCH ? locate(n, x, rows, 0) : locate(n, y, columns, HEIGHT);
+    for (int n = 0; n < QUADS; ++n) n < PATCH ? locate(n, rows, 0) : locate(n, columns, HEIGHT);
+    const int pitch = rows.side.pitch;
     // A warp stays whole for its shuffles, and repeats the last patch.
     const int rounds = (count - team / 8 * 8 + TEAMS - 1) / TEAMS;
     Patch own[ROUNDS];
@@ -44,15 +44,15 @@ struct Differences {
 
     // Channels are summed in stages, which keeps the rounding errors small.
     float totals[ROUNDS][PATCH] = {};
-    fetch(0, x.pitch);
-    for (int block = 0; block < x.pitch; block += BLOCK) {
+    fetch(0, pitch);
+    for (int block = 0; block < pitch; block += BLOCK) {
       float sums[ROUNDS][PATCH][PATCH] = {};
 #pragma unroll 1
-      for (int first = block; first < min(block + BLOCK, int(x.pitch)); first += SLICE) {
+      for (int first = block; first < min(block + BLOCK, pitch); first += SLICE) {
         __syncthreads();
         put(slices);
         __syncthreads();
-        fetch(first + SLICE, x.pitch);
+        fetch(first + SLICE, pitch);
 #pragma unroll
         for (int round = 0; round < ROUNDS; ++round)
           if (round < rounds) add(sums[round], slices, own[round]);
@@ -81,7 +81,8 @@ struct Differences {
                      : HEIGHT + team % WARP * PATCH + team / WARP * 2 + n - PATCH;
   }
 
-  __device__ void locate(int n, const Side& side, Span span, int origin) {
+  __device__ void locate(int n, Span span, int origin) {
+    const Side& side = span.side;
     const int frame = span.first + min(frame_of(n) - origin, span.count - 1);
     sources[n] = side.values + frame * side.pitch + 4 * part;
     if (IS_COSINE) units[n] = side.frames[frame].unit;

@@ -1,4 +1,21 @@
-// Hopper's asynchronous copies and matrix products, which CUDA C++ offers only in PTX.
+// Hopper's asynchronous copies and matrix products, and other instructions that only PTX offers
+// without headers.
+
+// What was written before a `release` is seen by a thread that `acquire`s its value.
+__device__ void release(int* target, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
+}
+__device__ int acquire(const int* source) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
+  return value;
+}
+
+// Its relative error is at most 2^-23.
+__device__ float approximate_root(float value) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 __device__ uint32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -45,11 +62,10 @@ struct Arrival {
 constexpr int WARPGROUP = 128;
 using Sums = float[64];
 
-// An operand is two arrays in shared memory, with eight halves for each of its rows. The first is
-// at `start`, and the second `distance` later. Both count 16 bytes.
-__device__ uint64 operand(uint32 start, int distance) {
-  constexpr uint64 EIGHT_ROWS = 8;
-  return (start + (distance << 16)) | EIGHT_ROWS << 32;
+// An operand in shared memory is made of blocks with eight halves for each of eight rows. The next
+// eight halves are `across` from there, and the next eight rows `down`. All three count 16 bytes.
+__device__ uint64 operand(uint32 start, int across, int down) {
+  return (start + (across << 16)) | uint64(down) << 32;
 }
 
 #define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])

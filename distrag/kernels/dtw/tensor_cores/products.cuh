@@ -1,6 +1,6 @@
-// The dot products of HEIGHT frames of x with WIDTH frames of y, by one block on Hopper.
+// The dot products of HEIGHT frames of x with WIDTH frames of y, by one block.
 //
-// The planes come through shared memory a group at a time, ahead of their use. The size of a tile
+// The halves come through shared memory a group at a time, ahead of their use. The size of a tile
 // is set by the L2 cache, which could not feed a smaller one. A product depends on its two frames
 // alone, in either order.
 
@@ -8,59 +8,62 @@
 #include "hopper.cuh"
 #include "sides.cuh"
 
-constexpr int HEIGHT = 256, WIDTH = 128, THREADS = 256;
+constexpr int HEIGHT = 256, WIDTH = 128, THREADS = 2 * WARPGROUP, STAGES = 4;
 
-// The frames of one side of a tile.
+// The frames of one side of a tile. The first is the first of a bundle.
 struct Span {
+  const Side& side;
   int first, count;
 };
 
-// One group of a tile. For y the low planes come first, so that they face the high planes of x.
+// One group of a tile.
 struct Stage {
-  Halves x[2 * HIGH_PLANES][HEIGHT], y[2 * HIGH_PLANES][WIDTH];
+  Halves x[HEIGHT * GROUP_PLANES<true>], y[WIDTH * GROUP_PLANES<true>];
 };
-constexpr uint32 STAGES = 4;
 
-// Stages are used in turn, from one tile to the next. Each use is a phase of its `Arrival`.
+// Brings a tile's groups to the stages. These are used in turn, from one tile to the next, and each
+// use is a phase of the stage's `Arrival`.
+template <bool SPLIT>
 struct Pipeline {
   Stage* stages;
   Arrival* arrivals;
-  uint32 used;
+  uint32 earlier_groups;
+  Span rows, columns;
 
-  __device__ Stage& stage(int group) const { return stages[(used + group) % STAGES]; }
-  __device__ Arrival& arrival(int group) const { return arrivals[(used + group) % STAGES]; }
-  __device__ void wait(int group) const { arrival(group).wait((used + group) / STAGES); }
+  __device__ Stage& stage(int group) const { return stages[(earlier_groups + group) % STAGES]; }
+  __device__ Arrival& arrival(int group) const {
+    return arrivals[(earlier_groups + group) % STAGES];
+  }
+  __device__ void wait(int group) const { arrival(group).wait((earlier_groups + group) / STAGES); }
+
+  // One thread calls this, once the group's stage is free.
+  __device__ void fetch(int group) const {
+    if (group >= rows.side.groups()) return;
+    const auto copy = [&](Halves* target, const Span& span) {
+      const int bundles = (span.count + BUNDLE - 1) / BUNDLE;
+      arrival(group).start_copy(target, span.side.bundle<SPLIT>(group, span.first),
+                                bundles * BUNDLE * GROUP_PLANES<SPLIT>);
+    };
+    copy(stage(group).x, rows), copy(stage(group).y, columns);
+    arrival(group).arrive();
+  }
 };
 
 // Each of the two warpgroups has two bands of 64 frames of x. While one warpgroup adds up a band's
 // products, the tensor cores work for the other.
 template <bool SPLIT>
 struct Products {
-  static constexpr int BAND = 64;
+  static constexpr int BAND = 64, ROWS = 4, PAIRS = WIDTH / 8;
   Sums dots[2] = {};
 
-  // Afterwards the stages are free.
-  __device__ Products(const Side& x, Span rows, const Side& y, Span columns, Pipeline pipeline) {
+  // All but one of the stages must have been fetched. Afterwards all are free.
+  __device__ explicit Products(const Pipeline<SPLIT>& pipeline) {
     // The shuffle tells the compiler that all lanes have the same value.
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), groups = x.groups();
-    const auto fetch = [&](int group) {  // Each warp sends one plane.
-      if (group >= groups || warp >= GROUP_PLANES<SPLIT> || this_lane()) return;
-      const int64 plane = group * GROUP_PLANES<SPLIT> + warp;
-      Stage& stage = pipeline.stage(group);
-      Arrival& arrival = pipeline.arrival(group);
-      arrival.start_copy(stage.x[warp], x.planes + plane * x.room + rows.first, rows.count);
-      arrival.start_copy(stage.y[warp ^ HIGH_PLANES], y.planes + plane * y.room + columns.first,
-                         columns.count);
-      arrival.arrive();
-    };
-#pragma unroll 1
-    for (int group = 0; group < STAGES - 1; ++group) fetch(group);
-
-    const int top = warp * WARP / WARPGROUP * BAND;
+    const int top = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP * BAND, 0);
     const auto multiply = [&](auto is_tall) {
       Sums sums = {};
 #pragma unroll 1
-      for (int group = 0; group < groups; ++group) {
+      for (int group = 0; group < pipeline.rows.side.groups(); ++group) {
         pipeline.wait(group);
         start_group(sums, pipeline.stage(group), top);
         if constexpr (decltype(is_tall)::value) {
@@ -69,40 +72,39 @@ struct Products {
         }
         // The block meets while the tensor cores are busy. All are done with the group before.
         __syncthreads();
-        fetch(group + STAGES - 1);
+        if (threadIdx.x == THREADS - WARP) pipeline.fetch(group + STAGES - 1);
         add_to(dots[decltype(is_tall)::value], sums);
       }
     };
-    rows.count > HEIGHT / 2 ? multiply(Flag<true>{}) : multiply(Flag<false>{});
+    pipeline.rows.count > HEIGHT / 2 ? multiply(Flag<true>{}) : multiply(Flag<false>{});
     __syncthreads();
   }
 
-  // Calls `take(i, j, pair)` with this thread's products for the frames j and j + 1 of y.
-  template <class Take>
-  __device__ void for_each(Take take) const {
-    const int top = threadIdx.x / WARP * 16 + this_lane() / 4, left = this_lane() % 4 * 2;
-#pragma unroll
-    for (int band = 0; band < 2; ++band)
-#pragma unroll
-      for (int i = 0; i < WIDTH / 2; i += 2)
-        take(top + band * HEIGHT / 2 + i / 2 % 2 * 8, left + i / 4 * 8,
-             Pack<float, 2>{{dots[band][i], dots[band][i + 1]}});
+  // A thread has the products of ROWS frames of x with PAIRS pairs of neighbouring frames of y.
+  __device__ static int row(int r) {
+    return r / 2 * (HEIGHT / 2) + threadIdx.x / WARP * 16 + r % 2 * 8 + this_lane() / 4;
+  }
+  __device__ static int column(int pair) { return pair * 8 + this_lane() % 4 * 2; }
+  __device__ float at(int r, int pair, int k) const {
+    return dots[r / 2][4 * pair + r % 2 * 2 + k];
   }
 
  private:
   __device__ static void start_group(Sums& sums, const Stage& stage, int top) {
+    constexpr int PLANES = GROUP_PLANES<SPLIT>, Y_HIGH = PLANES - HIGH_PLANES;
     const uint32 origin = shared_address(&stage) / 16 % (1 << 14);
-    const uint32 x = origin + top, y = origin + sizeof(stage.x) / 16;
+    const auto planes = [](uint32 start, int first, int distance) {
+      return operand(start + first * BUNDLE, distance * BUNDLE, PLANES * BUNDLE);
+    };
+    const uint32 x = origin + top * PLANES, y = origin + sizeof(stage.x) / 16;
     begin_products(sums);
     // High times low parts, both ways in one instruction. Two low parts give too little to count.
 #pragma unroll
-    for (int plane = 0; SPLIT && plane < HIGH_PLANES; ++plane)
-      start_products(sums, operand(x + plane * HEIGHT, HIGH_PLANES * HEIGHT),
-                     operand(y + plane * WIDTH, HIGH_PLANES * WIDTH), plane);
+    for (int p = 0; SPLIT && p < HIGH_PLANES; ++p)
+      start_products(sums, planes(x, p, HIGH_PLANES), planes(y, p, HIGH_PLANES), p);
 #pragma unroll
-    for (int plane = 0; plane < HIGH_PLANES; plane += 2)
-      start_products(sums, operand(x + plane * HEIGHT, HEIGHT),
-                     operand(y + (HIGH_PLANES + plane) * WIDTH, WIDTH), SPLIT || plane);
+    for (int p = 0; p < HIGH_PLANES; p += 2)
+      start_products(sums, planes(x, p, 1), planes(y, Y_HIGH + p, 1), SPLIT || p);
     end_products();
   }
 

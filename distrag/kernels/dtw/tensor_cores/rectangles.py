@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from distrag.kernels.gather import lengths_to_splits
 
 HEIGHT, WIDTH = 256, 128  # of a tile, in frames of x and of y
+BUNDLE = 8  # A tile starts at a multiple of this many frames.
 EDGE_BYTES = 16
 
 _FIELDS = "x_first", "x_stop", "y_first", "y_cut", "y_stop", "first_offset", "first_edge"
@@ -80,7 +81,9 @@ def in_order(rectangles: NDArray[Any]) -> tuple[NDArray[Any], _Splits, int]:
     Also returns the splits of all strips by their depth, and the number of edges.
     """
     heights = rectangles["x_stop"] - rectangles["x_first"]
-    strips = np.where(heights, -((rectangles["y_first"] - rectangles["y_stop"]) // WIDTH), 0)
+    has_cells = (heights > 0) & (rectangles["y_stop"] > rectangles["y_cut"])
+    rectangles["y_first"] -= rectangles["y_first"] % BUNDLE
+    strips = np.where(has_cells, -((rectangles["y_first"] - rectangles["y_stop"]) // WIDTH), 0)
     order = np.argsort(-strips, kind="stable")[: np.count_nonzero(strips)]
     rectangles, edge_splits = rectangles[order], lengths_to_splits(heights[order])
     rectangles["first_edge"] = edge_splits[:-1] - rectangles["x_first"]

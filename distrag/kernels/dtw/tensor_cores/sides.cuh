@@ -8,12 +8,13 @@
 // in two: its nearest float16, which is its *high* part, and the *low* part that is left. Frames
 // that came as float16 keep their mean, and have only high parts.
 //
-// A *plane* has one part of eight channels of all frames. A *group* of 32 channels has four planes
-// of high parts, and then any low ones.
+// The halves are stored in *groups* of 32 channels, and within those in *bundles* of eight frames,
+// so that a tile's group is one range of memory. A bundle has four *planes* of high parts, of eight
+// channels each, and then any low ones. For y the low ones come first, to face the high ones of x.
 
 #include "../tapes.cuh"
 
-constexpr int GROUP_CHANNELS = 32, HIGH_PLANES = GROUP_CHANNELS / 8;
+constexpr int BUNDLE = 8, GROUP_CHANNELS = 32, HIGH_PLANES = GROUP_CHANNELS / 8;
 
 template <bool SPLIT>
 constexpr int GROUP_PLANES = SPLIT ? 2 * HIGH_PLANES : HIGH_PLANES;
@@ -52,13 +53,18 @@ struct Frame {
   bool is_zero, is_spoiled;
 };
 
-// Each frame of `values` is aligned to 16 bytes, and padded with zeros to `pitch` channels. Each
-// plane has `room` entries, so that it is aligned too.
+// Each frame of `values` is aligned to 16 bytes, and padded with zeros to `pitch` channels.
 struct Side {
   const float* values;
   Frame* frames;
-  Halves* planes;
-  int64 count, room, channels, pitch;
+  Halves* halves;
+  int64 count, channels, pitch;
 
   __device__ int groups() const { return (int(channels) + GROUP_CHANNELS - 1) / GROUP_CHANNELS; }
+
+  template <bool SPLIT>
+  __device__ Halves* bundle(int group, int64 frame) const {
+    const int64 bundles = (count + BUNDLE - 1) / BUNDLE;
+    return halves + (group * bundles + frame / BUNDLE) * BUNDLE * GROUP_PLANES<SPLIT>;
+  }
 };

@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, KernelTemplate, namespace
 from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.tensor_cores.rectangles import BUNDLE
 from distrag.kernels.spans import WIDEST_LOAD, launch_warps
 
 SPLIT = KernelTemplate(Path(__file__).with_name("split.cu"), "split", for_hopper=True)
 
 _GROUP_CHANNELS, _FRAME_WORDS = 32, 12
-_STRUCT = struct.Struct("3Q4q")
+_STRUCT = struct.Struct("3Q3q")
 
 # A batch meets many others, and is split only once.
-_sides = weakref.WeakKeyDictionary[Sequences, dict[bool, "Side"]]()
+_sides = weakref.WeakKeyDictionary[Sequences, dict[tuple[bool, bool], "Side"]]()
 
 
 @dataclass(frozen=True)
@@ -30,35 +31,36 @@ class Side:
 
     values: Array
     frames: Array
-    planes: Array
+    halves: Array
     channels: int
 
     @classmethod
-    def of(cls, batch: Sequences, *, is_split: bool) -> Side:
+    def of(cls, batch: Sequences, *, is_split: bool, is_y: bool) -> Side:
         """Return a batch's form. It must be split unless the frames came as float16."""
         forms = _sides.setdefault(batch, {})
-        if is_split not in forms:
-            xp, room = namespace(batch.frames), -(-len(batch.frames) // 8) * 8
-            planes = -(-batch.channels // _GROUP_CHANNELS) * (8 if is_split else 4)
-            frames = xp.empty((room, _FRAME_WORDS), np.uint32)
-            halves = xp.empty((planes, room, 8), np.float16)
+        if (is_split, is_y) not in forms:
+            xp, count = namespace(batch.frames), len(batch.frames)
+            shape = -(-batch.channels // _GROUP_CHANNELS), -(-count // BUNDLE), 1 + is_split
+            frames = xp.empty((count, _FRAME_WORDS), np.uint32)
+            halves = xp.empty((*shape, _GROUP_CHANNELS * BUNDLE), np.float16)
             launch_warps(
                 SPLIT(SPLIT=is_split),
-                len(batch.frames),
+                count,
                 side=(side := cls(_aligned(batch.frames), frames, halves, batch.channels)),
+                is_y=is_y,
                 is_cosine=batch.metric == "cosine",
                 row_splits=xp.asarray(batch.row_splits),
                 rows=len(batch),
                 radii=None if batch.radii is None else xp.asarray(batch.radii),
             )
-            forms[is_split] = side
-        return forms[is_split]
+            forms[is_split, is_y] = side
+        return forms[is_split, is_y]
 
     def as_struct(self) -> NDArray[Any]:
         """Return the bytes of the C++ struct."""
-        addresses = (array.data.ptr for array in (self.values, self.frames, self.planes))
+        addresses = (array.data.ptr for array in (self.values, self.frames, self.halves))
         count, pitch = self.values.shape
-        packed = _STRUCT.pack(*addresses, count, len(self.frames), self.channels, pitch)
+        packed = _STRUCT.pack(*addresses, count, self.channels, pitch)
         return np.frombuffer(packed, (np.void, _STRUCT.size))
 
 

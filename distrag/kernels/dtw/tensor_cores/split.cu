@@ -1,4 +1,4 @@
-// Fills a Side's `frames` and `planes` from its `values`, a warp to a frame. See sides.cuh.
+// Fills a Side's `frames` and `halves` from its `values`, a warp to a frame. See sides.cuh.
 
 #include "sides.cuh"
 
@@ -33,8 +33,8 @@ __device__ float from_half(uint16 half) {
 }
 
 template <bool SPLIT>
-__global__ void split(Side side, bool is_cosine, const int64* __restrict__ row_splits, int rows,
-                      const int* __restrict__ radii) {
+__global__ void split(Side side, bool is_y, bool is_cosine, const int64* __restrict__ row_splits,
+                      int rows, const int* __restrict__ radii) {
   constexpr double HALF_RANGE = 1 << 15, LEAST_UNIT = 0x1p-100;
   const int lane = this_lane(), channels = side.channels;
   for (int64 at = first_warp(); at < side.count; at += all_warps()) {
@@ -67,13 +67,12 @@ __global__ void split(Side side, bool is_cosine, const int64* __restrict__ row_s
 #pragma unroll 2
     for (int c = 2 * lane; c < side.groups() * GROUP_CHANNELS; c += 2 * WARP) {
       const float a = scaled(c), b = scaled(c + 1);
-      const int plane = c / GROUP_CHANNELS * GROUP_PLANES<SPLIT> + c % GROUP_CHANNELS / 8;
-      const auto word = [&](int p) -> uint32& {
-        return side.planes[p * side.room + at].at[c % 8 / 2];
-      };
+      Halves* const own = side.bundle<SPLIT>(c / GROUP_CHANNELS, at) + at % BUNDLE;
+      const auto word = [&](int plane) -> uint32& { return own[plane * BUNDLE].at[c % 8 / 2]; };
+      const int plane = c % GROUP_CHANNELS / 8 + (SPLIT && is_y ? HIGH_PLANES : 0);
       const uint32 high = word(plane) = to_halves(a, b);
       if (SPLIT)
-        word(plane + HIGH_PLANES) = to_halves(a - from_half(high), b - from_half(high >> 16));
+        word(plane ^ HIGH_PLANES) = to_halves(a - from_half(high), b - from_half(high >> 16));
     }
 
     const int row = last_at_or_before(row_splits, rows, at), first = row_splits[row];

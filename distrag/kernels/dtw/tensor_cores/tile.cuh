@@ -12,6 +12,21 @@ constexpr bool IS_COSINE = false;
 template <>
 constexpr bool IS_COSINE<Cosine> = true;
 
+// `Cost::finish` for frames that are not near. It is shorter, since none is zero or tiny.
+template <class Cost>
+__device__ float finish_far(float sum) {
+  if constexpr (IS_COSINE<Cost>) return fmin(0.5f * sum, 2.f);
+  return Cost::is_sum ? sum : approximate_root(sum);
+}
+
+// The share of their squared lengths up to which two frames are near. It is the error of their
+// product, over the 1e-5 that a cost may be off. One part of that error is from within the groups,
+// and one grows with each addition of a group's sum.
+template <bool SPLIT>
+__device__ float near_share(int groups) {
+  return (1e-6f + groups * (SPLIT ? 3e-8f : 5e-8f)) * 1e5f;
+}
+
 // The frames of a row of x that the window allows for a frame of y.
 struct Reach {
   int first, stop;
@@ -23,25 +38,15 @@ struct Reach {
   __device__ bool has(int index) const { return first <= index && index < stop; }
 };
 
-// The share of their squared lengths up to which two frames are near. It is the error of their
-// product, over the 1e-5 that a cost may be off. One part of that error is from within the groups,
-// and one grows with each addition of a group's sum.
-template <bool SPLIT>
-__device__ float near_share(int groups) {
-  return (1e-6f + groups * (SPLIT ? 3e-8f : 5e-8f)) / 1e-5f;
-}
-
+template <class Cost, bool SPLIT>
 struct Tile {
-  // Frames are also near below this squared distance, where their product may have underflowed.
-  static constexpr float MIN_DISTANCE = 0x1p-70f;
-  static constexpr float NEAR = -1;
-
-  // The edges also pad the lines, so that stores and reads of the costs meet no bank twice.
+  // The edge and the gap also keep stores and reads of the costs from meeting a bank twice.
   struct Line {
     Pack<float, PATCH> costs[WARP];
-    Edge<float> incoming, outgoing;
+    Edge<float> outgoing, gap;
   };
-  // Idle lanes read up to 32 lines before and after `lines`, which is still within this struct.
+
+  // Idle lanes read up to 32 entries before and after `lines` and `incoming`, within this struct.
   union {
     Stage stages[STAGES];
     struct {
@@ -49,99 +54,116 @@ struct Tile {
       Line lines[HEIGHT];
     };
   };
+  Edge<float> incoming[HEIGHT];
   Frame x_frames[HEIGHT], y_frames[WIDTH];
-  Arrival arrivals[STAGES];
-  uint32 used_stages;
   Patch near_patches[HEIGHT / PATCH * WARP];
+  Arrival arrivals[STAGES];
   int near_count;
 
-  template <bool SPLIT>
   __device__ void reset() {
-    if (threadIdx.x < STAGES) arrivals[threadIdx.x].reset(GROUP_PLANES<SPLIT>), used_stages = 0;
+    if (threadIdx.x < STAGES) arrivals[threadIdx.x].reset(1);
   }
 
-  // Fills `lines` with costs, and the two arrays of frames. Cells outside the window cost infinity.
-  template <class Cost, bool SPLIT>
-  __device__ void fill(const Side& x, Span rows, const Side& y, Span columns, bool windowed) {
+  // Starts to bring in the frames of a tile. The block has had `number` tiles before.
+  __device__ Pipeline<SPLIT> start(Span rows, Span columns, uint32 number) {
+    const Pipeline<SPLIT> pipeline = {stages, arrivals, number * rows.side.groups(), rows, columns};
     fence_before_copies();
     __syncthreads();
-    const Pipeline pipeline = {stages, arrivals, used_stages};
     if (threadIdx.x == 0) {
-      pipeline.arrival(0).start_copy(x_frames, x.frames + rows.first, rows.count);
-      pipeline.arrival(0).start_copy(y_frames, y.frames + columns.first, columns.count);
+      near_count = 0;
+      pipeline.arrival(0).start_copy(x_frames, rows.side.frames + rows.first, rows.count);
+      pipeline.arrival(0).start_copy(y_frames, columns.side.frames + columns.first, columns.count);
     }
-    Products<SPLIT>(x, rows, y, columns, pipeline).for_each([&](int i, int j, Pack<float, 2> dots) {
-      reinterpret_cast<Pack<float, 2>*>(lines[i].costs)[j / 2] = dots;
-    });
-    if (threadIdx.x == 0) near_count = 0, used_stages += x.groups();
-    __syncthreads();
-    from_products<Cost>(rows.count, columns.count, windowed, near_share<SPLIT>(x.groups()));
-    __syncthreads();
+    if (this_lane() == 0 && threadIdx.x / WARP < STAGES - 1) pipeline.fetch(threadIdx.x / WARP);
+    return pipeline;
+  }
 
+  // Fills `lines` with costs, which are infinite outside the window. A barrier must follow.
+  __device__ void finish(const Pipeline<SPLIT>& pipeline, bool windowed) {
+    const Span &rows = pipeline.rows, &columns = pipeline.columns;
+    const bool has_near = from_products(Dots(pipeline), rows.side.groups());
+    if (!__syncthreads_or(has_near | windowed)) return;
+    list_near_patches(rows.count, columns.count, windowed);
+    __syncthreads();
     using Direct = Differences<IS_COSINE<Cost>>;
     for (int first = 0; first < near_count; first += Direct::PATCHES)
-      Direct().compute(
-          x, rows, y, columns, slices, near_patches + first, near_count - first,
-          [&](int i, int across, const float (&sums)[PATCH]) {
-            Pack<float, PATCH> costs = lines[i].costs[across];
-#pragma unroll
-            for (int k = 0; k < PATCH; ++k) {
-              float sum = sums[k];
-              if (IS_COSINE<Cost> && x_frames[i].is_zero != y_frames[across * PATCH + k].is_zero)
-                sum += Cosine::ONE_IS_ZERO;
-              if (costs.at[k] == NEAR) costs.at[k] = fmin(Cost::finish(sum), infinity<float>());
-            }
-            lines[i].costs[across] = costs;
-          });
+      Direct().compute(rows, columns, slices, near_patches + first, near_count - first,
+                       [&](int i, int across, const auto& sums) { replace_near(i, across, sums); });
   }
 
  private:
-  // Turns dot products into costs, or into NEAR, and lists the patches with a near cell.
-  template <class Cost>
-  __device__ void from_products(int rows, int columns, bool windowed, float share) {
-    const int lane = this_lane();
-    // No frame of zeros gets this far, so the cosine cost is simpler here.
-    const auto finish = [](float sum) {
-      return IS_COSINE<Cost> ? fmin(0.5f * sum, 2.f) : Cost::finish(sum);
-    };
-    Summary ys[PATCH];
+  using Dots = Products<SPLIT>;
+
+  // Frames are also near below this squared distance, where their product may have underflowed.
+  static constexpr float MIN_DISTANCE = 0x1p-70f;
+  static constexpr float NEAR = -1;
+
+  // Stores each cell's cost, or NEAR, and tells whether any is near. Cells past the tile's frames
+  // get any value.
+  __device__ bool from_products(const Dots& products, int groups) {
+    const float share = near_share<SPLIT>(groups);
+    Summary xs[Dots::ROWS];
 #pragma unroll
-    for (int k = 0; k < PATCH; ++k) ys[k] = y_frames[lane * PATCH + k].summary;
-    for (int top = threadIdx.x / WARP * PATCH; top < rows; top += THREADS / WARP * PATCH) {
-      Pack<float, PATCH> costs[PATCH];
+    for (int r = 0; r < Dots::ROWS; ++r) xs[r] = x_frames[Dots::row(r)].summary;
+    float lowest = 0;
 #pragma unroll
-      for (int r = 0; r < PATCH; ++r) {
-        const Summary a = x_frames[top + r].summary;
-        costs[r] = lines[top + r].costs[lane];
+    for (int pair = 0; pair < Dots::PAIRS; ++pair) {
+      const int j = Dots::column(pair);
+      const Summary ys[2] = {y_frames[j].summary, y_frames[j + 1].summary};
 #pragma unroll
-        for (int k = 0; k < PATCH; ++k) {
-          const Summary& b = ys[k];
-          const float squares = a.squares + b.squares;
+      for (int r = 0; r < Dots::ROWS; ++r) {
+        Pack<float, 2> costs;
+#pragma unroll
+        for (int k = 0; k < 2; ++k) {
+          const Summary &a = xs[r], &b = ys[k];
+          const float squares = a.squares + b.squares, dot = products.at(r, pair, k);
           const float gap = (a.offset.high - b.offset.high) + (a.offset.low - b.offset.low);
-          const float sum = fma(gap, gap, fma(-2 * a.scale * b.scale, costs[r].at[k], squares));
-          costs[r].at[k] = sum > fma(share, squares, MIN_DISTANCE) ? finish(sum) : NEAR;
+          const float sum = fma(gap, gap, fma(-2 * a.scale * b.scale, dot, squares));
+          costs.at[k] = sum > fma(share, squares, MIN_DISTANCE) ? finish_far<Cost>(sum) : NEAR;
+          lowest = fmin(lowest, costs.at[k]);
         }
+        reinterpret_cast<Pack<float, 2>*>(lines[Dots::row(r)].costs)[j / 2] = costs;
       }
-      if (windowed || top + PATCH > rows || columns < WIDTH) {
+    }
+    return lowest == NEAR;
+  }
+
+  // Also makes the cells outside the window, and past the tile's frames, infinite.
+  __device__ void list_near_patches(int rows, int columns, bool windowed) {
+    const int lane = this_lane();
+    Place ys[PATCH];
 #pragma unroll
-        for (int r = 0; r < PATCH; ++r)
-#pragma unroll
-          for (int k = 0; k < PATCH; ++k) {
-            const Place a = x_frames[top + r].place;
-            if (top + r >= rows || lane * PATCH + k >= columns ||
-                (windowed && !Reach(a, y_frames[lane * PATCH + k].place).has(a.index)))
-              costs[r].at[k] = infinity<float>();
-          }
-      }
+    for (int k = 0; k < PATCH; ++k) ys[k] = y_frames[lane * PATCH + k].place;
+    for (int top = threadIdx.x / WARP * PATCH; top < rows; top += THREADS / WARP * PATCH) {
       float lowest = 0;
 #pragma unroll
-      for (int r = 0; r < PATCH; ++r) {
-        lines[top + r].costs[lane] = costs[r];
+      for (int i = top; i < top + PATCH; ++i) {
+        Pack<float, PATCH> costs = lines[i].costs[lane];
+        if (windowed || i >= rows || columns < WIDTH) {
+          const Place a = x_frames[i].place;
 #pragma unroll
-        for (int k = 0; k < PATCH; ++k) lowest = fmin(lowest, costs[r].at[k]);
+          for (int k = 0; k < PATCH; ++k)
+            if (i >= rows | lane * PATCH + k >= columns | !Reach(a, ys[k]).has(a.index))
+              costs.at[k] = infinity<float>();
+          lines[i].costs[lane] = costs;
+        }
+#pragma unroll
+        for (int k = 0; k < PATCH; ++k) lowest = fmin(lowest, costs.at[k]);
       }
       if (lowest == NEAR)
         near_patches[atomicAdd(&near_count, 1)] = {uint8(top / PATCH), uint8(lane)};
     }
+  }
+
+  __device__ void replace_near(int i, int across, const float (&sums)[PATCH]) {
+    Pack<float, PATCH> costs = lines[i].costs[across];
+#pragma unroll
+    for (int k = 0; k < PATCH; ++k) {
+      float sum = sums[k];
+      if (IS_COSINE<Cost> && x_frames[i].is_zero != y_frames[across * PATCH + k].is_zero)
+        sum += Cosine::ONE_IS_ZERO;
+      if (costs.at[k] == NEAR) costs.at[k] = fmin(Cost::finish(sum), infinity<float>());
+    }
+    lines[i].costs[across] = costs;
   }
 };
