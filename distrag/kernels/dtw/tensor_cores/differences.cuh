@@ -1,8 +1,8 @@
 // Squared distances from the differences of frames, for some square *patches* of a tile.
 //
 // The tile's frames come through shared memory, 16 channels at a time. Four lanes share a patch,
-// each with four of those channels. Under the cosine cost the frames become unit vectors with twice
-// the precision of a float, which near copies need.
+// each with four of those channels. Under the cosine cost the frames become unit vectors. If these
+// are *precise*, they have two floats for each value, which near copies need.
 
 #include "products.cuh"
 
@@ -27,6 +27,9 @@ struct Differences {
   static constexpr int TEAMS = THREADS / PATCH, ROUNDS = 4, PATCHES = ROUNDS * TEAMS;
   static constexpr int SLICE = 4 * PATCH, BLOCK = 64 * SLICE;
   const int team = threadIdx.x / PATCH, part = threadIdx.x % PATCH;
+  const bool is_precise;
+
+  __device__ explicit Differences(bool is_precise) : is_precise(IS_COSINE && is_precise) {}
 
   // Takes up to PATCHES patches, and calls `take(i, across, sums)` for each of their rows.
   template <class Take>
@@ -55,7 +58,9 @@ struct Differences {
         fetch(first + SLICE, pitch);
 #pragma unroll
         for (int round = 0; round < ROUNDS; ++round)
-          if (round < rounds) add(sums[round], slices, own[round]);
+          if (round < rounds)
+            is_precise ? add<true>(sums[round], slices, own[round])
+                       : add<false>(sums[round], slices, own[round]);
       }
 #pragma unroll
       for (int round = 0; round < ROUNDS; ++round)
@@ -109,12 +114,13 @@ struct Differences {
           high.at[c] = value * fine.high;
           low.at[c] = fma(value, fine.low, fma(value, fine.high, -high.at[c]));
         }
-        slices.low[r][patch][part] = low;
+        if (is_precise) slices.low[r][patch][part] = low;
       }
       slices.high[r][patch][part] = high;
     }
   }
 
+  template <bool PRECISE>
   __device__ void add(float (&sums)[PATCH][PATCH], const Slices& slices, Patch patch) const {
 #pragma unroll
     for (int r = 0; r < PATCH; ++r)
@@ -129,7 +135,7 @@ struct Differences {
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           float gap = difference(slices.high, c);
-          if constexpr (IS_COSINE) gap += difference(slices.low, c);
+          if constexpr (PRECISE) gap += difference(slices.low, c);
           sum = fma(gap, gap, sum);
         }
         sums[r][k] += sum;

@@ -53,7 +53,7 @@ struct Pipeline {
 // products, the tensor cores work for the other.
 template <bool SPLIT>
 struct Products {
-  static constexpr int BAND = 64, ROWS = 4, PAIRS = WIDTH / 8;
+  static constexpr int BAND = 64, PAIRS = WIDTH / 8;
   Sums dots[2] = {};
 
   // All but one of the stages must have been fetched. Afterwards all are free.
@@ -72,7 +72,7 @@ struct Products {
         }
         // The block meets while the tensor cores are busy. All are done with the group before.
         __syncthreads();
-        if (threadIdx.x == THREADS - WARP) pipeline.fetch(group + STAGES - 1);
+        if (threadIdx.x == 0) pipeline.fetch(group + STAGES - 1);
         add_to(dots[decltype(is_tall)::value], sums);
       }
     };
@@ -80,14 +80,13 @@ struct Products {
     __syncthreads();
   }
 
-  // A thread has the products of ROWS frames of x with PAIRS pairs of neighbouring frames of y.
-  __device__ static int row(int r) {
-    return r / 2 * (HEIGHT / 2) + threadIdx.x / WARP * 16 + r % 2 * 8 + this_lane() / 4;
+  // In each band, a thread has the products of two frames of x with PAIRS pairs of frames of y.
+  __device__ static int row(int band, int r) {
+    return band * (HEIGHT / 2) + threadIdx.x / WARP * 16 + r * 8 + this_lane() / 4;
   }
   __device__ static int column(int pair) { return pair * 8 + this_lane() % 4 * 2; }
-  __device__ float at(int r, int pair, int k) const {
-    return dots[r / 2][4 * pair + r % 2 * 2 + k];
-  }
+  __device__ float at(int r, int pair, int k) const { return dots[0][4 * pair + 2 * r + k]; }
+  __device__ void next_band() { memcpy(dots[0], dots[1], sizeof(Sums)); }
 
  private:
   __device__ static void start_group(Sums& sums, const Stage& stage, int top) {

@@ -25,8 +25,8 @@ HEIGHT, WIDTH = 256, 128  # of a tile, in frames of x and of y
 BUNDLE = 8  # A tile starts at a multiple of this many frames.
 EDGE_BYTES = 16
 
-_FIELDS = "x_first", "x_stop", "y_first", "y_cut", "y_stop", "first_offset", "first_edge"
-_RECTANGLE: Any = np.dtype([(name, np.int64) for name in _FIELDS])
+_FIELDS = "x_first", "x_stop", "y_first", "y_cut", "y_stop", "first_offset"
+_RECTANGLE: Any = np.dtype([*((name, np.int32) for name in _FIELDS), ("first_edge", np.int64)])
 _MIN_RUN_FRAMES = 4 * HEIGHT  # A run's last tile is partly empty.
 _X_RUNS = 8
 _PANEL_BYTES = 24 << 20

@@ -20,7 +20,8 @@ enum class Goal {
 };
 
 struct Rectangle {
-  int64 x_first, x_stop, y_first, y_cut, y_stop, first_offset, first_edge;
+  int x_first, x_stop, y_first, y_cut, y_stop, first_offset;
+  int64 first_edge;
 };
 
 struct LaneCosts {
@@ -73,8 +74,9 @@ __device__ void descend(Row<float, PATCH, LIMITED, STARTS>& row, Tile& tile, int
   LaneCosts next_costs = {line->costs[lane]};
   Edge<float> incoming = tile.incoming[first];
   auto next = row;
-#pragma unroll 4
-  for (int step = 0; step < count + MAX_LAG; ++step, ++line) {
+  const int steps = LIMITED ? count : (count + MAX_LAG + 3) / 4 * 4;
+#pragma unroll(LIMITED ? 2 : 4)
+  for (int step = 0; step < steps; ++step, ++line) {
     const bool is_active = LIMITED || uint32(step - lag) < uint32(count);
     const LaneCosts costs = next_costs;
     Edge<float> left = next.left_edge();
@@ -111,9 +113,9 @@ __global__ void __launch_bounds__(THREADS, 1)
   for (int64 item; (item = take_item(next_item)) < depth_splits[depths];) {
     const int depth = last_at_or_before(depth_splits, depths, item);
     const int number = item - depth_splits[depth];
-    const Rectangle& whole = reinterpret_cast<const Rectangle*>(rectangles)[number];
+    const Rectangle whole = reinterpret_cast<const Rectangle*>(rectangles)[number];
     const int x_stop = whole.x_stop, y_first = whole.y_first + depth * WIDTH;
-    const Span columns = {y, y_first, min(int(whole.y_stop) - y_first, WIDTH)};
+    const Span columns = {y, y_first, min(whole.y_stop - y_first, WIDTH)};
     const int own_first = y_first + lane * PATCH;
     const auto is_own = [&](int k) {
       return whole.y_cut <= own_first + k && own_first + k < whole.y_stop;
@@ -121,8 +123,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     Row<float, PATCH, LIMITED, PROFILES> row = {walls_from(y, own_first)};
 
     // Once the strip before has reached a frame, its edges up to there may be read and overwritten.
+    const int* const before = progress + depth_splits[max(depth - 1, 0)] + number;
+    int reached = depth ? 0 : x_stop;
     const auto is_ready = [&](int stop) {
-      return !depth || acquire(progress + depth_splits[depth - 1] + number) >= stop;
+      return reached >= stop || (reached = acquire(before)) >= stop;
     };
     const auto wait_until = [&](int stop) {
       while (!is_ready(stop)) __nanosleep(100);
@@ -132,13 +136,11 @@ __global__ void __launch_bounds__(THREADS, 1)
       if (threadIdx.x == THREADS - 1) release(progress + item, stop);
     };
 
-    const auto edge_at = [&](int frame) {
-      return static_cast<int4*>(edges) + whole.first_edge + frame;
-    };
+    int4* const own_edges = static_cast<int4*>(edges) + whole.first_edge;
     const auto incoming_at = [&](int frame) {
       Edge<float> edge = Edge<float>::before_the_piece();
       if (!depth) return edge;
-      const int4 words = __ldcg(edge_at(frame));
+      const int4 words = __ldcg(own_edges + frame);
       memcpy(&edge, &words, sizeof(edge));
       if (windowed) {  // The strip before may have skipped a cell outside the window.
         const Place a = x.frames[frame].place;
@@ -208,7 +210,8 @@ __global__ void __launch_bounds__(THREADS, 1)
         if (place.index + count == place.length) deliver(place.row);
       }
       __syncthreads();
-      if (has_edge) *edge_at(own_frame) = reinterpret_cast<int4&>(tile.lines[threadIdx.x].outgoing);
+      if (has_edge)
+        own_edges[own_frame] = reinterpret_cast<int4&>(tile.lines[threadIdx.x].outgoing);
       done = stop;
     }
     // A strip that skipped its last frames must still not overtake the one before.

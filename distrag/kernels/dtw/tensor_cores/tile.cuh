@@ -46,7 +46,7 @@ struct Tile {
     Edge<float> outgoing, gap;
   };
 
-  // Idle lanes read up to 32 entries before and after `lines` and `incoming`, within this struct.
+  // Idle lanes read up to 35 entries before and after `lines` and `incoming`, within this struct.
   union {
     Stage stages[STAGES];
     struct {
@@ -58,7 +58,7 @@ struct Tile {
   Frame x_frames[HEIGHT], y_frames[WIDTH];
   Patch near_patches[HEIGHT / PATCH * WARP];
   Arrival arrivals[STAGES];
-  int near_count;
+  int near_counts[2];
 
   __device__ void reset() {
     if (threadIdx.x < STAGES) arrivals[threadIdx.x].reset(1);
@@ -70,7 +70,7 @@ struct Tile {
     fence_before_copies();
     __syncthreads();
     if (threadIdx.x == 0) {
-      near_count = 0;
+      near_counts[0] = near_counts[1] = 0;
       pipeline.arrival(0).start_copy(x_frames, rows.side.frames + rows.first, rows.count);
       pipeline.arrival(0).start_copy(y_frames, columns.side.frames + columns.first, columns.count);
     }
@@ -81,14 +81,27 @@ struct Tile {
   // Fills `lines` with costs, which are infinite outside the window. A barrier must follow.
   __device__ void finish(const Pipeline<SPLIT>& pipeline, bool windowed) {
     const Span &rows = pipeline.rows, &columns = pipeline.columns;
-    const bool has_near = from_products(Dots(pipeline), rows.side.groups());
-    if (!__syncthreads_or(has_near | windowed)) return;
-    list_near_patches(rows.count, columns.count, windowed);
-    __syncthreads();
+    Dots dots(pipeline);
+    bool has_near = false;
+#pragma unroll 1
+    for (int band = 0; band * (HEIGHT / 2) < rows.count; ++band, dots.next_band())
+      has_near |= from_products(dots, band, rows.side.groups());
+
+    // Under the cosine cost, the few cells that are still too near go round again, more precisely.
     using Direct = Differences<IS_COSINE<Cost>>;
-    for (int first = 0; first < near_count; first += Direct::PATCHES)
-      Direct().compute(rows, columns, slices, near_patches + first, near_count - first,
-                       [&](int i, int across, const auto& sums) { replace_near(i, across, sums); });
+#pragma unroll 1
+    for (bool is_precise = false; __syncthreads_or(has_near | windowed); is_precise = true) {
+      int& count = near_counts[is_precise];
+      list_near_patches(rows.count, columns.count, windowed, count);
+      __syncthreads();
+      has_near = windowed = false;
+      for (int first = 0; first < count; first += Direct::PATCHES)
+        Direct(is_precise)
+            .compute(rows, columns, slices, near_patches + first, count - first,
+                     [&](int i, int across, const auto& sums) {
+                       has_near |= replace_near(i, across, sums, is_precise);
+                     });
+    }
   }
 
  private:
@@ -96,22 +109,24 @@ struct Tile {
 
   // Frames are also near below this squared distance, where their product may have underflowed.
   static constexpr float MIN_DISTANCE = 0x1p-70f;
+  // Unit vectors in a single float are too coarse for a squared distance below this.
+  static constexpr float MIN_UNIT_DISTANCE = 1e-3f;
   static constexpr float NEAR = -1;
 
   // Stores each cell's cost, or NEAR, and tells whether any is near. Cells past the tile's frames
   // get any value.
-  __device__ bool from_products(const Dots& products, int groups) {
+  __device__ bool from_products(const Dots& products, int band, int groups) {
     const float share = near_share<SPLIT>(groups);
-    Summary xs[Dots::ROWS];
+    Summary xs[2];
 #pragma unroll
-    for (int r = 0; r < Dots::ROWS; ++r) xs[r] = x_frames[Dots::row(r)].summary;
-    float lowest = 0;
+    for (int r = 0; r < 2; ++r) xs[r] = x_frames[Dots::row(band, r)].summary;
+    int lowest = 0;  // NEAR is negative as an integer too, and those have a three-way minimum.
 #pragma unroll
     for (int pair = 0; pair < Dots::PAIRS; ++pair) {
       const int j = Dots::column(pair);
       const Summary ys[2] = {y_frames[j].summary, y_frames[j + 1].summary};
 #pragma unroll
-      for (int r = 0; r < Dots::ROWS; ++r) {
+      for (int r = 0; r < 2; ++r) {
         Pack<float, 2> costs;
 #pragma unroll
         for (int k = 0; k < 2; ++k) {
@@ -120,16 +135,16 @@ struct Tile {
           const float gap = (a.offset.high - b.offset.high) + (a.offset.low - b.offset.low);
           const float sum = fma(gap, gap, fma(-2 * a.scale * b.scale, dot, squares));
           costs.at[k] = sum > fma(share, squares, MIN_DISTANCE) ? finish_far<Cost>(sum) : NEAR;
-          lowest = fmin(lowest, costs.at[k]);
+          lowest = min(lowest, __float_as_int(costs.at[k]));
         }
-        reinterpret_cast<Pack<float, 2>*>(lines[Dots::row(r)].costs)[j / 2] = costs;
+        reinterpret_cast<Pack<float, 2>*>(lines[Dots::row(band, r)].costs)[j / 2] = costs;
       }
     }
-    return lowest == NEAR;
+    return lowest < 0;
   }
 
   // Also makes the cells outside the window, and past the tile's frames, infinite.
-  __device__ void list_near_patches(int rows, int columns, bool windowed) {
+  __device__ void list_near_patches(int rows, int columns, bool windowed, int& count) {
     const int lane = this_lane();
     Place ys[PATCH];
 #pragma unroll
@@ -150,20 +165,24 @@ struct Tile {
 #pragma unroll
         for (int k = 0; k < PATCH; ++k) lowest = fmin(lowest, costs.at[k]);
       }
-      if (lowest == NEAR)
-        near_patches[atomicAdd(&near_count, 1)] = {uint8(top / PATCH), uint8(lane)};
+      if (lowest == NEAR) near_patches[atomicAdd(&count, 1)] = {uint8(top / PATCH), uint8(lane)};
     }
   }
 
-  __device__ void replace_near(int i, int across, const float (&sums)[PATCH]) {
+  // Returns whether any of the cells is left for the precise round.
+  __device__ bool replace_near(int i, int across, const float (&sums)[PATCH], bool is_precise) {
     Pack<float, PATCH> costs = lines[i].costs[across];
+    bool is_left = false;
 #pragma unroll
     for (int k = 0; k < PATCH; ++k) {
       float sum = sums[k];
       if (IS_COSINE<Cost> && x_frames[i].is_zero != y_frames[across * PATCH + k].is_zero)
         sum += Cosine::ONE_IS_ZERO;
-      if (costs.at[k] == NEAR) costs.at[k] = fmin(Cost::finish(sum), infinity<float>());
+      const bool is_sure = !IS_COSINE<Cost> || is_precise || !(sum < MIN_UNIT_DISTANCE);
+      if (costs.at[k] == NEAR && is_sure) costs.at[k] = fmin(Cost::finish(sum), infinity<float>());
+      is_left |= costs.at[k] == NEAR;
     }
     lines[i].costs[across] = costs;
+    return is_left;
   }
 };
