@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -23,7 +24,7 @@ from benchmarks.measure import (
     tensor_core_limit,
     timed,
 )
-from distrag.device import resolve_device, single_core, to_host
+from distrag.device import namespace, resolve_device, single_core, to_host
 from tests import oracles
 
 WIDE_CHANNELS, METRICS = (80, 256, 768), ("cosine", "sqeuclidean")
@@ -40,7 +41,11 @@ def occurrences() -> Iterator[Row]:
     work = f"`matches`, {count:,} queries of 100-500 in {count:,} rows of 5,000-15,000"
     yield Row(work, seconds, cells(x, y) / seconds)
 
-    walk = np.random.default_rng(0).standard_normal(samples + 256, np.float32)
+    walk = (
+        namespace(x.to(device).values)
+        .random.default_rng(0)
+        .standard_normal(samples + 256, np.float32)
+    )
     walk = walk.cumsum(dtype=np.float64).astype(np.float32)
     x, y = dr.Ragged(walk[:256], [0, 256]), dr.Ragged(walk[256:], [0, samples])
     options = {"standardize": True, "window": 0.05}
@@ -51,22 +56,35 @@ def occurrences() -> Iterator[Row]:
 
 
 def wide_frames() -> Iterator[Row]:
-    """Time all pairs of rows of 64 and of 200 frames. On the CPU, time their product too."""
-    device = resolve_device("auto")
+    """Time all pairs of rows of 64 and of 200 frames, beside a product of matrices."""
+    return _wide_on_the_gpu() if resolve_device("auto") == "cuda" else _wide_on_one_core()
+
+
+def _wide_on_the_gpu() -> Iterator[Row]:
+    def row(x: dr.Ragged, y: dr.Ragged, metric: str, kind: str) -> Row:
+        seconds, matrix = timed(lambda: to_host(dr.dtw.cdist(x, y, metric=metric)), runs=3)
+        _check_corner(matrix, x, y, metric)
+        return Row(f"`cdist`, {metric}, {channels} channels{kind}", seconds, cells(x, y) / seconds)
+
     for channels, metric in itertools.product(WIDE_CHANNELS, METRICS):
-        if device == "cuda":
-            x, y = _wide_rows_on_gpu(2048, channels)
-            seconds, matrix = timed(partial(_cdist_on_host, x, y, metric=metric), runs=3)
-            peer = {"limit": tensor_core_limit(channels)}
-        else:
-            x, y = random_rows(0, 200, (64, 64), channels), random_rows(1, 64, (200, 200), channels)
-            with single_core(), threadpool_limits(1):
-                seconds, matrix = timed(partial(dr.dtw.cdist, x, y, metric=metric), runs=3)
-                product_seconds, _ = timed(partial(np.matmul, x.values, y.values.T), runs=3)
-            peer = {"peer": "float32 `matmul`", "peer_rate": cells(x, y) / product_seconds}
-        expected = oracles.cdist(list(x[:2].to("cpu")), list(y[-2:].to("cpu")), metric=metric)
-        np.testing.assert_allclose(matrix[:2, -2:], expected, rtol=1e-5)
-        yield Row(f"`cdist`, {metric}, {channels} channels", seconds, cells(x, y) / seconds, **peer)
+        limit = tensor_core_limit(channels)
+        rows = rows_on_gpu(np.repeat([64, 200], 2048), (channels,))
+        x, y = rows[:2048], rows[2048:]
+        yield replace(row(x, y, metric, ""), limit=limit)
+        yield row(x.astype("float16"), y.astype("float16"), metric, ", float16")
+        offsets = 30 * x.values[0]  # All cells must then be computed from the differences.
+        yield row(x[:256] + offsets, y[:512] + offsets, metric, ", all close")
+
+
+def _wide_on_one_core() -> Iterator[Row]:
+    for channels, metric in itertools.product(WIDE_CHANNELS, METRICS):
+        x, y = random_rows(0, 200, (64, 64), channels), random_rows(1, 64, (200, 200), channels)
+        with single_core(), threadpool_limits(1):
+            seconds, matrix = timed(partial(dr.dtw.cdist, x, y, metric=metric), runs=3)
+            product_seconds, _ = timed(partial(np.matmul, x.values, y.values.T), runs=3)
+        _check_corner(matrix, x, y, metric)
+        rates = cells(x, y) / seconds, "float32 `matmul`", cells(x, y) / product_seconds
+        yield Row(f"`cdist`, {metric}, {channels} channels", seconds, *rates)
 
 
 def wide_store() -> Iterator[Row]:
@@ -85,6 +103,7 @@ def _searches(client: Any, find: Any, corpus: dr.RaggedCollection, y: dr.Ragged)
     """Time a new cluster's first search of a store of `y`, and then later ones."""
     x, name = random_rows(0, 128, (40, 40), 768), f"`{find.__name__}`"
     run = partial(_computed, find, corpus=corpus, k=10, metric="cosine")
+    client.run(lambda: dr.__version__)  # Workers import distrag at their start if a script does.
     started = time.perf_counter()
     run(x)
     seconds = time.perf_counter() - started
@@ -97,13 +116,9 @@ def _searches(client: Any, find: Any, corpus: dr.RaggedCollection, y: dr.Ragged)
         yield Row(f"{name}, {len(queries)} x 40 frames", seconds, *rates)
 
 
-def _wide_rows_on_gpu(count: int, channels: int) -> tuple[dr.Ragged, dr.Ragged]:
-    rows = rows_on_gpu(np.repeat([64, 200], count), (channels,))
-    return rows[:count], rows[count:]
-
-
-def _cdist_on_host(x: dr.Ragged, y: dr.Ragged, **options: Any) -> Any:
-    return to_host(dr.dtw.cdist(x, y, **options))
+def _check_corner(matrix: Any, x: dr.Ragged, y: dr.Ragged, metric: str) -> None:
+    expected = oracles.cdist(list(x[:2].to("cpu")), list(y[-2:].to("cpu")), metric=metric)
+    np.testing.assert_allclose(matrix[:2, -2:], expected, rtol=1e-5)
 
 
 def _computed(find: Any, *batches: Any, **options: Any) -> Any:

@@ -1,5 +1,6 @@
 """`matches`, against a plain program that holds every span."""
 
+import importlib
 import itertools
 import tracemalloc
 
@@ -212,6 +213,20 @@ def test_empty_batches(device, form):
     assert found_by(rows, form(rows[:0]), k=1) == [[], []]
     assert found_by(rows, form(rows[1:]), max_distance=1) == [[], []]
     assert found_by(rows[:0], form(rows), k=1) == []
+
+
+def test_a_long_silence_is_searched_only_a_few_times(device, monkeypatch):
+    def counted(x, y, pieces, *others):
+        frames.append((pieces["stop"] - pieces["first"]).sum())
+        original(x, y, pieces, *others)
+
+    twin, frames = importlib.import_module(f"distrag.kernels.profiles.{device}"), []
+    original, row = twin.warped, np.zeros(60_000, np.float32)
+    monkeypatch.setattr(twin, "warped", counted)
+    monkeypatch.setattr(twin, "piece_count", lambda *_: 100)
+    row[10] = 5
+    assert found_by([[5.0, 0.0]], [row], k=1, limit_slope=False) == [[(0, 0, 10, 12)]]
+    assert sum(frames) < 20 * len(row)
 
 
 @warpings

@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.device import to_host
+from distrag.device import runs_hopper_kernels, to_host
+from distrag.kernels.dtw.tensor_cores import rectangles
 from tests import oracles
 from tests.samples import series
 
 METRICS = ("sqeuclidean", "euclidean", "cosine")
+
+
+@pytest.fixture(autouse=True)
+def _has_a_product(device):
+    if device == "cuda" and not runs_hopper_kernels():
+        pytest.skip("this GPU sums the differences")
 
 
 def noisy(rows, size):
@@ -80,8 +87,8 @@ def test_a_value_is_the_same_in_every_function_and_batch(device, metric, dtype, 
 
 
 def random_lengths(rng, rows):
-    """Return lengths that put the rows' ends anywhere in the GPU's tiles of 128 frames."""
-    return rng.choice([0, 1, 2, 5, 40, 127, 128, 129, 300], rows).tolist()
+    """Return lengths that put the rows' ends anywhere in the GPU's tiles of 256 by 128 frames."""
+    return rng.choice([0, 1, 2, 5, 40, 127, 128, 129, 256, 300], rows).tolist()
 
 
 @pytest.mark.parametrize("window", [None, 0, 20, 0.1])
@@ -103,6 +110,16 @@ def test_rows_of_any_length(device, seed, window):
             assert (steps[0], steps[-1]) == ([0, 0], [len(a) - 1, len(b) - 1])
             assert np.isin(np.diff(steps, axis=0) @ [1, 10], [1, 10, 11]).all()
             np.testing.assert_allclose(((a[i] - np.float64(b[j])) ** 2).sum(), value, rtol=1e-5)
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_strips_that_wait_for_each_other(device, window, monkeypatch):
+    monkeypatch.setattr(rectangles, "_PANEL_BYTES", 1 << 19)
+    monkeypatch.setattr(rectangles, "_MIN_PANEL_WORK", 1)
+    x, y = series(0, [2500, 3, 1100, 1500], (64,)), series(1, [1900, 2300, 50], (64,))
+    options = {"metric": "cosine", "window": window}
+    found = dr.dtw.cdist(dr.Ragged.from_rows(x), dr.Ragged.from_rows(y), **options)
+    np.testing.assert_allclose(found, oracles.cdist(x, y, **options), rtol=1e-5)
 
 
 @pytest.mark.parametrize("limit_slope", [True, False])

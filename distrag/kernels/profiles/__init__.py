@@ -12,6 +12,7 @@ to matter, its piece runs again with a longer run-up.
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ from distrag.kernels.profiles.pieces import LEAST_PEAK, pieces_of
 _MIN_STRETCH = {"cpu": 1 << 16, "cuda": 1 << 20}
 _LONG_STRETCH = 1 << 18  # The run-ups of its pieces are then a small part of the work.
 _RUN_UPS_PER_PIECE = 4
+_ATTEMPTS_SIDE_BY_SIDE = 2
 _MAX_PART = 1 << 12  # One warp takes a part's minimum.
 
 
@@ -190,35 +192,50 @@ class Profiles:
     def _pieces(self, queries: Array, cuts: Array, width: int) -> NDArray[Any]:
         """Return the pieces for `matches`. Ranges that follow each other share a piece's run-up.
 
-        Under a free slope, all pieces of a long silence would need a run-up from its start. Other
-        ranges are cut every few run-ups, which lets more of them run side by side.
+        Under a limited slope they are cut every few run-ups, so that more run side by side.
         """
-        is_head, stops = np.ones(len(cuts), bool), np.minimum(cuts + width, len(self.y.frames))
-        is_head[1:] = (queries[1:] != queries[:-1]) | (cuts[1:] != stops[:-1])
-        if self.warping is not Warping.FREE:
-            parts = cuts // (_RUN_UPS_PER_PIECE * self.run_ups[queries])
-            is_head[1:] |= parts[1:] != parts[:-1]
-        queries, cuts, stops = queries[is_head], cuts[is_head], stops[np.roll(is_head, -1)]
-        firsts, offsets = cuts - self.run_ups[queries], np.flatnonzero(is_head) * width
-        return pieces_of(query=queries, first=firsts, cut=cuts, stop=stops, offset=offsets)
+        stops, run_ups = np.minimum(cuts + width, len(self.y.frames)), self.run_ups[queries]
+        offsets = np.arange(len(cuts)) * width
+        pieces = pieces_of(
+            query=queries, first=cuts - run_ups, cut=cuts, stop=stops, offset=offsets
+        )
+        is_inside = np.diff(cuts // (_RUN_UPS_PER_PIECE * run_ups)) == 0
+        return _merged(pieces, is_inside | (self.warping is Warping.FREE))[0]
 
     def _run(self, pieces: NDArray[Any], limits: Array, sums: Array, starts: Any) -> None:
         """Fill `sums`, and `starts` unless it is None. The pieces' offsets must be ascending."""
-        pending = np.arange(len(pieces))
+        pieces["first"] = np.maximum(pieces["first"], 0)
         with twin_for(sums, __name__) as twin:
-            while len(pending):
-                pieces["first"] = np.maximum(pieces["first"], 0)
-                if self.warping is Warping.STANDARDIZED:
-                    twin.standardized(self.x, self.y, pieces, limits, sums)
-                    return
-                is_limited = self.warping is Warping.LIMITED
-                twin.warped(self.x, self.y, pieces[pending], is_limited, sums, starts)
-                if is_limited:
-                    return
+            if self.warping is Warping.STANDARDIZED:
+                twin.standardized(self.x, self.y, pieces, limits, sums)
+                return
+            twin.warped(self.x, self.y, pieces, self.warping is Warping.LIMITED, sums, starts)
+            for attempt in itertools.count() if self.warping is Warping.FREE else ():
                 doubtful, _ = least_in_parts(sums[None], pieces["offset"], starts[None])
-                pending = np.flatnonzero(to_host(doubtful)[0] <= limits[pieces["query"]])
+                is_pending = to_host(doubtful)[0] <= limits[pieces["query"]]
+                if not is_pending.any():
+                    return
+                # In a long silence, every piece would need a run-up from where the silence starts.
+                if attempt >= _ATTEMPTS_SIDE_BY_SIDE:
+                    pieces, is_head = _merged(pieces, is_pending[:-1] & is_pending[1:])
+                    is_pending = is_pending[is_head]
                 # Doubling the length of a piece keeps its total work linear.
-                pieces["first"][pending] -= (pieces["stop"] - pieces["first"])[pending]
+                longer = np.maximum(2 * pieces["first"] - pieces["stop"], 0)
+                pieces["first"][is_pending] = longer[is_pending]
+                twin.warped(self.x, self.y, pieces[is_pending], False, sums, starts)
+
+
+def _merged(pieces: NDArray[Any], may_join: NDArray[np.bool_]) -> tuple[NDArray[Any], Any]:
+    """Join each piece to the next if it `may_join`, and that one continues it.
+
+    Also returns a mask of the pieces with which the results begin.
+    """
+    before, after = pieces[:-1], pieces[1:]
+    continues = (before["query"] == after["query"]) & (before["stop"] == after["cut"])
+    is_head = np.append(True, ~(continues & may_join))
+    merged = pieces[is_head]
+    merged["stop"] = pieces["stop"][np.roll(is_head, -1)]
+    return merged, is_head
 
 
 def band_height(device: Device, dtype: np.dtype[Any], frames: int) -> int:
