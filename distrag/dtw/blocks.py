@@ -70,7 +70,7 @@ def _matrix_for(job: Job) -> Array:
 
 
 def _triangle(job: Job, band: Sequences) -> Array:
-    """Return the symmetric matrix of some rows against themselves, computing each pair once."""
+    """Return the symmetric matrix of some rows against themselves, from one triangle."""
     # Each row is paired with the rows that come before it in order of length. Rows of similar
     # length, which the kernels run side by side, then have nearly the same list of partners.
     xp, size, order = namespace(band.frames), len(band), np.argsort(band.lengths, kind="stable")

@@ -21,7 +21,7 @@ from distrag.graph.runtime.calls import Call
 # Each thread gets a few tiles, so that none waits long for the last tile. But a tile must outweigh
 # Dask's overhead for a task. This maps tiles per thread to the least work for each such tile.
 _MIN_WORK_BY_TILES_PER_THREAD = {2: 1 << 20, 8: 1 << 29}
-_GPU_SPEED = 2048  # in cores, by which a GPU's tiles must be larger
+_GPU_SPEED = 2048  # A GPU does the work of about this many cores, so its tiles are larger.
 _MAX_WORK_PER_TILE = 1 << 42  # under a second on a GPU
 _MAX_WORK_PER_PARTITION = 1 << 47  # a crash loses a result's partition; this is 20 s on a GPU
 _MIN_ROWS_PER_PARTITION = 256  # with fewer, a GPU would mostly wait for reads of the other side

@@ -5,6 +5,7 @@ import pytest
 
 import distrag as dr
 from distrag.device import runs_hopper_kernels, to_host
+from distrag.kernels.dtw import tensor_cores
 from distrag.kernels.dtw.tensor_cores import rectangles
 from tests import oracles
 from tests.samples import series
@@ -71,6 +72,16 @@ def test_values_are_accurate(device, metric, case, channels):
     np.testing.assert_allclose(to_host(found), exact(x, y, metric), rtol=1e-5)
 
 
+@pytest.mark.parametrize("channels", [256, 4096])
+def test_rounding_errors_that_all_go_one_way(device, channels):
+    rng = np.random.default_rng(0)
+    x, y = np.ones((2, 60, 1, channels), np.float32) * rng.uniform(0.5, 1.5, (2, 60, 1, 1))
+    x[..., 0], y[..., 0] = rng.uniform(2400, 6000, (2, 60, 1))
+    x, y = (list(side.astype("float32")) for side in (x, y))
+    found = dr.dtw.cdist(dr.Ragged.from_rows(x), dr.Ragged.from_rows(y))
+    np.testing.assert_allclose(found, oracles.cdist(x, y), rtol=1e-5)
+
+
 @pytest.mark.parametrize(("metric", "dtype"), [("cosine", "float32"), ("sqeuclidean", "float64")])
 @pytest.mark.parametrize("window", [None, 3])
 def test_a_value_is_the_same_in_every_function_and_batch(device, metric, dtype, window):
@@ -116,6 +127,7 @@ def test_rows_of_any_length(device, seed, window):
 def test_strips_that_wait_for_each_other(device, window, monkeypatch):
     monkeypatch.setattr(rectangles, "_PANEL_BYTES", 1 << 19)
     monkeypatch.setattr(rectangles, "_MIN_PANEL_WORK", 1)
+    monkeypatch.setattr(tensor_cores, "working_bytes", lambda device: 50_000)
     x, y = series(0, [2500, 3, 1100, 1500], (64,)), series(1, [1900, 2300, 50], (64,))
     options = {"metric": "cosine", "window": window}
     found = dr.dtw.cdist(dr.Ragged.from_rows(x), dr.Ragged.from_rows(y), **options)

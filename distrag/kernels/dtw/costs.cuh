@@ -43,7 +43,7 @@ struct Hypot : Euclidean {
   }
 };
 
-// Takes the output of `unit_frames`. Half the squared distance of two unit vectors equals 1 - cos,
+// Takes unit vectors. Half the squared distance of two unit vectors equals 1 - cos,
 // and avoids that formula's cancellation. The sum exceeds 8 only if exactly one of the frames is
 // zero, since `unit_frames` marks a zero frame with a large value in an extra channel.
 struct Cosine : Sqeuclidean {

@@ -71,11 +71,11 @@ def set_band(
     size, stop = y[0].shape[1] + 1, min(i + BAND_ROWS, rows)
     for number in range(len(places)):
         lanes, js, positions = places[number, 0], places[number, 1], places[number, 2]
-        pair, first, last = pairs[lanes[0]], js[0], js[0]
-        for j in js:
-            first, last = min(first, j), max(last, j)
+        pair, first, last = pairs[lanes[0]], js[0], js[-1]
         top = rows - pair.x_length
         low, high = max(i, top, first - highest), min(stop, last - lowest + 1)
+        if low >= high and i >= top:  # The panel is outside the window.
+            continue
         panel, shift = ys[number * size : (number + 1) * size], pair.x_start - top
         cpu_wide.panel_costs(metric, x, shift + low, shift + high, y, positions, panel, tile)
         for row in range(i if i < top else low, max(high, min(top, stop))):

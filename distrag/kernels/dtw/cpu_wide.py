@@ -33,8 +33,10 @@ TILE_ROWS = 6  # With AVX2, their sums take 12 of the 16 registers.
 _MIN_PRODUCT_CHANNELS = 192
 # Channels are summed in blocks, which keeps the rounding errors small.
 _BLOCK_CHANNELS = 32
-# A cell is computed again unless it is over this share of the two squared lengths.
-_MIN_SHARE = 1 / 6
+_RUN_CHANNELS = 1024  # the same for one cell, whose sum is spread over the SIMD lanes
+# A cell is computed again unless it is over this share of the two squared lengths. A block's
+# sum may be off by 2e-6 of them, and a cost by 1e-5.
+_MIN_SHARE = 1 / 5
 # Unit vectors in float32 are too coarse for a squared distance below this.
 _MIN_UNIT_DISTANCE = 1e-3
 
@@ -108,8 +110,8 @@ def _sum_tile(is_product: bool, frames: _Array, panel: _Array, out: _Array) -> N
     x3, x4, x5 = frames[min(3, last)], frames[min(4, last)], frames[min(5, last)]
     for row in range(TILE_ROWS):
         store(out, row, splat(0, out))
+    sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = splat(0, out)
     for first in range(0, channels, _BLOCK_CHANNELS):
-        sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = splat(0, out)
         for channel in range(first, min(first + _BLOCK_CHANNELS, channels)):
             c, y = np.uintp(channel), load(panel, channel)
             sum0 = _add(is_product, sum0, splat(x0[c], y), y)
@@ -118,8 +120,17 @@ def _sum_tile(is_product: bool, frames: _Array, panel: _Array, out: _Array) -> N
             sum3 = _add(is_product, sum3, splat(x3[c], y), y)
             sum4 = _add(is_product, sum4, splat(x4[c], y), y)
             sum5 = _add(is_product, sum5, splat(x5[c], y), y)
-        for row, total in enumerate((sum0, sum1, sum2, sum3, sum4, sum5)):
-            store(out, row, load(out, row) + total)
+        sum0, sum1, sum2 = _settle(out, 0, sum0), _settle(out, 1, sum1), _settle(out, 2, sum2)
+        sum3, sum4, sum5 = _settle(out, 3, sum3), _settle(out, 4, sum4), _settle(out, 5, sum5)
+
+
+@helper
+def _settle(totals: _Array, row: int, block: Any) -> Any:
+    """Add a block's sum to its total. Return what rounding lost, for the next block to carry."""
+    before = load(totals, row)
+    after = before + block
+    store(totals, row, after)
+    return block - (after - before)
 
 
 @helper
@@ -136,10 +147,13 @@ def _from_differences(x: Any, i: int, y: Any, j: int, estimate: float) -> Any:
 
 
 @numba.njit(nogil=True, cache=True, _nrt=False, fastmath={"reassoc"})
-def _squared_distance(a: _Array, b: _Array) -> Any:
-    total = a.dtype.type(0)
-    for c in range(len(a)):
-        total += (a[c] - b[c]) * (a[c] - b[c])
+def _squared_distance(a: _Array, b: _Array) -> float:
+    total = 0.0
+    for first in range(0, len(a), _RUN_CHANNELS):
+        run = a.dtype.type(0)
+        for c in range(np.uintp(first), np.uintp(min(first + _RUN_CHANNELS, len(a)))):
+            run += (a[c] - b[c]) * (a[c] - b[c])
+        total += run
     return total
 
 

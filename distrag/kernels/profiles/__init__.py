@@ -107,8 +107,9 @@ class Profiles:
         if not is_usable.all():
             sums[xp.asarray(np.flatnonzero(~is_usable))] = np.inf
         if len(queries := np.flatnonzero(is_usable)[:, None]):
+            run_up, is_warped = int(self.run_ups.max()), self.warping is not Warping.STANDARDIZED
             with twin_for(sums, __name__) as twin:
-                count = twin.piece_count(self.x, len(stretch), int(self.run_ups.max()))
+                count = twin.piece_count(self.x, len(stretch), run_up, is_warped)
             edges = np.unique(np.arange(count + 1) * len(stretch) // count)
             cuts, stops = stretch.start + edges[:-1], stretch.start + edges[1:]
             firsts, offsets = cuts - self.run_ups[queries], queries * len(stretch) + edges[:-1]

@@ -53,7 +53,7 @@ class _Kind(NamedTuple):
     is_wide: bool = False
 
 
-def piece_count(x: Sequences, frames: int, run_up: int) -> int:
+def piece_count(x: Sequences, frames: int, run_up: int, is_warped: bool) -> int:
     """Return how many pieces each query needs to use all lanes and, if they are long, all cores."""
     groups = min(-(-core_count() // len(x)), frames // (LANES * _MIN_RUN_UPS_PER_PIECE * run_up))
     return LANES * max(groups, 1)

@@ -28,10 +28,10 @@ _PIECES_PER_WARP = 4  # so that few warps idle while the last pieces finish
 _MIN_PIECE_FRAMES = 512
 
 
-def piece_count(x: Sequences, frames: int, run_up: int) -> int:
+def piece_count(x: Sequences, frames: int, run_up: int, is_warped: bool) -> int:
     """Return how many pieces each query needs to keep the whole GPU busy."""
     wanted = -(-_PIECES_PER_WARP * busy_warps() // len(x))
-    wanted = tensor_cores.pieces_wanted(x) if x.on_tensor_cores else wanted
+    wanted = tensor_cores.pieces_wanted(x) if is_warped and x.on_tensor_cores else wanted
     return max(min(wanted, frames // max(run_up, _MIN_PIECE_FRAMES)), 1)
 
 

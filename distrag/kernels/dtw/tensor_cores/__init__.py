@@ -27,8 +27,7 @@ _RECTANGLES_PER_MULTIPROCESSOR = 4  # Strips then seldom wait for each other.
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
-    splits, limits = (x.row_splits, y.row_splits), (_wanted(), working_bytes("cuda"))
-    for panel in rectangles.of_all_pairs(*splits, x.channels, *limits):
+    for panel in rectangles.of_all_pairs(x.row_splits, y.row_splits, x.channels, _wanted()):
         _launch("Values", x, y, panel, out=out, x_stride=len(y))
 
 
@@ -75,19 +74,21 @@ def _tables(metric: str, is_split: bool, goal: str) -> Kernel:
 def _launch(goal: str, x: Sequences, y: Sequences, work: NDArray[Any], **results: Any) -> None:
     """Compute some rectangles. `results` are the arguments that `Goal` in tables.cu names."""
     xp, is_split = namespace(x.frames), not (x.came_as_float16 and y.came_as_float16)
-    work, depth_splits, edges = rectangles.in_order(work)
-    kernel, strips = _tables(x.metric, is_split, goal), int(depth_splits[-1])
-    kernel.launch(
-        min(strips, kernel.resident_blocks(_THREADS)),
-        _THREADS,
-        x=Side.of(x, is_split=is_split, is_y=False),
-        y=Side.of(y, is_split=is_split, is_y=True),
-        has_window=x.radii is not None,
-        rectangles=xp.asarray(work.view(np.int64)),
-        depth_splits=xp.asarray(depth_splits),
-        depths=len(depth_splits) - 1,
-        next_item=xp.zeros(1, np.uint64),
-        progress=xp.zeros(strips, np.int32),
-        edges=xp.empty(edges * rectangles.EDGE_BYTES, np.uint8),
-        **{"x_stride": 0, "offsets": None, "starts": None, "moves": None} | results,
-    )
+    kernel = _tables(x.metric, is_split, goal)
+    for batch in rectangles.in_batches(work, working_bytes("cuda")):
+        ordered, depth_splits, edges = rectangles.in_order(batch)
+        strips = int(depth_splits[-1])
+        kernel.launch(
+            min(strips, kernel.resident_blocks(_THREADS)),
+            _THREADS,
+            x=Side.of(x, is_split=is_split, is_low_first=False),
+            y=Side.of(y, is_split=is_split, is_low_first=is_split),
+            has_window=x.radii is not None,
+            rectangles=xp.asarray(ordered.view(np.int64)),
+            depth_splits=xp.asarray(depth_splits),
+            depths=len(depth_splits) - 1,
+            next_item=xp.zeros(1, np.uint64),
+            progress=xp.zeros(strips, np.int32),
+            edges=xp.empty(edges * rectangles.EDGE_BYTES, np.uint8),
+            **{"x_stride": 0, "offsets": None, "starts": None, "moves": None} | results,
+        )

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from distrag.kernels.gather import lengths_to_splits
 
+# These three lines repeat products.cuh, sides.cuh and strip.cuh. tables.cu has the rectangle.
 HEIGHT, WIDTH = 256, 128  # of a tile, in frames of x and of y
 BUNDLE = 8  # A tile starts at a multiple of this many frames.
 EDGE_BYTES = 16
@@ -41,19 +42,13 @@ def of_row_pairs(x_splits: _Splits, y_splits: _Splits) -> NDArray[Any]:
 
 
 def of_all_pairs(
-    x_splits: _Splits, y_splits: _Splits, channels: int, wanted: int, max_bytes: int
+    x_splits: _Splits, y_splits: _Splits, channels: int, wanted: int
 ) -> Iterator[NDArray[Any]]:
-    """Cover all pairs, a panel at a time, with about `wanted` rectangles each.
-
-    A panel's edges fit in `max_bytes`.
-    """
+    """Cover all pairs, a panel at a time, with about `wanted` rectangles each."""
     work = int(x_splits[-1]) * int(y_splits[-1]) * channels
     count = min(4 * channels * int(x_splits[-1]) // _PANEL_BYTES, work // _MIN_PANEL_WORK)
+    y_runs = len(_runs(y_splits, wanted)) - 1
     for first, stop in itertools.pairwise(np.searchsorted(x_splits, _runs(x_splits, count))):
-        most_y_runs = min(
-            max_bytes // max(EDGE_BYTES * (x_splits[stop] - x_splits[first]), 1), wanted
-        )
-        y_runs = len(_runs(y_splits, most_y_runs)) - 1
         xs = _runs(x_splits[first : stop + 1], max(_X_RUNS, wanted // y_runs))
         ys = _runs(y_splits, min(y_runs, -(-wanted // (len(xs) - 1))))[:, None]
         yield _rectangles(xs[:-1], xs[1:], ys[:-1], ys[:-1], ys[1:])
@@ -73,6 +68,12 @@ def of_pieces(x_splits: _Splits, pieces: NDArray[Any]) -> tuple[NDArray[Any], _S
     xs = x_splits[queries[heads]], x_splits[queries[lasts] + 1]
     ys = np.minimum.reduceat(pieces["first"], heads), cuts[heads], stops[heads]
     return _rectangles(*xs, *ys, heads - queries[heads]), pieces["offset"].copy()
+
+
+def in_batches(rectangles: NDArray[Any], max_bytes: int) -> list[NDArray[Any]]:
+    """Cut the rectangles into batches whose edges take about `max_bytes` at most."""
+    sizes = lengths_to_splits(rectangles["x_stop"] - rectangles["x_first"])[:-1] * EDGE_BYTES
+    return np.split(rectangles, np.flatnonzero(np.diff(sizes // max_bytes)) + 1)
 
 
 def in_order(rectangles: NDArray[Any]) -> tuple[NDArray[Any], _Splits, int]:

@@ -27,7 +27,7 @@ struct TwoFloats {
   float high, low;
 };
 
-// Where a frame is in its row, and that row's window.
+// Where a frame is in its row, and that row's window. With no window, the radius is the length.
 struct alignas(16) Place {
   int row, index, length, radius;
 };

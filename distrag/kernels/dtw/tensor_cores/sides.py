@@ -35,10 +35,10 @@ class Side:
     channels: int
 
     @classmethod
-    def of(cls, batch: Sequences, *, is_split: bool, is_y: bool) -> Side:
+    def of(cls, batch: Sequences, *, is_split: bool, is_low_first: bool) -> Side:
         """Return a batch's form. It must be split unless the frames came as float16."""
         forms = _sides.setdefault(batch, {})
-        if (is_split, is_y) not in forms:
+        if (is_split, is_low_first) not in forms:
             xp, count = namespace(batch.frames), len(batch.frames)
             shape = -(-batch.channels // _GROUP_CHANNELS), -(-count // BUNDLE), 1 + is_split
             frames = xp.empty((count, _FRAME_WORDS), np.uint32)
@@ -47,14 +47,14 @@ class Side:
                 SPLIT(SPLIT=is_split),
                 count,
                 side=(side := cls(_aligned(batch.frames), frames, halves, batch.channels)),
-                is_y=is_y,
+                is_low_first=is_low_first,
                 is_cosine=batch.metric == "cosine",
                 row_splits=xp.asarray(batch.row_splits),
                 rows=len(batch),
                 radii=None if batch.radii is None else xp.asarray(batch.radii),
             )
-            forms[is_split, is_y] = side
-        return forms[is_split, is_y]
+            forms[is_split, is_low_first] = side
+        return forms[is_split, is_low_first]
 
     def as_struct(self) -> NDArray[Any]:
         """Return the bytes of the C++ struct."""

@@ -33,8 +33,9 @@ __device__ float from_half(uint16 half) {
 }
 
 template <bool SPLIT>
-__global__ void split(Side side, bool is_y, bool is_cosine, const int64* __restrict__ row_splits,
-                      int rows, const int* __restrict__ radii) {
+__global__ void split(Side side, bool is_low_first, bool is_cosine,
+                      const int64* __restrict__ row_splits, int rows,
+                      const int* __restrict__ radii) {
   constexpr double HALF_RANGE = 1 << 15, LEAST_UNIT = 0x1p-100;
   const int lane = this_lane(), channels = side.channels;
   for (int64 at = first_warp(); at < side.count; at += all_warps()) {
@@ -69,7 +70,7 @@ __global__ void split(Side side, bool is_y, bool is_cosine, const int64* __restr
       const float a = scaled(c), b = scaled(c + 1);
       Halves* const own = side.bundle<SPLIT>(c / GROUP_CHANNELS, at) + at % BUNDLE;
       const auto word = [&](int plane) -> uint32& { return own[plane * BUNDLE].at[c % 8 / 2]; };
-      const int plane = c % GROUP_CHANNELS / 8 + (SPLIT && is_y ? HIGH_PLANES : 0);
+      const int plane = c % GROUP_CHANNELS / 8 + (is_low_first ? HIGH_PLANES : 0);
       const uint32 high = word(plane) = to_halves(a, b);
       if (SPLIT)
         word(plane ^ HIGH_PLANES) = to_halves(a - from_half(high), b - from_half(high >> 16));

@@ -103,10 +103,12 @@ __global__ void __launch_bounds__(THREADS, 1)
   constexpr bool LIMITED = GOAL == Goal::LimitedProfiles;
   constexpr bool PROFILES = LIMITED || GOAL == Goal::FreeProfiles;
   static_assert(sizeof(Tile<Cost, SPLIT>) <= 220 << 10, "Raise shared_bytes in __init__.py.");
-  extern __shared__ Halves shared[];
+  static_assert(sizeof(Frame) == 48 && sizeof(Rectangle) == 32 && sizeof(Edge<float>) == 16,
+                "Python allocates these.");
+  extern __shared__ __align__(128) Halves shared[];
   auto& tile = *reinterpret_cast<Tile<Cost, SPLIT>*>(shared);
   tile.reset();
-  const bool windowed = !PROFILES && has_window;
+  const bool windowed = !PROFILES && has_window;  // which drops that code from profiles
   const int lane = this_lane();
   uint32 tiles = 0;
 
