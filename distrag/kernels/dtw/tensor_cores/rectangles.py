@@ -30,7 +30,7 @@ _FIELDS = "x_first", "x_stop", "y_first", "y_cut", "y_stop", "first_offset"
 _RECTANGLE: Any = np.dtype([*((name, np.int32) for name in _FIELDS), ("first_edge", np.int64)])
 _MIN_RUN_FRAMES = 4 * HEIGHT  # A run's last tile is partly empty.
 _X_RUNS = 8
-_PANEL_BYTES = 24 << 20
+_PANEL_BYTES = 12 << 20
 _MIN_PANEL_WORK = 1 << 37  # in cells times channels; a millisecond or two
 
 _Splits = NDArray[np.int64]
