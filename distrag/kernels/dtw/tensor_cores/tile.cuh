@@ -88,19 +88,21 @@ struct Tile {
       has_near |= from_products(dots, band, rows.side.groups());
 
     // Under the cosine cost, the few cells that are still too near go round again, more precisely.
-    using Direct = Differences<IS_COSINE<Cost>>;
 #pragma unroll 1
     for (bool is_precise = false; __syncthreads_or(has_near | windowed); is_precise = true) {
       int& count = near_counts[is_precise];
       list_near_patches(rows.count, columns.count, windowed, count);
       __syncthreads();
       has_near = windowed = false;
-      for (int first = 0; first < count; first += Direct::PATCHES)
-        Direct(is_precise)
-            .compute(rows, columns, slices, near_patches + first, count - first,
-                     [&](int i, int across, const auto& sums) {
-                       has_near |= replace_near(i, across, sums, is_precise);
-                     });
+      const auto take = [&](int i, int across, const auto& sums) {
+        has_near |= replace_near(i, across, sums, is_precise);
+      };
+      const auto compute = [&](auto precise) {
+        using Some = Differences<IS_COSINE<Cost>, decltype(precise)::value>;
+        for (int first = 0; first < count; first += Some::PATCHES)
+          Some(rows, columns, slices, near_patches + first, count - first, take);
+      };
+      IS_COSINE<Cost>&& is_precise ? compute(Flag<IS_COSINE<Cost>>{}) : compute(Flag<false>{});
     }
   }
 
