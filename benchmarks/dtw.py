@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 import distrag as dr
 from benchmarks import dtw_peers as peers
-from benchmarks.measure import Row, cells, check_entries, gpu_limit, random_rows, timed
+from benchmarks.measure import (
+    Row,
+    cells,
+    check_entries,
+    gpu_limit,
+    random_rows,
+    tensor_core_limit,
+    timed,
+)
 from distrag.device import single_core
 
 # (rows on each side, shortest and longest length, channels), sized to take half a second or more.
@@ -51,7 +59,8 @@ def on_the_gpu() -> Iterator[Row]:
         else:
             peer = "torch.cdist, costs alone", peers.torch_costs(x, y)
         work = f"GPU, {describe(lengths, channels)}"
-        yield Row(work, seconds, cells(x, y) / seconds, *peer, gpu_limit(channels))
+        limit = (tensor_core_limit if channels >= 64 else gpu_limit)(channels)
+        yield Row(work, seconds, cells(x, y) / seconds, *peer, limit)
 
 
 def on_one_core() -> Iterator[Row]:

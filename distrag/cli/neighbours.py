@@ -56,7 +56,7 @@ def _report(find: Callable[..., Any], options: argparse.Namespace) -> None:
         with sources.with_progress(options):
             sides = sources.open_all([options.queries, options.corpus], options)
             queries, corpus = (_prepared(side, options) for side in sides)
-            shift = _frame_shift(corpus, options)
+            shift = _frame_shift(queries, corpus, options)
             shared = ("metric", "root", "normalize", "exclude_self", "exclude_same")
             found = find(queries, corpus, **{key: vars(options)[key] for key in shared})
             distances, indices, *span = map(_as_ragged, dask.compute(*found))
@@ -94,10 +94,13 @@ def _as_ragged(field: Any) -> dr.Ragged:
     return dr.Ragged(field.ravel(), np.arange(len(field) + 1) * field.shape[1])
 
 
-def _frame_shift(corpus: Any, options: argparse.Namespace) -> Any:
+def _frame_shift(queries: Any, corpus: Any, options: argparse.Namespace) -> Any:
     """Return the seconds from one frame of the corpus to the next, or None if they are unknown."""
     if options.command != "search":
         return None
+    own, other = (side.metadata.get("frame_shift") for side in (queries, corpus))
+    if None not in (own, other) and own != other:
+        print(f"the queries' frame shift is {own} s, and the corpus's {other} s", file=sys.stderr)
     shift = options.frame_shift or corpus.metadata.get("frame_shift")
     if shift is not None:
         _require_seconds(shift, "the corpus's metadata['frame_shift']")
@@ -112,7 +115,8 @@ def _require_seconds(shift: Any, name: str) -> None:
 def _print_why_no_hit(queries: str, corpus: Any, options: argparse.Namespace) -> None:
     reason = "that near"
     if options.max_distance is None:
-        reason = f"of enough finite frames. Each of the corpus's {len(corpus):,} rows is a sequence"
+        reason = "of enough finite frames: a hit has over half as many as its query. "
+        reason += f"Each of the corpus's {len(corpus):,} rows is a sequence"
         if options.standardize:
             reason += ", and --standardize makes all of a row NaN if it has a gap"
     print(f"no hit for {queries}, for want of a span {reason}", file=sys.stderr)

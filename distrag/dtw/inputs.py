@@ -32,7 +32,7 @@ _Rows: TypeAlias = Ragged | RaggedCollection
 # The advice when NumPy cannot convert a library's container.
 _ADVICE_BY_LIBRARY = {
     "awkward": "Convert it with distrag.from_awkward.",
-    "torch": "Convert it with distrag.torch.from_torch.",
+    "torch": "Convert it with distrag.torch.from_torch, after float() if it is bfloat16.",
 }
 
 
@@ -81,6 +81,7 @@ def single_rows(a: ArrayLike, b: ArrayLike) -> tuple[Ragged, Ragged]:
 def _comparable(sides: Sequence[Any]) -> tuple[_Rows, _Rows]:
     """Strip the padding from one or two sides, and check them. One side is returned twice."""
     rows = list(map(_without_padding, sides))
+    _require_no_batch_axis(rows[0], rows[-1])
     _require_same_channels(rows[0], rows[-1], sides)
     return rows[0], rows[-1]
 
@@ -149,7 +150,7 @@ def _require_known_time_axis(sides: Sequence[Any], *, has_list: bool) -> None:
         f"Cannot tell which axis is time in a batch of the shape {sides[0].shape}, which would "
         "have fewer frames than channels. Pass Ragged.from_padded(X, channels_first=True) if X is "
         "(rows, channel, time), as in aeon, or channels_first=False if it is (rows, time, "
-        "channel). For a lazy X, use RaggedCollection.from_padded."
+        "channel), as from a speech model. For a lazy X, use RaggedCollection.from_padded."
     )
 
 
@@ -188,6 +189,21 @@ def _require_sequences(batch: _Rows) -> None:
     if not math.prod(schema.dense_shape):
         raise ValueError(
             f"Expected at least one channel, got frames of shape {schema.dense_shape}."
+        )
+
+
+def _require_no_batch_axis(x: _Rows, y: _Rows) -> None:
+    """Raise if sequences look like (1, time, channels), which would pass for a single frame."""
+    shapes = [side._schema.dense_shape for side in (x, y)]
+    suspects = [
+        len(shape) > 1 and _mean_length(side) == 1
+        for shape, side in zip(shapes, (x, y), strict=True)
+    ]
+    if all(suspects) or (any(suspects) and shapes[0] != shapes[1]):
+        raise ValueError(
+            f"Expected sequences of (time, channels), got {(1, *shapes[suspects.index(True)])}. If "
+            "the first axis is a model's batch axis, drop it with [0]. If each sequence is one "
+            "frame, give that frame a single axis."
         )
 
 

@@ -106,6 +106,16 @@ def test_two_sequences_of_one_frame_are_refused():
         dr.dtw.distance(np.ones((1, 20)), np.zeros((1, 20)))
 
 
+def test_a_batch_axis_that_was_left_on_is_refused():
+    a, b = np.ones((2, 1, 20, 3))
+    for x, y in (a, b), (a, b[:, :9]), (a[0], b):
+        with pytest.raises(ValueError, match=r"got \(1, \d+, 3\).*batch axis"):
+            dr.dtw.distance(x, y)
+    with pytest.raises(ValueError, match="batch axis"):
+        dr.dtw.cdist(dr.from_ragged(dr.Ragged.from_rows([a, b])))
+    assert dr.dtw.distance(a, np.zeros((2, 20, 3))) == 120
+
+
 def test_either_reading_of_a_wide_array_can_be_asked_for(device):
     array = np.stack(series(0, [2] * 4, (13,)))
     for make, given in ((dr.Ragged, array), (dr.RaggedCollection, da.from_array(array))):

@@ -102,7 +102,10 @@ struct Tile {
         for (int first = 0; first < count; first += Some::PATCHES)
           Some(rows, columns, slices, near_patches + first, count - first, take);
       };
-      IS_COSINE<Cost>&& is_precise ? compute(Flag<IS_COSINE<Cost>>{}) : compute(Flag<false>{});
+      if (IS_COSINE<Cost> && is_precise)
+        compute(Flag<IS_COSINE<Cost>>{});
+      else
+        compute(Flag<false>{});
     }
   }
 
