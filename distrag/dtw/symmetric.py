@@ -103,7 +103,8 @@ def _cuts(plan: Plan, max_rows: int) -> list[int]:
     A band's frames fit in a partition, and it has at most `max_rows` rows, so that a tile does too.
     """
     rows, frames = repartition.running_cost(plan, lambda index: plan.row_items(index) + 1.0)
-    tiles = tile_count(frames[-1] ** 2 * math.prod(plan.schema.dense_shape) / 2)
+    channels = math.prod(plan.schema.dense_shape)
+    tiles = tile_count(frames[-1] ** 2 * channels / 2, channels)
     count = max(math.isqrt(2 * tiles), math.ceil(plan.nbytes.sum() / config.partition_bytes()))
     even = repartition.choose_divisions(rows, frames, npartitions=min(count, rows[-1])).tolist()
     cuts = [0]

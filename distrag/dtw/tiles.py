@@ -231,7 +231,7 @@ def _row_by_row(
     rows, work = repartition.running_cost(
         left, lambda index: (left.row_items(index) + 1.0) * (right.row_items(index) + 1) * channels
     )
-    count = min(tile_count(work[-1], _THREADS_FOR_PAIRS), int(x.divisions[-1]))
+    count = min(tile_count(work[-1], channels, _THREADS_FOR_PAIRS), int(x.divisions[-1]))
     if count > 1:
         cuts = repartition.choose_divisions(rows, work, npartitions=count)
         cuts = np.union1d(cuts, left.divisions)

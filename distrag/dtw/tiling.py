@@ -17,11 +17,13 @@ from distrag.graph.plans.base import Plan
 from distrag.graph.plans.selection import Selection, Share
 from distrag.graph.runtime import calls, config, workers
 from distrag.graph.runtime.calls import Call
+from distrag.kernels.dtw.sequences import MIN_TENSOR_CORE_CHANNELS
 
 # Each thread gets a few tiles, so that none waits long for the last tile. But a tile must outweigh
-# Dask's overhead for a task. This maps tiles per thread to the least work for each such tile.
-_MIN_WORK_BY_TILES_PER_THREAD = {2: 1 << 20, 8: 1 << 29}
-_GPU_SPEED = 2048  # A GPU does the work of about this many cores, so its tiles are larger.
+# Dask's overhead for a task. So it gets two tiles of the least work, and up to eight of ample work.
+_MIN_WORK_PER_TILE, _AMPLE_WORK_PER_TILE = 1 << 20, 1 << 29
+# With wide frames on a GPU, a smaller tile would take less time than bringing its queries there.
+_AMPLE_WIDE_WORK_PER_TILE = 1 << 40
 _MAX_WORK_PER_TILE = 1 << 42  # under a second on a GPU
 _MAX_WORK_PER_PARTITION = 1 << 47  # a crash loses a result's partition; this is 20 s on a GPU
 _MIN_ROWS_PER_PARTITION = 256  # with fewer, a GPU would mostly wait for reads of the other side
@@ -79,7 +81,8 @@ def cut_table(x: Plan, y: Plan, max_x_rows: float = math.inf) -> tuple[Side, Sid
     """Cut both collections into bands. No band of `x` has more than `max_x_rows` rows."""
     x_items, y_items = (max(int(plan.sizes.items.sum()), 1) for plan in (x, y))
     x_rows, y_rows = (max(int(plan.divisions[-1]), 1) for plan in (x, y))
-    tiles = tile_count(x_items * y_items * math.prod(x.schema.dense_shape))
+    channels = math.prod(x.schema.dense_shape)
+    tiles = tile_count(x_items * y_items * channels, channels)
     # Square tiles read the fewest bytes. But if y is costly to make, Dask holds each of its bands
     # until all their tiles have run. So if such a y is the larger side, x stays whole if possible.
     x_bands = math.sqrt(tiles * x_items / y_items)
@@ -90,15 +93,14 @@ def cut_table(x: Plan, y: Plan, max_x_rows: float = math.inf) -> tuple[Side, Sid
     return x_side, Side.cut(y, math.ceil(tiles / sum(x_side.shares)))
 
 
-def tile_count(work: float, threads: int | None = None) -> int:
+def tile_count(work: float, channels: int, threads: int | None = None) -> int:
     """Return the number of tasks for `work` on some threads; by default, the scheduler's."""
-    speed = 1
+    ample = _AMPLE_WORK_PER_TILE
     if threads is None:
         threads = workers.thread_count()
-        speed = _GPU_SPEED if workers.all_use_gpus(config.device()) else 1
-    wanted = [
-        min(n * threads, work / speed / size) for n, size in _MIN_WORK_BY_TILES_PER_THREAD.items()
-    ]
+        if channels >= MIN_TENSOR_CORE_CHANNELS and workers.all_use_gpus(config.device()):
+            ample = _AMPLE_WIDE_WORK_PER_TILE
+    wanted = [min(n * threads, work / size) for n, size in ((2, _MIN_WORK_PER_TILE), (8, ample))]
     return math.ceil(max(*wanted, min(work / _MAX_WORK_PER_TILE, _MAX_TILES), 1))
 
 

@@ -47,6 +47,14 @@ def test_search_writes_all_hits_with_their_seconds(capsys, device, extra, shift)
     )
 
 
+def test_search_tells_of_different_frame_shifts(capsys):
+    for name, shift in ("a.zarr", 0.01), ("b.zarr", 0.02):
+        rows = dr.Ragged.from_rows([[1.0, 2.0]]).with_metadata(frame_shift=shift)
+        dr.from_ragged(rows).to_zarr(name)
+    assert main(["search", "a.zarr", "b.zarr"]) == 0
+    assert "frame shift is 0.01 s, and the corpus's 0.02 s" in capsys.readouterr().err
+
+
 def test_search_finds_a_rescaled_pattern(capsys, device):
     Path("a.csv").write_text("up,1,2,4\n")
     Path("b.csv").write_text("up,1,2,3,110,120,140,0\n")

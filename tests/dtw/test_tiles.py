@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.dtw import tiles
-from distrag.graph.runtime import calls
+from distrag.dtw import tiles, tiling
+from distrag.graph.runtime import calls, workers
 from tests import oracles
 from tests.dtw.expected import nearest
 from tests.samples import assert_close, attrs_of, keyed, series
@@ -175,3 +175,12 @@ def test_pairs_are_cut_by_their_cells(set_tile_count):
     x = dr.from_ragged(r).to_zarr("x.zarr")
     cells = np.add.reduceat(r.lengths() ** 2, dr.dtw.pairs(x, x).divisions[:-1])
     assert cells.max() < 1.5 * cells.mean()
+
+
+@pytest.mark.parametrize(
+    ("on_gpus", "channels", "expected"), [(False, 768, 16), (True, 13, 16), (True, 768, 4)]
+)
+def test_only_wide_frames_on_gpus_get_fewer_tiles(monkeypatch, on_gpus, channels, expected):
+    monkeypatch.setattr(workers, "all_use_gpus", lambda device: on_gpus)
+    with dask.config.set(num_workers=2):
+        assert tiling.tile_count(1 << 36, channels) == expected

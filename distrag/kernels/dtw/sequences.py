@@ -36,9 +36,10 @@ _ZERO_FRAME_MARK = 4.0
 
 # From these numbers of channels on, frames are *wide*. On the CPU, cosine starts where that is a
 # little slower, since it is more accurate for near copies.
+MIN_TENSOR_CORE_CHANNELS = 64
 _MIN_WIDE_CHANNELS = {
     "cpu": {"sqeuclidean": 128, "euclidean": 128, "cosine": 64},
-    "cuda": {"sqeuclidean": 64, "euclidean": 64, "cosine": 64},
+    "cuda": dict.fromkeys(("sqeuclidean", "euclidean", "cosine"), MIN_TENSOR_CORE_CHANNELS),
 }
 
 
