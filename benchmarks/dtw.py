@@ -14,6 +14,7 @@ from benchmarks.measure import (
     timed,
 )
 from distrag.device import single_core
+from distrag.kernels.dtw.sequences import MIN_TENSOR_CORE_CHANNELS
 
 # (rows on each side, shortest and longest length, channels), sized to take half a second or more.
 GPU_CASES = [
@@ -59,7 +60,7 @@ def on_the_gpu() -> Iterator[Row]:
         else:
             peer = "torch.cdist, costs alone", peers.torch_costs(x, y)
         work = f"GPU, {describe(lengths, channels)}"
-        limit = (tensor_core_limit if channels >= 64 else gpu_limit)(channels)
+        limit = (tensor_core_limit if channels >= MIN_TENSOR_CORE_CHANNELS else gpu_limit)(channels)
         yield Row(work, seconds, cells(x, y) / seconds, *peer, limit)
 
 

@@ -101,7 +101,7 @@ def _frame_shift(queries: Any, corpus: Any, options: argparse.Namespace) -> Any:
     own, other = (side.metadata.get("frame_shift") for side in (queries, corpus))
     if None not in (own, other) and own != other:
         print(f"the queries' frame shift is {own} s, and the corpus's {other} s", file=sys.stderr)
-    shift = options.frame_shift or corpus.metadata.get("frame_shift")
+    shift = options.frame_shift or other
     if shift is not None:
         _require_seconds(shift, "the corpus's metadata['frame_shift']")
     return shift

@@ -122,7 +122,8 @@ class _Block:
         """Return the matches up to the limits, and each query's number of offers."""
         found, counts = [self._no_chunks], np.zeros(len(self.limits), np.int64)
         alarm = max_offers(self.wanted) // self._chunk
-        for stretch, minima in self._minima(self.limits):
+        for stretch in self.profiles.stretches(self._chunk):
+            minima = self._distances(self._least_sums(stretch, self.limits))
             found.append(self._chunks(stretch, minima, minima <= self.limits[:, None]))
             counts += np.bincount(found[-1]["query"], minlength=len(counts))
             if counts.max() > alarm:  # Count that query's offers, to refuse a threshold early.
@@ -173,10 +174,15 @@ class _Block:
         for stretch in self.profiles.stretches(self._chunk):
             sums = self._least_sums(stretch, limits)
             yield from ready
-            ready = [(stretch, self.job.finish(to_host(sums), self.profiles.x.lengths[:, None]))]
+            ready = [(stretch, self._distances(sums))]
         yield from ready
 
+    def _distances(self, sums: Array) -> NDArray[Any]:
+        """Bring a matrix of sums, with a row for each query, to the host as distances."""
+        return np.asarray(self.job.finish(to_host(sums), self.profiles.x.lengths[:, None]))
+
     def _least_sums(self, stretch: range, limits: NDArray[Any]) -> Array:
+        """Return each query's least sum in each chunk of a stretch, on the device."""
         x, y = self.profiles.x, self.profiles.y
         sums = self.profiles.sums(stretch, self.job.sums_up_to(limits, x.lengths))
         if self.labels:

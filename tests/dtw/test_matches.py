@@ -247,7 +247,7 @@ def test_a_threshold_that_matches_nearly_everything_is_refused_early(
     monkeypatch.setattr(dr.dtw.spans, "_MAX_OFFERS", 100_000)
     with pytest.raises(ValueError, match="matches nearly everything"):
         dr.dtw.matches(queries, corpus, max_distance=1e9, **warping)
-    assert max(seen) < 300_000
+    assert max(seen) < 200_000
     assert len(found_by(queries, [corpus[0][:200_000]], max_distance=1e9, k=3, **warping)[0]) == 3
 
 

@@ -97,6 +97,22 @@ def test_a_value_is_the_same_in_every_function_and_batch(device, metric, dtype, 
     np.testing.assert_array_equal(dr.dtw.pairs(x, x[::-1], **options), matrix[:, ::-1].diagonal())
 
 
+def test_paths_and_searches(device):
+    queries = sharing(series(0, [9, 101], (200,), "float64"))
+    corpus = sharing(series(1, [60, 4000], (200,), "float64"))
+    paths = dr.dtw.paths(queries, [corpus[0], corpus[1][:130]])
+    assert paths.tolist() == [
+        oracles.path(queries[0], corpus[0]),
+        oracles.path(queries[1], corpus[1][:130]),
+    ]
+    corpus[1][::777, 3] = np.nan
+    found = dr.dtw.matches(queries[:1], corpus, k=5)
+    expected = oracles.matches(queries[0], corpus, k=5)
+    np.testing.assert_allclose(np.transpose([field[0] for field in found]), expected, rtol=1e-9)
+    _, _, starts, stops = dr.dtw.search(queries[:1], corpus[1:])
+    assert (starts.item(), stops.item()) == oracles.best_match(queries[0], corpus[1])[1:]
+
+
 def random_lengths(rng, rows):
     """Return lengths that put the rows' ends anywhere in the GPU's tiles of 256 by 128 frames."""
     return rng.choice([0, 1, 2, 5, 40, 127, 128, 129, 256, 300], rows).tolist()
