@@ -27,7 +27,7 @@ from benchmarks.measure import (
     timed_on_gpu,
 )
 from distrag.device import resolve_device, to_host
-from distrag.dtw.pruning import Pruner
+from distrag.metrics.pruning import Pruner
 from tests import oracles
 
 # (rows on each side, shortest and longest length, channels), for half a second under the window.

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from distrag import dtw
+from distrag import dtw, metrics
 from distrag._version import __version__
 from distrag.arrays import (
     CSR,
@@ -47,11 +47,14 @@ from distrag.graph import (
 )
 from distrag.graph.runtime.progress import progress
 from distrag.ops.decomposition import PCA, pca
+from distrag.ops.distances import ErrorCounts, cdist, error_counts, knn, pairs, radius_neighbors
 from distrag.ops.elementwise import where
 from distrag.ops.matching import align, compare_keys, take
 from distrag.ops.stacking import concatenate, merge, stack, unstack
 from distrag.ops.tables import table
+from distrag.ops.tokens import Tokenized, tokenize
 from distrag.ops.traces import trace
+from distrag.pairwise.top_k import KNNResult
 from distrag.store import (
     ClampingWarning,
     ConflictError,
@@ -70,9 +73,11 @@ __all__ = [
     "ConflictError",
     "CorruptStoreError",
     "DenseCollection",
+    "ErrorCounts",
     "ExpiredVersionError",
     "FixedRange",
     "GroupBy",
+    "KNNResult",
     "KaldiCodec",
     "KeyReport",
     "Packed",
@@ -83,14 +88,17 @@ __all__ = [
     "Store",
     "Table",
     "TableCollection",
+    "Tokenized",
     "Vacuumed",
     "Version",
     "__version__",
     "align",
+    "cdist",
     "compare_keys",
     "concatenate",
     "cut_segments",
     "dtw",
+    "error_counts",
     "from_arrow",
     "from_awkward",
     "from_csr",
@@ -100,10 +108,14 @@ __all__ = [
     "from_scipy",
     "from_table",
     "from_zarr",
+    "knn",
     "local_cluster",
     "merge",
+    "metrics",
+    "pairs",
     "pca",
     "progress",
+    "radius_neighbors",
     "read_anndata",
     "read_kaldi",
     "read_mtx",
@@ -115,6 +127,7 @@ __all__ = [
     "take",
     "to_arrow",
     "to_awkward",
+    "tokenize",
     "trace",
     "unstack",
     "where",

@@ -15,8 +15,8 @@ import scipy.sparse
 
 import distrag as dr
 from distrag.device import placement, staging
-from distrag.dtw import symmetric, tiles, tiling
 from distrag.kernels import spans
+from distrag.pairwise import symmetric, tiles, tiling
 from distrag.store import pages, stored_array
 from tests import s3_servers
 from tests.matrices import labelled
@@ -76,7 +76,7 @@ def set_working_bytes(monkeypatch):
 
 @pytest.fixture
 def set_tile_count(monkeypatch):
-    """Return a function that sets the number of tasks into which a lazy DTW job is cut."""
+    """Return a function that sets the number of tasks into which a job over all pairs is cut."""
 
     def set_count(count):
         for module in (symmetric, tiles, tiling):

@@ -169,3 +169,65 @@ def standardize(row):
     is_constant = (row == row[0]).all(axis=0)
     deviation = np.where(is_constant, 1, row.std(axis=0))
     return np.where(is_constant, 0, (row - row.mean(axis=0)) / deviation)
+
+
+def vector_distances(x, y, metric):
+    """Return the distances of dense rows, with the rule for rows that are not finite."""
+    x, y = (np.asarray(side, np.float64) for side in (x, y))
+    with np.errstate(invalid="ignore"):
+        matrix = local_costs(x, y, metric)
+    for test, value in (np.isinf, np.inf), (np.isnan, np.nan):
+        matrix[test(x).any(axis=1)[:, None] | test(y).any(axis=1)] = value
+    return matrix
+
+
+def elastic(a, b, name, window=None, cost="sqeuclidean", divergence=False, **parameters):
+    """Return "dtw" with a penalty, "soft-dtw", "msm" or "twe", from their published recurrences."""
+    if not (len(a) and len(b) and np.isfinite(a).all() and np.isfinite(b).all()):
+        return dtw(a, b)
+    if divergence:
+        across, *own = (elastic(*p, name, window, **parameters) for p in ((a, b), (a, a), (b, b)))
+        return across - sum(own) / 2
+    a, b = (np.asarray(s, np.float64).reshape(len(s), -1) for s in (a, b))
+    if name == "msm" and a.shape[1] > 1:
+        return sum(
+            elastic(*pair, name, window, **parameters) for pair in zip(a.T, b.T, strict=True)
+        )
+    costs = local_costs(a, b, "euclidean" if name in ("msm", "twe") else cost)
+    x, y = (np.vstack([np.zeros_like(s[:1]), s]) for s in (a, b))
+    first, second = (*map(float, parameters.values()), 0.0)[:2]
+    return elastic_table(name, x, y, costs, radius_of(a, b, window), first, second)
+
+
+@numba.njit(cache=True)
+def elastic_table(name, x, y, costs, radius, first, second):
+    def split_or_merge(new, a, b):
+        return first + (0 if min(a, b) <= new <= max(a, b) else min(abs(new - a), abs(new - b)))
+
+    def norm(vector):
+        return np.sqrt((vector**2).sum())
+
+    n, m = costs.shape
+    table = np.full((n + 1, m + 1), np.inf)
+    table[0, 0] = 0
+    for i in range(1, n + 1):
+        for j in range(1, m + 1):
+            if not -radius - max(0, n - m) <= j - i <= radius + max(0, m - n):
+                continue
+            cost = costs[i - 1, j - 1]
+            d, up, left = table[i - 1, j - 1], table[i - 1, j], table[i, j - 1]
+            if name == "dtw":
+                table[i, j] = cost + min(d, up + first, left + first)
+            elif name == "soft-dtw":
+                total = np.logaddexp(-d / first, np.logaddexp(-up / first, -left / first))
+                table[i, j] = cost - first * total
+            elif name == "msm":
+                up += split_or_merge(x[i, 0], x[i - 1, 0], y[j, 0])
+                left += split_or_merge(y[j, 0], y[j - 1, 0], x[i, 0])
+                table[i, j] = min(d + cost, up, left)
+            else:
+                d += cost + norm(x[i - 1] - y[j - 1]) + 2 * first * abs(i - j)
+                up += norm(x[i] - x[i - 1]) + first + second
+                left += norm(y[j] - y[j - 1]) + first + second
+                table[i, j] = min(d, up, left)
+    return table[n, m]

@@ -1,9 +1,10 @@
-"""The subcommands ``knn`` and ``search``, which write the nearest matches under DTW as CSV."""
+"""The subcommands ``knn`` and ``search``, which write the nearest matches as CSV."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import io
 import math
@@ -19,23 +20,62 @@ from numpy.typing import NDArray
 import distrag as dr
 from distrag.arrays.core.attrs.text import is_text, to_text
 from distrag.arrays.core.validation import real_number
+from distrag.arrays.methods.backend import refuse_table
 from distrag.cli import sources
 from distrag.formats.atomic_output import writing
 from distrag.formats.spreadsheets import write_csv
 from distrag.kernels.dtw.sequences import METRICS
+from distrag.metrics.names import MEASURES
 
 _WINDOWS = "a radius in frames, as 10, or a fraction, as 0.1"
+_METRICS = f"one of {', '.join(dict.fromkeys([*MEASURES, *METRICS]))}, or as in msm:c=0.5,window=9"
 
 
 def knn(options: argparse.Namespace) -> None:
-    """Write each query's nearest rows under DTW as CSV, and the error rate if there are labels."""
-    _report(functools.partial(dr.dtw.knn, k=options.k, window=options.window), options)
+    """Write each query's nearest rows as CSV, and the error rate if there are labels."""
+
+    def find(queries: Any, corpus: Any, **exclusions: Any) -> Any:
+        measure = _measure(options, is_ragged=isinstance(queries, dr.RaggedCollection))
+        return dr.knn(queries, corpus, k=options.k, metric=measure, **exclusions)
+
+    _report(find, options)
+
+
+def _measure(options: argparse.Namespace, is_ragged: bool) -> dr.metrics.Measure:
+    """Return the measure of ``--metric`` and the flags. For sequences, a cost's name means DTW."""
+    name, given = options.metric or _metric("dtw" if is_ragged else "euclidean")
+    if name in METRICS and (is_ragged or name not in MEASURES):
+        name, given = "dtw", {"cost": name, **given}
+    flags = {"window": options.window, "root": options.root or None}
+    flags["normalize"] = options.normalize or None
+    given = {key: value for key, value in flags.items() if value is not None} | given
+    known = [field.name for field in dataclasses.fields(MEASURES[name])]
+    if unknown := [key for key in given if key not in known]:
+        raise ValueError(f"{name} takes no {unknown[0]}. It takes {', '.join(known) or 'nothing'}.")
+    return MEASURES[name](**given)
+
+
+def _metric(text: str) -> tuple[str, dict[str, Any]]:
+    """Parse a name and its parameters, as in ``twe:nu=0.01,lam=2``."""
+    name, _, listed = text.partition(":")
+    pairs = [pair.strip().partition("=") for pair in listed.split(",") if listed]
+    if name not in (*MEASURES, *METRICS) or not all(value for *_, value in pairs):
+        raise argparse.ArgumentTypeError(f"expected {_METRICS}, got {text!r}")
+    return name, {key: _parameter(value) for key, _, value in pairs}
+
+
+def _parameter(text: str) -> Any:
+    try:
+        return _window(text)
+    except argparse.ArgumentTypeError:
+        return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def search(options: argparse.Namespace) -> None:
     """Write each query's matches inside rows as CSV, with their starts and stops."""
     k = 1 if options.k is None and options.max_distance is None else options.k
     shared = {"k": k, "limit_slope": not options.free_slope}
+    shared |= {name: vars(options)[name] for name in ("metric", "root", "normalize")}
     others = {"max_distance": options.max_distance, "window": options.window}
     if options.frame_shift is not None:
         _require_seconds(options.frame_shift, "--frame-shift")
@@ -57,7 +97,7 @@ def _report(find: Callable[..., Any], options: argparse.Namespace) -> None:
             sides = sources.open_all([options.queries, options.corpus], options)
             queries, corpus = (_prepared(side, options) for side in sides)
             shift = _frame_shift(queries, corpus, options)
-            shared = ("metric", "root", "normalize", "exclude_self", "exclude_same")
+            shared = ("exclude_self", "exclude_same")
             found = find(queries, corpus, **{key: vars(options)[key] for key in shared})
             distances, indices, *span = map(_as_ragged, dask.compute(*found))
             label, numbers = options.label or "label", indices.row_ids()
@@ -115,8 +155,10 @@ def _require_seconds(shift: Any, name: str) -> None:
 def _print_why_no_hit(queries: str, corpus: Any, options: argparse.Namespace) -> None:
     reason = "that near"
     if options.max_distance is None:
-        reason = "of enough finite frames: a hit has over half as many as its query. "
-        reason += f"Each of the corpus's {len(corpus):,} rows is a sequence"
+        reason = "of enough finite frames"
+        if not options.free_slope:
+            reason += ": a hit has over half as many as its query"
+        reason += f". Each of the corpus's {len(corpus):,} rows is a sequence"
         if options.standardize:
             reason += ", and --standardize makes all of a row NaN if it has a gap"
     print(f"no hit for {queries}, for want of a span {reason}", file=sys.stderr)
@@ -143,9 +185,12 @@ def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
     _add_options(parser := new_command(knn))
     parser.add_argument("-k", type=int, default=1, help="neighbours for each query (default: 1)")
     parser.add_argument("--window", type=_window, help=_WINDOWS)
+    about = f"{_METRICS} (default: dtw for sequences, and otherwise euclidean)"
+    parser.add_argument("--metric", type=_metric, help=about)
     _add_options(parser := new_command(search))
     add = parser.add_argument
     add("-k", type=int, help="matches for each query (default: 1, or all up to --max-distance)")
+    add("--metric", choices=METRICS, default="sqeuclidean", help="(default: %(default)s)")
     add("--max-distance", type=float, metavar="DISTANCE", help="keep only matches this near")
     add("--free-slope", action="store_true", help="let a match have any length")
     add("--once-per-row", action="store_true", help="keep only the best match in each row")
@@ -163,7 +208,6 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", help="the default is standard output")
     add("--mode", choices=("w-", "w"), default="w-", help="create (default) or replace that file")
     add("--label", metavar="NAME", help="the attribute that holds the classes (default: label)")
-    add("--metric", choices=METRICS, default="sqeuclidean", help="(default: %(default)s)")
     add("--standardize", action="store_true", help="give each row's channels mean 0, variance 1")
     add("--root", action="store_true", help="take each distance's square root")
     about = "divide each distance by the sum of both lengths, or in a search by the query's length"
@@ -185,7 +229,9 @@ def _prepared(rows: Any, options: argparse.Namespace) -> Any:
     sources.require_array(rows, options.command)
     if options.label:
         rows._require_attr(options.label)
-    if not isinstance(rows, dr.RaggedCollection):
+    refuse_table(rows)
+    needs_sequences = options.command == "search" or options.standardize
+    if needs_sequences and not isinstance(rows, dr.RaggedCollection):
         raise TypeError(f"Expected a sequence in each row, got a {type(rows).__name__}.")
     return rows.standardize() if options.standardize else rows
 

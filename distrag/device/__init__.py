@@ -2,7 +2,13 @@
 
 from distrag.device.concurrency import current_gpu, taking_turns_on_gpu
 from distrag.device.cores import core_count, on_all_cores, single_core
-from distrag.device.launch import Kernel, KernelTemplate, multiprocessors, runs_hopper_kernels
+from distrag.device.launch import (
+    Kernel,
+    KernelTemplate,
+    as_struct,
+    multiprocessors,
+    runs_hopper_kernels,
+)
 from distrag.device.phases import metering, phase
 from distrag.device.placement import (
     Array,
@@ -32,6 +38,7 @@ __all__ = [
     "Device",
     "Kernel",
     "KernelTemplate",
+    "as_struct",
     "core_count",
     "current_gpu",
     "device_of",

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import re
+import struct
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Automatic fused multiply-add is off, so that every instance of a template rounds alike.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
@@ -103,6 +105,19 @@ class Kernel:
             _compile(self, gpu)((int(blocks),), (int(threads),), values, shared_mem=shared)
 
 
+def as_struct(*fields: Any) -> NDArray[Any]:
+    """Return the bytes of a C++ struct, from its fields in order, which each take eight.
+
+    An array gives a pointer, which is null if it is empty. An int gives int64, and a float double.
+    """
+    values = [
+        field if isinstance(field, int | float) else field.data.ptr if field.size else 0
+        for field in fields
+    ]
+    packed = struct.pack("".join("d" if isinstance(v, float) else "q" for v in values), *values)
+    return np.frombuffer(packed, (np.void, len(packed)))
+
+
 def multiprocessors() -> int:
     """Return the number of streaming multiprocessors of the current GPU."""
     import cupy
@@ -143,12 +158,12 @@ def _check_for(name: str, c_type: str, is_pointer: bool) -> Callable[[Any, int],
         # Going through a Python number makes NumPy refuse an integer that does not fit.
         return scalar(value.item() if isinstance(value, np.generic) else value)
 
-    def struct(value: Any, gpu: int) -> Any:
+    def record(value: Any, gpu: int) -> Any:
         if type(value).__name__ != c_type:
             raise TypeError(f"{name} must be a {c_type}, got {type(value).__name__}.")
         return value.as_struct()
 
-    return pointer if is_pointer else struct if dtype is None else number
+    return pointer if is_pointer else record if dtype is None else number
 
 
 def _spell(value: np.dtype[Any] | str | int) -> str:

@@ -26,6 +26,8 @@ window
     The radius of a Sakoe-Chiba band around the diagonal, which is widened by the difference between
     the two lengths. An int is a number of frames. A float is a fraction of the longer length,
     rounded up.
+penalty
+    Is added to the sum for each step off the diagonal.
 normalize
     Whether to divide the value by the sum of the two lengths; in `search` and `matches`, by the
     query's length.
@@ -44,7 +46,8 @@ from distrag.dtw.functions import (
     radius_neighbors,
     search,
 )
-from distrag.dtw.top_k import KNNResult, SearchResult
+from distrag.dtw.subsequence import SearchResult
+from distrag.pairwise.top_k import KNNResult
 
 __all__ = [
     "KMeans",

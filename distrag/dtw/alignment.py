@@ -9,19 +9,20 @@ from dask.utils import format_bytes
 
 from distrag.arrays import Ragged, RaggedShape, join
 from distrag.device import Array, memory_bytes, namespace, to_host, using_device_of, working_bytes
-from distrag.dtw.arguments import Options
-from distrag.dtw.job import Job, even_runs, home_of
-from distrag.dtw.precision import checked
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw.matching import typical_match_length
 from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.gather import lengths_to_splits
+from distrag.metrics import DTW
+from distrag.metrics.precision import checked
+from distrag.metrics.sequence_jobs import SequenceJob
+from distrag.pairwise.job import even_runs, home_of
 
 
-def paths(x: Ragged, y: Ragged, options: Options) -> Ragged:
+def paths(x: Ragged, y: Ragged, measure: DTW) -> Ragged:
     """Return the path of each row of `x` against the same row of `y`, with x's `row_attrs`."""
     with using_device_of(home := home_of(x, y)):
-        job, xp = Job(x, y, options), namespace(home)
+        job, xp = measure._job(x, y), namespace(home)
         parts = [Ragged(xp.empty((0, 2), np.int64), [0])]
         for rows in job.cut(job.x_splits + job.y_splits, len(x)):
             for left, right in _traceable_runs(job, job.x_rows(rows), job.y_rows(rows)):
@@ -32,14 +33,14 @@ def paths(x: Ragged, y: Ragged, options: Options) -> Ragged:
         return join(parts)._labelled(x.row_attrs)
 
 
-def require_traceable(x: Ragged, y: Ragged, *, options: Options) -> None:
+def require_traceable(x: Ragged, y: Ragged, *, measure: DTW) -> None:
     """Raise `MemoryError` now if `paths` would raise it for these rows."""
-    job, rows = Job(x, y, options), slice(0, len(x))
+    job, rows = measure._job(x, y), slice(0, len(x))
     _checked_bytes(job, job.x_rows(rows), job.y_rows(rows), starts_anywhere=False)
 
 
 def starts_of(
-    job: Job, x: Sequences, y: Sequences, rows: Array, stops: Array, values: Array
+    job: SequenceJob, x: Sequences, y: Sequences, rows: Array, stops: Array, values: Array
 ) -> Array:
     """Return the first frame of each query's match in some rows of `y`.
 
@@ -79,7 +80,7 @@ def starts_of(
 
 
 def _traceable_runs(
-    job: Job, x: Sequences, y: Sequences, *, starts_anywhere: bool = False
+    job: SequenceJob, x: Sequences, y: Sequences, *, starts_anywhere: bool = False
 ) -> Iterator[tuple[Sequences, Sequences]]:
     """Yield runs of pairs, each small enough to be traced in the device's working memory."""
     sizes = _checked_bytes(job, x, y, starts_anywhere)
@@ -88,7 +89,7 @@ def _traceable_runs(
         yield (x, y) if len(rows) == len(x) else (x.take(rows), y.take(rows))
 
 
-def _checked_bytes(job: Job, x: Sequences, y: Sequences, starts_anywhere: bool) -> Array:
+def _checked_bytes(job: SequenceJob, x: Sequences, y: Sequences, starts_anywhere: bool) -> Array:
     """Return the bytes needed to trace each pair. Raise `MemoryError` if any needs too many."""
     radii = None if x.radii is None or y.radii is None else np.maximum(x.radii, y.radii)
     sizes = kernels.path_bytes(x.lengths, y.lengths, radii)

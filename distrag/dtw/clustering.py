@@ -22,14 +22,17 @@ from distrag.arrays import Ragged
 from distrag.arrays.core.validation import at_least, real_number
 from distrag.arrays.steps import State
 from distrag.device import namespace, resolve_device, to_host, working_bytes
-from distrag.dtw import alignment, blocks, neighbours, precision
-from distrag.dtw.arguments import Options, Wanted, work_dtype
+from distrag.dtw import alignment
 from distrag.dtw.functions import knn
-from distrag.dtw.inputs import Batch, as_rows
-from distrag.dtw.job import even_runs
 from distrag.graph.runtime import calls, config, lowering
 from distrag.kernels import csr
 from distrag.kernels.dtw.sequences import require_fit_in_float64
+from distrag.metrics import DTW
+from distrag.metrics.inputs import Batch, as_rows, refuse_sparse
+from distrag.pairwise import blocks, neighbours
+from distrag.pairwise.arguments import Wanted
+from distrag.pairwise.job import even_runs
+from distrag.pairwise.range_errors import range_error
 
 Progress: TypeAlias = bool | Callable[[int, float], object]
 
@@ -147,8 +150,9 @@ class _Lloyd:
     def __init__(
         self, x: Batch, init: Batch | None, window: Any, max_iter: int, tol: float, progress: Any
     ) -> None:
+        refuse_sparse(DTW(), x, init)
         rows, first = as_rows(x, x if init is None else init)
-        self.options, self._max_iter = Options(window=window), at_least(1, max_iter, "max_iter")
+        self.measure, self._max_iter = DTW(window=window), at_least(1, max_iter, "max_iter")
         if not real_number(tol, "tol") >= 0:
             raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
         if not (isinstance(progress, bool) or callable(progress)):
@@ -178,11 +182,11 @@ class _Lloyd:
             drawn *= 4
 
     def choose(self, pick: Callable[..., list[int]], sample: Ragged, *arguments: Any) -> Any:
-        """Return the rows of a sample whose numbers ``pick(sample, options, *arguments)`` returns.
+        """Return the rows of a sample whose numbers ``pick(sample, measure, *arguments)`` returns.
 
         For a collection, `pick` runs as a task, since the client may lack the workers' GPU.
         """
-        arguments = sample, self.options, *arguments
+        arguments = sample, self.measure, *arguments
         if not self.x._is_lazy:
             return sample[pick(*arguments)]
         (picks,) = lowering.run([calls.Call(("dtw-seeds", uuid.uuid4().hex), pick, arguments)])
@@ -192,7 +196,7 @@ class _Lloyd:
         """Iterate from the centres `first`. Return the final centres and the iteration count."""
         if not _can_be_centres(first).all():
             raise ValueError("Expected each sequence in init to have frames, all finite.")
-        values = _as_centres(first.values, work_dtype(self.x.dtype, self.x.dtype))
+        values = _as_centres(first.values, self.measure._dtype(self.x.dtype, self.x.dtype))
         centres = Ragged(values.reshape(-1, *self.x._schema.dense_shape), first.ragged_shape)
         iteration, before = 0, math.inf
         while iteration < self._max_iter:
@@ -213,13 +217,13 @@ class _Lloyd:
 
     def step(self, centres: Ragged) -> tuple[Ragged, float]:
         """Take one step of DBA. Return the new centres, and the inertia of the old centres."""
-        fold = _DBAFold(self.options)
+        fold = _DBAFold(self.measure)
         table = self.x._finish(self.x._fold(fold, (centres,)), fold.finish)
         table = table.compute() if self.x._is_lazy else to_host(table)
         if not table[-1, -1]:
             raise ValueError("Expected a row at a finite distance from a centre, got none.")
         if not np.isfinite(table).all():
-            raise precision.range_error("overflow", table.dtype)
+            raise range_error("overflow", table.dtype)
         self._left_out = len(self.x) - int(table[-1, -1])
         sums, counts = table[:-1, :-1], table[:-1, -1:]
         means = np.where(counts, sums / counts.clip(1), centres.values.reshape(sums.shape))
@@ -236,7 +240,7 @@ class _DBAFold:
     sum of the DTW values in its first column, and the count of rows that took part in its last.
     """
 
-    options: Options
+    measure: DTW
 
     __name__ = "dba"  # names its tasks
 
@@ -263,12 +267,12 @@ class _DBAFold:
         """Align `rows` with their nearest centres, and add the result to `table`."""
         xp, frames = namespace(table), rows.values.reshape(len(rows.values), table.shape[1] - 1)
         longest = (side[[int(side.lengths().argmax())]] for side in (centres, rows))
-        alignment.require_traceable(*longest, options=self.options)
-        nearest = neighbours.nearest(rows, centres, self.options, Wanted(1))
+        alignment.require_traceable(*longest, measure=self.measure)
+        nearest = neighbours.nearest(rows, centres, self.measure, Wanted(1))
         values, labels = (field[:, 0] for field in nearest.fields)
         table[-1, 0] += values[xp.isfinite(values)].sum(dtype=np.float64)
         table[-1, -1] += xp.isfinite(values).sum()
-        paths = alignment.paths(centres[labels], rows, self.options)
+        paths = alignment.paths(centres[labels], rows, self.measure)
         owners = paths.row_ids()
         targets = centres.row_splits().take(labels).take(owners) + paths.values[:, 0]
         aligned = rows.row_splits().take(owners) + paths.values[:, 1]
@@ -300,23 +304,23 @@ def _can_be_centres(rows: Ragged) -> NDArray[np.bool_]:
     return np.asarray((rows.lengths() > 0) & is_finite.all(axis=tuple(range(1, rows.ndim))))
 
 
-def _medoid(rows: Ragged, options: Options) -> list[int]:
+def _medoid(rows: Ragged, measure: DTW) -> list[int]:
     """Pick the row with the least summed distance to all others."""
-    return [_least_row(blocks.self_cdist(rows, options))]
+    return [_least_row(blocks.self_cdist(rows, measure))]
 
 
 def _kmeans_plus_plus(
-    rows: Ragged, options: Options, count: int, rng: np.random.Generator
+    rows: Ragged, measure: DTW, count: int, rng: np.random.Generator
 ) -> list[int]:
     """Pick `count` rows by greedy k-means++."""
     rng = copy.deepcopy(rng)  # Dask may run a task again
     picks = [int(rng.integers(len(rows)))]
-    distances = blocks.cdist(rows[picks], rows, options)[0].astype(np.float64)
+    distances = blocks.cdist(rows[picks], rows, measure)[0].astype(np.float64)
     while len(picks) < count:
         weights = distances / distances.max() if distances.any() else np.ones(len(rows))
         weights[picks] = 0
         trials = rng.choice(len(rows), 2 + int(math.log(count)), p=weights / weights.sum())
-        outcomes = np.minimum(blocks.cdist(rows[trials], rows, options), distances)
+        outcomes = np.minimum(blocks.cdist(rows[trials], rows, measure), distances)
         best = _least_row(outcomes)
         picks, distances = [*picks, int(trials[best])], outcomes[best]
     return picks

@@ -1,7 +1,6 @@
 """The public DTW functions, apart from clustering.
 
-Each checks its arguments. It then computes the result if both batches are in memory, and otherwise
-plans a lazy result.
+`pairs`, `cdist`, `knn` and `radius_neighbors` are those of `distrag.pairwise`, under `DTW`.
 """
 
 # A Dask array is also array-like, so the overloads for lazy batches overlap the last, and win.
@@ -13,21 +12,19 @@ from typing import Any, TypedDict, Unpack, overload
 
 from numpy.typing import ArrayLike, NDArray
 
+from distrag import pairwise
 from distrag.arrays import CSR, Ragged
 from distrag.device import device_of, using_device_of
-from distrag.dtw import alignment, blocks, neighbours, occurrences, symmetric, tiles
-from distrag.dtw.arguments import (
-    Options,
-    Wanted,
-    WantedSpans,
-    check_radius,
-    require_equal_row_counts,
-)
-from distrag.dtw.exclude_self import require_same_rows
-from distrag.dtw.inputs import Batch, InMemory, Lazy, batches, single_rows
-from distrag.dtw.job import home_of
-from distrag.dtw.top_k import KNNResult, SearchResult
+from distrag.dtw import alignment, occurrences, tiles
+from distrag.dtw.spans import WantedSpans
+from distrag.dtw.subsequence import SearchResult, SubsequenceDTW
 from distrag.graph import CSRCollection, DenseCollection, RaggedCollection
+from distrag.metrics import DTW
+from distrag.metrics.inputs import Batch, InMemory, Lazy, single_rows
+from distrag.pairwise.arguments import Wanted, require_equal_row_counts
+from distrag.pairwise.exclude_self import require_same_rows
+from distrag.pairwise.job import home_of
+from distrag.pairwise.top_k import KNNResult
 
 
 # The keyword arguments that the overloads accept. Their defaults are in the implementations.
@@ -37,6 +34,7 @@ class _PathArgs(TypedDict, total=False):
 
 
 class _ValueArgs(_PathArgs, total=False):
+    penalty: float
     root: bool
     normalize: bool
 
@@ -52,6 +50,7 @@ class _RankingArgs(TypedDict, total=False):
 class _KNNArgs(_RankingArgs, total=False):
     k: int
     window: float | None
+    penalty: float
 
 
 class _SearchArgs(_RankingArgs, total=False):
@@ -73,6 +72,7 @@ def distance(
     *,
     metric: str = "sqeuclidean",
     window: float | None = None,
+    penalty: float = 0.0,
     root: bool = False,
     normalize: bool = False,
 ) -> float:
@@ -85,8 +85,8 @@ def distance(
     >>> distance([9, 0, 3, 1, 4], [1, 0, 2, 7, 4, 4], metric="cityblock")
     13.0
     """
-    options = Options(metric, window, root, normalize)
-    return float(blocks.pairs(*single_rows(a, b), options)[0])
+    measure = DTW(metric, window, penalty, root=root, normalize=normalize)
+    return float(pairwise.pairs(*single_rows(a, b), measure)[0])
 
 
 @overload
@@ -101,6 +101,7 @@ def pairs(
     *,
     metric: str = "sqeuclidean",
     window: float | None = None,
+    penalty: float = 0.0,
     root: bool = False,
     normalize: bool = False,
 ) -> Any:
@@ -108,10 +109,8 @@ def pairs(
 
     See `distrag.dtw` for the kinds of input, and for the options that the functions share.
     """
-    options = Options(metric, window, root, normalize)
-    x, y = batches(x, y)
-    require_equal_row_counts(x, y)
-    return (blocks if isinstance(x, Ragged) else tiles).pairs(x, y, options)
+    measure = DTW(metric, window, penalty, root=root, normalize=normalize)
+    return pairwise.pairs(x, y, measure)
 
 
 @overload
@@ -133,10 +132,9 @@ def paths(x: Batch, y: Batch, *, metric: str = "sqeuclidean", window: float | No
     >>> paths([[0, 1, 0]], [[1, 0, 1]]).tolist()
     [[[0, 0], [0, 1], [1, 2], [2, 2]]]
     """
-    options = Options(metric, window)
-    x, y = batches(x, y)
+    x, y = pairwise.batches(x, y, measure := DTW(metric, window))
     require_equal_row_counts(x, y)
-    return (alignment if isinstance(x, Ragged) else tiles).paths(x, y, options)
+    return (alignment if isinstance(x, Ragged) else tiles).paths(x, y, measure)
 
 
 @overload
@@ -151,6 +149,7 @@ def cdist(
     *,
     metric: str = "sqeuclidean",
     window: float | None = None,
+    penalty: float = 0.0,
     root: bool = False,
     normalize: bool = False,
 ) -> Any:
@@ -165,13 +164,8 @@ def cdist(
     >>> cdist([[0, 1, 2], [1]], [[1, 3], [1, 1, 1]]).tolist()
     [[2.0, 2.0], [4.0, 0.0]]
     """
-    options = Options(metric, window, root, normalize)
-    left, right = batches(x, x if y is None else y)
-    if y is not None or not len(left):
-        return (blocks if isinstance(left, Ragged) else tiles).cdist(left, right, options)
-    if isinstance(left, Ragged):
-        return blocks.self_cdist(left, options)
-    return symmetric.cdist(left, options)
+    measure = DTW(metric, window, penalty, root=root, normalize=normalize)
+    return pairwise.cdist(x, y, measure)
 
 
 @overload
@@ -187,6 +181,7 @@ def knn(
     k: int = 1,
     metric: str = "sqeuclidean",
     window: float | None = None,
+    penalty: float = 0.0,
     root: bool = False,
     normalize: bool = False,
     exclude_self: bool = False,
@@ -194,17 +189,8 @@ def knn(
 ) -> KNNResult[Any]:
     """Return each query's `k` nearest rows of `corpus`, as the named tuple (distances, indices).
 
-    Both have the shape (queries, k), nearest first, and ties go to the lower row. If they are lazy,
-    pass both to one ``dask.compute``, so that they share the work.
-
-    With `exclude_self`, the queries must be the corpus, and query i is not matched with row i. With
-    `exclude_same`, the name of a row attribute, a query is not matched with rows that have the same
-    value of that attribute.
-
-    If fewer than `k` rows are at a finite distance from a query, the remaining indices are
-    ``len(corpus)``, as in SciPy's ``KDTree``, and their distances are infinity or NaN.
-
-    See `distrag.dtw` for the kinds of input, and for the options that the functions share.
+    This is `distrag.knn` under DTW, which describes the result and the options to exclude rows. See
+    `distrag.dtw` for the kinds of input, and for the options that the functions share.
 
     Examples
     --------
@@ -212,8 +198,9 @@ def knn(
     >>> distances.tolist(), indices.tolist()
     ([[0.0, 2.0]], [[1, 2]])
     """
-    options = Options(metric, window, root, normalize)
-    return KNNResult(*_nearest(queries, corpus, options, Wanted(k, exclude_self, exclude_same)))
+    measure = DTW(metric, window, penalty, root=root, normalize=normalize)
+    wanted = Wanted(k, exclude_self, exclude_same)
+    return KNNResult(*pairwise.nearest(queries, corpus, measure, wanted))
 
 
 @overload
@@ -256,9 +243,9 @@ def search(
     >>> found.indices.tolist(), found.starts.tolist(), found.stops.tolist()
     ([[1]], [[1]], [[3]])
     """
-    wanted = Wanted(k, exclude_self, exclude_same, spans=True)
-    options = Options(metric, root=root, normalize=normalize, limit_slope=limit_slope)
-    return SearchResult(*_nearest(queries, corpus, options, wanted))
+    wanted = Wanted(k, exclude_self, exclude_same)
+    measure = SubsequenceDTW(metric, root=root, normalize=normalize, limit_slope=limit_slope)
+    return SearchResult(*pairwise.nearest(queries, corpus, measure, wanted))
 
 
 @overload
@@ -320,21 +307,23 @@ def matches(
     >>> [field.tolist() for field in found]
     [[[0.0, 1.0]], [[0, 0]], [[0, 4]], [[3, 7]]]
     """
-    options = Options(metric, window, root, normalize, limit_slope, standardize)
-    if window is not None and not standardize:
-        raise ValueError(
-            "Expected a window only with standardize=True, where a match has the query's length. "
-            "Otherwise limit_slope bounds the warping."
-        )
-    x, y = batches(queries, corpus)
+    measure = SubsequenceDTW(
+        metric,
+        window,
+        limit_slope=limit_slope,
+        standardize=standardize,
+        root=root,
+        normalize=normalize,
+    )
+    x, y = pairwise.batches(queries, corpus, measure)
     wanted = WantedSpans.checked(
         x, y, k=k, max_distance=max_distance, exclude_self=exclude_self, exclude_same=exclude_same
     )
     if not isinstance(x, Ragged):
-        return SearchResult(*tiles.matches(x, y, options, wanted))
+        return SearchResult(*tiles.matches(x, y, measure, wanted))
     if exclude_self:
         require_same_rows(x, y)
-    found, fields = occurrences.find(x, y, options, wanted), range(len(SearchResult._fields))
+    found, fields = occurrences.find(x, y, measure, wanted), range(len(SearchResult._fields))
     results = (found.result(field, wanted)._labelled(x.row_attrs) for field in fields)
     with using_device_of(home := home_of(x, y)):
         return SearchResult(*(result.to(device_of(home)) for result in results))
@@ -359,6 +348,7 @@ def radius_neighbors(
     *,
     metric: str = "sqeuclidean",
     window: float | None = None,
+    penalty: float = 0.0,
     root: bool = False,
     normalize: bool = False,
 ) -> Any:
@@ -375,17 +365,5 @@ def radius_neighbors(
     >>> graph.indices.tolist(), graph.data.tolist()
     ([0, 2], [0.0, 1.0])
     """
-    options, radius = Options(metric, window, root, normalize), check_radius(radius)
-    queries, corpus = batches(queries, corpus)
-    module = neighbours if isinstance(queries, Ragged) else tiles
-    return module.within(queries, corpus, options, radius)
-
-
-def _nearest(queries: Batch, corpus: Batch, options: Options, wanted: Wanted) -> tuple[Any, ...]:
-    x, y = batches(queries, corpus)
-    wanted.check(x, y)
-    if isinstance(x, Ragged):
-        if wanted.exclude_self:
-            require_same_rows(x, y)
-        return neighbours.nearest(x, y, options, wanted).results(wanted)
-    return tiles.nearest(x, y, options, wanted)
+    measure = DTW(metric, window, penalty, root=root, normalize=normalize)
+    return pairwise.within(queries, corpus, measure, radius)

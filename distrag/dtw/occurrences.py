@@ -25,13 +25,22 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Ragged
 from distrag.device import Array, namespace, to_host, using_device_of
-from distrag.dtw import precision
-from distrag.dtw.arguments import Options, WantedSpans
-from distrag.dtw.job import Job, even_runs, home_of
-from distrag.dtw.spans import Spans, best, last_of_full, max_offers, records_of, require_selective
+from distrag.dtw.spans import (
+    Spans,
+    WantedSpans,
+    best,
+    last_of_full,
+    max_offers,
+    records_of,
+    require_selective,
+)
+from distrag.dtw.subsequence import SearchJob, SubsequenceDTW
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 from distrag.kernels.profiles import Profiles, Warping, band_height, least_in_parts
 from distrag.kernels.profiles.disjoint import disjoint
+from distrag.metrics import precision
+from distrag.pairwise.job import even_runs, home_of
+from distrag.pairwise.range_errors import range_error
 
 _MIN_CHUNK, _MAX_CHUNK = 128, 4096
 _OFFERS_PER_BATCH = 1 << 22
@@ -42,7 +51,7 @@ _Labels = list[tuple[NDArray[np.int64], NDArray[np.int64]]]
 def find(
     queries: Ragged,
     corpus: Ragged,
-    options: Options,
+    measure: SubsequenceDTW,
     wanted: WantedSpans,
     first_query: int = 0,
     first_row: int = 0,
@@ -52,7 +61,7 @@ def find(
     Both may be parts of larger batches, which start at the rows `first_query` and `first_row`.
     """
     with using_device_of(home_of(queries, corpus)):
-        job, labels = Job(queries, corpus, options), _Labels()
+        job, labels = measure._job(queries, corpus), _Labels()
         if wanted.exclude_same is not None:
             labels.append(job.labels(wanted.exclude_same))
         if wanted.exclude_self:
@@ -66,13 +75,13 @@ def find(
         return Spans.stack(Spans.none(0, job.dtype), *bands)
 
 
-def _find_for_band(job: Job, rows: slice, wanted: WantedSpans, labels: _Labels) -> Spans:
+def _find_for_band(job: SearchJob, rows: slice, wanted: WantedSpans, labels: _Labels) -> Spans:
     """Search the corpus for a band of queries, a block of rows at a time."""
     x = job.x_rows(rows)
     parts, offers = [Spans.none(len(x), job.dtype)], np.zeros(len(x), np.int64)
     limits = np.full(len(x), min(wanted.max_distance, float(np.finfo(job.dtype).max)), job.dtype)
     for columns in job.cut(job.y_splits, len(job.y)):
-        profiles = Profiles.of(x, job.y_rows(columns).as_corpus(), job.options.warping)
+        profiles = Profiles.of(x, job.y_rows(columns).as_corpus(), job.warping)
         own_labels = [(mine[rows], theirs[columns]) for mine, theirs in labels]
         parts.append(_Block(job, profiles, wanted, limits, own_labels).spans())
         offers += parts[-1].offers
@@ -94,7 +103,7 @@ def _lowered(limits: NDArray[Any], records: NDArray[Any]) -> NDArray[Any]:
 class _Block:
     """A band of queries against some rows. A chunk is a record of `distance`, `query`, `number`."""
 
-    job: Job
+    job: SearchJob
     profiles: Profiles
     wanted: WantedSpans
     limits: NDArray[Any]
@@ -105,12 +114,24 @@ class _Block:
     def spans(self) -> Spans:
         """Return the matches."""
         x, y, k = self.profiles.x, self.profiles.y, self.wanted.k
-        ceiling = precision.ceiling_of_profiles(self.job, x, y)
+        ceiling = self._ceiling()
         records, offers = self._all_matches() if k is None else self._best_matches(k)
         if self.profiles.warping is not Warping.STANDARDIZED:
             fields = (records[name] for name in ("distance", "row", "start", "stop"))
             precision.refuse_underflow(self.job, x, y, *fields, rows=records["query"])
         return Spans(records, offers, x.penalties == 0, len(y), len(y.frames), ceiling)
+
+    def _ceiling(self) -> float:
+        """Return `precision.ceiling_of` the block.
+
+        In standardised spans only differences can overflow, in float64. That is refused at once.
+        """
+        x, y = self.profiles.x, self.profiles.y
+        if self.profiles.warping is not Warping.STANDARDIZED:
+            return precision.ceiling_of(self.job, x, y)
+        if max(x.magnitudes.largest, y.magnitudes.largest) > np.finfo(np.float64).max / 8:
+            raise range_error("overflow", self.job.dtype)
+        return np.inf
 
     @functools.cached_property
     def _chunk(self) -> int:

@@ -9,13 +9,51 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Ragged
-from distrag.dtw.arguments import WantedSpans
-from distrag.dtw.precision import range_error
 from distrag.kernels.gather import lengths_to_splits
+from distrag.pairwise.arguments import check_exclusions, check_radius, require_count
+from distrag.pairwise.range_errors import range_error
 
 _FIELDS = "distance", "row", "start", "stop"  # in the order of `SearchResult`
 _OFFERS_ALWAYS_ALLOWED, _MAX_OFFERS = 1 << 16, 1 << 22
 _TELLING_FRAMES, _TELLING_QUERIES = 1 << 13, 8
+_MAX_K = 1 << 40  # A larger k changes nothing, and could overflow.
+
+
+@dataclass(frozen=True)
+class WantedSpans:
+    """The options of `matches` that say which matches are wanted."""
+
+    k: int | None
+    max_distance: float
+    exclude_self: bool
+    exclude_same: str | None
+    corpus_frames: int | None
+    """The number of frames in the whole corpus, if it is known in advance."""
+
+    @classmethod
+    def checked(
+        cls,
+        queries: Any,
+        corpus: Any,
+        *,
+        k: int | None,
+        max_distance: float | None,
+        exclude_self: bool,
+        exclude_same: str | None,
+    ) -> WantedSpans:
+        """Check the user's options against the batches."""
+        if k is None and max_distance is None:
+            raise TypeError("Expected k, max_distance or both, to say which matches are wanted.")
+        if k is not None:
+            require_count(k)
+            k = min(int(k), _MAX_K)
+        limit = np.inf if max_distance is None else check_radius(max_distance, "max_distance")
+        check_exclusions(queries, corpus, exclude_self, exclude_same)
+        if isinstance(corpus, Ragged):
+            return cls(k, limit, exclude_self, exclude_same, len(corpus.values))
+        sizes = corpus._plan.sizes
+        frames = int(sizes.items.sum()) if sizes.total_is_exact else None
+        return cls(k, limit, exclude_self, exclude_same, frames)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ LANES = 16
 _INLINED = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 allocating_helper = numba.njit(**_INLINED)
 # Without Numba's runtime a helper cannot allocate, but does not count references to its arrays.
-helper = numba.njit(**_INLINED, _nrt=False)
+HELPER = {**_INLINED, "_nrt": False}
+helper = numba.njit(**HELPER)
 
 # What an intrinsic returns: its signature, and a function that emits its LLVM code.
 _Typed = tuple[Any, Callable[..., Any]]

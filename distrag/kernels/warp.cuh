@@ -3,6 +3,8 @@
 constexpr int WARP = 32;
 [[maybe_unused]] constexpr unsigned ALL_LANES = 0xffffffff;
 
+__device__ int64 first_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+__device__ int64 all_threads() { return int64(gridDim.x) * blockDim.x; }
 __device__ int this_lane() { return threadIdx.x % WARP; }
 __device__ int64 first_warp() { return (int64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; }
 __device__ int64 all_warps() { return int64(gridDim.x) * blockDim.x / WARP; }

@@ -83,3 +83,31 @@ def test_exclude_self_takes_a_file_twice_but_not_its_shuffle(capsys, device, ext
         assert table_of(capsys.readouterr().out, "neighbour") == [["2"], ["3"], ["0"], ["1"]]
     assert main(["knn", "shuffled.csv", "a.csv", "--exclude-self", *extra]) == 1
     assert "Expected the queries to be the corpus" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "distance"),
+    [
+        (["--metric", "msm"], 5),
+        (["--metric", "twe:nu=0.001,lam=1", "--window", "3"], 8.003),
+        (["--metric", "cityblock:penalty=1"], 5),
+        (["--metric", "soft-dtw:gamma=0,divergence=true"], 4),
+        (["--metric", "levenshtein", "--dtype", "int64"], 4),
+    ],
+)
+def test_knn_takes_measures_by_name(capsys, device, options, distance):
+    Path("a.csv").write_text("up,1,3,4,2\n")
+    Path("b.csv").write_text("up,2,5,1\n")
+    assert main(["knn", "a.csv", "b.csv", *options]) == 0
+    assert float(table_of(capsys.readouterr().out, "distance")[0][0]) == pytest.approx(distance)
+
+
+def test_knn_of_sparse_rows(capsys, device):
+    dr.write_npz(dr.CSR.from_dense([[3.0, 0], [0, 4], [9, 0]]), "m.npz")
+    command = ["knn", "m.npz", "m.npz", "--exclude-self"]
+    for options, first in ([], ["1", "5.0"]), (["--metric", "cosine"], ["2", "0.0"]):
+        assert main([*command, *options]) == 0
+        assert table_of(capsys.readouterr().out, "neighbour", "distance")[0] == first
+    for options, message in (["--root"], "takes no root"), (["--metric", "msm"], "does not fit"):
+        assert main([*command, *options]) == 1
+        assert message in capsys.readouterr().err

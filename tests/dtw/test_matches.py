@@ -11,7 +11,8 @@ from tslearn.metrics import subsequence_cost_matrix
 
 import distrag as dr
 from distrag.dtw import occurrences
-from distrag.dtw.arguments import Options, WantedSpans
+from distrag.dtw.spans import WantedSpans
+from distrag.dtw.subsequence import SubsequenceDTW
 from distrag.kernels import profiles
 from tests import oracles
 from tests.samples import assert_close, series, with_ties
@@ -267,9 +268,9 @@ def test_a_tile_in_which_many_queries_match_everything_refuses_at_once(device):
     wanted = WantedSpans.checked(
         queries, corpus, k=None, max_distance=1e9, exclude_self=False, exclude_same=None
     )
-    assert len(occurrences.find(queries[:7], corpus[:1], Options(), wanted).records)
+    assert len(occurrences.find(queries[:7], corpus[:1], SubsequenceDTW(), wanted).records)
     with pytest.raises(ValueError, match="nearly everything"):
-        occurrences.find(queries, corpus[:1], Options(), wanted)
+        occurrences.find(queries, corpus[:1], SubsequenceDTW(), wanted)
 
 
 def test_an_estimate_of_the_corpus_size_changes_nothing(device):

@@ -4,8 +4,8 @@ import pytest
 from sklearn.cluster import DBSCAN
 
 import distrag as dr
-from distrag.dtw import pruning
 from distrag.kernels import dtw as kernels
+from distrag.metrics import pruning
 from tests import oracles
 from tests.dtw.expected import computed, nearest
 from tests.samples import attrs_of, keyed, series, with_ties

@@ -5,8 +5,8 @@ import pytest
 
 import distrag as dr
 from distrag.device import to_device
-from distrag.dtw import precision
 from distrag.kernels.magnitudes import magnitudes
+from distrag.metrics import precision
 from tests import oracles
 from tests.dtw.expected import computed, nearest
 from tests.samples import assert_close, series

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.dtw import tiles, tiling
 from distrag.graph.runtime import calls, workers
+from distrag.pairwise import tiles, tiling
 from tests import oracles
 from tests.dtw.expected import nearest
 from tests.samples import assert_close, attrs_of, keyed, series

@@ -8,10 +8,10 @@ import pytest
 
 import distrag as dr
 from distrag.device import device_of, to_device, to_host
-from distrag.dtw import blocks
 from distrag.kernels.dtw import cuda, cuda_walk, tapes
 from distrag.kernels.dtw.cuda_tapes import TILES
 from distrag.kernels.dtw.sequences import METRICS
+from distrag.pairwise import blocks
 from tests import oracles
 from tests.dtw.expected import nearest
 from tests.samples import assert_close, series

@@ -262,6 +262,11 @@ class Dense(Chunk, kind="dense"):
         self._row_attrs = checked_attrs(row_attrs, len(self._values))
         self._metadata = NO_METADATA
 
+    @property
+    def _schema(self) -> Schema:
+        """`schema`, under the name by which every container has it."""
+        return self.schema
+
 
 def _blank(attr: NDArray[Any]) -> NDArray[Any]:
     return np.array([""]) if is_text(attr) else np.zeros(1, attr.dtype)

@@ -1,4 +1,4 @@
-"""Dynamic time warping between two batches of sequences on one device.
+"""Dynamic time warping, and the other recurrences of its table, between two batches of sequences.
 
 A pair's *value* is the least sum of local costs over its warping paths. Every `out` must be
 C-contiguous.
@@ -52,7 +52,7 @@ def row_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Write the value of row i of `x` against row i of `y` to `out[i]`."""
     with twin_for(out, __name__) as twin:
         twin.row_pairs(x, y, out)
-        _fix_special_pairs(x, y, out)
+        fix_special_pairs(x, y, out)
 
 
 def paths(
@@ -69,7 +69,7 @@ def paths(
         values, steps = xp.zeros(len(x), x.frames.dtype), xp.empty((max_splits[-1], 2), np.int32)
         splits = to_device(max_splits, device_of(values))
         firsts = twin.trace(x, y, starts_anywhere, values, splits, steps)
-        _fix_special_pairs(x, y, values)
+        fix_special_pairs(x, y, values)
         runs = Runs.of(firsts, splits[1:] - firsts)
         return values, runs.gather(steps), runs.splits
 
@@ -95,7 +95,7 @@ def fix_special_rows(x: Sequences, y: Sequences, out: Array) -> None:
             )
 
 
-def _fix_special_pairs(x: Sequences, y: Sequences, out: Array) -> None:
+def fix_special_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     """Overwrite the entries of `out` for which either sequence is empty or not finite."""
     if len(rows := np.flatnonzero(x.penalties + y.penalties)):
         values = _special_values(

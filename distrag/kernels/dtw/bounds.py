@@ -10,17 +10,17 @@ import numpy as np
 
 from distrag.device import Array, namespace
 from distrag.kernels import twin_for
-from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.sequences import PLAIN, Sequences
 
 
 def has_lower_bounds(x: Sequences, y: Sequences) -> bool:
     """Tell whether `lower_bounds` applies to these batches.
 
-    It needs a window, a cost that is a sum over channels, and rows of one length. Unequal lengths
-    would widen the window until the envelope is useless.
+    It needs plain DTW, a window, a cost that is a sum over channels, and rows of one length.
+    Unequal lengths would widen the window until the envelope is useless.
     """
     lengths = np.concatenate([x.lengths, y.lengths])
-    is_sum = x.metric in ("sqeuclidean", "cityblock")
+    is_sum = x.rule == PLAIN and x.metric in ("sqeuclidean", "cityblock")
     return bool(is_sum and x.radii is not None and lengths.min() == lengths.max() > 0)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
+from distrag.kernels.dtw import cpu_rules
 from distrag.kernels.dtw.cpu_bands import PASS_ROWS
 from distrag.kernels.dtw.cpu_sweep import (
     MATCHES,
@@ -24,7 +25,7 @@ from distrag.kernels.dtw.cpu_sweep import (
     compile_sweep,
 )
 from distrag.kernels.dtw.cpu_wide import side_of
-from distrag.kernels.dtw.sequences import METRICS, Sequences
+from distrag.kernels.dtw.sequences import METRICS, PLAIN, Sequences
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.host import read_only
 from distrag.kernels.lanes import LANES
@@ -41,7 +42,7 @@ _Job = tuple[_Rows, _Rows, _Rows]
 def all_pairs(x: Sequences, y: Sequences, out: NDArray[Any]) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
     strides = (len(y), 1)
-    # Every cost is symmetric, so the side that wastes fewer lanes can be made y.
+    # Costs and rules are symmetric, so the side that wastes fewer lanes can be made y.
     if (_padded_cells(y, x), x.lengths.max()) < (_padded_cells(x, y), y.lengths.max()):
         x, y, strides = y, x, strides[::-1]
     _run(x, y, _jobs_for_all_pairs(x, y), out, strides)
@@ -231,10 +232,11 @@ def _run(
 ) -> None:
     """Run the jobs on all cores. `compile_sweep` describes the other arguments."""
     metric, windowed = METRICS.index(x.metric), x.radii is not None
-    sweep = compile_sweep(Kind(metric, x.channels == 1, windowed, goal, starts_anywhere, x.is_wide))
-    sides = [(*map(read_only, (s.frames, s.row_splits, _radii(s))), side_of(s)) for s in (x, y)]
-    flat = out.reshape(-1)
-    on_all_cores(lambda job: sweep(*sides, *map(read_only, job), flat, strides, extras), jobs)
+    options = goal, starts_anywhere, x.is_wide, x.rule == PLAIN, x.rule.looks_back
+    sweep = compile_sweep(Kind(metric, x.channels == 1, windowed, *options))
+    sides = [(*map(read_only, (s.for_rule, s.row_splits, _radii(s))), side_of(s)) for s in (x, y)]
+    rule, flat = getattr(cpu_rules, x.rule.name)(*x.rule.parameters), out.reshape(-1)
+    on_all_cores(lambda job: sweep(rule, *sides, *map(read_only, job), flat, strides, extras), jobs)
 
 
 def _radii(side: Sequences) -> NDArray[np.int32]:

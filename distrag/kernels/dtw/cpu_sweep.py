@@ -1,4 +1,4 @@
-"""The DTW recurrence on the CPU, for 16 pairs of sequences at once.
+"""The table on the CPU, under any rule of `cpu_rules.py`, for 16 pairs of sequences at once.
 
 Cell (i, j) of a pair's *table* is the cost of the best path that ends at frame i of x and frame j
 of y. Each pair has one SIMD lane, and the 16 y sequences that run side by side are a *group*. Only
@@ -7,8 +7,9 @@ right, with four cells of each pair in registers.
 
 Sequences differ in length. All y sequences start at column 0, and each pair's value is read at its
 last column. All x sequences end in the last table row, and a shorter one is padded at the top with
-NaN frames. The minimum treats NaN as "no path". The left border is 0 beside the padding, which
-gives the pair's first real cell a corner to start from.
+NaN frames. The minimum treats NaN as "no path"; under a rule other than `Plain`, their cells are
+set to infinity instead. The left border is 0 beside the padding, which gives the pair's first real
+cell a corner to start from.
 
 A pair with an empty sequence, a NaN or an infinity gets a meaningless value, which the caller
 replaces. It does not affect the other lanes. In a search, such a frame of y only blocks its column.
@@ -24,7 +25,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.kernels.dtw import cpu_wide
+from distrag.kernels.dtw import cpu_rules, cpu_wide
 from distrag.kernels.dtw.cpu_bands import BAND_ROWS, PASS_ROWS, load_panels, set_band
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
 from distrag.kernels.lanes import (
@@ -66,13 +67,15 @@ class Kind(NamedTuple):
     """Whether a path may start at any frame of y, as in subsequence search."""
     is_wide: bool
     """Whether `cpu_wide.py` computes the local costs, for a band of table rows at a time."""
+    is_plain: bool
+    looks_back: bool
 
 
 @functools.cache
 def compile_sweep(kind: Kind) -> Callable[..., None]:
     """Return the kernel for `kind`. Numba compiles it on first use, and caches it on disk.
 
-    The kernel's `x` and `y` are each (frames, row splits, window radii, `cpu_wide.side_of`).
+    The kernel's `x` and `y` are each (`for_rule`, row splits, window radii, `cpu_wide.side_of`).
     `groups` is a (groups, LANES) array of row numbers of y. Each group is compared with every row
     in `x_rows`. If `x_groups` is not empty, it gives each lane a separate row of x instead, and
     `x_rows` has one entry, which is ignored.
@@ -89,6 +92,7 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
     goal, is_wide = kind.goal, kind.is_wide
 
     def sweep(
+        rule: Any,
         x: Any,
         y: Any,
         groups: _Array,
@@ -98,8 +102,9 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
         strides: tuple[int, int],
         extras: Any,
     ) -> None:
-        channels, shares_x = 1 if kind.one_channel else x[0].shape[1], len(x_groups) == 0
-        xs, last_cells = aligned(PASS_ROWS * channels, out), aligned(PASS_ROWS, out)
+        width = (4 if kind.looks_back else 1) if kind.one_channel else x[0].shape[1]
+        shares_x = len(x_groups) == 0
+        xs, last_cells = aligned(PASS_ROWS * width, out), aligned(PASS_ROWS, out)
         pairs, limits = np.empty(LANES, _PAIR), np.empty((4, LANES), np.uint32)
         for number, group in enumerate(groups):
             columns = _assign_y(y, group, group if shares_x else x_groups[number], pairs, limits)
@@ -118,13 +123,14 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
                 _set_top_border(kind.starts_anywhere, table_row)
                 for i in range(0, rows, PASS_ROWS):
                     if not is_wide:
-                        _load_x(x[0], channels, pairs, i - rows, shares_x and i > 0, xs)
+                        _load_x(x[0], width, pairs, i - rows, shares_x and i > 0, xs)
                     else:
                         if i % BAND_ROWS == 0:
                             panels, table = (ys, places, tile), (i, rows, columns, diagonals)
                             set_band(kind.metric, x[3], y[3], pairs, panels, table, band)
                         xs = band[i % BAND_ROWS * columns :]
-                    last = _run_pass(kind, xs, ys, channels, limits, i, diagonals, table_row, codes)
+                    place = limits, i, diagonals
+                    last = _run_pass(kind, rule, xs, ys, width, place, table_row, codes)
                     if goal == MOVES:
                         _save_moves(codes, pairs, i - rows, *extras)
                     if goal == MATCHES and extras[1].size:
@@ -132,11 +138,11 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
                 for lane, pair in enumerate(pairs):
                     if pair.repeats:
                         continue
-                    place, stop = pair.x_row * strides[0] + pair.y_row * strides[1], pair.y_length
+                    at, stop = pair.x_row * strides[0] + pair.y_row * strides[1], pair.y_length
                     if goal == MATCHES:
-                        extras[0][place] = stop = _best_stop(table_row, lane, stop)
+                        extras[0][at] = stop = _best_stop(table_row, lane, stop)
                     value = table_row[stop, lane]
-                    out[place] = np.inf if goal == MATCHES and np.isnan(value) else value
+                    out[at] = np.inf if goal == MATCHES and np.isnan(value) else value
 
     # Numba names the cache file and the symbols after the function, so each kind needs a name.
     sweep.__qualname__ = "sweep_" + "".join(str(int(option)) for option in kind)
@@ -236,19 +242,20 @@ def _load_x(
 @helper
 def _run_pass(
     kind: Kind,
+    rule: Any,
     xs: _Array,
     ys: _Array,
-    channels: int,
-    limits: _Array,
-    i: int,
-    diagonals: tuple[int, int],
+    width: int,
+    place: tuple[_Array, int, tuple[int, int]],
     table_row: _Array,
     codes: _Array,
 ) -> Any:
     """Advance `table_row` through table rows i to i + 3, and return their last cells.
 
-    For `MOVES`, ``codes[j]`` gets the moves of column j.
+    `width` is the number of vectors in a frame. `place` is the limits, i, and the range of
+    ``j - i``. For `MOVES`, ``codes[j]`` gets the moves of column j.
     """
+    (limits, i, diagonals), channels = place, width // 2 - 1 if kind.looks_back else width
     columns, zero, infinity = len(table_row) - 1, splat(0, xs), splat(np.inf, xs)
     start = min(max(i + diagonals[0], 0), columns)
     stop = min(i + PASS_ROWS + diagonals[1], columns)
@@ -257,15 +264,15 @@ def _run_pass(
     corner, left = load(table_row, start), _where_each(is_padding, zeros, infinities)
     store(table_row, start, left[3])
     for j in range(start, stop):
-        up, y = load(table_row, j + 1), load(ys, j if kind.one_channel else 0)
-        x = load(xs, 0), load(xs, 1), load(xs, 2), load(xs, 3)  # used only with one channel
-        cost = zeros if adds_onto_path(kind) else _local_costs(kind, xs, ys, channels, j)
+        up, y = load(table_row, j + 1), load(ys, j * width if kind.one_channel else 0)
+        cost = zeros if adds_onto_path(kind) else _local_costs(kind, xs, ys, width, channels, j)
         span = load(limits, _BAND_SPAN)
         band = load(limits, _BAND_ORIGIN) + splat(j - i, span), span
-        cell0 = _cell(kind, (corner, up, left[0]), x[0], y, cost[0], band, 0, is_padding[0])
-        cell1 = _cell(kind, (left[0], cell0, left[1]), x[1], y, cost[1], band, 1, is_padding[1])
-        cell2 = _cell(kind, (left[1], cell1, left[2]), x[2], y, cost[2], band, 2, is_padding[2])
-        cell3 = _cell(kind, (left[2], cell2, left[3]), x[3], y, cost[3], band, 3, is_padding[3])
+        column = kind, rule, (xs, ys, width, j, channels), y, band
+        cell0 = _cell(column, 0, (corner, up, left[0]), cost[0], is_padding[0])
+        cell1 = _cell(column, 1, (left[0], cell0, left[1]), cost[1], is_padding[1])
+        cell2 = _cell(column, 2, (left[1], cell1, left[2]), cost[2], is_padding[2])
+        cell3 = _cell(column, 3, (left[2], cell2, left[3]), cost[3], is_padding[3])
         cells = cell0, cell1, cell2, cell3
         store(table_row, j + 1, cell3)
         if kind.goal == MOVES:
@@ -292,16 +299,17 @@ def _where_each(c: Any, a: Any, b: Any) -> Any:
 
 
 @helper
-def _cell(
-    kind: Kind, before: Any, x: Any, y: Any, cost: Any, band: Any, row: int, is_padding: Any
-) -> Any:
-    """Return the least of the three cells `before`, plus the local cost of the frames `x` and `y`.
+def _cell(column: Any, row: int, before: Any, cost: Any, is_padding: Any) -> Any:
+    """Return the cell in a `row` of the pass, from the three cells `before` it.
 
-    That is `cost`, unless `adds_onto_path`. `row` is the table row's position in the pass.
+    `cost` is its local cost, unless `adds_onto_path`.
     """
-    (diagonal, up, left), (place, span) = before, band
-    path = least(least(diagonal, left), up)
-    path = add_term(kind.metric, path, x, y) if adds_onto_path(kind) else path + cost
+    kind, rule, (xs, ys, width, j, channels), y, (place, span) = column
+    x = load(xs, row * width if kind.one_channel else 0)
+    pair = kind, x, y, cost, (xs, ys, row * width, j * width, channels)
+    path = cpu_rules.apply(rule, before[0], before[1], before[2], pair)
+    if not kind.is_plain:
+        path = where(is_padding, splat(np.inf, path), path)
     if kind.windowed:
         return where(place - splat(row, span) > span, splat(np.inf, path), path)
     return where(is_padding, splat(0, path), path) if kind.starts_anywhere else path
@@ -324,7 +332,7 @@ def _move(diagonal: Any, up: Any, left: Any, unit: int, like: Any) -> Any:
 
 
 @helper
-def _local_costs(kind: Kind, xs: _Array, ys: _Array, channels: int, j: int) -> Any:
+def _local_costs(kind: Kind, xs: _Array, ys: _Array, width: int, channels: int, j: int) -> Any:
     """Return the local costs of the pass's four frames of x against frame j of y."""
     if kind.is_wide:  # `xs` has the costs themselves, as `set_band` lays them out.
         at = PASS_ROWS * j
@@ -332,11 +340,11 @@ def _local_costs(kind: Kind, xs: _Array, ys: _Array, channels: int, j: int) -> A
     metric = kind.metric
     sum0 = sum1 = sum2 = sum3 = splat(0, xs)
     for c in range(channels):
-        y = load(ys, j * channels + c)
+        y = load(ys, j * width + c)
         sum0 = add_term(metric, sum0, load(xs, c), y)
-        sum1 = add_term(metric, sum1, load(xs, channels + c), y)
-        sum2 = add_term(metric, sum2, load(xs, 2 * channels + c), y)
-        sum3 = add_term(metric, sum3, load(xs, 3 * channels + c), y)
+        sum1 = add_term(metric, sum1, load(xs, width + c), y)
+        sum2 = add_term(metric, sum2, load(xs, 2 * width + c), y)
+        sum3 = add_term(metric, sum3, load(xs, 3 * width + c), y)
     first, second = finish_cost(metric, sum0), finish_cost(metric, sum1)
     return first, second, finish_cost(metric, sum2), finish_cost(metric, sum3)
 

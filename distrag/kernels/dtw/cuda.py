@@ -19,7 +19,7 @@ from distrag.kernels.dtw import tensor_cores
 from distrag.kernels.dtw.cuda_sweep import SWEEP, sweep
 from distrag.kernels.dtw.cuda_tapes import PACK_HELD, PACK_STREAM, THREADS, TILES, recurrence
 from distrag.kernels.dtw.cuda_walk import MOVES_TILE, WALK, Walk, busy_warps
-from distrag.kernels.dtw.sequences import METRICS, Sequences
+from distrag.kernels.dtw.sequences import METRICS, Rule, Sequences
 from distrag.kernels.dtw.tapes import slots_for, steps_for
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.spans import WARP
@@ -166,6 +166,12 @@ def instances() -> Iterator[Kernel]:
     goals = itertools.cycle([("Values", True), ("Matches", False), ("Values", False)])
     metrics = itertools.cycle(METRICS)
     yield SWEEP(**recurrence(np.dtype(np.float32), METRICS[0], (8, 4), 40))
+    rules = [Rule("Penalized"), Rule("Soft")]
+    rules += [Rule(name, looks_back=True) for name in ("MoveSplitMerge", "TimeWarpEdit")]
+    for rule, code, channels in zip(rules, "fdfd", (0, 1, 1, 0), strict=True):
+        yield SWEEP(**recurrence(np.dtype(code), "euclidean", (4, 4), channels, rule))
+    soft = recurrence(np.dtype(np.float32), METRICS[0], (8, 4), 1, rules[1])
+    yield WALK(**soft, GOAL="Goal::Values", WINDOWED=True, RELAY=False)
     for (itemsize, one_channel), tiles in TILES.items():
         dtype, channels = np.dtype(f"f{itemsize}"), int(one_channel)
         yield _UNIT_FRAMES(T=dtype)
@@ -194,7 +200,9 @@ def _all_pairs_side_by_side(x: Sequences, y: Sequences, out: Array) -> None:
 def _relay(x: Sequences, y: Sequences, pairs: NDArray[np.int64], out: Array) -> None:
     """Fill `out[i, j]` for each (i, j) in `pairs`, spreading each pair over many warps."""
     xp, frames = namespace(out), int(x.lengths.max() + y.lengths.max()) * len(pairs)
-    batches = min(frames * x.channels * out.itemsize // working_bytes("cuda") + 1, len(pairs))
+    batches = min(
+        frames * x.for_rule.shape[1] * out.itemsize // working_bytes("cuda") + 1, len(pairs)
+    )
     for rows, columns in map(np.transpose, np.array_split(pairs, batches)):
         row_pairs(x.take(rows), y.take(columns), values := xp.empty(len(rows), out.dtype))
         out[xp.asarray(rows), xp.asarray(columns)] = values

@@ -9,8 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from distrag.device import Array, Kernel, KernelTemplate, namespace, working_bytes
-from distrag.kernels.dtw.cuda_tapes import TILES, pack_held, pack_stream, recurrence
-from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.cuda_tapes import (
+    pack_held,
+    pack_stream,
+    parameters_of,
+    recurrence,
+    tiles_for,
+)
+from distrag.kernels.dtw.sequences import PLAIN, Sequences
 from distrag.kernels.dtw.tapes import Ranks, Tape, slots_for, steps_for
 from distrag.kernels.spans import WARP
 
@@ -27,8 +33,8 @@ _MAX_RUN_STEPS = 4096  # so that the table columns passed between strips stay in
 
 def sweep(x: Sequences, y: Sequences, out: Array) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
-    # Every cost is symmetric, so either batch may be held. A batch that would leave most of a strip
-    # empty is not considered, unless both would.
+    # Costs and rules are symmetric, so either batch may be held. A batch that would leave most of a
+    # strip empty is not considered, unless both would.
     sides = [(x, y, (len(y), 1)), (y, x, (1, len(y)))]
     sides = [choice for choice in sides if len(choice[0].frames) >= _MIN_HELD_FRAMES] or sides
     layouts = [(_Layout.of(held, streamed), strides) for held, streamed, strides in sides]
@@ -54,6 +60,7 @@ def sweep(x: Sequences, y: Sequences, out: Array) -> None:
         stream_rows=stream["rows"],
         columns=xp.zeros(blocks * column_size, out.dtype),
         column_steps=column_steps,
+        **parameters_of(x.rule),
         next_item=xp.zeros(1, np.uint64),
         out=out,
         held_stride=strides[0],
@@ -92,8 +99,9 @@ class _Layout:
     def kernel(self) -> Kernel:
         side, tile = self.held, (self.frames_per_slot, self.frames_per_step)
         # With 0, one compiled kernel serves several numbers of channels, given at run time.
-        channels = 0 if 1 < side.channels < _MANY_CHANNELS else side.channels
-        return SWEEP(**recurrence(side.frames.dtype, side.metric, tile, channels))
+        is_exact = side.channels == 1 or (side.channels >= _MANY_CHANNELS and side.rule == PLAIN)
+        channels = side.channels if is_exact else 0
+        return SWEEP(**recurrence(side.frames.dtype, side.metric, tile, channels, side.rule))
 
     @property
     def width(self) -> int:
@@ -127,8 +135,8 @@ class _Layout:
 def _best_tile(held: Sequences) -> tuple[int, int]:
     """Return the (frames per slot, frames per step) that would be fastest on a sample of rows."""
     lengths = held.lengths[:: len(held) // _SAMPLED_ROWS + 1]
-    tiles = TILES[held.frames.itemsize, held.channels == 1]
-    if held.frames.itemsize == 4 and 1 < held.channels < _MANY_CHANNELS:
+    tiles = tiles_for(held)
+    if held.rule == PLAIN and held.frames.itemsize == 4 and 1 < held.channels < _MANY_CHANNELS:
         tiles = [*tiles, _WIDE_TILE]
     return min(tiles, key=lambda t: slots_for(lengths, t[0]).sum() * _step_time(*t) / t[1])
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distrag.device import KernelTemplate, namespace
-from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.sequences import PLAIN, Rule, Sequences
 from distrag.kernels.dtw.tapes import Tape
 from distrag.kernels.spans import WARP
 
@@ -24,9 +24,22 @@ TILES = {
     (8, False): [(4, 4)],
 }
 THREADS = 128
+# The other rules need more registers for each frame, or more code for each cell.
+_MAX_SLOT_BYTES_OF_OTHER_RULES = 64
 
 
-def recurrence(dtype: np.dtype[Any], metric: str, tile: tuple[int, int], channels: int) -> Any:
+def tiles_for(held: Sequences) -> list[tuple[int, int]]:
+    """Return the choices of (K, R) for a batch."""
+    tiles = TILES[held.frames.itemsize, held.channels == 1]
+    if held.rule == PLAIN:
+        return tiles
+    longest = _MAX_SLOT_BYTES_OF_OTHER_RULES // held.frames.itemsize
+    return list(dict.fromkeys((min(k, longest), r) for k, r in tiles))
+
+
+def recurrence(
+    dtype: np.dtype[Any], metric: str, tile: tuple[int, int], channels: int, rule: Rule = PLAIN
+) -> Any:
     """Return the template arguments that sweep.cu and walk.cu share.
 
     `channels` is 0 for a kernel that takes the number of channels at run time.
@@ -34,17 +47,25 @@ def recurrence(dtype: np.dtype[Any], metric: str, tile: tuple[int, int], channel
     return {
         "T": dtype,
         "Cost": metric.capitalize(),
+        "Rule": rule.name,
+        "LOOKS_BACK": rule.looks_back,
         "K": tile[0],
         "R": tile[1],
         "CHANNELS": channels,
     }
 
 
+def parameters_of(rule: Rule) -> dict[str, float]:
+    """Return the kernel arguments from which a rule is made."""
+    first, second, *_ = *rule.parameters, 0.0, 0.0
+    return {"first_parameter": first, "second_parameter": second}
+
+
 def pack_held(side: Sequences, tape: Tape, frames_per_slot: int) -> dict[str, Any]:
     """Copy a batch to the held tape. Return the kernel arguments that describe the tape."""
     xp, run_strips = namespace(side.frames), tape.run_splits // (WARP // tape.tracks)
-    strips = int(run_strips[-1])
-    held = xp.empty((strips, side.channels, frames_per_slot * WARP), side.frames.dtype)
+    strips, channels = int(run_strips[-1]), side.for_rule.shape[1]
+    held = xp.empty((strips, channels, frames_per_slot * WARP), side.frames.dtype)
     slots = xp.empty((strips, WARP, 4), np.int32)
     PACK_HELD(T=held.dtype, K=frames_per_slot).launch(
         -(-strips * WARP // THREADS),
@@ -60,7 +81,7 @@ def pack_held(side: Sequences, tape: Tape, frames_per_slot: int) -> dict[str, An
         "slots": slots,
         "run_strips": xp.asarray(run_strips),
         "held_tracks": tape.tracks,
-        "channels": side.channels,
+        "channels": channels,
     }
 
 
@@ -74,7 +95,7 @@ def pack_stream(
     xp, dtype, rows = namespace(side.frames), side.frames.dtype, _rows_on_tape(side, tape)
     steps = int(tape.rank_splits[-1]) + WARP  # lanes read up to a warp's steps past the last row
     packed = {
-        "stream": xp.empty((tape.tracks, steps, side.channels, frames_per_step), dtype),
+        "stream": xp.empty((tape.tracks, steps, rows["channels"], frames_per_step), dtype),
         "border": xp.empty((tape.tracks, steps, frames_per_step), dtype),
         "steps": steps,
     }
@@ -92,9 +113,9 @@ def _rows_on_tape(side: Sequences, tape: Tape) -> dict[str, Any]:
     """Return the arguments that both packing kernels take."""
     xp = namespace(side.frames)
     return {
-        "frames": side.frames,
+        "frames": side.for_rule,
         "row_splits": xp.asarray(side.row_splits),
-        "channels": side.channels,
+        "channels": side.for_rule.shape[1],
         "rows": xp.asarray(tape.rows),
         "rank_splits": xp.asarray(tape.rank_splits),
         "ranks": len(tape.rows),

@@ -10,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import Array, KernelTemplate, multiprocessors, namespace, working_bytes
-from distrag.kernels.dtw.cuda_tapes import TILES, pack_held, pack_stream, recurrence
+from distrag.kernels.dtw.cuda_tapes import (
+    pack_held,
+    pack_stream,
+    parameters_of,
+    recurrence,
+    tiles_for,
+)
 from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.dtw.tapes import Ranks, Tape, slots_for, steps_for
 from distrag.kernels.spans import WARP
@@ -60,15 +66,16 @@ class Walk:
         if rows is None:  # in a relay, equally long rows are ordered by their partners' lengths
             rows = np.argsort(-streamed.lengths) if self._is_relay else np.arange(len(held))
         self._rows, self._samples = rows, self._sampled_pairs(rows)
-        tiles = [MOVES_TILE] if goal == "Moves" else TILES[held.frames.itemsize, held.channels == 1]
+        tiles = [MOVES_TILE] if goal == "Moves" else tiles_for(held)
         choices = list(itertools.product(tiles, _WIDTHS))
         options = np.array([(*tile, width) for tile, width in choices]).T[..., None]
         self._tile, width = choices[self._times(*options).argmin()]
         ranks = Ranks.longest_first(slots_for(held.lengths[rows], self._tile[0]), WARP // width)
         ranks = Ranks(np.append(rows, -1).astype(np.int32)[ranks.rows], ranks.sizes)
         self._tape = ranks.cut(1, alignment=WARP // ranks.tracks)
+        channels = int(held.channels == 1)
         self._kernel = WALK(
-            **recurrence(held.frames.dtype, held.metric, self._tile, int(held.channels == 1)),
+            **recurrence(held.frames.dtype, held.metric, self._tile, channels, held.rule),
             GOAL=f"Goal::{goal}",
             WINDOWED=held.radii is not None,
             RELAY=self._is_relay,
@@ -99,6 +106,7 @@ class Walk:
             **{name: stream[name] for name in ("stream", "border", "rank_splits", "row_splits")},
             stream_radii=None if side.radii is None else xp.asarray(side.radii),
             partner_count=self._count,
+            **parameters_of(side.rule),
             next_item=xp.zeros(1, np.uint64),
             out=out,
             held_stride=strides[0],

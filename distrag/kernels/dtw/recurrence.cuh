@@ -1,4 +1,4 @@
-// The DTW recurrence, with the table in registers. tapes.py defines the terms and draws the layout.
+// A table in registers, under any rule. tapes.py defines the terms and draws the layout.
 //
 // A lane holds K frames of one row, and one table cell for each. The other row streams past, R
 // frames in each step. Each lane runs one step behind its left neighbour, and gets that neighbour's
@@ -6,38 +6,21 @@
 // reads the previous strip's last column of cells from global memory.
 //
 // Each streamed row is preceded by NaN frames. They make every cell NaN, which the minimum treats
-// as "no path". The table's border is 0 beside them, which gives the new row a corner to start
-// from.
+// as "no path". Under a rule other than `Plain`, their cells are set to infinity instead. The
+// table's border is 0 beside them, which gives the new row a corner to start from.
 //
 // A pair with an empty row, a NaN or an infinity gets a meaningless value, which the caller
 // replaces. It does not affect other pairs. In a search, such a streamed frame only blocks the
 // paths through it.
 
 #include "costs.cuh"
-#include "tapes.cuh"
+#include "rules.cuh"
 
 // A constant that can be passed to a lambda.
 template <bool VALUE>
 struct Flag {
   static constexpr bool value = VALUE;
 };
-
-// The minimum of three values, ignoring NaN as fmin does. No value may be negative.
-template <class T>
-__device__ T least(T a, T b, T c) {
-  if constexpr (sizeof(T) == 8) {
-    using Bits = unsigned long long;
-    const auto bits = [](T value) { return Bits(__double_as_longlong(value)); };
-    return __longlong_as_double(min(min(bits(a), bits(b)), bits(c)));
-  } else {
-#if __CUDA_ARCH__ >= 900
-    // Such floats keep their order as unsigned integers, and Hopper has a three-way integer min.
-    return __uint_as_float(min(min(__float_as_uint(a), __float_as_uint(b)), __float_as_uint(c)));
-#else
-    return fminf(fminf(a, b), c);
-#endif
-  }
-}
 
 // cells[index] by a tree of selects: a run-time subscript would move the array out of registers.
 template <int BIT, int FIRST = 0, class T, int K>
@@ -89,6 +72,7 @@ struct Costs {
         sums[r][k] = Cost::add(FIRST ? T(0) : sums[r][k], held[k], streamed.at[r]);
   }
   __device__ T extend(T path, int r, int k) const { return path + Cost::finish(sums[r][k]); }
+  __device__ bool is_gap(int r) const { return isnan(sums[r][0]); }
 };
 
 // With one channel, the held frames stay in registers for the whole strip.
@@ -103,13 +87,74 @@ struct Costs<T, Cost, K, R, 1> {
     if constexpr (Cost::is_sum) return Cost::add(path, held[k], streamed.at[r]);
     return path + Cost::finish(Cost::add(T(0), held[k], streamed.at[r]));
   }
+  __device__ bool is_gap(int r) const { return isnan(streamed.at[r]); }
 };
+
+// The costs for a rule that looks back, whose frames are laid out by `Sequences.for_rule`.
+template <class T, class Cost, int K, int R, int CHANNELS>
+struct CostsWithHistory : Costs<T, Cost, K, R, CHANNELS> {
+  using Now = Costs<T, Cost, K, R, CHANNELS>;
+  using Channel = Costs<T, Cost, K, R, 1>;
+  int count;
+  Now earlier;
+  Channel values, befores, changes, positions;
+
+  __device__ CostsWithHistory(const T* strip, int channels)
+      : Now(strip, channels),
+        count(channels),
+        earlier(strip + int64(count) * K * WARP, count),
+        values(strip, 1),
+        befores(strip + int64(count) * K * WARP, 1),
+        changes(strip + int64(2 * count) * K * WARP, 1),
+        positions(strip + int64(2 * count + 1) * K * WARP, 1) {}
+  __device__ void load(const Pack<T, R>* step) {
+    Now::load(step), earlier.load(step + count);
+    values.load(step), befores.load(step + count);
+    changes.load(step + 2 * count), positions.load(step + 2 * count + 1);
+  }
+};
+
+// The costs that a rule needs. `channels` is the number of values in a frame on the tapes.
+template <bool LOOKS_BACK, class T, class Cost, int K, int R, int CHANNELS>
+__device__ auto costs_for(const T* strip, int channels) {
+  if constexpr (LOOKS_BACK) {
+    return CostsWithHistory<T, Cost, K, R, CHANNELS>(strip, channels / 2 - 1);
+  } else {
+    return Costs<T, Cost, K, R, CHANNELS>(strip, channels);
+  }
+}
+
+// What a rule is given; see rules.cuh. The held sequence is x.
+template <class T, class Costs>
+struct Cell {
+  T diagonal, up, left;
+  const Costs& costs;
+  int r, k;
+
+  __device__ T plus_cost(T path) const { return costs.extend(path, r, k); }
+  __device__ T plus_cost_before(T path) const { return costs.earlier.extend(path, r, k); }
+  __device__ Sample<T> x() const {
+    return frame([&](const auto& channel) { return channel.held[k]; });
+  }
+  __device__ Sample<T> y() const {
+    return frame([&](const auto& channel) { return channel.streamed.at[r]; });
+  }
+  template <class Read>
+  __device__ Sample<T> frame(Read read) const {
+    return {read(costs.values), read(costs.befores), read(costs.changes), read(costs.positions)};
+  }
+};
+
+template <class Rule>
+constexpr bool IS_PLAIN = false;
+template <class T>
+constexpr bool IS_PLAIN<Plain<T>> = true;
 
 // An observer's `cell` is called for every cell, and may replace its value. Its `frame` is called
 // after each streamed frame. This default does nothing.
 struct Unobserved {
   template <class T>
-  __device__ T cell(T value, int r, int k, T best, T diagonal, T held_before) {
+  __device__ T cell(T value, int r, int k, T diagonal, T up, T left) {
     return value;
   }
   template <class T, int K>
@@ -137,15 +182,17 @@ struct Table {
     return left;
   }
 
-  template <class Costs, class Observer = Unobserved>
-  __device__ void advance(const Costs& costs, const Pack<T, R>& left, Observer&& observer = {}) {
+  template <class Rule, class Costs, class Observer = Unobserved>
+  __device__ void advance(const Rule& rule, const Costs& costs, const Pack<T, R>& left,
+                          Observer&& observer = {}) {
 #pragma unroll
     for (int r = 0; r < R; ++r) {
       T diagonal = corner, cell = corner = left.at[r];
 #pragma unroll
       for (int k = 0; k < K; ++k) {
-        const T best = least(diagonal, cells[k], cell);
-        cell = observer.cell(costs.extend(best, r, k), r, k, best, diagonal, cell);
+        T value = rule(Cell<T, Costs>{diagonal, cell, cells[k], costs, r, k});
+        if (!IS_PLAIN<Rule> && costs.is_gap(r)) value = infinity<T>();
+        cell = observer.cell(value, r, k, diagonal, cell, cells[k]);
         diagonal = cells[k];
         cells[k] = cell;
       }

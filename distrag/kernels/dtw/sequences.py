@@ -20,7 +20,7 @@ from distrag.device import (
     working_bytes,
 )
 from distrag.kernels import twin_for
-from distrag.kernels.gather import Runs, lengths_to_splits
+from distrag.kernels.gather import Runs, lengths_to_splits, list_starts
 from distrag.kernels.integers import holds_exactly
 from distrag.kernels.magnitudes import Magnitudes, magnitudes
 
@@ -43,6 +43,20 @@ _MIN_WIDE_CHANNELS = {
 }
 
 
+@dataclass(frozen=True)
+class Rule:
+    """A recurrence. `name` is that of a struct in rules.cuh, and of a class in `cpu_rules.py`."""
+
+    name: str
+    parameters: tuple[float, ...] = ()
+    """At most two."""
+    looks_back: bool = False
+    """Whether a cell needs more of its two frames than their local cost."""
+
+
+PLAIN = Rule("Plain")
+
+
 @dataclass(frozen=True, eq=False)
 class Sequences:
     """A batch of sequences. The frames are on either device, and all else is on the host."""
@@ -51,6 +65,7 @@ class Sequences:
     """(frames, channels), C-contiguous, float32 or float64."""
     row_splits: NDArray[np.int64]
     metric: str
+    rule: Rule
     radii: NDArray[np.int32] | None
     """Each row's window radius, or None for no window. A pair uses the larger of its two radii."""
     penalties: NDArray[np.float32]
@@ -72,7 +87,9 @@ class Sequences:
         *,
         dtype: np.dtype[Any],
         metric: str,
-        window: float | None,
+        window: float | None = None,
+        rule: Rule = PLAIN,
+        may_be_wide: bool = True,
     ) -> Sequences:
         """Make a batch from (frames, channels) of any real dtype and memory layout.
 
@@ -85,7 +102,7 @@ class Sequences:
             if given.dtype.kind in "iu" and extremes.largest >= 2**53:
                 require_fit_in_float64(given)
             penalties = _penalties(frames, row_splits, extremes.all_finite)
-            is_wide, originals = _is_wide(frames, metric), None
+            is_wide, originals = may_be_wide and _is_wide(frames, metric, rule), None
             if metric == "cosine" and is_wide and device_of(frames) == "cuda":
                 frames = _without_subnormals(frames, extremes)  # split.cu makes the unit vectors
             elif metric == "cosine":
@@ -99,7 +116,16 @@ class Sequences:
                 metric = "cityblock"  # the same cost, with no square to overflow
         radii, is_half = _radii(np.diff(row_splits), window), given.dtype == np.float16
         return cls(
-            frames, row_splits, metric, radii, penalties, extremes, is_wide, is_half, originals
+            frames,
+            row_splits,
+            metric,
+            rule,
+            radii,
+            penalties,
+            extremes,
+            is_wide,
+            is_half,
+            originals,
         )
 
     def __len__(self) -> int:
@@ -124,6 +150,26 @@ class Sequences:
     def by_channel(self) -> Array:
         """The frames as a C-contiguous (channels, frames) array."""
         return namespace(self.frames).ascontiguousarray(self.frames.T)
+
+    @functools.cached_property
+    def for_rule(self) -> Array:
+        """The frames as the rule reads them.
+
+        If it looks back, each frame is followed by the frame before it, by its Euclidean distance
+        from that, and by its position in its row. Before a row's first frame is one of zeros.
+        """
+        if not self.rule.looks_back:
+            return self.frames
+        xp, (count, channels) = namespace(self.frames), self.frames.shape
+        out = xp.zeros((count, 2 * channels + 2), self.frames.dtype)
+        befores, changes = out[:, channels:-2], out[:, -2]
+        out[:, :channels], befores[1:] = self.frames, self.frames[:-1]
+        befores[xp.asarray(self.row_splits[:-1][self.lengths > 0])] = 0
+        out[:, -1] = xp.arange(count) - list_starts(xp.asarray(self.row_splits), count)
+        with np.errstate(all="ignore"):
+            for channel in range(channels):  # A reduction's rounding may depend on the batch.
+                xp.hypot(changes, out[:, channel] - befores[:, channel], out=changes)
+        return out
 
     @functools.cached_property
     def spoiled(self) -> NDArray[np.int64]:
@@ -183,11 +229,13 @@ def require_fit_in_float64(integers: Array) -> None:
         )
 
 
-def _is_wide(frames: Array, metric: str) -> bool:
+def _is_wide(frames: Array, metric: str, rule: Rule) -> bool:
     device = device_of(frames)
-    if frames.shape[1] < _MIN_WIDE_CHANNELS[device].get(metric, np.inf):
+    if rule.looks_back or frames.shape[1] < _MIN_WIDE_CHANNELS[device].get(metric, np.inf):
         return False
-    return device == "cpu" or (frames.dtype == np.float32 and runs_hopper_kernels())
+    if device == "cpu":
+        return True
+    return rule == PLAIN and frames.dtype == np.float32 and runs_hopper_kernels()
 
 
 def _without_subnormals(frames: Array, extremes: Magnitudes) -> Array:

@@ -1,21 +1,24 @@
-// DTW of all pairs of two batches, with no window. tapes.py defines the terms. Streamed rows follow
-// one another with no pause, so nearly every lane computes real cells at every step.
+// The tables of all pairs of two batches, with no window. tapes.py defines the terms. Streamed rows
+// follow one another with no pause, so nearly every lane computes real cells at every step.
 //
 // Blocks take (held run, streamed run) items from a counter. A block's warps share one held strip,
 // which therefore stays in L1, and each warp follows a different track of the streamed tape.
 
 #include "recurrence.cuh"
 
-template <class T, class Cost, int K, int R, int CHANNELS>
+template <class T, class Cost, template <class> class Rule, bool LOOKS_BACK, int K, int R,
+          int CHANNELS>
 __global__ void __launch_bounds__(256, 2)
     sweep(const T* __restrict__ held, const int* __restrict__ slots,
           const int* __restrict__ run_strips, int held_runs, int held_tracks,
           const T* __restrict__ stream, const T* border, int steps,
           const int* __restrict__ rank_splits, const int* __restrict__ run_ranks, int stream_runs,
           const int* __restrict__ stream_rows, int channels, T* columns, int64 column_steps,
-          uint64* next_item, T* __restrict__ out, int64 held_stride, int64 stream_stride) {
+          T first_parameter, T second_parameter, uint64* next_item, T* __restrict__ out,
+          int64 held_stride, int64 stream_stride) {
   using Step = Pack<T, R>;
-  if (CHANNELS) channels = CHANNELS;
+  if (CHANNELS) channels = LOOKS_BACK ? 2 * CHANNELS + 2 : CHANNELS;
+  const Rule<T> rule(first_parameter, second_parameter);
   const int lane = threadIdx.x % WARP, track = threadIdx.x / WARP, tracks = blockDim.x / WARP;
   const int width = WARP / held_tracks, lag = lane % width;
   // The cells passed from one strip to the next, as [iteration][held track]. One buffer is enough,
@@ -57,7 +60,7 @@ __global__ void __launch_bounds__(256, 2)
       };
       if (ends_row) enter_rank();
 
-      Costs<T, Cost, K, R, CHANNELS> costs(
+      auto costs = costs_for<LOOKS_BACK, T, Cost, K, R, CHANNELS>(
           held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
       Table<T, K, R> table;
 
@@ -66,7 +69,7 @@ __global__ void __launch_bounds__(256, 2)
         Step left = table.from_neighbour();
         if (reads_edge) left = *edge;
         costs.load(step);
-        table.advance(costs, left);
+        table.advance(rule, costs, left);
         if (writes_column) *column_end = table.right;
 
         if (iteration == row_end) {

@@ -2,9 +2,6 @@
 
 #include "../warp.cuh"
 
-__device__ int64 first_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
-__device__ int64 all_threads() { return int64(gridDim.x) * blockDim.x; }
-
 // The last of `count` ascending `splits` that is at or before `position`, or else the first.
 template <class Index>
 __device__ int last_at_or_before(const Index* splits, int count, Index position) {

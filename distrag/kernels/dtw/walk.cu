@@ -1,5 +1,5 @@
-// DTW in which each track takes one pair at a time, so that a strip can skip the steps outside the
-// pair's window. tapes.py defines the terms.
+// A kernel in which each track takes one pair at a time, so that a strip can skip the steps outside
+// the pair's window. tapes.py defines the terms.
 //
 // Each held run is one rank. Its rows are compared with their `partners`, which are numbers of
 // streamed rows, or -1 for none. A block's warps divide the partners among them. If
@@ -34,9 +34,11 @@ struct Observer {
   Pack<T, R> last_cells;
   uint64 moves;
 
-  __device__ T cell(T value, int r, int k, T best, T diagonal, T held_before) {
-    if constexpr (RECORDS)
-      moves |= uint64((diagonal > best) + 2 * (held_before > best)) << Moves<K, R>::shift(r, k);
+  __device__ T cell(T value, int r, int k, T diagonal, T up, T left) {
+    if constexpr (RECORDS) {
+      const T best = least(diagonal, left, up);
+      moves |= uint64((diagonal > best) + 2 * (up > best)) << Moves<K, R>::shift(r, k);
+    }
     return MASKS && place + k - r > span ? infinity<T>() : value;
   }
   __device__ void frame(const T (&cells)[K], int r) {
@@ -64,7 +66,8 @@ __device__ int warp_max(int value) {
   return value;
 }
 
-template <class T, class Cost, int K, int R, int CHANNELS, Goal GOAL, bool WINDOWED, bool RELAY>
+template <class T, class Cost, template <class> class Rule, bool LOOKS_BACK, int K, int R,
+          int CHANNELS, Goal GOAL, bool WINDOWED, bool RELAY>
 __global__ void __launch_bounds__(256, 2)
     walk(const T* __restrict__ held, const int* __restrict__ slots,
          const int* __restrict__ run_strips, int held_tracks, int channels,
@@ -72,11 +75,13 @@ __global__ void __launch_bounds__(256, 2)
          const int64* __restrict__ row_splits, const int* __restrict__ stream_radii,
          const int* __restrict__ partners, int64 partner_stride, int partner_count, int batch,
          T* columns, int64 column_steps, const int* __restrict__ strip_order, int* progress,
-         uint64* next_item, int64 items, T* __restrict__ out, int64 held_stride,
-         int64 stream_stride, const int64* __restrict__ offsets, int* __restrict__ stops,
-         T* __restrict__ ends, int64 held_frames, uint64* __restrict__ moves) {
+         T first_parameter, T second_parameter, uint64* next_item, int64 items, T* __restrict__ out,
+         int64 held_stride, int64 stream_stride, const int64* __restrict__ offsets,
+         int* __restrict__ stops, T* __restrict__ ends, int64 held_frames,
+         uint64* __restrict__ moves) {
   using Step = Pack<T, R>;
-  if (CHANNELS) channels = CHANNELS;
+  if (CHANNELS) channels = LOOKS_BACK ? 2 * CHANNELS + 2 : CHANNELS;
+  const Rule<T> rule(first_parameter, second_parameter);
   const int lane = this_lane(), warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
   const int width = WARP / held_tracks, lag = lane % width;
   const auto slot_in = [&](int strip) {
@@ -116,8 +121,8 @@ __global__ void __launch_bounds__(256, 2)
     T best = infinity<T>();
     int best_stop = 0;
 
-    Costs<T, Cost, K, R, CHANNELS> costs(held + int64(strip) * channels * K * WARP + lane * WIDE<T>,
-                                         channels);
+    auto costs = costs_for<LOOKS_BACK, T, Cost, K, R, CHANNELS>(
+        held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
     Table<T, K, R> table;
     [[maybe_unused]] uint64* words = nullptr;
     if constexpr (GOAL == Goal::Moves)
@@ -157,7 +162,7 @@ __global__ void __launch_bounds__(256, 2)
       costs.load(steps + int64(min(step, last_step)) * channels);
       Observer<T, K, R, WINDOWED, MATCHES, RECORDS> seen = {
           last_cell, band.place(slot.first_frame, step), band.span()};
-      table.advance(costs, left, seen);
+      table.advance(rule, costs, left, seen);
       if (!has_frames || step < first || step >= stop) return;
 
       if (writes) column[int64(step) * column_stride] = table.right;
@@ -193,7 +198,7 @@ __global__ void __launch_bounds__(256, 2)
         if (!RELAY && reads) next = *source;  // a step early, since it may come from DRAM
         costs.load(frames);
         Observer<T, K, R, false, decltype(watching)::value, RECORDS> seen = {last_cell};
-        table.advance(costs, left, seen);
+        table.advance(rule, costs, left, seen);
         if (writes) *target = table.right;
         if (RECORDS && has_frames) words[step] = seen.moves;
         if (decltype(watching)::value) note_match(seen.last_cells, step);

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import distrag as dr
-from distrag.dtw import blocks, neighbours
+from distrag.pairwise import blocks, neighbours
 from distrag.store import Write, folder_at, json_files, open_version
 from tests.graph.write.attempts import NEW, OLD, crash, new
 from tests.samples import assert_same

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, KernelTemplate, namespace
+from distrag.device import Array, KernelTemplate, as_struct, namespace
 from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.dtw.tensor_cores.rectangles import BUNDLE
 from distrag.kernels.spans import WIDEST_LOAD, launch_warps
@@ -19,7 +18,6 @@ from distrag.kernels.spans import WIDEST_LOAD, launch_warps
 SPLIT = KernelTemplate(Path(__file__).with_name("split.cu"), "split", for_hopper=True)
 
 _GROUP_CHANNELS, _FRAME_WORDS = 32, 12
-_STRUCT = struct.Struct("3Q3q")
 
 # A batch meets many others, and is split only once.
 _sides = weakref.WeakKeyDictionary[Sequences, dict[tuple[bool, bool], "Side"]]()
@@ -58,10 +56,8 @@ class Side:
 
     def as_struct(self) -> NDArray[Any]:
         """Return the bytes of the C++ struct."""
-        addresses = (array.data.ptr for array in (self.values, self.frames, self.halves))
         count, pitch = self.values.shape
-        packed = _STRUCT.pack(*addresses, count, self.channels, pitch)
-        return np.frombuffer(packed, (np.void, _STRUCT.size))
+        return as_struct(self.values, self.frames, self.halves, count, self.channels, pitch)
 
 
 def _aligned(frames: Array) -> Array:

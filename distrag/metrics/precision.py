@@ -1,27 +1,31 @@
-"""Raise an error for DTW values that overflow or underflow has made wrong.
+"""Raise an error for distances of sequences that overflow or underflow has made wrong.
 
 `Sequences.prepare` records the least and the greatest magnitude in each batch. Ordinary magnitudes
 rule out both problems, and the functions here return at once. Otherwise they examine the results,
 so that an extreme input is an error only if it has changed a result.
 
-Throughout, `values` has been through `Job.finish`. It is a vector, for row i of `x` against row i
-of `y`, or a matrix with a row for each row of `x`.
+Throughout, `values` has been through `SequenceJob.finish`. It is a vector, for row i of `x` against
+row i of `y`, or a matrix with a row for each row of `x`.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import Array, device_of, namespace, to_host, working_bytes
-from distrag.dtw.job import Job, even_runs
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.gather import lengths_to_splits
+from distrag.pairwise.job import even_runs
+from distrag.pairwise.range_errors import range_error, refuse_overflow
+
+if TYPE_CHECKING:
+    from distrag.metrics.sequence_jobs import SequenceJob
 
 # These metrics take the root of each frame's sum of squares.
 _ROOTED = ("euclidean", "hypot")
@@ -29,7 +33,7 @@ _ROOTED = ("euclidean", "hypot")
 _MARGIN_FOR_FLUSHING = 1024
 
 
-def checked(job: Job, x: Sequences, y: Sequences, values: Array) -> Array:
+def checked(job: SequenceJob, x: Sequences, y: Sequences, values: Array) -> Array:
     """Return `values`, or raise if any of them has overflowed or underflowed."""
     ceiling = ceiling_of(job, x, y)
     cap(x, y, values, ceiling)
@@ -38,7 +42,7 @@ def checked(job: Job, x: Sequences, y: Sequences, values: Array) -> Array:
     return values
 
 
-def ceiling_of(job: Job, x: Sequences, y: Sequences) -> float:
+def ceiling_of(job: SequenceJob, x: Sequences, y: Sequences) -> float:
     """Return the *ceiling*: a lower bound on the true value of any pair that overflows.
 
     It is infinity if no pair can overflow.
@@ -51,18 +55,6 @@ def ceiling_of(job: Job, x: Sequences, y: Sequences) -> float:
         return math.inf
     least_sum = np.array([math.sqrt(largest) if x.metric in _ROOTED else largest], job.dtype)
     return float(job.finish(least_sum, x.lengths.max(), y.lengths.max())[0])
-
-
-def ceiling_of_profiles(job: Job, x: Sequences, y: Sequences) -> float:
-    """Return `ceiling_of` for `matches`.
-
-    In standardised spans only differences can overflow, in float64. That is refused at once.
-    """
-    if not job.options.standardize:
-        return ceiling_of(job, x, y)
-    if max(x.magnitudes.largest, y.magnitudes.largest) > np.finfo(np.float64).max / 8:
-        raise range_error("overflow", job.dtype)
-    return math.inf
 
 
 def cap(x: Sequences, y: Sequences, values: Array, ceiling: float) -> None:
@@ -78,14 +70,8 @@ def cap(x: Sequences, y: Sequences, values: Array, ceiling: float) -> None:
         values[is_finite & (values > ceiling)] = ceiling
 
 
-def refuse_overflow(values: Array, ceiling: float) -> None:
-    """Raise `ValueError` if any of the values, which have been through `cap`, is at the ceiling."""
-    if ceiling < math.inf and ((values >= ceiling) & (values < math.inf)).any():
-        raise range_error("overflow", values.dtype)
-
-
 def refuse_underflow(
-    job: Job,
+    job: SequenceJob,
     x: Sequences,
     y: Sequences,
     values: Array,
@@ -101,6 +87,8 @@ def refuse_underflow(
     """
     tiny = _tiny(job.dtype)
     if x.metric == "cosine" or min(x.magnitudes.smallest, y.magnitudes.smallest) >= tiny:
+        return
+    if x.rule.name == "Soft":  # Its values are of the size of gamma, however small the costs are.
         return
     xp = namespace(values)
     if rows is None:
@@ -162,14 +150,3 @@ def _are_all_zero(x: Sequences, y: Sequences) -> bool:
     )
     kernels.row_pairs(x, y, sums := np.empty(len(x), x.frames.dtype))
     return not sums.any()
-
-
-def range_error(problem: str, dtype: np.dtype[Any]) -> ValueError:
-    """Return the error for a `problem` in `dtype`: "overflow" or "underflow"."""
-    size = "large" if problem == "overflow" else "small"
-    advice = "Multiply all sequences by one factor that brings them nearer to 1."
-    if dtype == np.float32:
-        advice = "Convert them with astype('float64'), or scale them."
-    return ValueError(
-        f"The sequences' values are so {size} that their distances {problem} {dtype}. {advice}"
-    )

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from distrag.device import Array, namespace
-from distrag.dtw import precision
-from distrag.dtw.job import Job
+from distrag.device import Array, device_of, namespace
 from distrag.kernels import dtw as kernels
 from distrag.kernels.dtw.bounds import has_lower_bounds, lower_bounds
 from distrag.kernels.dtw.sequences import Sequences
-from distrag.kernels.dtw.smallest import smallest
+from distrag.kernels.top_k import smallest
+from distrag.metrics import precision
+
+if TYPE_CHECKING:
+    from distrag.metrics.sequence_jobs import SequenceJob
 
 # Below these sizes, sorting the bounds or launching the rounds takes longer than pruning saves.
 _MIN_CELLS_PER_PAIR = {"cpu": 1 << 11, "cuda": 1 << 13}
@@ -25,11 +29,18 @@ class Pruner:
     Once pruning has failed to pay on one block, it is not tried on later blocks.
     """
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._pays = job, True
+    def __init__(self) -> None:
+        self._pays = True
 
     def block(
-        self, x: Sequences, y: Sequences, limits: Array, *, k: int = 0, skip: Array | None = None
+        self,
+        job: SequenceJob,
+        x: Sequences,
+        y: Sequences,
+        limits: Array,
+        *,
+        k: int = 0,
+        skip: Array | None = None,
     ) -> Array:
         """Return the values of `x` against `y`. Those too large to be wanted may be infinity.
 
@@ -37,34 +48,40 @@ class Pruner:
         least distances so far, in ascending order. `skip` marks entries that are not wanted at all.
         Values that overflow are capped; see `precision.cap`.
         """
-        ceiling = precision.ceiling_of(self._job, x, y)
+        ceiling = precision.ceiling_of(job, x, y)
         # A pruned entry could not be told from one that has overflowed.
         if ceiling == np.inf and self._pays and self._may_pay(x, y):
-            if (block := self._pruned(x, y, limits, k, skip)) is not None:
+            if (block := self._pruned(job, x, y, limits, k, skip)) is not None:
                 return block
             self._pays = False
-        precision.cap(x, y, block := self._job.all_pairs(x, y), ceiling)
+        precision.cap(x, y, block := job.unchecked_pairs(x, y), ceiling)
         return block
 
     def _may_pay(self, x: Sequences, y: Sequences) -> bool:
         """Tell whether lower bounds apply, and the block is large enough to repay their cost."""
         if x.radii is None or x.on_tensor_cores or not has_lower_bounds(x, y):
             return False
-        length, device = int(x.lengths[0]), self._job.device
+        length, device = int(x.lengths[0]), device_of(x.frames)
         cells = length * min(2 * int(x.radii[0]) + 1, length) * x.channels
         return (
             cells >= _MIN_CELLS_PER_PAIR[device] and cells * len(x) * len(y) >= _MIN_CELLS[device]
         )
 
     def _pruned(
-        self, x: Sequences, y: Sequences, limits: Array, k: int, skip: Array | None
+        self,
+        job: SequenceJob,
+        x: Sequences,
+        y: Sequences,
+        limits: Array,
+        k: int,
+        skip: Array | None,
     ) -> Array | None:
         """Return the block, or None if too many pairs survive their bounds.
 
         Each query's pairs are computed in the order of their bounds, in rounds of growing width.
         With `k`, each round tightens the limits for the next.
         """
-        xp, job, lengths = namespace(x.frames), self._job, (x.lengths[0], y.lengths[0])
+        xp, lengths = namespace(x.frames), (x.lengths[0], y.lengths[0])
         bounds = job.finish(lower_bounds(x, y), *lengths)
         if skip is not None:
             bounds[xp.asarray(skip)] = np.nan  # NaN sorts last, and is within no limit

@@ -8,9 +8,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from distrag.device import Array, namespace, to_device, using_device_of
-from distrag.dtw.arguments import Wanted
-from distrag.dtw.precision import refuse_overflow
-from distrag.kernels.dtw.smallest import leave_out, left_out, smallest
+from distrag.kernels.top_k import leave_out, left_out, smallest
+from distrag.pairwise.arguments import Wanted
+from distrag.pairwise.range_errors import refuse_overflow
 
 _Matrix = TypeVar("_Matrix")
 
@@ -22,36 +22,29 @@ class KNNResult(NamedTuple, Generic[_Matrix]):
     indices: _Matrix
 
 
-class SearchResult(NamedTuple, Generic[_Matrix]):
-    """The results of `search`, of the shape (queries, k), or the ragged results of `matches`."""
-
-    distances: _Matrix
-    indices: _Matrix
-    starts: _Matrix
-    stops: _Matrix
-
-
 @dataclass(frozen=True)
 class Neighbours:
     """Each query's nearest rows in a *stretch*: consecutive rows of a corpus, numbered from 0."""
 
     fields: tuple[Array, ...]
-    """Matrices with a row for each query, in the order of `KNNResult` or `SearchResult`."""
+    """Matrices with a row for each query, in the order of a measure's `_neighbour_fields`."""
     corpus_rows: int
     """The length of the stretch."""
     ceiling: float = np.inf
     """A finite distance that is this large may have overflowed. That is an error only if it is
     still among the nearest after the last merge."""
+    may_be_negative: bool = False
 
     @classmethod
-    def among(cls, matrix: Array, k: int, skip: Array | None) -> Neighbours:
+    def among(cls, matrix: Array, k: int, skip: Array | None, may_be_negative: bool) -> Neighbours:
         """Keep the k least entries in each row of a (queries, corpus rows) matrix.
 
         Entries that `skip` marks are overwritten, and rank last.
         """
         if skip is not None:
             leave_out(matrix, skip)
-        return cls(smallest(matrix, k), matrix.shape[1])
+        fields = smallest(matrix, k, may_be_negative=may_be_negative)
+        return cls(fields, matrix.shape[1], may_be_negative=may_be_negative)
 
     @classmethod
     def merge(cls, k: int, *stretches: Neighbours) -> Neighbours:
@@ -64,9 +57,10 @@ class Neighbours:
             shifted.append((distances, indices + offset, *spans))
             offset += stretch.corpus_rows
         joined = [xp.concatenate(field, axis=1) for field in zip(*shifted, strict=True)]
-        _, columns = smallest(joined[0], k)
+        _, columns = smallest(joined[0], k, may_be_negative=stretches[0].may_be_negative)
         fields = tuple(xp.take_along_axis(field, columns, axis=1) for field in joined)
-        return cls(fields, offset, min(stretch.ceiling for stretch in stretches))
+        ceiling = min(stretch.ceiling for stretch in stretches)
+        return replace(stretches[0], fields=fields, corpus_rows=offset, ceiling=ceiling)
 
     @property
     def distances(self) -> Array:

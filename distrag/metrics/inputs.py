@@ -1,4 +1,4 @@
-"""Convert the kinds of input that the DTW functions accept to `Ragged` or `RaggedCollection`."""
+"""Convert the kinds of input that the measures accept to `Ragged` or `RaggedCollection`."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from dask.base import is_dask_collection
 from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
-from distrag.arrays import Ragged, assemble
+from distrag.arrays import Chunk, Ragged, Schema, assemble
 from distrag.arrays.core.attrs.pandas_input import require_no_table
 from distrag.arrays.core.chunk import checked_values
-from distrag.arrays.methods.backend import refuse_table
+from distrag.arrays.methods.backend import is_sparse, refuse_table
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.arrays.steps.padding import is_wide, nan_frames
 from distrag.device import device_of, is_array, to_device, using_device_of
-from distrag.graph import DenseCollection, RaggedCollection, from_ragged
+from distrag.graph import DenseCollection, RaggedCollection
 from distrag.kernels.integers import holds_exactly
+from distrag.pairwise.measure import Measure
 
 InMemory: TypeAlias = Ragged | Sequence[ArrayLike] | ArrayLike
 Lazy: TypeAlias = RaggedCollection | DenseCollection | da.Array
@@ -36,28 +37,39 @@ _ADVICE_BY_LIBRARY = {
 }
 
 
-def batches(x: Batch, y: Batch) -> tuple[Any, Any]:
-    """Return two `Ragged` or, if either batch is lazy, two collections with known sizes.
-
-    Raises `TypeError` or `ValueError` if the batches cannot be compared.
-    """
-    sides = _narrowed(*as_rows(x, y))
-    if all(isinstance(side, Ragged) for side in sides):
-        return sides
-    # `from_ragged` copies, since the caller may overwrite its buffer before the job runs.
-    left, right = (from_ragged(s) if isinstance(s, Ragged) else s for s in sides)
-    return left.resolve_sizes(), right.resolve_sizes()
-
-
 def as_rows(x: Batch, y: Batch) -> tuple[Any, Any]:
     """Return two batches as ragged rows, checked to have the same channels.
 
-    Unlike `batches`, it leaves each side lazy or in memory as it was, and changes no dtype.
+    It leaves each side lazy or in memory as it was, and changes no dtype.
     """
     given = [x] if x is y else [x, y]
-    plain = list(map(_rows_or_array, given))
+    plain = list(map(rows_or_array, given))
     _require_known_time_axis(plain, has_list=any(isinstance(b, list | tuple) for b in given))
     return _comparable(plain)
+
+
+def misfit(measure: Measure, rows: Schema) -> TypeError:
+    """Return the error for a measure that does not fit some rows. It names those that do."""
+    names, advice = [], ""
+    if rows.is_sparse or (not rows.ragged_axes and len(rows.dense_shape) == 1):
+        names += ["euclidean", "sqeuclidean", "cosine"]
+    elif rows.ragged_axes == 1 and not rows.dense_shape:
+        advice = " To compare rows of one length as vectors, pass their to_padded()."
+    if not rows.is_sparse:
+        names += ["dtw", "soft-dtw", "msm", "twe"]
+        if rows.dtype.kind in "biu" and len(rows.shape(None)) == 2:
+            names.append("levenshtein")
+    return TypeError(
+        f"The metric {measure._name!r} does not fit rows of {rows.describe_row()}. Those that do "
+        f"are {', '.join(map(repr, names))}.{advice}"
+    )
+
+
+def refuse_sparse(measure: Measure, *batches: Any) -> None:
+    """Raise `misfit` if a batch is a sparse matrix: distrag's, SciPy's or CuPy's."""
+    for batch in batches:
+        if is_sparse(batch) or hasattr(batch, "asformat"):
+            raise misfit(measure, Schema(batch.dtype, 1, (), columns=batch.shape[-1]))
 
 
 def single_rows(a: ArrayLike, b: ArrayLike) -> tuple[Ragged, Ragged]:
@@ -75,7 +87,7 @@ def single_rows(a: ArrayLike, b: ArrayLike) -> tuple[Ragged, Ragged]:
             f"{plain[1].shape[1:]}. If they are (channel, time), as in aeon, transpose them. If "
             "each is one frame, call pairs on Ragged.from_padded([a], channels_first=False)."
         )
-    return _narrowed(*_comparable(plain))
+    return narrowed(*_comparable(plain))
 
 
 def _comparable(sides: Sequence[Any]) -> tuple[_Rows, _Rows]:
@@ -86,7 +98,7 @@ def _comparable(sides: Sequence[Any]) -> tuple[_Rows, _Rows]:
     return rows[0], rows[-1]
 
 
-def _rows_or_array(batch: Any) -> Any:
+def rows_or_array(batch: Any, row: str = "sequence") -> Any:
     """Return a batch as ragged rows or, if it is rectangular, as an array, lazy or not."""
     if isinstance(batch, Ragged | RaggedCollection):
         return batch
@@ -97,6 +109,8 @@ def _rows_or_array(batch: Any) -> Any:
         batch = _as_numpy(batch)
     if is_array(batch) and batch.dtype == object:
         batch = batch.tolist()
+    if _starts_with_text(batch):
+        raise TypeError("Expected rows of numbers, got text. Make ids of it with distrag.tokenize.")
     if isinstance(batch, list | tuple) and not any(map(np.isscalar, batch[:1])):
         return _joined(batch)
     if is_array(batch) and batch.ndim > 1:
@@ -107,7 +121,15 @@ def _rows_or_array(batch: Any) -> Any:
         raise _not_a_batch(kind, "Open it first, with from_zarr or a reader.")
     if isinstance(batch, Delayed):
         raise _not_a_batch(kind, "For one row of a collection, use x[i : i + 1].")
-    raise _not_a_batch(kind, "Put one sequence in a list. To compare two sequences, use distance.")
+    raise _not_a_batch(kind, f"Put one {row} in a list. To compare two, use pairs or dtw.distance.")
+
+
+def _starts_with_text(batch: Any) -> bool:
+    if isinstance(batch, np.ndarray):
+        return batch.dtype.kind in "SUT"
+    return isinstance(batch, list | tuple) and any(
+        isinstance(row, str) or _starts_with_text(row) for row in batch[:1]
+    )
 
 
 def _as_numpy(batch: Any) -> Any:
@@ -122,7 +144,7 @@ def _as_numpy(batch: Any) -> Any:
 
 def _not_a_batch(kind: type, advice: str) -> TypeError:
     return TypeError(
-        "Expected a batch of sequences: a Ragged, a RaggedCollection, a list, or an array of one "
+        "Expected a batch of rows: a Ragged, a collection, a list, or an array of one "
         f"dtype with two or more axes, got {kind.__name__}. {advice}"
     )
 
@@ -243,18 +265,19 @@ def _mean_length(batch: _Rows) -> float:
     return math.nan if sizes.rows is None else float(sizes.items.sum() / max(sizes.rows.sum(), 1))
 
 
-def _narrowed(x: _Rows, y: _Rows) -> tuple[Any, Any]:
+def narrowed(x: Any, y: Any) -> tuple[Any, Any]:
     """Convert integers of over 16 bits to float32, where that keeps the work in float32.
 
     It applies to a batch in memory that is compared with float16 or float32, and only if float32
     holds each of its integers exactly.
     """
 
-    def narrow(side: _Rows, other: _Rows) -> Any:
+    def narrow(side: Any, other: Any) -> Any:
         is_wide_integer = side.dtype.kind in "iu" and side.dtype.itemsize > 2
         helps = is_wide_integer and other.dtype in (np.float16, np.float32)
-        if helps and isinstance(side, Ragged) and holds_exactly(np.dtype(np.float32), side.values):
-            return side.astype(np.float32)
+        if helps and isinstance(side, Chunk) and holds_exactly(np.dtype(np.float32), side.values):
+            with using_device_of(side.values):
+                return side._like(side.values.astype(np.float32))
         return side
 
     return narrow(x, y), narrow(y, x)

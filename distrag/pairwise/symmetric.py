@@ -12,19 +12,14 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import astuple
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, Dense, Ragged, Schema
+from distrag.arrays import Chunk, Dense, Schema
 from distrag.device import to_host
-from distrag.dtw import blocks
-from distrag.dtw.arguments import Options, work_dtype
-from distrag.dtw.tiles import RowResult
-from distrag.dtw.tiling import result_divisions, tile_count
-from distrag.graph import DenseCollection, RaggedCollection
+from distrag.graph import Collection, DenseCollection
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
@@ -33,6 +28,10 @@ from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.piece_files import Pieces
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.shuffle.exchange import Exchange
+from distrag.pairwise import blocks
+from distrag.pairwise.measure import Measure
+from distrag.pairwise.tiles import RowResult
+from distrag.pairwise.tiling import result_divisions, tile_count
 from distrag.store import Depth
 
 _MAX_PARTITIONS_IN_MEMORY = 4  # the tiles of a larger matrix go to scratch files
@@ -40,21 +39,22 @@ _MAX_PARTITIONS_IN_MEMORY = 4  # the tiles of a larger matrix go to scratch file
 _Place: TypeAlias = tuple[int, NDArray[np.int64]]
 
 
-def cdist(x: RaggedCollection, options: Options) -> DenseCollection:
+def cdist(x: Collection[Any], measure: Measure) -> DenseCollection:
     """Plan the distance of every row against every row."""
-    dtype, size = work_dtype(x.dtype, x.dtype), len(x)
+    dtype, size = measure._dtype(x.dtype, x.dtype), len(x)
     max_values = max(config.partition_bytes() // dtype.itemsize, 1)
-    bands = repartition.with_divisions(x._plan, cuts := _cuts(x._plan, math.isqrt(max_values)))
-    divisions, _ = result_divisions(x._plan, x._plan, max(max_values // size, 1))
+    cuts = _cuts(x._plan, weight := measure._weight(x._schema), math.isqrt(max_values))
+    bands = repartition.with_divisions(x._plan, cuts)
+    divisions, _ = result_divisions(x._plan, x._plan, weight, max(max_values // size, 1))
     is_small = size**2 <= _MAX_PARTITIONS_IN_MEMORY * max_values
-    tiles = _Tiles(bands, ends := np.union1d(cuts, divisions), options)
+    tiles = _Tiles(bands, ends := np.union1d(cuts, divisions), measure)
     exchange = Exchange(tiles.name, tiles.token, tiles.call, is_small=is_small)
     rows = repartition.with_divisions(bands, ends)
     schema = Schema(dtype, 0, (size,), x._schema.row_attrs)
     recipe = functools.partial(_recipe, tiles, exchange, rows)
-    tiled = RowResult([rows], "dtw-join", tiles.token, schema, recipe)
+    tiled = RowResult([rows], f"{measure._name}-join", tiles.token, schema, recipe)
     # The blocks depend on the size of the cluster, and the result's partitions must not.
-    fixed = repartition.FixedDivisions(tiled, astuple(options), divisions, [x._plan])
+    fixed = repartition.FixedDivisions(tiled, repr(measure), divisions, [x._plan])
     return DenseCollection(fixed)
 
 
@@ -64,9 +64,12 @@ class _Tiles:
     `ends` are the divisions of the result, and include those of the bands.
     """
 
-    def __init__(self, bands: Plan, ends: NDArray[np.int64], options: Options) -> None:
-        self._bands, self._ends, self._options = bands, ends, options
-        self.name, self.token = f"{bands.name}-dtw", token_of(bands.token, astuple(options), ends)
+    def __init__(self, bands: Plan, ends: NDArray[np.int64], measure: Measure) -> None:
+        self._bands, self._ends, self._measure = bands, ends, measure
+        self.name, self.token = (
+            f"{bands.name}-{measure._name}",
+            token_of(bands.token, repr(measure), ends),
+        )
         self.cuts: list[int] = bands.divisions.tolist()
         self._firsts: list[int] = np.searchsorted(ends, self.cuts).tolist()
 
@@ -74,7 +77,7 @@ class _Tiles:
         """Return the call that computes a tile."""
         i, j = divmod(number, self._bands.npartitions)
         (x, x_place), (y, y_place) = self._sides[i], self._sides[j]
-        arguments = self._options, x, y if i < j else None, x_place, y_place
+        arguments = self._measure, x, y if i < j else None, x_place, y_place
         return Call((self.name, self.token, i, j), _tile, arguments)
 
     def behind(self, partition: int) -> tuple[int, ...]:
@@ -97,16 +100,15 @@ def _recipe(tiles: _Tiles, exchange: Exchange, rows: Plan, partition: int) -> tu
     return _side_by_side, received, tiles.cuts, labels
 
 
-def _cuts(plan: Plan, max_rows: int) -> list[int]:
-    """Return the bands' divisions, with about equally many frames in each band.
+def _cuts(plan: Plan, weight: float, max_rows: int) -> list[int]:
+    """Return the bands' divisions, with about equally many items in each band.
 
-    A band's frames fit in a partition, and it has at most `max_rows` rows, so that a tile does too.
+    A band's values fit in a partition, and it has at most `max_rows` rows, so that a tile does too.
     """
-    rows, frames = repartition.running_cost(plan, lambda index: plan.row_items(index) + 1.0)
-    channels = math.prod(plan.schema.dense_shape)
-    tiles = tile_count(frames[-1] ** 2 * channels / 2, channels)
+    rows, items = repartition.running_cost(plan, lambda index: plan.row_items(index) + 1.0)
+    tiles = tile_count(items[-1] ** 2 * weight / 2, weight)
     count = max(math.isqrt(2 * tiles), math.ceil(plan.nbytes.sum() / config.partition_bytes()))
-    even = repartition.choose_divisions(rows, frames, npartitions=min(count, rows[-1])).tolist()
+    even = repartition.choose_divisions(rows, items, npartitions=min(count, rows[-1])).tolist()
     cuts = [0]
     for start, stop in itertools.pairwise(even):
         pieces = math.ceil((stop - start) / max_rows)
@@ -114,9 +116,9 @@ def _cuts(plan: Plan, max_rows: int) -> list[int]:
     return cuts
 
 
-def _tile(options: Options, x: Ragged, y: Ragged | None, *places: _Place) -> Iterator[Pieces]:
+def _tile(measure: Measure, x: Chunk, y: Chunk | None, *places: _Place) -> Iterator[Pieces]:
     """Yield a tile's block for the band of `x` and, off the diagonal, its transpose for `y`'s."""
-    block = to_host(blocks.self_cdist(x, options) if y is None else blocks.cdist(x, y, options))
+    block = to_host(blocks.self_cdist(x, measure) if y is None else blocks.cdist(x, y, measure))
     for matrix, (first, starts) in zip(
         [block] if y is None else [block, block.T], places, strict=False
     ):

@@ -1,8 +1,8 @@
 """Cut the matrix of all pairs of two collections into tiles with similar amounts of work.
 
 Each collection is cut into *bands* of consecutive rows. A *tile* is a band of x against a band of
-y, and is computed by one task. *Work* is the number of DTW table cells times the number of
-channels.
+y, and is computed by one task. *Work* is the items of x times the items of y, times the measure's
+*weight*. For DTW, that is table cells times channels.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Side:
     """One collection, cut into bands.
 
     Small partitions have been joined. A large one is divided into *shares* with about equally many
-    frames, whose rows are found only when a task loads the partition. Each share is a band.
+    items, whose rows are found only when a task loads the partition. Each share is a band.
     """
 
     plan: Plan
@@ -51,7 +51,8 @@ class Side:
         )
         plan = repartition.with_divisions(plan, _divisions(plan, max_items, max_rows))
         shares = np.minimum(np.rint(plan.sizes.items / max_items), np.diff(plan.divisions))
-        return cls(plan, tuple(np.maximum(shares, 1).astype(int).tolist()))
+        side = cls(plan, tuple(np.maximum(shares, 1).astype(int).tolist()))
+        return side if plan.schema.ragged_axes else side.with_known_rows()  # with no row splits
 
     def with_known_rows(self) -> Side:
         """Turn each share into a partition, so that every band's rows are known in advance."""
@@ -77,12 +78,11 @@ class Side:
         return [band for index in range(len(self.shares)) for band in self.bands(index, fields)]
 
 
-def cut_table(x: Plan, y: Plan, max_x_rows: float = math.inf) -> tuple[Side, Side]:
+def cut_table(x: Plan, y: Plan, weight: float, max_x_rows: float = math.inf) -> tuple[Side, Side]:
     """Cut both collections into bands. No band of `x` has more than `max_x_rows` rows."""
     x_items, y_items = (max(int(plan.sizes.items.sum()), 1) for plan in (x, y))
     x_rows, y_rows = (max(int(plan.divisions[-1]), 1) for plan in (x, y))
-    channels = math.prod(x.schema.dense_shape)
-    tiles = tile_count(x_items * y_items * channels, channels)
+    tiles = tile_count(x_items * y_items * weight, weight)
     # Square tiles read the fewest bytes. But if y is costly to make, Dask holds each of its bands
     # until all their tiles have run. So if such a y is the larger side, x stays whole if possible.
     x_bands = math.sqrt(tiles * x_items / y_items)
@@ -93,23 +93,25 @@ def cut_table(x: Plan, y: Plan, max_x_rows: float = math.inf) -> tuple[Side, Sid
     return x_side, Side.cut(y, math.ceil(tiles / sum(x_side.shares)))
 
 
-def tile_count(work: float, channels: int, threads: int | None = None) -> int:
+def tile_count(work: float, weight: float, threads: int | None = None) -> int:
     """Return the number of tasks for `work` on some threads; by default, the scheduler's."""
     ample = _AMPLE_WORK_PER_TILE
     if threads is None:
         threads = workers.thread_count()
-        if channels >= MIN_TENSOR_CORE_CHANNELS and workers.all_use_gpus(config.device()):
+        if weight >= MIN_TENSOR_CORE_CHANNELS and workers.all_use_gpus(config.device()):
             ample = _AMPLE_WIDE_WORK_PER_TILE
     wanted = [min(n * threads, work / size) for n, size in ((2, _MIN_WORK_PER_TILE), (8, ample))]
     return math.ceil(max(*wanted, min(work / _MAX_WORK_PER_TILE, _MAX_TILES), 1))
 
 
-def result_divisions(x: Plan, y: Plan, max_rows: float = math.inf) -> tuple[list[int], float]:
+def result_divisions(
+    x: Plan, y: Plan, weight: float, max_rows: float = math.inf
+) -> tuple[list[int], float]:
     """Return the divisions of a result with a row for each row of `x`, and their limit on rows.
 
     They do not depend on the cluster, so a write of the result can be resumed on another cluster.
     """
-    work = float(x.sizes.items.sum()) * float(y.sizes.items.sum()) * math.prod(x.schema.dense_shape)
+    work = float(x.sizes.items.sum()) * float(y.sizes.items.sum()) * weight
     by_work = int(x.divisions[-1]) * _MAX_WORK_PER_PARTITION // max(work, 1)
     max_rows = min(max_rows, max(by_work, _MIN_ROWS_PER_PARTITION))
     return _divisions(x, -1, max_rows), max_rows

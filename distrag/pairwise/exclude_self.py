@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from distrag.arrays import Ragged
+from distrag.arrays import Chunk, Ragged
 
 # Rows that were computed twice, in other partitions or on another device, may differ by this many
 # rounding errors.
@@ -12,7 +12,7 @@ _ROUNDINGS = 64
 
 
 def require_same_rows(
-    queries: Ragged, corpus: Ragged, first_query: int = 0, first_row: int = 0
+    queries: Chunk, corpus: Chunk, first_query: int = 0, first_row: int = 0
 ) -> None:
     """Raise `ValueError` unless query i equals corpus row i, up to rounding.
 
@@ -23,16 +23,22 @@ def require_same_rows(
     stop = min(first_query + len(queries), first_row + len(corpus))
     if (queries is corpus and first_query == first_row) or start >= stop:
         return
-    x = queries[start - first_query : stop - first_query]
-    y = corpus[start - first_row : stop - first_row]
-    if x.equals(y):
-        return
-    if len(others := _rows_that_differ(x.to("cpu"), y.to("cpu"))):
-        raise ValueError(
-            f"Expected the queries to be the corpus with exclude_self, but query "
-            f"{start + others[0]} differs from row {start + others[0]}. To match rows by a key, "
-            "use exclude_same."
-        )
+    x = queries._rows(range(start - first_query, stop - first_query))
+    y = corpus._rows(range(start - first_row, stop - first_row))
+    for own, other in zip(_as_sequences(x), _as_sequences(y), strict=True):
+        if not own.equals(other) and (rows := _rows_that_differ(own.to("cpu"), other.to("cpu"))):
+            raise ValueError(
+                f"Expected the queries to be the corpus with exclude_self, but query "
+                f"{start + rows[0]} differs from row {start + rows[0]}. To match rows by a key, "
+                "use exclude_same."
+            )
+
+
+def _as_sequences(rows: Chunk) -> list[Ragged]:
+    """Return the values of any kind of rows as ragged ones, and so too any column indices."""
+    if rows.ragged_axes:
+        return [Ragged(items, rows.ragged_shape) for items in rows._item_arrays]
+    return [Ragged(rows.values.ravel(), np.arange(len(rows) + 1) * rows.values.shape[1])]
 
 
 def _rows_that_differ(x: Ragged, y: Ragged) -> list[int]:

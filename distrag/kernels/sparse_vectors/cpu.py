@@ -1,0 +1,140 @@
+"""Distances between sparse vectors on the CPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.kernels.csr import Matrix
+from distrag.kernels.host import read_only, share_rows
+from distrag.kernels.lanes import LANES, all_lanes, helper, load, splat
+from distrag.kernels.sparse_vectors import SLAB_ROWS, Form, Index, SparseVectors
+from distrag.kernels.top_k import Lists
+from distrag.kernels.top_k import cpu as top_k
+
+_Array = NDArray[Any]
+_Side = tuple[_Array, ...]  # values, columns, splits and squared lengths
+
+_SLAB = SLAB_ROWS["cpu"]
+_NO_COLUMN = np.iinfo(np.int64).max
+
+piece_count = top_k.piece_count
+
+
+def compare(
+    x: SparseVectors, y: SparseVectors, index: Index, form: Form, out: _Array, lists: Lists
+) -> None:
+    """Write all distances to `out` or, if that is empty, offer them to `lists`."""
+    postings = *map(read_only, (*index.postings[:3], index.terms)), index.slabs
+    run = functools.partial(_compare, _side(x), _side(y), postings, form, out, lists)
+    top_k.share_tiles(run, len(x), index.slabs, lists.pieces)
+
+
+def row_pairs(x: SparseVectors, y: SparseVectors, form: Form, out: _Array) -> None:
+    """Fill `out[i]` for row i of `x` and of `y`."""
+    share_rows(functools.partial(_row_pairs, _side(x), _side(y), form, out), x.matrix.splits, 8)
+
+
+def squared_lengths(matrix: Matrix, out: _Array) -> None:
+    """Write each row's sum of squares."""
+    _squared_lengths(read_only(matrix.values), read_only(matrix.splits), out)
+
+
+def _side(rows: SparseVectors) -> _Side:
+    return tuple(map(read_only, (*rows.matrix[:3], rows.squares)))
+
+
+@numba.njit(nogil=True, cache=True)
+def _compare(
+    x: _Side,
+    y: _Side,
+    postings: Any,
+    form: Form,
+    out: _Array,
+    lists: Lists,
+    first: int,
+    stop: int,
+    piece: int,
+    slabs: _Array,
+) -> None:
+    all_dots = np.zeros(_SLAB)
+    for slab in slabs:
+        first_row, squares = slab * _SLAB, y[3][slab * _SLAB : (slab + 1) * _SLAB]
+        for query in range(first, stop):
+            _add_postings(x, query, postings, slab, all_dots)
+            own = x[3][query]
+            bound = (
+                np.nan if out.size else top_k.bound(lists, query, piece, form.root) / form.factor
+            )
+            for start in range(0, len(squares), LANES):
+                if _are_far(own, squares[start:], all_dots[start:], bound, form.min_share):
+                    continue
+                for at in range(start, min(start + LANES, len(squares))):
+                    row, total = first_row + at, own + squares[at]
+                    squared = total - 2 * all_dots[at]
+                    if squared < form.min_share * total:
+                        squared = _merged_sums(x, query, y, row)[1]
+                    if out.size:
+                        out[query, row] = _finish(form, squared)
+                    elif not squared > bound:
+                        top_k.offer(lists, query, piece, _finish(form, squared), row)
+                        bound = top_k.bound(lists, query, piece, form.root) / form.factor
+            all_dots[: len(squares)] = 0
+
+
+@helper
+def _add_postings(x: _Side, query: int, postings: Any, slab: int, dots: _Array) -> None:
+    """Add up a query's dot products with the rows of a slab."""
+    values, rows, splits, terms, slabs = postings
+    for entry in range(x[2][query], x[2][query + 1]):
+        weight, run = x[0][entry], terms[entry] * slabs + slab
+        for at in range(np.uintp(splits[run]), np.uintp(splits[run + 1])):
+            dots[np.uintp(rows[at] & (_SLAB - 1))] += weight * values[at]
+
+
+@helper
+def _are_far(own: float, squares: _Array, dots: _Array, bound: float, min_share: float) -> Any:
+    """Tell whether the first 16 rows are all beyond the bound, whatever digits have cancelled."""
+    if len(squares) < LANES:
+        return False
+    total, dot = splat(own, dots) + load(squares, 0), load(dots, 0)
+    return all_lanes(total - (dot + dot) > splat(bound, dots) + splat(min_share, dots) * total)
+
+
+@helper
+def _finish(form: Form, squared: float) -> float:
+    return np.sqrt(squared) if form.root else form.factor * squared
+
+
+@numba.njit(nogil=True, cache=True, _nrt=False)
+def _merged_sums(x: _Side, i: int, y: _Side, j: int) -> tuple[float, float]:
+    """Return the dot product of two rows, and the sum of their squared differences."""
+    a, b, x_stop, y_stop = x[2][i], y[2][j], x[2][i + 1], y[2][j + 1]
+    dot = squared = 0.0
+    while a < x_stop or b < y_stop:
+        left, right = x[1][a] if a < x_stop else _NO_COLUMN, y[1][b] if b < y_stop else _NO_COLUMN
+        x_value, y_value = x[0][a] if left <= right else 0.0, y[0][b] if right <= left else 0.0
+        dot += x_value * y_value
+        squared += (x_value - y_value) * (x_value - y_value)
+        a, b = a + (left <= right), b + (right <= left)
+    return dot, squared
+
+
+@numba.njit(nogil=True, cache=True)
+def _row_pairs(x: _Side, y: _Side, form: Form, out: _Array, first: int, stop: int) -> None:
+    for row in range(first, stop):
+        (dot, exact), total = _merged_sums(x, row, y, row), x[3][row] + y[3][row]
+        squared = total - 2 * dot
+        out[row] = _finish(form, exact if squared < form.min_share * total else squared)
+
+
+@numba.njit(nogil=True, cache=True)
+def _squared_lengths(values: _Array, splits: _Array, out: _Array) -> None:
+    for row in range(len(out)):
+        out[row] = 0
+        for at in range(splits[row], splits[row + 1]):
+            out[row] += values[at] * values[at]

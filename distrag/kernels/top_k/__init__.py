@@ -1,0 +1,128 @@
+"""Select each query's k least distances: from a matrix, or as a kernel computes them.
+
+Either way they ascend, and ties go to the lower row. NaN comes after infinity, and entries that are
+left out come last.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.device import Array, as_struct, namespace, using_device_of
+
+MAX_LIST_LENGTH = 128
+"""Beyond this k, sorting the rows of a matrix is faster than inserting into `Lists`."""
+
+# Up to this k, one argmin for each neighbour is faster than sorting the row.
+_MAX_ARGMIN_PASSES = 16
+
+
+def leave_out(distances: Array, mask: Array) -> None:
+    """Mark the entries under `mask` as excluded, in place.
+
+    The mark is the NaN with all bits set, which no arithmetic produces.
+    """
+    distances.view(f"int{8 * distances.itemsize}")[mask] = -1
+
+
+def left_out(distances: Array) -> Array:
+    """Tell which entries `leave_out` has marked."""
+    return distances.view(f"int{8 * distances.itemsize}") == -1
+
+
+def smallest(distances: Array, k: int, *, may_be_negative: bool = False) -> tuple[Array, Array]:
+    """Return the values and columns of each row's k smallest entries, or all if there are fewer."""
+    xp = namespace(distances)
+    k = min(k, distances.shape[1])
+    with using_device_of(distances):
+        keys = _keys(distances, may_be_negative)
+        if k > _MAX_ARGMIN_PASSES:
+            columns = xp.ascontiguousarray(xp.argsort(keys, axis=1, kind="stable")[:, :k])
+        else:
+            rows = xp.arange(len(keys))
+            columns = xp.empty((len(keys), k), np.int64)
+            for place in range(k):
+                columns[:, place] = keys.argmin(axis=1)
+                keys[rows, columns[:, place]] = np.iinfo(keys.dtype).max
+        return xp.take_along_axis(distances, columns, axis=1), columns
+
+
+def _keys(distances: Array, may_be_negative: bool) -> Array:
+    """Return integers in the order of the distances. None is the largest of its type."""
+    xp, bits = namespace(distances), distances.view(f"uint{8 * distances.itemsize}")
+    # Floats that are not negative order as their bits do, with NaN above infinity.
+    keys = xp.minimum(bits, np.array(np.inf, distances.dtype).view(bits.dtype)[()] + 1)
+    keys += bits == np.iinfo(bits.dtype).max  # All NaNs share one key; left out is the next.
+    if not may_be_negative:
+        return keys
+    signed = f"int{8 * distances.itemsize}"
+    return xp.where(distances <= 0, -abs(distances).view(signed), keys.view(signed))
+
+
+class Lists(NamedTuple):
+    """Sorted lists of neighbours, to which a kernel *offers* distances: see lists.cuh and `cpu.py`.
+
+    So that a few queries can fill a device, the corpus is cut into pieces of consecutive rows, and
+    a query has a list for each.
+    """
+
+    distances: Array
+    """(queries, pieces, k)."""
+    rows: Array
+    """The same shape, with -1 in a free place."""
+    x_penalties: Array
+    y_penalties: Array
+    """A row's penalty is 0, or else decides the distance of all its pairs: NaN or infinity."""
+    x_labels: Array
+    y_labels: Array
+    """A pair with equal labels is left out. Without labels, these are empty."""
+    ceiling: float
+    """Distances that overflow are lowered to this."""
+
+    @classmethod
+    def empty(
+        cls,
+        like: Array,
+        pieces: int,
+        k: int,
+        penalties: tuple[Array, Array],
+        labels: tuple[Array, Array] | None = None,
+        ceiling: float = np.inf,
+    ) -> Lists:
+        """Return lists with the device and the dtype of `like`, for the rows with `penalties`."""
+        xp, shape = namespace(like), (len(penalties[0]), pieces, min(k, len(penalties[1])))
+        return cls._make(
+            (
+                xp.full(shape, -1, f"int{8 * like.itemsize}").view(like.dtype),
+                xp.full(shape, -1, np.int64),
+                *(xp.asarray(side, np.float32) for side in penalties),
+                *(xp.asarray(side, np.int64) for side in labels or ([], [])),
+                float(ceiling),
+            )
+        )
+
+    @classmethod
+    def none(cls, like: Array, pieces: int) -> Lists:
+        """Return lists for no queries, for a kernel that writes a matrix and reads `pieces`."""
+        return cls.empty(like, pieces, 0, ([], []))
+
+    @property
+    def pieces(self) -> int:
+        """The number of pieces."""
+        return int(self.rows.shape[1])
+
+    def merged(self) -> tuple[Array, Array]:
+        """Return each query's neighbours in all pieces, as `smallest` does."""
+        xp, (queries, pieces, k) = namespace(self.rows), self.rows.shape
+        distances, rows = (field.reshape(queries, -1) for field in (self.distances, self.rows))
+        if pieces > 1:
+            distances, places = smallest(distances, k)
+            rows = xp.take_along_axis(rows, places, axis=1)
+        return distances, xp.maximum(rows, 0)
+
+    def as_struct(self) -> NDArray[Any]:
+        """Return the bytes of the C++ struct."""
+        return as_struct(*self[:-1], *self.rows.shape[1:], self.ceiling)
