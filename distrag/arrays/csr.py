@@ -18,9 +18,11 @@ from distrag.arrays.eager import AttrsLike, Eager
 from distrag.arrays.methods import Backend
 from distrag.arrays.methods.sparse import SparseMethods, Transposed
 from distrag.arrays.steps import Effect, Step
-from distrag.arrays.steps.sparse import construction
+from distrag.arrays.steps.checks import require_device
+from distrag.arrays.steps.sparse import construction, sparse_product
 from distrag.device import Device, using_device_of
 from distrag.kernels import csr
+from distrag.kernels.csr.sparse_product import Factor
 
 
 class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="csr"):
@@ -212,6 +214,17 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
 
     def _as_rows(self, dense: Any) -> Any:
         return dense if isinstance(dense, Backend) else Dense(dense)
+
+    @property
+    def _mean_length(self) -> float:
+        return self.nnz / max(len(self), 1)
+
+    @staticmethod
+    def _sparse_product(left: CSR, right: CSR, *, transpose: bool) -> Any:
+        require_device(left, right.device)
+        factor = Factor.of(right._matrix, transpose=transpose)
+        product = left._apply(Effect.ROWWISE, sparse_product.matmul, factor)
+        return product._with_col_attrs((right.T if transpose else right)._col_attrs)
 
 
 def _with_attrs(matrix: Any, row_attrs: AttrsLike, col_attrs: AttrsLike) -> CSR:

@@ -82,6 +82,8 @@ def sparse_in_memory(m: dr.CSR, rows: Array) -> None:
     assert_type(m[:, [0, 1]].with_col_attrs(gene=["a", "b"]), dr.CSR)
     assert_type(m + np.ones(3), Any)
     assert_type(m @ np.ones(3), Array)
+    assert_type((m @ m.T).topk(1).dot(m), dr.CSR)
+    assert_type(m @ dr.from_csr(m).T, Any)
     assert_type(m.toarray(), Array)
     assert_type(m.sum(axis=0), Array)
     assert_type(m.getnnz(axis=1), Array)
@@ -93,6 +95,7 @@ def sparse_in_memory(m: dr.CSR, rows: Array) -> None:
 def sparse_and_lazy(m: dr.CSRCollection, rows: Array) -> None:
     assert_type((m * 2 - m).sqrt().tocsr(), dr.CSRCollection)
     assert_type(m[rows], dr.CSRCollection)
+    assert_type((m @ m.T).topk(1, largest=False).dot(m), dr.CSRCollection)
     assert_type(m.toarray(), dr.DenseCollection)
     assert_type(m.norm(), da.Array)
     assert_type(m.groupby("key").mean(), da.Array)

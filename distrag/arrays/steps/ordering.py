@@ -10,7 +10,7 @@ import numpy as np
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.steps.checks import require_real
 from distrag.arrays.steps.segment_view import SegmentView
-from distrag.device import namespace
+from distrag.device import Array, namespace
 from distrag.kernels import segments
 from distrag.kernels.gather import list_starts, splits_to_ids
 
@@ -62,6 +62,14 @@ def prune_mask(chunk: Chunk, *, axis: int, beam: float, max_items: int | None) -
         bests = segments.extreme(xp.where(keep, frames, -np.inf), splits, largest=True)
         keep &= frames >= (bests - beam)[splits_to_ids(splits, len(frames))]
     if max_items is not None:
-        ranks = xp.arange(len(frames)) - list_starts(splits, len(frames))
-        keep[segments.argsort(frames, splits, descending=True)[ranks >= max_items, 0]] = False
+        keep &= is_in_top(frames[:, 0], splits, max_items, largest=True)[:, None]
     return scored._like(keep[:, 0])
+
+
+def is_in_top(values: Array, splits: Array, k: int, *, largest: bool) -> Array:
+    """Mark the `k` largest or smallest values of each list. Ties go to the first; NaN is last."""
+    xp, count = namespace(values), len(values)
+    ranks, is_top = xp.arange(count) - list_starts(splits, count), xp.ones(count, bool)
+    order = segments.argsort(values[:, None], splits, descending=largest)
+    is_top[order[ranks >= min(k, count), 0]] = False
+    return is_top

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import dask.array as da
 import numpy as np
+from distributed import system
 from numpy.typing import DTypeLike, NDArray
 
 from distrag.arrays import CSR, Dense, Schema, empty_chunk
@@ -23,9 +24,11 @@ from distrag.graph.collections.dense import DenseCollection, from_dask_array
 from distrag.graph.plans import repartition
 from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import FromRecipes, Plan, Sizes
+from distrag.graph.plans.in_memory import in_memory
 from distrag.graph.plans.results import as_dask_array
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config
+from distrag.graph.shuffle.csr_product import CSRProduct
 from distrag.graph.shuffle.csr_transpose import CSRTranspose
 
 
@@ -127,6 +130,20 @@ class CSRCollection(Collection[CSR], SparseMethods[DenseCollection, da.Array], k
         if isinstance(dense, da.Array):
             return from_dask_array(dense, np.diff(self._plan.resolved.divisions))
         return dense if isinstance(dense, Collection) else Dense(dense)
+
+    @property
+    def _mean_length(self) -> float:
+        return float(self._plan.sizes.items.sum() / max(self._plan.row_estimate.sum(), 1))
+
+    @staticmethod
+    def _sparse_product(left: Any, right: Any, *, transpose: bool) -> Any:
+        left, right = (m._plan if m._is_lazy else in_memory(m.tocsr()) for m in (left, right))
+        return CSRCollection(CSRProduct(left, right, transpose=transpose))
+
+    def _require_room(self) -> None:
+        super()._require_room()
+        if isinstance(self._plan, CSRProduct):  # Its partitions may all fit, but not together.
+            self._plan.require_room(system.MEMORY_LIMIT)
 
 
 class TransposedCollection(Transposed, CSRCollection):

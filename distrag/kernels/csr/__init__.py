@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrag.device import Array, namespace, using_device_of
+from distrag.device import Array, device_of, namespace, to_host, using_device_of, working_bytes
 from distrag.kernels import segments, twin_for
 from distrag.kernels.gather import Runs, lengths_to_splits
 
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
+_BYTES_TO_SORT_AN_ITEM = 16  # a key and a position
 
 
 class Matrix(NamedTuple):
@@ -160,6 +161,37 @@ def side_by_side(matrices: Sequence[Matrix]) -> Matrix:
             for (values, indices, splits, _), offset in zip(matrices, offsets, strict=True)
         ]
     return interleave(shifted)
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
+    """Join matrices of one width and type along their rows, as ``vstack`` does."""
+    if len(matrices) == 1:
+        return matrices[0]
+    xp = namespace(matrices[0].values)
+    values, indices, splits, (columns, *_) = zip(*matrices, strict=True)
+    with using_device_of(values[0]):
+        joined = lengths_to_splits(xp.concatenate([each[1:] - each[:-1] for each in splits]))
+        return Matrix(xp.concatenate(values), xp.concatenate(indices), joined, columns)
+
+
+def in_runs(matrix: Matrix, items: Array) -> Iterator[Matrix]:
+    """Yield views of consecutive rows, whose items can be sorted within `working_bytes`.
+
+    `items` counts those before each row and after the last. A run may exceed the limit by one row,
+    and has at least one item if the matrix does.
+    """
+    values, indices, splits, columns = matrix
+    with using_device_of(values):
+        items, size = (
+            to_host(items),
+            working_bytes(device_of(values)) // _BYTES_TO_SORT_AN_ITEM or 1,
+        )
+    cuts = np.unique(np.searchsorted(items, np.arange(size, items[-1], size)))
+    for first, end in itertools.pairwise([0, *cuts[items[cuts] < items[-1]].tolist(), matrix.rows]):
+        with using_device_of(values):
+            start, stop = int(splits[first]), int(splits[end])
+            own_splits = splits[first : end + 1] - start
+        yield Matrix(values[start:stop], indices[start:stop], own_splits, columns)
 
 
 def add_to(out: Array, matrix: Matrix) -> None:

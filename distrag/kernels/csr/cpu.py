@@ -38,6 +38,13 @@ def multiply_transposed(matrix: Matrix, dense: _Array, accumulator: np.dtype[Any
     return _in_copies(kernel, matrix.splits, shape, accumulator.type(0), dense.shape[1])
 
 
+def multiply_sparse(a: Matrix, b: Matrix) -> _Arrays:
+    """Return the arrays of ``a @ b``, with sorted rows and no zeros."""
+    product = in_library(a) @ in_library(b)
+    product.sort_indices()
+    return product.data, product.indices, product.indptr
+
+
 def by_column(
     operation: str,
     matrix: Matrix,

@@ -55,6 +55,15 @@ def multiply_transposed(matrix: Matrix, dense: Array, accumulator: np.dtype[Any]
     return copies["out"]
 
 
+def multiply_sparse(a: Matrix, b: Matrix) -> _Arrays:
+    """Return the arrays of ``a @ b``, with sorted rows and no zeros. It must have some terms."""
+    runs = Runs.of_lists(b.splits, a.indices.astype(np.int64))
+    repeats = Runs(namespace(a.values).arange(len(a.values)), runs.splits, runs.size, step=0)
+    values = repeats.gather(a.values) * runs.gather(b.values)
+    terms = Matrix(values, runs.gather(b.indices), runs.splits.take(a.splits), b.columns)
+    return drop_zeros(Matrix(*sum_duplicates(terms), b.columns))
+
+
 def by_column(
     operation: str,
     matrix: Matrix,

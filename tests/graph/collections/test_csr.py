@@ -9,8 +9,10 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from distributed import system
 
 import distrag as dr
+from distrag.arrays.steps.sparse import sparse_product
 from distrag.graph.runtime import scratch as scratch_files
 from examples import single_cell
 from tests.matrices import check_dense, check_labels, check_sparse, dense, labelled, matrix
@@ -95,6 +97,69 @@ def test_a_dense_result_gets_partitions_of_the_usual_size(m):
         full = m.toarray()
     assert np.diff(full.divisions).max() == 100
     check_dense(full, S.toarray())
+
+
+def test_building_a_sparse_product_reads_no_values(m, read):
+    other = dr.from_scipy(S.T, npartitions=3).to_zarr("other.zarr")
+
+    def build():
+        kept = m[m.sum(axis=1) > 0]
+        for product in (m @ m.T, kept @ other, labelled(S) @ m.T, other @ kept, m @ labelled(S).T):
+            assert len(product.topk(2).__dask_graph__())
+
+    assert not {"values", "indices"} & set(read(build))
+
+
+def test_a_sparse_product_reads_its_right_side_once_and_fuses_with_topk(m, read):
+    result = (m @ m.T).topk(2)
+    assert count_tasks(result) == 4 + 1 + 4  # reading the right side, joining it, and the rest
+    assert read(result.compute)["values"] == 2 * read(m.compute)["values"]
+
+
+def test_a_right_side_in_memory_is_copied_into_the_graph_once(m):
+    right = dr.CSR.from_dense(values := dense((1600, 200)))
+    result, size = m @ right, right.nbytes
+    right.data[:] = 0
+    tasks = dict(result.__dask_graph__()).values()
+    assert 1 <= sum(len(pickle.dumps(task)) for task in tasks) / size < 1.2
+    check_sparse(result, S @ sp.csr_array(values))
+
+
+@pytest.mark.parametrize("is_filtered", [False, True])
+def test_a_sparse_product_gets_partitions_of_the_usual_size(device, is_filtered):
+    s = sp.csr_array(dense((300, 4)))
+    x = dr.from_scipy(s, npartitions=2)
+    with dask.config.set({"distrag.partition-size": 50_000}):
+        product = (x[x.getnnz(axis=1) >= 0] if is_filtered else x) @ x.T
+    assert 25_000 < max(part.nbytes for part in product.iter_partitions()) < 60_000
+    check_sparse(product, s @ s.T)
+
+
+def test_a_sparse_product_that_fits_only_in_pieces_is_not_computed_whole(device, monkeypatch):
+    s = sp.csr_array(np.ones((300, 2), "float32"))
+    x = dr.from_scipy(s, npartitions=3)
+    monkeypatch.setattr(system, "MEMORY_LIMIT", 8 * 300 * 300)
+    with pytest.raises(MemoryError, match=r"shape \(300, 300\)"):
+        (x @ x.T).compute()
+    assert (x @ x.T).topk(1).compute().nnz == 300
+    eye = dr.from_scipy(sp.eye_array(1000), npartitions=3)
+    check_sparse(eye @ eye.T, sp.eye_array(1000))
+
+
+def test_threads_share_the_memory_for_a_sparse_product(monkeypatch):
+    x = dr.from_scipy(sp.csr_array(np.ones((300, 2), "float32")), npartitions=3)
+    monkeypatch.setattr(sparse_product, "memory_bytes", lambda device: 8 * 300 * 400)
+    with dask.config.set({"distrag.device": "cpu", "num_workers": 1}):
+        assert (x @ x.T).topk(1).nnz == 300
+        with dask.config.set(num_workers=3), pytest.raises(MemoryError, match="more partitions"):
+            (x @ x.T).topk(1).compute()
+
+
+def test_a_sparse_product_can_be_stored_and_persisted(m):
+    product = m @ m.T
+    for result in (product.to_zarr("p.zarr"), product.persist(), *dask.compute(product)):
+        check_sparse(result, S @ S.T)
+        assert result.col_attrs["key"].tolist() == m.row_attrs["key"].tolist()
 
 
 def test_other_ways_out_keep_the_labels(m):

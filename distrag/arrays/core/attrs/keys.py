@@ -115,6 +115,22 @@ def require_same_keys(operands: Iterable[Any]) -> None:
                 )
 
 
+def require_same_inner_keys(
+    col_attrs: Mapping[str, NDArray[Any]], row_attrs: Mapping[str, NDArray[Any]]
+) -> None:
+    """Raise a ValueError if a product would pair columns with rows that have other keys."""
+    for name in (name for name in KEY_NAMES if name in col_attrs and name in row_attrs):
+        left, right = col_attrs[name], row_attrs[name]
+        if (at := _first_difference(left, right)) is not None:
+            raise ValueError(
+                f"Expected the left matrix's col_attrs[{name!r}] and the right one's "
+                f"row_attrs[{name!r}] in the same order, but {left.item(at)!r} would be paired "
+                f"with {right.item(at)!r}. Match them with b.select(a.col_attrs[{name!r}], "
+                f"by={name!r}); or, to pair them by position, drop one side's keys with "
+                f"b.with_row_attrs({name}=None)."
+            )
+
+
 def are_in_step(left: Any, right: Any, by: str) -> bool:
     """Tell whether two chunks have the same keys in the same order."""
     return np.array_equal(*comparable(left.row_attrs[by], right.row_attrs[by]))

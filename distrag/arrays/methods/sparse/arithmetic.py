@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from distrag.arrays.core.attrs.keys import require_same_inner_keys
 from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.csr_chunk import checked_sparse_dtype
 from distrag.arrays.core.schema import describe_shape
-from distrag.arrays.core.validation import one_of
+from distrag.arrays.core.validation import at_least, one_of
 from distrag.arrays.methods.arithmetic import Arithmetic, as_operand
-from distrag.arrays.methods.backend import Backend, DenseT, TotalT, is_sparse, run
+from distrag.arrays.methods.backend import Backend, DenseT, TotalT, is_sparse, lazier, run
 from distrag.arrays.methods.sparse.backend import SparseBackend
+from distrag.arrays.methods.sparse.transposed import Transposed
 from distrag.arrays.steps import Effect, Step, arithmetic
 from distrag.arrays.steps.sparse import entries, products
 from distrag.arrays.steps.sparse.entries import PER_ROW_HINT
@@ -35,7 +37,13 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         @overload
         def __add__(self, other: ArrayLike) -> Any: ...
         def __add__(self, other: Any) -> Any: ...
-        def __matmul__(self, other: ArrayLike) -> DenseT | TotalT: ...  # type: ignore[override]
+        @overload  # type: ignore[override]
+        def __matmul__(self, other: Self) -> Self: ...
+        @overload
+        def __matmul__(self, other: SparseBackend[Any]) -> Any: ...
+        @overload
+        def __matmul__(self, other: ArrayLike) -> DenseT | TotalT: ...
+        def __matmul__(self, other: Any) -> Any: ...
 
         __radd__ = __sub__ = __rsub__ = __add__  # type: ignore[assignment]
 
@@ -56,9 +64,15 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         """Return ``m ** exponent``."""
         return self._call(np.power, [self, exponent])
 
-    def dot(self, dense: ArrayLike) -> DenseT | TotalT:
-        """Return ``m @ dense``."""
-        return self._call(np.matmul, [self, dense])
+    @overload
+    def dot(self, other: Self) -> Self: ...
+    @overload
+    def dot(self, other: SparseBackend[Any]) -> Any: ...
+    @overload
+    def dot(self, other: ArrayLike) -> DenseT | TotalT: ...
+    def dot(self, other: Any) -> Any:
+        """Return ``m @ other``, which is sparse if `other` is, and else dense."""
+        return self._call(np.matmul, [self, other])
 
     @overload
     def multiply(self, dense: Backend) -> Any: ...
@@ -90,6 +104,22 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
     def eliminate_zeros(self) -> Self:
         """Return the matrix without any explicitly stored zeros."""
         return self._on_entries(Step(Effect.ROWWISE, entries.eliminate_zeros))
+
+    def topk(self, k: int, *, largest: bool = True) -> Self:
+        """Keep the `k` largest stored values of each row, in their columns, and drop the others.
+
+        With ``largest=False``, keep the smallest. A shorter row is kept whole. Ties go to the lower
+        column, and NaN is chosen last.
+
+        Examples
+        --------
+        >>> from distrag import CSR
+        >>> CSR.from_dense([[1, 3, 2, 2], [0, -1, 0, 0]]).topk(2).toarray().tolist()
+        [[0, 3, 2, 0], [0, -1, 0, 0]]
+        """
+        k = at_least(0, k, "k")
+        growth = 1.0 if k >= (length := self._mean_length) else k / length
+        return run(Step(Effect.ROWWISE, entries.topk, {"k": k, "largest": largest}, growth), self)
 
     # A `Transposed` overrides these four to call its original matrix, so that it is never built.
 
@@ -123,7 +153,10 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
     def _call(self, ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
         operands = [self._operand(operand) for operand in inputs]
         if sum(map(is_sparse, operands)) > 1:
-            return operands[0]._with_sparse(ufunc, operands[1])
+            left, right = operands
+            return (
+                left._times_sparse(right) if ufunc is np.matmul else left._with_sparse(ufunc, right)
+            )
         # The positions of this matrix and of the other operand. For a unary ufunc, both are self.
         lead, other_at = (0, -1) if operands[0] is self else (1, 0)
         other = operands[other_at]
@@ -188,14 +221,23 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         """Add or subtract another sparse matrix."""
         if ufunc not in (np.add, np.subtract):
             raise TypeError(
-                f"Two sparse matrices can only be added or subtracted. For {ufunc.__name__}, make "
-                "one dense with toarray(), or use to_scipy()."
+                f"Two sparse matrices can only be combined by +, - or @. For {ufunc.__name__}, "
+                "make one dense with toarray(), or use to_scipy()."
             )
         if self._width != other._width:
             raise ValueError(_mismatch("to be equal", self.shape, other.shape))
         dtype = np.result_type(self.dtype, other.dtype)
         left, right = (m if m.dtype == dtype else m.astype(dtype) for m in (self, other))
         return left._apply(Effect.ROWWISE, entries.add, right if ufunc is np.add else -right)
+
+    def _times_sparse(self, other: Any) -> Any:
+        """Return ``self @ other`` for another sparse matrix."""
+        if not may_be_equal(self.shape[1], other.shape[0]):
+            raise ValueError(_mismatch("to share their inner size", self.shape, other.shape))
+        require_same_inner_keys(self.col_attrs, other.row_attrs)
+        transpose = isinstance(other, Transposed)
+        right = other.T if transpose else other
+        return lazier(self, other)._sparse_product(self, right, transpose=transpose)
 
     def _matmul(self, dense: Any, is_on_left: bool) -> Any:
         """Return ``self @ dense``, or ``dense @ self`` if the dense operand `is_on_left`."""

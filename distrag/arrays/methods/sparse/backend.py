@@ -48,6 +48,16 @@ class SparseBackend(NumPyFunctions, Generic[DenseT]):
     def _as_rows(self, dense: Any) -> Any:
         """Convert a dense array, lazy or not, to an operand that is split by rows as self is."""
 
+    @property
+    @abstractmethod
+    def _mean_length(self) -> float:
+        """The mean number of entries in a row. A collection estimates it."""
+
+    @staticmethod
+    @abstractmethod
+    def _sparse_product(left: Any, right: Any, *, transpose: bool) -> Any:
+        """Return ``left @ right``, or ``left @ right.T``. Call it on the `lazier` of the two."""
+
     def transpose(self) -> Self:
         """Return `T`."""
         return self.T

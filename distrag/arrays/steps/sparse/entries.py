@@ -9,6 +9,7 @@ import numpy as np
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
 from distrag.arrays.steps.checks import on_device_of, require_device, require_same_lists
+from distrag.arrays.steps.ordering import is_in_top
 from distrag.arrays.steps.statistics import per_segment
 from distrag.device import Array, namespace, to_host
 from distrag.kernels import broadcast, csr, segments
@@ -89,6 +90,18 @@ def _may_be_out_of_range(norms: Array, splits: Array) -> bool:
 def eliminate_zeros(chunk: SparseChunk) -> Any:
     """Drop the stored values that are zero."""
     return chunk._with_entries(csr.drop_zeros(chunk._matrix))
+
+
+def topk(chunk: SparseChunk, *, k: int, largest: bool) -> Any:
+    """Keep the `k` largest or smallest stored values of each row."""
+    matrix, xp, runs = chunk._matrix, namespace(chunk.values), []
+    if not len(matrix.values):
+        return chunk._with_entries(matrix)
+    for values, indices, splits, columns in csr.in_runs(matrix, matrix.splits):
+        kept = xp.flatnonzero(is_in_top(values, splits, k, largest=largest))
+        new_splits = xp.searchsorted(kept, splits)
+        runs.append(csr.Matrix(values.take(kept), indices.take(kept), new_splits, columns))
+    return chunk._with_entries(csr.stacked(runs))
 
 
 def add(chunk: SparseChunk, other: SparseChunk) -> Any:

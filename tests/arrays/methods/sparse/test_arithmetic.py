@@ -206,7 +206,7 @@ def test_sparse_matrices_add_up(sample, form, shape):
         (lambda m: m == 0, ValueError, "keeps zeros"),
         (lambda m: 1 / m, ValueError, "keeps zeros"),
         (lambda m: np.ones(11) / m, TypeError, "toarray"),
-        (lambda m: m @ m.T, TypeError, "Two sparse matrices"),
+        (lambda m: m * m, TypeError, "Two sparse matrices"),
         (lambda m: m + m[:, 1:], ValueError, "to be equal"),
         (lambda m: m + m[1:], ValueError, "equally many rows"),
         (lambda m: m + m[:, ::-1], ValueError, r"col_attrs\['gene'\] of column 0 is 'gène 0'"),
