@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from distrag.device import placement
 
 # A task holds a few partitions of up to 512 MiB, and DTW's blocks take up to a quarter of the card.
-_BYTES_PER_TASK, _MAX_TASKS = 4 << 30, 4
+_BYTES_PER_TASK, MAX_TASKS_ON_A_GPU = 4 << 30, 4
 
 _semaphores: dict[int, threading.Semaphore] = {}
 _current_turn: ContextVar[_Turn | None] = ContextVar("turn", default=None)
@@ -66,7 +66,9 @@ class _Turn:
     def take(self, gpu: int) -> None:
         with self._lock:
             if self._held is None:
-                tasks = min(max(placement.memory_bytes("cuda") // _BYTES_PER_TASK, 1), _MAX_TASKS)
+                tasks = min(
+                    max(placement.memory_bytes("cuda") // _BYTES_PER_TASK, 1), MAX_TASKS_ON_A_GPU
+                )
                 semaphore = _semaphores.setdefault(gpu, threading.Semaphore(tasks))
                 semaphore.acquire()
                 self._held = semaphore

@@ -5,8 +5,9 @@ AVX-512, AVX2, SSE or NEON. Explicit vectors stay in registers across loops wher
 auto-vectoriser would go through memory. There is also no scalar remainder loop, so every lane is
 rounded in the same way.
 
-``+``, ``-``, ``*``, ``/``, ``>`` and ``abs`` work lane by lane. The functions here can be called
-only from compiled code. Most are Numba intrinsics, whose callers leave out the first parameter.
+``+``, ``-``, ``*``, ``/``, ``>`` and ``abs`` work lane by lane, and so do the binary operators on
+the bits of integers. The functions here can be called only from compiled code. Most are Numba
+intrinsics, whose callers leave out the first parameter.
 """
 
 from __future__ import annotations
@@ -103,11 +104,13 @@ def splat(_: Any, value: Any, like: Any) -> _Typed:
 
 
 @intrinsic
-def rounded(_: Any, lanes: Any, like: Any) -> _Typed:
-    """Convert a vector of float64 to the float dtype of the array `like`."""
+def converted(_: Any, lanes: Any, like: Any) -> _Typed:
+    """Convert a vector to the dtype of the array `like`: a narrower float, or any unsigned type."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fptrunc(arguments[0], context.get_value_type(signature.return_type))
+        cast = builder.trunc if like.dtype.bitwidth < lanes.dtype.bitwidth else builder.zext
+        cast = builder.fptrunc if isinstance(like.dtype, types.Float) else cast
+        return cast(arguments[0], context.get_value_type(signature.return_type))
 
     return Lanes(like.dtype)(lanes, like), emit
 
@@ -145,14 +148,15 @@ def least(_: Any, a: Any, b: Any) -> _Typed:
 
 
 def _llvm_call(name: str) -> Callable[..., Any]:
-    """Return a function that emits a call of LLVM's floating-point intrinsic `name`."""
+    """Return a function that emits a call of LLVM's intrinsic `name`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = arguments[0].type
+        vector, dtype = arguments[0].type, signature.return_type.dtype
+        element = f"{'f' if isinstance(dtype, types.Float) else 'i'}{dtype.bitwidth}"
         function = cgutils.get_or_insert_function(
             builder.module,
             ir.FunctionType(vector, [vector] * len(arguments)),
-            f"llvm.{name}.v{LANES}f{signature.return_type.dtype.bitwidth}",
+            f"llvm.{name}.v{LANES}{element}",
         )
         return builder.call(function, arguments)
 
@@ -169,6 +173,12 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> _Typed:
 def sqrt(_: Any, a: Any) -> _Typed:
     """Return the square root of each lane."""
     return a(a), _llvm_call("sqrt")
+
+
+@intrinsic
+def count_ones(_: Any, a: Any) -> _Typed:
+    """Return the number of bits that are set in each lane."""
+    return a(a), _llvm_call("ctpop")
 
 
 def _define_operator(function: Any, on_floats: str, on_integers: str, *comparison: str) -> None:
@@ -192,5 +202,10 @@ _define_operator(operator.sub, "fsub", "sub")
 _define_operator(operator.mul, "fmul", "mul")
 _define_operator(operator.truediv, "fdiv", "udiv")
 _define_operator(operator.gt, "fcmp_ordered", "icmp_unsigned", ">")
+_define_operator(operator.and_, "", "and_")
+_define_operator(operator.or_, "", "or_")
+_define_operator(operator.xor, "", "xor")
+_define_operator(operator.lshift, "", "shl")
+_define_operator(operator.rshift, "", "lshr")
 type_callable(abs)(lambda _: lambda a: a if isinstance(a, Lanes) else None)
 lower_builtin(abs, Lanes)(_llvm_call("fabs"))

@@ -11,6 +11,14 @@ __device__ int64 all_warps() { return int64(gridDim.x) * blockDim.x / WARP; }
 
 __device__ int power_of_two_from(int least) { return 1 << (32 - __clz(least - 1)); }
 
+template <class T>
+__device__ T warp_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2)
+    value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
 // The sum over this lane and those below it.
 template <class T>
 __device__ T inclusive_sum(T sum) {

@@ -69,8 +69,7 @@ class SequenceJob(Job[Sequences]):
         self, x: Sequences, y: Sequences, k: int, labels: Labels, so_far: Array | None
     ) -> Neighbours:
         xp, skip = namespace(x.frames), self.skipped(labels)
-        is_full = so_far is not None and so_far.shape[1] == k
-        limits = xp.asarray(so_far) if is_full else xp.full((len(x), k), np.inf, self.dtype)
+        limits = xp.full((len(x), k), np.inf, self.dtype) if so_far is None else xp.asarray(so_far)
         block = self._pruner.block(self, x, y, limits, k=k, skip=skip)
         return self.checked_neighbours(x, y, self.best_in(block, k, skip))
 

@@ -19,7 +19,7 @@ from distrag.kernels import csr, sparse_vectors, vectors
 from distrag.kernels.dtw.sequences import Sequences, require_fit_in_float64
 from distrag.kernels.gather import splits_to_ids
 from distrag.kernels.sparse_vectors import SparseVectors
-from distrag.kernels.top_k import MAX_LIST_LENGTH
+from distrag.kernels.top_k import MAX_LIST_LENGTH, Want
 from distrag.metrics import precision
 from distrag.metrics.inputs import misfit, narrowed, rows_or_array
 from distrag.metrics.sequence_jobs import SequenceJob
@@ -128,8 +128,10 @@ class DenseJob(SequenceJob):
     ) -> Neighbours:
         if k > self.max_k_without_matrix:
             return super().nearest(x, y, k, labels, so_far)
-        ceiling = precision.ceiling_of(self, x, y)
-        fields = vectors.nearest(x, y, k, labels, ceiling, root=self._root)
+        want = Want(
+            k, labels, None if so_far is None else so_far[:, -1], precision.ceiling_of(self, x, y)
+        )
+        fields = vectors.nearest(x, y, want, root=self._root)
         return self.checked_neighbours(x, y, Neighbours(fields, len(y)))
 
     def row_sums(self, x: Sequences, y: Sequences) -> Array:
@@ -165,7 +167,8 @@ class SparseJob(Job[SparseVectors]):
     ) -> Neighbours:
         if k > self.max_k_without_matrix:
             return super().nearest(x, y, k, labels, so_far)
-        return Neighbours(sparse_vectors.nearest(x, y, k, labels, self.dtype), len(y))
+        want = Want(k, labels, None if so_far is None else so_far[:, -1])
+        return Neighbours(sparse_vectors.nearest(x, y, want, self.dtype), len(y))
 
     def _prepare(self, side: Any, items: slice, splits: NDArray[np.int64]) -> SparseVectors:
         arrays = side.values[items], side.indices[items], splits

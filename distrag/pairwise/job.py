@@ -84,7 +84,7 @@ class Job(abc.ABC, Generic[Rows]):
     def nearest(self, x: Rows, y: Rows, k: int, labels: Labels, so_far: Array | None) -> Neighbours:
         """Return each query's k nearest rows in a block.
 
-        `so_far` has its least distances in the blocks before, beyond which none need be exact.
+        `so_far` has its k least distances in the blocks before. Any beyond those may be missed.
         """
         return self.best_in(self.all_pairs(x, y), k, self.skipped(labels))
 

@@ -27,8 +27,8 @@ def nearest(queries: Chunk, corpus: Chunk, measure: Measure, wanted: Wanted) -> 
             found: list[Neighbours] = []
             for columns, y in runs:
                 labels = None if groups is None else (groups[0][rows], groups[1][columns])
-                best = job.nearest(x, y, k, labels, found[0].distances if found else None)
-                found = [Neighbours.merge(k, *found, best)]
+                so_far = found[0].distances if columns.start >= k else None
+                found = [Neighbours.merge(k, *found, job.nearest(x, y, k, labels, so_far))]
             ceiling = min(ceiling, found[0].ceiling)
             for target, field in zip(fields, found[0].fields, strict=True):
                 target[rows] = job.deliver(field)

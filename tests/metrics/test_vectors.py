@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from scipy.spatial.distance import cdist
+from sklearn.metrics import pairwise_distances
 
 import distrag as dr
 from tests import oracles
@@ -149,3 +150,12 @@ def test_columns_must_match():
         dr.cdist(m, np.eye(3))
     with pytest.raises(ValueError, match=r"col_attrs\['var_names'\]"):
         dr.knn(m, m[:, ::-1])
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_large_corpus_in_which_few_rows_share_a_column(device, metric):
+    y = scipy.sparse.random_array((70_000, 900), density=0.003, format="csr", rng=0)
+    x = y[::2500]
+    expected = pairwise_distances(x, y, metric=metric.removeprefix("sq")) ** (1 + ("sq" in metric))
+    expected[np.ix_(*(np.diff(side.indptr) == 0 for side in (x, y)))] = 0
+    assert_all_agree(x, y, metric, expected, rtol=1e-9, atol=1e-7, k=7)

@@ -13,6 +13,7 @@ from distrag.arrays.core.attrs.col_attrs import ColAttrs
 from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.arrays.steps import Effect, Step
 from distrag.arrays.steps.sparse import sparse_product
+from distrag.device.concurrency import MAX_TASKS_ON_A_GPU
 from distrag.graph.plans import reductions
 from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import Plan, on_host
@@ -25,8 +26,6 @@ from distrag.graph.runtime.calls import Call
 from distrag.graph.shuffle.subdivide import within_partition_size
 from distrag.graph.udf.determinism import trial_run
 from distrag.kernels.csr.sparse_product import Factor
-
-_MAX_TASKS_ON_A_GPU = 4  # as in device/concurrency.py
 
 
 class CSRProduct(AssignAttrs):
@@ -79,5 +78,5 @@ def _matmul(chunk: SparseChunk, right: Factor) -> Any:
         tasks = worker.state.nthreads
     else:
         threads = dask.config.get("num_workers", 0) or CPU_COUNT
-        tasks = threads if chunk.device == "cpu" else min(threads, _MAX_TASKS_ON_A_GPU)
+        tasks = threads if chunk.device == "cpu" else min(threads, MAX_TASKS_ON_A_GPU)
     return sparse_product.matmul(chunk, right, tasks=tasks)

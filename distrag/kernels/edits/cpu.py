@@ -1,43 +1,88 @@
-"""Levenshtein distances and error counts on the CPU."""
+"""Levenshtein distances and error counts on the CPU.
+
+For distances, each SIMD lane has one pattern of a *group*. The group shares a hash table, so one
+look-up of a text's token serves all lanes.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
 from distrag.kernels.edits import ERROR, STEP, Tokens
 from distrag.kernels.host import read_only, row_shares, share_rows
-from distrag.kernels.lanes import allocating_helper, helper
+from distrag.kernels.lanes import LANES, converted, count_ones, helper, load, splat, store
 
 _Array = NDArray[Any]
 _Side = tuple[_Array, _Array]  # values and splits
 
-_WORDS, _SLOT_BITS = 4, 10
+_WORDS, _SLOT_BITS = 4, 14
 _CHUNK, _SLOTS = 64 * _WORDS, 1 << _SLOT_BITS
 _JOBS_PER_CORE = 4
-_ZERO, _ONE, _TOP, _ALL = map(np.uint64, (0, 1, 63, 2**64 - 1))
+_ONE, _ALL = np.uint64(1), np.uint64(2**64 - 1)
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+class _Table(NamedTuple):
+    """A chunk of a group. Its distinct tokens are numbered from 1, and 0 stands for any other."""
+
+    numbers: _Array
+    """For each slot."""
+    tokens: _Array
+    slots: _Array
+    """For each number."""
+    places: _Array
+    """`_WORDS` vectors for each number, with a bit for each place at which its token occurs."""
+    scratch: _Array
+    """`_WORDS` vectors with the places that have any token, and one more for a result."""
+    carries: _Array
+    """For each token of the texts, the horizontal differences that pass from chunk to chunk."""
+
+    @classmethod
+    def empty(cls, patterns: Tokens, text_tokens: int) -> _Table:
+        size = min(LANES * _CHUNK, len(patterns.values)) + 1
+        has_carries = np.diff(patterns.splits).max() > _CHUNK
+        return cls(
+            np.zeros(_SLOTS, np.uint16),
+            np.zeros(size, np.int64),
+            np.zeros(size, np.uint16),
+            np.zeros((size * _WORDS, LANES), np.uint64),
+            np.zeros((_WORDS + 1, LANES), np.uint64),
+            np.empty((text_tokens * has_carries, LANES), np.uint8),
+        )
 
 
 def all_pairs(patterns: Tokens, texts: Tokens, out: _Array, strides: tuple[int, int]) -> None:
     """Write the distance of pattern i from text j to ``out[i * strides[0] + j * strides[1]]``."""
+    order, sides = np.argsort(-np.diff(patterns.splits)), (_side(patterns), _side(texts))
+    groups = np.pad(order, (0, -len(order) % LANES), constant_values=-1).reshape(-1, LANES)
     jobs = 1 if (cores := core_count()) == 1 else cores * _JOBS_PER_CORE
-    bands = row_shares(patterns.splits, len(texts.values), min(jobs, len(patterns)))
-    runs = row_shares(texts.splits, len(patterns.values), -(-jobs // len(bands)))
-    run = functools.partial(_all_pairs, _side(patterns), _side(texts), out, strides)
-    on_all_cores(lambda job: run(*job), list(itertools.product(bands, runs)))
+    bands = min(jobs, len(groups))
+
+    def run(job: tuple[int, tuple[int, int]]) -> None:
+        band, (first, stop) = job
+        table = _Table.empty(patterns, texts.splits[stop] - texts.splits[first])
+        for group in groups[band::bands]:
+            _compare(*sides, table, out, strides, group[group >= 0], first, stop)
+
+    runs = row_shares(texts.splits, len(patterns.values) // LANES, -(-jobs // bands))
+    on_all_cores(run, list(itertools.product(range(bands), runs)))
 
 
 def row_pairs(x: Tokens, y: Tokens, out: _Array) -> None:
     """Fill `out[i]` for row i of `x` and of `y`."""
-    share_rows(functools.partial(_row_pairs, _side(x), _side(y), out), x.splits + y.splits, 8)
+    longest, rows = np.diff(y.splits).max(), np.arange(len(x))
+
+    def run(first: int, stop: int) -> None:
+        _row_pairs(_side(x), _side(y), _Table.empty(x, longest), out, rows[first:stop])
+
+    share_rows(run, x.splits + y.splits, 8)
 
 
 def last_cells(reference: Tokens, hypothesis: Tokens, out: _Array) -> None:
@@ -50,99 +95,95 @@ def _side(rows: Tokens) -> _Side:
     return read_only(rows.values), read_only(rows.splits)
 
 
-@numba.njit(nogil=True, cache=True)
-def _all_pairs(
+@numba.njit(nogil=True, cache=True, _nrt=False)
+def _row_pairs(x: _Side, y: _Side, table: _Table, out: _Array, rows: _Array) -> None:
+    for at, row in enumerate(rows):
+        _compare(x, y, table, out, (np.int64(1), np.int64(0)), rows[at : at + 1], row, row + 1)
+
+
+@numba.njit(nogil=True, cache=True, _nrt=False)
+def _compare(
     patterns: _Side,
     texts: _Side,
+    table: _Table,
     out: _Array,
     strides: tuple[int, int],
-    band: tuple[int, int],
-    run: tuple[int, int],
+    group: _Array,
+    first: int,
+    stop: int,
 ) -> None:
-    (values, splits), own = patterns, texts[1][run[0] : run[1] + 1]
-    table, distances = _empty_table(own[-1] - own[0]), np.empty(len(own) - 1)
-    for i in range(*band):
-        _compare(values[splits[i] : splits[i + 1]], texts[0], own, table, distances)
-        for j in range(*run):
-            out[i * strides[0] + j * strides[1]] = distances[j - run[0]]
-
-
-@numba.njit(nogil=True, cache=True)
-def _row_pairs(x: _Side, y: _Side, out: _Array, first: int, stop: int) -> None:
-    table = _empty_table(y[1][stop] - y[1][first])
-    for i in range(first, stop):
-        _compare(x[0][x[1][i] : x[1][i + 1]], y[0], y[1][i : i + 2], table, out[i : i + 1])
-
-
-@allocating_helper
-def _empty_table(text_tokens: int) -> tuple[_Array, ...]:
-    """Return each slot's token and its places, the slots in use, and the carries between chunks.
-
-    A slot is free if it has no places. Then its token is that of no text.
-    """
-    tokens, places = np.zeros(_SLOTS, np.int64), np.zeros((_SLOTS, _WORDS + 1), np.uint64)
-    return tokens, places, np.empty(_CHUNK, np.uintp), np.empty(text_tokens, np.uint8)
+    """Compare a group, longest pattern first, with the texts from `first` to `stop`."""
+    values, splits = texts
+    longest = patterns[1][group[0] + 1] - patterns[1][group[0]]
+    for start in range(0, max(longest, 1), _CHUNK):
+        count, size = _fill(table, patterns, group, start), min(longest - start, _CHUNK)
+        for row in range(first, stop):
+            text, carries = values[splits[row] : splits[row + 1]], splits[row] - splits[first]
+            rise = _rise(table, size, text, carries, start > 0, start + size < longest)
+            store(table.scratch, _WORDS, rise)
+            for lane, pattern in enumerate(group):
+                at = np.uintp(pattern * strides[0] + row * strides[1])
+                out[at] = (out[at] if start else len(text)) + np.int64(table.scratch[_WORDS, lane])
+        for number in range(1, count + 1):
+            table.numbers[table.slots[number]] = 0
 
 
 @helper
-def _slot_of(token: int, tokens: _Array, places: _Array) -> Any:
+def _slot_of(table: _Table, token: int) -> Any:
     """Return the slot that has a token, or else a free one."""
     slot = np.uint64(token) * _GOLDEN_RATIO >> np.uint64(64 - _SLOT_BITS)
-    while (tokens[slot] ^ token) & np.int64(places[slot, _WORDS]):
+    while table.numbers[slot] and table.tokens[table.numbers[slot]] != token:
         slot = (slot + _ONE) & np.uint64(_SLOTS - 1)
     return slot
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
-def _compare(pattern: _Array, texts: _Array, splits: _Array, table: Any, out: _Array) -> None:
-    """Write the distance of one pattern from each of the texts between `splits`."""
-    tokens, places, used, carries = table
-    for row in range(len(out)):
-        out[row] = splits[row + 1] - splits[row]
-    for first in range(0, len(pattern), _CHUNK):
-        size = min(len(pattern) - first, _CHUNK)
-        for at, token in enumerate(pattern[first : first + size]):
-            used[at] = slot = _slot_of(token, tokens, places)
-            tokens[slot], places[slot, _WORDS] = token, _ALL
-            places[slot, at // 64] |= _ONE << np.uint64(at % 64)
-        ends = first > 0, first + size < len(pattern)
-        for row in range(len(out)):
-            text = texts[splits[row] : splits[row + 1]]
-            out[row] += _rise(size, text, tokens, places, carries[splits[row] - splits[0] :], *ends)
-        for slot in used[:size]:
-            for word in range(_WORDS + 1):
-                places[slot, word] = 0
+@helper
+def _fill(table: _Table, patterns: _Side, group: _Array, start: int) -> int:
+    """Enter the chunk from `start` on of each pattern. Return the number of distinct tokens."""
+    (values, splits), count, zero = patterns, 0, splat(0, table.places)
+    for word in range(_WORDS):
+        store(table.scratch, word, zero)
+    for lane, pattern in enumerate(group):
+        for at, token in enumerate(values[splits[pattern] : splits[pattern + 1]][start:][:_CHUNK]):
+            slot, bit = _slot_of(table, token), _ONE << np.uint64(at % 64)
+            if not table.numbers[slot]:
+                count += 1
+                table.numbers[slot], table.tokens[count], table.slots[count] = count, token, slot
+                for word in range(_WORDS):
+                    store(table.places, count * _WORDS + word, zero)
+            table.places[table.numbers[slot] * _WORDS + at // 64, lane] |= bit
+            table.scratch[at // 64, lane] |= bit
+    return count
 
 
 @helper
 def _rise(
-    size: int,
-    text: _Array,
-    tokens: _Array,
-    places: _Array,
-    carries: _Array,
-    reads_carry: bool,
-    writes_carry: bool,
+    table: _Table, size: int, text: _Array, carries: int, reads_carry: bool, writes_carry: bool
 ) -> Any:
-    """Return by how much the table's last column rises over a chunk of `size` tokens."""
-    word0 = word1 = word2 = word3 = _ALL, _ZERO
-    for at in range(len(text)):
-        slot, entering = _slot_of(text[at], tokens, places), carries[at] if reads_carry else _ONE
-        word0, carry = _advance(word0, places[slot, 0], (entering & _ONE, entering >> _ONE))
+    """Return by how much the last column rises over a chunk, of at most `size` tokens.
+
+    The text's entries in ``table.carries`` start at `carries`.
+    """
+    places, zero, one = table.places, splat(0, table.places), splat(1, table.places)
+    word0 = word1 = word2 = word3 = splat(_ALL, places), zero
+    for at, token in enumerate(text):
+        own, carry = table.numbers[_slot_of(table, token)] * _WORDS, (one, zero)
+        if reads_carry:
+            entering = converted(load(table.carries, carries + at), places)
+            carry = entering & one, entering >> one
+        word0, carry = _advance(word0, load(places, own), carry)
         if size > 64:
-            word1, carry = _advance(word1, places[slot, 1], carry)
+            word1, carry = _advance(word1, load(places, own + 1), carry)
         if size > 128:
-            word2, carry = _advance(word2, places[slot, 2], carry)
+            word2, carry = _advance(word2, load(places, own + 2), carry)
         if size > 192:
-            word3, carry = _advance(word3, places[slot, 3], carry)
+            word3, carry = _advance(word3, load(places, own + 3), carry)
         if writes_carry:
-            carries[at] = carry[0] | carry[1] << _ONE
-    total = 0
-    for number, (rises, falls) in enumerate((word0, word1, word2, word3)):
-        if size > 64 * number:
-            unreal = np.uint64(max(64 * (number + 1) - size, 0))
-            total += _count_ones(rises << unreal) - _count_ones(falls << unreal)
-    return total
+            store(table.carries, carries + at, converted(carry[0] | carry[1] << one, table.carries))
+    low = _net(word0, load(table.scratch, 0)) + _net(word1, load(table.scratch, 1))
+    if size <= 128:
+        return low
+    return low + _net(word2, load(table.scratch, 2)) + _net(word3, load(table.scratch, 3))
 
 
 @helper
@@ -152,16 +193,17 @@ def _advance(word: Any, equal: Any, carry: Any) -> Any:
     `carry` is the horizontal gain and drop above the word. Returns the word, and those below it.
     """
     (rises, falls), equal = word, equal | carry[1]
+    one, top, every = splat(1, equal), splat(63, equal), splat(_ALL, equal)
     same = (((equal & rises) + rises) ^ rises) | equal | falls
-    gains, drops = falls | ~(same | rises), same & rises
-    shifted = gains << _ONE | carry[0]
-    word = drops << _ONE | carry[1] | ~(same | shifted), shifted & same
-    return word, (gains >> _TOP, drops >> _TOP)
+    gains, drops = falls | (same | rises) ^ every, same & rises
+    shifted = gains << one | carry[0]
+    word = drops << one | carry[1] | (same | shifted) ^ every, shifted & same
+    return word, (gains >> top, drops >> top)
 
 
-@intrinsic
-def _count_ones(_: Any, bits: Any) -> Any:
-    return numba.int64(bits), lambda _, builder, __, arguments: builder.ctpop(*arguments)
+@helper
+def _net(word: Any, real: Any) -> Any:
+    return count_ones(word[0] & real) - count_ones(word[1] & real)
 
 
 @numba.njit(nogil=True, cache=True)

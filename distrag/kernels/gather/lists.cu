@@ -44,8 +44,7 @@ __global__ void place_lists(int64 runs, int span, int64* tallies, Index* __restr
 #pragma unroll 8
   for (int other = this_lane(); other < warp; other += WARP)
     before += tallies[2 * other], lacks |= tallies[2 * other + 1];
-  for (int distance = WARP / 2; distance; distance /= 2)
-    before += __shfl_xor_sync(ALL_LANES, before, distance);
+  before = warp_sum(before);
   lacks = __any_sync(ALL_LANES, lacks);
 #pragma unroll 8
   for (int64 run = warp * span + this_lane(); run < end; run += WARP) out[run + 1] += before;

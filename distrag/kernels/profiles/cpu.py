@@ -23,10 +23,10 @@ from distrag.kernels.host import read_only
 from distrag.kernels.lanes import (
     LANES,
     aligned,
+    converted,
     helper,
     least,
     load,
-    rounded,
     splat,
     sqrt,
     store,
@@ -297,7 +297,7 @@ def _banded(
             shifted = load(copy[c, span + j :], 0) - load(copy[c, span:], 0)
             centred = shifted * load(moments, 3 * c) - load(moments, 3 * c + 1)
             score = centred * load(moments, 3 * c + 2)
-            store(frames, c, rounded(score, frames))
+            store(frames, c, converted(score, frames))
         first, stop = max(j - radius, 0), min(j + radius + 1, m)
         _set_costs(kind, query, frames, first, stop, costs)
         if j + radius < m:  # This row has just entered the window.

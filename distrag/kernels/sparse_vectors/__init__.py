@@ -20,9 +20,9 @@ from distrag.device import Array, Device, as_struct, device_of, namespace, worki
 from distrag.kernels import csr, twin_for
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 from distrag.kernels.magnitudes import magnitudes
-from distrag.kernels.top_k import Lists
+from distrag.kernels.top_k import Lists, Want
 
-SLAB_ROWS = {"cpu": 4096, "cuda": 1024}
+SLAB_ROWS = {"cpu": 32768, "cuda": 1024}
 
 # A pair is computed again if its squared distance is under this share of the two squared lengths.
 # The key is the size of the result's type, which decides how many digits may be lost.
@@ -135,17 +135,13 @@ def all_pairs(x: SparseVectors, y: SparseVectors, out: Array) -> None:
 
 
 def nearest(
-    x: SparseVectors,
-    y: SparseVectors,
-    k: int,
-    labels: tuple[Array, Array] | None,
-    dtype: np.dtype[Any],
+    x: SparseVectors, y: SparseVectors, want: Want, dtype: np.dtype[Any]
 ) -> tuple[Array, Array]:
     """Return the k least distances for each row of `x`, and their rows of `y`."""
     with twin_for(x.squares, __name__) as twin:
         index, none = y.index_for(x), namespace(x.squares).empty((0, 0), dtype)
         pieces = twin.piece_count(len(x), index.slabs)
-        lists = Lists.empty(none, pieces, k, (x.penalties, y.penalties), labels)
+        lists = Lists.empty(none, pieces, (x.penalties, y.penalties), want)
         twin.compare(x, y, index, _form(x, dtype), none, lists)
         return lists.merged()
 

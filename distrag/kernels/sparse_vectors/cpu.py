@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from distrag.kernels.csr import Matrix
 from distrag.kernels.host import read_only, share_rows
-from distrag.kernels.lanes import LANES, all_lanes, helper, load, splat
+from distrag.kernels.lanes import LANES, all_lanes, helper, load, splat, store
 from distrag.kernels.sparse_vectors import SLAB_ROWS, Form, Index, SparseVectors
 from distrag.kernels.top_k import Lists
 from distrag.kernels.top_k import cpu as top_k
@@ -20,6 +20,7 @@ _Array = NDArray[Any]
 _Side = tuple[_Array, ...]  # values, columns, splits and squared lengths
 
 _SLAB = SLAB_ROWS["cpu"]
+_ROWS_PER_POSTING = 8  # In vectors, so many rows are looked at in the time of one by itself.
 _NO_COLUMN = np.iinfo(np.int64).max
 
 piece_count = top_k.piece_count
@@ -31,7 +32,7 @@ def compare(
     """Write all distances to `out` or, if that is empty, offer them to `lists`."""
     postings = *map(read_only, (*index.postings[:3], index.terms)), index.slabs
     run = functools.partial(_compare, _side(x), _side(y), postings, form, out, lists)
-    top_k.share_tiles(run, len(x), index.slabs, lists.pieces)
+    top_k.share_tiles(lambda *job: run(np.zeros(_SLAB), *job), len(x), index.slabs, lists.pieces)
 
 
 def row_pairs(x: SparseVectors, y: SparseVectors, form: Form, out: _Array) -> None:
@@ -48,7 +49,7 @@ def _side(rows: SparseVectors) -> _Side:
     return tuple(map(read_only, (*rows.matrix[:3], rows.squares)))
 
 
-@numba.njit(nogil=True, cache=True)
+@numba.njit(nogil=True, cache=True, _nrt=False)
 def _compare(
     x: _Side,
     y: _Side,
@@ -56,52 +57,87 @@ def _compare(
     form: Form,
     out: _Array,
     lists: Lists,
+    dots: _Array,
     first: int,
     stop: int,
     piece: int,
     slabs: _Array,
 ) -> None:
-    all_dots = np.zeros(_SLAB)
     for slab in slabs:
         first_row, squares = slab * _SLAB, y[3][slab * _SLAB : (slab + 1) * _SLAB]
+        shortest = np.inf
+        for square in squares:
+            shortest = min(shortest, square)
         for query in range(first, stop):
-            _add_postings(x, query, postings, slab, all_dots)
-            own = x[3][query]
-            bound = (
-                np.nan if out.size else top_k.bound(lists, query, piece, form.root) / form.factor
-            )
-            for start in range(0, len(squares), LANES):
-                if _are_far(own, squares[start:], all_dots[start:], bound, form.min_share):
-                    continue
-                for at in range(start, min(start + LANES, len(squares))):
-                    row, total = first_row + at, own + squares[at]
-                    squared = total - 2 * all_dots[at]
-                    if squared < form.min_share * total:
-                        squared = _merged_sums(x, query, y, row)[1]
-                    if out.size:
-                        out[query, row] = _finish(form, squared)
-                    elif not squared > bound:
-                        top_k.offer(lists, query, piece, _finish(form, squared), row)
-                        bound = top_k.bound(lists, query, piece, form.root) / form.factor
-            all_dots[: len(squares)] = 0
+            count, own = _add_postings(x, query, postings, slab, dots), x[3][query]
+            state = x, y, form, out, lists, query, piece, first_row
+            bound = np.nan if out.size else _bound(lists, query, piece, form)
+            # If the rows that share no column with the query are too far, they need no look.
+            if count < len(squares) // _ROWS_PER_POSTING and own + shortest > bound:
+                for entry in range(x[2][query], x[2][query + 1]):
+                    for posting in _run_of(postings, entry, slab):
+                        at = postings[1][posting] & (_SLAB - 1)
+                        if dots[at] != 0:
+                            bound = _visit(state, dots, at, bound)
+                continue
+            for vector in range(-(-len(squares) // LANES)):
+                if _are_far(own, squares, dots, vector, bound, form.min_share):
+                    store(dots, vector, splat(0, dots))
+                else:
+                    for place in range(vector * LANES, min((vector + 1) * LANES, len(squares))):
+                        bound = _visit(state, dots, place, bound)
 
 
 @helper
-def _add_postings(x: _Side, query: int, postings: Any, slab: int, dots: _Array) -> None:
-    """Add up a query's dot products with the rows of a slab."""
-    values, rows, splits, terms, slabs = postings
+def _visit(state: Any, dots: _Array, at: int, bound: float) -> Any:
+    """Use up the dot product with one row of a slab. Return the query's new bound."""
+    x, y, form, out, lists, query, piece, first_row = state
+    row = first_row + at
+    total = x[3][query] + y[3][np.uintp(row)]
+    squared, dots[np.uintp(at)] = total - 2 * dots[np.uintp(at)], 0
+    if squared < form.min_share * total:
+        squared = _merged_sums(x, query, y, row)[1]
+    if out.size:
+        out[query, row] = _finish(form, squared)
+    elif not squared > bound:
+        top_k.offer(lists, query, piece, _finish(form, squared), row)
+        return _bound(lists, query, piece, form)
+    return bound
+
+
+@helper
+def _bound(lists: Lists, query: int, piece: int, form: Form) -> Any:
+    return top_k.bound(lists, query, piece, form.root) / form.factor
+
+
+@helper
+def _run_of(postings: Any, entry: int, slab: int) -> Any:
+    """Return the positions of a slab's postings for one of the queries' entries."""
+    _, _, splits, terms, slabs = postings
+    run = terms[entry] * slabs + slab
+    return range(np.uintp(splits[run]), np.uintp(splits[run + 1]))
+
+
+@helper
+def _add_postings(x: _Side, query: int, postings: Any, slab: int, dots: _Array) -> int:
+    """Add up a query's dot products with the rows of a slab. Return the number of postings."""
+    values, rows, count = postings[0], postings[1], 0
     for entry in range(x[2][query], x[2][query + 1]):
-        weight, run = x[0][entry], terms[entry] * slabs + slab
-        for at in range(np.uintp(splits[run]), np.uintp(splits[run + 1])):
+        weight = x[0][entry]
+        for at in _run_of(postings, entry, slab):
             dots[np.uintp(rows[at] & (_SLAB - 1))] += weight * values[at]
+            count += 1
+    return count
 
 
 @helper
-def _are_far(own: float, squares: _Array, dots: _Array, bound: float, min_share: float) -> Any:
-    """Tell whether the first 16 rows are all beyond the bound, whatever digits have cancelled."""
-    if len(squares) < LANES:
+def _are_far(
+    own: float, squares: _Array, dots: _Array, vector: int, bound: float, min_share: float
+) -> Any:
+    """Tell whether a vector's rows are all beyond the bound, whatever digits have cancelled."""
+    if len(squares) < (vector + 1) * LANES:
         return False
-    total, dot = splat(own, dots) + load(squares, 0), load(dots, 0)
+    total, dot = splat(own, dots) + load(squares, vector), load(dots, vector)
     return all_lanes(total - (dot + dot) > splat(bound, dots) + splat(min_share, dots) * total)
 
 

@@ -25,7 +25,7 @@ def leave_out(distances: Array, mask: Array) -> None:
 
     The mark is the NaN with all bits set, which no arithmetic produces.
     """
-    distances.view(f"int{8 * distances.itemsize}")[mask] = -1
+    namespace(distances).copyto(distances.view(f"int{8 * distances.itemsize}"), -1, where=mask)
 
 
 def left_out(distances: Array) -> Array:
@@ -62,6 +62,16 @@ def _keys(distances: Array, may_be_negative: bool) -> Array:
     return xp.where(distances <= 0, -abs(distances).view(signed), keys.view(signed))
 
 
+class Want(NamedTuple):
+    """Which neighbours `Lists` should keep."""
+
+    k: int
+    labels: tuple[Array, Array] | None = None
+    limits: Array | None = None
+    """For each query, a distance above which none is needed."""
+    ceiling: float = np.inf
+
+
 class Lists(NamedTuple):
     """Sorted lists of neighbours, to which a kernel *offers* distances: see lists.cuh and `cpu.py`.
 
@@ -70,7 +80,7 @@ class Lists(NamedTuple):
     """
 
     distances: Array
-    """(queries, pieces, k)."""
+    """(queries, pieces, k). A free place has the query's limit, or NaN."""
     rows: Array
     """The same shape, with -1 in a free place."""
     x_penalties: Array
@@ -83,31 +93,26 @@ class Lists(NamedTuple):
     """Distances that overflow are lowered to this."""
 
     @classmethod
-    def empty(
-        cls,
-        like: Array,
-        pieces: int,
-        k: int,
-        penalties: tuple[Array, Array],
-        labels: tuple[Array, Array] | None = None,
-        ceiling: float = np.inf,
-    ) -> Lists:
+    def empty(cls, like: Array, pieces: int, penalties: tuple[Array, Array], want: Want) -> Lists:
         """Return lists with the device and the dtype of `like`, for the rows with `penalties`."""
-        xp, shape = namespace(like), (len(penalties[0]), pieces, min(k, len(penalties[1])))
+        xp, shape = namespace(like), (len(penalties[0]), pieces, min(want.k, len(penalties[1])))
+        distances = xp.full(shape, np.nan, like.dtype)
+        if want.limits is not None:
+            distances[...] = xp.asarray(want.limits)[:, None, None]
         return cls._make(
             (
-                xp.full(shape, -1, f"int{8 * like.itemsize}").view(like.dtype),
+                distances,
                 xp.full(shape, -1, np.int64),
                 *(xp.asarray(side, np.float32) for side in penalties),
-                *(xp.asarray(side, np.int64) for side in labels or ([], [])),
-                float(ceiling),
+                *(xp.asarray(side, np.int64) for side in want.labels or ([], [])),
+                float(want.ceiling),
             )
         )
 
     @classmethod
     def none(cls, like: Array, pieces: int) -> Lists:
         """Return lists for no queries, for a kernel that writes a matrix and reads `pieces`."""
-        return cls.empty(like, pieces, 0, ([], []))
+        return cls.empty(like, pieces, ([], []), Want(0))
 
     @property
     def pieces(self) -> int:
@@ -118,6 +123,7 @@ class Lists(NamedTuple):
         """Return each query's neighbours in all pieces, as `smallest` does."""
         xp, (queries, pieces, k) = namespace(self.rows), self.rows.shape
         distances, rows = (field.reshape(queries, -1) for field in (self.distances, self.rows))
+        leave_out(distances, rows < 0)
         if pieces > 1:
             distances, places = smallest(distances, k)
             rows = xp.take_along_axis(rows, places, axis=1)

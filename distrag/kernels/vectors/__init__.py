@@ -10,7 +10,7 @@ from distrag.device import Array, namespace
 from distrag.kernels import twin_for
 from distrag.kernels.dtw import fix_special_pairs, fix_special_rows
 from distrag.kernels.dtw.sequences import Sequences
-from distrag.kernels.top_k import Lists
+from distrag.kernels.top_k import Lists, Want
 
 
 def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
@@ -20,19 +20,11 @@ def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
         fix_special_rows(x, y, out)
 
 
-def nearest(
-    x: Sequences,
-    y: Sequences,
-    k: int,
-    labels: tuple[Array, Array] | None,
-    ceiling: float,
-    *,
-    root: bool,
-) -> tuple[Array, Array]:
+def nearest(x: Sequences, y: Sequences, want: Want, *, root: bool) -> tuple[Array, Array]:
     """Return the k least costs, or their roots, for each row of `x`, and their rows of `y`."""
     with twin_for(x.frames, __name__) as twin:
         pieces, penalties = twin.piece_count(x, y), (x.penalties, y.penalties)
-        lists = Lists.empty(x.frames, pieces, k, penalties, labels, ceiling)
+        lists = Lists.empty(x.frames, pieces, penalties, want)
         twin.compare(x, y, namespace(x.frames).empty((0, 0), x.frames.dtype), lists, root)
         return lists.merged()
 

@@ -42,7 +42,9 @@ def compare(x: Sequences, y: Sequences, out: _Array, lists: Lists, root: bool) -
     (tiles, per_tile), metric = _tiles(y), METRICS.index(x.metric)
     corpus = panels_of(y.frames, LANES), per_tile, len(y)
     run = functools.partial(_compare, metric, read_only(x.frames), corpus, out, lists, root)
-    top_k.share_tiles(run, len(x), tiles, lists.pieces)
+    top_k.share_tiles(
+        lambda *job: run(np.empty((_QUERIES, LANES), out.dtype), *job), len(x), tiles, lists.pieces
+    )
 
 
 def row_pairs(x: Sequences, y: Sequences, out: _Array) -> None:
@@ -57,7 +59,7 @@ def _tiles(y: Sequences) -> tuple[int, int]:
     return -(-len(y) // (per_tile * LANES)), per_tile
 
 
-@numba.njit(nogil=True, cache=True)
+@numba.njit(nogil=True, cache=True, _nrt=False)
 def _compare(
     metric: int,
     x: _Array,
@@ -65,12 +67,13 @@ def _compare(
     out: _Array,
     lists: Lists,
     root: bool,
+    sums: _Array,
     first: int,
     stop: int,
     piece: int,
     tiles: _Array,
 ) -> None:
-    (panels, per_tile, rows), sums = corpus, aligned(_QUERIES, x)
+    panels, per_tile, rows = corpus
     for tile in tiles:
         for top in range(first, stop, _QUERIES):
             for panel in range(tile * per_tile, min((tile + 1) * per_tile, len(panels))):

@@ -2,13 +2,6 @@
 
 #include "sides.cuh"
 
-__device__ double warp_sum(double value) {
-#pragma unroll
-  for (int distance = 1; distance < WARP; distance *= 2)
-    value += __shfl_xor_sync(ALL_LANES, value, distance);
-  return value;
-}
-
 __device__ TwoFloats two_floats(double value) {
   return {float(value), float(value - float(value))};
 }
