@@ -17,7 +17,16 @@ BLOCKS = [
 
 
 def test_every_block_has_a_test_here():
-    assert [page for page, _ in BLOCKS] == ["files.md", "store.md"]
+    assert [page for page, _ in BLOCKS] == ["design.md", "files.md", "store.md"]
+
+
+def test_the_rule_in_the_design_is_the_real_one():
+    page = (ROOT / "docs" / "design.md").read_text(encoding="utf-8")
+    excerpts = re.findall(r"```\w+\n(?://|#) (kernels/\S+)\n(.*?)```", page, re.DOTALL)
+    assert len(excerpts) == 2
+    for path, code in excerpts:
+        source = (ROOT / "distrag" / path).read_text(encoding="utf-8")
+        assert set(code.splitlines()) <= set(source.splitlines())
 
 
 def test_a_folder_from_10x(real_data, monkeypatch):

@@ -25,7 +25,7 @@ PINNED = ROOT / "tests" / "fixtures" / "public-api.txt"
 
 # Users get objects of the other classes from distrag, so their constructors are private.
 MADE_BY_USERS = {"ArrayOfRagged", "Batches", "CSR", "Ragged", "RaggedShape", "Store"}
-MADE_BY_USERS |= {"FixedRange", "KaldiCodec"}
+MADE_BY_USERS |= {"FixedRange", "KaldiCodec", "DTW", "MSM", "SoftDTW", "TWE"}
 
 
 def read(path):
