@@ -18,7 +18,7 @@ _KEYS_SHOWN = 3
 def wer(options: argparse.Namespace) -> None:
     """Print the word error rate of one Kaldi text file against another, matched by key."""
     references, hypotheses = map(read_transcripts, (options.reference, options.hypothesis))
-    if hypotheses and references.keys().isdisjoint(hypotheses):
+    if references and hypotheses and references.keys().isdisjoint(hypotheses):
         raise ValueError(
             f"{options.reference} and {options.hypothesis} share no key. Each line must start "
             "with its utterance's key."

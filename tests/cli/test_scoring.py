@@ -25,6 +25,11 @@ def test_lines_are_matched_by_key_and_missing_ones_are_told(capsys):
     ]
 
 
+def test_accents_are_equal_however_they_are_encoded(capsys):
+    assert score("# a comment\nu1 caf\u00e9\n", "u1 cafe\u0301\n") == 0
+    assert capsys.readouterr().out.startswith("%WER 0.00 [ 0 / 1,")
+
+
 def test_characters(capsys):
     assert score("u1 ab  c\n", "u1 abd\n", "--unit", "char") == 0
     assert capsys.readouterr().out.startswith("%CER 50.00 [ 2 / 4, 0 ins, 1 del, 1 sub ]")
@@ -38,6 +43,8 @@ def test_characters(capsys):
         ("u1,the cat\nu2,a b\n", "u1,the bat\n", "a comma"),
         ("the cat (u1)\n", "the bat (u1)\n", "trn"),
         ("utt_id\ttext\n" + REFERENCE, REFERENCE, "ref, line 1: expected an utterance"),
+        ("My test set\n" + REFERENCE, REFERENCE, "got the heading 'My test set'"),
+        (REFERENCE, 'u1\t"the ""cat"" sat"\n', "hyp, line 1: the quotation marks"),
         ("u1\n", "u1 a\n", "no words"),
     ],
 )
