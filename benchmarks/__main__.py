@@ -5,6 +5,7 @@ import argparse
 import dask
 
 from benchmarks import (
+    alignment,
     cluster,
     codecs,
     dtw,
@@ -36,6 +37,8 @@ SUITES = {
     "tokens": ("auto", measures.tokens),
     "dense-knn": ("auto", measures.dense_knn),
     "sparse-knn": ("auto", measures.sparse_knn),
+    "ctc": ("auto", alignment.forced_alignment),
+    "soft-dtw": ("cuda", alignment.soft_dtw_loss),
     "neighbours": ("auto", dtw_jobs.neighbours),
     "small-jobs": ("cuda", dtw_jobs.small_jobs),
     "cluster": ("auto", cluster.knn_from_a_store),

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from distrag import dtw, metrics
+from distrag import ctc, dtw, metrics
 from distrag._version import __version__
 from distrag.arrays import (
     CSR,
@@ -22,6 +22,7 @@ from distrag.cluster import local_cluster
 from distrag.formats.anndata.reading import read_anndata
 from distrag.formats.anndata.writing import write_anndata
 from distrag.formats.arrow.conversion import from_arrow, from_awkward, to_arrow, to_awkward
+from distrag.formats.ctm import write_ctm
 from distrag.formats.kaldi.reading import read_kaldi
 from distrag.formats.kaldi.tables import cut_segments, with_tables
 from distrag.formats.kaldi.writing import write_kaldi
@@ -96,6 +97,7 @@ __all__ = [
     "cdist",
     "compare_keys",
     "concatenate",
+    "ctc",
     "cut_segments",
     "dtw",
     "error_counts",
@@ -133,6 +135,7 @@ __all__ = [
     "where",
     "with_tables",
     "write_anndata",
+    "write_ctm",
     "write_kaldi",
     "write_mtx",
     "write_npz",

@@ -171,6 +171,25 @@ def standardize(row):
     return np.where(is_constant, 0, (row - row.mean(axis=0)) / deviation)
 
 
+def ctc_path(log_probs, tokens, blank=0):
+    """Return the states of the best CTC path, or None if there is none, and its score."""
+    classes = np.full(2 * len(tokens) + 1, blank)
+    classes[1::2] = tokens
+    may_skip = np.append([False, False], classes[2:] != classes[:-2])[: len(classes)]
+    scores, moves = np.append(0, np.full(len(classes) - 1, -np.inf)), []
+    for frame in np.asarray(log_probs, np.float64):
+        padded = np.append([-np.inf, -np.inf], scores)
+        ways = np.stack([scores, padded[1:-1], np.where(may_skip, padded[:-2], -np.inf)])
+        scores = ways.max(axis=0) + frame[classes]
+        moves.append(ways.argmax(axis=0).astype(np.int8))
+    state = max(len(classes) - 2, 0) + int(scores[-2:].argmax())
+    score, states = scores[state], []
+    for move in reversed(moves):
+        states.append(state)
+        state -= int(move[state])
+    return states[::-1] if score > -np.inf else None, score
+
+
 def vector_distances(x, y, metric):
     """Return the distances of dense rows, with the rule for rows that are not finite."""
     x, y = (np.asarray(side, np.float64) for side in (x, y))
@@ -231,3 +250,29 @@ def elastic_table(name, x, y, costs, radius, first, second):
                 left += norm(y[j] - y[j - 1]) + first + second
                 table[i, j] = min(d, up, left)
     return table[n, m]
+
+
+def soft_dtw_gradients(a, b, gamma, window=None):
+    """Return one pair's value and gradients, with the alignment from a table in each direction."""
+    costs, radius = local_costs(a, b, "sqeuclidean"), radius_of(a, b, window)
+    before = soft_table(costs, radius, gamma)
+    after = soft_table(costs[::-1, ::-1].copy(), radius, gamma)[::-1, ::-1]
+    alignment = np.exp((before[-1, -1] + costs - before - after) / gamma)
+    a, b = (np.float64(side).reshape(len(side), -1) for side in (a, b))
+    of_a = 2 * (alignment.sum(axis=1)[:, None] * a - alignment @ b)
+    return before[-1, -1], of_a, 2 * (alignment.sum(axis=0)[:, None] * b - alignment.T @ a)
+
+
+@numba.njit(cache=True)
+def soft_table(costs, radius, gamma):
+    """Return soft-DTW's table, with no border."""
+    n, m = costs.shape
+    table = np.full((n + 1, m + 1), np.inf)
+    table[0, 0] = 0
+    for i in range(n):
+        for j in range(m):
+            if -radius - max(0, n - m) <= j - i <= radius + max(0, m - n):
+                sideways = np.logaddexp(-table[i, j + 1] / gamma, -table[i + 1, j] / gamma)
+                total = np.logaddexp(-table[i, j] / gamma, sideways)
+                table[i + 1, j + 1] = costs[i, j] - gamma * total
+    return table[1:, 1:]

@@ -26,6 +26,7 @@ from distrag.formats.atomic_output import only_new_files
 
 # The library's errors suggest Python arguments. These are the flags that stand for them.
 _FLAGS = {
+    "check_format": "--no-check-format",
     "header=": "--header or --no-header",
     "labels=False": "--no-labels",
     "labels='targets'": "--targets",

@@ -26,6 +26,7 @@ from distrag.formats.atomic_output import writing
 from distrag.formats.spreadsheets import write_csv
 from distrag.kernels.dtw.sequences import METRICS
 from distrag.metrics.names import MEASURES
+from distrag.metrics.vocabulary import METADATA_NAME
 
 _WINDOWS = "a radius in frames, as 10, or a fraction, as 0.1"
 _METRICS = f"one of {', '.join(dict.fromkeys([*MEASURES, *METRICS]))}, or as in msm:c=0.5,window=9"
@@ -35,20 +36,26 @@ def knn(options: argparse.Namespace) -> None:
     """Write each query's nearest rows as CSV, and the error rate if there are labels."""
 
     def find(queries: Any, corpus: Any, **exclusions: Any) -> Any:
-        measure = _measure(options, is_ragged=isinstance(queries, dr.RaggedCollection))
+        measure = _measure(options, queries)
         return dr.knn(queries, corpus, k=options.k, metric=measure, **exclusions)
 
     _report(find, options)
 
 
-def _measure(options: argparse.Namespace, is_ragged: bool) -> dr.metrics.Measure:
+def _measure(options: argparse.Namespace, queries: Any) -> dr.metrics.Measure:
     """Return the measure of ``--metric`` and the flags. For sequences, a cost's name means DTW."""
-    name, given = options.metric or _metric("dtw" if is_ragged else "euclidean")
+    is_ragged = isinstance(queries, dr.RaggedCollection)
+    for_sequences = "levenshtein" if METADATA_NAME in queries.metadata else "dtw"
+    name, given = options.metric or _metric(for_sequences if is_ragged else "euclidean")
     if name in METRICS and (is_ragged or name not in MEASURES):
+        if name in MEASURES:
+            print(f"the rows are sequences, so this is DTW with the cost {name}", file=sys.stderr)
         name, given = "dtw", {"cost": name, **given}
     flags = {"window": options.window, "root": options.root or None}
     flags["normalize"] = options.normalize or None
-    given = {key: value for key, value in flags.items() if value is not None} | given
+    for key, value in flags.items():
+        if value is not None and given.setdefault(key, value) is not value:
+            raise ValueError(f"Expected {key} in --metric or as --{key}, got both.")
     known = [field.name for field in dataclasses.fields(MEASURES[name])]
     if unknown := [key for key in given if key not in known]:
         raise ValueError(f"{name} takes no {unknown[0]}. It takes {', '.join(known) or 'nothing'}.")
@@ -185,7 +192,7 @@ def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
     _add_options(parser := new_command(knn))
     parser.add_argument("-k", type=int, default=1, help="neighbours for each query (default: 1)")
     parser.add_argument("--window", type=_window, help=_WINDOWS)
-    about = f"{_METRICS} (default: dtw for sequences, and otherwise euclidean)"
+    about = f"{_METRICS} (default: dtw, levenshtein or euclidean, to suit the rows)"
     parser.add_argument("--metric", type=_metric, help=about)
     _add_options(parser := new_command(search))
     add = parser.add_argument

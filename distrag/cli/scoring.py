@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from collections.abc import Callable
 
@@ -17,7 +18,10 @@ _KEYS_SHOWN = 3
 
 def wer(options: argparse.Namespace) -> None:
     """Print the word error rate of one Kaldi text file against another, matched by key."""
-    references, hypotheses = map(read_transcripts, (options.reference, options.hypothesis))
+    references, hypotheses = (
+        read_transcripts(re.sub(r"^ark(,\w+)*:", "", path), check_format=options.check_format)
+        for path in (options.reference, options.hypothesis)
+    )
     if references and hypotheses and references.keys().isdisjoint(hypotheses):
         raise ValueError(
             f"{options.reference} and {options.hypothesis} share no key. Each line must start "
@@ -52,5 +56,7 @@ def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
     add = new_command(wer).add_argument
     add("reference", help="a file with a key and the true words on each line")
     add("hypothesis", help="the same for the recognised words")
+    about = "refuse a file that looks like CSV or trn, or has a heading (default: do)"
+    add("--check-format", action=argparse.BooleanOptionalAction, default=True, help=about)
     about = "char gives the character error rate, with one space between words"
     add("--unit", choices=("word", "char"), default="word", help=about)

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import sys
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -64,6 +65,16 @@ def using_device_of(array: Array) -> contextlib.AbstractContextManager[object]:
     if xp is np or array.data.device_id == xp.cuda.runtime.getDevice():
         return _NO_CHANGE
     return xp.cuda.Device(array.data.device_id)  # type: ignore[no-any-return]
+
+
+def on_stream(handle: int | None) -> contextlib.AbstractContextManager[object]:
+    """Launch kernels on another library's stream of the current GPU. None changes nothing."""
+    if handle is None:
+        return _NO_CHANGE
+    import cupy
+
+    stream = types.SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+    return cupy.cuda.Stream.from_external(stream)  # type: ignore[no-any-return]
 
 
 def wait_for_kernels(array: Array) -> None:

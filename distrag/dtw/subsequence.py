@@ -31,7 +31,7 @@ class SearchResult(NamedTuple, Generic[_Matrix]):
     stops: _Matrix
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SubsequenceDTW(DTW):
     """DTW between a query and the span of a row that it matches best."""
 

@@ -16,9 +16,10 @@ from distrag.pairwise.arguments import require_flags
 from distrag.pairwise.measure import Measure
 
 _MAX_PARAMETER = 1e18  # No path's sum of such terms overflows float32.
+_MIN_GAMMA = 1e-30  # Its inverse fits in float32.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Elastic(Measure):
     """What the elastic measures share."""
 
@@ -35,7 +36,7 @@ class Elastic(Measure):
         object.__setattr__(self, "window", _checked_window(window))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DTW(Elastic):
     """Dynamic time warping: the least sum of local costs along a warping path.
 
@@ -71,7 +72,7 @@ class DTW(Elastic):
         return SequenceJob(x, y, self, self.cost, self.window, rule, self.root, self.normalize)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SoftDTW(Elastic):
     """Soft-DTW under the squared Euclidean cost: a smooth minimum over all paths, often negative.
 
@@ -95,6 +96,10 @@ class SoftDTW(Elastic):
     def __post_init__(self) -> None:
         self._check(self.window, gamma=self.gamma)
         require_flags(divergence=self.divergence)
+        if 0 < self.gamma < _MIN_GAMMA:
+            raise ValueError(
+                f"Expected a gamma of 0, or of {_MIN_GAMMA:g} or more, got {self.gamma}."
+            )
 
     def _job(self, x: Ragged, y: Ragged) -> SequenceJob:
         rule = Rule("Soft", (self.gamma,)) if self.gamma else PLAIN
@@ -102,7 +107,7 @@ class SoftDTW(Elastic):
         return job(x, y, self, "sqeuclidean", self.window, rule)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MSM(Elastic):
     """The move-split-merge distance. Each channel is aligned by itself, and the results are summed.
 
@@ -126,7 +131,7 @@ class MSM(Elastic):
         return ByChannelJob(x, y, self, "cityblock", self.window, rule)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TWE(Elastic):
     """The time warp edit distance, under the Euclidean distance of frames.
 

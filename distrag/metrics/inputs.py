@@ -103,6 +103,8 @@ def rows_or_array(batch: Any, row: str = "sequence") -> Any:
     if isinstance(batch, Ragged | RaggedCollection):
         return batch
     refuse_table(batch)
+    if hasattr(batch, "vocabulary"):
+        raise TypeError("Expected tokens, got both results of tokenize. Pass its first alone.")
     require_no_table(batch)
     kind = type(batch)
     if hasattr(batch, "__array__") and not (is_array(batch) or is_dask_collection(batch)):
@@ -125,6 +127,8 @@ def rows_or_array(batch: Any, row: str = "sequence") -> Any:
 
 
 def _starts_with_text(batch: Any) -> bool:
+    if isinstance(batch, dict):
+        return isinstance(next(iter(batch.values()), None), str)
     if isinstance(batch, np.ndarray):
         return batch.dtype.kind in "SUT"
     return isinstance(batch, list | tuple) and any(

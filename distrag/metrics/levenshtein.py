@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema
-from distrag.device import Array, namespace, to_device
+from distrag.device import Array, Device, device_of, namespace, to_device
 from distrag.kernels import edits
 from distrag.kernels.edits import LONGEST_ROW, Tokens
 from distrag.metrics.inputs import as_rows, misfit, refuse_sparse
@@ -20,7 +20,7 @@ from distrag.pairwise.measure import Measure
 _WEIGHT = 1 / 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Levenshtein(Measure):
     """The fewest insertions, deletions and substitutions that turn one row into the other.
 
@@ -54,8 +54,8 @@ class Levenshtein(Measure):
 class TokenJob(Job[Tokens]):
     """Compares rows of tokens."""
 
-    def __init__(self, x: Chunk, y: Chunk, measure: Measure) -> None:
-        super().__init__(x, y, measure)
+    def __init__(self, x: Chunk, y: Chunk, measure: Measure, device: Device | None = None) -> None:
+        super().__init__(x, y, measure, device)
         self.require_rows_of_at_most(LONGEST_ROW)
         dtypes = x.dtype, y.dtype
         self._lacks_common_type = np.uint64 in dtypes and any(t.kind == "i" for t in dtypes)
@@ -80,9 +80,9 @@ class TokenJob(Job[Tokens]):
 
 def count_errors(reference: Chunk, hypothesis: Chunk) -> Chunk:
     """Return each pair's substitutions, deletions and insertions, as dense rows. It is a step."""
-    job = TokenJob(reference, hypothesis, Levenshtein())
-    job.device = job.result_device  # A step works where its operands are.
-    out = namespace(home_of(reference, hypothesis)).empty((len(reference), 3), np.int64)
+    home = home_of(reference, hypothesis)  # A step works where its operands are.
+    job = TokenJob(reference, hypothesis, Levenshtein(), device_of(home))
+    out = namespace(home).empty((len(reference), 3), np.int64)
     for rows in job.cut(job.x_splits + job.y_splits, len(out)):
         out[rows] = edits.error_counts(job.x_rows(rows), job.y_rows(rows))
     return reference._like(out, [])

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, device_of, namespace, to_host, working_bytes
 from distrag.kernels import dtw as kernels
-from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.dtw.sequences import PLAIN, Sequences
 from distrag.kernels.gather import lengths_to_splits
 from distrag.pairwise.job import even_runs
 from distrag.pairwise.range_errors import range_error, refuse_overflow
@@ -88,7 +88,7 @@ def refuse_underflow(
     tiny = _tiny(job.dtype)
     if x.metric == "cosine" or min(x.magnitudes.smallest, y.magnitudes.smallest) >= tiny:
         return
-    if x.rule.name == "Soft":  # Its values are of the size of gamma, however small the costs are.
+    if job.measure._may_be_negative and x.rule != PLAIN:  # Smoothing dwarfs such small costs.
         return
     xp = namespace(values)
     if rows is None:

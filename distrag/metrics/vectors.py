@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import dask.array as da
 import numpy as np
@@ -13,7 +13,7 @@ from distrag.arrays import CSR, Chunk, Dense, Schema
 from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.methods.backend import is_sparse
 from distrag.device import Array, is_array, to_device
-from distrag.graph import CSRCollection, DenseCollection
+from distrag.graph import CSRCollection
 from distrag.graph.collections.dense import from_dask_array
 from distrag.kernels import csr, sparse_vectors, vectors
 from distrag.kernels.dtw.sequences import Sequences, require_fit_in_float64
@@ -31,8 +31,11 @@ from distrag.pairwise.top_k import Neighbours
 _SPARSE_WEIGHT = 1 / 64  # Only the entries of one column meet, though each meeting is slow.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _VectorMeasure(Measure):
+    _cost: ClassVar[str] = "sqeuclidean"
+    _root: ClassVar[bool] = False
+
     def _rows(self, x: Any, y: Any) -> tuple[Any, Any]:
         sides = [self._vectors(batch) for batch in ([x] if x is y else [x, y])]
         if any(map(is_sparse, sides)):
@@ -70,6 +73,7 @@ class Euclidean(_VectorMeasure):
     """The Euclidean distance."""
 
     _name = "euclidean"
+    _root = True
 
 
 class SquaredEuclidean(_VectorMeasure):
@@ -81,17 +85,14 @@ class SquaredEuclidean(_VectorMeasure):
 class Cosine(_VectorMeasure):
     """One minus the cosine of the angle between two rows."""
 
-    _name = "cosine"
+    _name = _cost = "cosine"
 
 
 def _as_sparse(rows: Any) -> Any:
+    dtype = np.float32 if rows.dtype == np.float16 else rows.dtype  # which a CSR cannot hold
     if isinstance(rows, Dense):
-        return CSR.from_dense(
-            rows.values.astype(np.result_type(rows.dtype, np.float32), copy=False)
-        )
-    if isinstance(rows, DenseCollection):
-        return CSRCollection.from_dense(rows.astype(np.result_type(rows.dtype, np.float32)))
-    return rows
+        return CSR.from_dense(rows.values.astype(dtype, copy=False))
+    return rows if is_sparse(rows) else CSRCollection.from_dense(rows.astype(dtype))
 
 
 def _require_same_columns(x: Schema, y: Schema) -> None:
@@ -116,9 +117,8 @@ class DenseJob(SequenceJob):
     may_be_wide = False
     max_k_without_matrix = MAX_LIST_LENGTH
 
-    def __init__(self, x: Chunk, y: Chunk, measure: Measure) -> None:
-        is_root = measure._name == "euclidean"
-        super().__init__(x, y, measure, "sqeuclidean" if is_root else measure._name, root=is_root)
+    def __init__(self, x: Chunk, y: Chunk, measure: _VectorMeasure) -> None:
+        super().__init__(x, y, measure, measure._cost, root=measure._root)
 
     def among_themselves(self, band: Sequences) -> Array:
         return self.all_pairs(band, band)
@@ -149,8 +149,9 @@ class SparseJob(Job[SparseVectors]):
     item_size = 4  # a value and a column, of eight bytes each
     max_k_without_matrix = MAX_LIST_LENGTH
 
-    def __init__(self, x: Chunk, y: Chunk, measure: Measure) -> None:
+    def __init__(self, x: Chunk, y: Chunk, measure: _VectorMeasure) -> None:
         super().__init__(x, y, measure)
+        self._cost, self._root = measure._cost, measure._root
         columns = y.schema.columns or 0
         self.max_y_rows = sparse_vectors.max_corpus_rows(columns, len(y.values), self.device)
 
@@ -175,20 +176,17 @@ class SparseJob(Job[SparseVectors]):
         values, indices, splits = (to_device(array, self.device) for array in arrays)
         if values.dtype.kind in "iu" and values.itemsize == 8:
             require_fit_in_float64(values)
-        rows = SparseVectors.prepare(csr.Matrix(values, indices, splits, side.shape[1]), self._name)
+        matrix = csr.Matrix(values, indices, splits, side.shape[1])
+        rows = SparseVectors.prepare(matrix, root=self._root)
         self._require_in_range(rows)
-        return rows.as_directions() if self._name == "cosine" else rows
-
-    @property
-    def _name(self) -> str:
-        return self.measure._name
+        return rows.as_directions() if self._cost == "cosine" else rows
 
     def _require_in_range(self, rows: SparseVectors) -> None:
         """Raise if a finite row is so long, or so short, that its distances may not fit."""
-        dtype = np.dtype(np.float64) if self._name == "cosine" else self.dtype
+        dtype = np.dtype(np.float64) if self._cost == "cosine" else self.dtype
         limits, values = np.finfo(dtype), rows.matrix.values
         # float32 results are summed in float64, where only the root has to fit.
-        power = 2 if self._name == "euclidean" and dtype == np.float32 else 1
+        power = 2 if self._root and dtype == np.float32 else 1
         if ((rows.squares > (float(limits.max) / 4) ** power) & (rows.penalties == 0)).any():
             raise range_error("overflow", dtype)
         is_short = rows.squares < (float(limits.smallest_normal) / float(limits.eps)) ** power

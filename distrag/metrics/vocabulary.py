@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-METADATA_NAME = "vocabulary"
+METADATA_NAME, UNIT_NAME = "vocabulary", "token_unit"
 
 _MAX_SIZES = 256  # The first half of those, and the latest half, are remembered.
 
@@ -42,6 +42,8 @@ class Vocabulary(list[str]):
 
 def require_one_vocabulary(*metadata: Mapping[str, Any]) -> None:
     """Raise `ValueError` unless two batches that `tokenize` made are known to share their ids."""
+    if len(units := {str(entries[UNIT_NAME]) for entries in metadata if UNIT_NAME in entries}) > 1:
+        raise ValueError(f"Expected tokens of one unit, got {' and '.join(sorted(units))}.")
     marks = [entries.get(METADATA_NAME) for entries in metadata]
     if not all(isinstance(side, dict) and side and all(map(str.isdecimal, side)) for side in marks):
         return

@@ -17,7 +17,7 @@ from distrag.graph import CSRCollection, DenseCollection
 from distrag.metrics import Levenshtein, Measure, inputs
 from distrag.metrics.levenshtein import count_errors
 from distrag.metrics.names import as_measure
-from distrag.pairwise.arguments import Wanted, require_equal_row_counts
+from distrag.pairwise.arguments import Wanted
 from distrag.pairwise.top_k import KNNResult
 
 InMemory: TypeAlias = inputs.InMemory | CSR
@@ -157,7 +157,10 @@ def error_counts(reference: Batch, hypothesis: Batch) -> ErrorCounts[Any]:
     [[1, 0], [1, 0], [0, 1]]
     """
     x, y = Levenshtein()._rows(reference, hypothesis)
-    if not (x._is_lazy or y._is_lazy):
-        require_equal_row_counts(x, y)
-    counts = run(Step(Effect.SUMMARY, count_errors), x, y)
+    if not (x._is_lazy or y._is_lazy) and len(x) != len(y):
+        raise ValueError(
+            f"Expected equally many rows on both sides, got {len(x)} and {len(y)}. Give a missing "
+            "hypothesis as an empty text, so that it counts as deletions."
+        )
+    counts = run(Step(Effect.SUMMARY, count_errors, is_costly=True), x, y)
     return ErrorCounts(*(counts[:, kind] for kind in range(3)))

@@ -28,7 +28,7 @@ from distrag.graph.runtime import calls, lowering
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.runtime.tokens import token_of
 from distrag.kernels.gather import lengths_to_splits
-from distrag.metrics.vocabulary import METADATA_NAME, Vocabulary
+from distrag.metrics.vocabulary import METADATA_NAME, UNIT_NAME, Vocabulary
 from distrag.pairwise.tiles import RowResult
 from distrag.store import Depth
 
@@ -103,7 +103,7 @@ def tokenize(
     else:
         tokens = _as_ids(*_texts_and_attrs(texts, attr), unit, ids)
     grown = Vocabulary.grown_from(vocabulary, len(known), ids)
-    return Tokenized(tokens.with_metadata(**{METADATA_NAME: grown.marks()}), grown)
+    return Tokenized(tokens.with_metadata(**{METADATA_NAME: grown.marks(), UNIT_NAME: unit}), grown)
 
 
 def _checked_vocabulary(vocabulary: Any) -> list[str]:
@@ -123,7 +123,8 @@ def _strings(given: Any, what: str) -> list[str]:
     strings = given.tolist() if hasattr(given, "tolist") else list(given)
     for number, string in enumerate(strings):
         if not isinstance(string, str):
-            raise TypeError(f"Expected strings, but {what} {number} is {string!r:.200}.")
+            advice = " Join its words with spaces." if isinstance(string, list | tuple) else ""
+            raise TypeError(f"Expected strings, but {what} {number} is {string!r:.200}.{advice}")
     return strings
 
 

@@ -50,12 +50,12 @@ class Job(abc.ABC, Generic[Rows]):
     max_k_without_matrix: int = 0
     """Up to this k, `nearest` keeps no matrix of distances, so its blocks can be far larger."""
 
-    def __init__(self, x: Chunk, y: Chunk, measure: Measure) -> None:
+    def __init__(self, x: Chunk, y: Chunk, measure: Measure, device: Device | None = None) -> None:
         self.x, self.y, self.measure = x, y, measure
         self.x_splits, self.y_splits = _host_splits(x), _host_splits(y)
         self.dtype = measure._dtype(x.dtype, y.dtype)
         self.channels = max(math.prod(side.values.shape[1:]) for side in (x, y))
-        self.device = resolve_device(config.device())
+        self.device = device or resolve_device(config.device())
         self.max_values = working_bytes(self.device) // self.dtype.itemsize
         self.max_y_rows = self.max_values
         self.ranker: Device = "cpu" if is_small(len(x) * len(y), self.device) else self.device

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from distrag.pairwise.job import Job
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measure(abc.ABC):
     """A way to compare two rows. Measures are immutable, and equal if their parameters are."""
 
@@ -40,6 +40,13 @@ class Measure(abc.ABC):
     def _weight(self, schema: Schema) -> float:
         """Estimate the time for an item of x against an item of y, in one-channel DTW cells."""
         return math.prod(schema.dense_shape)
+
+    def __eq__(self, other: object) -> bool:
+        # Fields would not do: the windows 1 and 1.0 are equal numbers, and differ in meaning.
+        return type(other) is type(self) and repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
     def __sklearn_clone__(self) -> Self:
         return self

@@ -102,6 +102,17 @@ def test_knn_takes_measures_by_name(capsys, device, options, distance):
     assert float(table_of(capsys.readouterr().out, "distance")[0][0]) == pytest.approx(distance)
 
 
+def test_knn_tells_what_a_name_means_for_the_rows(capsys):
+    Path("a.csv").write_text("up,1,3,4,2\n")
+    assert main(["knn", "a.csv", "a.csv", "--metric", "euclidean"]) == 0
+    assert "DTW with the cost euclidean" in capsys.readouterr().err
+    assert main(["knn", "a.csv", "a.csv", "--metric", "dtw:window=0", "--window", "5"]) == 1
+    assert "got both" in capsys.readouterr().err
+    dr.from_ragged(dr.tokenize(["a b c", "a b b b c"]).tokens).to_zarr("t.zarr")
+    assert main(["knn", "t.zarr", "t.zarr", "--exclude-self"]) == 0
+    assert table_of(capsys.readouterr().out, "distance") == [["2.0"], ["2.0"]]
+
+
 def test_knn_of_sparse_rows(capsys, device):
     dr.write_npz(dr.CSR.from_dense([[3.0, 0], [0, 4], [9, 0]]), "m.npz")
     command = ["knn", "m.npz", "m.npz", "--exclude-self"]

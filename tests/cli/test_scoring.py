@@ -30,6 +30,13 @@ def test_accents_are_equal_however_they_are_encoded(capsys):
     assert capsys.readouterr().out.startswith("%WER 0.00 [ 0 / 1,")
 
 
+def test_a_file_that_only_looks_like_another_format(capsys):
+    assert score("A,1 x\n#2,b y\n", "A,1 x\n") == 1
+    assert "--no-check-format" in capsys.readouterr().err
+    assert score("A,1 x\n#2,b y\n", "A,1 x\n", "--no-check-format") == 0
+    assert capsys.readouterr().out.startswith("%WER 50.00 [ 1 / 2,")
+
+
 def test_characters(capsys):
     assert score("u1 ab  c\n", "u1 abd\n", "--unit", "char") == 0
     assert capsys.readouterr().out.startswith("%CER 50.00 [ 2 / 4, 0 ins, 1 del, 1 sub ]")

@@ -74,7 +74,7 @@ def test_many_channels(device, measure):
         ("soft-dtw", [0, 1, 2], [0, 1, 2], -1.190428),
         (SoftDTW(divergence=True), [0, 1, 2], [0, 2], 0.735855),
         (SoftDTW(0), [0, 1, 2], [0, 2], 1),
-        (SoftDTW(1e-42), [0, 1, 2], [0, 2], 1),
+        (SoftDTW(1e-30), [0, 1, 2], [0, 2], 1),
     ],
 )
 def test_values_from_aeon_and_tslearn(device, measure, x, y, value):
@@ -127,11 +127,16 @@ def test_measures_are_values(measure):
         measure.window = 3
 
 
+def test_a_window_in_frames_differs_from_a_fraction():
+    assert len({MSM(window=1), MSM(window=1.0), MSM(1, window=np.int64(1))}) == 2
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
         (lambda: DTW(penalty=-1), ValueError, "penalty from 0"),
         (lambda: SoftDTW(np.nan), ValueError, "gamma from 0"),
+        (lambda: SoftDTW(1e-40), ValueError, "gamma of 0, or"),
         (lambda: SoftDTW(1, "yes"), TypeError, "divergence"),
         (lambda: MSM("1"), TypeError, "c to be a real number"),
         (lambda: TWE(lam=np.inf), ValueError, "lam from 0"),

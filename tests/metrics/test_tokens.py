@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import distrag as dr
+from distrag.device import placement
+from distrag.kernels import edits
 from tests.dtw.expected import computed
 from tests.metrics.agreement import assert_all_agree
 
@@ -72,6 +74,16 @@ def test_error_counts_checks_keys_and_rows(form):
     assert not np.any(computed(*dr.error_counts(form(rows, key=["a", "b"]), rows)))
 
 
+def test_lazy_counts_are_planned_without_a_gpu_and_share_their_work(monkeypatch):
+    x, calls, count = dr.from_ragged(dr.Ragged.from_rows([[1], [2]])), [], edits.error_counts
+    monkeypatch.setattr(placement, "gpu_problem", lambda: "this client has none")
+    with dask.config.set({"distrag.device": "cuda"}):
+        counts = dr.error_counts(x, x)
+    monkeypatch.setattr(edits, "error_counts", lambda *rows: calls.append(1) or count(*rows))
+    assert not np.any(dask.compute(*counts))
+    assert len(calls) == 1
+
+
 def test_words_and_characters():
     texts = ["Der  Bär\tder", "", " 你 好 "]
     tokens, vocabulary = dr.tokenize(texts)
@@ -134,6 +146,12 @@ def test_two_sides_never_have_different_ids_for_one_word():
         (lambda: dr.tokenize(["a"], vocabulary=["b", "b"]), ValueError, "'b' is repeated"),
         (lambda: dr.tokenize(dr.Ragged.from_rows([[1]])), KeyError, "text"),
         (lambda: dr.cdist(["kitten"], metric="levenshtein"), TypeError, "tokenize"),
+        (lambda: dr.error_counts(*[dr.tokenize(["a"])] * 2), TypeError, "both results"),
+        (
+            lambda: dr.error_counts(*(dr.tokenize(["a"], unit=u)[0] for u in ("word", "char"))),
+            ValueError,
+            "one unit, got char and word",
+        ),
         (lambda: dr.error_counts([["a"]], [["b"]]), TypeError, "tokenize"),
     ],
 )

@@ -87,7 +87,7 @@ def test_a_list_is_left_short_by_exclusions(form, kind):
 
 def test_exclude_self_checks_the_rows(form, kind):
     x, y = np.eye(3), np.eye(3)[[0, 2, 1]]
-    with pytest.raises(ValueError, match="query 1 differs from row 1"):
+    with pytest.raises(ValueError, match=r"query ([12]) differs from row \1"):
         computed(*dr.knn(form(kind(x)), form(kind(y)), exclude_self=True))
 
 
@@ -142,6 +142,11 @@ def test_distances_out_of_range_are_errors(device, kind, scale, problem):
             call(x, x, metric="sqeuclidean")
     expected = cdist(*[points(0, 5, density=1)] * 2, "cosine")
     np.testing.assert_allclose(dr.cdist(x, metric="cosine"), expected, atol=1e-6)
+
+
+def test_integers_are_not_rounded(kind):
+    with pytest.raises(ValueError, match="float64 holds exactly"):
+        dr.cdist([[2**53 + 1]], kind(np.array([[2**53]])))
 
 
 def test_columns_must_match():

@@ -86,6 +86,8 @@ class Step:
     growth: float | Windows | None = None
     """What a collection needs to size the result, where its effect and schema do not tell: the
     number of its items for each item of the first chunk, or the `Windows` that become its rows."""
+    is_costly: bool = False
+    """Whether results that are computed together should share it, rather than each repeat it."""
 
     def __call__(self, *operands: Any) -> Chunk:
         """Call the function. If the first chunk is on a GPU, make that the current one."""

@@ -28,7 +28,8 @@ class Fusion(enum.Enum):
     UNLESS_SHARED = enum.auto()
     """A task if several tasks of one graph need it, because it is costly, as parsing is."""
     ONCE = enum.auto()
-    """A task if any other part of the job might need it, since a second run may give other rows."""
+    """A task if any other part of the job might need it, even in another graph: a second run may
+    give other rows, or the call is the work behind several results."""
     PRECONDITION = enum.auto()
     """A check with no result. It is one task on threads. On a cluster it is free, and fused."""
     NEVER = enum.auto()

@@ -13,8 +13,6 @@ from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
 from distrag.kernels.lanes import HELPER, helper, least, load, multiply_add, splat
 from distrag.kernels.lanes_math import exp, greater_of, lesser_of, log1p
 
-_LARGEST = 3e38
-
 
 class Plain(NamedTuple):
     """DTW."""
@@ -43,7 +41,7 @@ class Soft(NamedTuple):
         """See `Plain`."""
         nearer, farther = lesser_of(up, left), greater_of(up, left)
         lowest, other = lesser_of(nearer, diagonal), greater_of(nearer, diagonal)
-        scale = splat(min(1 / self.gamma, _LARGEST), up)
+        scale = splat(1 / self.gamma, up)
         weights = exp((lowest - other) * scale) + exp((lowest - farther) * scale)
         return plus_cost(pair, multiply_add(splat(-self.gamma, up), log1p(weights), lowest))
 

@@ -170,8 +170,8 @@ def instances() -> Iterator[Kernel]:
     rules += [Rule(name, looks_back=True) for name in ("MoveSplitMerge", "TimeWarpEdit")]
     for rule, code, channels in zip(rules, "fdfd", (0, 1, 1, 0), strict=True):
         yield SWEEP(**recurrence(np.dtype(code), "euclidean", (4, 4), channels, rule))
-    soft = recurrence(np.dtype(np.float32), METRICS[0], (8, 4), 1, rules[1])
-    yield WALK(**soft, GOAL="Goal::Values", WINDOWED=True, RELAY=False)
+    looking_back = recurrence(np.dtype(np.float32), "cityblock", (8, 4), 1, rules[-1])
+    yield WALK(**looking_back, GOAL="Goal::Values", WINDOWED=True, RELAY=False)
     for (itemsize, one_channel), tiles in TILES.items():
         dtype, channels = np.dtype(f"f{itemsize}"), int(one_channel)
         yield _UNIT_FRAMES(T=dtype)

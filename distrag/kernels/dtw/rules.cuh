@@ -66,7 +66,7 @@ struct Soft {
   static constexpr T LARGEST = sizeof(T) == 8 ? 1e308 : 3e38, LN_2 = 0.6931471805599453;
   T unit, per_unit;
 
-  __device__ Soft(T gamma, T) : unit(gamma * LN_2), per_unit(fmin(1 / unit, LARGEST)) {}
+  __device__ Soft(T gamma, T) : unit(gamma * LN_2), per_unit(1 / unit) {}
   template <class Cell>
   __device__ T operator()(const Cell& cell) const {
     const T nearer = fmin(cell.up, cell.left), farther = fmax(cell.up, cell.left);

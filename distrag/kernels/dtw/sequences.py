@@ -285,5 +285,9 @@ def _radii(lengths: NDArray[np.int64], window: float | None) -> NDArray[np.int32
         return None
     if isinstance(window, int):
         return np.minimum(lengths, min(window, LONGEST_ROW)).astype(np.int32)
-    # 0.07 * 100 is 7.000000000000001 in floating point, and must not round up to 8.
-    return np.ceil(window * lengths * (1 - 2.0**-50)).astype(np.int32)
+    return np.asarray(np.ceil(rounded_down(window) * lengths), np.int32)
+
+
+def rounded_down(fraction: float) -> float:
+    """Lower a window's fraction a little. 0.07 * 100 is 7.000000000000001, but must not give 8."""
+    return fraction * (1 - 2.0**-50)

@@ -27,12 +27,15 @@ SLAB_ROWS = {"cpu": 32768, "cuda": 1024}
 # A pair is computed again if its squared distance is under this share of the two squared lengths.
 # The key is the size of the result's type, which decides how many digits may be lost.
 _MIN_SHARE = {4: 2.0**-20, 8: 2.0**-6}
+# Rounding changes a squared distance by less than this share, in rows of up to a million entries.
+_MARGIN = 2.0**-30
 
 
 class Form(NamedTuple):
     """How a squared distance is checked, and turned into the result."""
 
     min_share: float
+    margin: float
     factor: float
     root: bool
 
@@ -61,10 +64,12 @@ class SparseVectors:
     """Each row's squared length."""
     penalties: Array
     """NaN for a row that holds a NaN, infinity for one that holds an infinity, and otherwise 0."""
-    metric: str
+    factor: float
+    root: bool
+    """A distance is the squared one times `factor`, or its root."""
 
     @classmethod
-    def prepare(cls, matrix: csr.Matrix, metric: str) -> SparseVectors:
+    def prepare(cls, matrix: csr.Matrix, *, root: bool) -> SparseVectors:
         """Convert a canonical matrix. For the cosine, go on with `as_directions`."""
         values, indices, splits, columns = matrix
         xp = namespace(values)
@@ -77,7 +82,7 @@ class SparseVectors:
                 rows = splits_to_ids(splits, len(values))
                 penalties[rows[xp.isinf(values)]] = np.inf
                 penalties[rows[xp.isnan(values)]] = np.nan
-        return cls(matrix, squares, penalties, metric)
+        return cls(matrix, squares, penalties, 1.0, root)
 
     def as_directions(self) -> SparseVectors:
         """Scale the rows to length 1. Rows of zeros get their own direction, in a new column."""
@@ -90,7 +95,8 @@ class SparseVectors:
         if count := int(is_zero.sum()):
             marks = xp.ones(count), xp.full(count, columns), lengths_to_splits(is_zero), columns + 1
             matrix = csr.interleave([matrix, csr.Matrix(*marks)])
-        return SparseVectors(matrix, xp.ones_like(lengths), self.penalties, self.metric)
+        # Half the squared distance of two unit vectors is 1 - cos.
+        return SparseVectors(matrix, xp.ones_like(lengths), self.penalties, 0.5, False)
 
     def __len__(self) -> int:
         return self.matrix.rows
@@ -154,9 +160,7 @@ def row_pairs(x: SparseVectors, y: SparseVectors, out: Array) -> None:
 
 
 def _form(x: SparseVectors, dtype: np.dtype[Any]) -> Form:
-    # Half the squared distance of two unit vectors is 1 - cos.
-    factor = 0.5 if x.metric == "cosine" else 1.0
-    return Form(_MIN_SHARE[dtype.itemsize], factor, x.metric == "euclidean")
+    return Form(_MIN_SHARE[dtype.itemsize], _MARGIN, x.factor, x.root)
 
 
 def _apply_penalties(out: Array, x_penalties: Array, y_penalties: Array) -> None:

@@ -72,20 +72,31 @@ def _compare(
             count, own = _add_postings(x, query, postings, slab, dots), x[3][query]
             state = x, y, form, out, lists, query, piece, first_row
             bound = np.nan if out.size else _bound(lists, query, piece, form)
-            # If the rows that share no column with the query are too far, they need no look.
-            if count < len(squares) // _ROWS_PER_POSTING and own + shortest > bound:
-                for entry in range(x[2][query], x[2][query + 1]):
-                    for posting in _run_of(postings, entry, slab):
-                        at = postings[1][posting] & (_SLAB - 1)
-                        if dots[at] != 0:
-                            bound = _visit(state, dots, at, bound)
-                continue
+            has_few = not out.size and count < len(squares) // _ROWS_PER_POSTING
+            nearest_other = _finish(form, own + shortest)  # of the rows that share no column
             for vector in range(-(-len(squares) // LANES)):
-                if _are_far(own, squares, dots, vector, bound, form.min_share):
+                start = vector * LANES
+                if has_few and top_k.shuts_out(
+                    lists, query, piece, nearest_other, first_row + start
+                ):
+                    _visit_postings(state, postings, slab, dots, bound)
+                    break
+                if _are_far(own, squares, dots, vector, bound, form.margin):
                     store(dots, vector, splat(0, dots))
                 else:
-                    for place in range(vector * LANES, min((vector + 1) * LANES, len(squares))):
+                    for place in range(start, min(start + LANES, len(squares))):
                         bound = _visit(state, dots, place, bound)
+
+
+@helper
+def _visit_postings(state: Any, postings: Any, slab: int, dots: _Array, bound: float) -> None:
+    """`_visit` the rows that share a column with the query."""
+    splits, query = state[0][2], state[5]
+    for entry in range(splits[query], splits[query + 1]):
+        for posting in _run_of(postings, entry, slab):
+            at = postings[1][posting] & (_SLAB - 1)
+            if dots[at] != 0:
+                bound = _visit(state, dots, at, bound)
 
 
 @helper
@@ -95,6 +106,8 @@ def _visit(state: Any, dots: _Array, at: int, bound: float) -> Any:
     row = first_row + at
     total = x[3][query] + y[3][np.uintp(row)]
     squared, dots[np.uintp(at)] = total - 2 * dots[np.uintp(at)], 0
+    if squared > bound + form.margin * total:
+        return bound
     if squared < form.min_share * total:
         squared = _merged_sums(x, query, y, row)[1]
     if out.size:
@@ -132,13 +145,13 @@ def _add_postings(x: _Side, query: int, postings: Any, slab: int, dots: _Array) 
 
 @helper
 def _are_far(
-    own: float, squares: _Array, dots: _Array, vector: int, bound: float, min_share: float
+    own: float, squares: _Array, dots: _Array, vector: int, bound: float, margin: float
 ) -> Any:
     """Tell whether a vector's rows are all beyond the bound, whatever digits have cancelled."""
     if len(squares) < (vector + 1) * LANES:
         return False
     total, dot = splat(own, dots) + load(squares, vector), load(dots, vector)
-    return all_lanes(total - (dot + dot) > splat(bound, dots) + splat(min_share, dots) * total)
+    return all_lanes(total - (dot + dot) > splat(bound, dots) + splat(margin, dots) * total)
 
 
 @helper

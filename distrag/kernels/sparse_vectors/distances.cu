@@ -11,7 +11,7 @@ struct Side {
 };
 
 struct Form {
-  double min_share, factor;
+  double min_share, margin, factor;
   int64 root;
 
   template <class T>
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(WARPS* WARP)
 #pragma unroll
         for (int at = first; at < first + BATCH * WARP; at += WARP) {
           const double total = own_square + y.squares[first_row + min(at, count - 1)];
-          is_far &= total - 2 * dots[at] > bound + form.min_share * total;
+          is_far &= total - 2 * dots[at] > bound + form.margin * total;
         }
         if (!__all_sync(ALL_LANES, is_far)) {
 #pragma unroll 1
@@ -106,7 +106,9 @@ __global__ void __launch_bounds__(WARPS* WARP)
             const int64 row = first_row + min(at, count - 1);
             const double total = own_square + y.squares[row];
             double squared = total - 2 * dots[at];
-            if (squared < form.min_share * total) squared = from_differences(x, query, y, row);
+            const bool is_out = NEAREST && squared > bound + form.margin * total;
+            if (!is_out && squared < form.min_share * total)
+              squared = from_differences(x, query, y, row);
             if (!NEAREST && at < count) out[query * rows + row] = form.finish<T>(squared);
             const bool may_enter = NEAREST && at < count && !(squared > bound);
             if (!NEAREST || !__any_sync(ALL_LANES, may_enter)) continue;

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from distrag.device import Array, as_struct, namespace, using_device_of
 
 MAX_LIST_LENGTH = 128
-"""Beyond this k, sorting the rows of a matrix is faster than inserting into `Lists`."""
+"""The largest k for `Lists`, whose insertions take a time that grows with the square of k."""
 
 # Up to this k, one argmin for each neighbour is faster than sorting the row.
 _MAX_ARGMIN_PASSES = 16
@@ -40,7 +40,7 @@ def smallest(distances: Array, k: int, *, may_be_negative: bool = False) -> tupl
     with using_device_of(distances):
         keys = _keys(distances, may_be_negative)
         if k > _MAX_ARGMIN_PASSES:
-            columns = xp.ascontiguousarray(xp.argsort(keys, axis=1, kind="stable")[:, :k])
+            columns = _first_in_order(keys, k)
         else:
             rows = xp.arange(len(keys))
             columns = xp.empty((len(keys), k), np.int64)
@@ -48,6 +48,15 @@ def smallest(distances: Array, k: int, *, may_be_negative: bool = False) -> tupl
                 columns[:, place] = keys.argmin(axis=1)
                 keys[rows, columns[:, place]] = np.iinfo(keys.dtype).max
         return xp.take_along_axis(distances, columns, axis=1), columns
+
+
+def _first_in_order(keys: Array, k: int) -> Array:
+    """Return the first k columns of a stable ``argsort`` of each row."""
+    if (xp := namespace(keys)) is not np:  # CuPy would partition one row at a time.
+        return xp.ascontiguousarray(xp.argsort(keys, axis=1, kind="stable")[:, :k])
+    rows, columns = np.nonzero(keys <= np.partition(keys, k - 1, axis=1)[:, k - 1 : k])
+    columns = columns[np.lexsort((keys[rows, columns], rows))]
+    return columns[np.searchsorted(rows, np.arange(len(keys)))[:, None] + np.arange(k)]
 
 
 def _keys(distances: Array, may_be_negative: bool) -> Array:

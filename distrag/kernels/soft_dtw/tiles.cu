@@ -1,0 +1,151 @@
+// The two steps that are like matrix products: from frames to local costs, and from an alignment to
+// gradients. A block of 16 x 16 threads takes a *tile* of 64 x 64 cells.
+
+#include "pair.cuh"
+
+constexpr int TILE = 64, THREADS = 256, SIDE = 16, OWN = TILE / SIDE;
+
+// Calls `visit(row, column)` for each cell of a tile. Neighbouring threads get neighbours on an
+// anti-diagonal, which are next to each other in memory.
+template <class Visit>
+__device__ void along_anti_diagonals(Visit visit) {
+  const int row = threadIdx.x % TILE;
+#pragma unroll
+  for (int diagonal = threadIdx.x / TILE; diagonal < TILE; diagonal += THREADS / TILE)
+    visit(row, (diagonal - row + TILE) % TILE);
+}
+
+template <class T>
+__global__ void __launch_bounds__(THREADS)
+    local_costs(const T* __restrict__ x, int x_frames, const T* __restrict__ y, int y_frames,
+                int channels, const int64* __restrict__ lengths, int64 pairs, Problem problem,
+                T* __restrict__ costs) {
+  constexpr int DEPTH = 16, PITCH = TILE + 4;
+  __shared__ Pack<T, OWN> memory[TILE * TILE / OWN];
+  T* const tile = memory->at;
+  T *const xs = tile, *const ys = tile + DEPTH * PITCH;  // [channel][frame], until the costs come
+  const int across = threadIdx.x % SIDE, down = threadIdx.x / SIDE;
+  const int64 x_tiles = (x_frames + TILE - 1) / TILE, y_tiles = (y_frames + TILE - 1) / TILE;
+
+  for (int64 item = blockIdx.x; item < pairs * x_tiles * y_tiles; item += gridDim.x) {
+    const int64 number = item / (x_tiles * y_tiles);
+    const int top = item / y_tiles % x_tiles * TILE, left = item % y_tiles * TILE;
+    const Pair pair(problem, lengths, number, x_frames, y_frames);
+    if (!pair.meets(top, left, TILE)) continue;
+
+    T sums[OWN][OWN] = {};
+    for (int first = 0; first < channels; first += DEPTH) {
+      __syncthreads();
+#pragma unroll
+      for (int frame = down; frame < TILE; frame += SIDE) {
+        const int channel = first + across, i = top + frame, j = left + frame;
+        const bool is_real = channel < channels;
+        xs[across * PITCH + frame] =
+            is_real && i < pair.n ? x[(number * x_frames + i) * channels + channel] : T(0);
+        ys[across * PITCH + frame] =
+            is_real && j < pair.m ? y[(number * y_frames + j) * channels + channel] : T(0);
+      }
+      __syncthreads();
+#pragma unroll 4
+      for (int channel = 0; channel < min(channels - first, DEPTH); ++channel) {
+        const auto a = reinterpret_cast<const Pack<T, OWN>*>(xs + channel * PITCH)[down];
+        const auto b = reinterpret_cast<const Pack<T, OWN>*>(ys + channel * PITCH)[across];
+#pragma unroll
+        for (int r = 0; r < OWN; ++r)
+#pragma unroll
+          for (int c = 0; c < OWN; ++c)
+            sums[r][c] = fma(a.at[r] - b.at[c], a.at[r] - b.at[c], sums[r][c]);
+      }
+    }
+
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; r < OWN; ++r)
+#pragma unroll
+      for (int c = 0; c < OWN; ++c) tile[(down * OWN + r) * TILE + across * OWN + c] = sums[r][c];
+    __syncthreads();
+    along_anti_diagonals([&](int row, int column) {
+      if (pair.has(top + row, left + column))
+        costs[pair.place(top + row, left + column)] = tile[row * TILE + column];
+    });
+  }
+}
+
+// The gradient by x or, with OF_Y, by y: twice the sum of E (own frame - other frame). A block
+// takes 64 own frames and WIDTH channels, and goes along the other sequence. Most tiles of an
+// alignment are all zeros, and are skipped.
+template <class T, bool OF_Y, int WIDTH>
+__global__ void __launch_bounds__(THREADS)
+    gradients(const T* __restrict__ x, int x_frames, const T* __restrict__ y, int y_frames,
+              int channels, const int64* __restrict__ lengths, int64 pairs, Problem problem,
+              const T* __restrict__ alignment, T* __restrict__ out) {
+  constexpr int SPAN = WIDTH / SIDE, DEPTH = 16, PITCH = TILE + 4;
+  __shared__ Pack<T, OWN> weights[TILE][PITCH / OWN];  // [other frame][own frame]
+  __shared__ T others[DEPTH][WIDTH];
+  const int across = threadIdx.x % SIDE, down = threadIdx.x / SIDE;
+  const int own_frames = OF_Y ? y_frames : x_frames, other_frames = OF_Y ? x_frames : y_frames;
+  const int64 tiles = (own_frames + TILE - 1) / TILE, slices = (channels + WIDTH - 1) / WIDTH;
+
+  for (int64 item = blockIdx.x; item < pairs * tiles * slices; item += gridDim.x) {
+    const int64 number = item / (tiles * slices);
+    const int start = item / slices % tiles * TILE, first_channel = item % slices * WIDTH + across;
+    const Pair pair(problem, lengths, number, x_frames, y_frames);
+    const int own_length = OF_Y ? pair.m : pair.n, other_length = OF_Y ? pair.n : pair.m;
+    const T* const own = (OF_Y ? y : x) + number * own_frames * channels;
+    const T* const other = (OF_Y ? x : y) + number * other_frames * channels;
+    const auto value_in = [&](const T* frames, int length, int frame, int s) {
+      const int channel = first_channel + s * SIDE;
+      return frame < length && channel < channels ? frames[int64(frame) * channels + channel]
+                                                  : T(0);
+    };
+
+    T frames[OWN][SPAN], sums[OWN][SPAN] = {};
+#pragma unroll
+    for (int r = 0; r < OWN; ++r)
+#pragma unroll
+      for (int s = 0; s < SPAN; ++s)
+        frames[r][s] = value_in(own, own_length, start + down * OWN + r, s);
+
+    for (int first = 0; first < other_length; first += TILE) {
+      const int top = OF_Y ? first : start, left = OF_Y ? start : first;
+      if (!pair.meets(top, left, TILE)) continue;
+      bool has_weight = false;
+      __syncthreads();
+      along_anti_diagonals([&](int row, int column) {
+        const int i = top + row, j = left + column, mine = OF_Y ? column : row;
+        const T weight = pair.has(i, j) ? alignment[pair.place(i, j)] : T(0);
+        weights[OF_Y ? row : column][mine / OWN].at[mine % OWN] = weight;
+        has_weight |= weight != 0;
+      });
+      if (!__syncthreads_or(has_weight)) continue;
+
+      for (int part = 0; part < TILE; part += DEPTH) {
+        __syncthreads();
+#pragma unroll
+        for (int s = 0; s < SPAN; ++s)
+          others[down][across + s * SIDE] = value_in(other, other_length, first + part + down, s);
+        __syncthreads();
+#pragma unroll 4
+        for (int frame = 0; frame < DEPTH; ++frame) {
+          const Pack<T, OWN> weight = weights[part + frame][down];
+#pragma unroll
+          for (int s = 0; s < SPAN; ++s)
+#pragma unroll
+            for (int r = 0; r < OWN; ++r)
+              sums[r][s] =
+                  fma(weight.at[r], frames[r][s] - others[frame][across + s * SIDE], sums[r][s]);
+        }
+      }
+    }
+
+#pragma unroll
+    for (int r = 0; r < OWN; ++r)
+#pragma unroll
+      for (int s = 0; s < SPAN; ++s) {
+        const int frame = start + down * OWN + r, channel = first_channel + s * SIDE;
+        if (frame < own_frames && channel < channels)
+          out[(number * own_frames + frame) * channels + channel] =
+              frame < own_length ? 2 * sums[r][s] : T(0);
+      }
+  }
+}
