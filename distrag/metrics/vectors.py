@@ -115,10 +115,10 @@ class DenseJob(SequenceJob):
 
     row_overhead = 0
     may_be_wide = False
-    max_k_without_matrix = MAX_LIST_LENGTH
 
     def __init__(self, x: Chunk, y: Chunk, measure: _VectorMeasure) -> None:
         super().__init__(x, y, measure, measure._cost, root=measure._root)
+        self.max_k_without_matrix = MAX_LIST_LENGTH[self.device]
 
     def among_themselves(self, band: Sequences) -> Array:
         return self.all_pairs(band, band)
@@ -147,11 +147,11 @@ class SparseJob(Job[SparseVectors]):
     """Compares sparse rows."""
 
     item_size = 4  # a value and a column, of eight bytes each
-    max_k_without_matrix = MAX_LIST_LENGTH
 
     def __init__(self, x: Chunk, y: Chunk, measure: _VectorMeasure) -> None:
         super().__init__(x, y, measure)
         self._cost, self._root = measure._cost, measure._root
+        self.max_k_without_matrix = MAX_LIST_LENGTH[self.device]
         columns = y.schema.columns or 0
         self.max_y_rows = sparse_vectors.max_corpus_rows(columns, len(y.values), self.device)
 

@@ -40,7 +40,7 @@ def test_every_function_under_any_partitioning(form, kind, metric):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize(("queries", "k"), [(1, 1), (77, 15), (9, 128), (9, 129)])
+@pytest.mark.parametrize(("queries", "k"), [(1, 1), (77, 15), (9, 256), (3, 1025)])
 def test_many_tiles_and_slabs(device, kind, metric, dtype, queries, k):
     x, y = points(0, queries, 50, dtype, 0.8), points(1, 9001, 50, dtype, 0.8)
     y[::1500] = x[0]

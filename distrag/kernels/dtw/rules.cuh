@@ -85,7 +85,10 @@ struct MoveSplitMerge {
   // How far a frame's value lies outside the range from the value before it to `other`.
   static __device__ T overshoot(Sample<T> frame, T other) {
     const T rise = frame.value - frame.before;
-    return fabs(fmin(fmax(frame.value - other, fmin(rise, T(0))), fmax(rise, T(0))));
+    const T ahead = (frame.value - other) * copysign(T(1), rise);
+    if (sizeof(T) == 8) return fmax(fmin(ahead, fabs(rise)), T(0));
+    // Hopper clamps an integer in one instruction, and a negative float is a negative integer.
+    return __int_as_float(max(min(__float_as_int(ahead), __float_as_int(fabs(rise))), 0));
   }
   template <class Cell>
   __device__ T operator()(const Cell& cell) const {

@@ -38,5 +38,6 @@ struct Pair {
   __device__ bool meets(int i, int j, int size) const {
     return i < n && first_column(i) < j + size && j < stop_column(min(i + size, n) - 1);
   }
-  __device__ int64 place(int i, int j) const { return first + (i + j) % band * pitch + i; }
+  // Where row i has its cell in a *line*, which is an anti-diagonal modulo `band`.
+  __device__ int64 place(int line, int i) const { return first + line * pitch + i; }
 };

@@ -5,14 +5,21 @@
 
 constexpr int TILE = 64, THREADS = 256, SIDE = 16, OWN = TILE / SIDE;
 
-// Calls `visit(row, column)` for each cell of a tile. Neighbouring threads get neighbours on an
-// anti-diagonal, which are next to each other in memory.
+// Calls `visit(row, column, place)` for each cell of a tile, with the place -1 outside the window.
+// Neighbouring threads get neighbours on an anti-diagonal, which are next to each other in memory.
 template <class Visit>
-__device__ void along_anti_diagonals(Visit visit) {
-  const int row = threadIdx.x % TILE;
+__device__ void along_anti_diagonals(const Pair& pair, int top, int left, Visit visit) {
+  constexpr int STRIDE = THREADS / TILE;
+  const int row = threadIdx.x % TILE, i = top + row,
+            first = (threadIdx.x / TILE - row) & (TILE - 1);
+  const int low = pair.first_column(i), high = i < pair.n ? pair.stop_column(i) : 0;
+  const int low_line = (i + low) % pair.band;
 #pragma unroll
-  for (int diagonal = threadIdx.x / TILE; diagonal < TILE; diagonal += THREADS / TILE)
-    visit(row, (diagonal - row + TILE) % TILE);
+  for (int turn = 0; turn < TILE / STRIDE; ++turn) {
+    const int column = (first + turn * STRIDE) % TILE, j = left + column, line = low_line + j - low;
+    const int64 place = pair.place(line < pair.band ? line : line - pair.band, i);
+    visit(row, column, low <= j && j < high ? place : -1);
+  }
 }
 
 template <class T>
@@ -64,9 +71,8 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
       for (int c = 0; c < OWN; ++c) tile[(down * OWN + r) * TILE + across * OWN + c] = sums[r][c];
     __syncthreads();
-    along_anti_diagonals([&](int row, int column) {
-      if (pair.has(top + row, left + column))
-        costs[pair.place(top + row, left + column)] = tile[row * TILE + column];
+    along_anti_diagonals(pair, top, left, [&](int row, int column, int64 place) {
+      if (place >= 0) costs[place] = tile[row * TILE + column];
     });
   }
 }
@@ -111,9 +117,9 @@ __global__ void __launch_bounds__(THREADS)
       if (!pair.meets(top, left, TILE)) continue;
       bool has_weight = false;
       __syncthreads();
-      along_anti_diagonals([&](int row, int column) {
-        const int i = top + row, j = left + column, mine = OF_Y ? column : row;
-        const T weight = pair.has(i, j) ? alignment[pair.place(i, j)] : T(0);
+      along_anti_diagonals(pair, top, left, [&](int row, int column, int64 place) {
+        const int mine = OF_Y ? column : row;
+        const T weight = place >= 0 ? alignment[place] : T(0);
         weights[OF_Y ? row : column][mine / OWN].at[mine % OWN] = weight;
         has_weight |= weight != 0;
       });

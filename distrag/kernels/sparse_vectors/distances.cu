@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(WARPS* WARP)
     const auto bound_now = [&] { return list.template bound<double>(form.root) / form.factor; };
     double bound = NEAREST ? bound_now() : 0;
 
-    for_tiles_of(piece, lists.pieces, slabs, [&](int slab) {
+    Tiles order(piece, lists.pieces, slabs);
+    for (int slab; (slab = order.next()) >= 0;) {
       __syncwarp();
       for (int64 entry = start + lane; entry - lane < stop; entry += WARP) {
         const int64* const ends = posting_splits + (entry < stop ? terms[entry] * slabs + slab : 0);
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(WARPS* WARP)
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) dots[first + i * WARP] = 0;
       }
-    });
+    }
   }
 }
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from distrag.device import Array, as_struct, namespace, using_device_of
 
-MAX_LIST_LENGTH = 128
+MAX_LIST_LENGTH = {"cpu": 256, "cuda": 1024}
 """The largest k for `Lists`, whose insertions take a time that grows with the square of k."""
 
 # Up to this k, one argmin for each neighbour is faster than sorting the row.

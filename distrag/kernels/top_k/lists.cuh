@@ -71,16 +71,22 @@ struct List {
   }
 };
 
-// Calls `visit` with the number of each tile in a piece, in bit-reversed order. In their own order,
-// rows that come ever nearer to a query would all enter its list.
-template <class Visit>
-__device__ void for_tiles_of(int piece, int pieces, int tiles, Visit visit) {
-  const int first = int64(tiles) * piece / pieces;
-  const int count = int64(tiles) * (piece + 1) / pieces - first;
-  const int turns = power_of_two_from(max(count, 2));
-#pragma unroll 1
-  for (int turn = 0; turn < turns; ++turn) {
-    const int tile = __brev(turn) >> (__clz(turns) + 1);
-    if (tile < count) visit(first + tile);
+// The numbers of the tiles in a piece, in bit-reversed order. In their own order, rows that come
+// ever nearer to a query would all enter its list.
+struct Tiles {
+  int first, count, turns, turn = 0;
+
+  __device__ Tiles(int piece, int pieces, int tiles)
+      : first(int64(tiles) * piece / pieces),
+        count(int64(tiles) * (piece + 1) / pieces - first),
+        turns(power_of_two_from(max(count, 2))) {}
+
+  // Returns -1 after the last.
+  __device__ int next() {
+    while (turn < turns) {
+      const int tile = __brev(turn++) >> (__clz(turns) + 1);
+      if (tile < count) return first + tile;
+    }
+    return -1;
   }
-}
+};

@@ -132,7 +132,7 @@ def test_a_product_that_cannot_fit_is_refused_at_once(device, monkeypatch):
 
 
 def test_a_product_is_judged_by_its_entries_and_not_by_its_terms(device, monkeypatch):
-    s = sp.block_diag([np.ones((10, 30), "float32")] * 20, format="csr")
+    s = sp.block_diag([sp.coo_array(np.ones((10, 30), "f4"))] * 20, format="csr")
     m, size = labelled(s).to(device), 8 * (s @ s.T).nnz
     monkeypatch.setattr(sparse_product, "memory_bytes", lambda device: 4 * size)
     check_sparse(m @ m.T, s @ s.T)
