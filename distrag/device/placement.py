@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import sys
 import types
@@ -138,6 +139,17 @@ def from_dlpack(tensor: Any) -> Array:
 
     with cupy.cuda.Device(number):
         return cupy.from_dlpack(tensor)
+
+
+def from_pointer(
+    address: int, shape: tuple[int, ...], dtype: Any, gpu: int, owner: object
+) -> Array:
+    """Return a contiguous CuPy array over memory of `owner`, without DLPack's overhead."""
+    import cupy
+
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = cupy.cuda.UnownedMemory(address, size, owner, gpu)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 def _is_worth_staging(array: Any) -> bool:

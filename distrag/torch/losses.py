@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from distrag.device import Array, from_dlpack, on_stream
+import numpy as np
+
+from distrag.device import Array, from_pointer, on_stream
 from distrag.formats.extras import required
 from distrag.kernels.dtw.sequences import LONGEST_ROW, rounded_down
 from distrag.kernels.soft_dtw import Problem, values_and_gradients
@@ -15,7 +17,13 @@ from distrag.metrics import SoftDTW
 if TYPE_CHECKING:
     from torch import Tensor
 
+
 torch = required("torch")
+
+_NAME = "distrag::soft_dtw"
+_DTYPES = {
+    getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "int64", "uint8")
+}
 
 
 def soft_dtw(
@@ -62,9 +70,11 @@ def soft_dtw(
     dtype = torch.float64 if torch.float64 in (x.dtype, y.dtype) else torch.float32
     x, y = x.to(dtype), y.to(dtype)
 
-    def value(a: Tensor, b: Tensor, a_lengths: Tensor, b_lengths: Tensor) -> Tensor:
+    def value(a: Tensor, b: Tensor, a_lengths: Tensor | None, b_lengths: Tensor | None) -> Tensor:
         needs = [torch.is_grad_enabled() and side.requires_grad for side in (a, b)]
-        return _operator(a, b, a_lengths, b_lengths, gamma, window, *needs)[0]
+        return torch.ops.distrag.soft_dtw.default(
+            a, b, a_lengths, b_lengths, gamma, window, *needs
+        )[0]
 
     across = value(x, y, x_lengths, y_lengths)
     if not divergence:
@@ -72,7 +82,7 @@ def soft_dtw(
     return across - (value(x, x, x_lengths, x_lengths) + value(y, y, y_lengths, y_lengths)) / 2
 
 
-def _padded(rows: Tensor, lengths: Any, name: str) -> tuple[Tensor, Tensor]:
+def _padded(rows: Tensor, lengths: Any, name: str) -> tuple[Tensor, Tensor | None]:
     """Return one side as (batch, time, channels), and its lengths."""
     if not torch.is_tensor(rows) or rows.is_complex() or rows.ndim not in (2, 3):
         got = (
@@ -87,7 +97,7 @@ def _padded(rows: Tensor, lengths: Any, name: str) -> tuple[Tensor, Tensor]:
         rows, lengths = _from_jagged(rows)
     rows = rows if rows.ndim == 3 else rows[..., None]
     if lengths is None:
-        return rows, torch.full(rows.shape[:1], rows.shape[1], device="cpu")
+        return rows, None
     lengths = lengths if torch.is_tensor(lengths) else torch.tensor(lengths, device="cpu")
     if (
         lengths.shape != rows.shape[:1]
@@ -110,68 +120,80 @@ def _from_jagged(rows: Tensor) -> tuple[Tensor, Tensor]:
     return values[(offsets[:-1, None] + frames).clamp(max=values.shape[0] - 1)], lengths
 
 
-@torch.library.custom_op(
-    "distrag::soft_dtw",
-    mutates_args=(),
-    schema="(Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths, float gamma, "
-    "Scalar? window, bool needs_x, bool needs_y) -> (Tensor, Tensor, Tensor)",
-)
-def _operator(
+def _values_and_gradients(
     x: Tensor,
     y: Tensor,
-    x_lengths: Tensor,
-    y_lengths: Tensor,
+    x_lengths: Tensor | None,
+    y_lengths: Tensor | None,
     gamma: float,
     window: float | None,
-    needs_x: bool,
-    needs_y: bool,
+    *needs: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the values, and their gradients by `x` and by `y`, or empty tensors for those.
 
     Gradients are computed now, so that the tables need not be kept until the backward pass.
     """
-    problem = _problem(x, y, x_lengths, y_lengths, SoftDTW(gamma, window=window))
-    results: tuple[Tensor, Tensor, Tensor] = _empty_results(x, y, needs_x, needs_y)
-    sides = [side.to(x.device, torch.int64, non_blocking=True) for side in (x_lengths, y_lengths)]
+    lengths, surplus = _lengths(x, y, x_lengths, y_lengths)
+    problem = _problem(SoftDTW(gamma, window=window), x.shape[1], y.shape[1], surplus)
+    values, x_gradients, y_gradients = _empty_results(x, y, *needs)
     if not (x.numel() and y.numel()):  # The kernels need a table, and here no pair has one.
-        results[0].copy_(torch.where(sides[0] + sides[1] == 0, 0, math.inf))
-        return results[0], results[1].zero_(), results[2].zero_()
-
-    def view(tensor: Tensor) -> Array:
-        return from_dlpack(tensor.detach().contiguous())
+        totals = torch.tensor(x.shape[1] + y.shape[1]) if lengths is None else lengths.sum(dim=1)
+        values.copy_(torch.where(totals == 0, 0, math.inf))
+        return values, x_gradients.zero_(), y_gradients.zero_()
 
     def allocate(size: int) -> Array:
-        return view(torch.empty(size, dtype=torch.uint8, device=x.device))
+        return _view(x.new_empty(size, dtype=torch.uint8))
 
     stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else None
     with torch.cuda.device_of(x), on_stream(stream):
-        given = view(x), view(y), view(torch.stack(sides, dim=1))
-        values, x_gradients, y_gradients = map(view, results)
-        values_and_gradients(*given, problem, (values, x_gradients, y_gradients), allocate)
-    return results
+        given = _view(x), _view(y), None if lengths is None else _view(lengths)
+        results = _view(values), _view(x_gradients), _view(y_gradients)
+        values_and_gradients(*given, problem, results, allocate)
+    return values, x_gradients, y_gradients
 
 
-def _problem(
-    x: Tensor, y: Tensor, x_lengths: Tensor, y_lengths: Tensor, measure: SoftDTW
-) -> Problem:
-    """Check the lengths that are on the host, and describe the pairs to the kernels."""
-    for name, rows, lengths in ("x", x, x_lengths), ("y", y, y_lengths):
-        if lengths.is_cpu and (outside := (lengths < 0) | (lengths > rows.shape[1])).any():
+def _view(tensor: Tensor) -> Array:
+    """Return a contiguous array that shares a tensor's memory, if that is contiguous."""
+    tensor = tensor.contiguous()
+    if tensor.is_cpu:
+        return tensor.detach().numpy()
+    dtype, gpu = _DTYPES[tensor.dtype], tensor.get_device()
+    return from_pointer(tensor.data_ptr(), tuple(tensor.shape), dtype, gpu, tensor)
+
+
+def _lengths(x: Tensor, y: Tensor, *given: Tensor | None) -> tuple[Tensor | None, int]:
+    """Return the lengths as (pairs, 2) on the device, and a bound on how far a pair's two differ.
+
+    Those on the host are checked.
+    """
+    if given[0] is None and given[1] is None:
+        return None, abs(x.shape[1] - y.shape[1])
+    sides = []
+    for name, rows, lengths in zip("xy", (x, y), given, strict=True):
+        frames = rows.shape[1]
+        lengths = torch.full((len(x),), frames, device="cpu") if lengths is None else lengths.long()
+        if lengths.is_cpu and (outside := [n for n in lengths.tolist() if not 0 <= n <= frames]):
             raise ValueError(
-                f"Expected {name}_lengths from 0 to the {rows.shape[1]} frames of {name}, which is "
-                f"(batch, time, channels), got {lengths[outside][0]}."
+                f"Expected {name}_lengths from 0 to the {frames} frames of {name}, which is "
+                f"(batch, time, channels), got {outside[0]}."
             )
+        sides.append(lengths)
+    if sides[0].is_cpu and sides[1].is_cpu:
+        both = np.stack([side.numpy() for side in sides], axis=1)
+        surplus = int(abs(np.diff(both)).max(initial=0))
+        return torch.from_numpy(both).to(x.device, non_blocking=True), surplus
+    on_device = [side.to(x.device, non_blocking=x.is_cuda) for side in sides]
+    return torch.stack(on_device, dim=1), max(x.shape[1], y.shape[1])
+
+
+def _problem(measure: SoftDTW, x_frames: int, y_frames: int, surplus: int) -> Problem:
     radius, fraction = 0, 1.0 if measure.window is None else rounded_down(measure.window)
     if isinstance(measure.window, int):
         radius, fraction = min(measure.window, LONGEST_ROW), 0.0
-    longer = max(x.shape[1], y.shape[1])
-    is_known = x_lengths.is_cpu and y_lengths.is_cpu and len(x)
-    surplus = int((x_lengths.long() - y_lengths.long()).abs().max()) if is_known else longer
-    band = min(2 * (radius + math.ceil(fraction * longer)) + surplus + 1, y.shape[1])
-    return Problem(measure.gamma, radius, fraction, band)
+    widest = radius + math.ceil(fraction * max(x_frames, y_frames))
+    return Problem(measure.gamma, radius, fraction, min(2 * widest + surplus + 1, y_frames))
 
 
-@_operator.register_fake
 def _empty_results(x: Tensor, y: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
     x_shape, y_shape = (
         side.shape if needs else (0, 0, 0) for side, needs in zip((x, y), others[-2:], strict=True)
@@ -179,36 +201,33 @@ def _empty_results(x: Tensor, y: Tensor, *others: Any) -> tuple[Tensor, Tensor, 
     return x.new_empty(x.shape[:1]), x.new_empty(x_shape), y.new_empty(y_shape)
 
 
-@torch.library.custom_op(
-    "distrag::soft_dtw_backward",
-    mutates_args=(),
-    schema="(Tensor upstream, Tensor gradients, Tensor values) -> Tensor",
-)
-def _scaled(upstream: Tensor, gradients: Tensor, values: Tensor) -> Tensor:
-    """Apply the chain rule. It takes `values` only so that a second derivative is an error."""
-    # A gradient of 0, as of padding, stays 0 whatever comes from upstream.
-    return torch.where(gradients == 0, 0, upstream[:, None, None] * gradients)
-
-
-@_scaled.register_fake
-def _empty_gradients(upstream: Tensor, gradients: Tensor, values: Tensor) -> Tensor:
-    return torch.empty_like(gradients)
-
-
 def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.needs = inputs[-2:]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output)
+    ctx.save_for_backward(*output[1:])
 
 
 def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    values, *gradients = ctx.saved_tensors
+    if torch.is_grad_enabled():  # The kept gradients would pass for constants.
+        raise RuntimeError(
+            "soft_dtw has no second derivative, so it cannot take create_graph=True."
+        )
+    factors = None if upstream is None else upstream.reshape(-1, 1, 1)
     sides = (
-        _scaled(upstream, own, values) if needs and upstream is not None else None
-        for own, needs in zip(gradients, ctx.needs, strict=True)
+        factors * gradients if needs and factors is not None else None
+        for gradients, needs in zip(ctx.saved_tensors, ctx.needs, strict=True)
     )
     return *sides, *[None] * 6
 
 
-_operator.register_autograd(_backward, setup_context=_keep_gradients)
+# These calls give the operator less overhead than `torch.library.custom_op` does.
+torch.library.define(
+    _NAME,
+    "(Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths, float gamma, Scalar? window, "
+    "bool needs_x, bool needs_y) -> (Tensor, Tensor, Tensor)",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+torch.library.impl(_NAME, ["cpu", "cuda"], torch._disable_dynamo(_values_and_gradients))
+torch.library.register_fake(_NAME, _empty_results)
+torch.library.register_autograd(_NAME, _backward, setup_context=_keep_gradients)

@@ -99,6 +99,12 @@ def test_span_scores_and_the_frames_of_the_path(form):
         dask.compute(dr.ctc.span_scores(log_probs[:, 1:], found))
 
 
+def test_the_frame_shift_reaches_the_spans(form):
+    rows, tokens = map(dr.Ragged.from_rows, random_case(5, [(9, 2)]))
+    found = dr.ctc.align(form(rows.with_metadata(frame_shift=0.02)), tokens)
+    assert found.spans.metadata == {"frame_shift": 0.02}
+
+
 def test_columns_of_a_table_are_aligned_once_and_keep_their_keys(device, monkeypatch):
     rows, tokens = map(dr.Ragged.from_rows, random_case(5, [(9, 2), (7, 3), (8, 1)]))
     table = dr.table({"log_probs": rows, "tokens": tokens}).with_row_attrs(key=list("abc"))

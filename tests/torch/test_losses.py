@@ -87,9 +87,8 @@ def test_gradcheck(device, options):
         return dr.torch.soft_dtw(x, y, [5, 3], [2, 4], gamma=0.7, **options)
 
     assert torch.autograd.gradcheck(loss, (x.requires_grad_(), y.requires_grad_()))
-    (slope,) = torch.autograd.grad(loss(x, y).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        slope.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss(x, y).sum(), x, create_graph=True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # PyTorch's own

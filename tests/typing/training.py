@@ -27,3 +27,9 @@ def batches(x: dr.RaggedCollection) -> None:
     for batch in Batches(x, frames=20_000):
         assert_type(batch, Batch)
         assert_type(batch.values, Tensor)
+
+
+def aligning(r: dr.Ragged, x: dr.RaggedCollection) -> None:
+    assert_type(dr.ctc.align(r, [[1, 2]]).spans, dr.Ragged)
+    assert_type(dr.ctc.align(x, r, blank=3).scores, dr.DenseCollection)
+    assert_type(dr.ctc.span_scores(x, dr.ctc.align(x, x)), dr.RaggedCollection)

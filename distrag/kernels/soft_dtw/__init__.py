@@ -38,7 +38,7 @@ class Problem(NamedTuple):
 def values_and_gradients(
     x: Array,
     y: Array,
-    lengths: Array,
+    lengths: Array | None,
     problem: Problem,
     results: tuple[Array, Array, Array],
     allocate: Allocate,
@@ -46,9 +46,9 @@ def values_and_gradients(
     """Fill the `results`: each pair's value, and its gradients by `x` and by `y` unless empty.
 
     `x` and `y` are contiguous floats of the shape (pairs, frames, channels), and `lengths` is int64
-    of the shape (pairs, 2). Padding is never read, and its gradients are 0. A pair whose lengths
-    are out of range has the value NaN. Nothing here waits for a GPU, and all its memory comes from
-    `allocate`.
+    of the shape (pairs, 2), or None for no padding. Padding is never read, and its gradients are 0.
+    A pair whose lengths are out of range has the value NaN. Nothing here waits for a GPU, and all
+    its memory comes from `allocate`.
     """
     with twin_for(x, __name__) as twin:
         twin.values_and_gradients(x, y, lengths, problem, results, allocate)

@@ -22,13 +22,14 @@ _LEAST_SHARE = 1e-30  # Smaller ones would become subnormal, which is slow.
 def values_and_gradients(
     x: _Array,
     y: _Array,
-    lengths: _Array,
+    lengths: _Array | None,
     problem: Problem,
     results: tuple[_Array, _Array, _Array],
     allocate: Allocate,
 ) -> None:
     """Fill the results."""
     x, y, (values, x_gradients, y_gradients) = read_only(x), read_only(y), results
+    lengths = np.tile([x.shape[1], y.shape[1]], (len(x), 1)) if lengths is None else lengths
     table = problem.band * x.shape[1] if x_gradients.size or y_gradients.size else 0
 
     def run(first: int, stop: int) -> None:

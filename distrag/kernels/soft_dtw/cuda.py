@@ -26,41 +26,56 @@ _MAX_SPAN_BYTES = 20  # a thread's channels of one frame, in the kernel for grad
 def values_and_gradients(
     x: Array,
     y: Array,
-    lengths: Array,
+    lengths: Array | None,
     problem: Problem,
     results: tuple[Array, Array, Array],
     allocate: Allocate,
 ) -> None:
     """Fill the results, for as many pairs at a time as have tables that fit the working memory."""
-    table, tables = problem.band * x.shape[1], 2 if results[1].size or results[2].size else 1
-    count = min(max(working_bytes("cuda") // (table * x.itemsize), 1), len(x))
-    cells, *lefts = (allocate(count * table * x.itemsize).view(x.dtype) for _ in range(tables))
-    edges = allocate(count * y.shape[1] * 8).view(np.float64)
-    for first in range(0, len(x), count):
-        own = slice(first, first + count)
-        values, *gradients = (result[own] for result in results)
-        shape = {"x_frames": x.shape[1], "y_frames": y.shape[1], "lengths": lengths[own]}
-        shape |= {"pairs": len(values), "problem": problem}
-        frames = {"x": x[own], "y": y[own], "channels": x.shape[2], **shape}
-        x_tiles, y_tiles = (-(-side.shape[1] // _TILE) for side in (x, y))
-        _LOCAL_COSTS(T=x.dtype).launch(
-            len(values) * x_tiles * y_tiles, _THREADS, **frames, costs=cells
-        )
-        _PASSES(T=x.dtype).launch(
-            len(values),
-            min(x.shape[1] + -x.shape[1] % WARP, _MAX_STRIP),
+    (pairs, x_frames, channels), y_frames, dtype = x.shape, y.shape[1], x.dtype
+    table, has_gradients = problem.band * x_frames, bool(results[1].size or results[2].size)
+    count = min(max(working_bytes("cuda") // (table * x.itemsize), 1), pairs)
+    edges, extents, cells, lefts = _carved(
+        allocate,
+        (count * y_frames, np.dtype(np.float64)),
+        (count * x_frames * 2, np.dtype(np.int32)),
+        (count * table, dtype),
+        (count * table * has_gradients, dtype),
+    )
+    tiles, width = [-(-frames // _TILE) for frames in (x_frames, y_frames)], _width(channels, dtype)
+    for first in range(0, pairs, count):
+        own, size = slice(first, first + count), min(count, pairs - first)
+        shape = {"x_frames": x_frames, "y_frames": y_frames, "pairs": size, "problem": problem}
+        shape["lengths"] = None if lengths is None else lengths[own]
+        frames = {"x": x[own], "y": y[own], "channels": channels, **shape}
+        _LOCAL_COSTS(T=dtype).launch(size * tiles[0] * tiles[1], _THREADS, **frames, costs=cells)
+        _PASSES(T=dtype).launch(
+            size,
+            min(x_frames + -x_frames % WARP, _MAX_STRIP),
             **shape,
             cells=cells,
-            lefts=lefts[0] if lefts else None,
+            lefts=lefts if has_gradients else None,
             edges=edges,
-            values=values,
+            extents=extents,
+            values=results[0][own],
         )
-        for of_y, out, tiles in zip((False, True), gradients, (x_tiles, y_tiles), strict=True):
+        for of_y, out in zip((False, True), results[1:], strict=True):
             if out.size:
-                width = _width(x.shape[2], x.dtype)
-                blocks = len(values) * tiles * -(-x.shape[2] // width)
-                kernel = _GRADIENTS(T=x.dtype, OF_Y=of_y, WIDTH=width)
-                kernel.launch(blocks, _THREADS, **frames, alignment=cells, out=out)
+                _GRADIENTS(T=dtype, OF_Y=of_y, WIDTH=width).launch(
+                    size * tiles[of_y] * -(-channels // width),
+                    _THREADS,
+                    **frames,
+                    alignment=cells,
+                    extents=extents,
+                    out=out[own],
+                )
+
+
+def _carved(allocate: Allocate, *arrays: tuple[int, np.dtype[Any]]) -> Iterator[Array]:
+    """Yield arrays of some sizes and types, from one allocation. Each keeps the next aligned."""
+    memory, start = allocate(sum(size * dtype.itemsize for size, dtype in arrays)), 0
+    for size, dtype in arrays:
+        yield memory[start : (start := start + size * dtype.itemsize)].view(dtype)
 
 
 def instances() -> Iterator[Kernel]:

@@ -9,6 +9,11 @@ struct Problem {
   int64 band;
 };
 
+// The columns of one table row, from `first` up to `stop`.
+struct alignas(8) Extent {
+  int first, stop;
+};
+
 // Cell (i, j) is stored at [(i + j) % band][i]. The cells of an anti-diagonal, which are computed
 // together, are then contiguous, and only those inside the window take memory.
 struct Pair {
@@ -21,7 +26,8 @@ struct Pair {
   __device__ Pair(const Problem& problem, const int64* lengths, int64 pair, int x_frames,
                   int y_frames)
       : band(problem.band), pitch(x_frames), first(pair * problem.band * x_frames) {
-    const int64 x_length = lengths[2 * pair], y_length = lengths[2 * pair + 1];
+    const int64 x_length = lengths ? lengths[2 * pair] : x_frames;
+    const int64 y_length = lengths ? lengths[2 * pair + 1] : y_frames;
     is_valid = 0 <= x_length && x_length <= x_frames && 0 <= y_length && y_length <= y_frames;
     n = is_valid ? x_length : 0, m = is_valid ? y_length : 0;
     const int64 share = ceil(problem.fraction * max(n, m));

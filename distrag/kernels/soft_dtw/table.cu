@@ -93,15 +93,16 @@ __device__ void forward(const Pair& pair, double gamma, Relay relay, T* cells, T
   }
 }
 
-// Replaces the weights in `cells` by the alignment.
+// Replaces the weights in `cells` by the alignment, and notes the `extents` outside which it is 0.
 template <class T>
-__device__ void backward(const Pair& pair, Relay relay, T* cells, const T* lefts) {
+__device__ void backward(const Pair& pair, Relay relay, T* cells, const T* lefts, Extent* extents) {
   const auto before = [&](int line) { return (line ? line : pair.band) - 1; };
   for (int top = (pair.n - 1) / blockDim.x * blockDim.x; top >= 0; top -= blockDim.x) {
     const Strip strip(pair, top);
     const int i = strip.i, below = strip.last_row + 1;
     // What this row hands to the row above in the next step and the one after, and to its own cell.
     T upward = 0, diagonally = 0, leftward = i == pair.n - 1;
+    Extent extent = {0, 0};
     int line = (strip.stop_diagonal - 1) % pair.band;
     // A last step hands on the diagonal share of the strip's first cell.
     for (int first = strip.stop_diagonal - 1; first >= strip.first_diagonal - 1; first -= BATCH) {
@@ -122,12 +123,14 @@ __device__ void backward(const Pair& pair, Relay relay, T* cells, const T* lefts
         const T from_below = relay.pass<-1>(b, upward, entering, strip.rows);
         const T share = strip.has(j) ? from_below + leftward : T(0);
         if (strip.has(j)) cells[pair.place(line, i)] = share, leftward = share * sides[b];
+        if (share != 0) extent = {j, max(extent.stop, j + 1)};
         upward = fma(share, ups[b], diagonally);
         diagonally = share * (1 - ups[b] - sides[b]);
         if (threadIdx.x == 0 && j >= 0 && (strip.has(j) || strip.has(j + 1)))
           relay.edge[j] = upward;
       }
     }
+    if (i < pair.n) extents[i] = extent;
     __syncthreads();
   }
 }
@@ -136,14 +139,16 @@ __device__ void backward(const Pair& pair, Relay relay, T* cells, const T* lefts
 template <class T>
 __global__ void __launch_bounds__(MAX_THREADS, sizeof(T) == 4 ? 2 : 1)
     passes(int x_frames, int y_frames, const int64* __restrict__ lengths, int64 pairs,
-           Problem problem, T* cells, T* lefts, double* edges, T* __restrict__ values) {
+           Problem problem, T* cells, T* lefts, double* edges, int* extents,
+           T* __restrict__ values) {
   __shared__ double passed[2][MAX_THREADS + 2];
   for (int64 number = blockIdx.x; number < pairs; number += gridDim.x) {
     const Pair pair(problem, lengths, number, x_frames, y_frames);
     const Relay relay = {passed, edges + number * y_frames};
     if (pair.n && pair.m) {
       forward(pair, problem.gamma, relay, cells, lefts, values + number);
-      if (lefts) backward(pair, relay, cells, lefts);
+      if (lefts)
+        backward(pair, relay, cells, lefts, reinterpret_cast<Extent*>(extents) + number * x_frames);
     } else if (threadIdx.x == 0) {
       values[number] = __int_as_float(!pair.is_valid    ? 0x7fc00000
                                       : pair.n + pair.m ? 0x7f800000

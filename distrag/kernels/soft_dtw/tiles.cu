@@ -84,7 +84,8 @@ template <class T, bool OF_Y, int WIDTH>
 __global__ void __launch_bounds__(THREADS)
     gradients(const T* __restrict__ x, int x_frames, const T* __restrict__ y, int y_frames,
               int channels, const int64* __restrict__ lengths, int64 pairs, Problem problem,
-              const T* __restrict__ alignment, T* __restrict__ out) {
+              const T* __restrict__ alignment, const int* __restrict__ extents,
+              T* __restrict__ out) {
   constexpr int SPAN = WIDTH / SIDE, DEPTH = 16, PITCH = TILE + 4;
   __shared__ Pack<T, OWN> weights[TILE][PITCH / OWN];  // [other frame][own frame]
   __shared__ T others[DEPTH][WIDTH];
@@ -115,15 +116,15 @@ __global__ void __launch_bounds__(THREADS)
     for (int first = 0; first < other_length; first += TILE) {
       const int top = OF_Y ? first : start, left = OF_Y ? start : first;
       if (!pair.meets(top, left, TILE)) continue;
-      bool has_weight = false;
-      __syncthreads();
+      const int i = top + threadIdx.x % TILE;
+      const Extent extent =
+          i < pair.n ? reinterpret_cast<const Extent*>(extents)[number * x_frames + i] : Extent{};
+      if (!__syncthreads_or(extent.first < left + TILE && left < extent.stop)) continue;
       along_anti_diagonals(pair, top, left, [&](int row, int column, int64 place) {
         const int mine = OF_Y ? column : row;
         const T weight = place >= 0 ? alignment[place] : T(0);
         weights[OF_Y ? row : column][mine / OWN].at[mine % OWN] = weight;
-        has_weight |= weight != 0;
       });
-      if (!__syncthreads_or(has_weight)) continue;
 
       for (int part = 0; part < TILE; part += DEPTH) {
         __syncthreads();

@@ -38,6 +38,24 @@ __device__ double from_differences(const Side& x, int64 i, const Side& y, int64 
   return merged_sum(x, i, y, j, [](double a, double b) { return (a - b) * (a - b); });
 }
 
+// Up to N of the next `count` postings, `stride` apart, whose loads are in flight together.
+template <int N>
+struct Postings {
+  int places[N];
+  double values[N];
+
+  __device__ void load(const int* rows, const double* all_values, int count, int stride) {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (i * stride < count) places[i] = rows[i * stride], values[i] = all_values[i * stride];
+  }
+  __device__ void add_to(double* dots, double weight, int count, int stride) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (i * stride < count) dots[uint32(places[i]) % SLAB] += weight * values[i];
+  }
+};
+
 // A warp takes one query and one piece. It adds a term's postings at a time to a slab's dot
 // products, and those are in distinct rows, so it needs no atomic operations. With NEAREST, the
 // distances are offered to `lists`. Otherwise they go to the matrix `out`.
@@ -47,26 +65,11 @@ __global__ void __launch_bounds__(WARPS* WARP)
             const double* __restrict__ posting_values, const int* __restrict__ posting_rows,
             const int64* __restrict__ posting_splits, int slabs, Form form, T* __restrict__ out,
             Lists lists) {
-  constexpr int BATCH = 4;  // loads in flight for each lane
+  constexpr int BATCH = 4;
   __shared__ double all_dots[WARPS][SLAB];
   double* const dots = all_dots[threadIdx.x / WARP];
   const int lane = this_lane();
   for (int at = lane; at < SLAB; at += WARP) dots[at] = 0;
-
-  const auto add_postings = [&](int64 first, int count, double weight) {
-    for (int at = lane; at < count; at += BATCH * WARP) {
-      int places[BATCH];
-      double values[BATCH];
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i)
-        if (const int64 own = first + at + i * WARP; at + i * WARP < count)
-          places[i] = uint32(posting_rows[own]) % SLAB, values[i] = posting_values[own];
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i)
-        if (at + i * WARP < count) dots[places[i]] += weight * values[i];
-    }
-    __syncwarp();
-  };
 
   for (int64 item = first_warp(); item < queries * lists.pieces; item += all_warps()) {
     const int64 query = item % queries, start = x.splits[query], stop = x.splits[query + 1];
@@ -84,10 +87,23 @@ __global__ void __launch_bounds__(WARPS* WARP)
         const int64 first = entry < stop ? ends[0] : 0;
         const int count = entry < stop ? ends[1] - first : 0;
         const double weight = entry < stop ? x.values[entry] : 0;
+        // Most terms have few postings in a slab. Each lane loads its own term's first few now,
+        // so that the warp does not wait for them term by term.
+        Postings<2> head;
+        head.load(posting_rows + first, posting_values + first, count, 1);
         for (uint32 lanes = __ballot_sync(ALL_LANES, count); lanes; lanes &= lanes - 1) {
-          const int source = __ffs(lanes) - 1;
-          add_postings(__shfl_sync(ALL_LANES, first, source), __shfl_sync(ALL_LANES, count, source),
-                       __shfl_sync(ALL_LANES, weight, source));
+          const int source = __ffs(lanes) - 1, all = __shfl_sync(ALL_LANES, count, source);
+          if (lane == source) head.add_to(dots, weight, count, 1);
+          if (all > 2) {
+            const int64 from = __shfl_sync(ALL_LANES, first, source);
+            const double factor = __shfl_sync(ALL_LANES, weight, source);
+            for (int at = 2 + lane; at < all; at += BATCH * WARP) {
+              Postings<BATCH> batch;
+              batch.load(posting_rows + from + at, posting_values + from + at, all - at, WARP);
+              batch.add_to(dots, factor, all - at, WARP);
+            }
+          }
+          __syncwarp();
         }
       }
 
