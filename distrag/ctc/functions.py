@@ -8,12 +8,12 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays import Ragged
+from distrag.arrays import Ragged, Table
 from distrag.arrays.core.validation import at_least
 from distrag.arrays.methods.backend import refuse_table, run
 from distrag.arrays.steps import Effect, Step
 from distrag.ctc import steps
-from distrag.graph import DenseCollection, RaggedCollection
+from distrag.graph import DenseCollection, RaggedCollection, TableCollection
 
 _Rows = TypeVar("_Rows")
 _Scores = TypeVar("_Scores")
@@ -70,7 +70,7 @@ def align(log_probs: Any, tokens: Any, *, blank: int = 0) -> Alignment[Any, Any]
     log_probs, tokens = _checked_log_probs(log_probs), _checked_integers(tokens, "tokens", ())
     if at_least(0, blank, "blank") >= (classes := log_probs.shape[2]):
         raise ValueError(f"Expected a blank below the {classes} classes, got {blank}.")
-    step = Step(Effect.ROWWISE, steps.best_paths, {"blank": int(blank)}, 1.0, is_costly=True)
+    step = Step(Effect.ROWWISE, steps.best_paths, {"blank": int(blank)}, 1.0, is_shared=True)
     paths = run(step, log_probs, _beside(log_probs, tokens))
     return Alignment(
         paths._apply(Effect.ROWWISE, steps.labels_of),
@@ -82,7 +82,7 @@ def align(log_probs: Any, tokens: Any, *, blank: int = 0) -> Alignment[Any, Any]
 def span_scores(log_probs: Any, alignment: Alignment[_Rows, Any]) -> _Rows:
     """Return each token's mean log-probability over its span, as ragged float64.
 
-    `alignment` is what `align` gave for `log_probs`.
+    `alignment` is what `align` gave for `log_probs`, or a table with those columns.
 
     Examples
     --------
@@ -90,7 +90,14 @@ def span_scores(log_probs: Any, alignment: Alignment[_Rows, Any]) -> _Rows:
     >>> np.exp(span_scores(frames, align(frames, [[1, 2]])).values).round(2).tolist()
     [0.8, 0.75]
     """
-    log_probs, (labels, spans, _) = _checked_log_probs(log_probs), alignment
+    given: Any = alignment
+    if isinstance(given, Table | TableCollection):
+        given = given["labels"], given["spans"], None
+    if not isinstance(given, tuple) or len(given) != 3:
+        raise TypeError(
+            f"Expected all the results of align, or a table of them, got {given!r:.200}."
+        )
+    log_probs, (labels, spans, _) = _checked_log_probs(log_probs), given
     labels, spans = _checked_integers(labels, "labels", ()), _checked_integers(spans, "spans", (2,))
     others = (_beside(spans, rows) for rows in (labels, log_probs))
     return run(Step(Effect.ROWWISE, steps.span_means, growth=1.0), spans, *others)  # type: ignore[no-any-return]
@@ -99,6 +106,10 @@ def span_scores(log_probs: Any, alignment: Alignment[_Rows, Any]) -> _Rows:
 def _as_rows(given: Any, name: str) -> Any:
     refuse_table(given)
     if isinstance(given, list | tuple):
+        if not given or np.isscalar(given[0]):
+            raise TypeError(
+                f"Expected {name} to have one or more rows. Put a single row in a list."
+            )
         return Ragged.from_rows(given)
     if not isinstance(given, Ragged | RaggedCollection):
         raise TypeError(

@@ -26,6 +26,7 @@ def best_paths(log_probs: Chunk, tokens: Chunk, *, blank: int) -> Chunk:
     """Return each row's packed path."""
     require_same_lists(log_probs, tokens, 0)
     _require_log_probabilities(log_probs)
+    _require_no_padding(log_probs)
     _require_classes(tokens, log_probs.values.shape[1], blank)
     xp, splits, token_splits = namespace(tokens.values), _splits(log_probs), _splits(tokens)
     # A last entry stands in for the token of a pair that has only a blank.
@@ -81,6 +82,8 @@ def span_means(spans: Chunk, labels: Chunk, log_probs: Chunk) -> Chunk:
     """Return the mean log-probability of each span's label."""
     require_same_lists(spans, log_probs, 0)
     require_same_lists(spans, labels, 0)
+    _require_log_probabilities(log_probs)
+    _require_classes(labels, log_probs.values.shape[1], -1)
     frames, label_splits = _splits(log_probs), _splits(labels)
     owners, (starts, stops) = splits_to_ids(_splits(spans), len(spans.values)), spans.values.T
     lengths = _lengths(frames).take(owners)
@@ -131,11 +134,29 @@ def _require_log_probabilities(rows: Chunk) -> None:
         )
 
 
+def _require_no_padding(rows: Chunk) -> None:
+    """Raise `ValueError` if a row starts with a model's output, and ends in a frame of zeros."""
+    xp, splits = namespace(rows.values), _splits(rows)
+    if not rows.values.size:
+        return
+    is_suspect = (rows.values[xp.maximum(splits[1:] - 1, 0), 0] == 0) & (_lengths(splits) > 1)
+    suspects = xp.flatnonzero(is_suspect)
+    firsts, lasts = rows.values[splits[suspects]], rows.values[splits[suspects + 1] - 1]
+    totals = xp.exp(firsts.astype(np.float32)).sum(axis=1)
+    is_model = (abs(totals - 1) < 0.01) & (firsts != xp.rint(firsts)).any(axis=1)
+    if (at := first_true(is_model & ~lasts.any(axis=1))) is not None:
+        raise ValueError(
+            f"Expected log-probabilities, but {row_name(int(suspects[at]))} ends in a frame of "
+            "zeros. Give each row of a padded batch its length."
+        )
+
+
 def _require_classes(tokens: Chunk, classes: int, blank: int) -> None:
-    """Raise `ValueError` if a token is the blank, or no class."""
+    """Raise `ValueError` if a token is no class, or is the blank. -1 stands for no blank."""
     values = tokens.values.astype(np.int64, copy=False)
     if (at := first_true((values < 0) | (values >= classes) | (values == blank))) is not None:
+        others = "" if blank < 0 else f" without the blank, {blank}"
         raise ValueError(
-            f"Expected tokens from 0 to {classes - 1} without the blank, {blank}, but "
-            f"{_row_of(tokens, at)} has {tokens.values[at]}. Remove any padding, and check blank=."
+            f"Expected classes from 0 to {classes - 1}{others}, but {_row_of(tokens, at)} has "
+            f"{tokens.values[at]}. Remove any padding, and check blank= and the model's vocabulary."
         )

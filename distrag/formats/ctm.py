@@ -5,24 +5,35 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from distrag.arrays import Ragged
 from distrag.arrays.core.validation import one_of, real_number
-from distrag.arrays.methods.rows import require_keyed
 from distrag.arrays.methods.tables import table_of, with_column
 from distrag.formats.atomic_output import writing
 from distrag.formats.files import Location
 from distrag.formats.writer_input import parts_of
+from distrag.graph import RaggedCollection
 
 _SEPARATORS = ("|", " ", "<space>")
-# SentencePiece and byte-level BPE put these before a word's first piece.
-_WORD_MARKS = "\N{LOWER ONE EIGHTH BLOCK}\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
-_CONTINUATION = "##"  # WordPiece puts this before the others.
+_SENTENCE_PIECE, _BYTE_LEVEL = (
+    "\N{LOWER ONE EIGHTH BLOCK}",
+    "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}",
+)
+_WORD_PIECE = "##"
+_MAX_SCORE = 0.01  # Rounding may leave a log-probability a little above 0.
+
+
+class _Piece(NamedTuple):
+    """What a token adds to a word, in UTF-8, and whether it begins a new one."""
+
+    text: bytes
+    begins: bool
 
 
 @dataclass
 class _Word:
-    text: str = ""
+    text: bytes = b""
     start: int = 0
     stop: int = 0
     frames: int = 0
@@ -59,29 +70,26 @@ def write_ctm(
         ``"word"`` joins tokens up to a separator, ``|`` or a space, or by the marks of
         SentencePiece, byte-level BPE or WordPiece. ``"token"`` writes a line for each token.
     """
+    spans = _checked_rows(spans, "spans")
     shift = spans.metadata.get("frame_shift") if frame_shift is None else frame_shift
     if shift is None or not 0 < real_number(shift, "frame_shift") < math.inf:
         raise ValueError(
             f"Expected frame_shift, the seconds from one frame to the next, got {shift}. For "
             "wav2vec2 it is 0.02."
         )
-    names = _names(vocabulary)
-    is_whole_word = one_of(("word", "token"), unit, "unit") == "token"
-    is_piece = _has_word_marks(names)
-    if not (is_whole_word or is_piece or any(n.startswith(_CONTINUATION) for n in names.values())):
-        raise ValueError(
-            "Expected a vocabulary that shows where words begin, by a separator such as '|' or by "
-            "marks. If each token is a word, or to write tokens, pass unit='token'."
-        )
+    pieces = _pieces(_names(vocabulary), one_of(("word", "token"), unit, "unit"))
     rows = table_of("spans", spans, {})
+    tokens = Ragged.from_rows(tokens) if isinstance(tokens, list) else tokens
     for name, column in {"tokens": tokens, "scores": scores}.items():
-        rows = rows if column is None else with_column(rows, name, column, None)
-    require_keyed(rows, "key")
+        if column is not None:
+            rows = with_column(rows, name, _checked_rows(column, name), None)
+    if "key" not in rows.row_attrs:
+        raise KeyError("Expected a key for each row. Add them with spans.with_row_attrs(key=...).")
     with writing(path) as file:
         for part in parts_of(rows):
             columns = [part[name].tolist() for name in part.columns]
             for key, *row in zip(part.row_attrs["key"].tolist(), *columns, strict=True):
-                for word in _words(key, names, is_whole_word, is_piece, *row):
+                for word in _words(key, pieces, *row):
                     file.write(_line(key, word, shift, scores is not None).encode())
 
 
@@ -94,18 +102,53 @@ def _names(vocabulary: Sequence[str] | Mapping[str, int]) -> dict[int, str]:
     return names
 
 
-def _has_word_marks(names: Mapping[int, str]) -> bool:
-    """Tell whether a token continues a word unless something says that one begins."""
-    return any(
-        name in _SEPARATORS or name.startswith(tuple(_WORD_MARKS)) for name in names.values()
-    )
+def _checked_rows(rows: Any, name: str) -> Any:
+    if not isinstance(rows, Ragged | RaggedCollection):
+        raise TypeError(
+            f"Expected {name} with an entry for each token, got {type(rows).__name__}. Take spans "
+            "from the results of ctc.align, and scores from ctc.span_scores."
+        )
+    return rows
+
+
+def _pieces(names: Mapping[int, str], unit: str) -> dict[int, _Piece]:
+    """Interpret each token. A vocabulary marks words in one way, and other signs are plain text."""
+
+    def are_marked(mark: str) -> bool:
+        return any(name.startswith(mark) and name[len(mark) :].isalnum() for name in names.values())
+
+    def piece(name: str) -> _Piece:
+        if unit == "token":
+            return _Piece(name.strip().encode(), True)
+        if mark == _WORD_PIECE:
+            return _Piece(name.removeprefix(mark).encode(), not name.startswith(mark))
+        if mark == _BYTE_LEVEL:
+            return _Piece(_unescaped(name.lstrip(mark)), name.startswith(mark))
+        if mark == _SENTENCE_PIECE:
+            return _Piece(name.lstrip(mark).encode(), name.startswith(mark))
+        return _Piece(b"", True) if name in _SEPARATORS else _Piece(name.encode(), False)
+
+    mark = next(filter(are_marked, (_SENTENCE_PIECE, _WORD_PIECE, _BYTE_LEVEL)), "")
+    mark = mark or _SENTENCE_PIECE * (_SENTENCE_PIECE in names.values())
+    if unit == "word" and not mark and set(_SEPARATORS).isdisjoint(names.values()):
+        raise ValueError(
+            "Expected a vocabulary that shows where words begin, by a separator such as '|' or by "
+            "marks. If each token is a word, or to write tokens, pass unit='token'."
+        )
+    return {number: piece(name) for number, name in names.items()}
+
+
+def _unescaped(name: str) -> bytes:
+    """Return the bytes of a byte-level token, in which U+0100 and up stand for unprintable ones."""
+    unprintable = bytes([*range(0x21), *range(0x7F, 0xA1), 0xAD])
+    if any(ord(letter) >= 0x100 + len(unprintable) for letter in name):  # a special token
+        return name.encode()
+    return bytes(code if code < 0x100 else unprintable[code - 0x100] for code in map(ord, name))
 
 
 def _words(
     key: Any,
-    names: Mapping[int, str],
-    is_whole_word: bool,
-    is_piece: bool,
+    pieces: Mapping[int, _Piece],
     spans: list[list[int]],
     tokens: list[int],
     scores: list[float] | None = None,
@@ -113,33 +156,28 @@ def _words(
     """Yield the words of one row."""
     if len(spans) not in (0, len(tokens)) or (scores is not None and len(scores) != len(spans)):
         raise ValueError(f"Expected a span and any score for each token, but {key!r} differs.")
+    if scores and max(scores) > _MAX_SCORE:
+        raise ValueError(f"Expected scores that are logarithms, but {key!r} has {max(scores):g}.")
     word = _Word()
     for at, (start, stop) in enumerate(spans):
-        if (name := names.get(tokens[at])) is None:
+        if (piece := pieces.get(tokens[at])) is None:
             raise ValueError(f"{key!r} has the token {tokens[at]}, which the vocabulary lacks.")
-        if is_whole_word:
-            begins, text = True, name if name.strip() else ""
-        elif is_piece:
-            text = "" if name in _SEPARATORS else name.lstrip(_WORD_MARKS)
-            begins = text != name
-        else:
-            text = name.removeprefix(_CONTINUATION)
-            begins = text == name
-        if begins and word.text:
+        if piece.begins and word.text:
             yield word
             word = _Word()
-        if text:
+        if piece.text:
             word.start, word.stop = word.start if word.text else start, stop
-            word.text, word.frames = word.text + text, word.frames + stop - start
+            word.text, word.frames = word.text + piece.text, word.frames + stop - start
             word.log_probability += (stop - start) * (scores[at] if scores else 0)
     if word.text:
         yield word
 
 
 def _line(key: Any, word: _Word, shift: float, has_score: bool) -> str:
-    for field in str(key), word.text:
+    text = word.text.decode(errors="replace")
+    for field in str(key), text:
         if field.split() != [field]:
             raise ValueError(f"Expected keys and words with no white space in CTM, got {field!r}.")
     times = f"{word.start * shift:.3f} {(word.stop - word.start) * shift:.3f}"
     confidence = f" {math.exp(word.log_probability / word.frames):.3f}" if has_score else ""
-    return f"{key} 1 {times} {word.text}{confidence}\n"
+    return f"{key} 1 {times} {text}{confidence}\n"

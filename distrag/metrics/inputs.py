@@ -30,6 +30,7 @@ Batch: TypeAlias = InMemory | Lazy
 
 _Rows: TypeAlias = Ragged | RaggedCollection
 
+_FOR_ONE_SEQUENCE = "Put one sequence in a list. To compare two sequences, use distance."
 # The advice when NumPy cannot convert a library's container.
 _ADVICE_BY_LIBRARY = {
     "awkward": "Convert it with distrag.from_awkward.",
@@ -59,9 +60,10 @@ def misfit(measure: Measure, rows: Schema) -> TypeError:
         names += ["dtw", "soft-dtw", "msm", "twe"]
         if rows.dtype.kind in "biu" and len(rows.shape(None)) == 2:
             names.append("levenshtein")
+    expected = "Expected a batch of sequences. " if rows.is_sparse else ""
     return TypeError(
-        f"The metric {measure._name!r} does not fit rows of {rows.describe_row()}. Those that do "
-        f"are {', '.join(map(repr, names))}.{advice}"
+        f"{expected}The metric {measure._name!r} does not fit rows of {rows.describe_row()}. "
+        f"Those that do are {', '.join(map(repr, names))}.{advice}"
     )
 
 
@@ -98,7 +100,7 @@ def _comparable(sides: Sequence[Any]) -> tuple[_Rows, _Rows]:
     return rows[0], rows[-1]
 
 
-def rows_or_array(batch: Any, row: str = "sequence") -> Any:
+def rows_or_array(batch: Any, advice: str = _FOR_ONE_SEQUENCE) -> Any:
     """Return a batch as ragged rows or, if it is rectangular, as an array, lazy or not."""
     if isinstance(batch, Ragged | RaggedCollection):
         return batch
@@ -123,7 +125,7 @@ def rows_or_array(batch: Any, row: str = "sequence") -> Any:
         raise _not_a_batch(kind, "Open it first, with from_zarr or a reader.")
     if isinstance(batch, Delayed):
         raise _not_a_batch(kind, "For one row of a collection, use x[i : i + 1].")
-    raise _not_a_batch(kind, f"Put one {row} in a list. To compare two, use pairs or dtw.distance.")
+    raise _not_a_batch(kind, advice)
 
 
 def _starts_with_text(batch: Any) -> bool:

@@ -55,7 +55,7 @@ class _VectorMeasure(Measure):
             return batch.tocsr()
         if hasattr(batch, "asformat"):
             return CSR.from_scipy(batch, copy=False)
-        rows = rows_or_array(batch, "vector")
+        rows = rows_or_array(batch, "Put one vector in a list.")
         if isinstance(rows, da.Array):
             rows = from_dask_array(rows)
         elif is_array(rows):

@@ -162,5 +162,5 @@ def error_counts(reference: Batch, hypothesis: Batch) -> ErrorCounts[Any]:
             f"Expected equally many rows on both sides, got {len(x)} and {len(y)}. Give a missing "
             "hypothesis as an empty text, so that it counts as deletions."
         )
-    counts = run(Step(Effect.SUMMARY, count_errors, is_costly=True), x, y)
+    counts = run(Step(Effect.SUMMARY, count_errors, is_shared=True), x, y)
     return ErrorCounts(*(counts[:, kind] for kind in range(3)))

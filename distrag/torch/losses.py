@@ -59,6 +59,7 @@ def soft_dtw(
     (0.1227, [-0.0305, 0.0, 0.0305])
     """
     if not torch.compiler.is_compiling():  # The operator checks them too, once it has them.
+        _require_plain_backward(x, y, gamma)
         measure = SoftDTW(gamma, divergence, window=window)
         gamma, window = measure.gamma, measure.window
     (x, x_lengths), (y, y_lengths) = _padded(x, x_lengths, "x"), _padded(y, y_lengths, "y")
@@ -67,6 +68,8 @@ def soft_dtw(
             "Expected x and y as (batch, time, channels), with the same batch, channels and "
             f"device, got {tuple(x.shape)} on {x.device} and {tuple(y.shape)} on {y.device}."
         )
+    if not x.shape[2]:
+        raise ValueError("Expected at least one channel, got none.")
     dtype = torch.float64 if torch.float64 in (x.dtype, y.dtype) else torch.float32
     x, y = x.to(dtype), y.to(dtype)
 
@@ -82,6 +85,19 @@ def soft_dtw(
     return across - (value(x, x, x_lengths, x_lengths) + value(y, y, y_lengths, y_lengths)) / 2
 
 
+def _require_plain_backward(x: Any, y: Any, gamma: Any) -> None:
+    """Raise where PyTorch would take a derivative that the operator lacks to be 0."""
+    if getattr(gamma, "requires_grad", False):
+        raise TypeError("Expected gamma as a number, since soft_dtw has no derivative by it.")
+    for side in filter(torch.is_tensor, (x, y)):
+        is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(side)
+        if is_transformed or torch.autograd.forward_ad.unpack_dual(side).tangent is not None:
+            raise NotImplementedError(
+                "soft_dtw takes neither the transforms of torch.func, such as vmap, nor "
+                "forward-mode derivatives. Pass a batch, and call backward."
+            )
+
+
 def _padded(rows: Tensor, lengths: Any, name: str) -> tuple[Tensor, Tensor | None]:
     """Return one side as (batch, time, channels), and its lengths."""
     if not torch.is_tensor(rows) or rows.is_complex() or rows.ndim not in (2, 3):
@@ -92,13 +108,18 @@ def _padded(rows: Tensor, lengths: Any, name: str) -> tuple[Tensor, Tensor | Non
         )
         raise TypeError(f"Expected {name} as a real tensor of (batch, time, channels), got {got}.")
     if rows.is_nested:
-        if lengths is not None or rows.layout != torch.jagged or rows._ragged_idx != 1:
-            raise ValueError(f"Expected a nested {name} to be jagged on axis 1, with no lengths.")
+        if rows.layout != torch.jagged or rows._ragged_idx != 1:
+            raise ValueError(
+                f"Expected a nested {name} with layout=torch.jagged, ragged on axis 1."
+            )
+        if lengths is not None:
+            raise ValueError(f"Expected no {name}_lengths, since a jagged {name} has its own.")
         rows, lengths = _from_jagged(rows)
     rows = rows if rows.ndim == 3 else rows[..., None]
     if lengths is None:
         return rows, None
-    lengths = lengths if torch.is_tensor(lengths) else torch.tensor(lengths, device="cpu")
+    if not torch.is_tensor(lengths):
+        lengths = torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
     if (
         lengths.shape != rows.shape[:1]
         or lengths.is_floating_point()
@@ -116,7 +137,7 @@ def _from_jagged(rows: Tensor) -> tuple[Tensor, Tensor]:
     values, offsets = rows.values(), rows.offsets()
     lengths = offsets.diff() if rows.lengths() is None else rows.lengths()
     frames = torch.arange(rows._get_max_seqlen(), device=offsets.device)
-    # The padding repeats real frames, which is harmless since it is never read.
+    # The padding repeats real frames, but is never read, and its gradient is exactly 0.
     return values[(offsets[:-1, None] + frames).clamp(max=values.shape[0] - 1)], lengths
 
 
@@ -202,7 +223,7 @@ def _empty_results(x: Tensor, y: Tensor, *others: Any) -> tuple[Tensor, Tensor, 
 
 
 def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.needs = inputs[-2:]
+    ctx.needs, ctx.is_padded = inputs[-2:], [lengths is not None for lengths in inputs[2:4]]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output[1:])
@@ -213,12 +234,13 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
         raise RuntimeError(
             "soft_dtw has no second derivative, so it cannot take create_graph=True."
         )
-    factors = None if upstream is None else upstream.reshape(-1, 1, 1)
-    sides = (
-        factors * gradients if needs and factors is not None else None
-        for gradients, needs in zip(ctx.saved_tensors, ctx.needs, strict=True)
-    )
-    return *sides, *[None] * 6
+    results: list[Tensor | None] = [None] * 8
+    for side, gradients in enumerate(ctx.saved_tensors):
+        if upstream is not None and ctx.needs[side]:
+            results[side] = scaled = upstream.reshape(-1, 1, 1) * gradients
+            if ctx.is_padded[side]:  # A NaN from upstream must not reach the padding.
+                scaled.masked_fill_(gradients == 0, 0)
+    return tuple(results)
 
 
 # These calls give the operator less overhead than `torch.library.custom_op` does.

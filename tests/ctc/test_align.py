@@ -117,6 +117,10 @@ def test_columns_of_a_table_are_aligned_once_and_keep_their_keys(device, monkeyp
     out = dr.table(found._asdict()).to_zarr("out.zarr").compute()
     assert (len(calls), out.row_attrs["key"].tolist()) == (6, list("abc"))
     assert out["spans"].tolist() == dr.ctc.align(rows, tokens).spans.tolist()
+    means = (dr.ctc.span_scores(rows, given) for given in (out, dr.ctc.align(rows, tokens)))
+    assert next(means).tolist() == next(means).tolist()
+    with pytest.raises(ValueError, match="classes from 0 to 0"):
+        dr.ctc.span_scores(rows[..., :1], out)
     with pytest.raises(ValueError, match="would be paired with"):
         dr.ctc.align(table["log_probs"], table["tokens"][::-1])
 
@@ -148,6 +152,8 @@ def test_errors_name_the_row(device, is_lazy, value, token, message):
     [
         (np.zeros((1, 4, 3)), [[1]], 0, "with its lengths"),
         ([np.zeros((1, 4, 3))], [[1]], 0, "batch axis"),
+        ([np.log([[0.3, 0.7], [1, 1]])], [[1]], 0, "row 0 ends in a frame of zeros"),
+        ([np.zeros((4, 3))], [1, 2], 0, "single row in a list"),
         ([np.zeros((4, 3))], [[1.5]], 0, "integers as tokens"),
         ([np.zeros((4, 3))], [[1]], 3, "blank below the 3 classes"),
         ([np.zeros((4, 3))], [[1], [2]], 0, "equally many rows"),

@@ -118,6 +118,27 @@ def test_opcheck_compile_and_autocast(device):
     assert layer.weight.grad.isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # PyTorch's own
+def test_derivatives_that_it_lacks_are_refused():
+    x, loss = torch.zeros(2, 3, 4), dr.torch.soft_dtw
+    with pytest.raises(NotImplementedError, match="vmap"):
+        torch.vmap(loss)(x[None], x[None])
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="forward"),
+    ):
+        loss(torch.autograd.forward_ad.make_dual(x, x), x)
+    with pytest.raises(TypeError, match="no derivative by it"):
+        loss(x, x, gamma=torch.ones((), requires_grad=True))
+
+
+def test_a_nan_from_upstream_stays_out_of_the_padding(device):
+    (x, lengths), (y, _) = (padded(samples.series(0, n, (2,)), device) for n in ([1, 4], [5, 5]))
+    dr.torch.soft_dtw(x + 1, y, lengths).backward(torch.tensor([np.nan, 1], device=device))
+    assert x.grad[0, :, 0].isnan().tolist() == [True, False, False, False]
+    assert x.grad[1].isfinite().all()
+
+
 def test_jagged_and_strided_tensors(device):
     x_rows, y_rows = samples.series(0, [3, 8, 5], (2,)), samples.series(1, [6, 6, 6], (2,))
     (x, lengths), (y, _) = padded(x_rows, device), padded(y_rows, device)

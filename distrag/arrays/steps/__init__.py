@@ -86,7 +86,7 @@ class Step:
     growth: float | Windows | None = None
     """What a collection needs to size the result, where its effect and schema do not tell: the
     number of its items for each item of the first chunk, or the `Windows` that become its rows."""
-    is_costly: bool = False
+    is_shared: bool = False
     """Whether results that are computed together should share it, rather than each repeat it."""
 
     def __call__(self, *operands: Any) -> Chunk:

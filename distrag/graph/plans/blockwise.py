@@ -136,7 +136,7 @@ class Blockwise(Plan):
         trim = _TRIM_TO_DEPTH[selection.depth]
         function = InPartition.of(first, index, self._step, selection, trim)
         call = self._new_call(index, selection, function, *arguments)
-        return replace(call, fusion=Fusion.ONCE) if self._step.is_costly else call
+        return replace(call, fusion=Fusion.ONCE) if self._step.is_shared else call
 
 
 def items_on(axis: int, plan: Plan) -> NDArray[Any]:

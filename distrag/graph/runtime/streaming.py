@@ -66,9 +66,9 @@ def results_in_order(
 class _SharedResults(contextlib.ExitStack):
     """Computes the results that several outputs need once, and holds them until their last use.
 
-    These are the barriers, and the partitions that users' functions make, which might differ in a
-    second run. A cluster holds such partitions as futures. Dask's threads cannot spill to disk, so
-    without a cluster they go to scratch files.
+    These are the barriers, and the partitions that are made `Fusion.ONCE`, as by users' functions.
+    A cluster holds such partitions as futures. Dask's threads cannot spill to disk, so without a
+    cluster they go to scratch files.
     """
 
     def __init__(self, outputs: Sequence[Call], compute: Any, client: object) -> None:

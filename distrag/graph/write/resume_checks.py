@@ -83,7 +83,7 @@ def same_version(plan: Plan, codecs: Codecs, folder: Folder, version: int, store
 
 
 def _sample(plan: Plan, indices: Iterable[int]) -> Iterator[int]:
-    """Yield each partition that uses a user's function or Dask input that no earlier one used."""
+    """Yield each partition that uses a `Fusion.ONCE` call or Dask input that no earlier one did."""
     tried: set[object] = set()
     for index in indices:
         sources: set[object] = set()

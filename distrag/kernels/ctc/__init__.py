@@ -68,10 +68,10 @@ class Layout:
     chunk_frames: _Numbers
 
     @classmethod
-    def of(cls, log_probs: Array, frame_splits: _Numbers, token_splits: _Numbers) -> Layout:
-        """Choose each row's chunks, for the device of `log_probs`."""
+    def of(cls, like: Array, frame_splits: _Numbers, token_splits: _Numbers) -> Layout:
+        """Choose each row's chunks, for the device of `like`."""
         frames, pairs = np.diff(frame_splits), np.diff(token_splits) + 1
-        with twin_for(log_probs, __name__) as twin:
+        with twin_for(like, __name__) as twin:
             is_short = (pairs <= twin.MAX_PAIRS) & (frames * pairs <= _MAX_MOVES_OF_A_SHORT_ROW)
         return cls(frame_splits, token_splits, np.where(is_short, frames.clip(1), CHUNK_FRAMES))
 
@@ -102,7 +102,8 @@ class Layout:
     @property
     def row_bytes(self) -> _Numbers:
         """An upper bound on the memory that each row needs."""
-        moves = self.chunk_frames * (np.minimum(self.chunk_frames, self.pairs) + 18)
+        # A window of moves has two pairs more than its frames, and is padded by up to 16.
+        moves = self.chunk_frames * (np.minimum(self.chunk_frames + 2, self.pairs) + 16)
         return np.asarray(16 * self.chunks * self.pairs + moves + 2 * WINDOW.itemsize)
 
     def windows(self, rows: _Numbers, chunks: Any, firsts: _Numbers, stops: _Numbers) -> Any:

@@ -43,12 +43,15 @@ def values_and_gradients(
         (count * table * has_gradients, dtype),
     )
     tiles, width = [-(-frames // _TILE) for frames in (x_frames, y_frames)], _width(channels, dtype)
+    met = min(-(-problem.band // _TILE) + 2, tiles[1])
     for first in range(0, pairs, count):
         own, size = slice(first, first + count), min(count, pairs - first)
         shape = {"x_frames": x_frames, "y_frames": y_frames, "pairs": size, "problem": problem}
         shape["lengths"] = None if lengths is None else lengths[own]
         frames = {"x": x[own], "y": y[own], "channels": channels, **shape}
-        _LOCAL_COSTS(T=dtype).launch(size * tiles[0] * tiles[1], _THREADS, **frames, costs=cells)
+        _LOCAL_COSTS(T=dtype).launch(
+            size * tiles[0] * met, _THREADS, **frames, y_tiles=met, costs=cells
+        )
         _PASSES(T=dtype).launch(
             size,
             min(x_frames + -x_frames % WARP, _MAX_STRIP),

@@ -22,22 +22,24 @@ __device__ void along_anti_diagonals(const Pair& pair, int top, int left, Visit 
   }
 }
 
+// `y_tiles` is the most tiles in one row of tiles that the window meets.
 template <class T>
 __global__ void __launch_bounds__(THREADS)
     local_costs(const T* __restrict__ x, int x_frames, const T* __restrict__ y, int y_frames,
                 int channels, const int64* __restrict__ lengths, int64 pairs, Problem problem,
-                T* __restrict__ costs) {
+                int64 y_tiles, T* __restrict__ costs) {
   constexpr int DEPTH = 16, PITCH = TILE + 4;
   __shared__ Pack<T, OWN> memory[TILE * TILE / OWN];
   T* const tile = memory->at;
   T *const xs = tile, *const ys = tile + DEPTH * PITCH;  // [channel][frame], until the costs come
   const int across = threadIdx.x % SIDE, down = threadIdx.x / SIDE;
-  const int64 x_tiles = (x_frames + TILE - 1) / TILE, y_tiles = (y_frames + TILE - 1) / TILE;
+  const int64 x_tiles = (x_frames + TILE - 1) / TILE;
 
   for (int64 item = blockIdx.x; item < pairs * x_tiles * y_tiles; item += gridDim.x) {
     const int64 number = item / (x_tiles * y_tiles);
-    const int top = item / y_tiles % x_tiles * TILE, left = item % y_tiles * TILE;
     const Pair pair(problem, lengths, number, x_frames, y_frames);
+    const int top = item / y_tiles % x_tiles * TILE;
+    const int left = (pair.first_column(top) / TILE + item % y_tiles) * TILE;
     if (!pair.meets(top, left, TILE)) continue;
 
     T sums[OWN][OWN] = {};
@@ -113,7 +115,9 @@ __global__ void __launch_bounds__(THREADS)
       for (int s = 0; s < SPAN; ++s)
         frames[r][s] = value_in(own, own_length, start + down * OWN + r, s);
 
-    for (int first = 0; first < other_length; first += TILE) {
+    const int earliest = max(start - (OF_Y ? pair.above : pair.below), 0) / TILE * TILE;
+    const int stop = min(start + TILE + (OF_Y ? pair.below : pair.above), other_length);
+    for (int first = earliest; first < stop; first += TILE) {
       const int top = OF_Y ? first : start, left = OF_Y ? start : first;
       if (!pair.meets(top, left, TILE)) continue;
       const int i = top + threadIdx.x % TILE;
