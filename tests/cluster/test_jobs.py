@@ -29,6 +29,25 @@ def test_the_cluster_fits_the_device_and_stays_on_loopback(client, device):
     assert all("//127.0.0.1:" in address for address in addresses)
 
 
+def test_other_measures_and_alignment(client):
+    points = np.random.default_rng(0).integers(0, 5, (300, 20)) * (np.arange(20) % 3 > 0)
+    m = dr.from_csr(dr.CSR.from_dense(points), npartitions=3).to_zarr("points.zarr")
+    expected = oracles.nearest(oracles.vector_distances(points, points, "sqeuclidean"), 4)
+    for rows in m, m.toarray():
+        found = dask.compute(*dr.knn(rows, rows, k=4, metric="sqeuclidean"))
+        np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal((m @ m.T).toarray().compute(), points @ points.T)
+
+    frames = dr.Ragged.from_rows([-abs(row) for row in series(0, [9, 5, 12], (4,))])
+    x = dr.from_ragged(frames.with_row_attrs(text=["a b", "c", "a c c"]), npartitions=2)
+    tokens = dr.tokenize(x, vocabulary=["<blank>"]).tokens
+    scores, deletions = dask.compute(
+        dr.ctc.align(x, tokens).scores, dr.error_counts(tokens, tokens[:, :1]).deletions
+    )
+    paths = map(oracles.ctc_path, frames, [[1, 2], [3], [1, 3, 3]])
+    assert (scores.tolist(), deletions.tolist()) == ([score for _, score in paths], [1, 0, 2])
+
+
 def zero_padded(part, length):
     rows = [np.pad(row, (0, length - len(row))) for row in part.to("cpu")]
     return dr.Ragged.from_rows(rows)

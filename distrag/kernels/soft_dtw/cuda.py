@@ -50,7 +50,7 @@ def values_and_gradients(
         shape["lengths"] = None if lengths is None else lengths[own]
         frames = {"x": x[own], "y": y[own], "channels": channels, **shape}
         _LOCAL_COSTS(T=dtype).launch(
-            size * tiles[0] * met, _THREADS, **frames, y_tiles=met, costs=cells
+            size * tiles[0] * met, _THREADS // 2, **frames, y_tiles=met, costs=cells
         )
         _PASSES(T=dtype).launch(
             size,

@@ -1,5 +1,5 @@
 // The two steps that are like matrix products: from frames to local costs, and from an alignment to
-// gradients. A block of 16 x 16 threads takes a *tile* of 64 x 64 cells.
+// gradients. A block takes a *tile* of 64 x 64 cells, with 16 threads across it.
 
 #include "pair.cuh"
 
@@ -7,9 +7,9 @@ constexpr int TILE = 64, THREADS = 256, SIDE = 16, OWN = TILE / SIDE;
 
 // Calls `visit(row, column, place)` for each cell of a tile, with the place -1 outside the window.
 // Neighbouring threads get neighbours on an anti-diagonal, which are next to each other in memory.
-template <class Visit>
+template <int BLOCK, class Visit>
 __device__ void along_anti_diagonals(const Pair& pair, int top, int left, Visit visit) {
-  constexpr int STRIDE = THREADS / TILE;
+  constexpr int STRIDE = BLOCK / TILE;
   const int row = threadIdx.x % TILE, i = top + row,
             first = (threadIdx.x / TILE - row) & (TILE - 1);
   const int low = pair.first_column(i), high = i < pair.n ? pair.stop_column(i) : 0;
@@ -22,13 +22,14 @@ __device__ void along_anti_diagonals(const Pair& pair, int top, int left, Visit 
   }
 }
 
-// `y_tiles` is the most tiles in one row of tiles that the window meets.
+// `y_tiles` is the most tiles in one row of tiles that the window meets. A block has half the usual
+// threads, so that each load from shared memory feeds more cells.
 template <class T>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS / 2)
     local_costs(const T* __restrict__ x, int x_frames, const T* __restrict__ y, int y_frames,
                 int channels, const int64* __restrict__ lengths, int64 pairs, Problem problem,
                 int64 y_tiles, T* __restrict__ costs) {
-  constexpr int DEPTH = 16, PITCH = TILE + 4;
+  constexpr int DEPTH = 16, PITCH = TILE + 4, ROWS = 2 * OWN;
   __shared__ Pack<T, OWN> memory[TILE * TILE / OWN];
   T* const tile = memory->at;
   T *const xs = tile, *const ys = tile + DEPTH * PITCH;  // [channel][frame], until the costs come
@@ -42,25 +43,25 @@ __global__ void __launch_bounds__(THREADS)
     const int left = (pair.first_column(top) / TILE + item % y_tiles) * TILE;
     if (!pair.meets(top, left, TILE)) continue;
 
-    T sums[OWN][OWN] = {};
+    const T* const x_tile = x + (number * x_frames + top + down) * channels + across;
+    const T* const y_tile = y + (number * y_frames + left + down) * channels + across;
+    T sums[ROWS][OWN] = {};
     for (int first = 0; first < channels; first += DEPTH) {
       __syncthreads();
 #pragma unroll
-      for (int frame = down; frame < TILE; frame += SIDE) {
-        const int channel = first + across, i = top + frame, j = left + frame;
-        const bool is_real = channel < channels;
-        xs[across * PITCH + frame] =
-            is_real && i < pair.n ? x[(number * x_frames + i) * channels + channel] : T(0);
-        ys[across * PITCH + frame] =
-            is_real && j < pair.m ? y[(number * y_frames + j) * channels + channel] : T(0);
+      for (int ahead = 0; ahead < TILE; ahead += TILE / ROWS) {
+        const int frame = down + ahead, at = ahead * channels + first;
+        const bool is_real = first + across < channels;
+        xs[across * PITCH + frame] = is_real && top + frame < pair.n ? x_tile[at] : T(0);
+        ys[across * PITCH + frame] = is_real && left + frame < pair.m ? y_tile[at] : T(0);
       }
       __syncthreads();
 #pragma unroll 4
       for (int channel = 0; channel < min(channels - first, DEPTH); ++channel) {
-        const auto a = reinterpret_cast<const Pack<T, OWN>*>(xs + channel * PITCH)[down];
+        const auto a = reinterpret_cast<const Pack<T, ROWS>*>(xs + channel * PITCH)[down];
         const auto b = reinterpret_cast<const Pack<T, OWN>*>(ys + channel * PITCH)[across];
 #pragma unroll
-        for (int r = 0; r < OWN; ++r)
+        for (int r = 0; r < ROWS; ++r)
 #pragma unroll
           for (int c = 0; c < OWN; ++c)
             sums[r][c] = fma(a.at[r] - b.at[c], a.at[r] - b.at[c], sums[r][c]);
@@ -69,11 +70,11 @@ __global__ void __launch_bounds__(THREADS)
 
     __syncthreads();
 #pragma unroll
-    for (int r = 0; r < OWN; ++r)
+    for (int r = 0; r < ROWS; ++r)
 #pragma unroll
-      for (int c = 0; c < OWN; ++c) tile[(down * OWN + r) * TILE + across * OWN + c] = sums[r][c];
+      for (int c = 0; c < OWN; ++c) tile[(down * ROWS + r) * TILE + across * OWN + c] = sums[r][c];
     __syncthreads();
-    along_anti_diagonals(pair, top, left, [&](int row, int column, int64 place) {
+    along_anti_diagonals<THREADS / 2>(pair, top, left, [&](int row, int column, int64 place) {
       if (place >= 0) costs[place] = tile[row * TILE + column];
     });
   }
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(THREADS)
       const Extent extent =
           i < pair.n ? reinterpret_cast<const Extent*>(extents)[number * x_frames + i] : Extent{};
       if (!__syncthreads_or(extent.first < left + TILE && left < extent.stop)) continue;
-      along_anti_diagonals(pair, top, left, [&](int row, int column, int64 place) {
+      along_anti_diagonals<THREADS>(pair, top, left, [&](int row, int column, int64 place) {
         const int mine = OF_Y ? column : row;
         const T weight = place >= 0 ? alignment[place] : T(0);
         weights[OF_Y ? row : column][mine / OWN].at[mine % OWN] = weight;
