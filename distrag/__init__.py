@@ -55,7 +55,6 @@ from distrag.ops.stacking import concatenate, merge, stack, unstack
 from distrag.ops.tables import table
 from distrag.ops.tokens import Tokenized, tokenize
 from distrag.ops.traces import trace
-from distrag.pairwise.top_k import KNNResult
 from distrag.store import (
     ClampingWarning,
     ConflictError,
@@ -78,7 +77,6 @@ __all__ = [
     "ExpiredVersionError",
     "FixedRange",
     "GroupBy",
-    "KNNResult",
     "KaldiCodec",
     "KeyReport",
     "Packed",
