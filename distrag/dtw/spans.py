@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Ragged
+from distrag.arrays.core.validation import at_least
 from distrag.kernels.gather import lengths_to_splits
-from distrag.pairwise.arguments import check_exclusions, check_radius, require_count
+from distrag.pairwise.arguments import check_exclusions, check_radius
 from distrag.pairwise.range_errors import range_error
 
 _FIELDS = "distance", "row", "start", "stop"  # in the order of `SearchResult`
@@ -45,7 +46,7 @@ class WantedSpans:
         if k is None and max_distance is None:
             raise TypeError("Expected k, max_distance or both, to say which matches are wanted.")
         if k is not None:
-            require_count(k)
+            at_least(1, k, "k")
             k = min(int(k), _MAX_K)
         limit = np.inf if max_distance is None else check_radius(max_distance, "max_distance")
         check_exclusions(queries, corpus, exclude_self, exclude_same)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays.core.schema import named_dtype
-from distrag.arrays.core.validation import is_integer, real_number
+from distrag.arrays.core.validation import at_least, real_number
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Wanted:
 
     def check(self, queries: Any, corpus: Any) -> None:
         """Raise if the options are invalid, or cannot be met with these batches."""
-        require_count(self.k)
+        at_least(1, self.k, "k")
         check_exclusions(queries, corpus, self.exclude_self, self.exclude_same)
         if self.candidates > len(corpus):
             less = ", less one" if self.exclude_self else ""
@@ -56,14 +56,6 @@ def check_radius(radius: Any, name: str = "radius", *, may_be_negative: bool = F
         expected = "that is a number" if may_be_negative else "of 0 or more"
         raise ValueError(f"Expected a {name} {expected}, got {radius!r}.")
     return float(radius)
-
-
-def require_count(k: Any) -> None:
-    """Raise unless `k` is a number of neighbours."""
-    if not is_integer(k):
-        raise TypeError(f"Expected k to be an integer, got {k!r}.")
-    if k < 1:
-        raise ValueError(f"Expected k to be at least 1, got {k}.")
 
 
 def check_exclusions(queries: Any, corpus: Any, exclude_self: Any, name: str | None) -> None:
