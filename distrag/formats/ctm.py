@@ -94,9 +94,10 @@ def write_ctm(
 
 
 def _names(vocabulary: Sequence[str] | Mapping[str, int]) -> dict[int, str]:
-    is_mapping = isinstance(vocabulary, Mapping)
-    pairs = vocabulary.items() if is_mapping else ((t, n) for n, t in enumerate(vocabulary))  # type: ignore[union-attr]
-    names = {number: text for text, number in pairs}
+    if isinstance(vocabulary, Mapping):
+        names = {number: text for text, number in vocabulary.items()}
+    else:
+        names = dict(enumerate(vocabulary))
     if not all(isinstance(text, str) for text in names.values()):
         raise TypeError("Expected the vocabulary as a list of texts, or a dict from text to class.")
     return names
