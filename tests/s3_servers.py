@@ -111,8 +111,23 @@ def seaweedfs(program, folder):
         for kind in ("", ".grpc")
     ]
     with contextlib.ExitStack() as stack:
-        sockets = {name: stack.enter_context(socket.create_server((HOST, 0))) for name in names}
-        ports = {name: held.getsockname()[1] for name, held in sockets.items()}
+        ports = {name: stack.enter_context(_reserved_port()) for name in names}
+        yield from _run_seaweedfs(program, folder, ports)
+
+
+@contextlib.contextmanager
+def _reserved_port():
+    """Yield a port on which a server can listen, and which Linux gives to no other socket.
+
+    A port that was only free a moment ago could go to one of the server's own connections.
+    """
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind((HOST, 0))
+        yield held.getsockname()[1]
+
+
+def _run_seaweedfs(program, folder, ports):
     keys = {"accessKey": "test", "secretKey": SECRET}
     user = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
