@@ -1,6 +1,6 @@
 """The CPU and the GPU: where an array lives, copies between them, and launching kernels."""
 
-from distrag.device.concurrency import current_gpu, taking_turns_on_gpu
+from distrag.device.concurrency import current_gpu, sharing_the_turn, taking_turns_on_gpu
 from distrag.device.cores import core_count, on_all_cores, single_core
 from distrag.device.launch import (
     Kernel,
@@ -63,6 +63,7 @@ __all__ = [
     "phase",
     "resolve_device",
     "runs_hopper_kernels",
+    "sharing_the_turn",
     "single_core",
     "taking_turns_on_gpu",
     "to_device",

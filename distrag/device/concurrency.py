@@ -43,7 +43,7 @@ def taking_turns_on_gpu(gpu: int | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # A job that runs inside a task shares that task's turn. Waiting for another could deadlock.
         if (turn := _current_turn.get()) is None:
-            turn = stack.enter_context(contextlib.closing(_Turn()))
+            turn = stack.enter_context(contextlib.closing(_Turn(gpu)))
             stack.callback(_current_turn.reset, _current_turn.set(turn))
 
         @functools.cache
@@ -56,11 +56,17 @@ def taking_turns_on_gpu(gpu: int | None) -> Iterator[None]:
         yield
 
 
+def sharing_the_turn() -> contextlib.AbstractContextManager[None]:
+    """Give a thread that has a copy of a task's context that task's GPU, once it needs one."""
+    turn = _current_turn.get()
+    return taking_turns_on_gpu(turn.gpu) if turn else contextlib.nullcontext()
+
+
 class _Turn:
     """One task's hold on a GPU's semaphore. Only the first call of `take` acquires it."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, gpu: int | None) -> None:
+        self.gpu, self._lock = gpu, threading.Lock()
         self._held: threading.Semaphore | None = None
 
     def take(self, gpu: int) -> None:

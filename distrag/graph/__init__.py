@@ -4,7 +4,6 @@ from distrag.graph.collections.base import Collection
 from distrag.graph.collections.creation import (
     from_csr,
     from_delayed,
-    from_map,
     from_ragged,
     from_scipy,
     from_table,
@@ -12,6 +11,7 @@ from distrag.graph.collections.creation import (
 )
 from distrag.graph.collections.csr import CSRCollection
 from distrag.graph.collections.dense import DenseCollection
+from distrag.graph.collections.from_map import from_map
 from distrag.graph.collections.ragged import RaggedCollection
 from distrag.graph.collections.store_admin import Store
 from distrag.graph.collections.table import TableCollection

@@ -1,45 +1,31 @@
-"""Create collections from a store, from memory, from a function or from Dask."""
+"""Create collections from a store, from memory or from Dask."""
 
 from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from dask.delayed import Delayed
-from dask.utils import funcname
 from numpy.typing import ArrayLike
 
-from distrag.arrays import CSR, Chunk, Ragged, Schema, Table, attrs_only, empty_chunk, empty_rows
-from distrag.arrays.core.attrs.conversion import checked_attrs
-from distrag.arrays.core.attrs.text import attr_bytes, is_text
-from distrag.arrays.core.chunk import checked_values
+from distrag.arrays import CSR, Ragged, Schema, Table, empty_rows
 from distrag.arrays.core.validation import integers
-from distrag.device import phase
 from distrag.graph.collections.csr import CSRCollection
 from distrag.graph.collections.protocol import collection_of
 from distrag.graph.collections.ragged import RaggedCollection
 from distrag.graph.collections.table import TableCollection
-from distrag.graph.plans.base import Sizes, dashboard_name
+from distrag.graph.plans.base import Sizes
 from distrag.graph.plans.in_memory import in_memory
 from distrag.graph.plans.map_partitions import checked_partition, result_as_chunk
-from distrag.graph.plans.operands import snapshot
 from distrag.graph.plans.provenance import provenances_in
 from distrag.graph.plans.read_store import open_store
-from distrag.graph.plans.repartition import choose_divisions
-from distrag.graph.plans.table import Column
-from distrag.graph.plans.user_function import UserFunctionPlan
+from distrag.graph.plans.user_function import GUESSED_LENGTH, UserFunctionPlan
 from distrag.graph.runtime.calls import External
-from distrag.graph.runtime.tokens import files_in
 from distrag.graph.udf.captured_variables import Watch
-from distrag.graph.udf.function_tokens import fingerprint
 from distrag.store import folder_at
-
-_GUESSED_LENGTH = 1000
 
 
 def from_zarr(
@@ -130,73 +116,6 @@ def from_scipy(
     )
 
 
-def from_map(
-    load: Callable[[Any], ArrayLike],
-    items: Iterable[Any],
-    *,
-    meta: Ragged | None = None,
-    row_attrs: Mapping[str, ArrayLike] | None = None,
-    npartitions: int | None = None,
-    partition_size: int | str | None = None,
-) -> RaggedCollection:
-    """Make one row of each item, such as a file, by calling `load` on the workers.
-
-    Parameters
-    ----------
-    load
-        Returns an array whose first axis is the ragged one.
-    items
-        One for each row. Arrays, lists and dicts among them are copied.
-    meta
-        A `Ragged` with the rows' type and dense axes.
-    row_attrs
-        Named arrays with one value per item.
-    npartitions, partition_size
-        How to divide the items. Unless both `meta` and `npartitions` are given, the first item is
-        loaded in this process, and its type and size are taken as typical.
-    """
-    items, watch = snapshot(list(items)), Watch(load, funcname(load))
-    files = [files_in(item) for item in items]
-    inputs = fingerprint((load, items)), repr(files)  # A first run might fill a cache.
-    attrs = {name: attr.copy() for name, attr in checked_attrs(row_attrs, len(items)).items()}
-    if meta is None and not items:
-        raise ValueError("Expected at least one item, or meta= to give the type of no rows.")
-    if meta is not None and not (isinstance(meta, Ragged) and meta.schema.ragged_axes == 1):
-        raise TypeError(f"Expected meta to be a Ragged with one ragged axis, got {meta!r}.")
-    length = _GUESSED_LENGTH
-    if meta is None or (items and npartitions is None):
-        with watch.running():
-            first = Ragged.from_rows([load(snapshot(items[0]))])
-        meta, length = first if meta is None else meta, len(first.values) or length
-    labels, schema = attrs_only(attrs, len(items)), replace(meta.schema, row_attrs=())
-
-    ends = np.array([0, len(items)])
-    text_bytes = {n: attr_bytes(a) / max(len(items), 1) for n, a in attrs.items() if is_text(a)}
-    cuts = choose_divisions(
-        ends,
-        ends * (schema.nbytes(1, length) + sum(text_bytes.values())),
-        npartitions=npartitions,
-        partition_size=partition_size,
-    )
-    recipes = [
-        (
-            _load_rows,
-            load,
-            items[start:stop],
-            _RelativePaths.among(files[start:stop]),
-            schema,
-        )
-        for start, stop in itertools.pairwise(cuts)
-    ]
-    sizes = Sizes(np.diff(cuts), np.diff(cuts) * length, is_guess=True)
-    name, identity = dashboard_name(load), (inputs, schema, str(schema.metadata), cuts)
-    loaded = UserFunctionPlan(name, identity, schema, sizes, recipes, watch)
-    if not attrs:
-        return RaggedCollection(loaded)
-    # The attributes have a plan of their own, so that reading them loads nothing.
-    return RaggedCollection(Column(loaded, in_memory(labels, copy=False, divisions=cuts)))
-
-
 def from_delayed(
     parts: Iterable[Delayed], *, meta: Any = None, divisions: Sequence[int] | None = None
 ) -> Any:
@@ -226,7 +145,7 @@ def from_delayed(
         (_checked_part, External(part.key, part.dask), index, schema, count)
         for index, (part, count) in enumerate(zip(parts, counts, strict=True))
     ]
-    sizes = Sizes(rows, np.full(len(parts), _GUESSED_LENGTH), is_guess=True)
+    sizes = Sizes(rows, np.full(len(parts), GUESSED_LENGTH), is_guess=True)
     identity = ([part.key for part in parts], schema, counts)
     graphs = {id(part.dask): part.dask for part in parts}.values()
     inputs = list(dict.fromkeys(itertools.chain.from_iterable(map(provenances_in, graphs))))
@@ -244,61 +163,3 @@ def _checked_part(part: Any, index: int, schema: Schema, rows: int | None) -> An
     if not len(chunk):
         return empty_rows(schema.for_tasks)
     return checked_partition(chunk, schema, f"part {index}")
-
-
-class _RelativePaths(NamedTuple):
-    """The relative paths among some items, with the size and time of their files on the client."""
-
-    directory: Path
-    files: dict[str, tuple[int, int]]
-
-    @classmethod
-    def among(cls, files: Sequence[Mapping[str, tuple[int, int]]]) -> _RelativePaths:
-        every = ((path, state) for of_item in files for path, state in of_item.items())
-        relative = {path: state for path, state in every if not Path(path).is_absolute()}
-        return cls(Path.cwd(), relative)
-
-    def require_same_files(self) -> None:
-        """Raise if a path leads to a different file from this process's working directory.
-
-        A path that leads to no file here is left to the loader, which may not treat it as a path.
-        """
-        if not self.files or Path.cwd() == self.directory:
-            return
-        for path, state in self.files.items():
-            if files_in(path).get(path, state) != state:
-                raise OSError(
-                    f"The item {path!r} named a file in {self.directory}, but this worker would "
-                    f"open another one, in {Path.cwd()}. Give from_map absolute paths."
-                )
-
-
-@phase("read")
-def _load_rows(
-    load: Callable[[Any], ArrayLike],
-    items: Sequence[Any],
-    relative_paths: _RelativePaths,
-    schema: Schema,
-) -> Chunk:
-    if not items:
-        return empty_chunk(schema.for_tasks)
-    relative_paths.require_same_files()
-    rows = []
-    for item in snapshot(items):
-        try:
-            row = checked_values(load(item)).copy()  # A loader may reuse its buffer.
-            found = replace(schema, dtype=row.dtype, dense_shape=row.shape[1:])
-            if len(row) and row.ndim == 2 and row.shape[1:] != schema.dense_shape:
-                raise ValueError(
-                    f"Expected frames of shape {schema.dense_shape}, but this row has "
-                    f"{row.shape[1:]}. Rows are (time, channel); transpose a (channel, time) one."
-                )
-            if len(row):
-                schema.require(found, here="the collection", there="this row")
-        except Exception as error:
-            error.add_note(f"While loading the item {item!r:.200}.")
-            raise
-        rows.append(row if len(row) else [])
-    if not any(map(len, rows)):
-        rows[0] = empty_chunk(schema).values
-    return Ragged.from_rows(rows)

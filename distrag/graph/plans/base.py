@@ -210,6 +210,14 @@ class Plan(abc.ABC):
         """The plans of a table's columns, or else this plan alone."""
         return [self]
 
+    @property
+    def of_values(self) -> Plan:
+        """The plan that makes these rows' values, behind any that add attributes or checks."""
+        plan = self
+        while isinstance(plan, PassThrough):
+            plan = plan._source
+        return plan
+
     def map_columns(self, function: Callable[[Plan], Plan]) -> Plan:
         """Apply an operation on rows to this plan, or to a table's attributes and each column."""
         return function(self)

@@ -13,6 +13,9 @@ from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.udf.captured_variables import Watch
 from distrag.graph.udf.determinism import RerunCheck, RunHistory
 
+GUESSED_LENGTH = 1000
+"""The number of items that is assumed where a function has not yet given any."""
+
 
 class UserFunctionPlan(FromRecipes):
     """Runs each recipe once per job, and checks that later jobs get the same rows from it.

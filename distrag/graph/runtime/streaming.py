@@ -26,7 +26,12 @@ _SMALL_RESULTS = Fusion.BARRIER, Fusion.PRECONDITION
 
 
 def results_in_order(
-    outputs: Sequence[Call], prefetch: int, *, scheduler: Any = None, device: str | None = None
+    outputs: Sequence[Call],
+    prefetch: int,
+    *,
+    scheduler: Any = None,
+    device: str | None = None,
+    gpu: int | None = None,
 ) -> Iterator[Any]:
     """Yield each call's result. At most `prefetch` later results are computed or held meanwhile."""
     if not outputs:
@@ -36,7 +41,7 @@ def results_in_order(
     with config.task_device(device or config.device()), lowering.as_action("iter_partitions"):
         # All outputs run in this one span, which must not extend to the caller's own loop.
         context = contextvars.copy_context()
-    gpu = context.run(lowering.callers_gpu)
+    gpu = context.run(lowering.callers_gpu) if gpu is None else gpu
 
     def compute(batch: Sequence[Call], **options: Any) -> list[Any]:
         # Dask's global callbacks are not thread-safe.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import importlib
 import logging
+import os
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ import dask.config
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from distributed import Client, Worker, get_worker
+from distributed.comm import get_address_host
 
 from distrag._version import __version__
 from distrag.device import Device
@@ -28,6 +31,8 @@ class WorkerLimits:
 
     limits: Mapping[Device, int]
     threads: int
+    on_its_host: int = 1
+    """The number of workers on its host, itself included."""
 
     def partition_bytes(self, device: str) -> int:
         """Return the partition size that suits this worker, given ``distrag.device``."""
@@ -46,6 +51,7 @@ _REPORTS = "distrag"
 
 _listeners: list[Callable[..., None]] = []
 _surveys: weakref.WeakKeyDictionary[Client, dict[str, WorkerLimits]] = weakref.WeakKeyDictionary()
+_on_this_host = 1
 
 
 def active_client() -> Client | None:
@@ -85,6 +91,18 @@ def thread_count() -> int:
     """Return the number of threads that would run a job now."""
     if client := active_client():
         return sum(worker.threads for worker in _wait_for_workers(client))
+    return _local_threads()
+
+
+def core_share() -> int:
+    """Return how many of the host's cores the tasks of this process may use between them."""
+    if (worker := this_worker()) is None:
+        return _local_threads()
+    share = min((os.cpu_count() or 1) // _on_this_host, CPU_COUNT)
+    return int(max(share, worker.state.nthreads))
+
+
+def _local_threads() -> int:
     return int(dask.config.get("num_workers", None) or CPU_COUNT)
 
 
@@ -118,9 +136,10 @@ def _wait_for_workers(client: Client) -> list[WorkerLimits]:
 
 
 def survey() -> Mapping[str, WorkerLimits]:
-    """Return each worker's limits, by address.
+    """Return each worker's limits, by address, and tell it how many workers its host has.
 
-    The scheduler and each worker are asked once. Raises if one lacks this version of distrag.
+    The scheduler is asked once, and a worker again only if that number changes. Raises if one lacks
+    this version of distrag.
     """
     if (client := active_client()) is None:
         return {}
@@ -133,19 +152,28 @@ def survey() -> Mapping[str, WorkerLimits]:
             return None, repr(error)
         if distrag.__version__ != version or not hasattr(dask_worker, "memory_manager"):
             return distrag.__version__, None
-        return version, distrag.graph.runtime.workers.limits_of(dask_worker)
+        return version, distrag.graph.runtime.workers.introduce(dask_worker, on_host)
 
-    version = __version__
+    version, threads = __version__, client.nthreads()
+    hosts = collections.Counter(map(get_address_host, threads))
+    on_host = {address: hosts[get_address_host(address)] for address in threads}
     if client not in _surveys:
         _require_version("The scheduler", *client.run_on_scheduler(look))
         client.subscribe_topic(_REPORTS, _dispatch_report)
-    known, threads = _surveys.setdefault(client, {}), client.nthreads()
-    if new := [address for address in threads if address not in known]:
+    known = _surveys.setdefault(client, {})
+    if new := [at for at in threads if at not in known or known[at].on_its_host != on_host[at]]:
         for address, found in client.run(look, workers=new, on_error="ignore").items():
             _require_version(f"The worker {address}", *found)
-            known[address] = WorkerLimits(found[1], threads[address])
+            known[address] = WorkerLimits(found[1], threads[address], on_host[address])
     _surveys[client] = {address: known[address] for address in threads if address in known}
     return _surveys[client]
+
+
+def introduce(worker: Worker, on_host: Mapping[str, int]) -> dict[Device, int]:
+    """On a worker, note the number of workers on its host, and return its limits."""
+    global _on_this_host
+    _on_this_host = on_host.get(worker.contact_address or worker.address, 1)
+    return limits_of(worker)
 
 
 def limits_of(worker: Worker) -> dict[Device, int]:

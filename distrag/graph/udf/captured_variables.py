@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrag.device import is_array
 from distrag.graph.runtime.calls import identity
 from distrag.graph.udf import random_streams
 from distrag.graph.udf.function_tokens import (
@@ -73,6 +74,10 @@ class _Snapshot:
             _digest(_described(value)) != _digest(_described(self._value))
         )
 
+    @property
+    def is_buffer(self) -> bool:
+        return is_array(self._value) or isinstance(self._value, bytearray)
+
     def was_assigned(self) -> bool:
         """Tell whether the program has given the name another value."""
         return self.variable.is_name and self.variable.read() is not self._value
@@ -98,6 +103,11 @@ class Watch:
         self._runs = 0
         self._change_at_submission: str | None = None
         self._copied_generators: list[random_streams.Generator] = []
+        described = [s.description for s in self._snapshots.values() if s.description]
+        self.is_random = any(description.generators for description in described)
+        """Whether the function holds a random generator, whose draws depend on their order."""
+        self.has_scratch = any(description.has_open_file for description in described)
+        """Whether calls would disturb each other, through an open file or an array they fill."""
         with _lock:
             _watches.add(self)
 
@@ -133,6 +143,7 @@ class Watch:
             is_early = self._runs <= 2  # These are the trial on the client and the first partition.
             for key, snapshot in list(self._snapshots.items()):
                 if snapshot.was_changed_by_a_run(thoroughly=is_early):
+                    self.has_scratch |= snapshot.is_buffer
                     for watch in _watches:  # Other functions may share the variable.
                         watch._snapshots.pop(key, None)
 

@@ -55,6 +55,7 @@ class Description(NamedTuple):
     """The number of bytes that were hashed for it."""
     generators: list[Generator]
     """The random generators inside it, if it was described with `to_watch`."""
+    has_open_file: bool
 
 
 def fingerprint(value: Any) -> str:
@@ -75,7 +76,7 @@ def describe(value: Any, *, to_watch: bool = False) -> Description | None:
     except Exception:  # Pickling runs the objects' own code, which may raise anything.
         return None
     digest, size = hashlib.sha256(file.getbuffer()).digest(), file.tell() + describer.array_bytes
-    return Description(digest, size, describer.generators)
+    return Description(digest, size, describer.generators, describer.has_open_file)
 
 
 def is_flat(value: Any) -> bool:
@@ -121,7 +122,7 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, to_watch: bool) -> None:
         super().__init__(file)
         self.array_bytes, self.generators = 0, list[Generator]()
-        self._to_watch = to_watch
+        self._to_watch, self.has_open_file = to_watch, False
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -131,6 +132,7 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if is_flat(value):  # One call, since a lookup table may have millions of entries.
             return repr(value).encode()
+        self.has_open_file |= _is_open_for_reading(value)
         if self._to_watch and isinstance(value, Generator):
             self.generators.append(value)
             return "generator"
@@ -178,6 +180,12 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce(value) if reduce else value.__reduce_ex__(self.proto)
         except Exception:  # A lock or an open file is described by its type alone.
             return str, (type(value).__name__,)
+
+
+def _is_open_for_reading(value: Any) -> bool:
+    if isinstance(value, io.IOBase):
+        return not value.closed and value.readable()
+    return type(value).__name__ in ("SoundFile", "mmap")
 
 
 def _is_numeric_array(value: Any) -> bool:
