@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from distrag import ctc, dtw, metrics
+from distrag import ctc, dtw, metrics, speech
 from distrag._version import __version__
 from distrag.arrays import (
     CSR,
@@ -18,13 +18,19 @@ from distrag.arrays import (
 )
 from distrag.arrays.methods import GroupBy
 from distrag.arrays.methods.sparse.reductions import SparseGroupBy
+from distrag.arrays.methods.values import RunLengths
 from distrag.cluster import local_cluster
 from distrag.formats.anndata.reading import read_anndata
 from distrag.formats.anndata.writing import write_anndata
 from distrag.formats.arrow.conversion import from_arrow, from_awkward, to_arrow, to_awkward
+from distrag.formats.audio.decoding import AudioFileError
+from distrag.formats.audio.reading import read_audio
 from distrag.formats.ctm import write_ctm
+from distrag.formats.cut_segments import cut_segments
+from distrag.formats.kaldi.read_directory import read_kaldi_dir
 from distrag.formats.kaldi.reading import read_kaldi
-from distrag.formats.kaldi.tables import cut_segments, with_tables
+from distrag.formats.kaldi.tables import with_tables
+from distrag.formats.kaldi.write_directory import write_kaldi_dir
 from distrag.formats.kaldi.writing import write_kaldi
 from distrag.formats.mtx import read_mtx, write_mtx
 from distrag.formats.npz import read_npz, write_npz
@@ -47,6 +53,8 @@ from distrag.graph import (
     from_zarr,
 )
 from distrag.graph.runtime.progress import progress
+from distrag.graph.udf.per_worker import per_worker
+from distrag.ops.clustering import KMeans, kmeans
 from distrag.ops.decomposition import PCA, pca
 from distrag.ops.distances import ErrorCounts, cdist, error_counts, knn, pairs, radius_neighbors
 from distrag.ops.elementwise import where
@@ -68,6 +76,7 @@ __all__ = [
     "CSR",
     "PCA",
     "ArrayOfRagged",
+    "AudioFileError",
     "CSRCollection",
     "ClampingWarning",
     "ConflictError",
@@ -77,12 +86,14 @@ __all__ = [
     "ExpiredVersionError",
     "FixedRange",
     "GroupBy",
+    "KMeans",
     "KaldiCodec",
     "KeyReport",
     "Packed",
     "Ragged",
     "RaggedCollection",
     "RaggedShape",
+    "RunLengths",
     "SparseGroupBy",
     "Store",
     "Table",
@@ -108,20 +119,25 @@ __all__ = [
     "from_scipy",
     "from_table",
     "from_zarr",
+    "kmeans",
     "knn",
     "local_cluster",
     "merge",
     "metrics",
     "pairs",
     "pca",
+    "per_worker",
     "progress",
     "radius_neighbors",
     "read_anndata",
+    "read_audio",
     "read_kaldi",
+    "read_kaldi_dir",
     "read_mtx",
     "read_npz",
     "read_parquet",
     "read_ucr",
+    "speech",
     "stack",
     "table",
     "take",
@@ -135,6 +151,7 @@ __all__ = [
     "write_anndata",
     "write_ctm",
     "write_kaldi",
+    "write_kaldi_dir",
     "write_mtx",
     "write_npz",
     "write_parquet",

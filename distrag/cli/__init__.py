@@ -22,6 +22,7 @@ from distributed import Client
 import distrag as dr
 from distrag.cli import convert, neighbours, scoring, stores
 from distrag.cli.signals import run_until_signalled
+from distrag.cli.terminal import printable
 from distrag.formats.atomic_output import only_new_files
 
 # The library's errors suggest Python arguments. These are the flags that stand for them.
@@ -30,11 +31,14 @@ _FLAGS = {
     "header=": "--header or --no-header",
     "labels=False": "--no-labels",
     "labels='targets'": "--targets",
+    "channel=": "--channel",
     "column=": "--column NAME or --columns A,B",
     "dtype=": "--dtype",
     "kind=": "--kind",
     "frame_shift=": "--frame-shift",
     "frame_shape=": "--frame-shape [COLUMN=]N",
+    "on_error=": "--skip-damaged",
+    "rate=": "--rate",
     "scp=": "--scp",
     "standardize=True": "--standardize-spans",
 }
@@ -78,9 +82,9 @@ def _run(options: argparse.Namespace) -> int:
 def _report(kind: str, message: str, *notes: str) -> None:
     """Print an error or a warning in one line, with the flags for the arguments that it names."""
     words = " ".join([message, *notes]).split()
-    if flags := [flag for argument, flag in _FLAGS.items() if argument in message]:
+    if flags := [flag for argument, flag in _FLAGS.items() if argument in " ".join(words)]:
         words.append(f"(On the command line: {'; '.join(flags)}.)")
-    print(f"distrag: {kind}:", *map(stores.printable, words), file=sys.stderr)
+    print(f"distrag: {kind}:", *map(printable, words), file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -15,16 +15,23 @@ import numpy as np
 import distrag as dr
 from distrag.cli import sources
 from distrag.formats.atomic_output import name_is_taken
+from distrag.formats.audio.listing import is_script
 from distrag.formats.files import local_path
 from distrag.formats.kaldi.frameless import AFTER, BEFORE
 from distrag.store import Codec
 
 _CODEC = re.compile(r"none|zstd|kaldi(:[1-7])?|u?int(8|16)(:[\d.e+-]+)?")
 # The options for writing that apply to some formats only.
-_WRITE_OPTIONS = {"store": ("codec", "resume"), "kaldi": ("codec", "scp", "text")}
+_WRITE_OPTIONS = {
+    "store": ("codec", "resume"),
+    "kaldi": ("codec", "scp", "text"),
+    "kaldi-dir": ("codec",),
+}
 # The only attributes that these formats can hold. The other formats hold any.
 _ATTRS_HELD = {"kaldi": ("key", BEFORE, AFTER), "ucr": ("label",), "mtx": (), "npz": ()}
-_HOLD_TABLES = "store", "parquet"
+_HOLD_TABLES = "store", "parquet", "kaldi-dir"
+_FEATURES = re.compile(r"(fbank|mfcc)(?::(\d{1,4}))?")
+_MFCC_BINS = 23
 
 
 def convert(options: argparse.Namespace) -> None:
@@ -33,7 +40,8 @@ def convert(options: argparse.Namespace) -> None:
     kind = options.to or sources.format_by_name(target)
     if not kind and Path(target).suffix:
         raise ValueError(f"Cannot tell the format of {target} by its name. Give it with --to.")
-    kind = kind or "store"
+    if (kind := kind or "store") == "audio":
+        raise ValueError("Audio is written as a Kaldi data directory, with --to kaldi-dir.")
     options.codec = [] if options.codec == [("", None)] else options.codec  # none suits any format
     for key in {key for keys in _WRITE_OPTIONS.values() for key in keys}:
         if getattr(options, key) and key not in _WRITE_OPTIONS.get(kind, ()):
@@ -43,8 +51,13 @@ def convert(options: argparse.Namespace) -> None:
     if kind != "store":
         _check_files(kind, options)
     with sources.with_progress(options):
-        also_used = ["kind"] if kind == "kaldi" else []  # --kind also says what an ark will hold
-        rows = _joined(sources.open_all(options.sources, options, *also_used), options)
+        rows = _opened(options, kind)
+        if options.features:
+            rows = _with_features(rows, *options.features)
+        if kind == "kaldi-dir" and not isinstance(rows, dr.TableCollection):
+            rows = dr.table({"audio" if "rate" in rows.metadata else "feats": rows})
+        elif kind == "kaldi" and isinstance(rows, dr.TableCollection) and len(rows.columns) == 1:
+            rows = rows[rows.columns[0]]
         if kind not in _HOLD_TABLES:
             sources.require_array(rows, f"The format {kind}")
         left_out, codec = _attrs_left_out(rows, kind, options), _codecs(dict(options.codec), rows)
@@ -54,6 +67,10 @@ def convert(options: argparse.Namespace) -> None:
             rows = dr.from_zarr(target)
         elif kind == "kaldi":
             _write_kaldi(rows, codec, options)
+        elif kind == "kaldi-dir":
+            dr.write_kaldi_dir(
+                rows, target, compression=getattr(codec.get("feats"), "method", None)
+            )
         else:
             getattr(dr, f"write_{kind}")(rows, target)
     print(f"{target} has {len(rows):,} rows")
@@ -69,10 +86,12 @@ def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
     sources.add_options(parser)
     add = parser.add_argument_group("Kaldi's tables").add_argument
     add("--segments", metavar="FILE", help="cut recordings into utterances")
-    about = "for --segments: one over a waveform's sample rate; the default for features is 0.01"
+    about = "for --segments, if the metadata has no rate or frame_shift; for features, 0.01"
     add("--frame-shift", type=float, metavar="SECONDS", help=about)
     about = "attach a table as a row attribute, as in speaker=utt2spk"
     add("--table", action="append", default=[], metavar="NAME=FILE", help=about)
+    about = "compute features from audio: fbank or mfcc, with their channels, as in fbank:80"
+    parser.add_argument("--features", type=_parsed_features, metavar="KIND[:N]", help=about)
     add = parser.add_argument_group("writing").add_argument
     add("--to", choices=sources.FORMATS, help="by default the name decides; .zarr is a store")
     about = "create (default), replace or append"
@@ -91,6 +110,27 @@ def add_commands(new_command: Callable[..., argparse.ArgumentParser]) -> None:
     add("--resume-as", dest="resume", metavar="NAME", help=about)
     add("--scp", metavar="FILE", help="write a script file beside an ark")
     add("--text", action="store_true", help="write an ark as text")
+
+
+def _parsed_features(text: str) -> tuple[str, int | None]:
+    if not (match := _FEATURES.fullmatch(text)):
+        raise argparse.ArgumentTypeError(
+            f"expected features such as fbank:80 or mfcc, got {text!r}"
+        )
+    return match[1], None if match[2] is None else int(match[2])
+
+
+def _with_features(rows: Any, kind: str, channels: int | None) -> Any:
+    """Replace waveforms, or a table's column of them, by their features."""
+    if isinstance(rows, dr.TableCollection):
+        return rows.assign(feats=_with_features(rows["audio"], kind, channels)).drop("audio")
+    if "rate" not in rows.metadata:
+        raise ValueError("--features applies to audio, and these rows have no sample rate.")
+    if channels is None:
+        return getattr(dr.speech, kind)(rows)
+    if kind == "fbank":
+        return dr.speech.fbank(rows, channels)
+    return dr.speech.mfcc(rows, max(channels, _MFCC_BINS), ceps=channels)
 
 
 def _checked_codec(text: str) -> str | None:
@@ -142,7 +182,7 @@ def _check_files(kind: str, options: argparse.Namespace) -> None:
     if options.mode == "a":
         raise ValueError("Only a store can be appended to.")
     for _, codec in options.codec:
-        if kind == "kaldi" and not (codec or "kaldi").startswith("kaldi"):
+        if kind.startswith("kaldi") and not (codec or "kaldi").startswith("kaldi"):
             raise ValueError(f"An ark takes only --codec kaldi, not {codec}.")
     for name in filter(None, (options.target, options.scp)):
         if options.mode == "w-" and _exists(name, kind):
@@ -172,14 +212,22 @@ def _attrs_left_out(rows: Any, kind: str, options: argparse.Namespace) -> list[s
     return left_out
 
 
-def _joined(collections: list[Any], options: argparse.Namespace) -> Any:
+def _opened(options: argparse.Namespace, kind: str) -> Any:
     """Concatenate the sources, and apply ``--segments`` and each ``--table`` to the result."""
+    names, also_used = options.sources, ["kind"] if kind == "kaldi" else []  # an ark's kind too
+    is_audio = all(sources.format_of(name, options) == "audio" for name in names)
+    if is_audio and not any(map(is_script, names)):
+        names = [names]  # As one list, the files share partitions and get distinct keys.
+    # Only `read_audio` itself can follow the channels that segments name.
+    is_cut = is_audio and len(names) == 1 and options.frame_shift is None
+    reading = options if is_cut else argparse.Namespace(**vars(options) | {"segments": None})
+    collections = sources.open_all(names, reading, *also_used)
     are_arrays = not any(isinstance(part, dr.TableCollection) for part in collections)
     if are_arrays and all(part.dtype.kind == "f" for part in collections):  # one may need float64
         dtype = np.result_type(*(part.dtype for part in collections))
         collections = [sources.converted(part, dtype) for part in collections]
     rows = dr.concatenate(collections) if len(collections) > 1 else collections[0]
-    if options.segments:
+    if options.segments and not is_cut:
         sources.require_array(rows, "--segments")
         rows = dr.cut_segments(rows, options.segments, frame_shift=options.frame_shift)
     for table in options.table:

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import io
-import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 
 import distrag as dr
 from distrag.arrays.core.attrs.text import is_text, to_text
-from distrag.arrays.core.validation import real_number
+from distrag.arrays.core.attrs.timing import positive
 from distrag.arrays.methods.backend import refuse_table
 from distrag.cli import sources
 from distrag.formats.atomic_output import writing
@@ -85,7 +84,7 @@ def search(options: argparse.Namespace) -> None:
     shared |= {name: vars(options)[name] for name in ("metric", "root", "normalize")}
     others = {"max_distance": options.max_distance, "window": options.window}
     if options.frame_shift is not None:
-        _require_seconds(options.frame_shift, "--frame-shift")
+        positive(options.frame_shift, "--frame-shift")
     if not options.once_per_row:
         spans = {"standardize": options.standardize_spans}
         _report(functools.partial(dr.dtw.matches, **shared, **others, **spans), options)
@@ -150,13 +149,8 @@ def _frame_shift(queries: Any, corpus: Any, options: argparse.Namespace) -> Any:
         print(f"the queries' frame shift is {own} s, and the corpus's {other} s", file=sys.stderr)
     shift = options.frame_shift or other
     if shift is not None:
-        _require_seconds(shift, "the corpus's metadata['frame_shift']")
+        positive(shift, "the corpus's metadata['frame_shift']")
     return shift
-
-
-def _require_seconds(shift: Any, name: str) -> None:
-    if not 0 < real_number(shift, name) < math.inf:
-        raise ValueError(f"Expected {name} to be seconds above 0, got {shift!r}.")
 
 
 def _print_why_no_hit(queries: str, corpus: Any, options: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 import distrag as dr
-from distrag.cli.stores import printable
+from distrag.cli.terminal import printable
 from distrag.formats.kaldi.transcripts import read_transcripts
 
 _KEYS_SHOWN = 3

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,8 +13,11 @@ import numpy as np
 
 import distrag as dr
 from distrag.arrays.steps import Effect, Step
+from distrag.cli.terminal import printable
+from distrag.formats.audio import listing as audio
 from distrag.formats.compression import is_compressed
 from distrag.formats.kaldi.locations import SPECIFIER
+from distrag.formats.kaldi.read_directory import columns_in
 from distrag.formats.kaldi.records import KINDS
 from distrag.formats.whole_numbers import chunk_converted
 from distrag.store import folder_at
@@ -31,7 +35,10 @@ class Format(NamedTuple):
     """The arguments of `read` that are also options of the command line."""
 
 
+_FOR_AUDIO = "rate", "channel", "on_error"
 FORMATS = {
+    "audio": Format((*audio.ENDINGS, "wav.scp"), dr.read_audio, (*_FOR_AUDIO, "segments")),
+    "kaldi-dir": Format((), dr.read_kaldi_dir, (*_FOR_AUDIO, "column")),
     "kaldi": Format((".ark", ".scp"), dr.read_kaldi, ("kind", "dtype")),
     "parquet": Format((".parquet", ".pq"), dr.read_parquet, ("column", "frame_shape", "row_attrs")),
     "anndata": Format(
@@ -43,6 +50,7 @@ FORMATS = {
     "store": Format((".zarr",), dr.from_zarr, ("version",)),
 }
 _MAY_BE_COMPRESSED = "kaldi", "mtx", "ucr"
+_FLAGS = {"labels": "no-labels or --targets", "on_error": "skip-damaged"}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +82,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--no-labels", dest="labels", action="store_const", const=False, help=about)
     about = "the labels of the series are numbers, for a regression"
     add("--targets", dest="labels", action="store_const", const="targets", help=about)
+    add("--rate", type=int, metavar="HZ", help="resample audio to this rate")
+    add("--channel", type=_channel, metavar="N", help="the channel of audio, from 0, or 'mean'")
+    about = "list the audio files that cannot be read, and leave them out"
+    add("--skip-damaged", dest="on_error", action="store_const", const=_list_damaged, help=about)
     for axis, table in (("row", "Parquet or of AnnData's obs"), ("col", "AnnData's var")):
         about = f"the columns of {table} to keep (default: all)"
         add(f"--{axis}-attrs", type=_names, metavar="A,B", help=about)
@@ -87,6 +99,16 @@ def by_column(parse: Callable[[str], T]) -> Callable[[str], tuple[str, T]]:
         return name, parse(value)
 
     return parse_named
+
+
+def _channel(text: str) -> int | str:
+    if text != "mean" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number from 0, or mean, got {text!r}")
+    return text if text == "mean" else int(text)
+
+
+def _list_damaged(error: dr.AudioFileError) -> None:
+    print(f"distrag: left out {printable(str(error))}", file=sys.stderr)
 
 
 def _names(text: str) -> list[str]:
@@ -107,7 +129,7 @@ def _sizes(text: str) -> tuple[int, ...]:
 
 def format_by_name(name: str) -> str | None:
     """Return the format that a name's ending, or a prefix such as ``ark:``, implies, or None."""
-    if SPECIFIER.match(name):
+    if SPECIFIER.match(name) and not name.endswith("wav.scp"):
         return "kaldi"
     name, candidates = name.lower().rstrip("/"), tuple(FORMATS)
     if is_compressed(name):
@@ -118,8 +140,9 @@ def format_by_name(name: str) -> str | None:
 def format_of(name: str, options: argparse.Namespace) -> str:
     """Return the format of a source: that of ``--from``, or else by its name or its contents.
 
-    A ``.zarr`` folder may be a store or AnnData, and any other folder also a Parquet data set.
-    Raise `FileNotFoundError` or `ValueError` if nothing tells the format.
+    A ``.zarr`` folder may be a store or AnnData, and any other folder also a Kaldi data
+    directory, a Parquet data set or audio. Raise `FileNotFoundError` or `ValueError` if nothing
+    tells the format.
     """
     if options.format:
         return str(options.format)
@@ -130,6 +153,8 @@ def format_of(name: str, options: argparse.Namespace) -> str:
         return "store"
     if (path / "obs").is_dir():
         return "anndata"
+    if columns_in(path):
+        return "kaldi-dir"
     if any(path.rglob("*.parquet")):
         return "parquet"
     if named or "://" in name:
@@ -137,27 +162,32 @@ def format_of(name: str, options: argparse.Namespace) -> str:
     path.stat()  # raises if nothing is there
     for matrix in path.glob("*.mtx*"):
         raise ValueError(f"Expected a file, such as {matrix}, got its folder.")
+    if any(file.name.lower().endswith(audio.ENDINGS) for file in path.rglob("*")):
+        return "audio"
     raise ValueError(
         f"Cannot tell the format of {name} by its name. If it is one of {', '.join(FORMATS)}, "
         "give that with --from."
     )
 
 
-def open_all(names: list[str], options: argparse.Namespace, *also_used: str) -> list[Any]:
-    """Return a lazy collection for each named file or store.
+def open_all(names: list[Any], options: argparse.Namespace, *also_used: str) -> list[Any]:
+    """Return a lazy collection for each named file or store, or for each list of audio files.
 
     Raise `ValueError` if an option for reading applies to none of them, unless it is in
     `also_used`: the options that the caller has a use for.
     """
-    formats = [FORMATS[format_of(name, options)] for name in names]
+    formats = [FORMATS["audio" if isinstance(n, list) else format_of(n, options)] for n in names]
+    subject = " or ".join(name[0] if isinstance(name, list) else name for name in names)
     keys = {key for format_ in FORMATS.values() for key in format_.arguments}
-    given = {key: getattr(options, key) for key in keys if getattr(options, key) is not None}
+    given = {
+        key: value for key, value in vars(options).items() if key in keys and value is not None
+    }
     used = {"column", "dtype", "transpose", *also_used}.union(
         *(format_.arguments for format_ in formats)
     )
     for key in given.keys() - used:
-        flag = "no-labels or --targets" if key == "labels" else key.replace("_", "-")
-        raise ValueError(f"--{flag} does not apply to {' or '.join(names)}.")
+        flag = _FLAGS.get(key, key.replace("_", "-"))
+        raise ValueError(f"--{flag} does not apply to {subject}.")
     if options.frame_shape:
         given["frame_shape"] = _frame_shape(dict(options.frame_shape))
     collections, has_columns = [], False
@@ -165,7 +195,11 @@ def open_all(names: list[str], options: argparse.Namespace, *also_used: str) -> 
         arguments = {key: given[key] for key in format_.arguments if key in given}
         if options.kind == "integers" and options.dtype != "int64":
             arguments.pop("dtype", None)  # read them as integers, and convert them below
+        if format_.read is dr.read_kaldi_dir:
+            arguments["column"] = _directory_column(options)
         rows = format_.read(name, **arguments)
+        if format_.read is dr.read_kaldi_dir and isinstance(options.column, str):
+            rows = rows[options.column]
         has_columns |= "column" in arguments or isinstance(rows, dr.TableCollection)
         if options.column and "column" not in arguments and isinstance(rows, dr.TableCollection):
             rows = rows[options.column]
@@ -179,8 +213,16 @@ def open_all(names: list[str], options: argparse.Namespace, *also_used: str) -> 
         collections.append(rows if options.dtype is None else converted(rows, options.dtype))
     if options.column and not has_columns:
         flag = "--column" if isinstance(options.column, str) else "--columns"
-        raise ValueError(f"{flag} does not apply to {' or '.join(names)}.")
+        raise ValueError(f"{flag} does not apply to {subject}.")
     return collections
+
+
+def _directory_column(options: argparse.Namespace) -> Any:
+    """Return the column to read from a Kaldi data directory. Features are made from its audio."""
+    if isinstance(options.column, list) and len(options.column) > 1:
+        raise ValueError("Expected one column of a Kaldi data directory: feats or audio.")
+    default = "audio" if getattr(options, "features", None) else None
+    return options.column[0] if isinstance(options.column, list) else options.column or default
 
 
 def require_array(rows: Any, user: str) -> None:

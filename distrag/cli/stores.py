@@ -16,6 +16,7 @@ import distrag as dr
 from distrag.arrays import Schema
 from distrag.arrays.core.schema import describe_shape, dtype_name
 from distrag.cli import sources
+from distrag.cli.terminal import printable
 
 _MAX_BINS, _MAX_BAR_LENGTH = 10, 40
 _MODES = {
@@ -88,11 +89,6 @@ def vacuum(options: argparse.Namespace) -> None:
     )
     if gone.spared:
         print(f"{gone.spared:,} unfinished write(s) may go on or be resumed; --abandon ends them")
-
-
-def printable(text: str) -> str:
-    """Return `text`, escaped if it has control characters that a terminal would act on."""
-    return text if text.isprintable() else repr(text)
 
 
 def _listed(types: Mapping[str, str]) -> str:

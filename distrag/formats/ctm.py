@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from distrag.arrays import Ragged
-from distrag.arrays.core.validation import one_of, real_number
+from distrag.arrays.core.attrs.timing import FRAME_SHIFT, positive
+from distrag.arrays.core.validation import one_of
 from distrag.arrays.methods.tables import table_of, with_column
 from distrag.formats.atomic_output import writing
 from distrag.formats.files import Location
@@ -71,12 +72,13 @@ def write_ctm(
         SentencePiece, byte-level BPE or WordPiece. ``"token"`` writes a line for each token.
     """
     spans = _checked_rows(spans, "spans")
-    shift = spans.metadata.get("frame_shift") if frame_shift is None else frame_shift
-    if shift is None or not 0 < real_number(shift, "frame_shift") < math.inf:
+    if frame_shift is None and FRAME_SHIFT not in spans.metadata:
         raise ValueError(
-            f"Expected frame_shift, the seconds from one frame to the next, got {shift}. For "
-            "wav2vec2 it is 0.02."
+            "Expected frame_shift, the seconds from one frame to the next. For wav2vec2 it is 0.02."
         )
+    shift = positive(
+        spans.metadata[FRAME_SHIFT] if frame_shift is None else frame_shift, FRAME_SHIFT
+    )
     pieces = _pieces(_names(vocabulary), one_of(("word", "token"), unit, "unit"))
     rows = table_of("spans", spans, {})
     tokens = Ragged.from_rows(tokens) if isinstance(tokens, list) else tokens

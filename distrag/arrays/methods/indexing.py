@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays.core.attrs.pandas_input import require_same_order
+from distrag.arrays.core.attrs.timing import subsampled
 from distrag.arrays.core.chunk import Chunk, Dense
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.core.validation import (
@@ -148,6 +149,7 @@ class Indexing(RowMethods, Backend):
                 raise IndexError(BOUNDS_PER_ROW)
             start, stop = (self._slice_bound(bound) for bound in (first.start, first.stop))
             cut = self._apply(Effect.LISTS, indexing.slice_each_row, start, stop, step=first.step)
+            cut = subsampled(cut, first.step) if self._schema.ragged_axes == 1 else cut
             return cut[:, :, *others]
         if rows is None:
             result = self[tuple(inner)]
@@ -171,6 +173,7 @@ class Indexing(RowMethods, Backend):
             result = result._apply(Effect.VALUES, indexing.index_channels, index=channels)
         if not all(map(is_all, lists)):
             result = result._apply(Effect.LISTS, indexing.index_lists, index=lists)
+            result = subsampled(result, getattr(lists[-1], "step", None))
         return result[0] if is_integer(rows) else result
 
     def _select_rows(self, rows: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from distrag.arrays.core.attrs.timing import subsampled
 from distrag.arrays.core.chunk import Dense
 from distrag.arrays.core.shape import ONLY_RAGGED_AXES
 from distrag.arrays.core.validation import (
@@ -138,7 +139,8 @@ class Structure(Indexing, NumPyFunctions, Generic[DenseT]):
         """
         context = {"left": at_least(0, left, "left"), "right": at_least(0, right, "right")}
         options = {**context, "step": at_least(1, step, "step")}
-        return self._run(Step(Effect.LISTS, framing.splice, options, 1 / options["step"]), self)
+        spliced = self._run(Step(Effect.LISTS, framing.splice, options, 1 / step), self)
+        return subsampled(spliced, step)
 
     def to_padded(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self, overload
+from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 from distrag.arrays.core.validation import at_least, axis_between, checked_axis, real_number
 from distrag.arrays.methods.indexing import Indexing
@@ -10,6 +10,17 @@ from distrag.arrays.methods.reductions import GroupBy
 from distrag.arrays.methods.rows import distinct
 from distrag.arrays.steps import Attr, Effect, Step, ordering, scaling, unique
 from distrag.arrays.steps.checks import require_real
+
+_Rows = TypeVar("_Rows")
+
+
+class RunLengths(NamedTuple, Generic[_Rows]):
+    """The results of ``run_lengths``, with one item for each run."""
+
+    values: _Rows
+    """The item that the run repeats."""
+    counts: _Rows
+    """The run's length, as int64."""
 
 
 class Values(Indexing):
@@ -168,6 +179,21 @@ class Values(Indexing):
         else:
             tally = self._tally(None if by is None else self._require_attr(by))
         return distinct(self, tally, return_index, return_inverse, return_counts)
+
+    def run_lengths(self) -> RunLengths[Self]:
+        """Collapse each run of equal neighbours in the innermost lists: (values, counts).
+
+        Frames are equal if all their channels are. NaN equals nothing.
+
+        Examples
+        --------
+        >>> from distrag import Ragged
+        >>> values, counts = Ragged.from_nested([[7, 7, 2, 7], [7]]).run_lengths()
+        >>> values.tolist(), counts.tolist()
+        ([[7, 2, 7], [7]], [[2, 1, 1], [1]])
+        """
+        steps = ordering.run_values, ordering.run_counts
+        return RunLengths(*(self._apply(Effect.ROWWISE, step) for step in steps))
 
     def _value_axis(self, axis: int | None) -> int:
         """Return an axis that values lie along: the innermost ragged one, or a dense one."""

@@ -1,4 +1,4 @@
-"""Steps that depend on the order of values: sorting, running sums and beam pruning.
+"""Steps that depend on the order of values: sorting, running sums, runs and beam pruning.
 
 Sorting and running sums treat each list along their axis, and each channel, separately.
 """
@@ -37,6 +37,28 @@ def cumsum(chunk: Chunk, *, axis: int) -> Chunk:
     """Return the running sums along `axis`."""
     view = SegmentView(chunk, [axis])
     return chunk._like(view.restored(segments.cumsum(view.frames, view.splits)))
+
+
+def run_values(chunk: Chunk) -> Chunk:
+    """Keep the first frame of each run of equal frames in a list."""
+    starts, layers = _runs(chunk)
+    return chunk._like(chunk.values[starts[:-1]], layers)
+
+
+def run_counts(chunk: Chunk) -> Chunk:
+    """Replace each run of equal frames in a list by its length."""
+    starts, layers = _runs(chunk)
+    return chunk._like(starts[1:] - starts[:-1], layers)
+
+
+def _runs(chunk: Chunk) -> tuple[Array, list[Array]]:
+    """Return where each run starts and where the last one ends, and the row splits of the runs."""
+    xp, values, (*outer, splits) = namespace(chunk.values), chunk.values, chunk.ragged_shape.layers
+    is_start = xp.empty(len(values) + 1, bool)
+    is_start[1:-1] = (values[1:] != values[:-1]).any(axis=tuple(range(1, values.ndim)))
+    is_start[splits] = True
+    starts = xp.flatnonzero(is_start)
+    return starts, [*outer, xp.searchsorted(starts, splits)]
 
 
 def scores(chunk: Chunk, *, axis: int) -> Chunk:

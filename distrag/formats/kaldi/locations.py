@@ -99,9 +99,14 @@ def files_named(given: Location) -> Iterator[tuple[TextFile, bool]]:
         yield TextFile.at(name), is_script
 
 
+def is_pipe(location: str) -> bool:
+    """Tell whether Kaldi would run a location as a command, or take it as standard input."""
+    return location.endswith("|") or location.startswith("|") or location == "-"
+
+
 def require_plain(location: str) -> None:
-    """Raise ValueError for a location that Kaldi would run as a command, or take as stdin."""
-    if location.endswith("|") or location.startswith("|") or location == "-":
+    """Raise ValueError for a location that is a pipe."""
+    if is_pipe(location):
         raise ValueError(
             f"expected a file, got the pipe {location!r:.200}, which is never run. Run it "
             "yourself, as in `copy-feats scp:in.scp ark,scp:out.ark,out.scp`, and use its output."
@@ -119,7 +124,7 @@ def entries_in(script: TextFile) -> Iterator[Entry]:
             require_plain(location := rest[0].strip())
             path, offset, ranges = _LOCATION.fullmatch(location).groups()  # type: ignore[union-attr]
             if path not in files:
-                files[path] = _locate(Path(path), script.path.parent)
+                files[path] = TextFile.at(locate(Path(path), script.path.parent))
                 if offset:
                     scripts_read.setdefault(files[path].path.resolve(), set()).add(script.path)
             parts = () if ranges is None else tuple(map(_slice, ranges.split(",")))
@@ -147,7 +152,7 @@ def _candidates(path: Path, script_folder: Path) -> list[Path]:
     return list(filter(os.path.isfile, (path, script_folder / path)))
 
 
-def _locate(path: Path, script_folder: Path) -> TextFile:
+def locate(path: Path, script_folder: Path) -> Path:
     """Return the file that a path in an scp names. Raise ValueError for none, or for two."""
     if not (found := _candidates(path, script_folder)):
         raise ValueError(f"there is no file {path}, from the working directory or beside the scp.")
@@ -156,7 +161,7 @@ def _locate(path: Path, script_folder: Path) -> TextFile:
             f"{path} is one file from the working directory, {found[0].absolute()}, and another "
             f"beside the scp, {found[-1]}. Write the absolute path of the one that is meant."
         )
-    return TextFile.at(found[0])
+    return found[0].absolute()
 
 
 def _slice(text: str) -> slice:

@@ -15,9 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import CSR, KaldiCodec, Ragged
+from distrag.arrays import CSR, Chunk, Dense, KaldiCodec, Ragged, Table
 from distrag.arrays.methods.backend import refuse_table
 from distrag.arrays.steps import Effect
+from distrag.device import is_array, namespace
 from distrag.formats.atomic_output import writing, writing_with_index
 from distrag.formats.compression import format_ending, is_compressed
 from distrag.formats.files import Location, local_path
@@ -27,7 +28,13 @@ from distrag.formats.kaldi.records import BINARY, SIZED_INT, SPARSE_KINDS
 from distrag.formats.lines import TextFile
 from distrag.formats.whole_numbers import as_floats, format_values
 from distrag.formats.writer_input import parts_of
-from distrag.graph import CSRCollection, RaggedCollection
+from distrag.graph import (
+    Collection,
+    CSRCollection,
+    DenseCollection,
+    RaggedCollection,
+    TableCollection,
+)
 from distrag.graph.plans.base import on_host
 from distrag.graph.plans.encode import codes_selection, encoded
 from distrag.graph.runtime import streaming
@@ -35,11 +42,11 @@ from distrag.graph.runtime import streaming
 _Record: TypeAlias = tuple[Any, list[Any]]
 """A key, and the buffers that make up its object."""
 
-_KEY = re.compile(r"[^\s\x00-\x1f\x7f]{1,250}")
+KEY = re.compile(r"[^\s\x00-\x1f\x7f]{1,250}")
 
 
 def write_kaldi(
-    rows: Ragged | RaggedCollection | CSR | CSRCollection,
+    rows: Ragged | CSR | Table | Collection[Any] | TableCollection,
     ark: Location,
     scp: Location | None = None,
     *,
@@ -59,7 +66,9 @@ def write_kaldi(
     ----------
     rows
         Ragged rows become matrices if they have channels, and otherwise vectors of floats or
-        integers. In a sparse matrix, consecutive rows with the same key become one posterior.
+        integers. Dense rows, such as i-vectors, do likewise. In memory, give those as a table of
+        one column, which holds their keys. In a sparse matrix, consecutive rows with the same key
+        become one posterior.
     ark, scp
         The paths to write. An ark that ends in ``.gz``, ``.bz2`` or ``.xz`` is compressed, and
         cannot have an scp. The scp refers to the ark by its absolute path.
@@ -71,41 +80,68 @@ def write_kaldi(
     kind
         ``"sparse"`` to write a sparse matrix as ``SM`` objects instead of posteriors.
     """
-    kind, target = _kind_of(rows, kind), _path_of(ark, "ark")
-    script_path = None if scp is None else _path_of(scp, "scp")
-    codec = None if compression is None else KaldiCodec(compression)
-    if codec and (text or kind != "matrix"):
-        raise ValueError("Expected binary matrices for compression, got text or another kind.")
+    records = records_of(rows, compression=compression, text=text, kind=kind)
+    target, script_path = _path_of(ark, "ark"), None if scp is None else _path_of(scp, "scp")
     if script_path and (is_compressed(target) or script_path.resolve() == target.resolve()):
         raise ValueError("Expected an scp to point into another file, which is not compressed.")
-    if codec:
-        records = _compressed_records(rows, codec)
-    else:
-        encode = _sparse_records if kind in SPARSE_KINDS else _array_records
-        records = encode(parts_of(rows), kind, text)
-    offsets: dict[str, int] = {}
     with contextlib.ExitStack() as stack:
         if script_path:
             file, script = stack.enter_context(writing_with_index(target, script_path))
         else:
             file, script = stack.enter_context(writing(target)), None
-        for key, pieces in records:
-            if not _KEY.fullmatch(key := str(key)):
-                raise ValueError(
-                    f"Expected keys of 1 to 250 characters and no space, got {key!r:.200}."
-                )
-            if key in offsets:
-                raise ValueError(
-                    f"Expected each key once in {target}, since a lookup finds only one record, "
-                    f"but {key!r} repeats. Give each record its own key with with_row_attrs."
-                )
-            file.write(f"{key} ".encode())
-            offsets[key] = file.tell()
-            if script:
-                script.write(f"{key} {target}:{offsets[key]}\n".encode())
-            file.writelines(pieces)
+        offsets = write_records(file, records)
+        if script:
+            script.writelines(f"{key} {target}:{at}\n".encode() for key, at in offsets.items())
         if target.exists():
             _require_no_stale_script(target, offsets, script_path)
+
+
+def records_of(
+    rows: Any, *, compression: int | None = None, text: bool = False, kind: str | None = None
+) -> Iterator[_Record]:
+    """Check the arguments of `write_kaldi`, and return an iterator that computes the records."""
+    kind = _kind_of(rows := _as_ragged(rows), kind)
+    if compression is None:
+        encode = _sparse_records if kind in SPARSE_KINDS else _array_records
+        return encode(rows, kind, text)
+    codec = KaldiCodec(compression)
+    if text or kind != "matrix":
+        raise ValueError("Expected binary matrices for compression, got text or another kind.")
+    return _compressed_records(rows, codec)
+
+
+def write_records(file: Any, records: Iterable[_Record]) -> dict[str, int]:
+    """Write an archive to a binary file, and return the offset of each key's object."""
+    offsets: dict[str, int] = {}
+    for key, pieces in records:
+        if not KEY.fullmatch(key := str(key)):
+            raise ValueError(
+                f"Expected keys of 1 to 250 characters and no space, got {key!r:.200}."
+            )
+        if key in offsets:
+            raise ValueError(
+                f"Expected each key once in an archive, since a lookup finds only one record, but "
+                f"{key!r} repeats. Give each record its own key with with_row_attrs."
+            )
+        file.write(f"{key} ".encode())
+        offsets[key] = file.tell()
+        file.writelines(pieces)
+    return offsets
+
+
+def _as_ragged(rows: Any) -> Any:
+    """Return dense rows, or a table's only column, as ragged rows with their attributes."""
+    if isinstance(rows, Table | TableCollection) and len(rows.columns) == 1:
+        column = rows[rows.columns[0]]
+        rows = _as_lists(Dense(column, row_attrs=rows.row_attrs)) if is_array(column) else column
+    return rows._apply(Effect.ROWWISE, _as_lists) if isinstance(rows, DenseCollection) else rows
+
+
+def _as_lists(chunk: Chunk) -> Chunk:
+    """Make axis 1 of dense rows ragged. A single number becomes a list of one."""
+    count, size, *frame = chunk.values.shape if chunk.ndim > 1 else (len(chunk), 1)
+    splits = size * namespace(chunk.values).arange(count + 1)
+    return chunk._like(chunk.values.reshape(count * size, *frame), [splits])
 
 
 def _require_no_stale_script(ark: Path, offsets: dict[str, int], rewritten: Path | None) -> None:
@@ -139,7 +175,10 @@ def _kind_of(rows: Any, kind: str | None) -> str:
     """Return the kind of object to write, or raise if Kaldi cannot hold the rows as `kind`."""
     refuse_table(rows)
     if not isinstance(rows, Ragged | RaggedCollection | CSR | CSRCollection):
-        raise TypeError(f"Expected ragged rows or a sparse matrix, got {type(rows).__name__}.")
+        raise TypeError(
+            f"Expected ragged rows or a sparse matrix, got {type(rows).__name__}. Give an array "
+            "its keys with dr.table({'values': array}).with_row_attrs(key=keys)."
+        )
     schema = rows._schema
     if "key" not in (names := list(rows.row_attrs)):
         raise KeyError(f"An archive needs the attribute 'key', but the rows have {names}.")
@@ -166,8 +205,8 @@ def _path_of(given: Location, role: str) -> Path:
     return local_path(text)
 
 
-def _array_records(parts: Iterable[Any], kind: str, text: bool) -> Iterator[_Record]:
-    for part in parts:
+def _array_records(source: Any, kind: str, text: bool) -> Iterator[_Record]:
+    for part in parts_of(source):
         rows: Any = part._like(_in_kaldi_dtype(part.values, may_be_integers=kind == "integers"))
         for key, row in zip(part.row_attrs["key"], rows, strict=True):
             yield key, [_text(row)] if text else _binary(row)
@@ -256,7 +295,7 @@ def _frames(parts: Iterable[CSR], kind: str, text: bool) -> Iterator[tuple[Any, 
         yield from zip(part.row_attrs["key"], contents, *empties, strict=True)
 
 
-def _sparse_records(parts: Iterable[Any], kind: str, text: bool) -> Iterator[_Record]:
+def _sparse_records(source: Any, kind: str, text: bool) -> Iterator[_Record]:
     """Yield a record for each run of rows with one key, and restore the records without frames."""
 
     def record(rows: Sequence[bytes]) -> list[Any]:
@@ -264,7 +303,7 @@ def _sparse_records(parts: Iterable[Any], kind: str, text: bool) -> Iterator[_Re
             return [f"rows={len(rows)} ".encode() if kind == "sparse" else b"", *rows, b"\n"]
         return [BINARY, b"SM " if kind == "sparse" else b"", _pack_integers(len(rows)), *rows]
 
-    for key, frames in itertools.groupby(_frames(parts, kind, text), itemgetter(0)):
+    for key, frames in itertools.groupby(_frames(parts_of(source), kind, text), itemgetter(0)):
         _, rows, before, after = zip(*frames, strict=True)
         yield from ((empty, record([])) for empty in " ".join(before).split())
         yield key, record(rows)

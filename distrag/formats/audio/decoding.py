@@ -1,0 +1,202 @@
+"""Measure and decode audio files. libsndfile reads past most damage, so that is looked for here."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.formats.extras import required
+
+MEAN = -1
+"""The channel that stands for the mean of all."""
+
+_HEAD_BYTES = 1024
+_BLOCK_FRAMES = 1 << 18
+_UNKNOWN_BYTES = 0x7FFF0000  # A program that writes to a pipe declares about 2 or 4 GB.
+_MISCOUNTED_BYTES = 128  # Some programs count their header, or a tag, among the samples.
+_FILTER_REACH = 20  # in samples of the lower rate, which is twice what SciPy's filter needs
+_MP3_PREROLL = 1 << 14  # A frame may keep its bits in those before it.
+_SHORT_CHUNK = re.compile(r"(?:data|SSND) *: (\d+) \(should be (\d+)\)")
+_LOGGED_DAMAGE = re.compile(r"lacks an end-of-stream|reports a hole|does not match value from")
+_SPHERE_FRAMES = re.compile(rb"sample_count -i (\d+)")
+_MP3_LENGTH_TAG = re.compile(rb"Xing|Info")
+
+
+class AudioFileError(ValueError):
+    """An audio file that is missing, damaged, or in a format that cannot be read."""
+
+    path: str
+    """The file's absolute path."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path = path
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+class Header(NamedTuple):
+    """What a file holds, and the size and time by which a later change to it is noticed."""
+
+    rate: int
+    channels: int
+    frames: int
+    size: int
+    modified_ns: int
+
+
+def read_header(path: str) -> Header:
+    """Return a file's header. Raise `AudioFileError` if that already shows damage."""
+    with _naming_errors(path), open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        head, status = file.read(_HEAD_BYTES), os.fstat(file.fileno())
+        sound = _in_flac_header(head) or _measure(file, head, status.st_size)
+    return Header(*sound, status.st_size, status.st_mtime_ns)
+
+
+def verify(path: str, header: Header) -> None:
+    """Decode a whole file, in bounded memory. Raise `AudioFileError` if it is damaged."""
+    with opened(path, header) as recording:
+        _require_frames(_count_frames(recording.sound), header.frames)
+
+
+@contextlib.contextmanager
+def opened(path: str, header: Header) -> Iterator[Recording]:
+    """Yield an open file. Raise OSError if it has changed since its header was read."""
+    try:
+        with _naming_errors(path), required("soundfile").SoundFile(os.fsencode(path)) as sound:
+            yield Recording(sound, header)
+            if sound.format == "OGG":
+                _require_clean_log(sound)
+    finally:
+        status = os.stat(path)  # noqa: PTH116
+        if (status.st_size, status.st_mtime_ns) != (header.size, header.modified_ns):
+            raise OSError(f"{path} has changed since it was opened. Open it again.")
+
+
+class Recording:
+    """An open file, from which spans are read."""
+
+    def __init__(self, sound: Any, header: Header) -> None:
+        self.sound, self._header, self._position = sound, header, 0
+
+    def read(self, start: int, channel: int, rate: int, out: NDArray[np.float32]) -> None:
+        """Fill `out` with the samples from `start` on that the whole file would have at `rate`."""
+        if not len(out):
+            return
+        if rate == self._header.rate:
+            self._decode(start, channel, out)
+            return
+        from scipy.signal import resample_poly  # which takes half a second to import
+
+        # The two rates' samples coincide once in each period, so whole periods are decoded.
+        up, down = (side // math.gcd(rate, self._header.rate) for side in (rate, self._header.rate))
+        reach = _FILTER_REACH // min(up, down) + 1
+        first, stop = max(start // up - reach, 0), (start + len(out)) // up + 1 + reach
+        samples = np.empty(min(stop * down, self._header.frames) - first * down, np.float32)
+        self._decode(first * down, channel, samples)
+        out[:] = resample_poly(samples, up, down)[start - first * up :][: len(out)]
+
+    def _decode(self, start: int, channel: int, out: NDArray[np.float32]) -> None:
+        sound, channels = self.sound, self._header.channels
+        if start != self._position:
+            early = min(start, _MP3_PREROLL) if sound.format == "MP3" else 0
+            sound.seek(start - early)
+            sound.read(early, "float32")
+        frames = out if channels == 1 else np.empty((len(out), channels), np.float32)
+        self._position = start + len(sound.read(out=frames))
+        _require_frames(self._position, start + len(out))
+        if channels > 1:
+            out[:] = frames.mean(axis=1) if channel == MEAN else frames[:, channel]
+
+
+@contextlib.contextmanager
+def _naming_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AudioFileError(path, f"{error.strerror}.") from None
+    except (RuntimeError, ValueError) as error:  # soundfile's errors are RuntimeErrors
+        raise AudioFileError(path, getattr(error, "error_string", str(error))) from None
+
+
+def _in_flac_header(head: bytes) -> tuple[int, int, int] | None:
+    """Return the rate, channels and frames of FLAC, which has them at a fixed place.
+
+    soundfile opens one file at a time, and opening all twice would keep many cores waiting.
+    """
+    if not head.startswith(b"fLaC") or len(head) < 26:
+        return None
+    fields = int.from_bytes(head[18:26])
+    rate, channels, frames = fields >> 44, (fields >> 41) % 8 + 1, fields % 2**36
+    if not (rate and frames):
+        raise ValueError(
+            "the header gives no length, as if the file came from a pipe. Write it again, as with "
+            "`ffmpeg -i old.flac new.flac`."
+        )
+    return rate, channels, frames
+
+
+def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int]:
+    """Return the rate, channels and frames of any file that libsndfile opens."""
+    soundfile, is_sphere = required("soundfile"), head.startswith(b"NIST_1A")
+    if is_sphere and b"shorten" in head:
+        raise ValueError("it is compressed with Shorten. Convert it with `sph2pipe -f wav`.")
+    is_length_tagged = _has_mp3_length_tag(file, head)
+    file.seek(0)
+    try:  # libsndfile closes a descriptor that it fails to open, so it gets one of its own.
+        sound = soundfile.SoundFile(os.dup(file.fileno()))
+    except soundfile.LibsndfileError as error:
+        advice = "If it is sound, convert it, as with `ffmpeg -i FILE new.flac`."
+        raise ValueError(f"{error.error_string} {advice}" if head else "it is empty.") from None
+    with sound:
+        _require_clean_log(sound)
+        frames = sound.frames
+        if is_sphere and (declared := _SPHERE_FRAMES.search(head)):
+            _require_frames(frames, frames := int(declared[1]))
+        if not frames and size > 8 * _HEAD_BYTES:
+            raise ValueError("the header says that it has no samples, as if it was not finished.")
+        if sound.format == "MP3" and not is_length_tagged:
+            # Its length is only estimated, and libsndfile never reads past the estimate.
+            frames = _count_frames(sound)
+            if frames == sound.frames and file.tell() < size - _HEAD_BYTES:
+                raise ValueError(
+                    "it has a variable bit rate and no length. Add that with "
+                    "`ffmpeg -i old.mp3 -c copy new.mp3`."
+                )
+        return sound.samplerate, sound.channels, frames
+
+
+def _has_mp3_length_tag(file: Any, head: bytes) -> bool:
+    """Tell whether the first frame, which follows any ID3 tag, gives the length of an MP3."""
+    if head.startswith(b"ID3"):
+        file.seek(10 + sum(byte << 7 * at for at, byte in enumerate(reversed(head[6:10]))))
+        head = file.read(_HEAD_BYTES)
+    return bool(_MP3_LENGTH_TAG.search(head))
+
+
+def _count_frames(sound: Any) -> int:
+    block, count = np.empty((_BLOCK_FRAMES, sound.channels), np.float32), 0
+    while count < sound.frames and (more := len(sound.read(out=block))):
+        count += more
+    return count
+
+
+def _require_frames(found: int, expected: int) -> None:
+    if found < expected:
+        raise ValueError(f"it is cut short or damaged: its samples end at {found:,}.")
+
+
+def _require_clean_log(sound: Any) -> None:
+    """Raise if libsndfile has logged that a part of the file is missing."""
+    log = sound.extra_info
+    declared, found = map(int, sizes.groups()) if (sizes := _SHORT_CHUNK.search(log)) else (0, 0)
+    if found + _MISCOUNTED_BYTES < declared < _UNKNOWN_BYTES or _LOGGED_DAMAGE.search(log):
+        raise ValueError("it is cut short or damaged: a part of its samples is missing.")

@@ -1,0 +1,87 @@
+"""Find the audio files that a ``wav.scp``, a folder, a glob or a list names, and their keys."""
+
+from __future__ import annotations
+
+import glob
+import os
+from pathlib import Path
+
+from distrag.formats.compression import format_ending
+from distrag.formats.files import Location, Locations, local_path, natural_order
+from distrag.formats.kaldi.locations import is_pipe, locate
+from distrag.formats.kaldi.tables import table_lines
+from distrag.formats.lines import TextFile
+
+# soundfile cannot read those of the second line. They are listed so that none is left out unseen.
+ENDINGS = (
+    *(".wav", ".flac", ".sph", ".opus", ".mp3", ".ogg", ".oga", ".aif", ".aiff", ".au", ".caf"),
+    *(".m4a", ".aac", ".wma", ".webm", ".amr", ".shn", ".wv1", ".wv2"),
+)
+
+
+def audio_files(source: Locations) -> dict[str, str]:
+    """Return each file's absolute path by its key."""
+    given = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if scripts := list(filter(is_script, given)):
+        if len(given) > 1:
+            raise ValueError(
+                f"Expected {scripts[0]} alone. Read each, and concatenate the results."
+            )
+        files = _in_script(TextFile.at(os.fspath(scripts[0]).removeprefix("scp:")))
+    else:
+        files = _by_key([path for name in given for path in _expanded(name)])
+    if not files:
+        raise ValueError(f"Expected one or more audio files in {source!s:.200}, got none.")
+    return files
+
+
+def is_script(name: Location) -> bool:
+    """Tell whether a name is that of an scp."""
+    return os.fspath(name).startswith("scp:") or format_ending(name) == ".scp"
+
+
+def _in_script(script: TextFile) -> dict[str, str]:
+    files = {}
+    for line, key, location in table_lines(script):
+        with script.parsing(line):
+            if not location:
+                raise ValueError("expected a key, a space and a path.")
+            if is_pipe(location):
+                raise ValueError(
+                    f"expected a path, got the pipe {location!r:.200}, which is never run. Put the "
+                    "file's path in its place: WAV, FLAC, SPHERE, Opus and MP3 are read as they "
+                    "are, and rate= and channel= resample and pick a channel. Run any other "
+                    "command yourself, and list the files that it writes."
+                )
+            is_absolute = location.startswith(os.sep)  # The workers then look for it, side by side.
+            files[key] = (
+                location if is_absolute else str(locate(Path(location), script.path.parent))
+            )
+    return files
+
+
+def _expanded(name: Location) -> list[str]:
+    """Return the audio in a folder and below it, the files that a glob matches, or one file."""
+    path = str(local_path(name))
+    if os.path.isdir(path):  # noqa: PTH112
+        found = glob.glob(f"{glob.escape(path)}/**", recursive=True)  # noqa: PTH207
+    elif glob.has_magic(path) and not os.path.exists(path):  # noqa: PTH110
+        found = glob.glob(path, recursive=True)  # noqa: PTH207
+        if not path.endswith("*"):  # The pattern itself says which endings are meant.
+            return natural_order(found)
+    else:
+        return [path]
+    return natural_order(path for path in found if path.lower().endswith(ENDINGS))
+
+
+def _by_key(paths: list[str]) -> dict[str, str]:
+    """Name files by the shortest of three forms that tells them all apart."""
+    bare = [os.path.splitext(path)[0] for path in paths]  # noqa: PTH122, since Path is slow
+    if len(set(names := list(map(os.path.basename, bare)))) == len(paths):
+        return dict(zip(names, paths, strict=True))
+    if len(set(paths)) < len(paths):
+        twice = next(a for a, b in zip(sorted(paths), sorted(paths)[1:], strict=False) if a == b)
+        raise ValueError(f"Expected each file once, but {twice} is repeated.")
+    root = os.path.commonpath(list(map(os.path.dirname, paths)))
+    names = bare if len(set(bare)) == len(paths) else paths
+    return {os.path.relpath(name, root): path for name, path in zip(names, paths, strict=True)}

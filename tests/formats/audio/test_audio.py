@@ -1,0 +1,250 @@
+"""`read_audio`, against soundfile and SciPy on whole files."""
+
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.signal
+
+import distrag as dr
+
+soundfile = pytest.importorskip("soundfile")
+
+FORMATS = {
+    "wav": {},
+    "flac": {},
+    "sph": {"format": "NIST"},
+    "opus": {"format": "OGG", "subtype": "OPUS"},
+    "mp3": {},
+}
+
+
+def write(name, seconds=1.0, rate=16000, channels=1):
+    """Write a file, and return what soundfile reads from it."""
+    rng, count = np.random.default_rng(list(str(name).encode())), int(seconds * rate)
+    tone = 0.3 * np.sin(np.arange(count)[:, None] * rng.uniform(0.05, 0.3, channels))
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    options = FORMATS[Path(name).suffix[1:].lower()]
+    soundfile.write(name, tone + rng.normal(0, 0.02, tone.shape), rate, **options)
+    return soundfile.read(name, dtype="float32")[0]
+
+
+def assert_rows(x, expected):
+    rows = x.compute()
+    assert rows.row_attrs["key"].tolist() == list(expected)
+    assert x.lengths().compute().tolist() == list(map(len, expected.values()))
+    for ours, theirs in zip(rows, expected.values(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """List the number of frames in each of soundfile's reads."""
+
+    def counted(*arguments, **options):
+        counts.append(len(frames := read(*arguments, **options)))
+        return frames
+
+    counts, read = [], soundfile.SoundFile.read
+    monkeypatch.setattr(soundfile.SoundFile, "read", counted)
+    return counts
+
+
+@pytest.mark.parametrize("npartitions", [1, 3, 9])
+def test_every_format(device, npartitions):
+    expected = {end: write(f"a/{end}.{end}", 0.5 + len(end)) for end in sorted(FORMATS)}
+    expected["zero"] = write("a/zero.wav", 0)
+    x = dr.read_audio("a", npartitions=npartitions)
+    assert (x.dtype, x.metadata, x.npartitions) == (np.float32, {"rate": 16000}, npartitions)
+    assert_rows(x, expected)
+    assert_rows(x[::-2].to_zarr("x.zarr"), dict(list(expected.items())[::-2]))
+    assert_rows(x.repartition(npartitions=4), expected)
+
+
+def test_sources_and_their_keys():
+    rows = {name: write(f"c [1]/{name}.WAV", 0.1) for name in ("a/2", "a/10", "b/3")}
+    Path("c [1]/a/notes.txt").write_text("no audio")
+    Path("c [1]/a/._2.WAV").write_text("what macOS leaves")
+    by_name = {name[2:]: row for name, row in rows.items()}
+    for source in "c [1]", Path("c [1]"), "c*/*/*.WAV", "c*/**", ["c [1]/a", "c [1]/b/3.WAV"]:
+        assert_rows(dr.read_audio(source), by_name)
+    rows["b/10"] = write("c [1]/b/10.wav", 0.1)
+    assert_rows(dr.read_audio("c [1]"), rows)
+    Path("c [1]/wav.scp").write_bytes(f"y\tb/3.WAV\r\n\nx  {Path.cwd()}/c [1]/a/2.WAV \n".encode())
+    for source in "c [1]/wav.scp", "scp:c [1]/wav.scp":
+        assert_rows(dr.read_audio(source), {"y": rows["b/3"], "x": rows["a/2"]})
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("a touch ran; flac -cds a.flac |", "line 1: .*never run. Put the file's path"),
+        ("a a.wav\na a.wav", "line 2: .*'a' is repeated"),
+        ("a", "line 1: expected a key, a space and a path"),
+        ("a b.wav", "line 1: there is no file b.wav"),
+        ("", "one or more audio files"),
+    ],
+)
+def test_a_bad_script(lines, message):
+    write("a.wav")
+    Path("wav.scp").write_text(lines)
+    with pytest.raises(ValueError, match=message):
+        dr.read_audio("wav.scp")
+    assert not Path("ran").exists()
+
+
+def test_mixed_rates_need_a_rate():
+    rows = {str(rate): write(f"a/{rate}.flac", 0.77, rate) for rate in (8000, 16000, 44100)}
+    with pytest.raises(ValueError, match=r"8000.flac has 8000 Hz .* pass rate="):
+        dr.read_audio("a")
+    x = dr.read_audio("a", rate=16000)
+    assert x.metadata == {"rate": 16000}
+    assert_rows(x, {k: scipy.signal.resample_poly(row, 16000, int(k)) for k, row in rows.items()})
+
+
+def test_several_channels_need_a_channel():
+    mono, stereo = write("a/mono.wav"), write("a/stereo.wav", channels=2)
+    with pytest.raises(ValueError, match=r"stereo.wav has 2. Pass channel=0"):
+        dr.read_audio("a")
+    with pytest.raises(ValueError, match=r"channel 1, counted from 0, but .*mono.wav has 1"):
+        dr.read_audio("a", channel=1)
+    assert_rows(dr.read_audio("a/stereo.wav", channel=1), {"stereo": stereo[:, 1]})
+    assert_rows(dr.read_audio("a", channel=0), {"mono": mono, "stereo": stereo[:, 0]})
+    assert_rows(dr.read_audio("a", channel="mean"), {"mono": mono, "stereo": stereo.mean(axis=1)})
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+@pytest.mark.parametrize(("own_rate", "rate"), [(16000, 16000), (48000, 22050), (8000, 16000)])
+def test_only_the_segments_are_decoded(ending, own_rate, rate, decoded):
+    whole = write(f"call.{ending}", 20, own_rate, channels=2)
+    whole = scipy.signal.resample_poly(whole, rate, own_rate)
+    Path("wav.scp").write_text(f"call call.{ending}\nunused /nowhere.wav\n")
+    Path("segments").write_text(
+        "c call 19.5 -1 B\na call 0 0.26 A\nb call 7.02 7.5\nnone call 3 3\nd call 19.9 20.3\n"
+    )
+    spans = {"c": (19.5, 20, 1), "a": (0, 0.26, 0), "b": (7.02, 7.5, 0), "none": (3, 3, 0)}
+    expected = {
+        key: whole[round(start * rate) : round(end * rate), channel]
+        for key, (start, end, channel) in (spans | {"d": (19.9, 20, 0)}).items()
+    }
+    decoded.clear()
+    x = dr.read_audio("wav.scp", segments="segments", rate=rate, channel=0)
+    assert x.row_attrs["recording"].tolist() == ["call"] * 5
+    rows = x.compute()
+    assert sum(decoded) < (8 if ending == "mp3" else 1.5) * own_rate
+    for ours, theirs in zip(rows, expected.values(), strict=True):
+        # A lossy decoder that has sought a place has not quite the state of one that got there.
+        np.testing.assert_allclose(ours, theirs, atol=1e-2 if ending == "opus" else 1e-6)
+
+
+def test_cut_segments_decodes_only_the_segments_too(decoded):
+    whole = write("long.flac", 30)
+    Path("segments").write_text("a long 2 3\nb long 1.5 2.25\n")
+    x = dr.read_audio("long.flac").with_row_attrs(room=[7]).with_metadata(corpus="c")
+    decoded.clear()
+    cut = dr.cut_segments(x, "segments")
+    assert_rows(cut, {"a": whole[32000:48000], "b": whole[24000:36000]})
+    assert sum(decoded) == 28000
+    assert cut.compute().equals(dr.cut_segments(x * 1, "segments").compute())
+    assert (cut.row_attrs["room"].tolist(), cut.metadata) == ([7, 7], x.metadata)
+    Path("segments").write_text("a long 2 3 B\n")
+    with pytest.raises(ValueError, match="line 1: channel 1 was not read"):
+        dr.cut_segments(x, "segments")
+
+
+def test_lengths_keys_and_some_rows_need_no_other_file(decoded):
+    for number in range(6):
+        write(f"a/{number}.flac", 1)
+    decoded.clear()
+    x = dr.read_audio("a", npartitions=2)
+    assert dr.speech.fbank(x).lengths().compute().tolist() == [98] * 6
+    assert not decoded
+    assert x.select(["4", "1"]).compute().lengths().tolist() == decoded == [16000] * 2
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+def test_a_file_that_is_cut_short(ending):
+    good, path = write("a/good.wav"), Path(f"a/bad.{ending}").absolute()
+    write(path, 6)
+    os.truncate(path, path.stat().st_size * 2 // 3)
+    with pytest.raises(dr.AudioFileError, match=f"bad.{ending}: ") as caught:
+        dr.read_audio("a").compute()
+    assert pickle.loads(pickle.dumps(caught.value)).path == str(path)
+    errors = []
+    assert_rows(dr.read_audio("a", on_error=errors.append), {"good": good})
+    assert [error.path for error in errors] == [str(path)]
+
+
+@pytest.mark.parametrize("ending", ["flac", "opus"])
+def test_damage_inside_a_segment(ending):
+    write(path := Path(f"a.{ending}"), 9)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 500] = bytes(500)
+    path.write_bytes(content)
+    Path("segments").write_text("u a 2 7\n")
+    with pytest.raises(dr.AudioFileError, match=f"a.{ending}: "):
+        dr.read_audio(path, segments="segments").compute()
+
+
+def test_files_that_are_no_audio_are_listed_with_their_segments():
+    good = write("a/good.wav")
+    Path("a/empty.flac").touch()
+    Path("a/phone.m4a").write_bytes(b"\0\0\0 ftypM4A " * 9)
+    Path("a/wsj.sph").write_bytes(
+        b"NIST_1A\n   1024\nsample_coding -s26 pcm,embedded-shorten-v2.00"
+    )
+    with pytest.raises(dr.AudioFileError, match=r"(?s)empty.flac: it is empty.*3 of 4.*on_error="):
+        dr.read_audio("a")
+    Path("segments").write_text("x wsj 0 1\ny good 0 0.5\nz phone 0 1\nw gone 0 1\n")
+    errors = []
+    x = dr.read_audio(["a", "gone.wav"], segments="segments", on_error=errors.append)
+    assert_rows(x, {"y": good[:8000]})
+    for error, advice in zip(errors, ["sph2pipe", "ffmpeg", "No such file"], strict=True):
+        assert advice in str(error)
+
+
+def test_headers_as_programs_leave_them_in_a_pipe():
+    expected, content = write("a.wav"), bytearray(Path("a.wav").read_bytes())
+    content[4:8] = content[40:44] = b"\xff" * 4
+    Path("a.wav").write_bytes(content)
+    assert_rows(dr.read_audio("a.wav"), {"a": expected})
+    write("a.flac")
+    content = bytearray(Path("a.flac").read_bytes())
+    content[22:26] = bytes(4)
+    Path("a.flac").write_bytes(content)
+    with pytest.raises(dr.AudioFileError, match="gives no length"):
+        dr.read_audio("a.flac")
+
+
+@pytest.mark.parametrize("starts_loud", [False, True])
+def test_an_mp3_without_its_length_is_whole_or_refused(starts_loud):
+    """Its length is then estimated from the size of its first frame."""
+    parts = [np.random.default_rng(0).normal(0, 0.2, 32000), np.zeros(64000)]
+    samples = np.concatenate(parts if starts_loud else parts[::-1])
+    soundfile.write("a.mp3", samples, 16000, bitrate_mode="VARIABLE", compression_level=0)
+    content = Path("a.mp3").read_bytes()
+    Path("a.mp3").write_bytes(content[content.index(content[:2], content.index(b"LAME")) :])
+    if starts_loud:
+        with pytest.raises(dr.AudioFileError, match="variable bit rate and no length"):
+            dr.read_audio("a.mp3")
+    else:
+        assert soundfile.info("a.mp3").frames > 2 * len(samples)
+        assert len(samples) <= len(dr.read_audio("a.mp3")[0].compute()) < len(samples) + 3000
+
+
+def test_a_file_that_changes_is_an_error():
+    write("a.wav")
+    x = dr.read_audio("a.wav")
+    write("a.wav", 2)
+    with pytest.raises(OSError, match=r"a.wav has changed since it was opened"):
+        x.compute()
+
+
+def test_a_write_resumes(written):
+    for number in range(4):
+        write(f"a/{number}.wav", 0.1)
+    for _ in range(2):
+        dr.speech.fbank(dr.read_audio("a", npartitions=2)).to_zarr("x.zarr", resume=True)
+    assert sorted(written) == [0, 1]
