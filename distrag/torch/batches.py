@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NamedTuple,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    cast,
+    overload,
+)
 
 import cloudpickle
 import dask
@@ -17,51 +25,75 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
+from distrag.arrays import Chunk, Schema, Table, columns_of
 from distrag.arrays.core.attrs.text import to_text
-from distrag.arrays.core.validation import at_least, first_true
-from distrag.arrays.methods.backend import refuse_table
+from distrag.arrays.core.validation import at_least, checked_scalar, first_true, one_of
+from distrag.device import resolve_device, to_host
 from distrag.formats.files import Location
-from distrag.graph import RaggedCollection, from_zarr
+from distrag.graph import RaggedCollection, TableCollection, from_zarr
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.selection import VALUES_ONLY, RowIndices, Selection
 from distrag.graph.runtime import calls, config, streaming
 from distrag.graph.runtime.tokens import token_of
 from distrag.torch.exchange import to_torch, torch
-from distrag.torch.ranks import LoopState, Place
+from distrag.torch.progress import Position, Progress
+from distrag.torch.ranks import Place, Ranks
 from distrag.torch.schedule import Draw, Schedule, even_cuts
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_BatchT = TypeVar("_BatchT")
+
 
 class Batch(NamedTuple):
-    """One batch: rows of similar length, as tensors on the host."""
+    """One batch: rows of similar length, as tensors. Only `values` may be on a GPU."""
 
     values: Tensor
     """A tensor of the shape (rows, longest, ...), padded on the right."""
     lengths: Tensor
-    """The length of each row without its padding."""
+    """The length of each row without its padding. A row of a table's dense column has 1."""
     rows: Tensor
     """The index of each row in the collection."""
     row_attrs: dict[str, Any]
     """The rows' attributes: tensors for numbers and booleans, NumPy strings for text and times."""
 
 
-class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
+class _Options(TypedDict, total=False):
+    """The options of `Batches` that do not affect the type of its batches."""
+
+    max_rows: int | None
+    drop_longer: bool
+    shuffle: bool
+    seed: int
+    block_size: int | str
+    buffer_size: int | str
+    rank: int | None
+    world_size: int | None
+    fill_value: Any
+    device: Any
+
+
+class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: ignore[misc]
     """An iterable dataset of `Batch` objects, which holds each row once per epoch.
 
+    For a table, each batch is a dict with a `Batch` for each column, all of the same rows.
+
     The rows come already batched, so pass ``batch_size=None`` to ``DataLoader``. Each worker of the
-    loader reads and decodes its rows on the CPU, with no Dask client. The constructor reads the
+    loader reads and decodes its rows itself, with no Dask client. The constructor reads the
     lengths of all rows. The options and the epoch determine the batches, and their order also
     depends on the number of workers.
 
     Parameters
     ----------
     source
-        A store's path, or a collection with one ragged axis.
+        A store's path, a collection with one ragged axis, or a lazy table of such columns and
+        dense ones.
     frames
-        The largest number of frames in a batch, padding included.
+        The largest number of frames in a batch, padding included. It holds for each column.
+    max_rows
+        The largest number of rows in a batch.
     drop_longer
         Leave out the rows that are longer than `frames`. By default they raise `ValueError`.
     shuffle, seed
@@ -78,14 +110,34 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         and ``WORLD_SIZE``. The largest batches are halved until all ranks have equally many; if
         there are too few rows for that, some rows repeat.
     fill_value
-        The value to pad with.
+        The value to pad with, or for a table a dict of such by column. The default is 0.
+    device
+        ``"cpu"``, or a GPU, as PyTorch names it. Buffers are then decoded and kept on that GPU, and
+        batches are cut there. Such batches need no ``DataLoader``, and cannot use its workers.
     """
 
+    @overload
     def __init__(
-        self,
-        source: Location | RaggedCollection,
+        self: Batches[Batch], source: RaggedCollection, *, frames: int, **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Batches[dict[str, Batch]],
+        source: TableCollection,
         *,
         frames: int,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Batches[Any], source: Location, *, frames: int, **options: Unpack[_Options]
+    ) -> None: ...
+    def __init__(
+        self,
+        source: Location | RaggedCollection | TableCollection,
+        *,
+        frames: int,
+        max_rows: int | None = None,
         drop_longer: bool = False,
         shuffle: bool = True,
         seed: int = 0,
@@ -94,45 +146,85 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         rank: int | None = None,
         world_size: int | None = None,
         fill_value: Any = 0,
+        device: Any = "cpu",
     ) -> None:
         rows = from_zarr(source) if isinstance(source, str | os.PathLike) else source
-        refuse_table(rows)
-        if not isinstance(rows, RaggedCollection) or rows._schema.ragged_axes != 1:
-            raise TypeError(f"Expected a collection with one ragged axis, got {rows!r:.200}.")
+        self._fill_values = _fill_values(_checked_source(rows), fill_value)
         given = None if rank is None and world_size is None else Place.checked(rank, world_size)
-        frames, self._fill_value = at_least(1, frames, "frames"), fill_value
-        rows._meta.to_padded(fill_value=fill_value)  # refuses a bad fill_value now, not in a worker
-        # A forked rank lacks the threads of Dask's shared pool, and would wait for them for ever.
-        with (
-            ThreadPoolExecutor(CPU_COUNT) as pool,
-            dask.config.set(pool=pool),
-            config.task_device("cpu"),
-        ):
-            rows = rows.resolve_sizes()
-            lengths = rows.lengths().compute()
-        if not drop_longer and (at := first_true(lengths > frames)) is not None:
+        frames, self._device = at_least(1, frames, "frames"), torch.device(device)
+        resolve_device(one_of(("cpu", "cuda"), self._device.type, "device"))
+        plan, self._lengths = _measured(rows)
+        longest = np.max(list(self._lengths.values()), axis=0)
+        if not drop_longer and (at := first_true(longest > frames)) is not None:
             raise ValueError(
-                f"Expected rows of at most frames={frames}, but row {at} has {lengths[at]}. Raise "
+                f"Expected rows of at most frames={frames}, but row {at} has {longest[at]}. Raise "
                 "it, or pass drop_longer=True."
             )
         block, buffer = (
-            at_least(1, parse_bytes(size), name) // max(rows._schema.item_bytes, 1) + 1
+            at_least(1, parse_bytes(size), name) // self._frame_bytes(plan, longest) + 1
             for name, size in (("block_size", block_size), ("buffer_size", buffer_size))
         )
-        seed = at_least(0, seed, "seed") if shuffle else 0
-        slots, plan = lengths.clip(1), rows._plan  # an empty row takes room in a batch too
-        blocks = even_cuts(slots, block) if _can_read_part(plan) else plan.divisions[1:-1]
-        self._schedule = Schedule(slots, frames, blocks, buffer, shuffle, seed)
-        self._lengths, self._whole = lengths, repartition.with_divisions(plan, [0, len(lengths)])
+        slots = longest.clip(1)  # an empty row takes room in a batch too
+        self._schedule = Schedule(
+            lengths=slots,
+            frames=frames,
+            max_rows=frames if max_rows is None else at_least(1, max_rows, "max_rows"),
+            blocks=even_cuts(slots, block) if _can_read_part(plan) else plan.divisions[1:-1],
+            buffer_frames=buffer,
+            shuffle=shuffle,
+            seed=at_least(0, seed, "seed") if shuffle else 0,
+        )
+        self._whole = repartition.with_divisions(plan, [0, len(slots)])
+        self._digest = token_of(*vars(self._schedule).values())
         stores = token_of(sorted({origin.store for origin in plan.provenance.origins}))
-        self._loop = LoopState(given, stores, token_of(*vars(self._schedule).values()))
+        self._ranks, self._progress = Ranks(given, stores, self._digest), Progress()
+        self._start: Position | None = None
+        """Where the current pass began."""
+        self._given_to_worker: tuple[Position | None, int] = None, 0
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch, which selects the shuffle. Call this before each epoch, on every rank.
 
         If this is never called, each pass has the batches of epoch 0 in a new order.
         """
-        self._loop.set_epoch(at_least(0, epoch, "epoch"))
+        self._ranks.refresh()
+        self._progress.set_epoch(at_least(0, epoch, "epoch"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return how far the training loop has come, as a few plain values for a checkpoint.
+
+        Batches that a loader has only fetched ahead do not count. ``state["epoch"]`` is the epoch.
+        All ranks have the same state after the same step, so one rank's serves them all.
+        """
+        state = {"digest": self._digest, "world_size": self._ranks.place().world_size}
+        if torch.utils.data.get_worker_info() and self._start:  # as StatefulDataLoader asks
+            return state | self._start._asdict() | {"of_worker": self._progress.yielded}
+        return state | self._progress.position()._asdict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass give the batches that were still to come, in the same order.
+
+        This sets the epoch. ``set_epoch`` with the same epoch keeps the position, and with another
+        starts at that one's beginning. The number of workers may differ. Raises `ValueError` if
+        the rows, the options or the number of ranks do.
+        """
+        world_size = self._ranks.place().world_size
+        if state["digest"] != self._digest or state["world_size"] != world_size:
+            raise ValueError(
+                "Expected the state of Batches with the same rows, options and number of ranks "
+                f"({state['world_size']} then, {world_size} now). To start its epoch afresh, call "
+                "set_epoch(state['epoch']) instead."
+            )
+        position, progress = Position(*(state[name] for name in Position._fields)), self._progress
+        if "of_worker" in state:
+            self._given_to_worker = position, state["of_worker"]
+            progress.set_epoch(position.epoch if progress.epoch is None else progress.epoch)
+        elif position.done < len(self._draws(position.epoch)):
+            progress.resume_at(position)
+        elif position.epoch is None:
+            progress.resume_at(Position(None, position.passes + 1))
+        elif position.epoch >= (progress.epoch or 0):  # or the loop has moved on from that epoch
+            progress.resume_at(position)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker gets this by plain pickle, which cannot take the lambdas in a plan.
@@ -142,60 +234,132 @@ class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self.__dict__ = state | {"_whole": pickle.loads(state["_whole"])}
 
     def __len__(self) -> int:
-        return len(self._draws())
+        return len(self._draws(self._progress.epoch))
 
-    def __iter__(self) -> Iterator[Batch]:
-        buffers = self._worker_buffers()
-        buffer_rows = [np.unique(np.concatenate(batches)) for batches in buffers]
-        reads = [self._whole.call(0, Selection(rows=RowIndices.of(rows))) for rows in buffer_rows]
-        chunks = streaming.results_in_order(reads, prefetch=1, scheduler=dask.get, device="cpu")
-        for batches, numbers, chunk in zip(buffers, buffer_rows, chunks, strict=True):
-            self._require_measured_lengths(numbers, chunk.lengths())
-            for rows in batches:
-                batch = chunk._take_rows(np.searchsorted(numbers, rows))
-                attrs = {name: _tensor_if_numbers(a) for name, a in batch.row_attrs.items()}
-                values, lengths = to_torch(batch, fill_value=self._fill_value)
-                yield Batch(values, lengths, to_torch(rows.copy()), attrs)
-
-    def _draws(self) -> list[Draw]:
-        """Return this rank's batches for the current epoch."""
-        rank, world_size = self._loop.place()
-        return self._schedule.draws(self._loop.epoch or 0, rank, world_size)
-
-    def _worker_buffers(self) -> list[list[NDArray[np.int64]]]:
-        """Return the rows of each batch in this worker's next pass, grouped by buffer."""
-        draws, info = self._draws(), torch.utils.data.get_worker_info()
+    def __iter__(self) -> Iterator[_BatchT]:
+        info = torch.utils.data.get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        draws = draws[len(draws) * worker // workers : len(draws) * (worker + 1) // workers]
-        by_buffer = itertools.groupby(draws, attrgetter("buffer"))
-        buffers = [[draw.rows for draw in group] for _, group in by_buffer]
+        (given, done), self._given_to_worker = self._given_to_worker, (None, 0)
+        self._start = self._progress.begin_pass(worker, workers, given)
+        self._progress.yielded = done
+        return self._pass(
+            self._start, slice(self._start.done + worker + done * workers, None, workers)
+        )
+
+    def _draws(self, epoch: int | None) -> list[Draw]:
+        """Return this rank's batches in an epoch."""
+        return self._schedule.draws(epoch or 0, *self._ranks.place())
+
+    def _pass(self, start: Position, own: slice) -> Iterator[Any]:
+        """Yield this process's slice of a pass."""
+        if self._device.type == "cuda" and torch.utils.data.get_worker_info():
+            raise RuntimeError("Expected num_workers=0 for batches that are decoded on a GPU.")
         # Without set_epoch, the number of passes so far cannot serve as the epoch: one rank may
         # make more passes than another, and the ranks' shares would then overlap. Reordering
         # the batches within a share is always safe.
-        if self._loop.epoch is None and self._schedule.shuffle:
-            earlier_passes = self._loop.count_pass(worker)
-            if earlier_passes:
-                rng = np.random.default_rng([self._schedule.seed, earlier_passes, worker])
-                rng.shuffle(buffers)
-                for batches in buffers:
-                    rng.shuffle(batches)
-        return buffers
+        repeat = start.passes if start.epoch is None else 0
+        draws = self._schedule.in_turns(self._draws(start.epoch), start.shares, repeat)
+        groups = self._schedule.reads(draws[own])
+        numbers = [np.unique(np.concatenate(batches)) for batches in groups]
+        for batches, held, buffer in zip(groups, numbers, self._read(numbers), strict=True):
+            self._require_measured_lengths(held, buffer)
+            for rows in batches:
+                batch = self._batch(buffer._take_rows(np.searchsorted(held, rows)), rows)
+                self._progress.yielded += 1
+                yield batch
 
-    def _require_measured_lengths(self, rows: NDArray[np.int64], lengths: NDArray[Any]) -> None:
+    def _read(self, numbers: list[NDArray[np.int64]]) -> Iterator[Any]:
+        """Yield each array's rows on the device, while the next ones are read."""
+        reads = [self._whole.call(0, Selection(rows=RowIndices.of(rows))) for rows in numbers]
+        return streaming.results_in_order(
+            [read.then("placed", _placed) for read in reads],
+            prefetch=1,
+            scheduler=dask.get,
+            device=self._device.type,
+            gpu=self._device.index,
+        )
+
+    def _batch(self, taken: Chunk | Table, rows: NDArray[np.int64]) -> Batch | dict[str, Batch]:
+        attrs = {name: _tensor_if_numbers(attr) for name, attr in taken.row_attrs.items()}
+        batches, columns = {}, cast("Mapping[str, Any]", columns_of(taken))
+        for name, column in columns.items():
+            if name in self._lengths:
+                lengths = self._lengths[name][rows]
+                values = column.to_padded(int(lengths.max()), fill_value=self._fill_values[name])
+            else:
+                lengths, values = np.ones_like(rows), column.values
+            batches[name] = Batch(to_torch(values), to_torch(lengths), to_torch(rows.copy()), attrs)
+        return batches if isinstance(taken, Table) else batches[""]
+
+    def _frame_bytes(self, plan: Plan, longest: NDArray[np.int64]) -> int:
+        """Return the decoded bytes of all columns, for each frame of each row's longest."""
+        total = sum(
+            schema.item_bytes * int(self._lengths.get(name, np.array(len(longest))).sum())
+            for name, schema in plan.schema.by_column.items()
+        )
+        return max(total // max(int(longest.sum()), 1), 1)
+
+    def _require_measured_lengths(self, rows: NDArray[np.int64], buffer: Any) -> None:
         """Raise `ValueError` if the rows' lengths differ from those that the constructor read."""
-        if (at := first_true(lengths != self._lengths[rows])) is not None:
-            raise ValueError(
-                f"Row {rows[at]} had {self._lengths[rows[at]]} frames when Batches measured it, "
-                f"and has {lengths[at]} now, so the source gives other rows each time it runs. "
-                "Store it with to_zarr first, or apply random cuts to each batch instead."
+        for name, every in self._lengths.items():
+            lengths = to_host(columns_of(buffer)[name].ragged_shape.lengths(1))
+            if (at := first_true(lengths != every[rows])) is not None:
+                raise ValueError(
+                    f"Row {rows[at]} had {every[rows[at]]} frames when Batches measured it, and "
+                    f"has {lengths[at]} now, so the source gives other rows each time it runs. "
+                    "Store it with to_zarr first, or apply random cuts to each batch instead."
+                )
+
+
+def _checked_source(rows: Any) -> Mapping[str, Schema]:
+    """Return the schema of each column. Raise unless they can be padded into tensors."""
+    columns = rows._schema.by_column if isinstance(rows, RaggedCollection | TableCollection) else {}
+    for name, schema in columns.items():
+        if name and (schema.is_sparse or schema.ragged_axes > 1):
+            raise TypeError(
+                f"Expected dense columns, and those with one ragged axis, but {name!r} has rows of "
+                f"{schema.describe_row()}. Leave it out with drop({name!r})."
             )
+    if not any(schema.ragged_axes == 1 for schema in columns.values()):
+        raise TypeError(
+            f"Expected a collection with one ragged axis, or a lazy table with such a column, got "
+            f"{rows!r:.200}. For rows in memory, see from_ragged and from_table."
+        )
+    return columns
+
+
+def _fill_values(columns: Mapping[str, Schema], given: Any) -> dict[str, Any]:
+    """Return each ragged column's value for padding. A bad one fails now, and not in a worker."""
+    ragged = {name: schema for name, schema in columns.items() if schema.ragged_axes}
+    by_name = given if isinstance(given, Mapping) else dict.fromkeys(ragged, given)
+    if unknown := [name for name in by_name if name not in ragged]:
+        raise KeyError(f"Expected ragged columns of a table in fill_value, got {unknown}.")
+    return {n: checked_scalar(by_name.get(n, 0), s.dtype, "fill_value") for n, s in ragged.items()}
+
+
+def _measured(rows: Any) -> tuple[Plan, dict[str, NDArray[np.int64]]]:
+    """Return a plan with known sizes, and the lengths of the rows in each ragged column."""
+    # A forked rank lacks the threads of Dask's shared pool, and would wait for them for ever.
+    with (
+        ThreadPoolExecutor(CPU_COUNT) as pool,
+        dask.config.set(pool=pool),
+        config.task_device("cpu"),
+    ):
+        rows = rows.resolve_sizes()
+        names = [name for name, schema in rows._schema.by_column.items() if schema.ragged_axes]
+        return rows._plan, {n: (rows[n] if n else rows).lengths().compute() for n in names}
+
+
+def _placed(rows: Chunk | Table) -> Chunk | Table:
+    return rows.to(config.device())
 
 
 def _can_read_part(plan: Plan) -> bool:
-    """Tell whether the plan can compute a few rows without computing their whole partition."""
+    """Tell whether a few rows of the largest column can be computed without their partition."""
+    largest = max(plan.columns, key=lambda column: column.nbytes.sum())
     index = int(np.diff(plan.divisions).argmax())
     selections = VALUES_ONLY, VALUES_ONLY._replace(rows=range(min(plan.divisions[-1], 1)))
-    whole, some = (calls.sources_of(plan.call(index, selection)) for selection in selections)
+    whole, some = (calls.sources_of(largest.call(index, selection)) for selection in selections)
     return not whole & some  # a source that both need is one that is read whole
 
 

@@ -1,24 +1,21 @@
-"""Find a process's rank, and share the rank and the epoch with the workers of a DataLoader."""
+"""Find a process's rank, and share it with the workers of a DataLoader."""
 
 from __future__ import annotations
 
 import collections
 import os
-import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from distrag.arrays.core.validation import at_least
 from distrag.torch.exchange import torch
+from distrag.torch.shared import SharedWithWorkers
 
 # The variables in which launchers give the number of processes. SLURM_NTASKS is left out, since it
 # is also set for a batch script, which is one process.
 _PROCESS_COUNTS = "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
 
-# Indices into LoopState's shared tensor. From _PASSES on, it has a counter for each loader worker.
-_EPOCH, _RANK, _WORLD_SIZE, _DISAGREES, _PASSES = range(5)
-_MAX_WORKERS = 256
+_RANK, _WORLD_SIZE, _DISAGREES = _FIELDS = range(3)  # indices into the shared tensor
 
-_loops: weakref.WeakSet[LoopState] = weakref.WeakSet()
 _times_made: collections.Counter[str] = collections.Counter()
 
 
@@ -36,8 +33,8 @@ class Place(NamedTuple):
         return cls(at_least(0, rank, "rank"), at_least(1, world_size, "world_size"))
 
 
-class LoopState:
-    """The epoch and the rank of one `Batches`, in memory that is shared with a loader's workers.
+class Ranks(SharedWithWorkers):
+    """The rank whose share one `Batches` gives.
 
     The process group may start after the `Batches` is made, and a spawned worker has no group. So
     the training process looks for the group at each use, and before each fork or pickle.
@@ -56,35 +53,10 @@ class LoopState:
     def __init__(self, given: Place | None, name: str, digest: str) -> None:
         name = f"distrag/{name}/{given.world_size if given else 'all'}"
         _times_made[name] += 1
-        self._given, self._process = given, os.getpid()
+        super().__init__(len(_FIELDS))
+        self._given = given
         self._to_compare: tuple[str, str] | None = f"{name}/{_times_made[name]}", digest
-        self._shared = torch.zeros(_PASSES + _MAX_WORKERS, dtype=torch.int64, device="cpu")
-        self._shared[_EPOCH] = -1
-        _loops.add(self)
         self.refresh()
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.refresh()
-        return vars(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _loops.add(self)
-
-    @property
-    def epoch(self) -> int | None:
-        """The epoch that was set last, or None if none has been set."""
-        return epoch if (epoch := int(self._shared[_EPOCH])) >= 0 else None
-
-    def set_epoch(self, epoch: int) -> None:
-        """Set the epoch for this process and its workers."""
-        self.refresh()
-        self._shared[_EPOCH] = epoch
-
-    def count_pass(self, worker: int) -> int:
-        """Count a new pass of a loader worker, and return how many passes it made before."""
-        count = self._shared[_PASSES + worker % _MAX_WORKERS]
-        return int(count.add_(1)) - 1
 
     def place(self) -> Place:
         """Return this process's rank and world size.
@@ -114,15 +86,9 @@ class LoopState:
             )
         return Place(0, 1)
 
-    def refresh(self) -> None:
-        """Record the training process's rank. In a loader's worker, do nothing."""
-        if torch.utils.data.get_worker_info():
-            return
-        is_new_process = self._process != os.getpid()
-        if is_new_process:  # a rank from mp.spawn must not share the tensor with its siblings
-            self._shared, self._process, self._to_compare = self._shared.clone(), os.getpid(), None
-        self._shared.share_memory_()
-
+    def _record(self, is_new_process: bool) -> None:
+        if is_new_process:
+            self._to_compare = None
         place = _place_in_group()
         if place:
             self._compare_with_other_ranks(place)
@@ -167,11 +133,3 @@ def _place_in_environment() -> Place | None:
     """Read the variables that torchrun sets, and that ``init_process_group`` will read."""
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     return Place.checked(int(rank), int(world_size)) if rank and world_size else None
-
-
-def _refresh_all() -> None:
-    for loop in list(_loops):
-        loop.refresh()
-
-
-os.register_at_fork(before=_refresh_all)

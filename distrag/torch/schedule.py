@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,8 @@ class Schedule:
     """Each row's number of frames, with an empty row counted as one."""
     frames: int
     """The largest number of frames in a batch, padding included. Longer rows are left out."""
+    max_rows: int
+    """The largest number of rows in a batch."""
     blocks: NDArray[np.int64]
     """The rows at which one block ends and the next begins."""
     buffer_frames: int
@@ -54,6 +57,38 @@ class Schedule:
         share = -(-len(draws) // world_size)
         return _filled(draws, share * world_size)[rank * share : (rank + 1) * share]
 
+    def in_turns(self, draws: list[Draw], shares: int, repeat: int) -> list[Draw]:
+        """Cut a rank's batches into a run for each worker, and return them as a loader would.
+
+        Each `repeat` of the same epoch reorders the batches within each run.
+        """
+        ordered, start = draws.copy(), 0
+        for share in range(shares):
+            run = draws[start : (start := start + len(draws[share::shares]))]
+            if repeat and self.shuffle:
+                rng = np.random.default_rng([self.seed, repeat, share])
+                buffers = _by_buffer(run)
+                buffers = [buffers[at] for at in rng.permutation(len(buffers))]
+                run = [buffer[at] for buffer in buffers for at in rng.permutation(len(buffer))]
+            ordered[share::shares] = run
+        return ordered
+
+    def reads(self, draws: list[Draw]) -> list[list[NDArray[np.int64]]]:
+        """Return the rows of each batch, in groups that are read at once: usually, buffers.
+
+        A pass that resumes with another number of workers alternates between buffers. Neighbouring
+        batches are then gathered up to a buffer's size.
+        """
+        groups, room = list[list[NDArray[np.int64]]](), 0
+        for run in _by_buffer(draws):
+            batches = [draw.rows for draw in run]
+            if (frames := self.lengths[np.concatenate(batches)].sum()) > room:
+                groups.append([])
+                room = self.buffer_frames
+            groups[-1] += batches
+            room -= frames
+        return groups
+
     def _order(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
         return rng.permutation(count) if self.shuffle else np.arange(count)
 
@@ -63,7 +98,9 @@ class Schedule:
         rows = rows[np.argsort(-self.lengths[rows] * jitter, kind="stable")]
         longest_from_here, cuts = np.maximum.accumulate(self.lengths[rows][::-1])[::-1], [0]
         while cuts[-1] < len(rows):
-            cuts.append(cuts[-1] + self.frames // int(longest_from_here[cuts[-1]]))
+            cuts.append(
+                cuts[-1] + min(self.frames // int(longest_from_here[cuts[-1]]), self.max_rows)
+            )
         return [rows[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
@@ -72,6 +109,10 @@ def even_cuts(lengths: NDArray[np.int64], frames: int) -> NDArray[np.int64]:
     splits = lengths_to_splits(lengths)
     marks = np.linspace(0, splits[-1], min(-(-splits[-1] // frames), len(lengths)) + 1)[1:-1]
     return np.unique(np.searchsorted(splits, marks))
+
+
+def _by_buffer(draws: list[Draw]) -> list[list[Draw]]:
+    return [list(run) for _, run in itertools.groupby(draws, attrgetter("buffer"))]
 
 
 def _filled(draws: list[Draw], count: int) -> list[Draw]:

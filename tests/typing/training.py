@@ -29,6 +29,18 @@ def batches(x: dr.RaggedCollection) -> None:
         assert_type(batch.values, Tensor)
 
 
+def batches_of_a_table(t: dr.TableCollection) -> None:
+    for batch in Batches(t, frames=20_000, max_rows=64):
+        assert_type(batch["tokens"], Batch)
+
+
+def speech(r: dr.Ragged) -> None:
+    feats = assert_type(dr.speech.fbank(dr.read_audio("wav.scp"), dither=1), dr.RaggedCollection)
+    assert_type(dr.speech.deltas(dr.speech.mfcc(r)), dr.Ragged)
+    assert_type(dr.kmeans(feats, 500).predict(feats).run_lengths().counts, dr.RaggedCollection)
+    assert_type(dr.read_kaldi_dir("train", rate=8000), dr.TableCollection)
+
+
 def aligning(r: dr.Ragged, x: dr.RaggedCollection) -> None:
     assert_type(dr.ctc.align(r, [[1, 2]]).spans, dr.Ragged)
     assert_type(dr.ctc.align(x, r, blank=3).scores, dr.DenseCollection)
