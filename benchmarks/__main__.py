@@ -19,6 +19,7 @@ from benchmarks import (
     pipeline,
     ragged,
     sparse,
+    speech,
     startup,
     store,
 )
@@ -39,6 +40,10 @@ SUITES = {
     "sparse-knn": ("auto", measures.sparse_knn),
     "ctc": ("auto", alignment.forced_alignment),
     "soft-dtw": ("cuda", alignment.soft_dtw_loss),
+    "fbank": ("auto", speech.filterbanks),
+    "from-map": ("auto", speech.loading),
+    "flac": ("auto", speech.flac_to_a_store),
+    "units": ("cuda", speech.units),
     "neighbours": ("auto", dtw_jobs.neighbours),
     "small-jobs": ("cuda", dtw_jobs.small_jobs),
     "cluster": ("auto", cluster.knn_from_a_store),

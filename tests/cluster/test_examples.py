@@ -46,3 +46,18 @@ def test_the_speech_example(run_example):
     output = run_example("keyword_search.py")
     assert len(re.findall(r"(\w+) in recording\d+-\1,", output)) == 3
     assert Path("alignment.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_speech_corpus_example(run_example, real_data):
+    for module in "soundfile", "transformers":
+        pytest.importorskip(module)
+    folder = real_data / "audio" / "read"
+    output = run_example("speech_corpus.py", str(folder), "narrative")
+    lines = [line.split() for line in Path("words.ctm").read_text().splitlines()]
+    texts = (line.split()[1:] for line in (folder / "text").read_text().splitlines())
+    assert [line[4] for line in lines] == [word for words in texts for word in words]
+    ((key, _, start, _, _),) = (line for line in lines if line[4] == "NARRATIVE")
+    assert re.findall(r"NARRATIVE: (\S+), (\S+) to", output)[0] == (key, start[:-1])
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+    assert len(losses) == 10
+    assert losses[-1] < losses[0]
