@@ -115,6 +115,10 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return arr._apply(Effect.ROWWISE, indexing.take_along_axis, index, axis=axis)
 
 
+def _method(name: str, **fixed: Any) -> Callable[..., Any]:
+    return lambda a, axis=None, **options: getattr(a, name)(axis, **options, **fixed)
+
+
 def _one_axis(axis: int | None, name: str) -> int:
     """Return `axis`, but refuse None, for which NumPy would flatten the array."""
     if axis is None:
@@ -140,6 +144,11 @@ RAGGED_SUPPORT = NumPySupport(
         "argsort": _argsort,
         "cumsum": _cumsum,
         "take_along_axis": _take_along_axis,
+        "median": _method("median"),
+        **{
+            f"nan{name}": _method(name, skipna=True)
+            for name in ("sum", "mean", "var", "std", "min", "max", "median")
+        },
     },
     advice={
         ("concatenate", "append", "vstack", "hstack"): "Use distrag's concatenate.",
@@ -148,12 +157,9 @@ RAGGED_SUPPORT = NumPySupport(
         ("take",): "Use x.take(rows), or distrag.take(table, x) for a ragged index.",
         ("array_equal", "array_equiv"): "Use x.equals(y) in memory, or (x == y).all().",
         ("allclose", "isclose"): "Compare abs(x - y) with a tolerance.",
-        ("nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax"): (
-            "Drop the NaN first, as in x[~np.isnan(x)].mean(axis=1). With channels, "
-            "x[~np.isnan(x).any(axis=-1)] drops each frame that has one."
-        ),
+        ("percentile", "quantile", "nanpercentile", "nanquantile"): "Use x.quantile(q, axis).",
         ("dot",): "Use x @ matrix.",
-        ("diff",): "Use x[:, 1:] - x[:, :-1].",
+        ("diff",): "Use x[:, 1:] - x[:, :-1], or x.diff(), which keeps the lengths.",
         ("size",): "See len(x), x.lengths() and x.tot_size(axis).",
         ("count_nonzero",): "Use (x != 0).sum(axis).",
         ("expand_dims", "transpose", "unique"): "See the method of that name.",

@@ -31,6 +31,7 @@ class _Options(TypedDict, total=False):
     dtype: DTypeLike | None
     ddof: float
     keepdims: bool
+    skipna: bool
     initial: Any
     out: None
 

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
-from distrag.arrays.core.validation import at_least, axis_between, checked_axis, real_number
+from distrag.arrays.core.validation import (
+    at_least,
+    axis_between,
+    checked_axis,
+    is_integer,
+    one_of,
+    real_number,
+)
 from distrag.arrays.methods.indexing import Indexing
 from distrag.arrays.methods.reductions import GroupBy
 from distrag.arrays.methods.rows import distinct
-from distrag.arrays.steps import Attr, Effect, Step, ordering, scaling, unique
+from distrag.arrays.steps import Attr, Effect, Step, missing, ordering, scaling, unique
 from distrag.arrays.steps.checks import require_real
 
 _Rows = TypeVar("_Rows")
@@ -28,7 +35,9 @@ class Values(Indexing):
 
     __slots__ = ()
 
-    def standardize(self, *, by: str | None = None, scale: bool = True) -> Self:
+    def standardize(
+        self, *, by: str | None = None, scale: bool = True, skipna: bool = False
+    ) -> Self:
         """Shift and scale each channel of each row to mean 0 and standard deviation 1 (``ddof=0``).
 
         A constant channel becomes zeros, and one with a NaN or an infinity becomes NaN. The result
@@ -46,6 +55,8 @@ class Values(Indexing):
             all rows with the same value of it.
         scale
             If false, the mean is subtracted and the scale is left alone.
+        skipna
+            If true, NaN is left out of the statistics, and only it stays NaN.
 
         Examples
         --------
@@ -61,8 +72,8 @@ class Values(Indexing):
                 "them one channel: x[..., None].standardize()[..., 0]."
             )
         if by is None:
-            return self._apply(Effect.VALUES, scaling.standardize, scale=scale)
-        groups = GroupBy[Any](self, by)._state
+            return self._apply(Effect.VALUES, scaling.standardize, scale=scale, skipna=skipna)
+        _, groups = GroupBy[Any](self, by)._moments(skipna)
         return self._apply(Effect.VALUES, scaling.standardize_groups, Attr(by), groups, scale=scale)
 
     def normalize(self, axis: int | None = None, *, log: bool = False) -> Self:
@@ -79,6 +90,55 @@ class Values(Indexing):
         See `sort` for `axis`.
         """
         return self._apply(Effect.VALUES, ordering.cumsum, axis=self._value_axis(axis))
+
+    def diff(self, periods: int = 1) -> Self:
+        """Subtract from each frame the one `periods` before it in its list, as pandas does.
+
+        Lengths stay the same, with NaN where there is no such frame. Integers are subtracted
+        exactly, and then become floats.
+
+        Examples
+        --------
+        >>> from distrag import Ragged
+        >>> Ragged.from_nested([[1, 4, 9], [7]]).diff().tolist()
+        [[nan, 3.0, 5.0], [nan]]
+        """
+        if not is_integer(periods):
+            raise TypeError(f"Expected periods to be an integer, got {periods!r}.")
+        return self._apply(Effect.VALUES, missing.diff, periods=int(periods))
+
+    def interpolate(
+        self, times: Any = None, *, limit: int | None = None, limit_direction: str = "forward"
+    ) -> Self:
+        """Fill each NaN on the line between its nearest values in that list, as pandas does.
+
+        Parameters
+        ----------
+        times
+            Ragged rows with each frame's time. By default, frames are evenly spaced.
+        limit
+            The most frames to fill in each gap, from each end that `limit_direction` names.
+        limit_direction
+            ``"forward"`` also repeats a list's last value to its end, ``"backward"`` its first to
+            its start, and ``"both"`` does both.
+
+        Examples
+        --------
+        >>> from distrag import Ragged
+        >>> nan = float("nan")
+        >>> Ragged.from_nested([[nan, 1.0, nan, 3.0, nan]]).interpolate().tolist()
+        [[nan, 1.0, 2.0, 3.0, 3.0]]
+        """
+        lists = (None,) * self._schema.ragged_axes
+        if times is not None and not (isinstance(times, Values) and times.shape[1:] == lists):
+            raise TypeError(f"Expected ragged times, with one for each frame, got {times!r:.200}.")
+        return self._apply(
+            Effect.VALUES,
+            missing.interpolate,
+            None if times is None else times.with_metadata(**dict.fromkeys(times.metadata)),
+            limit=None if limit is None else at_least(1, limit, "limit"),
+            direction=one_of(("forward", "backward", "both"), limit_direction, "limit_direction"),
+        )
 
     def sort(self, axis: int | None = None, *, descending: bool = False) -> Self:
         """Return a copy with each list sorted. The sort is stable, and NaN always comes last.
@@ -193,7 +253,8 @@ class Values(Indexing):
         ([[7, 2, 7], [7]], [[2, 1, 1], [1]])
         """
         steps = ordering.run_values, ordering.run_counts
-        return RunLengths(*(self._apply(Effect.ROWWISE, step) for step in steps))
+        untimed = self.with_metadata(rate=None, frame_shift=None)  # Runs are not evenly spaced.
+        return RunLengths(*(untimed._apply(Effect.ROWWISE, step) for step in steps))
 
     def _value_axis(self, axis: int | None) -> int:
         """Return an axis that values lie along: the innermost ragged one, or a dense one."""

@@ -17,8 +17,9 @@ from distrag.arrays.core.attrs import text
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.validation import checked_axis
 from distrag.arrays.steps import State
+from distrag.arrays.steps.missing import state_of
 from distrag.arrays.steps.segment_view import SegmentView
-from distrag.arrays.steps.statistics import Position, Statistic, spread_of, statistic
+from distrag.arrays.steps.statistics import Statistic, spread_of, statistic
 from distrag.device import Array, device_of, namespace, to_device
 from distrag.kernels import segments
 from distrag.kernels.gather import lengths_to_splits
@@ -66,8 +67,6 @@ class Reduction:
 
     def merge(self, *states: State) -> State:
         """Merge the states of consecutive chunks. They must be on the host."""
-        if isinstance(self.statistic, Position):  # whose merge needs the empty states last
-            states = tuple(sorted(states, key=lambda state: not state[-1].any()))
         return self.statistic.merge(stacked(states), np.array([0, len(states)]))
 
     def finish(self, state: State) -> Array:
@@ -85,15 +84,16 @@ class Groups:
 
     dtype: np.dtype[Any]
     channels: tuple[int, ...]
+    skipna: bool = False
 
     __name__ = "groupby"
 
     def start(self, chunk: Chunk, keys: NDArray[Any]) -> State:
         """Return the state of the groups in one chunk. `keys` has the key of each row."""
-        frames = chunk.values.reshape(len(chunk.values), math.prod(self.channels))
-        splits, rows = chunk._value_splits(), namespace(frames).ones((len(chunk), 1), np.int64)
-        moments = spread_of(self.dtype).start(frames, splits)
-        return self._grouped(keys, rows, segments.total(frames, splits), *moments)
+        rows = namespace(chunk.values).ones((len(chunk), 1), np.int64)
+        return self._grouped(
+            keys, rows, *state_of(self._sums, *_rows_of(chunk), skipna=self.skipna)
+        )
 
     def merge(self, *states: State) -> State:
         """Merge the states of several chunks, on the host. Their groups may differ."""
@@ -102,6 +102,10 @@ class Groups:
     def finish(self, state: State, name: str, dtype: Any = None, ddof: float = 0) -> Array:
         """Return "keys", or the "size", "count", "sum", "mean", "var" or "std" of each group."""
         keys, rows, sums, moments, counts = *state[:3], state[3:], state[-3]
+        if name == "count" and self.skipna:  # which may differ between channels
+            return (counts + namespace(sums).zeros(sums.shape, np.int64)).reshape(
+                len(keys), *self.channels
+            )
         if name in ("keys", "size", "count"):
             return {"keys": keys, "size": rows[:, 0], "count": counts[:, 0]}[name]
         if name == "mean" and self.dtype.kind != "f":
@@ -111,11 +115,49 @@ class Groups:
         results = statistic(name, self.dtype, dtype=dtype, ddof=ddof).finish(parts)
         return results.reshape(len(keys), *self.channels)
 
+    def _sums(self, frames: Array, splits: Array) -> State:
+        return segments.total(frames, splits), *spread_of(self.dtype).start(frames, splits)
+
     def _grouped(self, keys: NDArray[Any], *members: Array) -> State:
         """Merge the entries of a state that have equal keys."""
         distinct, (rows, sums, *moments), splits = grouped(keys, *members)
         merged = spread_of(self.dtype).merge(tuple(moments), splits)
         return distinct, segments.total(rows, splits), segments.total(sums, splits), *merged
+
+
+@dataclass(frozen=True)
+class GroupStatistic:
+    """The `Fold` for one statistic of each channel, over the rows that share a key.
+
+    The state is the sorted keys, followed by the statistic's state with one entry per key.
+    """
+
+    statistic: Statistic
+    channels: tuple[int, ...]
+
+    __name__ = "groupby"
+
+    def start(self, chunk: Any, keys: NDArray[Any]) -> State:
+        """Return the state of the groups in one chunk. `keys` has the key of each row."""
+        return self._grouped(keys, *self.statistic.start(*_rows_of(chunk)))
+
+    def merge(self, *states: State) -> State:
+        """Merge the states of several chunks, on the host. Their groups may differ."""
+        return self._grouped(*stacked(states))
+
+    def finish(self, state: State) -> Array:
+        """Return the statistic of each group."""
+        return self.statistic.finish(state[1:]).reshape(len(state[0]), *self.channels)
+
+    def _grouped(self, keys: NDArray[Any], *members: Array) -> State:
+        distinct, in_order, splits = grouped(keys, *members)
+        return distinct, *self.statistic.merge(in_order, splits)
+
+
+def _rows_of(chunk: Chunk) -> tuple[Array, Array]:
+    """Return the values as (frames, channels), and the splits that make each row a segment."""
+    channels = math.prod(chunk.values.shape[1:])
+    return chunk.values.reshape(len(chunk.values), channels), chunk._value_splits()
 
 
 @functools.lru_cache

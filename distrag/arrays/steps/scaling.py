@@ -10,17 +10,18 @@ from numpy.typing import NDArray
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.steps import State
 from distrag.arrays.steps.checks import on_device_of, require_real
+from distrag.arrays.steps.missing import state_of
 from distrag.arrays.steps.segment_view import SegmentView
 from distrag.arrays.steps.statistics import Float64Spread, per_segment, spread_of
 from distrag.device import Array, namespace
 from distrag.kernels import broadcast, segments
 
 
-def standardize(chunk: Chunk, *, scale: bool) -> Chunk:
+def standardize(chunk: Chunk, *, scale: bool, skipna: bool) -> Chunk:
     """Subtract the mean of each row and channel, and with `scale` divide by its deviation."""
     require_real(chunk, "standardize")
     view = SegmentView(chunk, range(1, chunk.ragged_axes + 1))
-    state = spread_of(chunk.dtype).start(view.frames, view.splits)
+    state = state_of(spread_of(chunk.dtype).start, view.frames, view.splits, skipna=skipna)
     return _standardized(chunk, view, state, scale)
 
 

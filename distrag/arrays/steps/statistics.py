@@ -248,13 +248,20 @@ class Position(Statistic):
     def merge(self, members: State, splits: Array) -> State:
         """Pick the best member, and add the counts of the members before it to its position.
 
-        All members must form one group. Empty ones must come last, or they could win a tie.
+        All members must form one group.
         """
         bests, positions, counts = members
         xp, starts = namespace(bests), lengths_to_splits(counts[:, 0])
         best, winners, _ = self.start(bests, splits)
-        at = starts[winners] + xp.take_along_axis(positions, winners, axis=0)
-        return best, at, starts[-1:, None]
+        # An empty member wins only if all others tie with it, so the first of those is taken.
+        is_empty = xp.take_along_axis(positions, winners, axis=0) < 0
+        winners = xp.where(is_empty, (positions >= 0).argmax(axis=0), winners)
+        within = xp.take_along_axis(positions, winners, axis=0)
+        return (
+            best,
+            xp.where(within < 0, -1, starts[winners] + within),
+            counts.sum(0, keepdims=True),
+        )
 
     def finish(self, state: State) -> Array:
         """Return the positions, with -1 where the initial value is more extreme than any value."""

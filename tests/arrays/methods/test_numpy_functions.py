@@ -83,8 +83,8 @@ def test_a_mask_with_channels_names_the_reduction_that_works(form):
     [
         (lambda x: np.array_equal(x, x), "equals"),
         (lambda x: np.concatenate([x, x]), "distrag's concatenate"),
-        (np.nanmean, "isnan"),
-        (np.median, "to_padded"),
+        (lambda x: np.percentile(x, 5), "x.quantile"),
+        (np.prod, "to_padded"),
         (np.ptp, "to_padded"),
         (np.asarray, "to_padded"),
         (np.cumsum, "axis=1"),

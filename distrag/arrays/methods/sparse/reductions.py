@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from distrag.arrays.methods.backend import DenseT, TotalT
 from distrag.arrays.methods.reduction_types import Axes, typed_by_axis
@@ -84,14 +83,6 @@ class SparseGroupBy(GroupStatistics[TotalT]):
         """Return the number of rows in each group."""
         return self._without_values().size()
 
-    def min(self) -> TotalT:
-        """Return each group's minima."""
-        return self._result("min")
-
-    def max(self) -> TotalT:
-        """Return each group's maxima."""
-        return self._result("max")
-
     def getnnz(self) -> TotalT:
         """Return the number of stored values in each group and column."""
         return self._result("getnnz")
@@ -104,14 +95,16 @@ class SparseGroupBy(GroupStatistics[TotalT]):
         """Group empty rows with the same attributes, which spares reading the values."""
         return GroupBy(self._source._apply(Effect.MEASURE, reductions.without_entries), self._name)
 
-    def _result(self, name: str, dtype: DTypeLike | None = None, ddof: float = 0) -> TotalT:
-        measure = _statistic(name, self._source.dtype, dtype=dtype, ddof=ddof)
-        groups = reductions.SparseGroups(measure)
+    def _result(self, name: str, **options: Any) -> TotalT:
+        measure = _statistic(name, self._source.dtype, **options)
+        groups = reductions.SparseGroups(measure, (self._source._width,))
         return self._source._finish(self._source._fold(groups, Attr(self._name)), groups.finish)
 
 
-def _statistic(name: str, source: np.dtype[Any], **options: Any) -> Statistic:
+def _statistic(name: str, source: np.dtype[Any], skipna: bool = False, **options: Any) -> Statistic:
     """Return the statistic called `name`, for values of the type `source`."""
+    if skipna:
+        raise TypeError("Expected no skipna for a sparse matrix. Use np.nan_to_num, or toarray().")
     if name == "norm":
         return reductions.Norm(name, source if source.kind == "f" else np.dtype(np.float64))
     if name in ("getnnz", "count_nonzero"):

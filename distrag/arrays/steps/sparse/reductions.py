@@ -8,7 +8,6 @@ computed from the stored values, and then corrected for the zeros.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.core.csr_chunk import SparseChunk
 from distrag.arrays.steps import State
 from distrag.arrays.steps.checks import on_device_of, require_room
-from distrag.arrays.steps.reductions import Reduction, grouped, stacked
+from distrag.arrays.steps.reductions import GroupStatistic, Reduction
 from distrag.arrays.steps.statistics import Additive, Extreme, Mean, Spread, Statistic, counts_of
 from distrag.device import Array, namespace
 from distrag.kernels import csr, segments
@@ -75,31 +74,14 @@ class SparseReduction(Reduction):
         return _with_zeros(statistic, state, xp.asarray([0, nnz]), math.prod(chunk.shape))
 
 
-@dataclass(frozen=True)
-class SparseGroups:
-    """The `Fold` behind a sparse ``groupby``: a statistic of each column in each group of rows.
-
-    The state is the sorted keys, followed by the statistic's state with one entry per key.
-    """
-
-    statistic: Statistic
-
-    __name__ = "groupby"
+class SparseGroups(GroupStatistic):
+    """The `Fold` behind a sparse ``groupby``: a statistic of each column in each group of rows."""
 
     def start(self, chunk: SparseChunk, keys: NDArray[Any]) -> State:
         """Return the state of the groups in one chunk. `keys` has the key of each row."""
         distinct, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
         rows = on_device_of(chunk, groups), on_device_of(chunk, sizes[:, None].astype(np.float64))
         return distinct, *_column_states(self.statistic, chunk, *rows)
-
-    def merge(self, *states: State) -> State:
-        """Merge the states of several chunks, on the host. Their groups may differ."""
-        distinct, members, splits = grouped(*stacked(states))
-        return distinct, *self.statistic.merge(members, splits)
-
-    def finish(self, state: State) -> Array:
-        """Return the statistic, in the shape (groups, columns)."""
-        return self.statistic.finish(state[1:])
 
 
 def without_entries(chunk: Chunk) -> Chunk:
