@@ -52,8 +52,8 @@ from distrag.graph import (
     from_table,
     from_zarr,
 )
+from distrag.graph.collections.per_worker import per_worker
 from distrag.graph.runtime.progress import progress
-from distrag.graph.udf.per_worker import per_worker
 from distrag.ops.clustering import KMeans, kmeans
 from distrag.ops.decomposition import PCA, pca
 from distrag.ops.distances import ErrorCounts, cdist, error_counts, knn, pairs, radius_neighbors

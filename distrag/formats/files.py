@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import platform
 import re
@@ -40,6 +41,14 @@ def natural_order(names: Iterable[str]) -> list[str]:
         return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
 
     return sorted(names, key=key)
+
+
+def expanded(name: Location) -> list[str]:
+    """Return the paths that a glob matches, in order. Any other name is returned as one path."""
+    path = local_path(name)
+    pattern = str(Path(name).expanduser())  # The working directory's own name is no pattern.
+    matches = [] if path.exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    return [str(local_path(match)) for match in natural_order(matches)] or [str(path)]
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def fbank(
     >>> second = Ragged.from_rows([np.zeros(16000, "int16")]).with_metadata(rate=16000)
     >>> feats = fbank(second, bins=40)
     >>> feats[0].shape, feats.metadata
-    ((98, 40), {'frame_shift': 0.01})
+    ((98, 40), {'audio_rate': 16000, 'frame_shift': 0.01})
     """
     return _features(waves, steps.fbank, bins, options, use_energy=bool(use_energy))  # type: ignore[no-any-return]
 
@@ -137,4 +137,4 @@ def _features(
     given: Any = {**keywords, "rate": rate}
     options = Options(bins=bins, **given)
     feats = run(Step(Effect.LISTS, step, {"options": options, **own}, 1 / options.shift), waves)
-    return feats.with_metadata(rate=None, frame_shift=options.shift / rate)
+    return feats.with_metadata(rate=None, audio_rate=rate, frame_shift=options.shift / rate)

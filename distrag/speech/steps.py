@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from distrag.arrays import Chunk
+from distrag.arrays.core.attrs.timing import FULL_SCALE
 from distrag.arrays.core.error_labels import row_name
 from distrag.arrays.core.validation import first_true
 from distrag.device import Array, namespace
@@ -14,7 +15,6 @@ from distrag.kernels import features
 from distrag.kernels.gather import lengths_to_splits
 from distrag.speech.options import Options, cepstral_basis, delta_taps
 
-_FULL_SCALE = 32768
 _MAX_LOUDNESS = 8  # a frame's root mean square, in full scales
 
 
@@ -59,16 +59,16 @@ def _filterbank(waves: Chunk, options: Options) -> tuple[Chunk, Array | None]:
         waves.values.astype(np.float32, copy=False),
         splits,
         frame_splits,
-        options.framing(_FULL_SCALE if waves.dtype.kind == "f" else 1),
+        options.framing(FULL_SCALE if waves.dtype.kind == "f" else 1),
         options.window_values(),
         options.filters(),
     )
-    is_too_loud = energies > options.size * float(_MAX_LOUDNESS * _FULL_SCALE) ** 2
+    is_too_loud = energies > options.size * float(_MAX_LOUDNESS * FULL_SCALE) ** 2
     if (frame := first_true(is_too_loud)) is not None:
         row = int((frame_splits <= frame).sum()) - 1
         raise ValueError(
             f"Expected floats from -1 to 1 as samples, but {row_name(row)} goes far beyond. If "
-            f"they are on the scale of int16, as Kaldi's are, divide them by {_FULL_SCALE}."
+            f"they are on the scale of int16, as Kaldi's are, divide them by {FULL_SCALE}."
         )
     floor = max(features.LEAST_ENERGY, options.energy_floor)
     return waves._like(values, [frame_splits]), xp.log(xp.maximum(energies, np.float32(floor)))

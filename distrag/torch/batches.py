@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 from collections.abc import Iterator, Mapping
@@ -180,6 +181,7 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
         self._ranks, self._progress = Ranks(given, stores, self._digest), Progress()
         self._start: Position | None = None
         """Where the current pass began."""
+        self._loaded: Position | None = None
         self._given_to_worker: tuple[Position | None, int] = None, 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -189,6 +191,12 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
         """
         self._ranks.refresh()
         self._progress.set_epoch(at_least(0, epoch, "epoch"))
+        if self._loaded and self._loaded.epoch == epoch and self._progress.has_begun:
+            # A look at the first batch before the loop must not use up the position.
+            with contextlib.suppress(RuntimeError):
+                now = self._progress.position()
+                if now.passes == self._loaded.passes and now.done < len(self):
+                    self._progress.resume_at(self._loaded)
 
     def state_dict(self) -> dict[str, Any]:
         """Return how far the training loop has come, as a few plain values for a checkpoint.
@@ -206,7 +214,7 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
 
         This sets the epoch. ``set_epoch`` with the same epoch keeps the position, and with another
         starts at that one's beginning. The number of workers may differ. Raises `ValueError` if
-        the rows, the options or the number of ranks do.
+        the rows' lengths, the options or the number of ranks do.
         """
         world_size = self._ranks.place().world_size
         if state["digest"] != self._digest or state["world_size"] != world_size:
@@ -219,12 +227,14 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
         if "of_worker" in state:
             self._given_to_worker = position, state["of_worker"]
             progress.set_epoch(position.epoch if progress.epoch is None else progress.epoch)
-        elif position.done < len(self._draws(position.epoch)):
-            progress.resume_at(position)
-        elif position.epoch is None:
-            progress.resume_at(Position(None, position.passes + 1))
-        elif position.epoch >= (progress.epoch or 0):  # or the loop has moved on from that epoch
-            progress.resume_at(position)
+            return
+        self._loaded = position
+        is_finished = position.done >= len(self._draws(position.epoch))
+        # StatefulDataLoader loads its state only after the loop has set the next epoch.
+        if not is_finished or progress.has_begun or (position.epoch or 0) >= (progress.epoch or 0):
+            progress.set_epoch(position.epoch)
+        starts_anew = is_finished and position.epoch is None
+        progress.resume_at(Position(None, position.passes + 1) if starts_anew else position)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker gets this by plain pickle, which cannot take the lambdas in a plan.

@@ -10,7 +10,8 @@ from distrag.torch.exchange import torch
 from distrag.torch.shared import SharedWithWorkers
 
 # Indices into the shared tensor. From _PASSES on, it has a counter for each worker of a loader.
-_EPOCH, _HAS_EPOCH, _HAS_BEGUN, _LOADER, _RESUMES, _SHARES, _SKIPPED, _PASSES = range(8)
+# An epoch, and the pass that resumes, are counted from 1 there, so that 0 stands for none.
+_EPOCH, _HAS_BEGUN, _LOADER, _RESUMED_EPOCH, _RESUMED_PASS, _SHARES, _SKIPPED, _PASSES = range(8)
 _MAX_WORKERS = 1024
 _NO_LOADER, _UNKNOWN_LOADER = 0, -1
 
@@ -38,34 +39,39 @@ class Progress(SharedWithWorkers):
 
     def __init__(self) -> None:
         super().__init__(_PASSES + _MAX_WORKERS)
-        self._loader: dict[str, Any] | None = None
-        """The attributes of the latest iterator. They outlast a loop that ends with `break`."""
-        self._loaders, self._started_by = 0, _UNKNOWN_LOADER
+        self._loaders: dict[int, dict[str, Any]] = {}
+        """Iterators' attributes, by number. Those of the latest outlast a loop that breaks off."""
+        self._started_by = _UNKNOWN_LOADER
         self.yielded = 0
         """The number of batches that this process has made in the current pass."""
         self.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_loader": None}
+        return super().__getstate__() | {"_loaders": {}}
 
     @property
     def epoch(self) -> int | None:
         """The epoch that was set last, or None if none has been set."""
-        return int(self._shared[_EPOCH]) if self._shared[_HAS_EPOCH] else None
+        return int(self._shared[_EPOCH]) - 1 if self._shared[_EPOCH] else None
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a pass has begun since the epoch was changed."""
+        return bool(self._shared[_HAS_BEGUN])
 
     def set_epoch(self, epoch: int | None) -> None:
         """Set the epoch for this process and its workers. Another epoch starts at its beginning."""
         self.refresh()
         if epoch != self.epoch:
-            self._shared[_EPOCH], self._shared[_HAS_EPOCH] = epoch or 0, epoch is not None
-            self._shared[_HAS_BEGUN] = self._shared[_RESUMES] = 0
+            self._shared[_EPOCH], self._shared[_HAS_BEGUN] = _from_one(epoch), False
 
     def resume_at(self, position: Position) -> None:
-        """Make the next pass go on from a position."""
-        self.set_epoch(position.epoch)
+        """Make the next pass go on from a position, if it is of that position's epoch."""
+        self.refresh()
         shared = self._shared
         shared[_HAS_BEGUN], shared[_PASSES:] = False, position.passes
-        shared[_RESUMES] = position.passes + 1 if position.done else 0  # that pass, counted from 1
+        shared[_RESUMED_EPOCH] = _from_one(position.epoch)
+        shared[_RESUMED_PASS] = position.passes + 1 if position.done else 0
         shared[_SHARES], shared[_SKIPPED] = position.shares, position.done
 
     def begin_pass(self, worker: int, workers: int, given: Position | None = None) -> Position:
@@ -83,12 +89,12 @@ class Progress(SharedWithWorkers):
     def position(self) -> Position:
         """Return the training loop's position. Raise `RuntimeError` if that cannot be known."""
         self.refresh()
-        _, _, has_begun, loader, _, shares, skipped, passes = self._shared[: _PASSES + 1].tolist()
+        _, has_begun, loader, _, _, shares, skipped, passes = self._shared[: _PASSES + 1].tolist()
         if not has_begun:
             return self._next(0, 1)
         if loader == _NO_LOADER:
             return Position(self.epoch, passes - 1, shares, skipped + self.yielded)
-        known = self._loader if loader == self._loaders else None
+        known = self._loaders.get(loader)
         if not known or "_num_yielded" not in known or not known.get("_in_order", True):
             raise RuntimeError(
                 "Batches cannot tell how many batches this loader has handed over. Give it "
@@ -98,17 +104,17 @@ class Progress(SharedWithWorkers):
         return Position(self.epoch, passes - 1, shares, skipped + known["_num_yielded"])
 
     def _next(self, worker: int, workers: int) -> Position:
-        passes = int(self._shared[_PASSES + worker])
-        if passes + 1 == self._shared[_RESUMES]:
-            return Position(self.epoch, passes, *self._shared[_SHARES : _SKIPPED + 1].tolist())
+        shared, passes = self._shared, int(self._shared[_PASSES + worker])
+        if (shared[_RESUMED_EPOCH], shared[_RESUMED_PASS]) == (shared[_EPOCH], passes + 1):
+            return Position(self.epoch, passes, *shared[_SHARES : _SKIPPED + 1].tolist())
         return Position(self.epoch, passes, workers)
 
     def _record(self, is_new_process: bool) -> None:
-        loader = self._starting_loader()
-        if loader is not None and loader is not self._loader:
-            self._loader, self._loaders = loader, self._loaders + 1
-            self._shared[_HAS_BEGUN] = False
-        self._started_by = _UNKNOWN_LOADER if loader is None else self._loaders
+        loader, latest = self._starting_loader(), max(self._loaders, default=0)
+        if loader is not None and loader is not self._loaders.get(latest):
+            running = {n: old for n, old in self._loaders.items() if not old.get("_shutdown")}
+            self._loaders, self._shared[_HAS_BEGUN] = running | {latest + 1: loader}, False
+        self._started_by = _UNKNOWN_LOADER if loader is None else max(self._loaders)
 
     def _starting_loader(self) -> dict[str, Any] | None:
         """Return the attributes of the iterator that is now starting workers for these batches."""
@@ -120,3 +126,7 @@ class Progress(SharedWithWorkers):
                 if is_ours and loader.get("_num_workers") and not loader.get("_auto_collation"):
                     return loader
         return None
+
+
+def _from_one(epoch: int | None) -> int:
+    return 0 if epoch is None else epoch + 1

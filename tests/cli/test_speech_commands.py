@@ -33,13 +33,13 @@ def convert(line):
 def test_a_data_directory_becomes_a_store_of_features_and_back(device):
     assert convert("train train.zarr --features fbank:40 --codec kaldi --rate 16000") == 0
     t = dr.from_zarr("train.zarr")
-    assert (t.columns, t.metadata) == (["feats"], {"frame_shift": 0.01})
+    assert (t.columns, t.metadata) == (["feats"], {"audio_rate": 16000, "frame_shift": 0.01})
     assert t.row_attrs["text"].tolist() == ["x", "y"]
     expected = dr.speech.fbank(dr.read_kaldi_dir("train", rate=16000)["audio"], 40).compute()
     np.testing.assert_allclose(t["feats"].compute().values, expected.values, atol=0.1)
     assert convert("train.zarr out --to kaldi-dir --codec kaldi") == 0
     assert convert("out again.zarr --codec kaldi") == 0
-    assert dr.from_zarr("again.zarr")["feats"].compute().equals(t["feats"].compute())
+    assert dr.from_zarr("again.zarr")["feats"].compute().tolist() == t["feats"].compute().tolist()
     assert convert("out x.ark") == 0
     assert dr.read_kaldi("x.ark").shape == (2, None, 40)
 

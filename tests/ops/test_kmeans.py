@@ -104,7 +104,9 @@ def test_misuse_is_explained(call, message):
 def test_run_lengths(form, frame):
     rng = np.random.default_rng(0)
     rows = [rng.integers(0, 2, (n, *frame)) for n in (0, 9, 1, 1, 0, 1, 40, 0)]
-    values, counts = dask.compute(*form(dr.Ragged.from_rows(rows)).run_lengths())
+    x = form(dr.Ragged.from_rows(rows).with_metadata(frame_shift=0.02, corpus="c"))
+    values, counts = dask.compute(*x.run_lengths())
+    assert values.metadata == counts.metadata == {"corpus": "c"}
     runs = [[(item, len(list(run))) for item, run in itertools.groupby(r.tolist())] for r in rows]
     assert values.tolist() == [[item for item, _ in row] for row in runs]
     assert counts.tolist() == [[count for _, count in row] for row in runs]

@@ -54,7 +54,7 @@ def assert_kaldis(kind, feats, waves, tolerance=2e-3, **options):
 def test_the_defaults(form, kind, channels):
     waves = noise()
     feats = getattr(dr.speech, kind)(form(waves))
-    assert feats.metadata == {"corpus": "noise", "frame_shift": 0.01}
+    assert feats.metadata == {"corpus": "noise", "audio_rate": 16000, "frame_shift": 0.01}
     assert (feats.dtype, feats.shape[2]) == (np.float32, channels)
     assert feats.row_attrs["key"].tolist() == waves.row_attrs["key"].tolist()
     assert dask.compute(feats.lengths())[0].tolist() == [23, 0, 0, 1, 0, 1, 2, 0, 98, 0]

@@ -113,6 +113,16 @@ def test_the_state_follows_the_loop_through_epochs(table, workers):
             resumed.load_state_dict(states[step])
             assert states[step]["epoch"] == epoch
             assert sorted(numbers(resumed)) == sorted(seen[step:])
+    batches.set_epoch(2)
+    numbers(loader(batches, workers), 1)
+    numbers(persistent, 3)
+    assert batches.state_dict()["done"] == 3
+    batches.load_state_dict(states[-1])
+    assert (batches.state_dict()["epoch"], numbers(persistent)) == (1, [])
+    resumed.load_state_dict(states[3])
+    numbers(loader(resumed, workers), 1)
+    resumed.set_epoch(1)
+    assert sorted(numbers(resumed)) == sorted(seen[3:])
     resumed.load_state_dict(states[3])
     resumed.set_epoch(5)
     assert sum(map(len, numbers(resumed))) == 150

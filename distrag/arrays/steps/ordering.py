@@ -55,7 +55,8 @@ def _runs(chunk: Chunk) -> tuple[Array, list[Array]]:
     """Return where each run starts and where the last one ends, and the row splits of the runs."""
     xp, values, (*outer, splits) = namespace(chunk.values), chunk.values, chunk.ragged_shape.layers
     is_start = xp.empty(len(values) + 1, bool)
-    is_start[1:-1] = (values[1:] != values[:-1]).any(axis=tuple(range(1, values.ndim)))
+    differs = values[1:] != values[:-1]
+    is_start[1:-1] = differs.any(axis=tuple(range(1, values.ndim))) if values.ndim > 1 else differs
     is_start[splits] = True
     starts = xp.flatnonzero(is_start)
     return starts, [*outer, xp.searchsorted(starts, splits)]

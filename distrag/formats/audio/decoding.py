@@ -22,11 +22,15 @@ _BLOCK_FRAMES = 1 << 18
 _UNKNOWN_BYTES = 0x7FFF0000  # A program that writes to a pipe declares about 2 or 4 GB.
 _MISCOUNTED_BYTES = 128  # Some programs count their header, or a tag, among the samples.
 _FILTER_REACH = 20  # in samples of the lower rate, which is twice what SciPy's filter needs
-_MP3_PREROLL = 1 << 14  # A frame may keep its bits in those before it.
-_SHORT_CHUNK = re.compile(r"(?:data|SSND) *: (\d+) \(should be (\d+)\)")
+_PREROLL_FRAMES = 1 << 14  # A lossy codec's frame depends on those before it.
+_MAX_VORBIS_PAGE_FRAMES = 1 << 18
+_SHORT_CHUNK = re.compile(r"(?:data|Data Size|SSND|riff) *: (\d+) \(should be (\d+)\)")
 _LOGGED_DAMAGE = re.compile(r"lacks an end-of-stream|reports a hole|does not match value from")
 _SPHERE_FRAMES = re.compile(rb"sample_count -i (\d+)")
-_MP3_LENGTH_TAG = re.compile(rb"Xing|Info")
+_MP3_LENGTH_TAG = re.compile(rb"(?:Xing|Info)\0\0\0.{5}(.{4})", re.DOTALL)  # flags, frames, bytes
+_MP3_START = re.compile(rb"(?:TAG.{125})?(?:ID3|\xff[\xe0-\xff])", re.DOTALL)
+_MAX_OGG_PAGE_BYTES = 1 << 16
+_JOINED = "it holds several streams, one after another. Convert it with `ffmpeg -i FILE new.flac`."
 
 
 class AudioFileError(ValueError):
@@ -65,16 +69,15 @@ def verify(path: str, header: Header) -> None:
     """Decode a whole file, in bounded memory. Raise `AudioFileError` if it is damaged."""
     with opened(path, header) as recording:
         _require_frames(_count_frames(recording.sound), header.frames)
+        _require_clean_log(recording.sound)
 
 
 @contextlib.contextmanager
 def opened(path: str, header: Header) -> Iterator[Recording]:
     """Yield an open file. Raise OSError if it has changed since its header was read."""
     try:
-        with _naming_errors(path), required("soundfile").SoundFile(os.fsencode(path)) as sound:
-            yield Recording(sound, header)
-            if sound.format == "OGG":
-                _require_clean_log(sound)
+        with _naming_errors(path), contextlib.closing(Recording(path, header)) as recording:
+            yield recording
     finally:
         status = os.stat(path)  # noqa: PTH116
         if (status.st_size, status.st_mtime_ns) != (header.size, header.modified_ns):
@@ -84,8 +87,13 @@ def opened(path: str, header: Header) -> Iterator[Recording]:
 class Recording:
     """An open file, from which spans are read."""
 
-    def __init__(self, sound: Any, header: Header) -> None:
-        self.sound, self._header, self._position = sound, header, 0
+    def __init__(self, path: str, header: Header) -> None:
+        self._path, self._header, self._is_used = os.fsencode(path), header, False
+        self.sound = required("soundfile").SoundFile(self._path)
+
+    def close(self) -> None:
+        """Close the file."""
+        self.sound.close()
 
     def read(self, start: int, channel: int, rate: int, out: NDArray[np.float32]) -> None:
         """Fill `out` with the samples from `start` on that the whole file would have at `rate`."""
@@ -105,16 +113,31 @@ class Recording:
         out[:] = resample_poly(samples, up, down)[start - first * up :][: len(out)]
 
     def _decode(self, start: int, channel: int, out: NDArray[np.float32]) -> None:
-        sound, channels = self.sound, self._header.channels
-        if start != self._position:
-            early = min(start, _MP3_PREROLL) if sound.format == "MP3" else 0
-            sound.seek(start - early)
-            sound.read(early, "float32")
-        frames = out if channels == 1 else np.empty((len(out), channels), np.float32)
-        self._position = start + len(sound.read(out=frames))
-        _require_frames(self._position, start + len(out))
-        if channels > 1:
+        is_whole = len(out) == self._header.frames and not self._is_used
+        first = 0 if is_whole else self._seek_before(start)
+        # It is all one read, since soundfile seeks again after each.
+        shape, self._is_used = (start - first + len(out), self._header.channels), True
+        frames = out[:, None] if shape == (len(out), 1) else np.empty(shape, np.float32)
+        _require_frames(first + len(self.sound.read(out=frames)), start + len(out))
+        if self.sound.format == "OGG":
+            _require_clean_log(self.sound)
+        if shape != (len(out), 1):
+            frames = frames[start - first :]
             out[:] = frames.mean(axis=1) if channel == MEAN else frames[:, channel]
+
+    def _seek_before(self, start: int) -> int:
+        """Go to a sample from which `start` is decoded as in the whole file, and return it."""
+        if self._is_used and (self.sound.format == "OGG" or not self.sound.seekable()):
+            self.close()  # An Ogg decoder would keep some state from the last read.
+            self.sound = required("soundfile").SoundFile(self._path)
+        sound, frames = self.sound, self._header.frames
+        if sound.format == "MP3" and not self._is_used:
+            # Lost frames would shift all later samples. They show only at the file's end.
+            _require_frames(sound.seek(frames - 1) + len(sound.read(1)), frames)
+        if sound.subtype == "VORBIS":  # libsndfile misplaces a seek into the last page.
+            start = min(start, frames - _MAX_VORBIS_PAGE_FRAMES)
+        start -= _PREROLL_FRAMES if sound.format in ("MP3", "OGG") else 0
+        return int(sound.seek(max(start, 0))) if sound.seekable() else 0
 
 
 @contextlib.contextmanager
@@ -123,8 +146,10 @@ def _naming_errors(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise AudioFileError(path, f"{error.strerror}.") from None
-    except (RuntimeError, ValueError) as error:  # soundfile's errors are RuntimeErrors
-        raise AudioFileError(path, getattr(error, "error_string", str(error))) from None
+    except ValueError as error:
+        raise AudioFileError(path, str(error)) from None
+    except RuntimeError as error:  # soundfile's
+        raise AudioFileError(path, f"it is damaged, and cannot be decoded: {error}") from None
 
 
 def _in_flac_header(head: bytes) -> tuple[int, int, int] | None:
@@ -149,7 +174,6 @@ def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int]:
     soundfile, is_sphere = required("soundfile"), head.startswith(b"NIST_1A")
     if is_sphere and b"shorten" in head:
         raise ValueError("it is compressed with Shorten. Convert it with `sph2pipe -f wav`.")
-    is_length_tagged = _has_mp3_length_tag(file, head)
     file.seek(0)
     try:  # libsndfile closes a descriptor that it fails to open, so it gets one of its own.
         sound = soundfile.SoundFile(os.dup(file.fileno()))
@@ -163,7 +187,9 @@ def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int]:
             _require_frames(frames, frames := int(declared[1]))
         if not frames and size > 8 * _HEAD_BYTES:
             raise ValueError("the header says that it has no samples, as if it was not finished.")
-        if sound.format == "MP3" and not is_length_tagged:
+        if sound.format == "OGG" and _last_ogg_stream(file, size) not in (head[14:18], b""):
+            raise ValueError(_JOINED)
+        if sound.format == "MP3" and not _has_mp3_length(file, head):
             # Its length is only estimated, and libsndfile never reads past the estimate.
             frames = _count_frames(sound)
             if frames == sound.frames and file.tell() < size - _HEAD_BYTES:
@@ -174,12 +200,25 @@ def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int]:
         return sound.samplerate, sound.channels, frames
 
 
-def _has_mp3_length_tag(file: Any, head: bytes) -> bool:
-    """Tell whether the first frame, which follows any ID3 tag, gives the length of an MP3."""
+def _last_ogg_stream(file: Any, size: int) -> bytes:
+    """Return the serial number in the last page. libsndfile reads only the first stream."""
+    tail = os.pread(file.fileno(), _MAX_OGG_PAGE_BYTES, max(size - _MAX_OGG_PAGE_BYTES, 0))
+    return tail[start + 14 : start + 18] if (start := tail.rfind(b"OggS\0")) >= 0 else b""
+
+
+def _has_mp3_length(file: Any, head: bytes) -> bool:
+    """Tell whether the first frame gives the length. Raise if another stream follows that."""
+    start = 0
     if head.startswith(b"ID3"):
-        file.seek(10 + sum(byte << 7 * at for at, byte in enumerate(reversed(head[6:10]))))
-        head = file.read(_HEAD_BYTES)
-    return bool(_MP3_LENGTH_TAG.search(head))
+        start = 10 + sum(byte << 7 * at for at, byte in enumerate(reversed(head[6:10])))
+    if not (tag := _MP3_LENGTH_TAG.search(os.pread(file.fileno(), _HEAD_BYTES, start))):
+        return False
+    size = int.from_bytes(tag[1])
+    following = os.pread(file.fileno(), 4 * _HEAD_BYTES, start + size)
+    # Less than that may be a frame or two that the tag does not count.
+    if size and len(following) == 4 * _HEAD_BYTES and _MP3_START.match(following):
+        raise ValueError(_JOINED)
+    return True
 
 
 def _count_frames(sound: Any) -> int:

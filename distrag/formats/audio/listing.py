@@ -7,14 +7,15 @@ import os
 from pathlib import Path
 
 from distrag.formats.compression import format_ending
-from distrag.formats.files import Location, Locations, local_path, natural_order
+from distrag.formats.files import Location, Locations, expanded, local_path
 from distrag.formats.kaldi.locations import is_pipe, locate
 from distrag.formats.kaldi.tables import table_lines
 from distrag.formats.lines import TextFile
 
-# soundfile cannot read those of the second line. They are listed so that none is left out unseen.
+# soundfile cannot read those of the last line. They are listed so that none is left out unseen.
 ENDINGS = (
-    *(".wav", ".flac", ".sph", ".opus", ".mp3", ".ogg", ".oga", ".aif", ".aiff", ".au", ".caf"),
+    *(".wav", ".flac", ".sph", ".opus", ".mp3", ".ogg", ".oga", ".nist", ".w64", ".rf64"),
+    *(".aif", ".aiff", ".aifc", ".au", ".caf"),
     *(".m4a", ".aac", ".wma", ".webm", ".amr", ".shn", ".wv1", ".wv2"),
 )
 
@@ -50,8 +51,9 @@ def _in_script(script: TextFile) -> dict[str, str]:
                 raise ValueError(
                     f"expected a path, got the pipe {location!r:.200}, which is never run. Put the "
                     "file's path in its place: WAV, FLAC, SPHERE, Opus and MP3 are read as they "
-                    "are, and rate= and channel= resample and pick a channel. Run any other "
-                    "command yourself, and list the files that it writes."
+                    "are, and rate= resamples. For the two sides of a call, end each line of "
+                    "segments with its channel, A or B. Run any other command yourself, and list "
+                    "the files that it writes."
                 )
             is_absolute = location.startswith(os.sep)  # The workers then look for it, side by side.
             files[key] = (
@@ -62,16 +64,10 @@ def _in_script(script: TextFile) -> dict[str, str]:
 
 def _expanded(name: Location) -> list[str]:
     """Return the audio in a folder and below it, the files that a glob matches, or one file."""
-    path = str(local_path(name))
-    if os.path.isdir(path):  # noqa: PTH112
-        found = glob.glob(f"{glob.escape(path)}/**", recursive=True)  # noqa: PTH207
-    elif glob.has_magic(path) and not os.path.exists(path):  # noqa: PTH110
-        found = glob.glob(path, recursive=True)  # noqa: PTH207
-        if not path.endswith("*"):  # The pattern itself says which endings are meant.
-            return natural_order(found)
-    else:
-        return [path]
-    return natural_order(path for path in found if path.lower().endswith(ENDINGS))
+    if (folder := local_path(name)).is_dir():
+        name = f"{glob.escape(str(folder))}/**"
+    found, is_open = expanded(name), os.fspath(name).endswith("*")  # or it tells the ending itself
+    return [path for path in found if not is_open or path.lower().endswith(ENDINGS)]
 
 
 def _by_key(paths: list[str]) -> dict[str, str]:

@@ -86,6 +86,8 @@ def read_audio(
     rate = _common_rate(clips) if rate is None else int(rate)
     clips["length"] = -(-clips["frames"] * rate // clips["rate"])
     attrs, channels = {"key": as_text(keys)}, [wanted] * len(clips)
+    if not cuts or None in cuts.channels:
+        _require_one_key_each(keys, clips)
     if cuts:
         rows = {key: row for row, key in enumerate(keys)}
         cuts = cuts.of_recordings(rows)
@@ -160,6 +162,17 @@ def _common_rate(clips: NDArray[Any]) -> int:
             f"{rates[at]} Hz. To resample the files, pass rate=, such as 16000."
         )
     return int(rates[0])
+
+
+def _require_one_key_each(keys: Sequence[str], clips: NDArray[Any]) -> None:
+    """Raise if two keys name one file of several channels. They are surely meant for two."""
+    first_keys: dict[str, str] = {}
+    for key, path, channels in zip(keys, clips["path"], clips["channels"].tolist(), strict=True):
+        if channels > 1 and (other := first_keys.setdefault(path, key)) != key:
+            raise ValueError(
+                f"Both {other!r} and {key!r} are {path}, and would get the same channel of it. End "
+                "each line of a segments file with its channel, or read one channel at a time."
+            )
 
 
 def _checked_channels(clips: NDArray[Any], wanted: Sequence[int | None]) -> NDArray[Any]:

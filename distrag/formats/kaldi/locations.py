@@ -6,7 +6,6 @@ optional.
 
 from __future__ import annotations
 
-import glob
 import itertools
 import os
 import re
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from distrag.formats.compression import format_ending, is_compressed
-from distrag.formats.files import Location, natural_order
+from distrag.formats.files import Location, expanded
 from distrag.formats.kaldi.records import Archive
 from distrag.formats.lines import TextFile
 from distrag.formats.unpacking import Excerpts
@@ -92,9 +91,7 @@ def files_named(given: Location) -> Iterator[tuple[TextFile, bool]]:
     """Yield each file that a path, a glob or a Kaldi specifier names, and whether it is an scp."""
     prefix = SPECIFIER.match(text := os.fspath(given))
     require_plain(text := text[prefix.end() :].strip() if prefix else text)
-    path = str(Path(text).expanduser())
-    matches = [] if Path(path).exists() else natural_order(glob.glob(path))  # noqa: PTH207
-    for name in matches or [path]:
+    for name in expanded(text):
         is_script = prefix[1] == "scp" if prefix else format_ending(name) == ".scp"
         yield TextFile.at(name), is_script
 

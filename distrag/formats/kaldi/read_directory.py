@@ -16,7 +16,7 @@ from distrag.arrays.core.validation import one_of
 from distrag.formats.audio.reading import AudioOptions, read_audio
 from distrag.formats.files import Location, local_path
 from distrag.formats.kaldi.reading import read_kaldi
-from distrag.formats.kaldi.segments import Segments
+from distrag.formats.kaldi.segments import Segment, Segments
 from distrag.formats.kaldi.tables import table_lines
 from distrag.formats.lines import TextFile
 from distrag.graph import TableCollection
@@ -103,10 +103,12 @@ def _of_utterances(folder: Path, keys: Sequence[str]) -> dict[str, NDArray[Any]]
 
 def _of_segments(path: Path, keys: Sequence[str]) -> dict[str, NDArray[Any]]:
     segments = Segments.read(path)
-    by_key = {
-        key: own
-        for (_, key, _), own in zip(table_lines(segments.file), segments.lines, strict=True)
-    }
+    by_key: dict[str, Segment] = {}
+    for segment in segments.lines:
+        if by_key.setdefault(segment.utterance, segment) is not segment:
+            raise segments.error(
+                segment, f"expected each key once, got {segment.utterance!r} again."
+            )
     own = Segments(segments.file, _picked(by_key, keys, path))
     starts, ends = own.times
     return {"recording": own.attrs["recording"], "start": starts, "end": ends}

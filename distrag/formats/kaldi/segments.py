@@ -87,7 +87,10 @@ class Segments:
         stops = np.where(times[1] == -1, lengths, stops)
         is_outside = (starts > lengths) | (stops > lengths + _MAX_OVERSHOOT_SECONDS / shift)
         if (at := first_true(is_outside)) is not None:
-            problem = f"the recording has only {lengths[at]} frames of {shift} s."
+            seconds = f"{lengths[at] * shift:g} s"
+            problem = (
+                f"the recording has only {lengths[at]} frames of {shift} s, which is {seconds}."
+            )
             raise self.error(self.lines[at], problem)
         return starts.astype(np.int64), np.minimum(stops, lengths).astype(np.int64)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
@@ -9,7 +10,7 @@ from distrag.arrays import attrs_only
 from distrag.arrays.core.attrs.text import as_text
 from distrag.arrays.methods.rows import RowMethods, joined, require_keyed
 from distrag.arrays.steps.lookup import Pairing
-from distrag.formats.files import Location
+from distrag.formats.files import Locations, expanded
 from distrag.formats.lines import Line, TextFile
 
 Rows = TypeVar("Rows", bound=RowMethods)
@@ -17,11 +18,11 @@ Rows = TypeVar("Rows", bound=RowMethods)
 _NEW_KEY = "the new key"
 
 
-def with_tables(rows: Rows, /, **tables: Location) -> Rows:
+def with_tables(rows: Rows, /, **tables: Locations) -> Rows:
     """Return `rows` with a text attribute from each table: ``with_tables(x, speaker="utt2spk")``.
 
     Each line of a table holds a key, a space and the value. Every ``row_attrs["key"]`` must occur
-    exactly once in each table.
+    exactly once in each table. A table may be several files: a glob, or a list.
     """
     require_keyed(rows, "key")
     result: Any = rows.with_row_attrs(
@@ -29,11 +30,15 @@ def with_tables(rows: Rows, /, **tables: Location) -> Rows:
     )
     # A table of new keys is applied last, since the others are looked up by the old ones.
     for name, path in sorted(tables.items(), key=lambda item: item[0] == "key"):
-        file = TextFile.at(path)
-        lines = [_key_and_value(file, line) for line in file.lines()]
+        given = [path] if isinstance(path, str | os.PathLike) else path
+        files = [TextFile.at(name) for pattern in given for name in expanded(pattern)]
+        lines = [_key_and_value(file, line) for file in files for line in file.lines()]
         keys, values = (as_text([line[at] for line in lines]) for at in (0, 1))
         table = attrs_only({"key": keys, _NEW_KEY if name == "key" else name: values}, len(keys))
-        result = joined(result, table, Pairing("key", right_name=f"the first words of {file.path}"))
+        where = str(files[0].path if len(files) == 1 else path)
+        result = joined(
+            result, table, Pairing("key", right_name=f"the first words of {where:.300}")
+        )
     if "key" in tables:
         result = result.with_row_attrs(key=result.row_attrs[_NEW_KEY])
         result = result.with_row_attrs(**{_NEW_KEY: None})

@@ -8,17 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import dask
 import numpy as np
 
 from distrag.arrays import Table
 from distrag.arrays.core.attrs.text import to_text
-from distrag.arrays.core.attrs.timing import FRAME_SHIFT, RATE
+from distrag.arrays.core.attrs.timing import FRAME_SHIFT, FULL_SCALE, RATE
 from distrag.formats.atomic_output import replacing
 from distrag.formats.extras import required
 from distrag.formats.files import Location, local_path
 from distrag.formats.kaldi import writing
 from distrag.formats.kaldi.read_directory import SCRIPTS
+from distrag.formats.kaldi.reading import read_kaldi
 from distrag.formats.writer_input import parts_of
 from distrag.graph import TableCollection
 
@@ -27,7 +27,7 @@ _Tables = dict[str, Mapping[str, object]]
 
 _SEGMENT = "recording", "start", "end"
 _FILES = {"text": "text", "speaker": "utt2spk", "duration": "utt2dur"}
-_FULL_SCALE = 32768
+_MAX_UNFRAMED_SECONDS = 0.1
 _MAX_OVERSHOOT = 2  # Resampling and lossy codecs go a little past full scale.
 
 
@@ -57,7 +57,8 @@ def write_kaldi_dir(
     with replacing(target) as draft:
         draft.mkdir()
         if "feats" in table.columns:
-            tables = _write_feats(table["feats"], draft, target, compression) | tables
+            given = tables.get("utt2dur", {})
+            tables |= _write_feats(table["feats"], draft, target, compression, given)
         if "audio" in table.columns:
             tables |= _write_audio(table["audio"], draft, target)
         for name, values in tables.items():
@@ -77,8 +78,10 @@ def _require_columns(table: Any, compression: int | None) -> None:
         )
     if "key" not in table.row_attrs:
         raise KeyError(f"Expected the attribute 'key', but the table has {list(table.row_attrs)}.")
-    if "feats" in table.columns and table["feats"].shape[1:2] != (None,):
-        raise TypeError(f"Expected ragged rows of frames as 'feats', got {table['feats']!r}.")
+    if "feats" in table.columns and (table["feats"].ndim != 3 or table["feats"].shape[1]):
+        raise TypeError(
+            f"Expected ragged rows of (frames, channels) as 'feats', got {table['feats']!r}."
+        )
     if compression is not None and "feats" not in table.columns:
         raise ValueError("Expected compression only with the column 'feats'.")
 
@@ -138,16 +141,27 @@ def _genders(speakers: Sequence[str], genders: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def _write_feats(feats: Any, draft: Path, target: Path, compression: int | None) -> _Tables:
+def _write_feats(
+    feats: Any, draft: Path, target: Path, compression: int | None, durations: Mapping[str, Any]
+) -> _Tables:
     with (draft / "feats.ark").open("wb") as file:
         offsets = writing.write_records(file, writing.records_of(feats, compression=compression))
-    lengths = dict(zip(offsets, dask.compute(feats.lengths())[0].tolist(), strict=True))
+    written = read_kaldi(draft / "feats.ark", kind="matrix")  # Its headers spare a second job.
+    lengths = dict(zip(offsets, written.lengths().compute().tolist(), strict=True))
     places = {key: f"{target / 'feats.ark'}:{offset}" for key, offset in offsets.items()}
     tables: _Tables = {"feats.scp": places, "utt2num_frames": lengths}
     if shift := feats.metadata.get(FRAME_SHIFT):
         (draft / "frame_shift").write_text(f"{shift}\n")
-        tables["utt2dur"] = {key: round(length * shift, 6) for key, length in lengths.items()}
+        tables["utt2dur"] = {
+            key: _duration(n * shift, durations.get(key)) for key, n in lengths.items()
+        }
     return tables
+
+
+def _duration(of_frames: float, given: str | None) -> object:
+    """Return the attribute, which counts the audio past the last frame, unless rows were cut."""
+    is_current = given is not None and abs(float(given) - of_frames) <= _MAX_UNFRAMED_SECONDS
+    return given if is_current else round(of_frames, 6)
 
 
 def _write_audio(waves: Any, draft: Path, target: Path) -> _Tables:
@@ -170,5 +184,5 @@ def _write_audio(waves: Any, draft: Path, target: Path) -> _Tables:
 def _in_16_bits(wave: Any, key: str) -> Any:
     if not (abs(wave) <= _MAX_OVERSHOOT).all():
         raise ValueError(f"Expected samples from -1 to 1, but {key!r} has {abs(wave).max()}.")
-    scaled = np.rint(wave.astype(np.float32) * _FULL_SCALE)
-    return scaled.clip(-_FULL_SCALE, _FULL_SCALE - 1).astype(np.int16)
+    scaled = np.rint(wave.astype(np.float32) * FULL_SCALE)
+    return scaled.clip(-FULL_SCALE, FULL_SCALE - 1).astype(np.int16)

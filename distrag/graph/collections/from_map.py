@@ -17,7 +17,7 @@ from distrag.arrays import Chunk, Ragged, Schema, attrs_only, empty_chunk
 from distrag.arrays.core.attrs.conversion import checked_attrs
 from distrag.arrays.core.attrs.text import attr_bytes, is_text
 from distrag.arrays.core.chunk import checked_values
-from distrag.device import Array, device_of, phase
+from distrag.device import Array, device_of, phase, resolve_device
 from distrag.graph.collections.ragged import RaggedCollection
 from distrag.graph.plans.base import Sizes, dashboard_name
 from distrag.graph.plans.in_memory import in_memory
@@ -25,9 +25,9 @@ from distrag.graph.plans.operands import snapshot
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.plans.table import Column
 from distrag.graph.plans.user_function import GUESSED_LENGTH, UserFunctionPlan
-from distrag.graph.runtime import loading
+from distrag.graph.runtime import config, loading
 from distrag.graph.runtime.tokens import files_in
-from distrag.graph.udf.captured_variables import Watch
+from distrag.graph.udf.captured_variables import Watch, buffer_digests
 from distrag.graph.udf.function_tokens import fingerprint
 from distrag.kernels.gather import lengths_to_splits
 
@@ -85,7 +85,8 @@ def from_map(
         partition_size=partition_size,
     )
     is_safe = not watch.has_scratch if thread_safe is None else thread_safe
-    loader = _Loader(load, schema, None if is_safe else SerializableLock(), watch.is_random)
+    lock = None if is_safe else SerializableLock()
+    loader = _Loader(load, schema, lock, watch.is_random, bool(thread_safe))
     recipes = [
         (loader, items[start:stop], _RelativePaths.among(files[start:stop]))
         for start, stop in itertools.pairwise(cuts)
@@ -134,24 +135,38 @@ class _Loader:
     schema: Schema
     lock: SerializableLock | None
     is_random: bool
+    is_trusted: bool
+    """Whether the user has said that it is safe for threads."""
 
     @phase("read")
     def __call__(self, items: Sequence[Any], relative_paths: _RelativePaths) -> Chunk:
         if not items:
             return empty_chunk(self.schema.for_tasks)
         relative_paths.require_same_files()
+        if self.lock is not None:  # Waiting for the GPU while holding the lock could deadlock.
+            resolve_device(config.device())
         first, *others = snapshot(items)
         rows = [self._row(first)]  # It runs alone, since it may fill a cache that all would miss.
         is_serial = self.lock is not None or self.is_random  # Seeded draws must keep their order.
-        rows += map(self._row, others) if is_serial else loading.each(self._row, others)
+        rows += map(self._row, others) if is_serial else self._side_by_side(others)
         if any(device_of(row) == "cuda" for row in rows if len(row)):
             return Ragged.from_rows([row if len(row) else [] for row in rows])
         return self._joined(rows)
 
+    def _side_by_side(self, items: Sequence[Any]) -> list[Array]:
+        digests = None if self.is_trusted else buffer_digests(self.load)
+        rows = loading.each(self._row, items)
+        if digests and digests != buffer_digests(self.load):
+            raise RuntimeError(
+                f"{funcname(self.load)} changes an array that it holds, on several threads. "
+                "Pass thread_safe=False, or True if its calls do not disturb each other."
+            )
+        return rows
+
     def _row(self, item: Any) -> Array:
         try:
             with self.lock or contextlib.nullcontext():
-                row = checked_values(self.load(item)).copy()  # A loader may reuse its buffer.
+                row = checked_values(self.load(item)).copy()  # It may be a reused buffer.
             self._check(row)
         except Exception as error:
             error.add_note(f"While loading the item {item!r:.200}.")

@@ -74,10 +74,6 @@ class _Snapshot:
             _digest(_described(value)) != _digest(_described(self._value))
         )
 
-    @property
-    def is_buffer(self) -> bool:
-        return is_array(self._value) or isinstance(self._value, bytearray)
-
     def was_assigned(self) -> bool:
         """Tell whether the program has given the name another value."""
         return self.variable.is_name and self.variable.read() is not self._value
@@ -143,7 +139,7 @@ class Watch:
             is_early = self._runs <= 2  # These are the trial on the client and the first partition.
             for key, snapshot in list(self._snapshots.items()):
                 if snapshot.was_changed_by_a_run(thoroughly=is_early):
-                    self.has_scratch |= snapshot.is_buffer
+                    self.has_scratch |= _is_buffer(snapshot.variable.read())
                     for watch in _watches:  # Other functions may share the variable.
                         watch._snapshots.pop(key, None)
 
@@ -164,6 +160,16 @@ class Watch:
         with _lock:
             changed = (s.variable.name for s in self._snapshots.values() if s.has_changed())
             return next(changed, self._change_at_submission)
+
+
+def buffer_digests(function: object) -> list[bytes | None]:
+    """Hash each array that a function holds, to tell later whether it has filled one."""
+    held = (variable.read() for variable in _reachable(function))
+    return [_digest(_described(value)) for value in held if _is_buffer(value)]
+
+
+def _is_buffer(value: Any) -> bool:
+    return isinstance(value, bytearray) or (is_array(value) and not isinstance(value, np.memmap))
 
 
 def _described(value: Any) -> Description | None:

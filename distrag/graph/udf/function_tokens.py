@@ -132,7 +132,7 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if is_flat(value):  # One call, since a lookup table may have millions of entries.
             return repr(value).encode()
-        self.has_open_file |= _is_open_for_reading(value)
+        self.has_open_file |= is_open_for_reading(value)
         if self._to_watch and isinstance(value, Generator):
             self.generators.append(value)
             return "generator"
@@ -182,7 +182,8 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return str, (type(value).__name__,)
 
 
-def _is_open_for_reading(value: Any) -> bool:
+def is_open_for_reading(value: Any) -> bool:
+    """Tell whether a value is an open file that has a position, and can be read."""
     if isinstance(value, io.IOBase):
         return not value.closed and value.readable()
     return type(value).__name__ in ("SoundFile", "mmap")

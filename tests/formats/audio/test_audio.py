@@ -4,6 +4,7 @@ import os
 import pickle
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 import scipy.signal
@@ -18,6 +19,8 @@ FORMATS = {
     "sph": {"format": "NIST"},
     "opus": {"format": "OGG", "subtype": "OPUS"},
     "mp3": {},
+    "ogg": {},
+    "au": {},
 }
 
 
@@ -115,6 +118,24 @@ def test_several_channels_need_a_channel():
     assert_rows(dr.read_audio("a", channel="mean"), {"mono": mono, "stereo": stereo.mean(axis=1)})
 
 
+def test_two_keys_of_one_call_need_their_own_channels():
+    sides = write("call.sph", channels=2)
+    Path("wav.scp").write_text("call-A call.sph\ncall-B call.sph\n")
+    with pytest.raises(ValueError, match="would get the same channel"):
+        dr.read_audio("wav.scp", channel=0)
+    Path("segments").write_text("u call-A 0 -1 A\nv call-B 0 -1 B\n")
+    assert_rows(dr.read_audio("wav.scp", segments="segments"), {"u": sides[:, 0], "v": sides[:, 1]})
+
+
+def test_transcripts_in_several_files():
+    for name in "ab":
+        write(f"{name}/{name}-1.flac", 0.1)
+        Path(f"{name}/{name}.trans.txt").write_text(f"{name}-1 SAY {name}\n")
+    for text in "*/*.trans.txt", ["b/b.trans.txt", "a/a.trans.txt"]:
+        x = dr.with_tables(dr.read_audio("."), text=text)
+        assert x.row_attrs["text"].tolist() == ["SAY a", "SAY b"]
+
+
 @pytest.mark.parametrize("ending", FORMATS)
 @pytest.mark.parametrize(("own_rate", "rate"), [(16000, 16000), (48000, 22050), (8000, 16000)])
 def test_only_the_segments_are_decoded(ending, own_rate, rate, decoded):
@@ -133,10 +154,43 @@ def test_only_the_segments_are_decoded(ending, own_rate, rate, decoded):
     x = dr.read_audio("wav.scp", segments="segments", rate=rate, channel=0)
     assert x.row_attrs["recording"].tolist() == ["call"] * 5
     rows = x.compute()
-    assert sum(decoded) < (8 if ending == "mp3" else 1.5) * own_rate
+    extra = {"mp3": 1 << 14, "opus": 1 << 14, "ogg": 1 << 18}.get(ending, 0)
+    assert sum(decoded) < 1.5 * own_rate + 3 * extra + (ending == "ogg") * (3 << 14)
     for ours, theirs in zip(rows, expected.values(), strict=True):
         # A lossy decoder that has sought a place has not quite the state of one that got there.
-        np.testing.assert_allclose(ours, theirs, atol=1e-2 if ending == "opus" else 1e-6)
+        np.testing.assert_allclose(ours, theirs, atol=2e-3 if ending == "opus" else 1e-6)
+
+
+@pytest.mark.parametrize("ending", ["ogg", "opus", "mp3"])
+def test_segments_do_not_depend_on_those_read_before(ending):
+    whole = write(f"a.{ending}", 17.3, 8000)
+    Path("segments").write_text("".join(f"u{n} a {0.7 * n} {0.7 * n + 0.4}\n" for n in range(25)))
+    with dask.config.set(num_workers=1):
+        together, apart = (
+            dr.read_audio(f"a.{ending}", segments="segments", npartitions=count).compute()
+            for count in (1, 25)
+        )
+    np.testing.assert_allclose(together.values, apart.values, atol=1e-6)
+    spans = [whole[5600 * n : 5600 * n + 3200] for n in range(25)]
+    np.testing.assert_allclose(together.to_padded(), spans, atol=2e-3 if ending == "opus" else 1e-6)
+
+
+def test_segments_of_a_file_that_cannot_seek():
+    soundfile.write("a.wav", write("a.wav", 2, 8000), 8000, "GSM610")
+    Path("segments").write_text("u a 1 1.5\nv a 0.5 1.25\n")
+    whole = soundfile.read("a.wav", 16000, dtype="float32")[0]
+    with dask.config.set(num_workers=1):
+        x = dr.read_audio("a.wav", segments="segments")
+        assert_rows(x, {"u": whole[8000:12000], "v": whole[4000:10000]})
+
+
+@pytest.mark.parametrize("ending", ["opus", "mp3"])
+def test_streams_that_were_joined_are_refused(ending):
+    for name in "ab":
+        write(f"{name}.{ending}", 3)
+    Path(f"c.{ending}").write_bytes(b"".join(Path(f"{n}.{ending}").read_bytes() for n in "ab"))
+    with pytest.raises(dr.AudioFileError, match="several streams"):
+        dr.read_audio(f"c.{ending}")
 
 
 def test_cut_segments_decodes_only_the_segments_too(decoded):
@@ -177,7 +231,7 @@ def test_a_file_that_is_cut_short(ending):
     assert [error.path for error in errors] == [str(path)]
 
 
-@pytest.mark.parametrize("ending", ["flac", "opus"])
+@pytest.mark.parametrize("ending", ["flac", "opus", "mp3"])
 def test_damage_inside_a_segment(ending):
     write(path := Path(f"a.{ending}"), 9)
     content = bytearray(path.read_bytes())

@@ -81,6 +81,19 @@ def test_features_are_written_sorted_and_come_back(waves, device, is_lazy, compr
     np.testing.assert_array_equal(back["feats"].compute().values, theirs)
 
 
+def test_a_source_runs_once_and_cut_rows_get_their_own_durations():
+    loads = []
+
+    def load(length):
+        loads.append(length)
+        return np.ones((length, 2), "float32")
+
+    attrs = {"key": ["a", "b"], "duration": [0.52, 9.0]}
+    feats = dr.from_map(load, [50, 900], row_attrs=attrs).with_metadata(frame_shift=0.01)
+    dr.write_kaldi_dir(dr.table({"feats": feats[:, :60]}), "out")
+    assert (text_of("utt2dur"), loads.count(900)) == ("a 0.52\nb 0.6\n", 1)
+
+
 def test_audio_is_written_as_16_bits(waves):
     t = dr.read_kaldi_dir("in").with_row_attrs(speaker=None, gender=None, key=["é", "../b", "Z"])
     dr.write_kaldi_dir(t.assign(feats=dr.speech.mfcc(t["audio"])), "out")

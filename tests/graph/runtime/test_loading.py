@@ -67,6 +67,13 @@ def test_so_does_one_that_holds_an_open_file_or_fills_an_array():
         assert x.compute().values.tolist() == list(range(1, 41))
 
 
+def test_an_array_that_is_filled_only_later_is_an_error():
+    buffer = np.zeros(1, np.int64)
+    x = dr.from_map(lambda item: np.add(item, 0, out=buffer), range(40), meta=META, npartitions=1)
+    with pytest.raises(RuntimeError, match="Pass thread_safe=False"):
+        x.compute()
+
+
 def test_a_seeded_loader_draws_in_order():
     rng = np.random.default_rng(0)
 
@@ -118,3 +125,30 @@ def test_a_write_that_uses_a_model_resumes(written):
         amplified().to_zarr("x.zarr", mode="a", resume=True)
     assert sorted(written) == [0, 1, 2, 3]
     assert len(dr.from_zarr("x.zarr")) == 8
+
+
+def test_a_recipe_keeps_to_what_it_was_given():
+    Path("model").mkdir()
+    settings, recipes = {"gain": 1}, []
+    for text in "a", "bc":
+        Path("model/weights").write_text(text)
+        recipes.append(
+            dr.per_worker(lambda folder: (folder / "weights").read_text(), Path("model"))
+        )
+        assert recipes[-1]() == text
+    gain, late = dr.per_worker(dict, settings), [dr.per_worker(lambda: n) for n in (1, 2)]  # noqa: B023
+    settings["gain"] = 5
+    assert (gain(), late[1]()) == ({"gain": 1}, 2)
+    with pytest.raises(RuntimeError, match="reads 'n', which has changed"):
+        late[0]()
+
+
+def test_each_thread_gets_its_own_open_file():
+    file = dr.per_worker(io.BytesIO, bytes(range(40)))
+
+    def load(item):
+        file().seek(item)
+        time.sleep(0.001)
+        return list(file().read(1))
+
+    assert dr.from_map(load, range(40)).compute().values.tolist() == list(range(40))

@@ -12,6 +12,8 @@ RATE = "rate"
 """The samples that a waveform has in a second."""
 FRAME_SHIFT = "frame_shift"
 """The seconds from one frame to the next."""
+FULL_SCALE = 32768
+"""The int16 that a float sample of 1 stands for."""
 
 
 def positive(value: Any, name: str, unit: str = "seconds") -> float:
