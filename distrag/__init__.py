@@ -32,10 +32,12 @@ from distrag.formats.kaldi.reading import read_kaldi
 from distrag.formats.kaldi.tables import with_tables
 from distrag.formats.kaldi.write_directory import write_kaldi_dir
 from distrag.formats.kaldi.writing import write_kaldi
+from distrag.formats.long.reading import from_long
 from distrag.formats.mtx import read_mtx, write_mtx
 from distrag.formats.npz import read_npz, write_npz
 from distrag.formats.parquet.reading import read_parquet
 from distrag.formats.parquet.writing import write_parquet
+from distrag.formats.tenx import read_10x
 from distrag.formats.ucr.reading import read_ucr
 from distrag.formats.ucr.writing import write_ucr
 from distrag.graph import (
@@ -59,6 +61,7 @@ from distrag.ops.decomposition import PCA, pca
 from distrag.ops.distances import ErrorCounts, cdist, error_counts, knn, pairs, radius_neighbors
 from distrag.ops.elementwise import where
 from distrag.ops.matching import align, compare_keys, take
+from distrag.ops.single_cell import highly_variable_genes, neighbor_graph
 from distrag.ops.stacking import concatenate, merge, stack, unstack
 from distrag.ops.tables import table
 from distrag.ops.tokens import Tokenized, tokenize
@@ -114,21 +117,25 @@ __all__ = [
     "from_awkward",
     "from_csr",
     "from_delayed",
+    "from_long",
     "from_map",
     "from_ragged",
     "from_scipy",
     "from_table",
     "from_zarr",
+    "highly_variable_genes",
     "kmeans",
     "knn",
     "local_cluster",
     "merge",
     "metrics",
+    "neighbor_graph",
     "pairs",
     "pca",
     "per_worker",
     "progress",
     "radius_neighbors",
+    "read_10x",
     "read_anndata",
     "read_audio",
     "read_kaldi",
@@ -160,7 +167,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # distrag.torch is imported on first use, since it imports PyTorch, which is slow and optional.
-    if name != "torch":
+    # These are imported on first use, since their libraries are optional, and slow to import.
+    if name not in ("sklearn", "torch"):
         raise AttributeError(f"module 'distrag' has no attribute {name!r}")
-    return importlib.import_module("distrag.torch")
+    return importlib.import_module(f"distrag.{name}")

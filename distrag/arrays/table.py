@@ -12,6 +12,7 @@ from distrag.arrays.core.table_chunk import TableChunk
 from distrag.arrays.core.validation import integers, row_positions
 from distrag.arrays.eager import EagerRows, first_row
 from distrag.arrays.methods.tables import TableMethods
+from distrag.arrays.steps import long_format
 
 
 class Table(TableChunk, EagerRows, TableMethods):
@@ -32,6 +33,13 @@ class Table(TableChunk, EagerRows, TableMethods):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a table with distrag.table({name: column, ...}).")
+
+    def to_long(self) -> Any:
+        """Return a pandas DataFrame with a line for each frame, which undoes `from_long`.
+
+        The ragged columns must have equal lengths. Attributes and dense columns are repeated.
+        """
+        return long_format.to_long(self)
 
     def _column(self, name: str) -> Any:
         return public_form(self._chunks[name]._labelled(self._row_attrs))

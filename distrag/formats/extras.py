@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-_EXTRAS = {"pyarrow": "arrow", "h5py": "anndata", "pandas": "anndata", "soundfile": "audio"}
+_EXTRAS = {"pyarrow": "arrow", "h5py": "anndata", "dask": "pandas", "soundfile": "audio"}
 
 
 def required(module: str) -> Any:

@@ -32,7 +32,9 @@ _SPARSE_WEIGHT = 1 / 64  # Only the entries of one column meet, though each meet
 
 
 @dataclass(frozen=True, eq=False)
-class _VectorMeasure(Measure):
+class VectorMeasure(Measure):
+    """A measure for rows that all have the same columns."""
+
     _cost: ClassVar[str] = "sqeuclidean"
     _root: ClassVar[bool] = False
 
@@ -69,20 +71,20 @@ class _VectorMeasure(Measure):
         return rows
 
 
-class Euclidean(_VectorMeasure):
+class Euclidean(VectorMeasure):
     """The Euclidean distance."""
 
     _name = "euclidean"
     _root = True
 
 
-class SquaredEuclidean(_VectorMeasure):
+class SquaredEuclidean(VectorMeasure):
     """The sum of squared differences."""
 
     _name = "sqeuclidean"
 
 
-class Cosine(_VectorMeasure):
+class Cosine(VectorMeasure):
     """One minus the cosine of the angle between two rows."""
 
     _name = _cost = "cosine"
@@ -116,7 +118,7 @@ class DenseJob(SequenceJob):
     row_overhead = 0
     may_be_wide = False
 
-    def __init__(self, x: Chunk, y: Chunk, measure: _VectorMeasure) -> None:
+    def __init__(self, x: Chunk, y: Chunk, measure: VectorMeasure) -> None:
         super().__init__(x, y, measure, measure._cost, root=measure._root)
         self.max_k_without_matrix = MAX_LIST_LENGTH[self.device]
 
@@ -148,7 +150,7 @@ class SparseJob(Job[SparseVectors]):
 
     item_size = 4  # a value and a column, of eight bytes each
 
-    def __init__(self, x: Chunk, y: Chunk, measure: _VectorMeasure) -> None:
+    def __init__(self, x: Chunk, y: Chunk, measure: VectorMeasure) -> None:
         super().__init__(x, y, measure)
         self._cost, self._root = measure._cost, measure._root
         self.max_k_without_matrix = MAX_LIST_LENGTH[self.device]

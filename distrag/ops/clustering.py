@@ -13,12 +13,13 @@ from numpy.typing import ArrayLike, NDArray
 from distrag.arrays import Chunk, Dense, Ragged
 from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.core.validation import at_least
-from distrag.arrays.methods.backend import is_sparse, refuse_table, run
+from distrag.arrays.methods.backend import is_sparse, run
 from distrag.arrays.steps import Effect, Step
 from distrag.device import Array, namespace, to_host, working_bytes
 from distrag.graph import DenseCollection, RaggedCollection
 from distrag.kernels.gather import lengths_to_splits
 from distrag.metrics.vectors import SquaredEuclidean
+from distrag.ops.dense_rows import like_given, with_backend
 from distrag.pairwise import neighbours
 from distrag.pairwise.arguments import Wanted
 from distrag.pairwise.lloyd import CentreSums, Lloyd, Progress, kmeans_plus_plus, usable_sample
@@ -53,7 +54,7 @@ class KMeans:
         rows = _checked_rows(x)
         centres = _checked_centres(self.centres, rows, "centres")
         labels = run(Step(Effect.VALUES, _labels, is_shared=True), rows, centres)
-        return labels if isinstance(x, Ragged) or rows._is_lazy else labels.values
+        return like_given(labels, x)
 
 
 def kmeans(
@@ -111,17 +112,10 @@ def kmeans(
 
 
 def _checked_rows(x: Any) -> Any:
-    """Return rows whose values are the frames. A dense array in memory becomes rows of one."""
-    refuse_table(x)
+    """Return rows whose values are the frames."""
     if is_sparse(x) or hasattr(x, "asformat"):
         raise TypeError("Expected dense or ragged rows, got a sparse matrix. Reduce it with pca.")
-    if not isinstance(x, Ragged | RaggedCollection | DenseCollection):
-        if (values := checked_values(x)).ndim != 2:
-            raise TypeError(
-                f"Expected an array of (rows, channels), got the shape {values.shape}. For a "
-                "padded batch, use Ragged.from_padded."
-            )
-        x = Ragged(values, np.arange(len(values) + 1))
+    x = with_backend(x)
     schema = x._schema
     if (
         schema.ragged_axes > 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float64]
 
 _SPARE_VECTORS = 10  # iterated on besides the wanted ones, which speeds up convergence
-_BLOCKS_IN_THE_BASIS = 8
-_ROUNDING = 16 * float(np.finfo(np.float64).eps)
+_BLOCKS_IN_THE_BASIS = 12
+ROUNDING = 16 * float(np.finfo(np.float64).eps)
+_LEAST_TO_WHITEN, _LEAST_TO_TRUST = 1e-10, 0.05  # eigenvalues of a block's Gram matrix
 _GAP = 1e-4  # eigenvalues below this fraction of the largest may need a second solve
 
 
@@ -55,7 +57,7 @@ class Solver:
         # keep the large ones, and solve for the rest again with those deflated.
         large = int(np.sum(values > _GAP * values[0]))
         is_swamped = self._rounding(values[0]) > self.tolerance * values[-1]
-        if not (is_swamped and large < count and values[0] > (_ROUNDING * self.scale) ** 2):
+        if not (is_swamped and large < count and values[0] > (ROUNDING * self.scale) ** 2):
             return values, vectors
         if self.products == self.max_products:
             self.has_converged = False
@@ -69,33 +71,52 @@ class Solver:
         max_basis = basis_width(free, count)
         # If the basis can span the whole space, one product with all of it is exact.
         width = free if max_basis == free else count + _SPARE_VECTORS
-        basis = images = np.empty((self.size, 0))
-        block = _orthonormal(self.rng.standard_normal((self.size, width)), known)
+        # Vectors are rows here, so that those in use are contiguous.
+        basis, images = np.empty((2, max_basis, self.size))
+        projected, used = np.empty((max_basis, max_basis)), 0
+        block = _orthonormal(self.rng.standard_normal((self.size, width)).T, known.T)
         while True:
-            image, self.products = self.times(block), self.products + 1
-            basis = np.hstack([basis, block])
-            images = np.hstack([images, image - known @ (known.T @ image)])
-            values, ritz = (part[..., ::-1] for part in np.linalg.eigh(basis.T @ images))
-            vectors = basis @ ritz[:, :width]
-            residuals = images @ ritz[:, :width] - vectors * values[:width]
+            new, used = slice(used, used + len(block)), used + len(block)
+            image, self.products = self.times(block.T).T, self.products + 1
+            basis[new], images[new] = block, _without(image, known.T)
+            projected[new, :used] = images[new] @ basis[:used].T  # eigh reads the lower triangle.
+            values, ritz = (part[..., ::-1] for part in np.linalg.eigh(projected[:used, :used]))
+            best = ritz.T[: max(width, max_basis // 2)].copy()
+            vectors = best[:width] @ basis[:used]
+            residuals = best[:width] @ images[:used] - values[:width, None] * vectors
             bound = max(self.tolerance * values[count - 1], self._rounding(values[0]))
-            unconverged = (np.linalg.norm(residuals, axis=0) > bound) & (width < free)
+            unconverged = (np.linalg.norm(residuals, axis=1) > bound) & (width < free)
             if not unconverged[:count].any() or self.products == self.max_products:
                 self.has_converged = not unconverged[:count].any()
-                return values[:count], vectors[:, :count]
-            if basis.shape[1] + width > max_basis:  # restart from the best half
-                best = ritz[:, : max_basis // 2]
-                basis, images = basis @ best, images @ best
-            block = _orthonormal(residuals[:, unconverged], np.hstack([known, basis]))
+                return values[:count], vectors[:count].T
+            if used + width > max_basis:  # restart from the best half
+                kept = len(best)
+                basis[:kept], images[:kept] = best @ basis[:used], best @ images[:used]
+                projected[:kept, :kept], used = np.diag(values[:kept]), kept
+            block = _orthonormal(residuals[unconverged], known.T, basis[:used])
 
     def _rounding(self, largest: float) -> float:
         """Return the smallest residual that rounding allows, given the largest eigenvalue."""
-        size = math.sqrt(abs(largest)) + _ROUNDING * self.scale
-        return _ROUNDING * size * (size + self.scale)
+        size = math.sqrt(abs(largest)) + ROUNDING * self.scale
+        return ROUNDING * size * (size + self.scale)
 
 
-def _orthonormal(block: _Floats, others: _Floats) -> _Floats:
-    """Return orthonormal columns for the part of `block` that is orthogonal to `others`."""
+def _orthonormal(block: _Floats, *others: _Floats) -> _Floats:
+    """Return orthonormal rows for the part of `block` that is orthogonal to those of `others`."""
     for _ in range(3):  # once is not enough where the block nearly depends on the others
-        block = np.linalg.qr(block - others @ (others.T @ block)).Q
+        block = block / np.linalg.norm(block, axis=1, keepdims=True)
+        block = functools.reduce(_without, others, block)
+        values, vectors = np.linalg.eigh(block @ block.T)
+        # Whitening is far faster than Householder's QR, but squares the condition number.
+        if values[0] < _LEAST_TO_WHITEN:
+            block = np.linalg.qr(block.T).Q.T
+        else:
+            block = (vectors / np.sqrt(values)).T @ block
+        if values[0] > _LEAST_TO_TRUST:
+            break
     return block
+
+
+def _without(block: _Floats, others: _Floats) -> _Floats:
+    """Remove from each row its parts along the orthonormal rows `others`."""
+    return block - (block @ others.T) @ others if len(others) else block

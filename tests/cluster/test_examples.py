@@ -5,7 +5,9 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.metrics import adjusted_rand_score
 
 from tests.cluster.forking import ROOT, quick_workers
 
@@ -32,15 +34,6 @@ def test_the_demo_on_a_users_files(run_example):
     assert output.splitlines()[-1] == "1 of 2 labels wrong (50.00%)"
 
 
-@pytest.mark.filterwarnings("ignore:Sending large graph")  # its matrix starts on the client
-def test_the_single_cell_example(run_example):
-    output = run_example("single_cell.py")
-    shares = [float(share) for share in re.findall(r"([\d.]+)%", output)]
-    assert len(shares) == 5
-    assert shares == sorted(shares, reverse=True)
-    assert "500 of 3000 genes" in output
-
-
 def test_the_speech_example(run_example):
     pytest.importorskip("matplotlib.figure")
     output = run_example("keyword_search.py")
@@ -61,3 +54,36 @@ def test_the_speech_corpus_example(run_example, real_data):
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert len(losses) == 10
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.filterwarnings("ignore:::scanpy", "ignore:::umap", "ignore:::anndata")
+def test_each_stage_of_the_single_cell_example_equals_scanpys(run_example, real_data):
+    sc, path = pytest.importorskip("scanpy"), real_data / "10x/filtered_feature_bc_matrix"
+    run_example("single_cell.py", str(path), "--least-genes=15", "--top-genes=100")
+    ours, theirs = sc.read_h5ad("cells.h5ad"), sc.read_10x_mtx(path)
+
+    sc.pp.filter_cells(theirs, min_genes=15)
+    sc.pp.filter_genes(theirs, min_cells=3)
+    assert ours.obs["n_genes"].to_dict() == theirs.obs["n_genes"].to_dict()
+    assert ours.var["gene_ids"].to_dict() == theirs.var["gene_ids"].to_dict()
+    sc.pp.normalize_total(theirs, target_sum=10_000)
+    sc.pp.log1p(theirs)
+    np.testing.assert_allclose(ours.X.toarray(), theirs.X.toarray(), 1e-5)
+    sc.pp.highly_variable_genes(theirs, n_top_genes=100)
+    assert ours.var["highly_variable"].tolist() == theirs.var["highly_variable"].tolist()
+    theirs = theirs[:, theirs.var["highly_variable"]].copy()
+    theirs.X = theirs.X.toarray().astype(float)
+    sc.pp.scale(theirs, max_value=10)
+    sc.pp.pca(theirs, 30, svd_solver="full")
+    np.testing.assert_allclose(ours.obsm["X_pca"], theirs.obsm["X_pca"], atol=2e-3)
+    sc.pp.neighbors(theirs, 15)
+    for name in "distances", "connectivities":
+        np.testing.assert_allclose(
+            ours.obsp[name].toarray(), theirs.obsp[name].toarray(), atol=2e-3
+        )
+
+    for cells in ours, theirs:
+        sc.tl.leiden(cells, flavor="igraph", n_iterations=2)
+    assert adjusted_rand_score(ours.obs["leiden"], theirs.obs["leiden"]) > 0.9
+    sc.tl.umap(ours, maxiter=10)
+    assert ours.obsm["X_umap"].shape == (len(theirs), 2)

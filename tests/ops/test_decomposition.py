@@ -1,13 +1,25 @@
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse as sp
-from sklearn.decomposition import PCA
+from sklearn.decomposition import PCA, TruncatedSVD
 
 import distrag as dr
-from distrag.device import to_host
-from distrag.ops import decomposition
+from distrag.device import to_device, to_host
+from distrag.ops import covariance, decomposition
 from tests.matrices import computed, dense, labelled
+
+
+@pytest.fixture(params=["gram", "lanczos"])
+def method(request, monkeypatch):
+    """Run a test as it is, and again as if the matrix were too wide for its Gram matrix."""
+    if request.param == "lanczos":
+        monkeypatch.setattr(decomposition, "_MAX_GRAM_COLUMNS", 0)
+    return request.param
+
+
+only_lanczos = pytest.mark.parametrize("method", ["lanczos"], indirect=True)
 
 
 def counts(rows, columns, seed=0):
@@ -31,19 +43,66 @@ def check_agreement(found, source, tolerance):
 
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
 @pytest.mark.parametrize("shape", [(300, 200), (40, 300), (50, 12)])
-def test_pca_agrees_with_scikit_learn(form, dtype, shape):
+def test_pca_agrees_with_scikit_learn(form, dtype, shape, method, set_working_bytes):
     s = counts(*shape).astype(dtype)
+    set_working_bytes(50_000)
     found = dr.pca(form(s), 7)
+    assert found.passes == 1 or method == "lanczos"
     check_agreement(found, s, 1e-4)
     assert found.components.dtype == found.scores.dtype == np.result_type(dtype, np.float32)
     assert isinstance(found.scores, dr.DenseCollection) == form.is_lazy
 
 
-def test_pca_restarts_its_way_through_a_flat_spectrum(device):
+@only_lanczos
+def test_pca_restarts_its_way_through_a_flat_spectrum(device, method):
     m = dr.CSR.random((600, 500), 0.05, dtype="float64", seed=0)
     found = dr.pca(m.to(device), 3, tol=1e-9)
-    assert found.passes > 8
+    assert found.passes > 12
     check_agreement(found, m.to_scipy(), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+def test_dense_rows(device, method, dtype):
+    full = (counts(200, 150).toarray() + 1000).astype(dtype)
+    lazy = dr.from_ragged(dr.Ragged(full, [0, 70, 200]), npartitions=2).remove_axis(0)
+    for x in to_device(full, device), lazy, da.from_array(full, (90, 100)):
+        found = dr.pca(x, 4)
+        check_agreement(found, sp.csr_array(full), 1e-4)
+        sparse_scores = found.transform(dr.CSR.from_dense(full[:3]))
+        np.testing.assert_allclose(sparse_scores, to_host(computed(found.scores))[:3], atol=1e-3)
+    with pytest.raises(TypeError, match="remove_axis"):
+        dr.pca(dr.Ragged(full, [0, 200]), 4)
+
+
+def test_without_centring_it_is_a_truncated_svd(form, method):
+    s = counts(200, 250).astype(float)
+    found, theirs = dr.pca(form(s), 5, center=False), TruncatedSVD(5, algorithm="arpack").fit(s)
+    for name in "explained_variance", "explained_variance_ratio", "singular_values", "components":
+        np.testing.assert_allclose(getattr(found, name), getattr(theirs, f"{name}_"), atol=1e-5)
+    np.testing.assert_allclose(to_host(computed(found.scores)), theirs.transform(s), atol=1e-4)
+
+
+@pytest.mark.parametrize("max_value", [None, 0.4, 3])
+@pytest.mark.parametrize("center", [True, False])
+def test_scaling_and_clipping(form, method, center, max_value):
+    full = np.c_[counts(200, 250).toarray(), np.full(200, 0.1), np.zeros(200)]
+    deviations = np.where(np.ptp(full, axis=0) > 0, full.std(axis=0, ddof=1), 1)
+    scaled = ((full - center * full.mean(axis=0)) / deviations).clip(-(max_value or 99), max_value)
+    theirs = (PCA(4, svd_solver="full") if center else TruncatedSVD(4, algorithm="arpack")).fit(
+        scaled
+    )
+    for x in form(sp.csr_array(full)), full:
+        found = dr.pca(x, 4, center=center, scale=True, max_value=max_value)
+        np.testing.assert_allclose(found.scale, deviations)
+        np.testing.assert_allclose(
+            found.explained_variance_ratio, theirs.explained_variance_ratio_, 1e-5
+        )
+        np.testing.assert_allclose(
+            to_host(computed(found.scores)), theirs.transform(scaled), atol=1e-3
+        )
+        np.testing.assert_allclose(
+            found.transform(full[:2]), theirs.transform(scaled[:2]), atol=1e-3
+        )
 
 
 def test_pca_of_real_counts(real_data, device):
@@ -58,7 +117,9 @@ def test_pca_of_real_counts(real_data, device):
 @pytest.mark.parametrize(
     ("offset", "spread", "unit"), [(1.7e9, 1, 1), (0, 1e6, 1), (0, 1e9, 1), (0, 1, 1e-100)]
 )
-def test_no_columns_mean_or_scale_costs_pca_its_accuracy(device, columns, offset, spread, unit):
+def test_no_columns_mean_or_scale_costs_pca_its_accuracy(
+    device, columns, offset, spread, unit, method
+):
     full = counts(400, columns).toarray() * 1.0
     full[:, 0] = offset + spread * np.random.default_rng(0).standard_normal(400)
     found = dr.pca(labelled(sp.csr_array(full * unit)).to(device), 4)
@@ -83,7 +144,7 @@ def test_components_beyond_the_rank_are_orthonormal_and_explain_nothing(rank):
 
 
 @pytest.mark.parametrize("scale", [1e-300, 1e-160, 1e-20, 1e20, 1e150])
-def test_the_components_are_the_same_at_any_scale(form, scale):
+def test_the_components_are_the_same_at_any_scale(form, scale, method):
     array = counts(30, 12).astype(float)
     _, values, vectors = np.linalg.svd(array.toarray() - array.mean(axis=0))
     found = dr.pca(form(array * scale), 2)
@@ -92,17 +153,19 @@ def test_the_components_are_the_same_at_any_scale(form, scale):
     np.testing.assert_allclose(found.mean / scale, array.mean(axis=0))
 
 
-def test_components_that_are_not_done_are_an_error_by_default(monkeypatch):
+@only_lanczos
+def test_components_that_are_not_done_are_an_error_by_default(monkeypatch, method):
     # Products that are too noisy for the residuals ever to be small.
-    rng, exact = np.random.default_rng(0), decomposition._centred_product
+    rng, exact = np.random.default_rng(0), covariance.scatter_times
     monkeypatch.setattr(
-        decomposition, "_centred_product", lambda *given: exact(*given) * rng.uniform(1, 2, (30, 1))
+        covariance, "scatter_times", lambda *given: exact(*given) * rng.uniform(1, 2, (200, 1))
     )
     with pytest.raises(np.linalg.LinAlgError, match=r"after 100 passes\. Raise tol or max_passes"):
         dr.pca(dr.CSR.from_scipy(counts(30, 200)), 2)
 
 
-def test_pca_says_what_is_wrong(form):
+@only_lanczos
+def test_pca_says_what_is_wrong(form, method):
     m = form(s := counts(30, 200).astype(float))
     with pytest.warns(RuntimeWarning, match="after 1 passes"):
         found = dr.pca(m, 2, max_passes=1)

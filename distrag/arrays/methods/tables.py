@@ -14,6 +14,7 @@ from distrag.arrays.core.table_chunk import assemble_table
 from distrag.arrays.core.validation import is_integer, row_position
 from distrag.arrays.methods.backend import Backend, RowBackend, lazier, refuse_table
 from distrag.arrays.methods.rows import RowMethods, require_row_mask
+from distrag.arrays.steps import long_format
 from distrag.arrays.steps.lookup import Pairing
 
 _NO_SUCH_ROWS = " To keep only the rows that have a partner, use join(..., how='inner')."
@@ -102,6 +103,23 @@ class TableMethods(RowMethods):
                 table, name, column, "key" if has_keys else None, keeps_left_attrs=True
             )
         return table
+
+    def to_pandas(self, /, **results: Any) -> Any:
+        """Return a pandas DataFrame with a line for each row. A lazy table is computed.
+
+        It has the attributes, the dense columns and the `results`, which have one entry for each
+        row. An entry with channels gives a column for each. The index is the ids of `from_long`, or
+        else ``key`` or ``obs_names``. For the ragged columns, see ``to_long``.
+        """
+        table: Any = self.assign(**results)
+        dense = [name for name, schema in table._schema.fields if schema.kind == "dense"]
+        if not dense:
+            raise ValueError(
+                "Expected a dense column, or a result for each row, as in "
+                f"to_pandas(mean=t[{self.columns[0]!r}].mean(axis=1)). See also to_long."
+            )
+        rows = table[dense].compute() if table._is_lazy else table[dense]
+        return long_format.to_pandas(rows, long_format.layout_of(self))
 
     def _sort_key(self, key: Any) -> Any:
         if not isinstance(key, str) or key not in self.columns:

@@ -41,17 +41,17 @@ def cumsum(chunk: Chunk, *, axis: int) -> Chunk:
 
 def run_values(chunk: Chunk) -> Chunk:
     """Keep the first frame of each run of equal frames in a list."""
-    starts, layers = _runs(chunk)
+    starts, layers = run_starts(chunk)
     return chunk._like(chunk.values[starts[:-1]], layers)
 
 
 def run_counts(chunk: Chunk) -> Chunk:
     """Replace each run of equal frames in a list by its length."""
-    starts, layers = _runs(chunk)
+    starts, layers = run_starts(chunk)
     return chunk._like(starts[1:] - starts[:-1], layers)
 
 
-def _runs(chunk: Chunk) -> tuple[Array, list[Array]]:
+def run_starts(chunk: Chunk) -> tuple[Array, list[Array]]:
     """Return where each run starts and where the last one ends, and the row splits of the runs."""
     xp, values, (*outer, splits) = namespace(chunk.values), chunk.values, chunk.ragged_shape.layers
     is_start = xp.empty(len(values) + 1, bool)

@@ -33,8 +33,8 @@ _OLD_FORMAT = "as anndata 0.8 and later write it. Open the file with anndata, an
 
 
 @dataclass(frozen=True)
-class _Source:
-    """The matrix under `key` in an AnnData file or folder."""
+class Source:
+    """The matrix under `key` in an HDF5 file, or in a Zarr folder or zip file."""
 
     path: Path
     key: str
@@ -42,7 +42,8 @@ class _Source:
     """What tasks check for changes: the file, or the few folders that hold the matrix's chunks."""
 
     @classmethod
-    def of(cls, path: Location, key: str) -> _Source:
+    def of(cls, path: Location, key: str) -> Source:
+        """Record the present state of the matrix's files."""
         matrix = (file := File.at(path)).path / key
         folders = [matrix / name / chunks for name in ("", *_ARRAYS) for chunks in ("", "c")]
         return cls(file.path, key, tuple(File.at(f) for f in folders if f.exists()) or (file,))
@@ -107,9 +108,11 @@ def read_anndata(
     row_attrs = names_to_keep(row_attrs, "row_attrs")
     col_attrs = names_to_keep(col_attrs, "col_attrs")
     key = "X" if layer is None else f"layers/{layer}"
-    source = _Source.of(path, "raw/X" if raw else key)
+    source = Source.of(path, "raw/X" if raw else key)
     if source.path.is_dir() and any(source.path.glob("*.mtx*")):
-        raise ValueError(f"{source.path} holds a Matrix Market file. Read that with read_mtx.")
+        raise ValueError(
+            f"{source.path} holds a Matrix Market file. Read that with read_10x or read_mtx."
+        )
     chunks = ChunkFiles(source.path) if source.is_zarr else None
     with source.open() as root:
         node = _matrix_in(root, source.key)
@@ -123,20 +126,32 @@ def read_anndata(
         dtype = checked_sparse_dtype((node if is_dense else node["data"]).dtype.newbyteorder("="))
         if chunks:
             chunks.check_matrix(node, width)
-        rows = np.arange(height + 1)
-        splits = rows * width if is_dense else _indptr_of(node, height)
+        splits = np.arange(height + 1) * width if is_dense else indptr_of(node, height)
+    cutting = {"npartitions": npartitions, "partition_size": partition_size}
     schema = Schema(dtype, 1, (), columns=width)
-    offsets = schema.nbytes(rows, splits)
-    cuts = choose_divisions(rows, offsets, npartitions=npartitions, partition_size=partition_size)
+    matrix = rows_of("read-anndata", source, schema, splits, cutting, is_dense=is_dense)
+    matrix = matrix.with_row_attrs(**major_attrs).with_col_attrs(**minor_attrs)
+    return matrix.T.tocsr() if is_csc else matrix
+
+
+def rows_of(
+    name: str,
+    source: Source,
+    schema: Schema,
+    splits: NDArray[np.int64],
+    cutting: Any,
+    *,
+    is_dense: bool = False,
+) -> CSRCollection:
+    """Return a stored matrix, whose rows begin at `splits`. `cutting` is for `choose_divisions`."""
+    rows = np.arange(len(splits))
+    cuts = choose_divisions(rows, schema.nbytes(rows, splits), **cutting)
     # Duplicate entries are summed, so `indptr` does not give `nnz`. It does give the memory that
     # reading takes.
     sizes = Sizes(np.diff(cuts), np.diff(splits[cuts]), total_is_exact=not is_dense)
-    recipes = [(_read, source, *span, width) for span in itertools.pairwise(cuts.tolist())]
-    plan = FromRecipes(
-        "read-anndata", (source, source.files(), cuts), schema, sizes, recipes, Fusion.UNLESS_SHARED
-    )
-    matrix = CSRCollection(plan).with_row_attrs(**major_attrs).with_col_attrs(**minor_attrs)
-    return matrix.T.tocsr() if is_csc else matrix
+    recipes = [(_read, source, *span, schema.columns) for span in itertools.pairwise(cuts.tolist())]
+    identity = source, source.files(), cuts
+    return CSRCollection(FromRecipes(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED))
 
 
 def _matrix_in(root: Any, key: str) -> Any:
@@ -153,7 +168,8 @@ def _matrix_in(root: Any, key: str) -> Any:
     return node
 
 
-def _indptr_of(node: Any, height: int) -> NDArray[np.int64]:
+def indptr_of(node: Any, height: int) -> NDArray[np.int64]:
+    """Return the checked ``indptr`` of a stored sparse matrix of `height` rows."""
     if (indptr := node["indptr"]).shape != (height + 1,):
         raise ValueError(f"expected {height + 1} items in indptr, got {indptr.shape}.")
     splits: NDArray[np.int64] = checked_splits(indptr[:], "indptr", "")
@@ -205,10 +221,10 @@ def _column(frame: Any, name: str, chunks: ChunkFiles | None) -> NDArray[Any]:
 
 
 @phase("read")
-def _read(source: _Source, start: int, stop: int, width: int) -> CSR:
+def _read(source: Source, start: int, stop: int, width: int) -> CSR:
     with source.open() as root:
         node = root[source.key]
-        if node.attrs["encoding-type"] == "array":
+        if node.attrs.get("encoding-type") == "array":
             return CSR.from_dense(node[start:stop])
         splits = node["indptr"][start : stop + 1]
         span = slice(int(splits[0]), int(splits[-1]))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from distrag.arrays import CSR, Schema, empty_chunk
 from distrag.arrays.core.attrs import text
 from distrag.arrays.methods.sparse.backend import require_sparse
+from distrag.formats.anndata.annotations import annotations_of, require_plain_name
 from distrag.formats.atomic_output import replacing
 from distrag.formats.extras import required
 from distrag.formats.files import Location, local_path
@@ -24,12 +25,22 @@ _ENTRIES_PER_CHUNK = 1 << 18
 _ENTRIES_PER_WRITE = 64 * _ENTRIES_PER_CHUNK  # bounds what piles up in memory if a disk is full
 
 
-def write_anndata(matrix: CSR | CSRCollection, path: Location) -> None:
+def write_anndata(
+    matrix: CSR | CSRCollection,
+    path: Location,
+    *,
+    obsm: Mapping[str, Any] | None = None,
+    obsp: Mapping[str, Any] | None = None,
+) -> None:
     """Write a sparse matrix as AnnData's ``X``, with its attributes as ``obs`` and ``var``.
 
     The attributes ``obs_names`` and ``var_names`` become the indices; without them, the indices are
     row and column numbers. Times are written as text. The partitions are computed in order and
     written by this process.
+
+    `obsm` has arrays with an entry for each row, such as ``{"X_pca": found.scores}``, and `obsp`
+    sparse matrices of rows by rows. Any that are lazy are computed whole. With the result of
+    `neighbor_graph` as `obsp`, scanpy's ``leiden`` and ``umap`` run on the file as it is.
 
     A path that ends in ``.zarr`` must not exist. A file that ends in ``.h5ad`` is replaced once the
     new file is complete. Raises FileExistsError if the old file holds something that the new one
@@ -41,7 +52,8 @@ def write_anndata(matrix: CSR | CSRCollection, path: Location) -> None:
     if (suffix := Path(path).suffix.lower()) not in (".h5ad", ".zarr"):
         raise ValueError(f"Expected a path that ends in .h5ad or .zarr, got {path}.")
     write, schema = required("anndata.io").write_elem, matrix._schema
-    _require_nothing_to_lose(local_path(path), schema)
+    annotations = annotations_of(matrix, obsm or {}, obsp or {})
+    _require_nothing_to_lose(local_path(path), schema, annotations)
     width = int(matrix._width)
     create = new_hdf5 if suffix == ".h5ad" else new_zarr
     with replacing(path) as temporary, create(temporary) as (root, check):
@@ -69,18 +81,22 @@ def write_anndata(matrix: CSR | CSRCollection, path: Location) -> None:
         group.attrs.update({"encoding-type": "csr_matrix", **_ENCODING_VERSION, "shape": shape})
         obs = {name: text.concatenate([part[name] for part in row_attrs]) for name in row_attrs[0]}
         write(root, "obs", _frame(obs, "obs_names", shape[0]))
+        for name, entries in annotations.items():
+            write(root, name, entries)
 
 
-def _require_nothing_to_lose(path: Path, schema: Schema) -> None:
-    """Raise FileExistsError if an HDF5 file at `path` holds more than a matrix of `schema`."""
+def _require_nothing_to_lose(path: Path, schema: Schema, annotations: Mapping[str, Any]) -> None:
+    """Raise FileExistsError if an HDF5 file at `path` holds something that the new one lacks."""
     h5py = required("h5py")
     if not h5py.is_hdf5(path):
         return
     attrs = {"obs": dict(schema.row_attrs), "var": schema.col_attrs}
     try:
         with h5py.File(path) as root:
-            others = (key for key in root if key not in ("X", *attrs))
+            others = (key for key in root if key not in ("X", *attrs, *annotations))
             lost = [key for key in others if not _is_placeholder(root[key])]
+            for key, entries in annotations.items():
+                lost += [f"{key}[{name!r}]" for name in root.get(key, ()) if name not in entries]
             for key in (key for key in attrs if key in root):
                 lost += _lost_columns(root, key, attrs[key])
     except OSError as error:
@@ -128,8 +144,7 @@ def _frame(attrs: Mapping[str, NDArray[Any]], index: str, count: int) -> Any:
     names = text.to_text(attrs.get(index, np.arange(count)))
     frame = pandas.DataFrame(index=pandas.Index(names, object))
     for name in (name for name in attrs if name != index):
-        if "/" in name or name in ("", ".", "..", "_index"):
-            raise ValueError(f"Expected attributes whose names AnnData can hold, got {name!r}.")
+        require_plain_name(name, "attributes")
         attr = attrs[name].astype(str) if attrs[name].dtype.kind in "Mm" else attrs[name]
         if text.is_text(attr):  # anndata itself stores text as categories
             categories, codes = np.unique(attr, return_inverse=True)

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from dask.delayed import Delayed
+from dask.delayed import Delayed, delayed
 
-from distrag.arrays import Dense, LossyCodec, Schema, Table
+from distrag.arrays import Dense, LossyCodec, Schema, Table, empty_rows
 from distrag.arrays.core.validation import integers
 from distrag.arrays.methods.tables import TableMethods
-from distrag.arrays.steps import Effect, Step, indexing
+from distrag.arrays.steps import Effect, Step, indexing, long_format
 from distrag.graph.collections.protocol import collection_of, joined_result
 from distrag.graph.collections.rows import LazyRows, persisted
 from distrag.graph.plans import repartition, results
@@ -47,6 +47,13 @@ class TableCollection(LazyRows[Table], TableMethods, kind="table"):
         columns = [(_without_attrs(c.values), codecs.get(name)) for name, c in plan.fields.items()]
         rows, *fields = persisted([(plan.rows, None), *columns], options)
         return self._of_its_kind(Zip(rows, dict(zip(plan.fields, fields, strict=True))))
+
+    def to_long(self) -> Any:
+        """Return a Dask DataFrame with a line for each frame, as `Table.to_long` does."""
+        import dask.dataframe as dd  # It needs pandas.
+
+        parts = [delayed(long_format.to_long)(part) for part in self.to_delayed()]
+        return dd.from_delayed(parts, empty_rows(self._schema).to_long(), verify_meta=False)
 
     def _column(self, name: str) -> Any:
         return collection_of(self._plan.fields[name])

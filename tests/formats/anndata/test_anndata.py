@@ -226,3 +226,26 @@ def test_integers_or_booleans_with_an_na_become_floats(name):
         for own in ("integers", "booleans", "categories"):
             np.testing.assert_array_equal(attrs[own], [1, np.nan, 0], strict=True)
         assert attrs["whole"].tolist() == [1, 2, 2**60 + 1]
+
+
+@pytest.mark.parametrize("name", ["cells.h5ad", "cells.zarr"])
+def test_scores_and_graphs_are_written_beside_the_matrix(form, name):
+    counts, graph = cells().X, sp.random_array((30, 30), density=0.2, random_state=0).tocsr()
+    matrix, axes = form(sp.csr_array(counts)), np.arange(14.0).reshape(7, 2)
+    dr.write_anndata(matrix, name, obsm={"X_pca": matrix @ axes}, obsp={"near": graph})
+    found = (ad.read_zarr if name.endswith("zarr") else ad.read_h5ad)(name)
+    np.testing.assert_allclose(found.obsm["X_pca"], counts @ axes)
+    assert (found.obsp["near"] != graph).nnz == 0
+
+
+def test_annotations_must_fit_and_are_not_lost():
+    names = np.array(list("abc"))
+    matrix = dr.CSR.from_dense(np.eye(3)).with_row_attrs(obs_names=names)
+    with pytest.raises(ValueError, match=r"obsm\['a'\] of the shape \(3, 2\)"):
+        dr.write_anndata(matrix, "cells.h5ad", obsm={"a": np.ones((2, 2))})
+    with pytest.raises(ValueError, match="obs_names"):
+        dr.write_anndata(matrix, "cells.h5ad", obsm={"a": matrix[::-1]})
+    for _ in range(2):
+        dr.write_anndata(matrix, "cells.h5ad", obsm={"a": np.ones((3, 2))})
+    with pytest.raises(FileExistsError, match=r"obsm\['a'\]"):
+        dr.write_anndata(matrix, "cells.h5ad", obsm={"b": np.ones((3, 2))})

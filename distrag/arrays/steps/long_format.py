@@ -1,0 +1,172 @@
+"""Tables of series, and the long format, which has one line for each observation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays.core.chunk import Chunk, assemble
+from distrag.arrays.core.table_chunk import TableChunk, assemble_table
+from distrag.arrays.core.validation import first_true
+from distrag.arrays.steps.checks import require_same_lists
+from distrag.arrays.steps.missing import SkipNaN
+from distrag.arrays.steps.ordering import run_starts
+from distrag.arrays.steps.row_order import stable_order
+from distrag.arrays.steps.statistics import statistic
+from distrag.device import Array, to_device, to_host, using_device_of
+from distrag.kernels import segments
+from distrag.kernels.gather import Runs
+
+VALUES, TIME = "values", "time"
+LAYOUT = "long"
+"""The entry in the metadata of the column of times that has the long table's names and types."""
+DUPLICATES = "raise", "first", "last", "mean", "sum", "keep"
+
+
+def in_order(rows: Any, layout: Mapping[str, Any], duplicates: str) -> Any:
+    """Sort rows by their ids, join those with equal ids, and sort each by its times."""
+    keys = [rows.row_attrs[name] for name in layout["id"]]
+    order = stable_order(keys, descending=[False] * len(keys), device="cpu")
+    labels, firsts = _merged(rows._labels._take_rows(order), layout["id"])
+    values, times = rows._chunks[VALUES], rows._chunks[TIME]
+    with using_device_of(times.values):
+        order, splits = to_device(order, rows.device), times._value_splits()
+        by_id = Runs.of(splits[order], splits[order + 1] - splits[order])
+        splits, ticks = by_id.splits[to_device(firsts, rows.device)], by_id.gather(times.values)
+        by_time = Runs.single(segments.argsort(ticks[:, None], splits, descending=False)[:, 0])
+        ticks, frames = by_time.gather(ticks), by_time.gather(by_id.gather(values.values))
+        if duplicates != "keep":
+            series = assemble(ticks, [splits], labels.row_attrs)
+            starts, (splits,) = run_starts(series)
+            if duplicates == "raise" and len(starts) <= len(ticks):
+                raise _repeated(series, starts, layout)
+            if duplicates != "raise":
+                ticks, frames = ticks[starts[:-1]], _combined(frames, starts, duplicates)
+    times = assemble(ticks, [splits], {})._with_metadata(times._metadata)
+    return assemble_table(labels.row_attrs, {VALUES: assemble(frames, [splits], {}), TIME: times})
+
+
+def _merged(labels: Chunk, ids: Sequence[str]) -> tuple[Chunk, NDArray[np.int64]]:
+    """Keep one of each run of equal ids. Also return where the runs start, and the last ends."""
+    attrs, is_first = labels.row_attrs, np.ones(len(labels) + 1, bool)
+    is_first[1:-1] = np.any([attrs[name][1:] != attrs[name][:-1] for name in ids], axis=0)
+    for name, attr in attrs.items():
+        is_known = attr == attr
+        differs = (attr[1:] != attr[:-1]) & (is_known[1:] | is_known[:-1])
+        if (at := first_true(differs & ~is_first[1:-1])) is not None:
+            raise ValueError(
+                f"Expected one {name!r} for each series, but {_id_of(labels, at, ids)} has "
+                f"{attr[at : at + 2].tolist()}. If it changes with time, it belongs in values."
+            )
+    firsts = np.flatnonzero(is_first)
+    return labels._take_rows(firsts[:-1]), firsts
+
+
+def _combined(frames: Array, starts: Array, how: str) -> Array:
+    if how in ("first", "last"):
+        return frames[starts[:-1] if how == "first" else starts[1:] - 1]
+    reduction = SkipNaN.around(statistic(how, frames.dtype), frames.dtype, True)
+    results = reduction.of(frames.reshape(len(frames), math.prod(frames.shape[1:])), starts)
+    return results.reshape(len(results), *frames.shape[1:])
+
+
+def _repeated(series: Chunk, starts: Array, layout: Mapping[str, Any]) -> ValueError:
+    frame = int(starts[(starts[1:] - starts[:-1] > 1).argmax()])
+    row = int((series._value_splits() <= frame).sum()) - 1
+    (time,) = _as_times(to_host(series.values[frame : frame + 1]), layout)
+    return ValueError(
+        f"Expected each time once in a series, but {_id_of(series, row, layout['id'])} has {time} "
+        "again. If more columns tell series apart, add them to id. Otherwise pass duplicates= as "
+        f"one of {', '.join(map(repr, DUPLICATES[1:]))}."
+    )
+
+
+def _id_of(rows: Chunk, row: int, ids: Sequence[str]) -> str:
+    return ", ".join(
+        f"{name}={rows.row_attrs[name][row : row + 1].tolist()[0]!r:.200}" for name in ids
+    )
+
+
+def layout_of(table: Any) -> Mapping[str, Any]:
+    """Return what `from_long` noted of the table that it read, or nothing."""
+    times = table._schema.by_column.get(TIME)
+    return times.metadata.entries.get(LAYOUT, {}) if times else {}
+
+
+def to_long(table: Any) -> Any:
+    """Return a pandas DataFrame with a line for each frame of a table's ragged columns."""
+    import pandas as pd
+
+    layout, chunks = layout_of(table), table.to("cpu")._chunks
+    ragged = [column for column in chunks.values() if column.ragged_axes]
+    if not ragged or any(c.ragged_axes > 1 or c.schema.is_sparse for c in ragged):
+        raise TypeError("Expected columns with one ragged axis, and dense ones. See to_pandas.")
+    for column in ragged[1:]:
+        require_same_lists(ragged[0], column, 1)
+    rows, ids = ragged[0].ragged_shape.row_ids(1), layout.get("id", [])
+    lines = [(name, table.row_attrs[name][rows]) for name in ids if name in table.row_attrs]
+    for name, column in sorted(chunks.items(), key=lambda item: item[0] != TIME):
+        values = column.values if column.ragged_axes else column.values[rows]
+        if name == TIME and layout:
+            lines.append((layout["order"], _as_times(values, layout)))
+        else:
+            lines += _channels(name, values, layout, is_named=name != VALUES)
+    lines += [(name, attr[rows]) for name, attr in table.row_attrs.items() if name not in ids]
+    return pd.DataFrame(_by_name(lines))
+
+
+def to_pandas(table: TableChunk, layout: Mapping[str, Any]) -> Any:
+    """Return a pandas DataFrame with a line for each row of a table of dense columns."""
+    import pandas as pd
+
+    columns = list(table.row_attrs.items())
+    for name, column in table._chunks.items():
+        columns += _channels(name, to_host(column.values), layout, is_named=True)
+    frame = pd.DataFrame(_by_name(columns), index=range(len(table)))
+    for index in layout.get("id", []), ["key"], ["obs_names"]:
+        if index and all(name in table.row_attrs for name in index):
+            return frame.set_index(index)
+    return frame
+
+
+def _channels(
+    name: str, values: NDArray[Any], layout: Mapping[str, Any], *, is_named: bool
+) -> list[tuple[str, Any]]:
+    """Name each channel of a column. If it has as many as were read, they get those names."""
+    names, prefix = layout.get("values"), [name] * is_named
+    if values.ndim == 1:
+        return [(names if isinstance(names, str) and not is_named else name, values)]
+    axes: list[Any] = [range(size) for size in values.shape[1:]]
+    if isinstance(names, list) and len(names) == values.shape[-1]:
+        axes[-1] = names
+    else:
+        prefix = [name]
+    return [
+        (
+            "_".join(
+                map(str, [*prefix, *(axis[at] for axis, at in zip(axes, index, strict=True))])
+            ),
+            values[:, *index],
+        )
+        for index in np.ndindex(values.shape[1:])
+    ]
+
+
+def _as_times(ticks: NDArray[Any], layout: Mapping[str, Any]) -> Any:
+    import pandas as pd
+
+    if "type" not in layout or ticks.dtype != np.int64:
+        return ticks
+    times = pd.Series(ticks.view(layout["type"]))
+    return times.dt.tz_localize("UTC").dt.tz_convert(layout["zone"]) if "zone" in layout else times
+
+
+def _by_name(columns: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in columns]
+    for name in (name for name in names if names.count(name) > 1):
+        raise ValueError(f"Two columns or attributes would both be named {name!r}. Rename one.")
+    return dict(columns)

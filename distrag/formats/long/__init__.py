@@ -1,0 +1,1 @@
+"""Tables in long format, which have one line for each observation."""

@@ -1,0 +1,272 @@
+"""`from_long`, which gathers the lines of a long table into a row for each series.
+
+A lazy source is read once at the call, for its types and a sample of its ids. *Splitters* from the
+sample cut the sorted ids into partitions, and an exchange brings each id's lines to its partition.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+
+from distrag.arrays import Chunk, Schema, Table, assemble_table, attrs_only, empty_rows, join
+from distrag.arrays.core.attrs.pandas_input import is_pandas
+from distrag.arrays.core.attrs.text import is_text, to_text
+from distrag.arrays.core.exact_integers import require_exact
+from distrag.arrays.core.schema import TEXT, dtype_name, named_dtype, table_schema
+from distrag.arrays.core.validation import at_least, one_of
+from distrag.arrays.steps.long_format import DUPLICATES, TIME, in_order, layout_of
+from distrag.arrays.steps.row_order import stable_order
+from distrag.device import phase
+from distrag.formats.extras import required
+from distrag.formats.files import Location, expanded
+from distrag.formats.long.delimited import Delimited
+from distrag.formats.long.lines import Roles, as_arrow, grouped, with_index
+from distrag.graph import TableCollection
+from distrag.graph.plans.base import FromRecipes, Sizes
+from distrag.graph.plans.provenance import provenances_in
+from distrag.graph.runtime import config, lowering
+from distrag.graph.runtime.calls import Call, External, Fusion
+from distrag.graph.runtime.piece_files import Pieces
+from distrag.graph.runtime.tokens import token_of
+from distrag.graph.shuffle.exchange import Exchange
+
+_SAMPLES_PER_BLOCK = 1024
+
+
+def from_long(
+    frame: Any,
+    *,
+    id: str | Sequence[str],  # noqa: A002, as tsfresh and others call it
+    order: str,
+    values: str | Sequence[str],
+    row_attrs: str | Sequence[str] = (),
+    duplicates: str = "raise",
+    npartitions: int | None = None,
+    partition_size: int | str | None = None,
+) -> Table | TableCollection | Any:
+    """Make a row of each series in a table that has one line for each observation, in any order.
+
+    The result has the ragged columns ``"values"`` and ``"time"``. Its rows are sorted by their ids,
+    which are attributes, and each row is in the order of time. Dates become int64 ticks, whose type
+    and zone ``to_long`` restores.
+
+    Parameters
+    ----------
+    frame
+        A pandas DataFrame, which gives a `Table`. A Dask DataFrame, or the path or glob of CSV or
+        Parquet, gives a `TableCollection`. This call then reads it once, and so does each job.
+    id
+        The column, or columns, that tell the series apart. Levels of an index count as columns.
+    order
+        The column of times: numbers, dates, durations, or text in ISO form.
+    values
+        A list of columns, which become channels; or one name, for no channel axis.
+    row_attrs
+        Further columns that are constant within each series, such as its label.
+    duplicates
+        What to do with lines that have the same id and time: ``"raise"``; take the ``"first"`` or
+        the ``"last"``; take their ``"mean"`` or ``"sum"``, without NaN; or ``"keep"`` all.
+    npartitions, partition_size
+        For a lazy result, the number of partitions or the size of each. Give at most one.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"shop": ["b", "a", "b"], "day": [2, 1, 1], "sold": [5, 7, 6]})
+    >>> t = from_long(frame, id="shop", order="day", values="sold")
+    >>> t.row_attrs["shop"].tolist(), t["values"].tolist(), t["time"].tolist()
+    (['a', 'b'], [[7], [6, 5]], [[1], [1, 2]])
+    """
+    channels = values if isinstance(values, str) else _names(values)
+    roles = Roles(_names(id), order, channels, _names(row_attrs))
+    if not (roles.ids and roles.channels and all(isinstance(name, str) for name in roles.names)):
+        raise TypeError(f"Expected id, order and values to be names of columns, got {roles}.")
+    if len(set(roles.names)) < len(roles.names):
+        raise ValueError(f"Expected each column in one role, got {list(roles.names)}.")
+    one_of(DUPLICATES, duplicates, "duplicates")
+    if npartitions is not None and (partition_size is not None or is_pandas(frame)):
+        raise ValueError("Expected npartitions only for a lazy source, and without partition_size.")
+    if is_pandas(frame, "DataFrame"):
+        rows = grouped(as_arrow(frame, roles), roles)
+        return in_order(rows, layout_of(rows), duplicates)
+    return _lazily(_Source.of(frame, roles), duplicates, npartitions, partition_size)
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    return tuple(given) if np.iterable(given) and not isinstance(given, str) else (given,)
+
+
+class _Source(NamedTuple):
+    """Lazy lines. Each stream is a `Delimited` file, or an `External` pandas DataFrame."""
+
+    roles: Roles
+    streams: list[Any]
+    identity: object
+    inputs: list[Any]
+
+    @classmethod
+    def of(cls, given: Any, roles: Roles) -> _Source:
+        if isinstance(given, str | os.PathLike):
+            if not _is_parquet(given):
+                files = [Delimited.at(path, roles.names) for path in expanded(given)]
+                return cls(roles, list(files), files, [])
+            given = required("dask.dataframe").read_parquet(os.fspath(given))
+        if not (dask.is_dask_collection(given) and hasattr(given, "reset_index")):
+            raise TypeError(
+                f"Expected a pandas or Dask DataFrame, or a path, got {type(given).__name__}. "
+                "Convert another library's table with its to_pandas()."
+            )
+        parts = (frame := with_index(given, roles)).to_delayed()
+        streams = [External(part.key, part.dask) for part in parts]
+        return cls(roles, streams, dask.base.tokenize(frame), list(provenances_in(parts[0].dask)))
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.streams[0], Delimited)
+
+
+def _is_parquet(path: Location) -> bool:
+    name = os.fspath(path).lower().rstrip("/")
+    return name.endswith((".parquet", ".pq", ".parq")) or Path(path).expanduser().is_dir()
+
+
+class _Survey(NamedTuple):
+    """What one block of lines holds."""
+
+    schema: Schema
+    integers: set[str]
+    """The attributes of text that are all plain whole numbers."""
+    sample: Chunk
+    """The attributes of some evenly spaced lines."""
+    lines: int
+    nbytes: int
+
+
+def _lazily(
+    source: _Source, duplicates: str, count: int | None, size: int | str | None
+) -> TableCollection:
+    roles, token = source.roles, uuid.uuid4().hex
+    calls = [
+        Call(("long-survey", token, at), _surveys, (stream, roles))
+        for at, stream in enumerate(source.streams)
+    ]
+    if not (surveys := list(itertools.chain(*lowering.run(calls, action="from_long")))):
+        raise ValueError("Expected one or more lines with values, got none.")
+    schema, nbytes = _common_schema(surveys, source.is_text), sum(s.nbytes for s in surveys)
+    count = -(-nbytes // config.partition_bytes(size)) if count is None else count
+    count = at_least(1, count, "npartitions")
+    splitters = _splitters(surveys, schema, roles, count)
+
+    token = token_of(identity := (source.identity, roles, duplicates, count))
+    sends = [
+        Call(("from-long", token, "lines", at), _by_partition, (stream, roles, schema, splitters))
+        for at, stream in enumerate(source.streams)
+    ]
+    exchange = Exchange("from-long", token, sends, is_small=nbytes <= config.partition_bytes())
+    layout = layout_of(samples := empty_rows(schema))
+    received = (exchange.received(index, on_device=True) for index in range(count))
+    recipes = [(in_order, rows, layout, duplicates) for rows in received]
+    schema = in_order(samples, layout, duplicates).schema  # A mean or a sum may have another type.
+    sizes = Sizes(None, np.full(count, -(-sum(survey.lines for survey in surveys) // count)))
+    fusion, inputs = Fusion.UNLESS_SHARED, source.inputs
+    return TableCollection(
+        FromRecipes("from-long", identity, schema, sizes, recipes, fusion, inputs=inputs)
+    )
+
+
+def _blocks(stream: Any, roles: Roles) -> Iterator[Table]:
+    """Yield each block of a stream that has lines, with a row for each of its ids."""
+    blocks: Iterable[Any] = stream() if callable(stream) else [as_arrow(stream, roles)]
+    return filter(len, (grouped(lines, roles) for lines in blocks if len(lines)))
+
+
+@phase("read")
+def _surveys(stream: Any, roles: Roles) -> list[_Survey]:
+    def survey(rows: Table) -> _Survey:
+        splits = rows[TIME].row_splits()
+        marks = np.linspace(0, splits[-1], _SAMPLES_PER_BLOCK, endpoint=False)
+        sample = rows._labels._take_rows(np.searchsorted(splits, marks, "right") - 1)
+        integers = {name for name, attr in rows.row_attrs.items() if _spells_integers(attr)}
+        return _Survey(rows.schema, integers, sample, int(splits[-1]), rows.nbytes)
+
+    return list(map(survey, _blocks(stream, roles)))
+
+
+def _spells_integers(attr: Any) -> bool:
+    """Tell whether text is as int64 would be written, so that an id such as 007 stays text."""
+    try:
+        return is_text(attr) and bool((attr.astype(np.int64).astype(str) == attr).all())
+    except (OverflowError, ValueError):
+        return False
+
+
+def _common_schema(surveys: Sequence[_Survey], is_text_file: bool) -> Schema:
+    """Return a schema that holds every block."""
+    first, fields = surveys[0].schema, {}
+    for name, schema in first.fields:
+        others = [dict(survey.schema.fields)[name] for survey in surveys]
+        for other in (other for other in others if other.metadata != schema.metadata):
+            raise ValueError(
+                f"Expected times of one kind, got {schema.metadata} and {other.metadata}."
+            )
+        fields[name] = replace(schema, dtype=np.result_type(*(other.dtype for other in others)))
+    attrs = []
+    for name, _ in first.row_attrs:
+        kinds = {dict(survey.schema.row_attrs)[name] for survey in surveys}
+        if is_text_file and all(name in survey.integers for survey in surveys):
+            kinds = {"int64"}
+        attrs.append((name, TEXT if TEXT in kinds else dtype_name(np.result_type(*kinds))))
+    return table_schema(tuple(attrs), fields)
+
+
+def _attrs_as(schema: Schema, rows: Chunk | Table) -> Chunk:
+    attrs = {
+        name: to_text(attr) if kind == TEXT else _converted(attr, named_dtype(kind))
+        for name, kind in schema.row_attrs
+        for attr in [rows.row_attrs[name]]
+    }
+    return attrs_only(attrs, len(rows))
+
+
+def _converted(values: Any, dtype: np.dtype[Any]) -> Any:
+    require_exact(values, dtype, "Other lines of that column need floats. Convert it first.")
+    return values.astype(dtype, copy=False)
+
+
+def _order_of(labels: Chunk, roles: Roles) -> Any:
+    keys = [labels.row_attrs[name] for name in roles.ids]
+    return stable_order(keys, descending=[False] * len(keys), device="cpu")
+
+
+def _splitters(surveys: Sequence[_Survey], schema: Schema, roles: Roles, count: int) -> Chunk:
+    """Pick the id at which each partition but the first begins."""
+    sample = join([_attrs_as(schema, survey.sample) for survey in surveys])
+    order = _order_of(sample, roles)
+    ends = np.cumsum(np.repeat([survey.lines for survey in surveys], _SAMPLES_PER_BLOCK)[order])
+    return sample._take_rows(order[np.searchsorted(ends, np.arange(1, count) * (ends[-1] / count))])
+
+
+def _by_partition(stream: Any, roles: Roles, schema: Schema, splitters: Chunk) -> Iterator[Pieces]:
+    """Yield each block's rows in the order of their ids, cut at the splitters."""
+    yield Pieces.whole(empty_rows(schema.for_tasks))
+    for rows in _blocks(stream, roles):
+        labels = _attrs_as(schema, rows)
+        columns = {
+            name: column._like(_converted(column.values, field.dtype))
+            for name, field in schema.fields
+            for column in [rows._chunks[name]]
+        }
+        # A splitter comes before the rows of its own id, since the sort is stable.
+        order = _order_of(join([splitters, labels]), roles) - len(splitters)
+        cuts = np.flatnonzero(order < 0) - np.arange(len(splitters))
+        table = assemble_table(labels.row_attrs, columns)._take_rows(order[order >= 0])
+        yield Pieces(table, np.concatenate([[0], cuts, [len(rows)]]))

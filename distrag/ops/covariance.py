@@ -1,0 +1,131 @@
+"""The passes that PCA makes over a sparse or dense matrix. All arithmetic is in float64.
+
+A dense matrix in memory comes as a `Ragged` whose frames are its rows; see `dense_rows.py`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrag.arrays import Chunk, Dense
+from distrag.arrays.steps import Fold, State
+from distrag.arrays.steps.checks import on_device_of
+from distrag.arrays.steps.reductions import Reduction
+from distrag.arrays.steps.sparse import products
+from distrag.arrays.steps.sparse.products import TransposedProduct
+from distrag.arrays.steps.statistics import Spread
+from distrag.device import Array, namespace, to_host, working_bytes
+
+Floats = NDArray[np.float64]
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """Turns each value x into ``clip((x - centre) / deviation)``, less what a zero would become.
+
+    So zeros stay zeros, and a sparse matrix stays sparse. Centring takes that constant away again.
+    """
+
+    centre: Floats
+    deviation: Floats
+    bounds: tuple[float, float]
+
+    __name__ = "scale"
+
+    @property
+    def of_zero(self) -> Floats:
+        """What a zero in each column becomes, before it is subtracted."""
+        return np.clip(-self.centre / self.deviation, *self.bounds)
+
+    def __call__(self, chunk: Any) -> Chunk:
+        """Scale a chunk."""
+        columns = chunk._indices if chunk.schema.is_sparse else slice(None)
+        centre, deviation, of_zero = (
+            on_device_of(chunk, array) for array in (self.centre, self.deviation, self.of_zero)
+        )
+        scaled = (chunk.values - centre[columns]) / deviation[columns]
+        return chunk._like(scaled.clip(*self.bounds) - of_zero[columns])
+
+
+def projected(chunk: Any, origin: Floats, vectors: Floats) -> Chunk:
+    """Return ``(chunk - origin) @ vectors``. A sparse chunk's difference is never formed."""
+    if chunk.schema.is_sparse:
+        scores = products.matmul(chunk, vectors)
+        return scores._like(scores.values - on_device_of(chunk, origin @ vectors))
+    centred = chunk.values - on_device_of(chunk, origin)
+    return chunk._like(centred @ on_device_of(chunk, vectors))
+
+
+def moments(matrix: Any) -> tuple[int, Floats, Floats]:
+    """Return the number of rows, and each column's mean and variance."""
+    if matrix._is_sparse:
+        fold = matrix._reduction("var", 0, False)
+    else:
+        fold = Reduction.of(Spread("var", _FLOAT64), matrix.shape, range(matrix.ndim - 1), False)
+    sizes, mean, squares = _fold_now(matrix, fold, [], _as_table)
+    rows = int(sizes[0]) if len(sizes) else matrix._count_rows()
+    return rows, mean, squares / max(rows - 1, 1)
+
+
+def scatter_times(matrix: Any, origin: Floats, vectors: Floats) -> Floats:
+    """Return ``X.T @ X @ vectors``, where X is the matrix minus `origin`."""
+    fold = _Scatter()
+    return _fold_now(matrix, fold, [origin, vectors], fold.finish, False)
+
+
+def gram(matrix: Any, origin: Floats) -> tuple[Floats, Floats]:
+    """Return ``X.T @ X`` and the sums of the columns of X, which is the matrix minus `origin`."""
+    fold = _Gram()
+    table = _fold_now(matrix, fold, [origin], fold.finish, False)
+    return table[:-1], table[-1]
+
+
+class _Scatter(TransposedProduct):
+    def start(self, chunk: Any, origin: Floats, vectors: Floats) -> State:  # type: ignore[override]
+        scores, shift = projected(chunk, origin, vectors).values, on_device_of(chunk, origin)
+        if not chunk.schema.is_sparse:
+            return (((chunk.values - shift).T @ scores)[None],)
+        (term,) = super().start(chunk, Dense(scores))
+        return (term - shift[:, None] * scores.sum(axis=0),)
+
+
+class _Gram(TransposedProduct):
+    """Makes a few rows at a time dense, since BLAS is far faster than a sparse product."""
+
+    __name__ = "gram"
+
+    def start(self, chunk: Any, origin: Floats) -> State:  # type: ignore[override]
+        shift = on_device_of(chunk, origin)
+        table = namespace(shift).zeros((len(origin) + 1, len(origin)))
+        size = max(working_bytes(chunk.device) // origin.nbytes, 1)
+        for start in range(0, len(chunk), size):
+            rows = chunk._rows(range(len(chunk))[start : start + size])
+            block = _dense(rows)
+            block -= shift
+            table[:-1] += block.T @ block
+            table[-1] += block.sum(axis=0)
+        return (table[None],)
+
+
+def _dense(rows: Any) -> Array:
+    if rows.schema.is_sparse:
+        return products.toarray(rows, dtype=_FLOAT64).values
+    return rows.values.astype(_FLOAT64)
+
+
+def _fold_now(matrix: Any, fold: Fold, operands: list[Any], *finish: Any) -> Any:
+    """Reduce all rows, and return the result in host memory. `finish` is a function and options."""
+    result = matrix._finish(matrix._fold(fold, *operands), *finish)
+    return to_host(result.compute() if matrix._is_lazy else result)
+
+
+def _as_table(state: Any) -> Any:
+    """Stack the state of a variance into three rows: counts, means and squared deviations."""
+    xp = namespace(state[0])
+    return xp.concatenate(xp.broadcast_arrays(*state))

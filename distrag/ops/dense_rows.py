@@ -1,0 +1,37 @@
+"""Give a plain array the methods of a collection, so that one fold serves both."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from distrag.arrays import Ragged
+from distrag.arrays.core.chunk import checked_values
+from distrag.arrays.methods.backend import Backend, refuse_table
+from distrag.graph.collections.dense import from_dask_array
+
+
+def with_backend(given: Any) -> Any:
+    """Return distrag's own arrays as they are, and any other of (rows, columns) as one of those.
+
+    An array in memory becomes a `Ragged` with one frame in each row.
+    """
+    refuse_table(given)
+    if isinstance(given, Backend):
+        return given
+    values = given if isinstance(given, da.Array) else checked_values(given)
+    if values.ndim != 2:
+        raise TypeError(
+            f"Expected an array of (rows, columns), got the shape {values.shape}. For a padded "
+            "batch, use Ragged.from_padded."
+        )
+    if isinstance(values, da.Array):
+        return from_dask_array(values)
+    return Ragged(values, np.arange(len(values) + 1))
+
+
+def like_given(result: Any, given: Any) -> Any:
+    """Undo `with_backend` on a result that has an entry for each frame."""
+    return result.values if isinstance(result, Ragged) and not isinstance(given, Ragged) else result

@@ -1,0 +1,206 @@
+"""`from_long`, `to_long` and `to_pandas`, against pandas."""
+
+import datetime
+import gzip
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+
+import distrag as dr
+from distrag.formats.long import delimited
+
+pd, dd = map(pytest.importorskip, ["pandas", "dask.dataframe"])
+
+ROLES = {"id": ["site", "unit"], "order": "when", "values": ["a", "b"]}
+
+
+def lines(count=400, zone="Europe/Paris"):
+    """Return shuffled lines around a change of the clocks, with some values missing."""
+    rng = np.random.default_rng(0)
+    minutes = pd.to_timedelta(rng.permutation(count), "min")
+    frame = pd.DataFrame(
+        {
+            "site": rng.choice(["NA", "zürich", "b", "007", 'say "x",\ny'], count),
+            "unit": rng.choice([2, 10, -1], count),
+            "when": pd.Timestamp("2024-10-26 23:00", tz=zone) + minutes,
+            "a": np.where(rng.random(count) < 0.1, np.nan, rng.normal(size=count)),
+            "b": rng.normal(size=count),
+        }
+    )
+    return frame.assign(when=frame["when"].dt.as_unit("ns"))
+
+
+def assert_same_lines(ours, theirs):
+    (ours,) = dask.compute(ours)
+    plain = (frame.reset_index(drop=True) for frame in (ours, theirs))
+    pd.testing.assert_frame_equal(
+        *(f.astype({f.columns[0]: object}) for f in plain), check_exact=True
+    )
+
+
+@pytest.fixture(params=["pandas", "dask", "parquet", "csv"])
+def source(request, device, monkeypatch):
+    """Return a function that puts a DataFrame into one of the forms that are read."""
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 4000)
+
+    def convert(frame):
+        if request.param == "csv":
+            frame.to_csv("x.csv")
+            return "x.csv"
+        if request.param == "parquet":
+            dd.from_pandas(frame, npartitions=3).to_parquet("x", overwrite=True)
+            return Path("x")
+        return frame if request.param == "pandas" else dd.from_pandas(frame, npartitions=4)
+
+    convert.is_text = request.param == "csv"
+    return convert
+
+
+@pytest.mark.parametrize("size", [10**6, 2000])
+def test_there_and_back(source, size, scratch):
+    frame = lines()
+    with dask.config.set({"distrag.partition-size": size}):
+        t = dr.from_long(source(frame), **ROLES)
+        t = t.to_zarr("t.zarr") if isinstance(t, dr.TableCollection) else t
+    assert getattr(t, "npartitions", 1) == 1 or size == 2000
+    groups = frame.sort_values("when").groupby(ROLES["id"])
+    (rows,) = dask.compute(t)
+    assert list(zip(*map(rows.row_attrs.get, ROLES["id"]), strict=True)) == list(groups.groups)
+    for values, ticks, (_, group) in zip(rows["values"], rows["time"], groups, strict=True):
+        np.testing.assert_array_equal(values, group[["a", "b"]])
+        assert ticks.tolist() == [time.value for time in group["when"]]
+    if source.is_text:  # Text has offsets, and no zone.
+        frame["when"] = frame["when"].dt.tz_convert("UTC")
+    assert_same_lines(t.to_long(), frame.sort_values(["site", "unit", "when"]))
+    assert not list(scratch.iterdir())
+
+
+def test_results_go_to_pandas_under_their_ids(source):
+    frame = lines().assign(label=lambda f: f["unit"] > 0)
+    t = dr.from_long(source(frame.astype({"label": int})), **ROLES, row_attrs="label")
+    x, groups = t["values"], frame.groupby(ROLES["id"])
+    ours = t.to_pandas(mean=x.mean(axis=1, skipna=True), n=x.lengths(), q=x.quantile([0, 1], 1))
+    assert list(ours) == ["label", "mean_a", "mean_b", "n", "q_0_a", "q_0_b", "q_1_a", "q_1_b"]
+    theirs = groups.agg(
+        label=("label", "max"), mean_a=("a", "mean"), n=("b", "size"), q_1_b=("b", "max")
+    )
+    assert (ours.index.names, ours.index.tolist()) == (ROLES["id"], theirs.index.tolist())
+    np.testing.assert_allclose(ours[list(theirs)], theirs.astype(float))
+
+
+@pytest.mark.parametrize("how", ["raise", "first", "last", "mean", "sum", "keep"])
+def test_a_repeated_time(source, how):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.integers(0, 9, (900, 3)), columns=["id", "day", "v"])
+    given = source(frame)
+    options = {} if isinstance(given, pd.DataFrame) else {"npartitions": 3}
+
+    def job():
+        t = dr.from_long(given, id="id", order="day", values="v", duplicates=how, **options)
+        assert t["values"].dtype == (np.float64 if how == "mean" else np.int64)
+        return dask.compute(t)[0].to_long()
+
+    if how == "raise":
+        with pytest.raises(ValueError, match=r"id=\d has 0 again.*duplicates="):
+            job()
+    elif how == "keep":
+        assert_same_lines(job(), frame.sort_values(["id", "day"], kind="stable"))
+    else:
+        assert_same_lines(job(), frame.groupby(["id", "day"], as_index=False).agg(how))
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ([10.5, 2], [2, 10.5]),
+        (["10", "9"], [9, 10]),
+        (pd.to_timedelta([5, 1], "s"), pd.to_timedelta([1, 5], "s")),
+        (["2024-10", "2024-09"], pd.to_datetime(["2024-09-01", "2024-10-01"])),
+        (
+            [datetime.date(9999, 1, 1), datetime.date(1500, 1, 1)],
+            np.array(["1500", "9999"], "M8[ms]"),
+        ),
+    ],
+)
+def test_kinds_of_time(times, expected):
+    frame = pd.DataFrame({"id": pd.Categorical(["u", "u"], ["z", "u"]), "t": times, "v": [1, 2]})
+    back = dr.from_long(frame.set_index(["id", "t"]), id="id", order="t", values=["v"]).to_long()
+    assert back.to_dict("list") == {
+        "id": ["u", "u"],
+        "t": pd.Series(expected).tolist(),
+        "v": [2, 1],
+    }
+
+
+def test_types_that_show_only_in_a_later_block(monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 100)
+    early = "".join(f"{n % 3 + 9},{n},{n}\n" for n in range(60))
+    for last, ids, dtype in (
+        ("7,0,1", [7, 9, 10, 11], "i8"),
+        ("09,0.5,NA", ["09", "10", "11", "9"], "f8"),
+    ):
+        Path("x.csv").write_text(f"id,t,v\n{early}{last}\n")
+        t = dr.from_long("x.csv", id="id", order="t", values="v", npartitions=2).compute()
+        assert (t.row_attrs["id"].tolist(), t["values"].dtype) == (ids, dtype)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffid;t;v\r\nb;2;5.5\r\n;;\r\na;1;\r\nb;1;6\r\n;;;;\r\n",
+        'A title, of sorts\n\n"id"\t"x"\t"t"\t"v"\n"b"\t\t2\t5.5\na\t\t1\t#N/A\nb\t\t1\t6',
+        "v, t, id\n5.5, 2, b\nNaN, 1, a\n   \n6, 1, b\n",
+    ],
+)
+def test_text_as_people_save_it(text):
+    Path("x1.csv.gz").write_bytes(gzip.compress(text.encode()))
+    Path("x2.csv.gz").write_bytes(gzip.compress(b"id,t,v\n"))
+    t = dr.from_long("x*.csv.gz", id="id", order="t", values="v").compute()
+    assert t.row_attrs["id"].tolist() == ["a", "b"]
+    np.testing.assert_array_equal(t["values"].values, [np.nan, 6, 5.5])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id;t;v\na;1;2\na;2;1,5", "numbers in 'v', got '1,5'"),
+        ("id,t,v\na,1,2\na,2,1,5", "Expected 3 columns, got 4"),
+        ("id,t,v\na,01/02/2024,2", "got '01/02/2024'.*to_datetime"),
+        ("id,t,v\na,2024-01-01,2\na,2024-01-02T00:00Z,2", "all with or without an offset"),
+        ("id,t,v\na,1,2\nTotal,,2", "Expected 't' in every line.*Total"),
+        ("id,t,v\n,1,2", "Expected 'id' in every line"),
+        ("id,time,v\na,1,2", r"likeliest line has \['id', 'time', 'v'\]"),
+        ("id,t,v,v\na,1,2,3", "one column named 'v'"),
+        ("id,t,v\n", "got none"),
+        (f"id,t,v\na,1,{2**53 + 1}\na,2,", "would change a value"),
+    ],
+)
+def test_text_that_is_not_clear(text, message):
+    Path("x.csv").write_text(text)
+    with pytest.raises((KeyError, ValueError), match=message):
+        dr.from_long("x.csv", id="id", order="t", values="v")
+
+
+def test_an_attribute_must_be_constant(source):
+    frame = lines().assign(kind=lambda f: (f.index == 7).astype(int))
+    with pytest.raises(ValueError, match=r"one 'kind' for each series, but site=.* has \[\d, \d\]"):
+        dask.compute(dr.from_long(source(frame), **ROLES, row_attrs=["kind"]))
+
+
+def test_no_lines_give_no_rows():
+    t = dr.from_long(lines()[:0].astype({"site": "string"}), **ROLES)
+    assert (len(t), t["values"].shape, list(t.to_long())) == (0, (0, None, 2), list(lines()))
+
+
+def test_any_table_goes_to_long():
+    r = dr.Ragged.from_rows([[[1, 2]], [[3, 4], [5, 6]]], row_attrs={"key": ["a", "b"]})
+    t = dr.table({"x": r, "weight": [0.5, 2]})
+    expected = {"x_0": [1, 3, 5], "x_1": [2, 4, 6], "weight": [0.5, 2, 2], "key": ["a", "b", "b"]}
+    assert t.to_long().to_dict("list") == expected
+    assert t.to_pandas().to_dict() == {"weight": {"a": 0.5, "b": 2}}
+    with pytest.raises(ValueError, match="length"):
+        t.assign(y=r[:, :1]).to_long()
+    with pytest.raises(ValueError, match="both be named 'key'"):
+        t.to_pandas(key=[1, 2])

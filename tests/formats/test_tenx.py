@@ -1,0 +1,99 @@
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+
+import distrag as dr
+
+COUNTS = np.array([[0, 2, 0, 7], [0, 0, 0, 0], [5, 0, 1, 9]])
+BARCODES = ["AAA-1", "CCC-1", "GGG-1"]
+FEATURES = {
+    "id": ["G1", "G2", "G3", "P1"],
+    "name": ["NA", "Tcf7", "Tcf7", "CD3"],
+    "feature_type": [*["Gene Expression"] * 3, "Antibody Capture"],
+}
+
+
+def write_folder(prefix="", features="features.tsv", fields=3, suffix=".gz"):
+    Path("sample").mkdir(exist_ok=True)
+
+    def opened(name):
+        return (gzip.open if suffix else open)(f"sample/{prefix}{name}{suffix}", "wb")
+
+    with opened("matrix.mtx") as file:
+        scipy.io.mmwrite(file, sp.coo_array(COUNTS.T))
+    with opened("barcodes.tsv") as file:
+        file.write("\n".join(BARCODES).encode())
+    with opened(features) as file:
+        lines = zip(*list(FEATURES.values())[:fields], strict=True)
+        file.write("".join("\t".join(line) + "\r\n" for line in lines).encode())
+    return "sample"
+
+
+def write_hdf5(version):
+    matrix = sp.csr_array(COUNTS.astype(np.int32))
+    with pytest.importorskip("h5py").File("sample.h5", "w") as root:
+        group = root.create_group("matrix" if version == 3 else "GRCh38")
+        group.update(data=matrix.data, indices=matrix.indices, indptr=matrix.indptr)
+        group.update(shape=COUNTS.T.shape, barcodes=np.array(BARCODES, "S"))
+        names = (
+            [f"features/{name}" for name in FEATURES] if version == 3 else ["genes", "gene_names"]
+        )
+        for name, column in zip(names, FEATURES.values(), strict=False):
+            group[name] = np.array(column, "S")
+    return "sample.h5"
+
+
+@pytest.mark.parametrize(
+    ("write", "genes"),
+    [
+        (write_folder, 3),
+        (lambda: write_folder("GSM1_[a]_"), 3),
+        (lambda: write_folder(features="genes.tsv", fields=2, suffix=""), 4),
+        (lambda: write_hdf5(3), 3),
+        (lambda: write_hdf5(2), 4),
+    ],
+)
+def test_each_of_cell_rangers_layouts(device, write, genes):
+    path = write()
+    for width, gex_only in (genes, True), (4, False):
+        found = dr.read_10x(path, gex_only=gex_only, npartitions=2).compute()
+        assert found.dtype == np.float32
+        assert found.toarray().tolist() == COUNTS[:, :width].tolist()
+        assert found.row_attrs["obs_names"].tolist() == BARCODES
+        assert found.col_attrs["var_names"].tolist() == ["NA", "Tcf7", "Tcf7-1", "CD3"][:width]
+        assert found.col_attrs["gene_ids"].tolist() == FEATURES["id"][:width]
+
+
+def test_several_samples_in_a_folder():
+    write_folder("a_"), write_folder("b_")
+    with pytest.raises(ValueError, match="one sample's matrix"):
+        dr.read_10x("sample")
+    assert dr.read_10x("sample/b_matrix.mtx.gz").shape == (3, 3)
+
+
+def test_files_that_do_not_belong_together():
+    write_folder(suffix="")
+    Path("sample/barcodes.tsv").write_text("AAA-1\nCCC-1\n")
+    with pytest.raises(ValueError, match=r"Expected 3 barcodes and 4 features.* has 2 and 4"):
+        dr.read_10x("sample")
+    Path("sample/barcodes.tsv").unlink()
+    with pytest.raises(FileNotFoundError, match=r"barcodes\.tsv"):
+        dr.read_10x("sample")
+
+
+@pytest.mark.filterwarnings("ignore:::scanpy")
+@pytest.mark.parametrize("suffix", ["", ".h5"])
+def test_real_files_equal_scanpys(real_data, suffix):
+    sc, path = pytest.importorskip("scanpy"), real_data / f"10x/filtered_feature_bc_matrix{suffix}"
+    ours, theirs = (
+        dr.read_10x(path).compute(),
+        (sc.read_10x_h5 if suffix else sc.read_10x_mtx)(path),
+    )
+    np.testing.assert_array_equal(ours.toarray(), theirs.X.toarray(), strict=True)
+    assert ours.row_attrs["obs_names"].tolist() == theirs.obs_names.tolist()
+    columns = theirs.var.reset_index(names="var_names").to_dict("list")
+    assert {name: attr.tolist() for name, attr in ours.col_attrs.items()} == columns

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import distrag as dr
+
+pytestmark = pytest.mark.filterwarnings("ignore:::scanpy", "ignore:::umap")
+
+
+@pytest.fixture
+def sc():
+    return pytest.importorskip("scanpy")
+
+
+@pytest.mark.parametrize(("top", "bins"), [(40, 20), (150, 5)])
+def test_variable_genes_are_scanpys(form, sc, top, bins):
+    rng = np.random.default_rng(0)
+    rates = rng.gamma(0.4, 2, 300) * rng.lognormal(0, rng.random(300), (200, 300))
+    logs = sp.csr_array(np.log1p(np.c_[rng.poisson(rates), np.zeros(200)]))
+    theirs = sc.pp.highly_variable_genes(
+        sc.AnnData(sp.csr_matrix(logs)), n_top_genes=top, n_bins=bins, inplace=False
+    )
+    ours = dr.highly_variable_genes(form(logs), top, n_bins=bins)
+    assert ours.tolist() == theirs["highly_variable"].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_counts_are_not_taken_for_their_logarithms(form, dtype):
+    with pytest.raises(ValueError, match="log1p"):
+        dr.highly_variable_genes(form(sp.csr_array([[0, 3], [200, 1]], dtype=dtype)))
+
+
+def test_the_graph_is_scanpys(device, sc):
+    points = np.random.default_rng(0).standard_normal((80, 5))
+    theirs = sc.AnnData(points)
+    sc.pp.neighbors(theirs, 7)
+    lazy = dr.from_ragged(dr.Ragged(points, [0, 30, 80]), npartitions=2).remove_axis(0)
+    for x in points, lazy:
+        for name, graph in dr.neighbor_graph(x, 7).items():
+            np.testing.assert_allclose(graph.toarray(), theirs.obsp[name].toarray(), atol=1e-4)
+    points[3] = np.nan
+    with pytest.raises(ValueError, match="row 3"):
+        dr.neighbor_graph(points, 7)
