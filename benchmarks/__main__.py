@@ -55,6 +55,7 @@ SUITES = {
     "codecs": ("cuda", codecs.on_the_gpu),
     "csr-gpu": ("cuda", sparse.on_the_gpu),
     "csr-cpu": ("cpu", sparse.beside_scipy),
+    "pca": ("cuda", sparse.pca),
     "scan": ("cuda", store.scan_on_the_gpu),
     "write": ("cuda", store.write_from_the_gpu),
     "shuffle": ("auto", exchange.shuffle_and_sort),

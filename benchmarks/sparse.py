@@ -1,5 +1,6 @@
 """CSR operations beside CuPy and PyTorch on the GPU, and beside SciPy on the CPU."""
 
+import tempfile
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +13,8 @@ import scipy.sparse
 from scipy.sparse.linalg import norm
 
 import distrag as dr
-from benchmarks.measure import RUNS, Row, if_installed, timed_on_gpu
+from benchmarks.measure import RUNS, Row, if_installed, timed, timed_on_gpu
+from benchmarks.measures import per_second
 from distrag.device import single_core, to_host
 
 COLUMNS, ENTRIES_PER_ROW, WIDTH = 30_000, 100, 64
@@ -136,3 +138,19 @@ def _torch_product(matrix: Any, dense: Any) -> float:
     with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
         left, right = torch.sparse_csr_tensor(*arrays, matrix.shape), torch.from_dlpack(dense)
     return timed_on_gpu(lambda: left @ right)[0]
+
+
+def pca(sizes: Any = ((1_000_000, 2000, 200), (400_000, 20_000, 1000))) -> Iterator[Row]:
+    """Time 50 components of noise, whose flat spectrum is the hardest, from a store."""
+    with tempfile.TemporaryDirectory() as folder, dr.local_cluster():
+        for rows, columns, entries in sizes:
+            noise = dr.CSRCollection.random((rows, columns), entries / columns, seed=0)
+            m = noise.to_zarr(f"{folder}/{columns}.zarr")
+            seconds, found = timed(lambda m=m: dr.pca(m, 50), runs=3)
+            axes = found.components.T.astype(float)
+            scores = m @ axes - found.mean @ axes
+            products = (m.T @ scores).compute() / (rows - 1)
+            residuals = np.linalg.norm(products - axes * found.explained_variance, axis=0)
+            assert (residuals < 1e-4 * found.explained_variance).all()
+            work = f"`pca`, {rows:,} by {columns:,}, {found.passes} passes"
+            yield Row(work, seconds, rows * entries / seconds, unit=per_second("entries"))

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-import numpy as np
+import pytest
 
 import distrag as dr
 from tests.samples import assert_same, keyed
@@ -17,7 +17,7 @@ BLOCKS = [
 
 
 def test_every_block_has_a_test_here():
-    assert [page for page, _ in BLOCKS] == ["design.md", "files.md", "store.md"]
+    assert [page for page, _ in BLOCKS] == ["cells.md", "design.md", "store.md"]
 
 
 def test_the_rule_in_the_design_is_the_real_one():
@@ -29,11 +29,11 @@ def test_the_rule_in_the_design_is_the_real_one():
         assert set(code.splitlines()) <= set(source.splitlines())
 
 
-def test_a_folder_from_10x(real_data, monkeypatch):
-    monkeypatch.chdir(real_data / "10x" / "filtered_feature_bc_matrix")
-    exec(dict(BLOCKS)["files.md"], names := {"dr": dr, "np": np})
-    assert names["m"].row_attrs["obs_names"][0].endswith("-1")
-    assert names["m"].col_attrs["var_names"][0].startswith("ENS")
+def test_single_cells(real_data):
+    anndata, folder = pytest.importorskip("anndata"), Path("filtered_feature_bc_matrix")
+    folder.symlink_to(real_data / "10x" / folder)
+    exec(dict(BLOCKS)["cells.md"], {"dr": dr})
+    assert anndata.read_h5ad("cells.h5ad").obsm["X_pca"].shape[1] == 30
 
 
 def test_a_store_at_a_url(bucket):

@@ -26,6 +26,8 @@ PINNED = ROOT / "tests" / "fixtures" / "public-api.txt"
 # Users get objects of the other classes from distrag, so their constructors are private.
 MADE_BY_USERS = {"ArrayOfRagged", "Batches", "CSR", "Ragged", "RaggedShape", "Store"}
 MADE_BY_USERS |= {"FixedRange", "KaldiCodec", "DTW", "MSM", "SoftDTW", "TWE"}
+MADE_BY_USERS |= {"KNeighborsClassifier", "KNeighborsRegressor", "KNeighborsTransformer"}
+MADE_BY_USERS |= {"TimeSeriesKMeans"}
 
 
 def read(path):
@@ -46,10 +48,12 @@ def members(cls):
     options = runpy.run_path(str(ROOT / "docs" / "conf.py"))["autodoc_default_options"]
     hidden = options["inherited-members"].split(", ")
     for base in itertools.takewhile(lambda base: base.__name__ not in hidden, cls.__mro__):
-        if base.__module__ == "builtins":
+        if base.__module__.partition(".")[0] in ("builtins", "sklearn"):
             continue
         is_ours = base.__module__.startswith("distrag")
         for name in {*vars(base), *inspect.get_annotations(base)}:
+            if name.endswith("_request"):  # scikit-learn adds these to its subclasses.
+                continue
             if not name.startswith("_") and (is_ours or getattr(base, name).__doc__):
                 yield name
     if cls.__name__ in MADE_BY_USERS:
