@@ -14,5 +14,6 @@ COPY cluster cluster
 # Numba and CuPy keep their compiled kernels under the home folder.
 USER 1000
 WORKDIR /home/distrag
+RUN distrag warmup --device cpu
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility DISTRAG_SHARED=/shared DISTRAG_TLS=/tls
 ENTRYPOINT ["/opt/distrag/cluster/run.sh"]

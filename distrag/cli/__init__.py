@@ -20,7 +20,7 @@ import dask
 from distributed import Client
 
 import distrag as dr
-from distrag.cli import convert, neighbours, scoring, stores
+from distrag.cli import convert, neighbours, scoring, stores, warmup
 from distrag.cli.signals import run_until_signalled
 from distrag.cli.terminal import printable
 from distrag.formats.atomic_output import only_new_files
@@ -115,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    for module in (convert, neighbours, scoring, stores):
+    for module in (convert, neighbours, scoring, stores, warmup):
         module.add_commands(new_command)
     return parser
 

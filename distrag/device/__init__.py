@@ -34,6 +34,7 @@ from distrag.device.placement import (
     wait_for_kernels,
     working_bytes,
 )
+from distrag.device.slow_compile import compiling
 
 __all__ = [
     "Array",
@@ -41,6 +42,7 @@ __all__ = [
     "Kernel",
     "KernelTemplate",
     "as_struct",
+    "compiling",
     "core_count",
     "current_gpu",
     "device_of",

@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.device.slow_compile import compiling
+
 # Automatic fused multiply-add is off, so that every instance of a template rounds alike.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
@@ -206,7 +208,7 @@ def _compile(kernel: Kernel, gpu: int) -> Any:
     import cupy
 
     options = COMPILE_OPTIONS + (("-arch=sm_90a",) if kernel.template.for_hopper else ())
-    with _compile_lock, cupy.cuda.Device(gpu):
+    with _compile_lock, compiling(), cupy.cuda.Device(gpu):
         module = cupy.RawModule(
             code=kernel.source, options=options, name_expressions=[kernel.expression]
         )

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import dask
+import numba
 import numpy as np
 import pytest
 
@@ -244,3 +245,10 @@ def test_frame_shape_makes_inner_lists_dense(run):
     dr.write_parquet(dr.Ragged.from_nested([[[1.0, 2.0], [3.0, 4.0]], [[5.0, 6.0]]]), "a.parquet")
     run("convert a.parquet b --frame-shape 2")
     assert dr.from_zarr("b").shape == (2, None, 2)
+
+
+def test_warmup_compiles_what_a_first_search_needs(run):
+    assert "ready" in run("warmup --device cpu").out
+    with numba.core.event.install_recorder("numba:compile") as compiles:
+        dr.dtw.knn(np.ones((3, 9, 2), np.float32), np.ones((40, 8, 2), np.float32), window=3)
+    assert not compiles.buffer

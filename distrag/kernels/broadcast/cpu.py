@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import on_all_cores
+from distrag.kernels import jit
 from distrag.kernels.broadcast.slabs import slabs
 from distrag.kernels.host import read_only, share_rows
 
@@ -39,7 +39,7 @@ def rescale(
     share_rows(lambda first, end: _rescale(*arrays, out, first, end), splits, frames.shape[1])
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _rescale(
     frames: NDArray[Any],
     splits: NDArray[np.int64],

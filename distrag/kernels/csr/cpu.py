@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
+from distrag.kernels import jit
 from distrag.kernels.csr import Matrix, library_arrays
 from distrag.kernels.host import read_only, row_shares, share_rows
 
 _Array = NDArray[Any]
 _Arrays = tuple[_Array, _Array, _Array]  # values, indices and splits
 
-_kernel = numba.njit(nogil=True, cache=True, fastmath={"contract"})
+_kernel = jit.kernel(fastmath={"contract"})
 
 _OPERATIONS = ("Sum", "Count", "Deviations", "Max", "Min")
 _SUM, _COUNT, _DEVIATIONS, _MAX, _MIN = range(len(_OPERATIONS))

@@ -14,6 +14,7 @@ import numpy as np
 from numba.extending import overload
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.ctc import Lattice
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.host import read_only, share_rows
@@ -47,7 +48,7 @@ def _float16_values() -> _Array:
         return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _advance(
     log_probs: _Array,
     halves: _Array,
@@ -129,7 +130,7 @@ def _widen(value: Any, halves: Any) -> Any:
     return lambda value, halves: halves[value]
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def trace_back(windows: _Array, moves: _Array, ends: _Array, states: _Array) -> None:
     """Write each window's `states`, back from its entry in `ends`, and leave the state before."""
     for number, window in enumerate(windows):

@@ -9,11 +9,11 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
+from distrag.kernels import jit
 from distrag.kernels.dtw import cpu_rules
 from distrag.kernels.dtw.cpu_bands import PASS_ROWS
 from distrag.kernels.dtw.cpu_sweep import (
@@ -112,7 +112,7 @@ def envelope_costs(
     on_all_cores(lambda at: _envelope_costs(lows[at], highs[at], rows, squared, out[at]), blocks)
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@jit.kernel(fastmath={"reassoc", "contract"})
 def _envelope_costs(
     lows: NDArray[Any], highs: NDArray[Any], rows: NDArray[Any], squared: bool, out: NDArray[Any]
 ) -> None:
@@ -127,7 +127,7 @@ def _envelope_costs(
             out[i, j] = total
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _trace_back(
     x_lengths: _Rows,
     y_lengths: _Rows,
@@ -160,7 +160,7 @@ def _trace_back(
     return firsts
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc"}, error_model="numpy")
+@jit.kernel(fastmath={"reassoc"}, error_model="numpy")
 def unit_frames(frames: NDArray[Any], zero_mark: float) -> NDArray[Any]:
     """Scale frames to length 1, and add a channel that is `zero_mark` for zero frames, else 0."""
     count, channels = frames.shape

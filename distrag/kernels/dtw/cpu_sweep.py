@@ -21,10 +21,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.dtw import cpu_rules, cpu_wide
 from distrag.kernels.dtw.cpu_bands import BAND_ROWS, PASS_ROWS, load_panels, set_band
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
@@ -146,7 +146,7 @@ def compile_sweep(kind: Kind) -> Callable[..., None]:
 
     # Numba names the cache file and the symbols after the function, so each kind needs a name.
     sweep.__qualname__ = "sweep_" + "".join(str(int(option)) for option in kind)
-    return numba.njit(sweep, nogil=True, cache=True)  # type: ignore[no-any-return]
+    return jit.kernel()(sweep)  # type: ignore[no-any-return]
 
 
 # Setting up the lanes

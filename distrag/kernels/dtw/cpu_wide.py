@@ -16,10 +16,10 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.dtw.cpu_costs import finish_cost
 from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.host import read_only
@@ -67,7 +67,7 @@ def pack(y: Any, positions: _Array, panel: _Array) -> None:
         panel[frames.shape[1], lane] = squares[positions[lane]]
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
+@jit.kernel(_nrt=False)
 def panel_costs(
     metric: int,
     x: Any,
@@ -146,7 +146,7 @@ def _from_differences(x: Any, i: int, y: Any, j: int, estimate: float) -> Any:
     return _squared_distance(x[0][i], y[0][j])
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False, fastmath={"reassoc"})
+@jit.kernel(_nrt=False, fastmath={"reassoc"})
 def _squared_distance(a: _Array, b: _Array) -> float:
     total = 0.0
     for first in range(0, len(a), _RUN_CHANNELS):
@@ -157,7 +157,7 @@ def _squared_distance(a: _Array, b: _Array) -> float:
     return total
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False, fastmath={"reassoc"})
+@jit.kernel(_nrt=False, fastmath={"reassoc"})
 def _unit_distance(a: _Array, a_scale: float, b: _Array, b_scale: float) -> float:
     total = 0.0
     for c in range(len(a)):
@@ -166,7 +166,7 @@ def _unit_distance(a: _Array, a_scale: float, b: _Array, b_scale: float) -> floa
     return total
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc"})
+@jit.kernel(fastmath={"reassoc"})
 def _squared_lengths(frames: _Array) -> _Array:
     """Return each frame's sum of squares, in float64."""
     totals = np.empty(len(frames))

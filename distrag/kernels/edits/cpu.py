@@ -10,11 +10,11 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
+from distrag.kernels import jit
 from distrag.kernels.edits import ERROR, STEP, Tokens
 from distrag.kernels.host import read_only, row_shares, share_rows
 from distrag.kernels.lanes import LANES, converted, count_ones, helper, load, splat, store
@@ -95,13 +95,13 @@ def _side(rows: Tokens) -> _Side:
     return read_only(rows.values), read_only(rows.splits)
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
+@jit.kernel(_nrt=False)
 def _row_pairs(x: _Side, y: _Side, table: _Table, out: _Array, rows: _Array) -> None:
     for at, row in enumerate(rows):
         _compare(x, y, table, out, (np.int64(1), np.int64(0)), rows[at : at + 1], row, row + 1)
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
+@jit.kernel(_nrt=False)
 def _compare(
     patterns: _Side,
     texts: _Side,
@@ -206,7 +206,7 @@ def _net(word: Any, real: Any) -> Any:
     return count_ones(word[0] & real) - count_ones(word[1] & real)
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _last_cells(reference: _Side, hypothesis: _Side, out: _Array, first: int, stop: int) -> None:
     cells = np.empty(reference[1][stop] - reference[1][first], np.int64)
     for pair in range(first, stop):

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.fft
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.features import LEAST_ENERGY, Filters, Framing
 from distrag.kernels.host import read_only, share_rows, share_values
 
@@ -56,7 +57,7 @@ def correlate(frames: _Array, splits: _Array, taps: _Array, out: _Array) -> None
     share_rows(run, splits, taps.size * frames.shape[1])
 
 
-@numba.njit(nogil=True, cache=True, fastmath=_ANY_ORDER)
+@jit.kernel(fastmath=_ANY_ORDER)
 def _cut_frames(
     samples: _Array,
     splits: _Array,
@@ -125,7 +126,7 @@ def _normal(counter: Any) -> Any:
     return np.sqrt(np.float32(-2) * np.log(radius)) * np.cos(np.float32(2 * np.pi) * turns)
 
 
-@numba.njit(nogil=True, cache=True, fastmath=_ANY_ORDER)
+@jit.kernel(fastmath=_ANY_ORDER)
 def _apply_filters(spectra: _Array, filters: Filters, out: _Array) -> None:
     # The inner loop is over frames, since a filter is too narrow to fill a vector.
     powers, sums = np.empty(spectra.shape[::-1], np.float32), np.empty(len(out), np.float32)
@@ -142,7 +143,7 @@ def _apply_filters(spectra: _Array, filters: Filters, out: _Array) -> None:
             out[frame, number] = sums[frame]
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _correlate(
     frames: _Array, splits: _Array, taps: _Array, out: _Array, first_row: int, stop_row: int
 ) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.host import read_only, share_values
 
 _Floats = NDArray[np.float32]
@@ -35,7 +35,7 @@ def _any_in_shares(kernel: Any, source: NDArray[Any], out: NDArray[Any], *option
     return any(results)
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _encode(values: _Floats, out: NDArray[Any], inverse: np.float32, low: int, high: int) -> bool:
     has_nan = False
     for i in range(len(values)):
@@ -45,7 +45,7 @@ def _encode(values: _Floats, out: NDArray[Any], inverse: np.float32, low: int, h
     return has_nan
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _signs(values: _Floats, out: NDArray[np.uint8]) -> bool:
     has_nan = False
     for i in range(len(values)):
@@ -54,7 +54,7 @@ def _signs(values: _Floats, out: NDArray[np.uint8]) -> bool:
     return has_nan
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _decode(codes: NDArray[Any], out: _Floats, scale: np.float32) -> None:
     for i in range(len(codes)):
         out[i] = np.float32(codes[i]) * scale

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.host import read_only, share_rows
 
 _Indices = NDArray[np.int64]
@@ -71,7 +71,7 @@ def join_splits(
     ends += np.repeat(item_offsets[:-1], np.diff(list_offsets))
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _find_lists(
     splits: _Indices, lists: _Indices, starts: _Indices, out: _Indices
 ) -> tuple[int, int]:
@@ -86,7 +86,7 @@ def _find_lists(
     return size, any_missing
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _positions(
     starts: _Indices, splits: _Indices, step: int, out: _Indices, first: int, end: int
 ) -> None:
@@ -95,7 +95,7 @@ def _positions(
             out[splits[run] + item] = starts[run] + item * step
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _gather(
     source: NDArray[Any],
     starts: _Indices,

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy import float32, float64
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.host import read_only, share_rows
 from distrag.kernels.kaldi.layout import Form, Layout
 
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]
-_compiled = numba.njit(nogil=True, cache=True, error_model="numpy")
+_compiled = jit.kernel(error_model="numpy")
 
 # By form.
 _TOKENS = np.frombuffer(b"CM \0CM \0CM2 CM3 ", np.uint8).reshape(4, 4)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.host import read_only
 
 
@@ -16,7 +16,7 @@ def maxima(bits: NDArray[Any], infinity: Any, out: NDArray[Any]) -> None:
     _maxima(read_only(bits), bits.dtype.type(np.iinfo(bits.dtype).max >> 1), infinity, out)
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _maxima(bits: NDArray[Any], all_but_sign: Any, infinity: Any, out: NDArray[Any]) -> None:
     narrow = bits.dtype.type  # Numba widens integers, which would halve the speed
     negated = finite = largest = zero = narrow(0)

@@ -10,12 +10,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
-from distrag.kernels import segments
+from distrag.kernels import jit, segments
 from distrag.kernels.dtw import cpu_wide
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
 from distrag.kernels.dtw.sequences import METRICS, Sequences
@@ -117,7 +116,7 @@ def _run(kernel: Any, x: Sequences, y: Sequences, work: _Array, *others: Any) ->
 def _compiled(kernel: Callable[..., None], kind: _Kind) -> Callable[..., None]:
     # Numba names the cache file and the symbols after the function, so each kind needs a name.
     kernel.__qualname__ = kernel.__name__ + "_" + "".join(str(int(option)) for option in kind)
-    return numba.njit(kernel, nogil=True, cache=True)  # type: ignore[no-any-return]
+    return jit.kernel()(kernel)  # type: ignore[no-any-return]
 
 
 @functools.cache

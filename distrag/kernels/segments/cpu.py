@@ -8,13 +8,14 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.host import read_only, share_rows
 
 _Splits = NDArray[np.int64]
 
 # Sums may be reordered, and so vectorised. NaN and infinity keep their meaning.
-_summing = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc"})
-_exact = numba.njit(nogil=True, cache=True, error_model="numpy")
+_summing = jit.kernel(error_model="numpy", fastmath={"reassoc"})
+_exact = jit.kernel(error_model="numpy")
 
 _LONGEST_INSERTION_SORT = 24
 _SHORTEST_VECTORISED_ROW = 16
@@ -116,7 +117,7 @@ def _has_nan(values: NDArray[Any], start: int, stop: int) -> bool:
 
 
 # Only without NaN can it be vectorised.
-@numba.njit(nogil=True, cache=True, fastmath={"nnan", "nsz"})
+@jit.kernel(fastmath={"nnan", "nsz"})
 def _extreme_of_numbers(values: NDArray[Any], start: int, stop: int, largest: bool) -> Any:
     best = values[start]
     if largest:

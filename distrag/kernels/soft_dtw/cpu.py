@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.host import read_only, share_rows
 from distrag.kernels.soft_dtw import Allocate, Problem
 
@@ -40,7 +40,7 @@ def values_and_gradients(
     share_rows(run, np.arange(len(x) + 1), problem.band * x.shape[1] * (x.shape[2] + _CELL_COST))
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _pairs(
     x: _Array,
     y: _Array,
@@ -67,7 +67,7 @@ def _pairs(
             _backward(a, b, band, weights, *gradients)
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@jit.kernel(error_model="numpy")
 def _forward(a: _Array, b: _Array, band: tuple[int, int], gamma: float, weights: _Array) -> Any:
     """Return the value. Unless `weights` is empty, it gets those of the cells above and left."""
     cells, scale = np.full(len(b) + 1, np.inf), min(1 / gamma, 1e308)  # Entry j + 1 is column j.
@@ -90,12 +90,12 @@ def _forward(a: _Array, b: _Array, band: tuple[int, int], gamma: float, weights:
     return cells[-1]
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
+@jit.kernel(_nrt=False)
 def _exp(exponent: float) -> Any:
     return 0.0 if exponent < _LEAST_EXPONENT else 1.0 if exponent == 0 else np.exp(exponent)
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False, fastmath={"reassoc", "contract"})
+@jit.kernel(_nrt=False, fastmath={"reassoc", "contract"})
 def _cost(a: _Array, b: _Array) -> Any:
     total = a.dtype.type(0)
     for c in range(len(a)):
@@ -103,7 +103,7 @@ def _cost(a: _Array, b: _Array) -> Any:
     return total
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _backward(
     a: _Array, b: _Array, band: tuple[int, int], weights: _Array, of_a: _Array, of_b: _Array
 ) -> None:
@@ -125,7 +125,7 @@ def _backward(
         shares[first] = diagonally
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False, fastmath={"contract"})
+@jit.kernel(_nrt=False, fastmath={"contract"})
 def _add_scaled(out: _Array, own: _Array, other: _Array, factor: Any) -> None:
     for c in range(len(out)):
         out[c] += factor * (own[c] - other[c])

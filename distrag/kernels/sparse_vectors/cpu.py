@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.csr import Matrix
 from distrag.kernels.host import read_only, share_rows
 from distrag.kernels.lanes import LANES, all_lanes, helper, load, splat, store
@@ -49,7 +49,7 @@ def _side(rows: SparseVectors) -> _Side:
     return tuple(map(read_only, (*rows.matrix[:3], rows.squares)))
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
+@jit.kernel(_nrt=False)
 def _compare(
     x: _Side,
     y: _Side,
@@ -159,7 +159,7 @@ def _finish(form: Form, squared: float) -> float:
     return np.sqrt(squared) if form.root else form.factor * squared
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
+@jit.kernel(_nrt=False)
 def _merged_sums(x: _Side, i: int, y: _Side, j: int) -> tuple[float, float]:
     """Return the dot product of two rows, and the sum of their squared differences."""
     a, b, x_stop, y_stop = x[2][i], y[2][j], x[2][i + 1], y[2][j + 1]
@@ -173,7 +173,7 @@ def _merged_sums(x: _Side, i: int, y: _Side, j: int) -> tuple[float, float]:
     return dot, squared
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _row_pairs(x: _Side, y: _Side, form: Form, out: _Array, first: int, stop: int) -> None:
     for row in range(first, stop):
         (dot, exact), total = _merged_sums(x, row, y, row), x[3][row] + y[3][row]
@@ -181,7 +181,7 @@ def _row_pairs(x: _Side, y: _Side, form: Form, out: _Array, first: int, stop: in
         out[row] = _finish(form, exact if squared < form.min_share * total else squared)
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _squared_lengths(values: _Array, splits: _Array, out: _Array) -> None:
     for row in range(len(out)):
         out[row] = 0

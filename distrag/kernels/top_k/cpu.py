@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
+from distrag.kernels import jit
 from distrag.kernels.lanes import helper
 from distrag.kernels.top_k import Lists
 
@@ -65,7 +65,7 @@ def offer(lists: Lists, query: int, piece: int, distance: Any, row: int) -> None
         _insert(distance, row, distances, rows)
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
+@jit.kernel(_nrt=False)
 def _insert(distance: Any, row: int, distances: NDArray[Any], rows: NDArray[Any]) -> None:
     place = len(rows) - 1
     while place and _precedes(distance, row, distances, rows, place - 1):

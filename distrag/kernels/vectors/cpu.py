@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.dtw.cpu_costs import finish_cost
 from distrag.kernels.dtw.sequences import METRICS, Sequences
 from distrag.kernels.host import read_only, share_rows
@@ -59,7 +59,7 @@ def _tiles(y: Sequences) -> tuple[int, int]:
     return -(-len(y) // (per_tile * LANES)), per_tile
 
 
-@numba.njit(nogil=True, cache=True, _nrt=False)
+@jit.kernel(_nrt=False)
 def _compare(
     metric: int,
     x: _Array,
@@ -114,7 +114,7 @@ def _add(total: Any, x: Any, y: Any) -> Any:
     return multiply_add(difference, difference, total)
 
 
-@numba.njit(nogil=True, cache=True)
+@jit.kernel()
 def _row_pairs(metric: int, x: _Array, y: _Array, out: _Array, first: int, stop: int) -> None:
     # All lanes have the same pair, which is then rounded just as in `_compare`.
     costs = aligned(1, x)

@@ -1,0 +1,60 @@
+"""The disk cache of CPU kernels, and what is said while they compile."""
+
+import logging
+import threading
+from pathlib import Path
+
+import numba
+import pytest
+
+from distrag.device import slow_compile
+from distrag.kernels import jit
+
+FACTOR = 2
+
+
+def scaled(value):
+    return FACTOR * value
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    """Return a function that makes the kernel anew, as another process would, with a factor."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def with_factor(factor):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        return jit.kernel()(scaled)
+
+    return with_factor
+
+
+def test_each_signature_is_kept_until_a_source_changes(load, monkeypatch):
+    assert (load(2)(1), load(3)(0.5)) == (2, 1.5)
+    assert (load(4)(1), load(4)(0.5)) == (2, 1.5)
+    monkeypatch.setattr(jit, "_SOURCES", bytes(32))
+    assert load(4)(1) == 4
+
+
+def test_a_helpers_file_is_among_the_sources(monkeypatch):
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.stem == "lanes"))
+    assert jit._digest_of_sources() != jit._SOURCES
+
+
+def test_a_file_that_is_cut_short_is_compiled_again(load, tmp_path):
+    load(2)(1)
+    (path,) = tmp_path.rglob("*.nbc")
+    path.write_bytes(path.read_bytes()[:-9])
+    assert (load(3)(1), load(4)(1)) == (3, 3)
+
+
+def test_a_long_compile_is_explained_once(monkeypatch, caplog):
+    monkeypatch.setattr(slow_compile, "_LONG_SECONDS", 0)
+    slow_compile._say_so.cache_clear()
+    for _ in range(2):
+        with caplog.at_level(logging.INFO, "distrag"), slow_compile.compiling():
+            for thread in threading.enumerate():
+                if getattr(thread, "function", None) is slow_compile._say_so:
+                    thread.join()
+    assert caplog.text.count("distrag warmup") == 1
