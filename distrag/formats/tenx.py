@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -138,10 +138,13 @@ def _in_hdf5(path: Path, cutting: Any) -> _Counts:
 
 def _unique(names: Sequence[str]) -> list[str]:
     """Give a number to each later use of a name, as AnnData's ``var_names_make_unique`` does."""
-    taken, seen, result = set(names), set[str](), []
+    taken, counters, result = set(names), dict[str, Iterator[int]](), []
     for name in names:
-        numbered = (f"{name}-{number}" for number in itertools.count(1))
-        result.append(next(new for new in numbered if new not in taken) if name in seen else name)
-        taken.add(result[-1])
-        seen.add(name)
+        if name in counters:
+            numbered = (f"{name}-{number}" for number in counters[name])
+            result.append(next(new for new in numbered if new not in taken))
+            taken.add(result[-1])
+        else:
+            counters[name] = itertools.count(1)
+            result.append(name)
     return result

@@ -16,7 +16,6 @@ from distrag.arrays.core.attrs.timing import positive
 from distrag.arrays.core.validation import at_least, real_number
 from distrag.arrays.methods.backend import DenseT, TotalT
 from distrag.arrays.methods.sparse import SparseMethods
-from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.checks import require_room
 from distrag.device import to_host
@@ -27,8 +26,9 @@ from distrag.ops.dense_rows import like_given, with_backend
 from distrag.ops.eigen import ROUNDING, Solver, basis_width
 
 _DEFAULT_MAX_PASSES = 100
+_TIE = 1e-9
 _SAFE_VARIANCES = 1e-200, 1e200  # in this range, products neither overflow nor underflow
-_MAX_GRAM_COLUMNS = 4096
+_FEW_COLUMNS, _MAX_GRAM_COLUMNS = 512, 4096
 _MIN_GRAM_DENSITY = 0.01  # Below it, many sparse products take less arithmetic than one dense one.
 
 _OtherDenseT = TypeVar("_OtherDenseT")
@@ -172,14 +172,16 @@ def pca(
         scaled = given._apply(Effect.VALUES, scaling)
         source, exponent = _Source(scaled, source.rows, scaled_mean, varies.astype(float)), 0
 
-    found = _by_gram(source, count, center, tol) if _suits_gram(given) else None
+    found = _by_gram(source, count, center, tol) if _suits_gram(given, source.rows) else None
     if found is None:
         if max_value is not None:  # Clipping has changed the means and the variances.
             source = _Source(source.matrix, *covariance.moments(source.matrix))
         found = _by_lanczos(source, count, center, tol, max_passes, seed)
     source, squares, vectors, passes = found
     # An eigenvector's sign is arbitrary. As scikit-learn does, make its largest entry positive.
-    components = (vectors * np.sign(vectors[abs(vectors).argmax(axis=0), range(count)])).T
+    # Of entries that only rounding tells apart, take the first.
+    largest = (abs(vectors) >= (1 - _TIE) * abs(vectors).max(axis=0)).argmax(axis=0)
+    components = (vectors * np.sign(vectors[largest, range(count)])).T
     rows, total = source.rows, source.variance.sum()
     variances = squares / (rows - 1)
     if not center:  # As in TruncatedSVD, these are the scores' own variances, with ddof=0.
@@ -219,8 +221,6 @@ class _Found(NamedTuple):
 
 
 def _checked_matrix(given: Any) -> Any:
-    if hasattr(given, "asformat"):
-        require_sparse(given)  # It says how to convert SciPy's matrices.
     if (matrix := with_backend(given))._is_sparse:
         return matrix.tocsr()
     is_other_shape = matrix is given and (given._schema.ragged_axes or given.ndim != 2)
@@ -266,10 +266,11 @@ def _varies(source: _Source) -> NDArray[np.bool_]:
     return np.asarray(low < high)
 
 
-def _suits_gram(matrix: Any) -> bool:
+def _suits_gram(matrix: Any, rows: int) -> bool:
     columns = matrix.shape[-1]
     entries = matrix._mean_length if matrix._is_sparse else columns
-    return bool(columns <= _MAX_GRAM_COLUMNS and entries >= _MIN_GRAM_DENSITY * columns)
+    is_narrow = columns <= min(_MAX_GRAM_COLUMNS, max(rows, _FEW_COLUMNS))
+    return bool(is_narrow and entries >= _MIN_GRAM_DENSITY * columns)
 
 
 def _by_gram(source: _Source, count: int, center: bool, tol: float) -> _Found | None:

@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from distrag.arrays import Ragged
+from distrag.arrays import CSR, Ragged
 from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.methods.backend import Backend, refuse_table
 from distrag.graph.collections.dense import from_dask_array
@@ -16,11 +16,13 @@ from distrag.graph.collections.dense import from_dask_array
 def with_backend(given: Any) -> Any:
     """Return distrag's own arrays as they are, and any other of (rows, columns) as one of those.
 
-    An array in memory becomes a `Ragged` with one frame in each row.
+    A sparse matrix becomes a `CSR`, and an array in memory a `Ragged` with one frame in each row.
     """
     refuse_table(given)
     if isinstance(given, Backend):
         return given
+    if hasattr(given, "asformat"):
+        return CSR.from_scipy(given)
     values = given if isinstance(given, da.Array) else checked_values(given)
     if values.ndim != 2:
         raise TypeError(

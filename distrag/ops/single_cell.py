@@ -14,6 +14,7 @@ from distrag.arrays.core.validation import at_least, first_true
 from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.device import to_host
 from distrag.ops import covariance
+from distrag.ops.dense_rows import with_backend
 from distrag.ops.distances import Batch, Metric, knn
 
 _MAX_MEAN = 1e9  # of a gene's normalised counts
@@ -30,7 +31,7 @@ def highly_variable_genes(
     at this call. A gene's dispersion is compared with those of the genes whose means fall into the
     same of `n_bins` bins. Genes that tie for the last place are all kept.
     """
-    require_sparse(logs)
+    require_sparse(logs := with_backend(logs))
     count, bins = at_least(1, n_top_genes, "n_top_genes"), at_least(1, n_bins, "n_bins")
     with np.errstate(over="ignore"):
         _, means, variances = covariance.moments(np.expm1(logs.tocsr()))

@@ -2,8 +2,8 @@
 
 Their ``X`` is a `distrag.Ragged`, a collection, a list of sequences, or an array. An array may be
 (rows, time); (rows, time, channels), padded with NaN, as in tslearn; or (rows, channels, time), as
-in aeon. Where the shapes allow both of the last two, and the first would have several frames but
-fewer than channels, say which it is with the parameter ``channels_first``.
+in aeon. The parameter ``channels_first`` tells the last two apart. It is not needed for one
+channel, for a list of unequal lengths, or for tslearn's with twice as many frames as channels.
 
 A collection stays lazy, and is read by each call. Results are NumPy's and SciPy's arrays.
 """

@@ -18,7 +18,9 @@ from sklearn.base import (
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from distrag.arrays.core.attrs.pandas_input import require_same_order
 from distrag.arrays.core.validation import at_least, first_true, one_of
+from distrag.device import is_array
 from distrag.metrics.names import as_measure
 from distrag.metrics.vectors import VectorMeasure
 from distrag.ops.distances import Metric, knn
@@ -86,6 +88,8 @@ class _Predictor(_Neighbours):
         """Fit on the rows, and return the checked targets."""
         if not callable(self.weights):
             one_of(("uniform", "distance"), self.weights, "weights")
+        require_same_order(y, getattr(X, "row_attrs", {}))
+        y = on_host(y)[0] if is_array(y) else y
         targets: NDArray[Any] = validate_data(self, y=y, **checks)
         self._fit(X)
         if len(targets) != self.n_samples_fit_:
@@ -160,7 +164,7 @@ class KNeighborsRegressor(MultiOutputMixin, RegressorMixin, _Predictor):
 
     def fit(self, X: Any, y: ArrayLike) -> Self:
         """Keep the rows and their targets, of the shape (rows,) or (rows, outputs)."""
-        self._targets = self._fit_with_targets(X, y, multi_output=True, y_numeric=True)
+        self._targets = self._fit_with_targets(X, y, multi_output=True).astype(float)
         return self
 
     def predict(self, X: Any) -> NDArray[np.float64]:
@@ -179,9 +183,9 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _
 
     def __init__(
         self,
+        n_neighbors: int = 5,
         *,
         mode: str = "distance",
-        n_neighbors: int = 5,
         metric: Metric = "dtw",
         channels_first: bool | None = None,
     ) -> None:

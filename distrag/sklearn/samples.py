@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from distrag.arrays import Dense, Ragged
 from distrag.arrays.core.validation import first_true
 from distrag.arrays.methods.backend import Backend, refuse_table
-from distrag.arrays.steps.padding import is_wide
 from distrag.device import device_of, is_array, to_host
 from distrag.graph import RaggedCollection
 from distrag.metrics import Measure
@@ -34,10 +33,10 @@ class RowEstimator(BaseEstimator):
             check_is_fitted(self)
         rows = _as_array(given)
         if shapes := _sequence_shapes(rows):
-            is_last = self._channels_first
-            is_last = _is_time_last(shapes) if is_last is None else is_last
-            self._channels_first = is_last if reset else self._channels_first
-            rows = _as_ragged(rows, is_last)
+            known = self._channels_first
+            channels_first = _has_channels_first(shapes) if known is None else known
+            self._channels_first = channels_first if reset else known
+            rows = _as_ragged(rows, channels_first)
         if isinstance(measure, VectorMeasure):
             rows = _as_vectors(rows)
             if len(getattr(rows, "shape", ())) == 2 and rows.shape[1]:
@@ -74,17 +73,17 @@ def _sequence_shapes(rows: Any) -> set[tuple[int, ...]]:
     return set() if is_ragged or rows.ndim != 3 else {tuple(rows.shape[1:])}
 
 
-def _is_time_last(shapes: set[tuple[int, ...]]) -> bool:
+def _has_channels_first(shapes: set[tuple[int, ...]]) -> bool:
     if len(shapes) > 1:  # Only the length may differ between sequences.
         return len({shape[0] for shape in shapes}) == 1
-    (shape,) = shapes
-    if (is_last := is_wide((None, *shape))) and shape[0] > 1:
+    ((first, second),) = shapes
+    if 1 < first < 2 * second:
         raise ValueError(
-            f"Cannot tell which axis is time in sequences of the shape {shape}. Give the estimator "
-            "channels_first=True if they are (channels, time), as in aeon, or channels_first=False "
-            "if they are (time, channels)."
+            f"Cannot tell which axis is time in sequences of the shape {first, second}. Give the "
+            "estimator channels_first=True if they are (channels, time), as in aeon, or "
+            "channels_first=False if they are (time, channels)."
         )
-    return is_last
+    return first < second
 
 
 def _as_ragged(rows: Any, channels_first: bool) -> Any:

@@ -85,5 +85,6 @@ def test_each_stage_of_the_single_cell_example_equals_scanpys(run_example, real_
     for cells in ours, theirs:
         sc.tl.leiden(cells, flavor="igraph", n_iterations=2)
     assert adjusted_rand_score(ours.obs["leiden"], theirs.obs["leiden"]) > 0.9
+    sc.pp.calculate_qc_metrics(ours, percent_top=None)
     sc.tl.umap(ours, maxiter=10)
     assert ours.obsm["X_umap"].shape == (len(theirs), 2)

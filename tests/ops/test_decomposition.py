@@ -175,8 +175,7 @@ def test_pca_says_what_is_wrong(form, method):
         found.transform(m[:, ::-1])
     with pytest.raises(ValueError, match="fitted matrix's 200 columns, got 5"):
         found.transform(m[:, :5])
-    with pytest.raises(TypeError, match="from_scipy"):
-        dr.pca(s, 2)
+    check_agreement(dr.pca(s, 2), s, 1e-4)
     s.data[0] = np.nan
     with pytest.raises(ValueError, match=f"column {s.indices[0]} has NaN"):
         dr.pca(form(s), 2)

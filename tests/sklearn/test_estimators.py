@@ -188,6 +188,12 @@ def test_rows_that_have_no_neighbours_are_errors(form):
         model.set_params(metric=SoftDTW(), weights="distance").fit(rows[:1], [0]).predict(rows[:1])
 
 
+def test_labels_in_another_order_than_the_rows_are_refused():
+    rows = dr.Ragged.from_rows([[1.0], [2.0]], row_attrs={"key": ["a", "b"]})
+    with pytest.raises(ValueError, match="order"):
+        KNeighborsClassifier(1).fit(rows, pd.Series([1, 0], index=["b", "a"]))
+
+
 def test_k_means(form):
     (train, kinds), (test, _) = waves(18, noise=0.1), waves(6, seed=1, noise=0.1)
     model = TimeSeriesKMeans(3, n_init=2, max_iter=3).fit(form(dr.Ragged.from_rows(train)))

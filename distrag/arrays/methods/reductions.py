@@ -14,7 +14,7 @@ from distrag.arrays.methods.reduction_types import Axes, typed_by_axis
 from distrag.arrays.steps import Attr, Effect
 from distrag.arrays.steps.checks import require_real
 from distrag.arrays.steps.missing import SkipNaN
-from distrag.arrays.steps.quantiles import Quantiles, Selection
+from distrag.arrays.steps.quantiles import Quantiles, RadixPass
 from distrag.arrays.steps.reductions import Groups, GroupStatistic, Reduction
 from distrag.arrays.steps.statistics import Statistic, statistic
 
@@ -250,8 +250,8 @@ class Reductions(Statistics[DenseT, TotalT]):
         """Return exact quantiles, which lie on a line between the two nearest values.
 
         `q` is a number from 0 to 1, or a list of them. A list adds a dense axis to the result,
-        before any others. Over axis 0, a collection is read three times, or six times for values
-        that float32 may not hold. See `sum` for the other options.
+        before any others. Over axis 0, a collection is read three or four times, or twice as often
+        for values that float32 may not hold. See `sum` for the other options.
 
         Examples
         --------
@@ -273,7 +273,7 @@ class Reductions(Statistics[DenseT, TotalT]):
         wanted = Quantiles(tuple(map(float, levels.flat)), like.axes, shape, dtype, bool(skipna))
         if 0 not in wanted.axes:
             return self._apply(Effect.SUMMARY, wanted)
-        selection = Selection(wanted, np.result_type(self.dtype, np.float32))
+        selection = RadixPass(wanted, np.result_type(self.dtype, np.float32))
         state = self._fold(selection, None)
         while following := selection.following:
             selection, state = following, self._fold(following, state)

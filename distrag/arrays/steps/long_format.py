@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.core.attrs.text import to_text
 from distrag.arrays.core.chunk import Chunk, assemble
 from distrag.arrays.core.table_chunk import TableChunk, assemble_table
 from distrag.arrays.core.validation import first_true
@@ -17,7 +19,7 @@ from distrag.arrays.steps.missing import SkipNaN
 from distrag.arrays.steps.ordering import run_starts
 from distrag.arrays.steps.row_order import stable_order
 from distrag.arrays.steps.statistics import statistic
-from distrag.device import Array, to_device, to_host, using_device_of
+from distrag.device import Array, namespace, to_device, to_host, using_device_of
 from distrag.kernels import segments
 from distrag.kernels.gather import Runs
 
@@ -47,7 +49,17 @@ def in_order(rows: Any, layout: Mapping[str, Any], duplicates: str) -> Any:
             if duplicates != "raise":
                 ticks, frames = ticks[starts[:-1]], _combined(frames, starts, duplicates)
     times = assemble(ticks, [splits], {})._with_metadata(times._metadata)
-    return assemble_table(labels.row_attrs, {VALUES: assemble(frames, [splits], {}), TIME: times})
+    attrs = {**labels.row_attrs}
+    attrs.setdefault("key", _key_of(attrs, layout["id"]))  # By it, other calls check their pairing.
+    return assemble_table(attrs, {VALUES: assemble(frames, [splits], {}), TIME: times})
+
+
+def _key_of(attrs: Mapping[str, Any], ids: Sequence[str]) -> Any:
+    """Return the only id, or else the ids as text between slashes."""
+    if len(ids) == 1:
+        return attrs[ids[0]]
+    parts = zip(*(to_text(attrs[name]).tolist() for name in ids), strict=True)
+    return np.array(["/".join(part) for part in parts], object)
 
 
 def _merged(labels: Chunk, ids: Sequence[str]) -> tuple[Chunk, NDArray[np.int64]]:
@@ -67,10 +79,18 @@ def _merged(labels: Chunk, ids: Sequence[str]) -> tuple[Chunk, NDArray[np.int64]
 
 
 def _combined(frames: Array, starts: Array, how: str) -> Array:
+    """Combine the frames of each run. A channel is NaN only if it is in all of them."""
+    xp, flat = namespace(frames), frames.reshape(len(frames), math.prod(frames.shape[1:]))
+    is_known = flat == flat
     if how in ("first", "last"):
-        return frames[starts[:-1] if how == "first" else starts[1:] - 1]
-    reduction = SkipNaN.around(statistic(how, frames.dtype), frames.dtype, True)
-    results = reduction.of(frames.reshape(len(frames), math.prod(frames.shape[1:])), starts)
+        places = xp.where(is_known, xp.arange(len(flat))[:, None], len(flat) * (how == "first") - 1)
+        results = flat[
+            segments.extreme(places, starts, largest=how == "last"), xp.arange(flat.shape[1])
+        ]
+    else:
+        results = SkipNaN.around(statistic(how, flat.dtype), flat.dtype, True).of(flat, starts)
+    if flat.dtype.kind == "f":
+        results = xp.where(segments.total(is_known, starts) > 0, results, np.nan)
     return results.reshape(len(results), *frames.shape[1:])
 
 
@@ -108,14 +128,18 @@ def to_long(table: Any) -> Any:
     for column in ragged[1:]:
         require_same_lists(ragged[0], column, 1)
     rows, ids = ragged[0].ragged_shape.row_ids(1), layout.get("id", [])
-    lines = [(name, table.row_attrs[name][rows]) for name in ids if name in table.row_attrs]
+    attrs = {name: _in_zone(attr[rows], name, layout) for name, attr in _attrs_of(table, layout)}
+    lines = [(name, attrs[name]) for name in ids if name in attrs]
     for name, column in sorted(chunks.items(), key=lambda item: item[0] != TIME):
         values = column.values if column.ragged_axes else column.values[rows]
         if name == TIME and layout:
             lines.append((layout["order"], _as_times(values, layout)))
+        elif name == VALUES and layout and np.shape(layout["values"]) == values.shape[1:]:
+            channels = np.atleast_2d(values.T)
+            lines += zip(np.ravel(layout["values"]).tolist(), channels, strict=True)
         else:
-            lines += _channels(name, values, layout, is_named=name != VALUES)
-    lines += [(name, attr[rows]) for name, attr in table.row_attrs.items() if name not in ids]
+            lines += _numbered(name, values)
+    lines += [(name, attr) for name, attr in attrs.items() if name not in ids]
     return pd.DataFrame(_by_name(lines))
 
 
@@ -123,9 +147,9 @@ def to_pandas(table: TableChunk, layout: Mapping[str, Any]) -> Any:
     """Return a pandas DataFrame with a line for each row of a table of dense columns."""
     import pandas as pd
 
-    columns = list(table.row_attrs.items())
+    columns = [(name, _in_zone(attr, name, layout)) for name, attr in _attrs_of(table, layout)]
     for name, column in table._chunks.items():
-        columns += _channels(name, to_host(column.values), layout, is_named=True)
+        columns += _numbered(name, to_host(column.values))
     frame = pd.DataFrame(_by_name(columns), index=range(len(table)))
     for index in layout.get("id", []), ["key"], ["obs_names"]:
         if index and all(name in table.row_attrs for name in index):
@@ -133,40 +157,43 @@ def to_pandas(table: TableChunk, layout: Mapping[str, Any]) -> Any:
     return frame
 
 
-def _channels(
-    name: str, values: NDArray[Any], layout: Mapping[str, Any], *, is_named: bool
-) -> list[tuple[str, Any]]:
-    """Name each channel of a column. If it has as many as were read, they get those names."""
-    names, prefix = layout.get("values"), [name] * is_named
-    if values.ndim == 1:
-        return [(names if isinstance(names, str) and not is_named else name, values)]
-    axes: list[Any] = [range(size) for size in values.shape[1:]]
-    if isinstance(names, list) and len(names) == values.shape[-1]:
-        axes[-1] = names
-    else:
-        prefix = [name]
+def _attrs_of(table: TableChunk, layout: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Return the attributes, except a key that only repeats the ids."""
+    attrs, ids = dict(table.row_attrs), layout.get("id", ["key"])
+    has_both = "key" not in ids and {"key", *ids} <= attrs.keys()
+    if has_both and np.array_equal(attrs["key"], _key_of(attrs, ids)):
+        del attrs["key"]
+    return list(attrs.items())
+
+
+def _numbered(name: str, values: NDArray[Any]) -> list[tuple[str, Any]]:
+    """Return a column for each channel, whose name ends in its index."""
     return [
-        (
-            "_".join(
-                map(str, [*prefix, *(axis[at] for axis, at in zip(axes, index, strict=True))])
-            ),
-            values[:, *index],
-        )
-        for index in np.ndindex(values.shape[1:])
+        ("_".join(map(str, [name, *at])), values[:, *at]) for at in np.ndindex(values.shape[1:])
     ]
 
 
 def _as_times(ticks: NDArray[Any], layout: Mapping[str, Any]) -> Any:
-    import pandas as pd
-
     if "type" not in layout or ticks.dtype != np.int64:
         return ticks
-    times = pd.Series(ticks.view(layout["type"]))
-    return times.dt.tz_localize("UTC").dt.tz_convert(layout["zone"]) if "zone" in layout else times
+    return _in_zone(ticks.view(layout["type"]), layout["order"], layout)
+
+
+def _in_zone(column: NDArray[Any], name: str, layout: Mapping[str, Any]) -> Any:
+    """Give a column of times the zone that it was read with, if any."""
+    import pandas as pd
+
+    zone = layout.get("zones", {}).get(name)
+    return (
+        pd.DatetimeIndex(column, tz="UTC").tz_convert(zone)
+        if zone and column.dtype.kind == "M"
+        else column
+    )
 
 
 def _by_name(columns: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in columns]
-    for name in (name for name in names if names.count(name) > 1):
+    if len(set(names)) < len(names):
+        name = collections.Counter(names).most_common(1)[0][0]
         raise ValueError(f"Two columns or attributes would both be named {name!r}. Rename one.")
     return dict(columns)

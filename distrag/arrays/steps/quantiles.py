@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from distrag.arrays.steps.statistics import counts_of
 from distrag.device import Array, namespace, to_host
 from distrag.kernels import segments
 
-_DIGIT_BITS = 11
+_MAX_LARGE_HISTOGRAMS = 256
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Quantiles:
 
 
 @dataclass(frozen=True)
-class Selection:
+class RadixPass:
     """The `Fold` for one pass of a radix selection, which finds one digit of each wanted value.
 
     Values are compared by their `order_keys`. A pass counts the next digit of the keys that begin
@@ -83,9 +84,9 @@ class Selection:
     __name__ = "quantile"
 
     @property
-    def following(self) -> Selection | None:
+    def following(self) -> RadixPass | None:
         """The next pass, if this is not the last."""
-        known = self.known_bits + _DIGIT_BITS
+        known = self.known_bits + self._digit_bits
         return replace(self, known_bits=known) if known < 8 * self.dtype.itemsize else None
 
     def start(self, chunk: Chunk, before: State | None) -> State:
@@ -95,12 +96,14 @@ class Selection:
         found = (np.zeros((1, channels), np.uint64), *np.zeros((2, 0), np.int64))
         found = found if before is None else self._narrowed(before)
         keys = segments.order_keys(frames) >> (self._unknown_bits - self._digit_bits)
-        cells = (keys % bins).astype(np.int64) + bins * xp.arange(channels)
-        histograms = xp.zeros((len(found[0]), channels * bins), np.int64)
-        for histogram, prefix in zip(histograms, xp.asarray(found[0], keys.dtype), strict=True):
-            if len(chosen := cells[(keys >> self._digit_bits == prefix) & (frames == frames)]):
-                histogram[:] = xp.bincount(chosen, minlength=len(histogram))
-        return histograms.reshape(len(histograms), channels, bins), np.array(len(frames)), *found
+        ordered, own = xp.asarray(np.sort(found[0], axis=0), keys.dtype), keys >> self._digit_bits
+        columns, places = xp.arange(channels), _places(ordered, own)
+        cells = (places * channels + columns) * bins + (keys % bins).astype(np.int64)
+        histograms = xp.zeros((len(ordered), channels, bins), np.int64)
+        if len(chosen := cells[(ordered[places, columns] == own) & (frames == frames)]):
+            histograms = xp.bincount(chosen, minlength=histograms.size).reshape(histograms.shape)
+        wanted = _places(ordered, xp.asarray(found[0], keys.dtype))
+        return histograms[wanted, columns], np.array(len(frames)), *found
 
     def merge(self, *states: State) -> State:
         """Add the histograms and the sizes."""
@@ -124,7 +127,8 @@ class Selection:
 
     @property
     def _digit_bits(self) -> int:
-        return min(self._unknown_bits, _DIGIT_BITS)
+        is_small = math.prod(self.quantiles.shape) <= _MAX_LARGE_HISTOGRAMS
+        return min(self._unknown_bits, 11 if is_small else 8)
 
     def _narrowed(self, state: State) -> tuple[NDArray[Any], ...]:
         """Return the prefixes after a pass, the wanted ranks among their keys, and the counts."""
@@ -136,3 +140,13 @@ class Selection:
         digits = is_below.sum(axis=-1).astype(np.uint64) % histograms.shape[-1]
         ranks = ranks - (histograms * is_below).sum(axis=-1)
         return prefixes * np.uint64(histograms.shape[-1]) + digits, ranks, counts
+
+
+def _places(ordered: Array, keys: Array) -> Array:
+    """Find by bisection the last row of `ordered` that is at most each key, in the key's column."""
+    xp, last = namespace(keys), len(ordered) - 1
+    places, columns = xp.zeros(keys.shape, np.int64), xp.arange(keys.shape[1])
+    for bit in reversed(range(last.bit_length())):
+        further = xp.minimum(places + (1 << bit), last)
+        places = xp.where(ordered[further, columns] <= keys, further, places)
+    return places

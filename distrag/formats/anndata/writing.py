@@ -68,21 +68,29 @@ def write_anndata(
         root.attrs.update({"encoding-type": "anndata", **_ENCODING_VERSION})
         group, no_rows = root.create_group("X"), empty_chunk(schema)
         write(root, "var", _frame(schema.col_attrs, "var_names", width))
-        types = {"data": schema.dtype, "indices": index_type(width), "indptr": np.int64}
-        data, indices, indptr = (_resizable_array(group, *array) for array in types.items())
-        extend(indptr, np.zeros(1, np.int64))
-        row_attrs = [no_rows.row_attrs]
+        types = {"data": schema.dtype, "indices": index_type(max(width, _most_entries(matrix)))}
+        data, indices = (_resizable_array(group, *array) for array in types.items())
+        splits, row_attrs = [np.zeros(1, np.int64)], [no_rows.row_attrs]
         for part in parts_of(matrix):
-            extend(indptr, part.indptr[1:] + data.shape[0])
+            splits.append(part.indptr[1:] + data.shape[0])
             extend(data, part.data)
             extend(indices, part.indices)
             row_attrs.append(part.row_attrs)
-        shape = [indptr.shape[0] - 1, width]
+        # SciPy needs one type for indices and indptr, and anndata takes them as they are stored.
+        indptr = np.concatenate(splits)
+        common = np.promote_types(indices.dtype, index_type(int(indptr[-1])))
+        extend(_resizable_array(group, "indptr", common), indptr)
+        shape = [len(indptr) - 1, width]
         group.attrs.update({"encoding-type": "csr_matrix", **_ENCODING_VERSION, "shape": shape})
         obs = {name: text.concatenate([part[name] for part in row_attrs]) for name in row_attrs[0]}
         write(root, "obs", _frame(obs, "obs_names", shape[0]))
         for name, entries in annotations.items():
             write(root, name, entries)
+
+
+def _most_entries(matrix: Any) -> int:
+    """Return a generous estimate of the number of entries, without computing the matrix."""
+    return 2 * int(matrix._plan.sizes.items.sum()) if matrix._is_lazy else len(matrix.data)
 
 
 def _require_nothing_to_lose(path: Path, schema: Schema, annotations: Mapping[str, Any]) -> None:

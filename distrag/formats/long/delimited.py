@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from distrag.formats.lines import TextFile
 _SEPARATORS = ",", ";", "\t", "|"
 _MAX_TITLE_LINES = 100
 _BLOCK_BYTES = 32 << 20
+_LAST_LINE = "(the end of the file)"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Delimited:
                 )
                 headings = tuple(map(str.strip, fields))
                 if set(wanted) <= set(headings):
-                    for name in (name for name in wanted if headings.count(name) > 1):
+                    if name := next((name for name in wanted if headings.count(name) > 1), None):
                         raise file.error(line, f"expected one column named {name!r}, got several.")
                     return cls(file, separator, line.stop, headings, tuple(wanted))
                 widest = max(widest, list(headings), key=len)
@@ -50,28 +52,56 @@ class Delimited:
 
     def __call__(self) -> Iterator[Any]:
         """Yield Arrow tables of text. An empty field is null."""
-        pa, arrow_csv, compute = map(required, ("pyarrow", "pyarrow.csv", "pyarrow.compute"))
+        pa, arrow_csv = required("pyarrow"), required("pyarrow.csv")
         names = [name if name in self.wanted else f" {at}" for at, name in enumerate(self.headings)]
+        has_ended = threading.Event()
+
+        def on_misfit(row: Any) -> str:
+            """Skip a line with the wrong number of fields only if it has nothing in them."""
+            if row.text == _LAST_LINE:
+                has_ended.set()
+                return "skip"
+            return "error" if row.text.strip(' \t\r\n"' + "".join(_SEPARATORS)) else "skip"
+
         options = (
             arrow_csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
             arrow_csv.ParseOptions(
-                delimiter=self.separator, newlines_in_values=True, invalid_row_handler=_if_blank
+                delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_misfit
             ),
             arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(self.wanted, pa.string()), include_columns=self.wanted
+                column_types=dict.fromkeys(self.wanted, pa.binary()), include_columns=self.wanted
             ),
         )
         with self.file.open() as stream, naming_errors(self.file.path):
             stream.seek(self.start)
-            if not (buffered := io.BufferedReader(stream)).peek(1):
-                return
-            for batch in arrow_csv.open_csv(buffered, *options):
-                columns = map(compute.utf8_trim_whitespace, batch.columns)
-                yield pa.table(
-                    [compute.if_else(compute.equal(c, ""), None, c) for c in columns], self.wanted
-                )
+            for batch in arrow_csv.open_csv(io.BufferedReader(_WithLastLine(stream)), *options):
+                yield pa.table(list(map(_as_text, batch.columns)), self.wanted)
+            # Arrow takes all that follows an open quote for one field, and does not complain.
+            if not has_ended.is_set():
+                raise ValueError("a quotation mark opens a field that is never closed.")
 
 
-def _if_blank(row: Any) -> str:
-    """Skip a line with the wrong number of fields only if it has nothing in them."""
-    return "error" if row.text.strip(' \t\r\n"' + "".join(_SEPARATORS)) else "skip"
+class _WithLastLine(io.RawIOBase):
+    """A stream's bytes, and then `_LAST_LINE`."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._rest = stream, io.BytesIO(f"\n{_LAST_LINE}\n".encode())
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return int(self._stream.readinto(buffer) or self._rest.readinto(buffer))
+
+
+def _as_text(fields: Any) -> Any:
+    """Decode fields, without the spaces around them. An empty one becomes null."""
+    pa, compute = required("pyarrow"), required("pyarrow.compute")
+    try:
+        text = fields.cast(pa.string())
+    except pa.ArrowInvalid:
+        raise ValueError("expected UTF-8 text, got other bytes. Save the file as UTF-8.") from None
+    if compute.any(compute.starts_with(text, " ")).as_py():  # After a space, Arrow keeps quotes.
+        text = compute.replace_substring_regex(text, r'^ +"(.*)" *$', r"\1")
+    text = compute.utf8_trim_whitespace(text)
+    return compute.if_else(compute.equal(text, ""), None, text)

@@ -19,7 +19,7 @@ from distrag.formats.extras import required
 from distrag.kernels import csr
 from distrag.kernels.gather import Runs
 
-_MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None", "?"]
+MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None", "?"]
 _ROUNDS = "Read that column on its own, or convert it to floats first."
 
 
@@ -55,7 +55,9 @@ def as_arrow(frame: Any, roles: Roles) -> Any:
     columns = {}
     for name in roles.names:
         try:
-            columns[name] = pa.array(frame[name], from_pandas=True)
+            column = pa.array(frame[name], from_pandas=True)
+            is_untyped = pa.types.is_null(column.type) and name in (*roles.ids, *roles.attrs)
+            columns[name] = column.cast(pa.string()) if is_untyped else column
         except (pa.ArrowException, OverflowError) as error:
             raise TypeError(
                 f"Expected values of one type in the column {name!r}: {error}"
@@ -82,13 +84,16 @@ def grouped(lines: Any, roles: Roles) -> Table:
     runs, firsts = Runs.single(order.astype(np.int64)), order[splits[:-1]]
     attrs = {n: attr_of(lines[n].take(firsts), n) for n in (*roles.ids, *roles.attrs)}
 
-    times, clock = _times(lines[roles.order], roles.order)
+    clock = _parsed_times(lines[roles.order], roles.order)
+    times, unit = _ticks(clock, roles.order)
+    types = {**dict(zip(roles.names, lines.schema.types, strict=True)), roles.order: clock.type}
+    zones = {name: kind.tz for name, kind in types.items() if getattr(kind, "tz", None)}
     channels = [_numbers(lines[name], name) for name in roles.channels]
     dtype = np.result_type(*channels)
     for channel in channels:
         require_exact(channel, dtype, _ROUNDS)
     values = channels[0] if isinstance(roles.values, str) else np.stack(channels, 1, dtype=dtype)
-    layout = {"id": roles.ids, "order": roles.order, "values": roles.values, **clock}
+    layout = {"id": roles.ids, "order": roles.order, "values": roles.values, "zones": zones, **unit}
     columns = {
         VALUES: assemble(runs.gather(values), [splits], {}),
         TIME: assemble(runs.gather(times), [splits], {})._with_metadata(
@@ -131,23 +136,27 @@ def _encoded(column: Any) -> tuple[NDArray[Any], int]:
     return encoded.indices.to_numpy(), len(encoded.dictionary)
 
 
-def _times(column: Any, name: str) -> tuple[NDArray[Any], dict[str, str]]:
-    """Return times as numbers. If they count ticks, also return their NumPy type and any zone."""
+def _parsed_times(column: Any, name: str) -> Any:
+    """Return a column of times as numbers, timestamps or durations."""
     pa, compute = required("pyarrow"), required("pyarrow.compute")
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if _is_text(column):
         expected = "numbers, or ISO times such as 2024-01-31 23:59, all with or without an offset"
-        advice = "Read other forms with pandas.to_datetime(..., format=...)."
+        advice = "Read other forms with pandas.to_datetime(..., format=...) or to_timedelta."
         types = pa.int64(), pa.float64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")
         days = compute.replace_substring_regex(column, r"^(\d{4}-\d\d)$", r"\1-01")
         column = _parsed(days, types, f"Expected {expected} in {name!r}, got {{}}. {advice}")
-    if pa.types.is_date(column.type):
-        column = column.cast(pa.timestamp("ms"))
+    if getattr(column.type, "extension_name", "") == "pandas.period":
+        raise TypeError(f"Expected times in {name!r}, got periods. Use its dt.to_timestamp().")
+    return column.cast(pa.timestamp("ms")) if pa.types.is_date(column.type) else column
+
+
+def _ticks(column: Any, name: str) -> tuple[NDArray[Any], dict[str, str]]:
+    """Return times as numbers. If they count ticks, also return their NumPy type."""
+    pa = required("pyarrow")
     if pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type):
-        clock = {"type": str(column.slice(0, 0).to_numpy().dtype)}
-        zone = getattr(column.type, "tz", None)
-        return column.cast(pa.int64()).to_numpy(), clock | ({"zone": zone} if zone else {})
+        return column.cast(pa.int64()).to_numpy(), {"type": str(column[:0].to_numpy().dtype)}
     if np.isnan(times := _numbers(column, name)).any():
         raise ValueError(f"Expected {name!r} in every line, but some have NaN.")
     return times, {}
@@ -157,7 +166,7 @@ def _numbers(column: Any, name: str) -> NDArray[Any]:
     """Return a column as numbers, with NaN for any that is missing."""
     pa, compute = required("pyarrow"), required("pyarrow.compute")
     if _is_text(column):
-        column = compute.if_else(compute.is_in(column, pa.array(_MISSING)), None, column)
+        column = compute.if_else(compute.is_in(column, pa.array(MISSING)), None, column)
         advice = "Numbers have a decimal point, and no other separator or unit."
         types = pa.int64(), pa.float64(), pa.bool_()
         column = _parsed(column, types, f"Expected numbers in {name!r}, got {{}}. {advice}")

@@ -6,8 +6,10 @@ sample cut the sorted ids into partitions, and an exchange brings each id's line
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask
+import fsspec
 import numpy as np
 
 from distrag.arrays import Chunk, Schema, Table, assemble_table, attrs_only, empty_rows, join
@@ -29,7 +32,7 @@ from distrag.device import phase
 from distrag.formats.extras import required
 from distrag.formats.files import Location, expanded
 from distrag.formats.long.delimited import Delimited
-from distrag.formats.long.lines import Roles, as_arrow, grouped, with_index
+from distrag.formats.long.lines import MISSING, Roles, as_arrow, grouped, with_index
 from distrag.graph import TableCollection
 from distrag.graph.plans.base import FromRecipes, Sizes
 from distrag.graph.plans.provenance import provenances_in
@@ -40,6 +43,7 @@ from distrag.graph.runtime.tokens import token_of
 from distrag.graph.shuffle.exchange import Exchange
 
 _SAMPLES_PER_BLOCK = 1024
+_CODE = re.compile(r"0\d|.*_|-?\d{16,}$")  # It would not survive as a float.
 
 
 def from_long(
@@ -112,14 +116,17 @@ class _Source(NamedTuple):
     streams: list[Any]
     identity: object
     inputs: list[Any]
+    untyped: Sequence[str] = ()
+    """The columns that are text because their source has no types, and so may be numbers."""
 
     @classmethod
     def of(cls, given: Any, roles: Roles) -> _Source:
         if isinstance(given, str | os.PathLike):
             if not _is_parquet(given):
                 files = [Delimited.at(path, roles.names) for path in expanded(given)]
-                return cls(roles, list(files), files, [])
-            given = required("dask.dataframe").read_parquet(os.fspath(given))
+                return cls(roles, list(files), files, [], roles.names)
+            frame, folders = _read_parquet(os.fspath(given))
+            return cls.of(frame, roles)._replace(untyped=folders)
         if not (dask.is_dask_collection(given) and hasattr(given, "reset_index")):
             raise TypeError(
                 f"Expected a pandas or Dask DataFrame, or a path, got {type(given).__name__}. "
@@ -129,22 +136,32 @@ class _Source(NamedTuple):
         streams = [External(part.key, part.dask) for part in parts]
         return cls(roles, streams, dask.base.tokenize(frame), list(provenances_in(parts[0].dask)))
 
-    @property
-    def is_text(self) -> bool:
-        return isinstance(self.streams[0], Delimited)
-
 
 def _is_parquet(path: Location) -> bool:
     name = os.fspath(path).lower().rstrip("/")
     return name.endswith((".parquet", ".pq", ".parq")) or Path(path).expanduser().is_dir()
 
 
+def _read_parquet(path: str) -> tuple[Any, list[str]]:
+    """Return a Dask DataFrame, and the columns that come from names of folders, such as id=007.
+
+    Those are read as text, since Dask would lose any that its guess of a type does not fit.
+    """
+    pa, read = required("pyarrow"), required("dask.dataframe").read_parquet
+    files, _, paths = fsspec.get_fs_token_paths(path)
+    first = next((name for name in files.find(paths[0]) if "=" in name), "") if paths else ""
+    root = files._strip_protocol(path.partition("*")[0])
+    names = re.findall(r"([^/=]+)=[^/]*/", first.removeprefix(root))
+    hive = {"flavor": "hive", "schema": pa.schema([(name, pa.string()) for name in names])}
+    return read(path, dataset={"partitioning": hive}) if names else read(path), names
+
+
 class _Survey(NamedTuple):
     """What one block of lines holds."""
 
     schema: Schema
-    integers: set[str]
-    """The attributes of text that are all plain whole numbers."""
+    spelt: dict[str, str]
+    """For each attribute, the type that its text spells."""
     sample: Chunk
     """The attributes of some evenly spaced lines."""
     lines: int
@@ -161,7 +178,7 @@ def _lazily(
     ]
     if not (surveys := list(itertools.chain(*lowering.run(calls, action="from_long")))):
         raise ValueError("Expected one or more lines with values, got none.")
-    schema, nbytes = _common_schema(surveys, source.is_text), sum(s.nbytes for s in surveys)
+    schema, nbytes = _common_schema(surveys, source), sum(s.nbytes for s in surveys)
     count = -(-nbytes // config.partition_bytes(size)) if count is None else count
     count = at_least(1, count, "npartitions")
     splitters = _splitters(surveys, schema, roles, count)
@@ -195,26 +212,35 @@ def _surveys(stream: Any, roles: Roles) -> list[_Survey]:
         splits = rows[TIME].row_splits()
         marks = np.linspace(0, splits[-1], _SAMPLES_PER_BLOCK, endpoint=False)
         sample = rows._labels._take_rows(np.searchsorted(splits, marks, "right") - 1)
-        integers = {name for name, attr in rows.row_attrs.items() if _spells_integers(attr)}
-        return _Survey(rows.schema, integers, sample, int(splits[-1]), rows.nbytes)
+        spelt = {name: _spelt_type(attr) for name, attr in rows.row_attrs.items()}
+        return _Survey(rows.schema, spelt, sample, int(splits[-1]), rows.nbytes)
 
     return list(map(survey, _blocks(stream, roles)))
 
 
-def _spells_integers(attr: Any) -> bool:
-    """Tell whether text is as int64 would be written, so that an id such as 007 stays text."""
-    try:
-        return is_text(attr) and bool((attr.astype(np.int64).astype(str) == attr).all())
-    except (OverflowError, ValueError):
-        return False
+def _spelt_type(attr: Any) -> str:
+    """Return the type of the numbers that text spells, or `TEXT`. A code such as 007 is text."""
+    if not is_text(attr):
+        return TEXT
+    with contextlib.suppress(OverflowError, ValueError):
+        if (attr.astype(np.int64).astype(str) == attr).all():
+            return "int64"
+    with contextlib.suppress(ValueError):
+        _as_floats(attr)
+        return TEXT if any(map(_CODE.match, attr.tolist())) else "float64"
+    return TEXT
 
 
-def _common_schema(surveys: Sequence[_Survey], is_text_file: bool) -> Schema:
+def _as_floats(text: Any) -> Any:
+    return np.where(np.isin(text, ["", *MISSING]), "nan", text).astype(float)
+
+
+def _common_schema(surveys: Sequence[_Survey], source: _Source) -> Schema:
     """Return a schema that holds every block."""
     first, fields = surveys[0].schema, {}
     for name, schema in first.fields:
         others = [dict(survey.schema.fields)[name] for survey in surveys]
-        for other in (other for other in others if other.metadata != schema.metadata):
+        if other := next((other for other in others if other.metadata != schema.metadata), None):
             raise ValueError(
                 f"Expected times of one kind, got {schema.metadata} and {other.metadata}."
             )
@@ -222,8 +248,9 @@ def _common_schema(surveys: Sequence[_Survey], is_text_file: bool) -> Schema:
     attrs = []
     for name, _ in first.row_attrs:
         kinds = {dict(survey.schema.row_attrs)[name] for survey in surveys}
-        if is_text_file and all(name in survey.integers for survey in surveys):
-            kinds = {"int64"}
+        if name in source.untyped:
+            kinds = {survey.spelt[name] for survey in surveys}
+            kinds = {TEXT} if name in source.roles.ids and kinds != {"int64"} else kinds
         attrs.append((name, TEXT if TEXT in kinds else dtype_name(np.result_type(*kinds))))
     return table_schema(tuple(attrs), fields)
 
@@ -238,6 +265,8 @@ def _attrs_as(schema: Schema, rows: Chunk | Table) -> Chunk:
 
 
 def _converted(values: Any, dtype: np.dtype[Any]) -> Any:
+    if is_text(values) and dtype.kind == "f":
+        values = values.astype(np.int64) if _spelt_type(values) == "int64" else _as_floats(values)
     require_exact(values, dtype, "Other lines of that column need floats. Convert it first.")
     return values.astype(dtype, copy=False)
 

@@ -235,6 +235,7 @@ def test_scores_and_graphs_are_written_beside_the_matrix(form, name):
     dr.write_anndata(matrix, name, obsm={"X_pca": matrix @ axes}, obsp={"near": graph})
     found = (ad.read_zarr if name.endswith("zarr") else ad.read_h5ad)(name)
     np.testing.assert_allclose(found.obsm["X_pca"], counts @ axes)
+    assert found.X.indices.dtype == found.X.indptr.dtype  # or SciPy fails on it
     assert (found.obsp["near"] != graph).nnz == 0
 
 

@@ -82,9 +82,9 @@ def test_results_go_to_pandas_under_their_ids(source):
     t = dr.from_long(source(frame.astype({"label": int})), **ROLES, row_attrs="label")
     x, groups = t["values"], frame.groupby(ROLES["id"])
     ours = t.to_pandas(mean=x.mean(axis=1, skipna=True), n=x.lengths(), q=x.quantile([0, 1], 1))
-    assert list(ours) == ["label", "mean_a", "mean_b", "n", "q_0_a", "q_0_b", "q_1_a", "q_1_b"]
+    assert list(ours) == ["label", "mean_0", "mean_1", "n", "q_0_0", "q_0_1", "q_1_0", "q_1_1"]
     theirs = groups.agg(
-        label=("label", "max"), mean_a=("a", "mean"), n=("b", "size"), q_1_b=("b", "max")
+        label=("label", "max"), mean_0=("a", "mean"), n=("b", "size"), q_1_1=("b", "max")
     )
     assert (ours.index.names, ours.index.tolist()) == (ROLES["id"], theirs.index.tolist())
     np.testing.assert_allclose(ours[list(theirs)], theirs.astype(float))
@@ -151,7 +151,7 @@ def test_types_that_show_only_in_a_later_block(monkeypatch):
     [
         "\ufeffid;t;v\r\nb;2;5.5\r\n;;\r\na;1;\r\nb;1;6\r\n;;;;\r\n",
         'A title, of sorts\n\n"id"\t"x"\t"t"\t"v"\n"b"\t\t2\t5.5\na\t\t1\t#N/A\nb\t\t1\t6',
-        "v, t, id\n5.5, 2, b\nNaN, 1, a\n   \n6, 1, b\n",
+        'v, t, id\n5.5, 2, b\nNaN, 1, a\n   \n6, 1, "b"\n',
     ],
 )
 def test_text_as_people_save_it(text):
@@ -174,11 +174,13 @@ def test_text_as_people_save_it(text):
         ("id,time,v\na,1,2", r"likeliest line has \['id', 'time', 'v'\]"),
         ("id,t,v,v\na,1,2,3", "one column named 'v'"),
         ("id,t,v\n", "got none"),
+        ('id,t,v,note\na,1,2,"big leak\na,2,3,\n', "never closed"),
+        ("id,t,v\na,1,2\ncaf\udce9,1,2\n", "as UTF-8"),
         (f"id,t,v\na,1,{2**53 + 1}\na,2,", "would change a value"),
     ],
 )
 def test_text_that_is_not_clear(text, message):
-    Path("x.csv").write_text(text)
+    Path("x.csv").write_text(text, errors="surrogateescape")
     with pytest.raises((KeyError, ValueError), match=message):
         dr.from_long("x.csv", id="id", order="t", values="v")
 
@@ -190,7 +192,7 @@ def test_an_attribute_must_be_constant(source):
 
 
 def test_no_lines_give_no_rows():
-    t = dr.from_long(lines()[:0].astype({"site": "string"}), **ROLES)
+    t = dr.from_long(lines()[:0], **ROLES)
     assert (len(t), t["values"].shape, list(t.to_long())) == (0, (0, None, 2), list(lines()))
 
 
@@ -204,3 +206,43 @@ def test_any_table_goes_to_long():
         t.assign(y=r[:, :1]).to_long()
     with pytest.raises(ValueError, match="both be named 'key'"):
         t.to_pandas(key=[1, 2])
+
+
+@pytest.mark.parametrize("how", ["first", "last", "mean", "sum"])
+def test_repeated_times_are_combined_without_their_missing_values(source, how):
+    rng = np.random.default_rng(0)
+    values = np.where(rng.random((60, 2)) < 0.6, np.nan, rng.integers(9, size=(60, 2)))
+    frame = pd.DataFrame(values, columns=["a", "b"]).assign(id=1, day=rng.integers(20, size=60))
+    t = dr.from_long(source(frame), id="id", order="day", values=["a", "b"], duplicates=how)
+    options = {"min_count": 1} if how == "sum" else {}
+    assert_same_lines(t.to_long(), frame.groupby(["id", "day"], as_index=False).agg(how, **options))
+
+
+@pytest.mark.parametrize("ids", [["unit"], ROLES["id"]])
+def test_results_in_another_order_go_to_their_own_ids(ids):
+    t = dr.from_long(dd.from_pandas(lines(), npartitions=2), **{**ROLES, "id": ids})
+    ours = t.to_pandas(b=t["values"][::-1].mean(axis=1)[:, 1])
+    np.testing.assert_allclose(ours["b"], lines().groupby(ids)["b"].mean())
+
+
+def test_attributes_in_text_are_numbers_unless_that_would_change_them():
+    Path("x.csv").write_text(
+        f"id,t,v,y,zip,n\n1.5,1,0,1,01,{2**60}\n1.5,2,0,1.0,01,{2**60}\n2,1,0,,2,\n"
+    )
+    t = dr.from_long("x.csv", id="id", order="t", values="v", row_attrs=["y", "zip", "n"]).compute()
+    np.testing.assert_array_equal(t.row_attrs["y"], [1, np.nan])
+    found = [t.row_attrs[name].tolist() for name in ("id", "zip", "n")]
+    assert found == [["1.5", "2"], ["01", "2"], [str(2**60), ""]]
+
+
+@pytest.mark.parametrize("ids", [["007", "7", "A1"], [2, 10]])
+def test_ids_in_the_names_of_folders(ids):
+    pd.DataFrame({"id": ids, "t": 1, "v": 1.0}).to_parquet("a=b", partition_cols=["id"])
+    assert dr.from_long("a=b", id="id", order="t", values="v").row_attrs["id"].tolist() == ids
+
+
+def test_an_id_keeps_its_zone():
+    frame = lines(5, "Asia/Tokyo").sort_values("when")[["when", "unit", "b"]]
+    t = dr.from_long(frame, id="when", order="unit", values="b")
+    assert_same_lines(t.to_long(), frame)
+    assert t.to_pandas(n=t["values"].lengths()).index.equals(pd.Index(frame["when"]))
