@@ -227,7 +227,11 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
         self._require_room()
         # The client joins the partitions, since dask.compute would gather them on a worker first.
         selection = VALUES_ONLY if self._schema.kind == "dense" else EVERYTHING
-        return self._joined(lowering.run(self._plan.each("host", on_host, selection), **options))
+        outputs, are_small = (
+            self._plan.each("host", on_host, selection),
+            self._plan.has_small_partitions,
+        )
+        return self._joined(lowering.run(outputs, are_small=are_small, **options))
 
     def head(self, n: int = 5) -> ComputedT:
         """Compute the first `n` rows, from as few partitions as possible."""

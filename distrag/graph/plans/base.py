@@ -240,6 +240,13 @@ class Plan(abc.ABC):
         return may_be_joined and self.nbytes.sum() <= config.partition_bytes()
 
     @property
+    def has_small_partitions(self) -> bool:
+        """Whether it has partitions to bundle, and a bundle is no larger than a usual one."""
+        if self.npartitions < calls.MERGE_FAN_IN or not self.has_reliable_sizes:
+            return False
+        return bool(calls.MERGE_FAN_IN * self.nbytes.max() <= config.partition_bytes())
+
+    @property
     def value_bytes(self) -> NDArray[np.int64]:
         """An estimate of the size of each partition's values and row splits."""
         rows = 0 if self.sizes.rows is None or not self.schema.ragged_axes else self.sizes.rows
@@ -313,7 +320,9 @@ class Plan(abc.ABC):
         """Run the plan to find its `size_table`."""
         measures = self.each("measure", _sizes_of, SHAPE_ONLY)
         with trial_run(self.provenance.functions):  # `Resolved` checks later runs by itself.
-            return np.array(lowering.run(measures, action="resolve_sizes"), np.int64)
+            return np.array(
+                lowering.run(measures, action="resolve_sizes", are_small=True), np.int64
+            )
 
     def _row_items(self, index: int) -> NDArray[Any]:
         rows = int(self.divisions[index + 1] - self.divisions[index])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -87,10 +88,11 @@ def fold(action: Fold, given: Sequence[Any]) -> LazyValue:
             (name, token, index),
             InPartition(action.start, index, None, _state_on_host),
             tuple(operands.arguments(index, VALUES_ONLY, wrap=on_device)),
-            Fusion.NEVER,
         )
         for index in range(operands.first.npartitions)
     ]
+    fusion = Fusion.UNLESS_MANY if calls.run_anywhere(leaves) else Fusion.NEVER
+    leaves = [replace(leaf, fusion=fusion) for leaf in leaves]
     merged = calls.merge_tree(leaves, ("merge", token), action.merge)
     return LazyValue(merged, action.start(*operands.samples()), provenance)
 

@@ -6,9 +6,11 @@ There are two ways in. `run` computes calls now, so it sees the whole job and fu
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,17 +27,22 @@ from distrag._version import __version__
 from distrag.device import current_gpu
 from distrag.graph.runtime import config, task_annotations, workers
 from distrag.graph.runtime.calls import (
+    MERGE_FAN_IN,
     Call,
     External,
     Fusion,
     Key,
+    bundled,
     in_tasks,
     inputs_first,
     replaced,
+    run_anywhere,
 )
 from distrag.graph.runtime.fused_task import FusedTask, Slot
 from distrag.graph.runtime.scratch import Scratch
 from distrag.graph.runtime.tokens import token_of
+
+_MIN_BUNDLES_PER_THREAD = 8  # The last ones then leave few threads idle.
 
 # Tasks share their slots, which leaves the garbage collector fewer objects to visit.
 _slot = functools.lru_cache(Slot)
@@ -47,12 +54,13 @@ def run(
     *,
     action: str | None = "compute",
     gpu: int | None = None,
+    are_small: bool = False,
     **options: Any,
 ) -> list[Any]:
     """Compute calls on the active client, or else on Dask's threads, and return their results.
 
     `action` names the job on the dashboard. `gpu` is the GPU that the threads use; by default, the
-    caller's. `options` go to the scheduler.
+    caller's. If the results `are_small`, a task may compute several. `options` go to the scheduler.
     """
     if not outputs:
         return []
@@ -61,8 +69,10 @@ def run(
     job = _Job(config.device(), callers_gpu() if gpu is None else gpu, on_cluster, is_whole=True)
     with job_scratch(outputs) as outputs, as_action(action) if action else contextlib.nullcontext():
         workers.survey()
-        layer, keys = _lower(outputs, job)
-        return list(get(_graph_of(layer, keys[0][0]), keys, **options))
+        is_bundled = are_small and _are_many(len(outputs)) and run_anywhere(outputs)
+        layer, keys = _lower(bundled(outputs, MERGE_FAN_IN) if is_bundled else outputs, job)
+        results = get(_graph_of(layer, keys[0][0]), keys, **options)
+        return list(itertools.chain(*results) if is_bundled else results)
 
 
 def lower(
@@ -168,6 +178,15 @@ class _UnfusableTask(Task):
         return True
 
 
+def _are_many(partitions: int) -> bool:
+    """Tell whether every thread would still get several tasks if each took many partitions.
+
+    A scheduler takes longer over a task than a worker does over a small partition.
+    """
+    for_one_thread = MERGE_FAN_IN * _MIN_BUNDLES_PER_THREAD
+    return partitions >= for_one_thread and partitions >= for_one_thread * workers.thread_count()
+
+
 def _raise(error: Exception) -> NoReturn:
     raise error
 
@@ -185,6 +204,8 @@ def _lower(outputs: Sequence[Call], job: _Job) -> tuple[MaterializedLayer, list[
                 _copy_subgraph(argument, graph)
     # Across a barrier, a shared read would keep every partition in memory between the passes.
     share_reads = job.share_reads and not any(call.fusion is Fusion.BARRIER for call in calls)
+    counts = collections.Counter(c.key[:2] for c in calls if c.fusion is Fusion.UNLESS_MANY)
+    many = {group for group, count in counts.items() if job.is_whole and _are_many(count)}
 
     def is_task(call: Call, is_shared: bool) -> bool:
         match call.fusion:
@@ -194,6 +215,8 @@ def _lower(outputs: Sequence[Call], job: _Job) -> tuple[MaterializedLayer, list[
                 return is_shared or not job.is_whole or dask_keys([call.key])[0] in graph
             case Fusion.PRECONDITION:  # On a cluster, its dependents would all go to its worker.
                 return not job.on_cluster
+            case Fusion.UNLESS_MANY:
+                return is_shared or call.key[:2] not in many
             case Fusion.UPLOAD:
                 return share_reads and not is_shared
         return True
