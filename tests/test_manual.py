@@ -1,6 +1,7 @@
 """The manual's plain Python blocks, which need files or a server. The others are doctests."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ BLOCKS = [
 
 
 def test_every_block_has_a_test_here():
-    assert [page for page, _ in BLOCKS] == ["cells.md", "design.md", "store.md"]
+    assert [page for page, _ in BLOCKS] == ["README.md", "cells.md", "design.md", "store.md"]
 
 
 def test_the_rule_in_the_design_is_the_real_one():
@@ -27,6 +28,13 @@ def test_the_rule_in_the_design_is_the_real_one():
     for path, code in excerpts:
         source = (ROOT / "distrag" / path).read_text(encoding="utf-8")
         assert set(code.splitlines()) <= set(source.splitlines())
+
+
+def test_the_readmes_search():
+    pytest.importorskip("soundfile")
+    runpy.run_path(str(ROOT / "examples" / "sample_files.py"))["speech"]()
+    exec(dict(BLOCKS)["README.md"], names := {})
+    assert sorted(names["rows"][0]) == [3, 11, 16]
 
 
 def test_single_cells(real_data):
