@@ -28,7 +28,7 @@ def speech() -> None:
             sounds.append(sum(scipy.signal.lfilter(*resonance, noise) for resonance in filters))
         return sounds
 
-    Path("recordings").mkdir()
+    Path("recordings").mkdir(exist_ok=True)
     soundfile.write("keyword.flac", np.concatenate(spoken(keyword := vowels(8))), RATE)
     for number in range(20):
         parts = [vowels(rng.integers(5, 30)), vowels(rng.integers(5, 30))]
@@ -61,7 +61,7 @@ def cells() -> None:
     profiles = rng.gamma(0.4, 1, genes) * rng.lognormal(0, 0.5, (3, genes))
     depths = rng.lognormal(0, 0.2, (count, 1)) * np.where(rng.random((count, 1)) < 0.1, 0.05, 1)
     counts = rng.poisson(profiles[rng.integers(3, size=count)] * depths)
-    Path("counts").mkdir()
+    Path("counts").mkdir(exist_ok=True)
     scipy.io.mmwrite("counts/matrix.mtx", scipy.sparse.coo_array(counts.T))
     Path("counts/barcodes.tsv").write_text("".join(f"cell{n}-1\n" for n in range(count)))
     lines = (f"G{n}\tgene{n}\tGene Expression\n" for n in range(genes))

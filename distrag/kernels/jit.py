@@ -37,6 +37,8 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Return a decorator like ``numba.njit(**options)``, for a kernel that releases the GIL."""
 
     def decorate(function: Callable[..., Any]) -> Any:
+        if numba.config.DISABLE_JIT:
+            return function
         dispatcher = numba.njit(function, nogil=True, **options)
         dispatcher.compile = compiling()(dispatcher.compile)
         with contextlib.suppress(RuntimeError):  # There is no folder that can be written.
@@ -58,7 +60,8 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if not self._impl.check_cachable(result):
+        # A source that has changed meanwhile may have been imported in either form.
+        if not self._impl.check_cachable(result) or _digest_of_sources() != _SOURCES:
             return
         path = self._path(signature, result.codegen)
         temporary = path.with_suffix(f".{uuid.uuid4().hex}")

@@ -49,8 +49,11 @@ class Scaling:
         centre, deviation, of_zero = (
             on_device_of(chunk, array) for array in (self.centre, self.deviation, self.of_zero)
         )
-        scaled = (chunk.values - centre[columns]) / deviation[columns]
-        return chunk._like(scaled.clip(*self.bounds) - of_zero[columns])
+        scaled = chunk.values - centre[columns]
+        scaled /= deviation[columns]
+        scaled.clip(*self.bounds, out=scaled)
+        scaled -= of_zero[columns]
+        return chunk._like(scaled)
 
 
 def projected(chunk: Any, origin: Floats, vectors: Floats) -> Chunk:

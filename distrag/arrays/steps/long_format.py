@@ -59,7 +59,8 @@ def _key_of(attrs: Mapping[str, Any], ids: Sequence[str]) -> Any:
     if len(ids) == 1:
         return attrs[ids[0]]
     parts = zip(*(to_text(attrs[name]).tolist() for name in ids), strict=True)
-    return np.array(["/".join(part) for part in parts], object)
+    keys = ("/".join(text.replace("%", "%25").replace("/", "%2F") for text in row) for row in parts)
+    return np.array(list(keys), object)
 
 
 def _merged(labels: Chunk, ids: Sequence[str]) -> tuple[Chunk, NDArray[np.int64]]:
@@ -160,7 +161,7 @@ def to_pandas(table: TableChunk, layout: Mapping[str, Any]) -> Any:
 def _attrs_of(table: TableChunk, layout: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Return the attributes, except a key that only repeats the ids."""
     attrs, ids = dict(table.row_attrs), layout.get("id", ["key"])
-    has_both = "key" not in ids and {"key", *ids} <= attrs.keys()
+    has_both = "key" not in (*ids, *layout.get("row_attrs", ())) and {"key", *ids} <= attrs.keys()
     if has_both and np.array_equal(attrs["key"], _key_of(attrs, ids)):
         del attrs["key"]
     return list(attrs.items())

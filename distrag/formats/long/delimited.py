@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,6 @@ from distrag.formats.lines import TextFile
 _SEPARATORS = ",", ";", "\t", "|"
 _MAX_TITLE_LINES = 100
 _BLOCK_BYTES = 32 << 20
-_LAST_LINE = "(the end of the file)"
 
 
 @dataclass(frozen=True)
@@ -54,19 +52,10 @@ class Delimited:
         """Yield Arrow tables of text. An empty field is null."""
         pa, arrow_csv = required("pyarrow"), required("pyarrow.csv")
         names = [name if name in self.wanted else f" {at}" for at, name in enumerate(self.headings)]
-        has_ended = threading.Event()
-
-        def on_misfit(row: Any) -> str:
-            """Skip a line with the wrong number of fields only if it has nothing in them."""
-            if row.text == _LAST_LINE:
-                has_ended.set()
-                return "skip"
-            return "error" if row.text.strip(' \t\r\n"' + "".join(_SEPARATORS)) else "skip"
-
         options = (
             arrow_csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
             arrow_csv.ParseOptions(
-                delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_misfit
+                delimiter=self.separator, newlines_in_values=True, invalid_row_handler=_if_blank
             ),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(self.wanted, pa.binary()), include_columns=self.wanted
@@ -74,24 +63,59 @@ class Delimited:
         )
         with self.file.open() as stream, naming_errors(self.file.path):
             stream.seek(self.start)
-            for batch in arrow_csv.open_csv(io.BufferedReader(_WithLastLine(stream)), *options):
+            counter, records = _LineCounter(stream), 0
+            if not (buffered := io.BufferedReader(counter)).peek(1):
+                return
+            for batch in arrow_csv.open_csv(buffered, *options):
+                records += len(batch)
                 yield pa.table(list(map(_as_text, batch.columns)), self.wanted)
-            # Arrow takes all that follows an open quote for one field, and does not complain.
-            if not has_ended.is_set():
-                raise ValueError("a quotation mark opens a field that is never closed.")
+        if counter.has_quotes and records < counter.lines:
+            self._require_closed_quotes()
+
+    def _require_closed_quotes(self) -> None:
+        """Raise if a stray quotation mark has joined lines, which Arrow does not notice."""
+        with self.file.open() as stream:
+            stream.seek(self.start)
+            text = io.TextIOWrapper(stream, errors="replace", encoding="utf-8", newline="")
+            reader = csv.reader(text, delimiter=self.separator, strict=True)
+            while True:
+                first = reader.line_num + 1
+                try:
+                    if next(reader, None) is None:
+                        return
+                except csv.Error as error:
+                    if reader.line_num > first:
+                        raise ValueError(
+                            f"{self.file.path}: a quotation mark in line {first} after the header "
+                            f"is never closed ({error})."
+                        ) from None
 
 
-class _WithLastLine(io.RawIOBase):
-    """A stream's bytes, and then `_LAST_LINE`."""
+class _LineCounter(io.RawIOBase):
+    """Passes on a stream's bytes, and counts their lines."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self._rest = stream, io.BytesIO(f"\n{_LAST_LINE}\n".encode())
+        self._stream, self._ends, self._is_open, self.has_quotes = stream, 0, False, False
+
+    @property
+    def lines(self) -> int:
+        return self._ends + self._is_open
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return int(self._stream.readinto(buffer) or self._rest.readinto(buffer))
+        if block := self._stream.read(len(buffer)):
+            buffer[: len(block)] = block
+            self._ends += max(block.count(b"\n"), block.count(b"\r"))
+            self._is_open = not block.endswith((b"\n", b"\r"))
+            self.has_quotes |= b'"' in block
+        return len(block)
+
+
+def _if_blank(row: Any) -> str:
+    """Skip a line with the wrong number of fields only if it has nothing in them."""
+    return "error" if row.text.strip(' \t\r\n"' + "".join(_SEPARATORS)) else "skip"
 
 
 def _as_text(fields: Any) -> Any:
@@ -102,6 +126,8 @@ def _as_text(fields: Any) -> Any:
     except pa.ArrowInvalid:
         raise ValueError("expected UTF-8 text, got other bytes. Save the file as UTF-8.") from None
     if compute.any(compute.starts_with(text, " ")).as_py():  # After a space, Arrow keeps quotes.
-        text = compute.replace_substring_regex(text, r'^ +"(.*)" *$', r"\1")
+        inner = compute.replace_substring_regex(text, r'^ +"(.*)" *$', r"\1")
+        unquoted = compute.replace_substring(inner, '""', '"')
+        text = compute.if_else(compute.equal(inner, text), text, unquoted)
     text = compute.utf8_trim_whitespace(text)
     return compute.if_else(compute.equal(text, ""), None, text)

@@ -87,13 +87,21 @@ def grouped(lines: Any, roles: Roles) -> Table:
     clock = _parsed_times(lines[roles.order], roles.order)
     times, unit = _ticks(clock, roles.order)
     types = {**dict(zip(roles.names, lines.schema.types, strict=True)), roles.order: clock.type}
+    types = {name: getattr(kind, "value_type", kind) for name, kind in types.items()}  # categories
     zones = {name: kind.tz for name, kind in types.items() if getattr(kind, "tz", None)}
     channels = [_numbers(lines[name], name) for name in roles.channels]
     dtype = np.result_type(*channels)
     for channel in channels:
         require_exact(channel, dtype, _ROUNDS)
     values = channels[0] if isinstance(roles.values, str) else np.stack(channels, 1, dtype=dtype)
-    layout = {"id": roles.ids, "order": roles.order, "values": roles.values, "zones": zones, **unit}
+    layout = {
+        "id": roles.ids,
+        "order": roles.order,
+        "values": roles.values,
+        "row_attrs": roles.attrs,
+        "zones": zones,
+        **unit,
+    }
     columns = {
         VALUES: assemble(runs.gather(values), [splits], {}),
         TIME: assemble(runs.gather(times), [splits], {})._with_metadata(

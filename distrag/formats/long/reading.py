@@ -43,7 +43,7 @@ from distrag.graph.runtime.tokens import token_of
 from distrag.graph.shuffle.exchange import Exchange
 
 _SAMPLES_PER_BLOCK = 1024
-_CODE = re.compile(r"0\d|.*_|-?\d{16,}$")  # It would not survive as a float.
+_CODE = re.compile(r"-?0\d|\+|.*_|-?\d{16,}$")  # It would not survive as a float.
 
 
 def from_long(
@@ -96,6 +96,10 @@ def from_long(
         raise TypeError(f"Expected id, order and values to be names of columns, got {roles}.")
     if len(set(roles.names)) < len(roles.names):
         raise ValueError(f"Expected each column in one role, got {list(roles.names)}.")
+    if "key" in roles.ids and len(roles.ids) > 1:
+        raise ValueError(
+            "Expected 'key' to be the only id, as it names each row. Rename that column."
+        )
     one_of(DUPLICATES, duplicates, "duplicates")
     if npartitions is not None and (partition_size is not None or is_pandas(frame)):
         raise ValueError("Expected npartitions only for a lazy source, and without partition_size.")
@@ -125,7 +129,7 @@ class _Source(NamedTuple):
             if not _is_parquet(given):
                 files = [Delimited.at(path, roles.names) for path in expanded(given)]
                 return cls(roles, list(files), files, [], roles.names)
-            frame, folders = _read_parquet(os.fspath(given))
+            frame, folders = _read_parquet(os.fspath(given), roles)
             return cls.of(frame, roles)._replace(untyped=folders)
         if not (dask.is_dask_collection(given) and hasattr(given, "reset_index")):
             raise TypeError(
@@ -142,18 +146,21 @@ def _is_parquet(path: Location) -> bool:
     return name.endswith((".parquet", ".pq", ".parq")) or Path(path).expanduser().is_dir()
 
 
-def _read_parquet(path: str) -> tuple[Any, list[str]]:
+def _read_parquet(path: str, roles: Roles) -> tuple[Any, list[str]]:
     """Return a Dask DataFrame, and the columns that come from names of folders, such as id=007.
 
     Those are read as text, since Dask would lose any that its guess of a type does not fit.
     """
-    pa, read = required("pyarrow"), required("dask.dataframe").read_parquet
+    pa, parquet, dd = map(required, ("pyarrow", "pyarrow.parquet", "dask.dataframe"))
     files, _, paths = fsspec.get_fs_token_paths(path)
-    first = next((name for name in files.find(paths[0]) if "=" in name), "") if paths else ""
-    root = files._strip_protocol(path.partition("*")[0])
-    names = re.findall(r"([^/=]+)=[^/]*/", first.removeprefix(root))
+    found = (name for start in paths for name in files.find(start))
+    first = next((name for name in found if Path(name).name[0] not in "._"), "")
+    if "=" not in first:
+        return dd.read_parquet(path), []
+    stored = parquet.read_schema(first, filesystem=files).names
+    names = [name for name in roles.names if f"/{name}=" in first and name not in stored]
     hive = {"flavor": "hive", "schema": pa.schema([(name, pa.string()) for name in names])}
-    return read(path, dataset={"partitioning": hive}) if names else read(path), names
+    return dd.read_parquet(path, dataset={"partitioning": hive}), names
 
 
 class _Survey(NamedTuple):

@@ -175,6 +175,7 @@ def test_text_as_people_save_it(text):
         ("id,t,v,v\na,1,2,3", "one column named 'v'"),
         ("id,t,v\n", "got none"),
         ('id,t,v,note\na,1,2,"big leak\na,2,3,\n', "never closed"),
+        ('id,t,v,note\na,1,1,"x\na,2,2,y\nb,1,3,"z\nb,2,4,w', "line 1 after the header is never"),
         ("id,t,v\na,1,2\ncaf\udce9,1,2\n", "as UTF-8"),
         (f"id,t,v\na,1,{2**53 + 1}\na,2,", "would change a value"),
     ],
@@ -238,7 +239,19 @@ def test_attributes_in_text_are_numbers_unless_that_would_change_them():
 @pytest.mark.parametrize("ids", [["007", "7", "A1"], [2, 10]])
 def test_ids_in_the_names_of_folders(ids):
     pd.DataFrame({"id": ids, "t": 1, "v": 1.0}).to_parquet("a=b", partition_cols=["id"])
-    assert dr.from_long("a=b", id="id", order="t", values="v").row_attrs["id"].tolist() == ids
+    for path in "a=b", "a=b/id=*/*.parquet":
+        assert dr.from_long(path, id="id", order="t", values="v").row_attrs["id"].tolist() == ids
+
+
+def test_a_folders_column_that_the_files_have_too():
+    Path("x/id=3").mkdir(parents=True)
+    pd.DataFrame({"id": [3], "t": 1, "v": 1.0}).to_parquet("x/id=3/0.parquet")
+    assert dr.from_long("x", id="id", order="t", values="v").row_attrs["id"].tolist() == [3]
+
+
+def test_ids_with_slashes_have_distinct_keys():
+    frame = pd.DataFrame({"a": ["x/y", "x"], "b": ["z", "y/z"], "t": 1, "v": 1.0})
+    assert len(set(dr.from_long(frame, id=["a", "b"], order="t", values="v").row_attrs["key"])) == 2
 
 
 def test_an_id_keeps_its_zone():
