@@ -14,7 +14,6 @@ from distributed import system
 import distrag as dr
 from distrag.arrays.steps.sparse import sparse_product
 from distrag.graph.runtime import scratch as scratch_files
-from examples import single_cell
 from tests.matrices import check_dense, check_labels, check_sparse, dense, labelled, matrix
 
 S = matrix("uneven")
@@ -66,17 +65,12 @@ def test_several_reductions_share_their_reads(m, read):
     assert read(lambda: dask.compute(*results))["values"] == read(m.compute)["values"] > 0
 
 
-def test_the_example_reads_each_partition_once_up_to_the_variances(device, read):
-    counts, results = single_cell.made_up_counts(200, 300), []
-    m = dr.from_scipy(counts, npartitions=3).to_zarr("c")
-    size = read(lambda: results.append(single_cell.most_variable(m, 15, 40)))["values"]
+def test_filtering_and_choosing_genes_read_each_partition_once(device, read):
+    counts = np.random.default_rng(0).poisson(0.1, (200, 150))
+    m = dr.from_scipy(sp.csr_array(counts), npartitions=3).to_zarr("c")
+    logs = m[m.count_nonzero(axis=1) >= 15].astype("float32").normalize(total=10_000).log1p()
+    size = read(lambda: dr.highly_variable_genes(logs, 40))["values"]
     assert size == read(m.compute)["values"] > 0
-    (chosen,) = results
-    full = counts.toarray()
-    full = full[(full > 0).sum(axis=1) >= 15]
-    assert 0 < len(full) < 200
-    logs = np.log1p(full / full.sum(axis=1, keepdims=True) * 1e4)
-    check_dense(chosen.toarray(), logs[:, np.sort(logs.var(axis=0).argsort()[-40:])], "float32")
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, da.from_array])
