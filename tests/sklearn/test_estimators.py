@@ -10,7 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import check_estimator
 
 import distrag as dr
 from distrag.metrics import DTW, MSM, SoftDTW
@@ -62,13 +62,14 @@ def inapplicable(estimator):
 KINDS = KNeighborsClassifier, KNeighborsRegressor, KNeighborsTransformer
 
 
-@parametrize_with_checks(
+@pytest.mark.parametrize(
+    "estimator",
     [kind(metric=metric) for kind in KINDS for metric in ("euclidean", "dtw")]
     + [TimeSeriesKMeans(2, n_init=1, max_iter=5)],
-    expected_failed_checks=inapplicable,
+    ids=repr,
 )
-def test_scikit_learns_own_checks(estimator, check):
-    check(estimator)
+def test_scikit_learns_own_checks(estimator):
+    check_estimator(estimator, expected_failed_checks=inapplicable(estimator), on_skip=None)
 
 
 @pytest.mark.parametrize("weights", ["uniform", "distance", lambda d: 1 / (1 + d)])
