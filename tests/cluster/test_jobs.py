@@ -175,11 +175,13 @@ def run_script(device, *arguments):
 
 
 def test_a_collection_that_outlives_its_cluster_says_so():
-    with Client(processes=False, n_workers=1, dashboard_address=None):
+    # With no address, the scheduler takes port 8787, which the tests of the recipes use too.
+    options = {"processes": False, "n_workers": 1, "dashboard_address": "127.0.0.1:0"}
+    with Client(**options):
         x = dr.from_ragged(keyed(4, 5)).persist()
     with pytest.raises(RuntimeError, match="client has closed"):
         x.compute(scheduler="sync")
-    with Client(processes=False, n_workers=1, dashboard_address=None):
+    with Client(**options):
         with pytest.raises(RuntimeError, match="client has closed"):
             dask.compute(x.mean())
         rows = iter(dr.from_ragged(keyed(4, 8), npartitions=8))
