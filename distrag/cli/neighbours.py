@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 import distrag as dr
 from distrag.arrays.core.attrs.text import is_text, to_text
-from distrag.arrays.core.attrs.timing import positive
+from distrag.arrays.core.validation import positive
 from distrag.arrays.methods.backend import refuse_table
 from distrag.cli import sources
 from distrag.formats.atomic_output import writing

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from distrag.arrays import Ragged
-from distrag.arrays.core.attrs.timing import FRAME_SHIFT, positive
-from distrag.arrays.core.validation import one_of
+from distrag.arrays.core.attrs.timing import FRAME_SHIFT
+from distrag.arrays.core.validation import one_of, positive
 from distrag.arrays.methods.tables import table_of, with_column
 from distrag.formats.atomic_output import writing
 from distrag.formats.files import Location

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, overload
 
-import dask
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -17,6 +16,7 @@ from distrag.arrays.methods.backend import is_sparse, run
 from distrag.arrays.steps import Effect, Step
 from distrag.device import Array, namespace, to_host, working_bytes
 from distrag.graph import DenseCollection, RaggedCollection
+from distrag.graph.plans.results import host_arrays
 from distrag.kernels.gather import lengths_to_splits
 from distrag.metrics.vectors import SquaredEuclidean
 from distrag.ops.dense_rows import like_given, with_backend
@@ -146,7 +146,7 @@ class _Frames:
     def __init__(self, rows: Any) -> None:
         self._rows, self._splits = rows, None
         if rows._schema.ragged_axes:
-            self._splits = lengths_to_splits(to_host(dask.compute(rows.lengths())[0]))
+            self._splits = lengths_to_splits(host_arrays(rows.lengths())[0])
         self.total = len(rows) if self._splits is None else int(self._splits[-1])
 
     def draw(self, count: int, rng: np.random.Generator) -> Chunk:

@@ -7,19 +7,17 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
-import dask
 import dask.array as da
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core.attrs.timing import positive
-from distrag.arrays.core.validation import at_least, real_number
+from distrag.arrays.core.validation import at_least, not_negative, positive
 from distrag.arrays.methods.backend import DenseT, TotalT
 from distrag.arrays.methods.sparse import SparseMethods
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.checks import require_room
-from distrag.device import to_host
 from distrag.graph import DenseCollection
+from distrag.graph.plans.results import host_arrays
 from distrag.ops import covariance
 from distrag.ops.covariance import Floats, Scaling
 from distrag.ops.dense_rows import like_given, with_backend
@@ -152,8 +150,7 @@ def pca(
     """
     count = at_least(1, n_components, "n_components")
     max_passes = at_least(1, max_passes, "max_passes")
-    if not (tol := real_number(tol, "tol")) >= 0:
-        raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
+    tol = not_negative(tol, "tol")
     if max_value is not None and not scale:
         raise ValueError("Expected max_value only with scale=True.")
     limit = math.inf if max_value is None else positive(max_value, "max_value", "deviations")
@@ -262,7 +259,7 @@ def _varies(source: _Source) -> NDArray[np.bool_]:
     is_in_doubt = (variance > 0) & (np.sqrt(variance) < rows * ROUNDING * abs(mean))
     if not (matrix._is_sparse and is_in_doubt.any()):
         return variance > 0
-    low, high = map(to_host, dask.compute(matrix.min(axis=0), matrix.max(axis=0)))
+    low, high = host_arrays(matrix.min(axis=0), matrix.max(axis=0))
     return np.asarray(low < high)
 
 

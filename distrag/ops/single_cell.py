@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import dask
 import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR
 from distrag.arrays.core.validation import at_least, first_true
 from distrag.arrays.methods.sparse.backend import require_sparse
-from distrag.device import to_host
+from distrag.graph.plans.results import host_arrays
 from distrag.ops import covariance
 from distrag.ops.dense_rows import with_backend
 from distrag.ops.distances import Batch, Metric, knn
@@ -65,7 +64,7 @@ def neighbor_graph(
     """
     others = at_least(2, n_neighbors, "n_neighbors") - 1
     found = knn(x, x, k=others, metric=metric, exclude_self=True)
-    distances, indices = map(to_host, dask.compute(*found))
+    distances, indices = host_arrays(*found)
     if (row := first_true(~np.isfinite(distances[:, -1]) | (distances[:, 0] < 0))) is not None:
         raise ValueError(f"Expected finite distances of 0 or more, but row {row} has others.")
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk
-from distrag.arrays.core.validation import at_least, real_number
+from distrag.arrays.core.validation import at_least, not_negative
 from distrag.arrays.steps import State
 from distrag.device import Array, namespace, resolve_device, to_host
 from distrag.graph.runtime import calls, config, lowering
@@ -95,14 +95,13 @@ class Lloyd:
         self, rows: Any, sums: CentreSums, max_iter: int, tol: float, progress: Any
     ) -> None:
         self._sums, self._max_iter = sums, at_least(1, max_iter, "max_iter")
-        if not real_number(tol, "tol") >= 0:
-            raise ValueError(f"Expected tol to be 0 or more, got {tol!r}.")
+        self._tol = not_negative(tol, "tol")
         if not (isinstance(progress, bool) or callable(progress)):
             raise TypeError(f"Expected progress to be True, False or a function, got {progress!r}.")
         if rows._is_lazy:
             rows._plan.provenance.require_repeatable()
         self.rows = rows.resolve_sizes() if rows._is_lazy else rows
-        self._tol, self._progress = tol, _print_progress if progress is True else progress
+        self._progress = _print_progress if progress is True else progress
 
     def choose(self, pick: Callable[..., list[int]], sample: Chunk, *arguments: Any) -> Any:
         """Return the rows of a sample whose numbers ``pick(sample, measure, *arguments)`` returns.

@@ -11,8 +11,9 @@ from sklearn.utils import check_random_state
 
 from distrag import dtw
 from distrag.arrays.core.validation import at_least, first_true
+from distrag.graph.plans.results import host_arrays
 from distrag.metrics import DTW
-from distrag.sklearn.samples import RowEstimator, on_host
+from distrag.sklearn.samples import RowEstimator
 
 
 class TimeSeriesKMeans(
@@ -55,13 +56,13 @@ class TimeSeriesKMeans(
         best = min(runs, key=lambda run: run.inertia)
         self.cluster_centers_, self.inertia_ = best.centres, best.inertia
         self.n_iter_, self._n_features_out = best.iterations, self.n_clusters
-        (self.labels_,) = on_host(best.labels)
+        (self.labels_,) = host_arrays(best.labels)
         return self
 
     def transform(self, X: Any) -> NDArray[Any]:
         """Return each row's distance from each centre: the root of the DTW value."""
         rows = self._sequences(X, reset=False)
-        (distances,) = on_host(
+        (distances,) = host_arrays(
             dtw.cdist(rows, self.cluster_centers_, window=self.window, root=True)
         )
         return distances
@@ -76,12 +77,12 @@ class TimeSeriesKMeans(
 
     def _nearest(self, X: Any) -> tuple[NDArray[Any], NDArray[np.int64]]:
         rows = self._sequences(X, reset=False)
-        values, labels = on_host(*dtw.knn(rows, self.cluster_centers_, window=self.window))
+        values, labels = host_arrays(*dtw.knn(rows, self.cluster_centers_, window=self.window))
         return values[:, 0], labels[:, 0]
 
     def _sequences(self, X: Any, *, reset: bool) -> Any:
         rows = self._samples(X, DTW(), reset=reset)
-        if (row := first_true(on_host(rows.lengths())[0] == 0)) is not None:
+        if (row := first_true(host_arrays(rows.lengths())[0] == 0)) is not None:
             raise ValueError(f"Expected rows that have frames, but row {row} is empty.")
         return rows
 

@@ -21,10 +21,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from distrag.arrays.core.attrs.pandas_input import require_same_order
 from distrag.arrays.core.validation import at_least, first_true, one_of
 from distrag.device import is_array
+from distrag.graph.plans.results import host_arrays
 from distrag.metrics.names import as_measure
 from distrag.metrics.vectors import VectorMeasure
 from distrag.ops.distances import Metric, knn
-from distrag.sklearn.samples import RowEstimator, on_host
+from distrag.sklearn.samples import RowEstimator
 
 Weights: TypeAlias = str | Callable[[NDArray[Any]], NDArray[Any]]
 
@@ -55,7 +56,7 @@ class _Neighbours(RowEstimator):
             )
         rows = self._rows if X is None else self._samples(X, as_measure(measure), reset=False)
         found = knn(rows, self._rows, k=count, metric=measure, exclude_self=X is None)
-        distances, indices = on_host(*found)
+        distances, indices = host_arrays(*found)
         if (row := first_true(indices[:, -1] == self.n_samples_fit_)) is not None:
             raise ValueError(
                 f"Expected {count} neighbours at a finite distance, but row {row} has fewer. "
@@ -89,7 +90,7 @@ class _Predictor(_Neighbours):
         if not callable(self.weights):
             one_of(("uniform", "distance"), self.weights, "weights")
         require_same_order(y, getattr(X, "row_attrs", {}))
-        y = on_host(y)[0] if is_array(y) else y
+        y = host_arrays(y)[0] if is_array(y) else y
         targets: NDArray[Any] = validate_data(self, y=y, **checks)
         self._fit(X)
         if len(targets) != self.n_samples_fit_:

@@ -12,8 +12,9 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from distrag.arrays import Dense, Ragged
 from distrag.arrays.core.validation import first_true
 from distrag.arrays.methods.backend import Backend, refuse_table
-from distrag.device import device_of, is_array, to_host
+from distrag.device import device_of, is_array
 from distrag.graph import RaggedCollection
+from distrag.graph.plans.results import host_arrays
 from distrag.metrics import Measure
 from distrag.metrics.inputs import rows_or_array
 from distrag.metrics.vectors import VectorMeasure
@@ -45,11 +46,6 @@ class RowEstimator(BaseEstimator):
         checked, _ = measure._rows(rows, rows)
         _require_finite(checked)
         return checked.values if isinstance(checked, Dense) else checked
-
-
-def on_host(*results: Any) -> list[Any]:
-    """Compute results together, and return them in host memory."""
-    return list(map(to_host, dask.compute(*results)))
 
 
 def _as_array(given: Any) -> Any:
@@ -97,7 +93,7 @@ def _as_vectors(rows: Any) -> Any:
     """Flatten sequences that have one length. Leave others for the measure to refuse."""
     if not isinstance(rows, Ragged | RaggedCollection) or rows._schema.ragged_axes != 1:
         return rows
-    (lengths,) = on_host(rows.lengths())
+    (lengths,) = host_arrays(rows.lengths())
     if len(sizes := np.unique(lengths)) != 1:
         return rows
     padded: Any = rows.to_padded(int(sizes[0]))
@@ -114,7 +110,7 @@ def _require_finite(rows: Any) -> None:
         counts = (np.isnan(rows) + np.isinf(rows)).sum(axis=1)
     else:
         counts = (~np.isfinite(rows)).sum(axis=tuple(range(1, rows.ndim)))
-    if (row := first_true(on_host(counts)[0] > 0)) is not None:
+    if (row := first_true(host_arrays(counts)[0] > 0)) is not None:
         raise ValueError(
             f"Expected finite values, but row {row} has NaN or inf. Fill gaps with interpolate."
         )

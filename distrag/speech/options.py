@@ -11,8 +11,7 @@ import numpy as np
 import scipy.fft
 from numpy.typing import NDArray
 
-from distrag.arrays.core.attrs.timing import positive
-from distrag.arrays.core.validation import at_least, one_of, real_number
+from distrag.arrays.core.validation import at_least, one_of, positive, real_number
 from distrag.device import Array, namespace
 from distrag.kernels.features import Filters, Framing, transform_size
 

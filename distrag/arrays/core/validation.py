@@ -5,6 +5,7 @@ The argument `name` is what an error message calls the value.
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, SupportsFloat
 
@@ -36,6 +37,20 @@ def real_number(value: Any, name: str) -> float:
     kind = getattr(getattr(value, "dtype", None), "kind", "b" if isinstance(value, bool) else "f")
     if not isinstance(value, SupportsFloat) or kind not in "iuf" or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"Expected {name} to be a real number, got {value!r:.200}.")
+    return float(value)
+
+
+def positive(value: Any, name: str, unit: str = "seconds") -> float:
+    """Return `value` as a float. Raise unless it is a finite number above 0."""
+    if not 0 < real_number(value, name) < math.inf:
+        raise ValueError(f"Expected {name} to be {unit} above 0, got {value!r}.")
+    return float(value)
+
+
+def not_negative(value: Any, name: str) -> float:
+    """Return `value` as a float. Raise unless it is 0 or more."""
+    if not real_number(value, name) >= 0:
+        raise ValueError(f"Expected {name} to be 0 or more, got {value!r}.")
     return float(value)
 
 

@@ -13,10 +13,9 @@ from distrag.arrays.methods.backend import Backend, DenseT, TotalT
 from distrag.arrays.methods.reduction_types import Axes, typed_by_axis
 from distrag.arrays.steps import Attr, Effect
 from distrag.arrays.steps.checks import require_real
-from distrag.arrays.steps.missing import SkipNaN
+from distrag.arrays.steps.missing import statistic_of
 from distrag.arrays.steps.quantiles import Quantiles, RadixPass
 from distrag.arrays.steps.reductions import Groups, GroupStatistic, Reduction
-from distrag.arrays.steps.statistics import Statistic, statistic
 
 
 class Statistics(Backend, Generic[DenseT, TotalT]):
@@ -293,7 +292,7 @@ class Reductions(Statistics[DenseT, TotalT]):
         return GroupBy(self, name)
 
     def _reduction(self, name: str, axis: Axes, keepdims: bool, **options: Any) -> Reduction:
-        return Reduction.of(_statistic(name, self.dtype, **options), self.shape, axis, keepdims)
+        return Reduction.of(statistic_of(name, self.dtype, **options), self.shape, axis, keepdims)
 
 
 class GroupStatistics(Generic[TotalT]):
@@ -371,14 +370,10 @@ class GroupBy(GroupStatistics[TotalT]):
         source = self._source
         if name in ("min", "max"):
             fold = GroupStatistic(
-                _statistic(name, source.dtype, **options), source._schema.dense_shape
+                statistic_of(name, source.dtype, **options), source._schema.dense_shape
             )
             return source._finish(source._fold(fold, self._keys), fold.finish)
         groups, state = self._moments(options.get("skipna", False))
         return source._finish(
             state, groups.finish, name, options.get("dtype"), options.get("ddof", 0)
         )
-
-
-def _statistic(name: str, source: np.dtype[Any], skipna: bool = False, **options: Any) -> Statistic:
-    return SkipNaN.around(statistic(name, source, **options), source, skipna)

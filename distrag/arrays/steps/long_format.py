@@ -15,10 +15,9 @@ from distrag.arrays.core.chunk import Chunk, assemble
 from distrag.arrays.core.table_chunk import TableChunk, assemble_table
 from distrag.arrays.core.validation import first_true
 from distrag.arrays.steps.checks import require_same_lists
-from distrag.arrays.steps.missing import SkipNaN
+from distrag.arrays.steps.missing import statistic_of
 from distrag.arrays.steps.ordering import run_starts
 from distrag.arrays.steps.row_order import stable_order
-from distrag.arrays.steps.statistics import statistic
 from distrag.device import Array, namespace, to_device, to_host, using_device_of
 from distrag.kernels import segments
 from distrag.kernels.gather import Runs
@@ -31,8 +30,7 @@ DUPLICATES = "raise", "first", "last", "mean", "sum", "keep"
 
 def in_order(rows: Any, layout: Mapping[str, Any], duplicates: str) -> Any:
     """Sort rows by their ids, join those with equal ids, and sort each by its times."""
-    keys = [rows.row_attrs[name] for name in layout["id"]]
-    order = stable_order(keys, descending=[False] * len(keys), device="cpu")
+    order = id_order(rows, layout["id"])
     labels, firsts = _merged(rows._labels._take_rows(order), layout["id"])
     values, times = rows._chunks[VALUES], rows._chunks[TIME]
     with using_device_of(times.values):
@@ -52,6 +50,12 @@ def in_order(rows: Any, layout: Mapping[str, Any], duplicates: str) -> Any:
     attrs = {**labels.row_attrs}
     attrs.setdefault("key", _key_of(attrs, layout["id"]))  # By it, other calls check their pairing.
     return assemble_table(attrs, {VALUES: assemble(frames, [splits], {}), TIME: times})
+
+
+def id_order(rows: Any, ids: Sequence[str]) -> Any:
+    """Return the stable order of rows by the attributes `ids`."""
+    keys = [rows.row_attrs[name] for name in ids]
+    return stable_order(keys, descending=[False] * len(keys), device="cpu")
 
 
 def _key_of(attrs: Mapping[str, Any], ids: Sequence[str]) -> Any:
@@ -89,7 +93,7 @@ def _combined(frames: Array, starts: Array, how: str) -> Array:
             segments.extreme(places, starts, largest=how == "last"), xp.arange(flat.shape[1])
         ]
     else:
-        results = SkipNaN.around(statistic(how, flat.dtype), flat.dtype, True).of(flat, starts)
+        results = statistic_of(how, flat.dtype, skipna=True).of(flat, starts)
     if flat.dtype.kind == "f":
         results = xp.where(segments.total(is_known, starts) > 0, results, np.nan)
     return results.reshape(len(results), *frames.shape[1:])

@@ -16,7 +16,7 @@ import numpy as np
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.steps import State
 from distrag.arrays.steps.checks import on_device_of, require_real, require_same_lists
-from distrag.arrays.steps.statistics import Position, Statistic
+from distrag.arrays.steps.statistics import Position, Statistic, statistic
 from distrag.device import Array, namespace
 from distrag.kernels import segments
 from distrag.kernels.gather import list_starts, splits_to_ids
@@ -57,13 +57,6 @@ class SkipNaN(Statistic):
 
     inner: Statistic
 
-    @classmethod
-    def around(cls, inner: Statistic, source: np.dtype[Any], skipna: bool) -> Statistic:
-        """Wrap a statistic, if `skipna` is true and the dtype `source` has a NaN."""
-        return (
-            cls(inner.name, inner.dtype, inner=inner) if skipna and source.kind in "fc" else inner
-        )
-
     def start(self, frames: Array, splits: Array) -> State:
         """Return the inner state, and the counts."""
         present = _Present(frames, splits)
@@ -85,6 +78,16 @@ class SkipNaN(Statistic):
         if self.name in ("min", "max") and self.inner.initial is None:
             return namespace(results).where(state[-1] > 0, results, self.dtype.type(np.nan))
         return results
+
+
+def statistic_of(
+    name: str, source: np.dtype[Any], skipna: bool = False, **options: Any
+) -> Statistic:
+    """Return a statistic as `statistic` does. With `skipna`, it leaves out any NaN."""
+    inner = statistic(name, source, **options)
+    return (
+        SkipNaN(inner.name, inner.dtype, inner=inner) if skipna and source.kind in "fc" else inner
+    )
 
 
 def diff(chunk: Chunk, *, periods: int) -> Chunk:

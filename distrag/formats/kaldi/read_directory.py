@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.core.attrs.text import as_text
-from distrag.arrays.core.attrs.timing import positive
-from distrag.arrays.core.validation import one_of
+from distrag.arrays.core.validation import one_of, positive
 from distrag.formats.audio.reading import AudioOptions, read_audio
 from distrag.formats.files import Location, local_path
 from distrag.formats.kaldi.reading import read_kaldi

@@ -26,8 +26,7 @@ from distrag.arrays.core.attrs.text import is_text, to_text
 from distrag.arrays.core.exact_integers import require_exact
 from distrag.arrays.core.schema import TEXT, dtype_name, named_dtype, table_schema
 from distrag.arrays.core.validation import at_least, one_of
-from distrag.arrays.steps.long_format import DUPLICATES, TIME, in_order, layout_of
-from distrag.arrays.steps.row_order import stable_order
+from distrag.arrays.steps.long_format import DUPLICATES, TIME, id_order, in_order, layout_of
 from distrag.device import phase
 from distrag.formats.extras import required
 from distrag.formats.files import Location, expanded
@@ -278,15 +277,10 @@ def _converted(values: Any, dtype: np.dtype[Any]) -> Any:
     return values.astype(dtype, copy=False)
 
 
-def _order_of(labels: Chunk, roles: Roles) -> Any:
-    keys = [labels.row_attrs[name] for name in roles.ids]
-    return stable_order(keys, descending=[False] * len(keys), device="cpu")
-
-
 def _splitters(surveys: Sequence[_Survey], schema: Schema, roles: Roles, count: int) -> Chunk:
     """Pick the id at which each partition but the first begins."""
     sample = join([_attrs_as(schema, survey.sample) for survey in surveys])
-    order = _order_of(sample, roles)
+    order = id_order(sample, roles.ids)
     ends = np.cumsum(np.repeat([survey.lines for survey in surveys], _SAMPLES_PER_BLOCK)[order])
     return sample._take_rows(order[np.searchsorted(ends, np.arange(1, count) * (ends[-1] / count))])
 
@@ -302,7 +296,7 @@ def _by_partition(stream: Any, roles: Roles, schema: Schema, splitters: Chunk) -
             for column in [rows._chunks[name]]
         }
         # A splitter comes before the rows of its own id, since the sort is stable.
-        order = _order_of(join([splitters, labels]), roles) - len(splitters)
+        order = id_order(join([splitters, labels]), roles.ids) - len(splitters)
         cuts = np.flatnonzero(order < 0) - np.arange(len(splitters))
         table = assemble_table(labels.row_attrs, columns)._take_rows(order[order >= 0])
         yield Pieces(table, np.concatenate([[0], cuts, [len(rows)]]))

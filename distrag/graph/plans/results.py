@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays.core.attrs import text
 from distrag.arrays.core.attrs.mapping import Attrs
+from distrag.device import to_host
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.operands import only_attr
 from distrag.graph.plans.provenance import Provenance, provenances_in
@@ -36,6 +38,11 @@ def _computed_attr(plan: Plan, name: str) -> NDArray[Any]:
         plan.each("attribute", only_attr, selection), action="row_attrs", are_small=True
     )
     return text.concatenate(parts)
+
+
+def host_arrays(*results: Any) -> list[Any]:
+    """Return arrays in host memory. Any that are lazy are computed together."""
+    return list(map(to_host, dask.compute(*results)))
 
 
 def to_graph(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from distrag.arrays.core.validation import real_number
+from distrag.arrays.core.validation import positive
 
 RATE = "rate"
 """The samples that a waveform has in a second."""
@@ -14,13 +13,6 @@ FRAME_SHIFT = "frame_shift"
 """The seconds from one frame to the next."""
 FULL_SCALE = 32768
 """The int16 that a float sample of 1 stands for."""
-
-
-def positive(value: Any, name: str, unit: str = "seconds") -> float:
-    """Return `value` as a float. Raise unless it is a finite number above 0."""
-    if not 0 < real_number(value, name) < math.inf:
-        raise ValueError(f"Expected {name} to be {unit} above 0, got {value!r}.")
-    return float(value)
 
 
 def frame_shift_of(metadata: Mapping[str, Any], given: Any = None) -> float | None:
