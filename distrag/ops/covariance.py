@@ -5,8 +5,9 @@ A dense matrix in memory comes as a `Ragged` whose frames are its rows; see `den
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,18 @@ from distrag.arrays.steps.reductions import Reduction
 from distrag.arrays.steps.sparse import products
 from distrag.arrays.steps.sparse.products import TransposedProduct
 from distrag.arrays.steps.statistics import Spread
-from distrag.device import Array, namespace, to_host, working_bytes
+from distrag.device import Array, Device, namespace, to_host, using_device_of, working_bytes
+from distrag.graph.plans.blockwise import on_device
+from distrag.graph.plans.selection import VALUES_ONLY
+from distrag.graph.runtime import config, lowering, workers
+from distrag.graph.runtime.calls import Call
+from distrag.store.folders.base import random_id
 
 Floats = NDArray[np.float64]
 
+_Result = TypeVar("_Result")
+
+_COPIES_ON_A_GPU = 8  # Joining the partitions copies them, and so does the cast to float64.
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -56,13 +65,34 @@ class Scaling:
         return chunk._like(scaled)
 
 
-def projected(chunk: Any, origin: Floats, vectors: Floats) -> Chunk:
+def projected(chunk: Any, origin: Floats, vectors: Array) -> Chunk:
     """Return ``(chunk - origin) @ vectors``. A sparse chunk's difference is never formed."""
+    shift, vectors = on_device_of(chunk, origin), on_device_of(chunk, vectors)
     if chunk.schema.is_sparse:
         scores = products.matmul(chunk, vectors)
-        return scores._like(scores.values - on_device_of(chunk, origin @ vectors))
-    centred = chunk.values - on_device_of(chunk, origin)
-    return chunk._like(centred @ on_device_of(chunk, vectors))
+        return scores._like(scores.values - shift @ vectors)
+    return chunk._like((chunk.values - shift) @ vectors)
+
+
+def iterate(solve: Callable[[Any, Device], _Result], matrix: Any, solver_bytes: int) -> _Result:
+    """Return ``solve(matrix, device)``, which makes many passes and keeps its vectors on `device`.
+
+    A lazy matrix that fits on one GPU is read into it once, and the solver runs there as one task.
+    """
+
+    def beside(chunk: Chunk) -> _Result:
+        with using_device_of(chunk.values):
+            return solve(chunk, chunk.device)
+
+    if not matrix._is_lazy:
+        return beside(matrix)
+    size = matrix._plan.nbytes.sum() + solver_bytes
+    room = workers.gpu_bytes(config.device()) // _COPIES_ON_A_GPU
+    if not matrix._plan.has_reliable_sizes or size > room:
+        return solve(matrix, "cpu")
+    whole = on_device(matrix.repartition(npartitions=1)._plan.call(0, VALUES_ONLY))
+    result: _Result = lowering.run([Call(("solve", random_id()), beside, (whole,))])[0]
+    return result
 
 
 def moments(matrix: Any) -> tuple[int, Floats, Floats]:
@@ -76,9 +106,11 @@ def moments(matrix: Any) -> tuple[int, Floats, Floats]:
     return rows, mean, squares / max(rows - 1, 1)
 
 
-def scatter_times(matrix: Any, origin: Floats, vectors: Floats) -> Floats:
+def scatter_times(matrix: Any, origin: Floats, vectors: Array) -> Array:
     """Return ``X.T @ X @ vectors``, where X is the matrix minus `origin`."""
     fold = _Scatter()
+    if isinstance(matrix, Chunk):
+        return fold.finish(fold.start(matrix, origin, vectors), False)
     return _fold_now(matrix, fold, [origin, vectors], fold.finish, False)
 
 
@@ -90,7 +122,7 @@ def gram(matrix: Any, origin: Floats) -> tuple[Floats, Floats]:
 
 
 class _Scatter(TransposedProduct):
-    def start(self, chunk: Any, origin: Floats, vectors: Floats) -> State:  # type: ignore[override]
+    def start(self, chunk: Any, origin: Floats, vectors: Array) -> State:  # type: ignore[override]
         scores, shift = projected(chunk, origin, vectors).values, on_device_of(chunk, origin)
         if not chunk.schema.is_sparse:
             return (((chunk.values - shift).T @ scores)[None],)

@@ -16,6 +16,7 @@ from distrag.arrays.methods.backend import DenseT, TotalT
 from distrag.arrays.methods.sparse import SparseMethods
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.checks import require_room
+from distrag.device import Array, Device, to_host
 from distrag.graph import DenseCollection
 from distrag.graph.plans.results import host_arrays
 from distrag.ops import covariance
@@ -58,7 +59,7 @@ class PCA(Generic[DenseT]):
     scale: NDArray[Any] | None
     """With ``scale=True``, the deviation by which each column is divided."""
     passes: int
-    """How often the matrix was read, not counting the pass for its mean and variance."""
+    """The number of passes over the matrix, not counting the one for its mean and variance."""
     _matrix: Any = field(repr=False)
     _scaling: Scaling | None = field(repr=False)
     _origin: Floats = field(repr=False)
@@ -298,15 +299,22 @@ def _by_lanczos(
     origin = mean * center
     trace = float((rows - 1) * variance.sum() + rows * ((mean - origin) ** 2).sum())
 
-    def times(vectors: Floats) -> Floats:
-        return covariance.scatter_times(matrix, origin, vectors) / (trace or rows - 1)
-
     scale = math.hypot(1, *(origin / math.sqrt(trace / (rows - 1) or 1)))
-    solver = Solver(times, len(mean), scale, tol, max_passes, np.random.default_rng(seed))
-    values, vectors = solver.leading(count)
-    if not solver.has_converged:
+
+    def solve(matrix: Any, device: Device) -> tuple[Floats, Floats, int, bool]:
+        def times(vectors: Array) -> Array:
+            return covariance.scatter_times(matrix, origin, vectors) / (trace or rows - 1)
+
+        rng = np.random.default_rng(seed)
+        solver = Solver(times, len(origin), scale, tol, max_passes, rng, device)
+        values, vectors = solver.leading(count)
+        return to_host(values), to_host(vectors), solver.products, solver.has_converged
+
+    basis_bytes = 2 * origin.nbytes * basis_width(len(origin), count)
+    values, vectors, passes, has_converged = covariance.iterate(solve, matrix, basis_bytes)
+    if not has_converged:
         message = f"PCA had not reached {tol=} after {max_passes} passes. Raise tol or max_passes."
         if max_passes >= _DEFAULT_MAX_PASSES:
             raise np.linalg.LinAlgError(message)
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return _Found(source, values.clip(0) * trace, vectors, solver.products)
+    return _Found(source, values.clip(0) * trace, vectors, passes)

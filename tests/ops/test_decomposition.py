@@ -7,6 +7,7 @@ from sklearn.decomposition import PCA, TruncatedSVD
 
 import distrag as dr
 from distrag.device import to_device, to_host
+from distrag.graph.runtime import workers
 from distrag.ops import covariance, decomposition
 from tests.matrices import computed, dense, labelled
 
@@ -59,6 +60,22 @@ def test_pca_restarts_its_way_through_a_flat_spectrum(device, method):
     found = dr.pca(m.to(device), 3, tol=1e-9)
     assert found.passes > 12
     check_agreement(found, m.to_scipy(), 1e-6)
+
+
+@only_lanczos
+@pytest.mark.parametrize("is_sparse", [True, False])
+def test_a_matrix_is_read_only_once_for_the_solver_if_it_fits_on_a_gpu(
+    device, method, is_sparse, monkeypatch, read
+):
+    s = counts(300, 200).astype(float)
+    x = dr.from_scipy(s, npartitions=3)
+    x, found = (x if is_sparse else x.toarray()).to_zarr("x"), []
+    scan = read(lambda: x.sum().compute()).total()
+    for room in 1 << 30, 1 << 20:
+        monkeypatch.setattr(workers, "gpu_bytes", lambda device, room=room: room)
+        size = read(lambda: found.append(dr.pca(x, 7))).total()
+        assert size == scan * (2 if room == 1 << 30 else 1 + found[-1].passes)
+        check_agreement(found[-1], s, 1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])

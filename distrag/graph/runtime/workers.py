@@ -18,7 +18,7 @@ from distributed import Client, Worker, get_worker
 from distributed.comm import get_address_host
 
 from distrag._version import __version__
-from distrag.device import Device
+from distrag.device import Device, memory_bytes, resolve_device
 
 _DEFAULT_PARTITION_BYTES, _MAX_PARTITION_BYTES = 128 << 20, 512 << 20
 _PARTITIONS_PER_GPU = 128
@@ -111,6 +111,14 @@ def all_use_gpus(device: str) -> bool:
     if device == "cpu" or (client := active_client()) is None:
         return False
     return all("cuda" in worker.limits for worker in _known_workers(client))
+
+
+def gpu_bytes(device: str) -> int:
+    """Return the GPU memory that any task of a job could use, or 0 if some would use the CPU."""
+    if (client := active_client()) is None:
+        return memory_bytes("cuda") if resolve_device(device) == "cuda" else 0
+    limits = (worker.limits.get("cuda", 0) for worker in _known_workers(client))
+    return 0 if device == "cpu" else min(limits)
 
 
 def partition_bytes(device: str) -> int:
