@@ -37,6 +37,7 @@ WINDOW_CASES = [
     (900, (4096, 4096), 1),
     (1500, (512, 512), 13),
 ]
+AWKWARD_LENGTHS = 100, 104, 121, 257
 FIRST_CALL = """
 import time, cupy, distrag
 cupy.zeros(1)
@@ -53,6 +54,30 @@ def windows() -> Iterator[Row]:
         seconds, halves = time_cdist(x, y, window=0.1), (x[: rows // 2], y[: rows // 2])
         peer = "no window", cells(*halves) / time_cdist(*halves)
         yield Row(f"Window, {describe(lengths, channels)}", seconds, cells(x, y) / seconds, *peer)
+
+
+def equal_lengths() -> Iterator[Row]:
+    """Time all pairs at the lengths from 100 to 1,100 that pad the kernel's tiles the most."""
+    for length in AWKWARD_LENGTHS:
+        rows = 1_800_000 // length
+        x, y = (random_rows(seed, rows, (length, length)).to("cuda") for seed in (0, 1))
+        seconds = time_cdist(x, y)
+        yield Row(f"Length {length}", seconds, cells(x, y) / seconds, limit=gpu_limit(1))
+
+
+def pairs_and_paths() -> Iterator[Row]:
+    """Time each row of a batch against the same row of another."""
+    for rows, lengths, channels in (20_000, (200, 400), 13), (32, (200, 400), 80):
+        x, y = (random_rows(seed, rows, lengths, channels).to("cuda") for seed in (0, 1))
+        a, b, size = to_host(x[-1]), to_host(y[-1]), int(x.lengths() @ y.lengths())
+        work, expected = f"{rows:,} of {describe(lengths, channels)}", oracles.dtw(a, b)
+        seconds, values = timed_on_gpu(partial(dr.dtw.pairs, x, y))
+        np.testing.assert_allclose(float(values[-1]), expected, rtol=1e-4)
+        yield Row(f"`pairs`, {work}", seconds, size / seconds)
+        seconds, paths = timed_on_gpu(partial(dr.dtw.paths, x, y))
+        costs = oracles.local_costs(a, b, "sqeuclidean")[*to_host(paths[-1]).T]
+        np.testing.assert_allclose(costs.sum(), expected, rtol=1e-4)
+        yield Row(f"`paths`, {work}", seconds, size / seconds)
 
 
 def search() -> Iterator[Row]:
@@ -131,12 +156,6 @@ def small_jobs() -> Iterator[Row]:
     seconds, matrix = timed_on_gpu(partial(dr.dtw.cdist, x, y))
     check_entries(matrix, x, y)
     yield Row("One query against 1 M rows of 16-48", seconds, cells(x, y) / seconds)
-
-    x, y = (random_rows(seed, 20_000, (100, 500)).to("cuda") for seed in (0, 1))
-    seconds, paths = timed_on_gpu(partial(dr.dtw.paths, x, y))
-    costs = oracles.local_costs(a := to_host(x[-1]), b := to_host(y[-1]), "sqeuclidean")
-    np.testing.assert_allclose(costs[*to_host(paths[-1]).T].sum(), oracles.dtw(a, b), rtol=1e-4)
-    yield Row("20,000 paths, 100-500", seconds, int(x.lengths() @ y.lengths()) / seconds)
 
     with tempfile.TemporaryDirectory() as cache:
         settings = {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_PATH": str(Path(cache, "driver"))}

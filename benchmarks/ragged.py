@@ -38,6 +38,22 @@ def on_the_gpu() -> Iterator[Row]:
     yield from _stack(limit)
 
 
+def ordering() -> Iterator[Row]:
+    """Time sorting, selection and a mask, in multiples of a copy of the values."""
+    x, limit = random_rows("160,000 rows of 100-1,500"), copy_rate()
+    cases = {
+        "`sort`": (x.sort, np.sort),
+        "`topk(10)`": (lambda: x.topk(10), lambda row: np.sort(row)[::-1][:10]),
+        "`r[r > 0]`": (lambda: x[x > 0], lambda row: row[row > 0]),
+    }
+    for work, (run, oracle) in cases.items():
+        seconds, result = timed_on_gpu(run)
+        _check_rows(x, result, lambda i, oracle=oracle: oracle(_row(x, i)))
+        yield Row(
+            work, seconds, seconds * limit / (2 * x.values.nbytes), unit="{:.1f} copies".format
+        )
+
+
 def random_rows(shape: str) -> dr.Ragged:
     """Return normal float32 rows of one of the `SHAPES`."""
     return rows_on_gpu(*SHAPES[shape](np.random.default_rng(0)))

@@ -15,7 +15,7 @@ import scipy.spatial
 from dask.system import CPU_COUNT
 
 import distrag as dr
-from benchmarks.measure import Row, gigabytes, rows_on_gpu, timed, timed_on_gpu
+from benchmarks.measure import Row, forget, gigabytes, rows_on_gpu, timed, timed_on_gpu
 from benchmarks.measures import has_gpu, on_the_cpu, per_second
 from distrag.device import to_host
 
@@ -71,7 +71,7 @@ def unpack(path: Path) -> np.ndarray:
 
 
 def loading() -> Iterator[Row]:
-    """Time 2,000 compressed files of 1 MB into a store, beside threads that only load them."""
+    """Time 2,000 compressed files of 1 MB, summed or stored, beside threads that only load them."""
     matrix = np.random.default_rng(0).standard_normal((ITEM_FRAMES, 80), np.float32).round(2)
     with tempfile.TemporaryDirectory() as folder:
         paths, target = [Path(folder, f"{n}.z") for n in range(2000)], Path(folder, "x.zarr")
@@ -80,15 +80,19 @@ def loading() -> Iterator[Row]:
             path.write_bytes(content)
         with ThreadPoolExecutor(CPU_COUNT) as pool:
             threads, _ = timed(lambda: list(pool.map(unpack, paths)))
-        with dr.local_cluster():
-            seconds, stored = timed(
+        with dr.local_cluster() as client:
+            summing, total = timed(
+                lambda: dr.from_map(unpack, paths).sum().compute(), lambda: forget(client)
+            )
+            np.testing.assert_allclose(total, len(paths) * matrix.sum(dtype=float), rtol=1e-5)
+            storing, stored = timed(
                 lambda: dr.from_map(unpack, paths).to_zarr(target), lambda: shutil.rmtree(target)
             )
             np.testing.assert_array_equal(stored[-1].compute(), matrix)
     size, peer = len(paths) * matrix.nbytes, f"{CPU_COUNT} threads, loading only"
-    yield Row(
-        "`from_map` to a store, 2 GB", seconds, size / seconds, peer, size / threads, unit=gigabytes
-    )
+    for work, seconds in ("and a sum", summing), ("to a store", storing):
+        rates = size / seconds, peer, size / threads
+        yield Row(f"`from_map` {work}, 2 GB", seconds, *rates, unit=gigabytes)
 
 
 def write_flac(path: Path, length: int) -> None:

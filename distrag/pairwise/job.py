@@ -138,7 +138,8 @@ class Job(abc.ABC, Generic[Rows]):
         return self._rows(self.y, self.y_splits[rows.start : rows.stop + 1])
 
     def _rows(self, side: Chunk, splits: NDArray[np.int64]) -> Rows:
-        return self._prepare(side, slice(splits[0], splits[-1]), splits - splits[0])
+        first = splits[0]
+        return self._prepare(side, slice(first, splits[-1]), splits - first if first else splits)
 
     def require_rows_of_at_most(
         self, limit: int, advice: str = "Cut it into shorter rows."

@@ -8,7 +8,7 @@ import pytest
 
 import distrag as dr
 from distrag.device import device_of, to_device, to_host
-from distrag.kernels.dtw import cuda, cuda_walk, tapes
+from distrag.kernels.dtw import cuda, cuda_sweep, cuda_walk, tapes
 from distrag.kernels.dtw.cuda_tapes import TILES
 from distrag.kernels.dtw.sequences import METRICS
 from distrag.pairwise import blocks
@@ -76,6 +76,27 @@ def test_every_slot_size_and_track_width(monkeypatch, tile, width):
     with dask.config.set({"distrag.device": "cuda"}):
         for window in (None, 0, 37):
             check(series(4, BOUNDARIES), series(5, BOUNDARIES[::-1]), "cuda", window=window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slot", [25, 26, 39])
+def test_a_slot_that_is_fitted_to_the_rows(monkeypatch, slot):
+    monkeypatch.setitem(TILES, (4, True), [])
+    monkeypatch.setattr(cuda_sweep, "_FITTED_TILES", [(slot, 4)])
+    monkeypatch.setattr(cuda_sweep, "_MIN_CELLS_TO_FIT_THE_TILE", 0)
+    monkeypatch.setattr(cuda, "_MIN_RELAY_FRAMES", 10_000)
+    x, y = series(4, [*BOUNDARIES, slot, 32 * slot + 1]), series(5, BOUNDARIES)
+    with dask.config.set({"distrag.device": "cuda"}):
+        assert_close(to_host(dr.dtw.cdist(x, y)), oracles.cdist(x, y))
+
+
+@pytest.mark.parametrize("frame", [(), (3,)])
+def test_a_query_against_very_many_short_rows(device, frame):
+    x, y = series(0, [9, 70], frame), series(1, [0, 1, 5, 8, 9, 17, 33], frame)
+    picks = np.random.default_rng(0).integers(len(y), size=40_000)
+    many, expected = dr.Ragged.from_rows(y)[picks], oracles.cdist(x, y)[:, picks]
+    assert_close(dr.dtw.cdist(x[:1], many), expected[:1])
+    assert_close(dr.dtw.cdist(many, x), expected.T)
 
 
 @pytest.mark.parametrize("window", [None, 0, 300])

@@ -162,11 +162,11 @@ class Values(Indexing):
 
         With ``largest=False``, return the smallest, smallest first. See `sort` for `axis`.
         """
-        return self.sort(axis, descending=largest)[self._first_k(k, axis)]
+        return self._top(k, axis, largest, gives_positions=False)
 
     def argtopk(self, k: int, *, axis: int | None = None, largest: bool = True) -> Self:
         """Return the positions, within each list, of the values that `topk` returns."""
-        return self.argsort(axis, descending=largest)[self._first_k(k, axis)]
+        return self._top(k, axis, largest, gives_positions=True)
 
     def prune(self, beam: float, *, axis: int | None = None, max_items: int | None = None) -> Self:
         """Keep the items whose score is within `beam` of the best in their list.
@@ -267,6 +267,10 @@ class Values(Indexing):
         axis = checked_axis(axis, len(self.shape))
         return axis_between(axis, 0, self._schema.ragged_axes, "A dense axis keeps its size.")
 
-    def _first_k(self, k: int, axis: int | None) -> tuple[slice, ...]:
-        """Return the index that selects the first `k` items along `axis`."""
-        return (*[slice(None)] * self._value_axis(axis), slice(at_least(0, k, "k")))
+    def _top(self, k: int, axis: int | None, largest: bool, *, gives_positions: bool) -> Self:
+        k, axis = at_least(0, k, "k"), self._value_axis(axis)
+        if axis == self._schema.ragged_axes:
+            options = {"k": k, "largest": largest, "gives_positions": gives_positions}
+            return self._apply(Effect.LISTS, ordering.topk, **options)
+        ordered = (self.argsort if gives_positions else self.sort)(axis, descending=largest)
+        return ordered[*[slice(None)] * axis, :k]

@@ -12,7 +12,7 @@ from distrag.arrays.core.error_labels import list_name
 from distrag.arrays.core.validation import as_int64, first_true, row_positions
 from distrag.arrays.steps.checks import on_device_of, require_same_lists
 from distrag.device import Array, namespace, to_device
-from distrag.kernels.gather import Runs, lengths_to_splits
+from distrag.kernels.gather import Runs, compress, lengths_to_splits
 
 
 def take(source: Chunk, index: Chunk, *, allow_fill: bool, fill_value: Any = 0) -> Chunk:
@@ -68,9 +68,12 @@ def filter_items(chunk: Chunk, mask: Chunk) -> Chunk:
     """
     axis, mask = mask.ragged_axes, mask.to(chunk.device)
     require_same_lists(chunk, mask, axis)
-    splits = lengths_to_splits(mask.values).take(chunk.ragged_shape.row_splits(axis))
-    kept = Runs.single(namespace(splits).flatnonzero(mask.values))
-    return _with_items(chunk, axis, kept, [splits])
+    *outer, splits = chunk.ragged_shape.layers[:axis]
+    if axis == chunk.ragged_axes:
+        values, splits = compress(chunk.values, mask.values, splits)
+        return chunk._like(values, [*outer, splits])
+    kept, splits = compress(namespace(splits).arange(len(mask.values)), mask.values, splits)
+    return _with_items(chunk, axis, Runs.single(kept), [splits])
 
 
 def take_within(chunk: Chunk, index: Chunk) -> Chunk:

@@ -19,10 +19,9 @@ def sort(chunk: Chunk, *, axis: int, descending: bool) -> Chunk:
     """Sort the values along `axis`. Ties keep their order, and NaN comes last."""
     require_real(chunk, "sorting")
     view = SegmentView(chunk, [axis])
-    order = segments.argsort(view.frames, view.splits, descending=descending)
-    if not order.size:
-        return chunk._like(chunk.values.copy())
-    return chunk._like(view.restored(namespace(order).take_along_axis(view.frames, order, 0)))
+    return chunk._like(
+        view.restored(segments.sort(view.frames, view.splits, descending=descending))
+    )
 
 
 def argsort(chunk: Chunk, *, axis: int, descending: bool) -> Chunk:
@@ -31,6 +30,18 @@ def argsort(chunk: Chunk, *, axis: int, descending: bool) -> Chunk:
     view = SegmentView(chunk, [axis])
     order = segments.argsort(view.frames, view.splits, descending=descending)
     return chunk._like(view.restored(order - list_starts(view.splits, len(order))[:, None]))
+
+
+def topk(chunk: Chunk, *, k: int, largest: bool, gives_positions: bool) -> Chunk:
+    """Return the start of `sort`, or of `argsort`, along the innermost ragged axis."""
+    require_real(chunk, "sorting")
+    view, xp = SegmentView(chunk, [chunk.ragged_axes]), namespace(chunk.values)
+    order, splits = segments.argtopk(view.frames, view.splits, k, descending=largest)
+    if gives_positions:
+        top = order - view.splits.take(splits_to_ids(splits, len(order)))[:, None]
+    else:
+        top = xp.take_along_axis(view.frames, order, 0) if order.size else order.astype(chunk.dtype)
+    return chunk._like(top.reshape(len(top), *chunk.values.shape[1:]), [*view.layers_above, splits])
 
 
 def cumsum(chunk: Chunk, *, axis: int) -> Chunk:
@@ -91,8 +102,6 @@ def prune_mask(chunk: Chunk, *, axis: int, beam: float, max_items: int | None) -
 
 def is_in_top(values: Array, splits: Array, k: int, *, largest: bool) -> Array:
     """Mark the `k` largest or smallest values of each list. Ties go to the first; NaN is last."""
-    xp, count = namespace(values), len(values)
-    ranks, is_top = xp.arange(count) - list_starts(splits, count), xp.ones(count, bool)
-    order = segments.argsort(values[:, None], splits, descending=largest)
-    is_top[order[ranks >= min(k, count), 0]] = False
+    is_top = namespace(values).zeros(len(values), bool)
+    is_top[segments.argtopk(values[:, None], splits, k, descending=largest)[0][:, 0]] = True
     return is_top

@@ -21,6 +21,9 @@ def standardize(chunk: Chunk, *, scale: bool, skipna: bool) -> Chunk:
     """Subtract the mean of each row and channel, and with `scale` divide by its deviation."""
     require_real(chunk, "standardize")
     view = SegmentView(chunk, range(1, chunk.ragged_axes + 1))
+    fused = None if skipna else segments.standardized(view.frames, view.splits, scale=scale)
+    if fused is not None:
+        return chunk._like(fused.reshape(chunk.values.shape))
     state = state_of(spread_of(chunk.dtype).start, view.frames, view.splits, skipna=skipna)
     return _standardized(chunk, view, state, scale)
 

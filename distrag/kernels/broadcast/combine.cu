@@ -24,6 +24,10 @@ OPERATION(Multiply, a* b);
 OPERATION(Divide, a / b);
 OPERATION(Maximum, a > b || a != a ? a : b);
 OPERATION(Minimum, a < b || a != a ? a : b);
+OPERATION(Less, a < b);
+OPERATION(LessEqual, a <= b);
+OPERATION(Greater, a > b);
+OPERATION(GreaterEqual, a >= b);
 OPERATION(Rescale, (a - b.x) * b.y);
 
 constexpr int BATCH = 2;  // loads that a lane has in flight

@@ -15,19 +15,23 @@ from distrag.kernels.broadcast.slabs import PerRow, slabs
 from distrag.kernels.spans import WIDEST_LOAD, launch_in_spans
 
 _COMBINE = KernelTemplate(Path(__file__).with_name("combine.cu"), "combine")
+_ARITHMETIC = np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum
+_COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal
 _FUSED: dict[np.ufunc, str] = {
-    ufunc: ufunc.__name__.capitalize()
-    for ufunc in (np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum)
+    ufunc: ufunc.__name__.title().replace("_", "") for ufunc in (*_ARITHMETIC, *_COMPARISONS)
 }
 _STEPS_PER_SPAN = 8
 
 
 def apply(ufunc: np.ufunc, operands: Sequence[Any], outs: tuple[Array, ...]) -> None:
-    """Call a ufunc: float arithmetic in one kernel, and anything else through CuPy."""
-    out = outs[0]
+    """Call a ufunc: arithmetic and order of floats in one kernel, and anything else through CuPy."""
+    out, plain = outs[0], (op.values if isinstance(op, PerRow) else op for op in operands)
+    dtype = out.dtype
+    if ufunc in _COMPARISONS:
+        dtype = np.result_type(*(op.dtype if is_array(op) else op for op in plain))
     splits = {id(op.splits) for op in operands if isinstance(op, PerRow)}
-    if ufunc in _FUSED and out.dtype.char in "fd" and out.ndim <= RANK and len(splits) <= 1:
-        _combine(_FUSED[ufunc], *[_converted(operand, out) for operand in operands], out=out)
+    if ufunc in _FUSED and dtype.char in "fd" and out.ndim <= RANK and len(splits) <= 1:
+        _combine(_FUSED[ufunc], *[_converted(operand, dtype, out) for operand in operands], out=out)
         return
     slab_bytes = working_bytes("cuda") // 8 if splits else out.nbytes * 16
     for slab in slabs(operands, outs, slab_bytes):
@@ -46,25 +50,31 @@ def instances() -> Iterator[Kernel]:
     layouts = ("LIKE_RESULT", "BY_ITEM", "BY_ROW")
     for number, name in enumerate(_FUSED.values()):
         dtype = (single, double)[number % 2]
-        yield _kernel(
-            name, dtype, dtype, layouts[number % 3], layouts[number // 2], number % RANK + 1
-        )
-    yield _kernel("Rescale", single, pair, "LIKE_RESULT", "BY_ROW", 2)
+        out = np.dtype(bool) if name.startswith(("Less", "Greater")) else dtype
+        sides = layouts[number % 3], layouts[number // 2 % 3]
+        yield _kernel(name, out, dtype, dtype, *sides, number % RANK + 1)
+    yield _kernel("Rescale", single, single, pair, "LIKE_RESULT", "BY_ROW", 2)
 
 
-def _converted(operand: Any, out: Array) -> Array | PerRow:
+def _converted(operand: Any, dtype: np.dtype[Any], out: Array) -> Array | PerRow:
     if isinstance(operand, PerRow):
-        return PerRow(_converted(operand.values, out), operand.splits)
+        return PerRow(_converted(operand.values, dtype, out), operand.splits)
     if is_array(operand):
-        return operand if operand.dtype == out.dtype else operand.astype(out.dtype)
-    return namespace(out).full((1,) * out.ndim, operand, out.dtype)
+        return operand if operand.dtype == dtype else operand.astype(dtype)
+    return namespace(out).full((1,) * out.ndim, operand, dtype)
 
 
 def _kernel(
-    name: str, dtype: np.dtype[Any], b: np.dtype[Any], a_layout: str, b_layout: str, axes: int
+    name: str,
+    out: np.dtype[Any],
+    a: np.dtype[Any],
+    b: np.dtype[Any],
+    a_layout: str,
+    b_layout: str,
+    axes: int,
 ) -> Kernel:
-    layouts, pack = {"A_LAYOUT": a_layout, "B_LAYOUT": b_layout}, WIDEST_LOAD // dtype.itemsize
-    return _COMBINE(Op=name, Out=dtype, A=dtype, B=b, **layouts, AXES=axes, N=pack)
+    layouts, pack = {"A_LAYOUT": a_layout, "B_LAYOUT": b_layout}, WIDEST_LOAD // a.itemsize
+    return _COMBINE(Op=name, Out=out, A=a, B=b, **layouts, AXES=axes, N=pack)
 
 
 def _combine(name: str, *operands: Array | PerRow, out: Array) -> None:
@@ -74,8 +84,8 @@ def _combine(name: str, *operands: Array | PerRow, out: Array) -> None:
     layouts = _layout(operands[0], out), _layout(operands[1], out)
     shape = _constant_shape(out, axes)
     launch_in_spans(
-        _kernel(name, out.dtype, b.dtype, *layouts, 1 + len(axes)),
-        math.ceil(out.nbytes / WIDEST_LOAD),
+        _kernel(name, out.dtype, a.dtype, b.dtype, *layouts, 1 + len(axes)),
+        math.ceil(out.size * a.itemsize / WIDEST_LOAD),
         _STEPS_PER_SPAN,
         a_data=a,
         a_shape=shape if layouts[0] == "LIKE_RESULT" else _constant_shape(a, axes),
@@ -92,7 +102,7 @@ def _combine(name: str, *operands: Array | PerRow, out: Array) -> None:
 def _layout(operand: Array | PerRow, out: Array) -> str:
     if isinstance(operand, PerRow):
         return "BY_ROW"
-    is_alike = (operand.shape, operand.strides) == (out.shape, out.strides)
+    is_alike = operand.shape == out.shape and operand._c_contiguous
     return "LIKE_RESULT" if is_alike and operand.data.ptr % WIDEST_LOAD == 0 else "BY_ITEM"
 
 

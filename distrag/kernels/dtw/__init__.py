@@ -87,7 +87,7 @@ def fix_special_rows(x: Sequences, y: Sequences, out: Array) -> None:
     """Overwrite the rows and columns of `out` whose sequence is empty or not finite."""
     xp = namespace(out)
     for side, other, matrix in ((x, y, out), (y, x, out.T)):
-        if len(rows := np.flatnonzero(side.penalties)):
+        if len(rows := np.flatnonzero(side.penalties != 0)):
             matrix[xp.asarray(rows)] = _special_values(
                 xp.asarray(side.penalties[rows, None]),
                 xp.asarray(other.penalties),

@@ -8,6 +8,7 @@ pairs, search and paths. It can also spread one long pair over many warps, which
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from distrag.kernels.dtw.cuda_sweep import SWEEP, sweep
 from distrag.kernels.dtw.cuda_tapes import PACK_HELD, PACK_STREAM, THREADS, TILES, recurrence
 from distrag.kernels.dtw.cuda_walk import MOVES_TILE, WALK, Walk, busy_warps
 from distrag.kernels.dtw.sequences import METRICS, Rule, Sequences
-from distrag.kernels.dtw.tapes import slots_for, steps_for
+from distrag.kernels.dtw.tapes import longest_first, slots_for, steps_for
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.spans import WARP
 
@@ -38,12 +39,13 @@ def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     if x.on_tensor_cores:
         tensor_cores.all_pairs(x, y, out)
         return
-    xp, (x_long, y_long) = namespace(out), map(_long_rows, (x, y))
-    largest = int(x.lengths.max()) * int(y.lengths.max()) if x_long.any() and y_long.any() else 0
+    xp, longest = namespace(out), [int(side.lengths.max()) for side in (x, y)]
+    largest = math.prod(longest) if min(longest) >= _MIN_RELAY_FRAMES else 0
     if largest * busy_warps() <= 2 * len(x.frames) * len(y.frames):
         _all_pairs_side_by_side(x, y, out)
         return
     # A few long pairs would still be running after all others are done, so they become relays.
+    x_long, y_long = map(_long_rows, (x, y))
     for x_part, y_part in (~x_long, np.ones_like(y_long)), (x_long, ~y_long):
         rows, columns = np.flatnonzero(x_part), np.flatnonzero(y_part)
         if len(rows) and len(columns):
@@ -84,7 +86,7 @@ def matches(x: Sequences, y: Sequences, out: Array, stops: Array, ends: Array | 
     `ends`, if given, is a (rows of y, frames of x) matrix for the last column of each pair's table.
     """
     walk = Walk(x, y, _longest_first(y), goal="Matches")
-    splits = namespace(out).asarray(x.row_splits)
+    splits = x.splits_on_device
     walk.launch(out, (len(y), 1), starts_anywhere=True, stops=stops, ends=ends, offsets=splits)
 
 
@@ -166,6 +168,7 @@ def instances() -> Iterator[Kernel]:
     goals = itertools.cycle([("Values", True), ("Matches", False), ("Values", False)])
     metrics = itertools.cycle(METRICS)
     yield SWEEP(**recurrence(np.dtype(np.float32), METRICS[0], (8, 4), 40))
+    yield SWEEP(**recurrence(np.dtype(np.float32), METRICS[0], (27, 4), 1))
     rules = [Rule("Penalized"), Rule("Soft")]
     rules += [Rule(name, looks_back=True) for name in ("MoveSplitMerge", "TimeWarpEdit")]
     for rule, code, channels in zip(rules, "fdfd", (0, 1, 1, 0), strict=True):
@@ -215,4 +218,4 @@ def _long_rows(side: Sequences) -> NDArray[np.bool_]:
 
 def _longest_first(side: Sequences) -> Array:
     """Return the row numbers in order of descending length, on the GPU."""
-    return namespace(side.frames).asarray(np.argsort(-side.lengths, kind="stable"), np.int32)
+    return namespace(side.frames).asarray(longest_first(side.lengths), np.int32)

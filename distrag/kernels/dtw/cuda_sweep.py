@@ -27,6 +27,9 @@ _MIN_HELD_FRAMES, _SAMPLED_ROWS = 64, 4096
 # Below this many channels, the wide tile can be 6% faster. From this many on, a kernel that is
 # compiled for the exact number of channels is 5% faster.
 _MANY_CHANNELS, _WIDE_TILE = 32, (16, 4)
+# One of these pads rows of any one length by little. Only a long job repays compiling it.
+_FITTED_TILES, _MIN_CELLS_TO_FIT_THE_TILE = [(k, 4) for k in range(24, 41)], 10**12
+_MAX_ROWS_ON_THE_HOST = 30_000
 _ITEMS_PER_BLOCK = 16  # so that few multiprocessors idle while the last items finish
 _MAX_RUN_STEPS = 4096  # so that the table columns passed between strips stay in the L2 cache
 
@@ -81,7 +84,7 @@ class _Layout:
 
     @classmethod
     def of(cls, held: Sequences, streamed: Sequences) -> _Layout:
-        k, r = _best_tile(held)
+        k, r = _best_tile(held, len(held.frames) * len(streamed.frames))
         # Each lane of a track reads a different step of the stream. With many channels those steps
         # would overflow the L1 cache, so use more tracks, with fewer lanes each.
         tracks = 1 << (min(held.channels, WARP).bit_length() - 1)
@@ -91,8 +94,8 @@ class _Layout:
             streamed,
             k,
             r,
-            Ranks.longest_first(slots_for(held.lengths, k), tracks),
-            Ranks.longest_first(steps_for(streamed.lengths, r), warps),
+            Ranks.longest_first(slots_for(_lengths(held), k), tracks),
+            Ranks.longest_first(steps_for(_lengths(streamed), r), warps),
         )
 
     @property
@@ -132,12 +135,22 @@ class _Layout:
         return held, self.streamed_ranks.cut(math.ceil(steps), margin=WARP)
 
 
-def _best_tile(held: Sequences) -> tuple[int, int]:
+def _lengths(side: Sequences) -> Array:
+    """Return the lengths of the rows, on the device that lays them out sooner."""
+    if len(side) <= _MAX_ROWS_ON_THE_HOST:
+        return side.lengths
+    return side.splits_on_device[1:] - side.splits_on_device[:-1]
+
+
+def _best_tile(held: Sequences, cells: int) -> tuple[int, int]:
     """Return the (frames per slot, frames per step) that would be fastest on a sample of rows."""
     lengths = held.lengths[:: len(held) // _SAMPLED_ROWS + 1]
     tiles = tiles_for(held)
-    if held.rule == PLAIN and held.frames.itemsize == 4 and 1 < held.channels < _MANY_CHANNELS:
-        tiles = [*tiles, _WIDE_TILE]
+    if held.rule == PLAIN and held.frames.itemsize == 4:
+        if 1 < held.channels < _MANY_CHANNELS:
+            tiles = [*tiles, _WIDE_TILE]
+        elif held.channels == 1 and cells >= _MIN_CELLS_TO_FIT_THE_TILE:
+            tiles = [*tiles, *_FITTED_TILES]
     return min(tiles, key=lambda t: slots_for(lengths, t[0]).sum() * _step_time(*t) / t[1])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from distrag.device import KernelTemplate, namespace
 from distrag.kernels.dtw.sequences import PLAIN, Rule, Sequences
 from distrag.kernels.dtw.tapes import Tape
-from distrag.kernels.spans import WARP
+from distrag.kernels.spans import WARP, WIDEST_LOAD
 
 PACK_HELD = KernelTemplate(Path(__file__).with_name("pack.cu"), "pack_held")
 PACK_STREAM = KernelTemplate(Path(__file__).with_name("pack.cu"), "pack_stream")
@@ -65,7 +65,8 @@ def pack_held(side: Sequences, tape: Tape, frames_per_slot: int) -> dict[str, An
     """Copy a batch to the held tape. Return the kernel arguments that describe the tape."""
     xp, run_strips = namespace(side.frames), tape.run_splits // (WARP // tape.tracks)
     strips, channels = int(run_strips[-1]), side.for_rule.shape[1]
-    held = xp.empty((strips, channels, frames_per_slot * WARP), side.frames.dtype)
+    padded = frames_per_slot + -frames_per_slot % (WIDEST_LOAD // side.frames.itemsize)
+    held = xp.empty((strips, channels, padded * WARP), side.frames.dtype)
     slots = xp.empty((strips, WARP, 4), np.int32)
     PACK_HELD(T=held.dtype, K=frames_per_slot).launch(
         -(-strips * WARP // THREADS),
@@ -93,7 +94,7 @@ def pack_stream(
     Among them is `border`, the edge of the DTW table beside each streamed frame.
     """
     xp, dtype, rows = namespace(side.frames), side.frames.dtype, _rows_on_tape(side, tape)
-    steps = int(tape.rank_splits[-1]) + WARP  # lanes read up to a warp's steps past the last row
+    steps = int(tape.run_splits[-1]) + WARP  # lanes read up to a warp's steps past the last row
     packed = {
         "stream": xp.empty((tape.tracks, steps, rows["channels"], frames_per_step), dtype),
         "border": xp.empty((tape.tracks, steps, frames_per_step), dtype),
@@ -114,7 +115,7 @@ def _rows_on_tape(side: Sequences, tape: Tape) -> dict[str, Any]:
     xp = namespace(side.frames)
     return {
         "frames": side.for_rule,
-        "row_splits": xp.asarray(side.row_splits),
+        "row_splits": side.splits_on_device,
         "channels": side.for_rule.shape[1],
         "rows": xp.asarray(tape.rows),
         "rank_splits": xp.asarray(tape.rank_splits),

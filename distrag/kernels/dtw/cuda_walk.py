@@ -18,7 +18,7 @@ from distrag.kernels.dtw.cuda_tapes import (
     tiles_for,
 )
 from distrag.kernels.dtw.sequences import Sequences
-from distrag.kernels.dtw.tapes import Ranks, Tape, slots_for, steps_for
+from distrag.kernels.dtw.tapes import Ranks, Tape, longest_first, slots_for, steps_for
 from distrag.kernels.spans import WARP
 
 WALK = KernelTemplate(Path(__file__).with_name("walk.cu"), "walk")
@@ -64,7 +64,7 @@ class Walk:
         self._is_relay = partners is None
         self._count = 1 if partners is None else partners.shape[-1]
         if rows is None:  # in a relay, equally long rows are ordered by their partners' lengths
-            rows = np.argsort(-streamed.lengths) if self._is_relay else np.arange(len(held))
+            rows = longest_first(streamed.lengths) if self._is_relay else np.arange(len(held))
         self._rows, self._samples = rows, self._sampled_pairs(rows)
         tiles = [MOVES_TILE] if goal == "Moves" else tiles_for(held)
         choices = list(itertools.product(tiles, _WIDTHS))

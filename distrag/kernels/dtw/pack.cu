@@ -21,7 +21,8 @@ __global__ void pack_held(const T* __restrict__ frames, const int64* __restrict_
     const int radius = row < 0 || !radii ? 0 : radii[row];
     reinterpret_cast<Slot*>(slots)[slot] = Slot{row, first_frame, length, radius};
 
-    auto* target = reinterpret_cast<Pack<T, WIDE<T>>*>(held + strip * channels * K * WARP) + lane;
+    auto* target =
+        reinterpret_cast<Pack<T, WIDE<T>>*>(held + strip * channels * CHANNEL_SIZE<T, K>) + lane;
     for (int channel = 0; channel < channels; ++channel) {
       for (int k = 0; k < K; k += WIDE<T>, target += WARP) {
         Pack<T, WIDE<T>> pack;

@@ -42,7 +42,8 @@ __device__ void load_channel(const T* source, T (&frames)[K]) {
   for (int k = 0; k < K; k += WIDE<T>) {
     const auto pack = *reinterpret_cast<const Pack<T, WIDE<T>>*>(source + k * WARP);
 #pragma unroll
-    for (int i = 0; i < WIDE<T>; ++i) frames[k + i] = pack.at[i];
+    for (int i = 0; i < WIDE<T>; ++i)
+      if (k + i < K) frames[k + i] = pack.at[i];
   }
 }
 
@@ -63,7 +64,7 @@ struct Costs {
   template <bool FIRST>
   __device__ void add_channel(const Pack<T, R>* step, int channel) {
     T held[K];
-    load_channel(strip + int64(channel) * K * WARP, held);
+    load_channel(strip + int64(channel) * CHANNEL_SIZE<T, K>, held);
     const Pack<T, R> streamed = step[channel];
 #pragma unroll
     for (int r = 0; r < R; ++r)
@@ -102,11 +103,11 @@ struct CostsWithHistory : Costs<T, Cost, K, R, CHANNELS> {
   __device__ CostsWithHistory(const T* strip, int channels)
       : Now(strip, channels),
         count(channels),
-        earlier(strip + int64(count) * K * WARP, count),
+        earlier(strip + int64(count) * CHANNEL_SIZE<T, K>, count),
         values(strip, 1),
-        befores(strip + int64(count) * K * WARP, 1),
-        changes(strip + int64(2 * count) * K * WARP, 1),
-        positions(strip + int64(2 * count + 1) * K * WARP, 1) {}
+        befores(strip + int64(count) * CHANNEL_SIZE<T, K>, 1),
+        changes(strip + int64(2 * count) * CHANNEL_SIZE<T, K>, 1),
+        positions(strip + int64(2 * count + 1) * CHANNEL_SIZE<T, K>, 1) {}
   __device__ void load(const Pack<T, R>* step) {
     Now::load(step), earlier.load(step + count);
     values.load(step), befores.load(step + count);

@@ -114,7 +114,7 @@ class Sequences:
                     frames[namespace(frames).asarray(spoiled)] = np.nan
             elif metric == "euclidean" and frames.shape[1] == 1:
                 metric = "cityblock"  # the same cost, with no square to overflow
-        radii, is_half = _radii(np.diff(row_splits), window), given.dtype == np.float16
+        radii, is_half = _radii(row_splits, window), given.dtype == np.float16
         return cls(
             frames,
             row_splits,
@@ -147,6 +147,11 @@ class Sequences:
         return np.diff(self.row_splits)
 
     @functools.cached_property
+    def splits_on_device(self) -> Array:
+        """A copy of `row_splits` on the device that has the frames."""
+        return to_device(self.row_splits, device_of(self.frames))
+
+    @functools.cached_property
     def by_channel(self) -> Array:
         """The frames as a C-contiguous (channels, frames) array."""
         return namespace(self.frames).ascontiguousarray(self.frames.T)
@@ -165,7 +170,7 @@ class Sequences:
         befores, changes = out[:, channels:-2], out[:, -2]
         out[:, :channels], befores[1:] = self.frames, self.frames[:-1]
         befores[xp.asarray(self.row_splits[:-1][self.lengths > 0])] = 0
-        out[:, -1] = xp.arange(count) - list_starts(xp.asarray(self.row_splits), count)
+        out[:, -1] = xp.arange(count) - list_starts(self.splits_on_device, count)
         with np.errstate(all="ignore"):
             for channel in range(channels):  # A reduction's rounding may depend on the batch.
                 xp.hypot(changes, out[:, channel] - befores[:, channel], out=changes)
@@ -280,9 +285,10 @@ def _frames_where(test: Callable[[Array], Array], frames: Array) -> NDArray[np.i
     )
 
 
-def _radii(lengths: NDArray[np.int64], window: float | None) -> NDArray[np.int32] | None:
+def _radii(row_splits: NDArray[np.int64], window: float | None) -> NDArray[np.int32] | None:
     if window is None:
         return None
+    lengths = np.diff(row_splits)
     if isinstance(window, int):
         return np.minimum(lengths, min(window, LONGEST_ROW)).astype(np.int32)
     return np.asarray(np.ceil(rounded_down(window) * lengths), np.int32)

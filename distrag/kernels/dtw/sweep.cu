@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(256, 2)
       if (ends_row) enter_rank();
 
       auto costs = costs_for<LOOKS_BACK, T, Cost, K, R, CHANNELS>(
-          held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
+          held + int64(strip) * channels * CHANNEL_SIZE<T, K> + lane * WIDE<T>, channels);
       Table<T, K, R> table;
 
 #pragma unroll 1  // the fastest in benchmarks

@@ -25,6 +25,10 @@ struct alignas(16) Slot {
 template <class T>
 constexpr int WIDE = 16 / sizeof(T);
 
+// The values in one channel of a held strip. A slot is padded to whole loads.
+template <class T, int K>
+constexpr int CHANNEL_SIZE = (K + WIDE<T> - 1) / WIDE<T> * WIDE<T> * WARP;
+
 template <class T>
 __device__ T infinity() {
   return T(__int_as_float(0x7f800000));

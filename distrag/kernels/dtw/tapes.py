@@ -1,6 +1,6 @@
 """How sequences are packed for the CUDA DTW kernels, so that a warp has rows of similar length.
 
-The layout is worked out on the host, from the lengths of two batches of rows.
+The layout follows from the lengths of two batches of rows, and is worked out where those are.
 
 One batch is *held*: each thread keeps a few of its frames. The other is *streamed* past those
 frames. Each batch is copied to a *tape*, which has several parallel *tracks*. Rows are sorted by
@@ -21,10 +21,14 @@ that a lane computes in one step are its *tile*.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from distrag.device import Array, namespace, to_host
+from distrag.kernels.gather import lengths_to_splits
 
 # With more tracks, more loads are shared, but ranks need more padding. Padding may enlarge a tape
 # by this factor.
@@ -35,24 +39,22 @@ _MAX_PADDING = 1.1
 class Ranks:
     """Rows dealt across tracks, before they are grouped into runs."""
 
-    rows: NDArray[np.int32]
+    rows: Array
     """Row numbers, of the shape (ranks, tracks). The last rank is padded with -1."""
-    sizes: NDArray[np.int64]
+    sizes: Array
     """Each rank's length, in slots or steps."""
 
     @classmethod
-    def longest_first(cls, sizes: NDArray[np.int64], max_tracks: int) -> Ranks:
+    def longest_first(cls, sizes: Array, max_tracks: int) -> Ranks:
         """Deal rows of these sizes, longest first, across as many tracks as `_MAX_PADDING` allows.
 
         `max_tracks` must be a power of two.
         """
-        # NumPy sorts 16-bit keys by radix, several times faster.
-        keys = sizes.max() - sizes
-        order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")
+        xp, order = namespace(sizes), longest_first(sizes)
         descending, tracks = sizes[order], max_tracks
-        while tracks * descending[::tracks].sum() > _MAX_PADDING * descending.sum():
+        while tracks > 1 and tracks * descending[::tracks].sum() > _MAX_PADDING * descending.sum():
             tracks //= 2
-        rows = np.full(-(-len(sizes) // tracks) * tracks, -1, np.int32)
+        rows = xp.full(-(-len(sizes) // tracks) * tracks, -1, np.int32)
         rows[: len(sizes)] = order
         return cls(rows.reshape(-1, tracks), descending[::tracks])
 
@@ -66,7 +68,7 @@ class Ranks:
         """The number of rows in a rank."""
         return int(self.rows.shape[1])
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         """The length of each track, in slots or steps."""
         return int(self.sizes.sum())
@@ -76,25 +78,27 @@ class Ranks:
 
         The first run starts at position `margin`, and each is padded to a multiple of `alignment`.
         """
-        starts = np.cumsum(self.sizes) - self.sizes
-        first_ranks = np.flatnonzero(np.diff(starts // max(run_length, 1), prepend=-1))
-        run_ranks = np.append(first_ranks, len(self.sizes))
-        padded = self.sizes.copy()
-        padded[run_ranks[1:] - 1] += -np.add.reduceat(self.sizes, first_ranks) % alignment
-        rank_splits = np.cumsum(np.append(margin, padded))
-        return Tape(self.rows, rank_splits.astype(np.int32), run_ranks)
+        xp, splits = namespace(self.sizes), lengths_to_splits(self.sizes)
+        runs, is_edge = splits[:-1] // max(run_length, 1), xp.ones(len(splits), bool)
+        is_edge[1:-1] = runs[1:] != runs[:-1]
+        run_ranks, padding = xp.flatnonzero(is_edge), xp.zeros_like(splits)
+        padding[run_ranks[1:]] = -xp.diff(splits[run_ranks]) % alignment
+        splits = (margin + splits + padding.cumsum()).astype(np.int32)
+        return Tape(self.rows, splits, to_host(run_ranks), to_host(splits[run_ranks]))
 
 
 @dataclass(frozen=True)
 class Tape:
     """The positions of ranks on a tape, and their grouping into runs."""
 
-    rows: NDArray[np.int32]
+    rows: Array
     """As in `Ranks`."""
-    rank_splits: NDArray[np.int32]
+    rank_splits: Array
     """Where each rank starts, and where the last one ends."""
     run_ranks: NDArray[np.int64]
     """The first rank of each run, followed by the number of ranks."""
+    run_splits: NDArray[np.int32]
+    """Where each run starts, and where the last one ends."""
 
     @property
     def tracks(self) -> int:
@@ -106,18 +110,20 @@ class Tape:
         """The number of runs."""
         return len(self.run_ranks) - 1
 
-    @property
-    def run_splits(self) -> NDArray[np.int32]:
-        """Where each run starts, and where the last one ends."""
-        return self.rank_splits[self.run_ranks]
+
+def longest_first(lengths: Array) -> Array:
+    """Return the row numbers in order of descending length. Ties keep their order."""
+    longest = int(lengths.max())
+    keys = (longest - lengths).astype(np.min_scalar_type(longest))  # NumPy sorts 16 bits by radix.
+    return namespace(keys).argsort(keys, kind="stable")
 
 
-def slots_for(lengths: NDArray[np.int64], frames_per_slot: int) -> NDArray[np.int64]:
+def slots_for(lengths: Array, frames_per_slot: int) -> Array:
     """Return the number of slots that each row takes on the held tape."""
-    return np.maximum(-(-lengths // frames_per_slot), 1)
+    return namespace(lengths).maximum(-(-lengths // frames_per_slot), 1)
 
 
-def steps_for(lengths: NDArray[np.int64], frames_per_step: int) -> NDArray[np.int64]:
+def steps_for(lengths: Array, frames_per_step: int) -> Array:
     """Return the number of steps that each row takes on the streamed tape.
 
     That includes at least one frame of gap, which separates the row from the previous one.

@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(256, 2)
     int best_stop = 0;
 
     auto costs = costs_for<LOOKS_BACK, T, Cost, K, R, CHANNELS>(
-        held + int64(strip) * channels * K * WARP + lane * WIDE<T>, channels);
+        held + int64(strip) * channels * CHANNEL_SIZE<T, K> + lane * WIDE<T>, channels);
     Table<T, K, R> table;
     [[maybe_unused]] uint64* words = nullptr;
     if constexpr (GOAL == Goal::Moves)

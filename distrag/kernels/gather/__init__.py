@@ -36,6 +36,13 @@ def list_starts(splits: Array, size: int) -> Array:
     return Runs(splits[:-1], splits, size, step=0).positions()
 
 
+def compress(source: Array, mask: Array, splits: Array) -> tuple[Array, Array]:
+    """Return the items for which `mask` is true, and the splits of their lists."""
+    xp = namespace(source)
+    with twin_for(source, __name__) as twin:
+        return twin.compress(source, xp.ascontiguousarray(mask), xp.ascontiguousarray(splits))  # type: ignore[no-any-return]
+
+
 @dataclass(frozen=True)
 class Runs:
     """The items to copy from an array: run i is ``starts[i]``, ``starts[i] + step``, and so on.

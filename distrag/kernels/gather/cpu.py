@@ -46,6 +46,14 @@ def gather(
     share_rows(lambda *rows: _gather(*arguments, step, width, target, *rows), splits, width)
 
 
+def compress(
+    source: NDArray[Any], mask: NDArray[np.bool_], splits: _Indices
+) -> tuple[NDArray[Any], _Indices]:
+    """Return the items for which `mask` is true, and the splits of their lists."""
+    kept = np.flatnonzero(mask)
+    return source.take(kept, axis=0), np.searchsorted(kept, splits)
+
+
 def table(
     arrays: Sequence[NDArray[Any]], check: Callable[[], None] | None
 ) -> Sequence[NDArray[Any]]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from distrag.device import Array, Kernel, KernelTemplate, namespace
+from distrag.kernels.gather import Runs, lengths_to_splits
 from distrag.kernels.spans import WARP, WIDEST_LOAD, launch_in_spans, launch_warps
 
 _SOURCE = Path(__file__).with_name("gather.cu")
@@ -21,6 +22,10 @@ _JOIN_SPLITS = KernelTemplate(_SOURCE, "join_splits")(Index=np.dtype(np.int64))
 _MEASURE_LISTS, _PLACE_LISTS = (
     KernelTemplate(_SOURCE.with_name("lists.cu"), name)(Index=np.dtype(np.int64))
     for name in ("measure_lists", "place_lists")
+)
+_PACK_MASK, _MOVE_SPLITS, _COPY_MARKED = (
+    KernelTemplate(_SOURCE.with_name("compress.cu"), name)
+    for name in ("pack_mask", "move_splits", "copy_marked")
 )
 
 _WORDS = {word.itemsize: word for word in map(np.dtype, ("u1", "u2", "u4", "u8", "c16"))}
@@ -76,6 +81,28 @@ def gather(source: Array, starts: Array, splits: Array | None, step: int, out: A
     _copy(out, source.data.ptr, source.strides[0], source=source, table=None, **runs)
 
 
+def compress(source: Array, mask: Array, splits: Array) -> tuple[Array, Array]:
+    """Return the items for which `mask` is true, and the splits of their lists."""
+    xp, size = namespace(source), source.itemsize * math.prod(source.shape[1:])
+    if size not in _WORDS or source.data.ptr % size or not source._c_contiguous:
+        kept, new_splits = compress(xp.arange(len(mask)), mask, splits)
+        return Runs.single(kept).gather(source), new_splits
+    spans = len(mask) // WARP**2 + 1
+    marks, counts = xp.empty((spans, WARP), np.uint64), xp.empty(spans, np.int64)
+    kernel = _PACK_MASK(Count=counts.dtype)
+    launch_warps(kernel, spans, mask=mask, items=len(mask), marks=marks, counts=counts)
+    shared, new_splits = (
+        {"marks": marks, "starts": lengths_to_splits(counts)},
+        xp.empty_like(splits),
+    )
+    kernel, count = _MOVE_SPLITS(Index=splits.dtype), len(splits)
+    launch_warps(kernel, -(-count // WARP), splits=splits, count=count, **shared, out=new_splits)
+    out = xp.empty((int(shared["starts"][-1]), *source.shape[1:]), source.dtype)
+    kernel = _COPY_MARKED(Word=_WORDS[size])
+    launch_warps(kernel, spans, source=source, spans=spans, **shared, out=out)
+    return out, new_splits
+
+
 def table(arrays: Sequence[Array], check: Callable[[], None] | None) -> Addresses:
     """Return the arrays in the form that `concatenate` and `join_splits` take."""
     xp = namespace(arrays[0])
@@ -113,6 +140,8 @@ def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
     yield from (_GATHER(Word=word, N=_pack_length(size)) for size, word in _WORDS.items())
     yield from (_POSITIONS, _JOIN_SPLITS, _MEASURE_LISTS, _PLACE_LISTS)
+    yield from (_PACK_MASK(Count=_WORDS[8]), _MOVE_SPLITS(Index=_WORDS[8]))
+    yield from (_COPY_MARKED(Word=_WORDS[size]) for size in (1, 16))
 
 
 def _pack_length(word_bytes: int) -> int:

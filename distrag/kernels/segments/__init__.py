@@ -12,8 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distrag.device import Array, namespace, using_device_of
+from distrag.device import Array, device_of, namespace, using_device_of
 from distrag.kernels import twin_for
+from distrag.kernels.gather import Runs
+
+MAX_SELECTED = 32
+"""Up to this k, `argtopk` keeps a sorted list of each row's best values, and sorts no row."""
 
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 
@@ -105,17 +109,56 @@ def order_keys(values: Array, *, descending: bool = False) -> Array:
         return xp.where(magnitudes > infinity, ~unsigned.type(0), keys)
 
 
-def argsort(frames: Array, splits: Array, *, descending: bool) -> Array:
-    """Return, for each channel, the frames that put each row in order. Ties keep their order."""
-    xp, (count, channels) = namespace(frames), frames.shape
+def sort(frames: Array, splits: Array, *, descending: bool) -> Array:
+    """Return the frames with each row and channel in order. The sort is stable, and NaN is last."""
     with twin_for(frames, __name__) as twin:
         if not frames.size:
-            return xp.empty(frames.shape, np.int64)
-        # Each channel's rows follow those of the channel before.
+            return frames.copy()
+        values = twin.sort(*_channel_by_channel(frames, splits), descending)
+        return namespace(frames).ascontiguousarray(values.reshape(frames.shape[::-1]).T)
+
+
+def argsort(frames: Array, splits: Array, *, descending: bool) -> Array:
+    """Return, for each channel, the frames that put each row in order. Ties keep their order."""
+    with twin_for(frames, __name__) as twin:
+        if not frames.size:
+            return namespace(frames).empty(frames.shape, np.int64)
+        return _as_frames(twin.argsort(*_channel_by_channel(frames, splits), descending), frames)
+
+
+def argtopk(frames: Array, splits: Array, k: int, *, descending: bool) -> tuple[Array, Array]:
+    """Return the first `k` of each row of `argsort`, and the splits of those."""
+    xp, k = namespace(frames), min(k, len(frames))
+    with twin_for(frames, __name__) as twin:
+        if frames.size and 0 < k <= MAX_SELECTED:
+            order, kept = twin.select(*_channel_by_channel(frames, splits), k, descending)
+            return _as_frames(order, frames), kept[: len(splits)]
+        firsts = Runs.of(splits[:-1], xp.minimum(splits[1:] - splits[:-1], k))
+        return firsts.gather(argsort(frames, splits, descending=descending)), firsts.splits
+
+
+def standardized(frames: Array, splits: Array, *, scale: bool) -> Array | None:
+    """Standardize each row and channel in one pass over a GPU's memory, or else return None."""
+    with twin_for(frames, __name__) as twin:
+        return twin.standardized(frames, splits, scale) if device_of(frames) == "cuda" else None
+
+
+def _channel_by_channel(frames: Array, splits: Array) -> tuple[Array, Array]:
+    """Return flat values and their splits. Each channel's rows follow those of the one before."""
+    xp, (count, channels) = namespace(frames), frames.shape
+    if channels > 1:
         offsets = xp.arange(channels)[:, None] * count
         splits = xp.concatenate([splits[:1], (splits[1:] + offsets).ravel()])
-        order = twin.argsort(order_keys(frames.T, descending=descending).ravel(), splits)
-        return xp.ascontiguousarray((order.reshape(channels, count) - offsets).T)
+    return xp.ascontiguousarray(frames.T).ravel(), xp.ascontiguousarray(splits)
+
+
+def _as_frames(positions: Array, frames: Array) -> Array:
+    """Turn positions in the result of `_channel_by_channel` into a column of frames for each."""
+    xp, (count, channels) = namespace(frames), frames.shape
+    if channels == 1:
+        return positions[:, None]
+    offsets = xp.arange(channels)[:, None] * count
+    return xp.ascontiguousarray((positions.reshape(channels, -1) - offsets).T)
 
 
 def _extreme(operation: str, frames: Array, splits: Array, with_extra: bool) -> tuple[Array, Array]:

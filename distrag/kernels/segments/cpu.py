@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.kernels import jit
+from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.host import read_only, share_rows
+from distrag.kernels.segments import order_keys
 
 _Splits = NDArray[np.int64]
 
@@ -65,12 +67,34 @@ def cumsum(
     share_rows(run, splits, channels)
 
 
-def argsort(keys: NDArray[Any], splits: _Splits) -> _Splits:
-    """Return the positions in `keys` that sort each row, stably."""
-    keys, splits = read_only(keys.astype(np.uint64, copy=False)), read_only(splits)
+def sort(values: NDArray[Any], splits: _Splits, descending: bool) -> NDArray[Any]:
+    """Return the values with each row in order."""
+    return values.take(argsort(values, splits, descending))
+
+
+def select(
+    values: NDArray[Any], splits: _Splits, k: int, descending: bool
+) -> tuple[_Splits, _Splits]:
+    """Return the first `k` of each row of `argsort`, and the splits of those."""
+    keys, splits = _keys(values, descending), read_only(splits)
+    kept = lengths_to_splits(np.minimum(np.diff(splits), k))
+    out = np.empty(kept[-1], np.int64)
+    share_rows(
+        lambda first, end: _select(keys, splits[first : end + 1], kept[first:], out), splits, 2
+    )
+    return out, kept
+
+
+def argsort(values: NDArray[Any], splits: _Splits, descending: bool) -> _Splits:
+    """Return the positions in `values` that sort each row, stably."""
+    keys, splits = _keys(values, descending), read_only(splits)
     out = np.empty(len(keys), np.int64)
     share_rows(lambda first, end: _argsort(keys, splits[first : end + 1], out), splits, 16)
     return out
+
+
+def _keys(values: NDArray[Any], descending: bool) -> NDArray[np.uint64]:
+    return read_only(order_keys(values, descending=descending).astype(np.uint64, copy=False))
 
 
 @_summing
@@ -256,3 +280,18 @@ def _argsort(keys: NDArray[np.uint64], splits: _Splits, out: _Splits) -> None:
                 out[at] = out[at - 1]
                 at -= 1
             out[at] = position
+
+
+@_exact
+def _select(keys: NDArray[np.uint64], splits: _Splits, kept: _Splits, out: _Splits) -> None:
+    """Run an insertion sort whose list loses what falls off its end."""
+    for row in range(len(splits) - 1):
+        start, stop = kept[row], kept[row + 1]
+        for position in range(splits[row], splits[row + 1]):
+            at = min(start + position - splits[row], stop)
+            while at > start and keys[out[at - 1]] > keys[position]:
+                if at < stop:
+                    out[at] = out[at - 1]
+                at -= 1
+            if at < stop:
+                out[at] = position

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from distrag.device import Array, Kernel, KernelTemplate, namespace
-from distrag.kernels.gather import splits_to_ids
-from distrag.kernels.spans import WARP, launch_warps
+from distrag.kernels.segments import cuda_sort
+from distrag.kernels.segments.cuda_sort import argsort, select, sort  # noqa: F401
+from distrag.kernels.spans import WARP, WIDEST_LOAD, launch_warps
 
 _SOURCE = Path(__file__).with_name("reduce.cu")
 _REDUCE = KernelTemplate(_SOURCE, "reduce")
 _SCAN = KernelTemplate(_SOURCE, "scan")
+_STANDARDIZE = KernelTemplate(_SOURCE.with_name("standardize.cu"), "standardize")
 
+_THREADS, _CHANNELS_IN_A_BLOCK, _VALUES_IN_A_BLOCK = 256, 16, (2048, 1 << 16)  # in standardize.cu
 _MIN_VALUES_PER_TILE = 2048
 _MIN_FRAMES_PER_TILE = 256
 _MAX_WARPS = 1 << 15  # a single warp merges the partial results of a row that spans them all
@@ -56,17 +59,37 @@ def cumsum(frames: Array, splits: Array, accumulator: np.dtype[Any], out: Array)
     tiles.launch(kernel, **arguments, out=out)
 
 
-def argsort(keys: Array, splits: Array) -> Array:
-    """Return the positions in `keys` that sort each row, stably. One radix sort does all rows."""
-    xp, rows = namespace(keys), splits_to_ids(splits, len(keys)).view(np.uint64)
-    if keys.itemsize <= 4 and len(splits) <= 2**32:
-        return xp.argsort(rows << np.uint64(32) | keys, kind="stable")
-    order = xp.argsort(keys, kind="stable")
-    return order[xp.argsort(rows[order], kind="stable")]
+def standardized(frames: Array, splits: Array, scale: bool) -> Array | None:
+    """Standardize float32 rows that each keep a block busy, and yet fit in the cache."""
+    xp, rows, (count, channels) = namespace(frames), len(splits) - 1, frames.shape
+    if frames.dtype != np.float32 or not frames._c_contiguous or not frames.size:
+        return None
+    pack = 4 if channels % 4 == frames.data.ptr % WIDEST_LOAD == 0 else 1
+    group = min(1 << (channels - 1).bit_length(), _CHANNELS_IN_A_BLOCK)
+    least, longest = (values // group for values in _VALUES_IN_A_BLOCK)
+    if not least * rows <= count <= longest * rows:
+        return None
+    out = xp.empty(frames.shape, np.float32)
+    _STANDARDIZE(THREADS=_THREADS, N=pack).launch(
+        rows * -(-channels // group),
+        _THREADS,
+        frames=frames,
+        splits=xp.ascontiguousarray(splits),
+        rows=rows,
+        channels=channels,
+        width=group // pack,
+        longest=longest,
+        scales=scale,
+        out=out,
+    )
+    # Asked first, the GPU would sit idle while the host waits for the answer.
+    return out if (splits[1:] - splits[:-1]).max() <= longest else None
 
 
 def instances() -> Iterator[Kernel]:
     """Yield kernels that between them take every branch of the source."""
+    yield from cuda_sort.instances()
+    yield from (_STANDARDIZE(THREADS=_THREADS, N=pack) for pack in (1, 4))
     for operation, width, *names in [
         ("Sum", 1, "f4", "f8", "f4"),
         ("Sum", 4, "u1", "i8", "i8"),

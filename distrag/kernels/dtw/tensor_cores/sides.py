@@ -47,7 +47,7 @@ class Side:
                 side=(side := cls(_aligned(batch.frames), frames, halves, batch.channels)),
                 is_low_first=is_low_first,
                 is_cosine=batch.metric == "cosine",
-                row_splits=xp.asarray(batch.row_splits),
+                row_splits=batch.splits_on_device,
                 rows=len(batch),
                 radii=None if batch.radii is None else xp.asarray(batch.radii),
             )
