@@ -8,6 +8,7 @@ from operator import methodcaller
 from timeit import timeit
 from typing import Any
 
+import dask
 import numpy as np
 import scipy.sparse
 from scipy.sparse.linalg import norm
@@ -145,7 +146,8 @@ def pca(sizes: Any = ((1_000_000, 2000, 200), (400_000, 20_000, 1000))) -> Itera
     with tempfile.TemporaryDirectory() as folder, dr.local_cluster():
         for rows, columns, entries in sizes:
             noise = dr.CSRCollection.random((rows, columns), entries / columns, seed=0)
-            m = noise.to_zarr(f"{folder}/{columns}.zarr")
+            with dask.config.set({"scheduler": "threads", "distrag.device": "cpu"}):  # all cores
+                m = noise.to_zarr(f"{folder}/{columns}.zarr")
             seconds, found = timed(lambda m=m: dr.pca(m, 50), runs=3)
             axes = found.components.T.astype(float)
             scores = m @ axes - found.mean @ axes

@@ -112,7 +112,7 @@ def decode(paths: list[Path]) -> int:
 
 def flac_to_a_store() -> Iterator[Row]:
     """Time a folder of FLAC to Kaldi's codes of 80 bins, beside a process for each core."""
-    lengths = utterance_lengths(1000 * CPU_COUNT)
+    lengths = utterance_lengths(500 * CPU_COUNT)
     with tempfile.TemporaryDirectory() as folder:
         (audio := Path(folder, "audio")).mkdir()
         paths, target = [audio / f"{n}.flac" for n in range(len(lengths))], Path(folder, "x.zarr")

@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import itertools
 import os
+import platform
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -25,6 +28,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _RUNS_PER_THREAD = 8
+_DASKS_TRIM_THRESHOLD = "65536"
+_MALLOC_OPTIONS = {-1: 16 << 20, -3: 4 << 20}  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 
 def in_runs(load: Callable[[Sequence[Item]], Result], items: Sequence[Item]) -> list[Result]:
@@ -39,9 +44,9 @@ def in_runs(load: Callable[[Sequence[Item]], Result], items: Sequence[Item]) -> 
     cuts = [len(items) * cut // count for cut in range(count + 1)]
     runs = [items[start:stop] for start, stop in itertools.pairwise(cuts)]
     helper = _like_this_thread(dict(vars(thread_state)))
-    futures = [
-        _pool(threads).submit(contextvars.copy_context().run, helper(load), run) for run in runs
-    ]
+    pool, turn = _pool(threads)
+    with turn:  # Tasks that mixed their runs would all finish loading at the same time.
+        futures = [pool.submit(contextvars.copy_context().run, helper(load), run) for run in runs]
     try:
         # A run that no thread has begun is loaded here, so a job inside a loader cannot deadlock.
         return [
@@ -66,8 +71,21 @@ def _like_this_thread(dask_state: dict[str, Any]) -> Iterator[None]:
 
 
 @functools.cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, thread_name_prefix="distrag-load")
+def _pool(threads: int) -> tuple[ThreadPoolExecutor, threading.Lock]:
+    _reuse_freed_memory()
+    return ThreadPoolExecutor(threads, thread_name_prefix="distrag-load"), threading.Lock()
+
+
+def _reuse_freed_memory() -> None:
+    """Let malloc keep a loader's buffers for the next item.
+
+    Dask has its workers return any block of 128 KiB or more to the system at once. Many threads
+    then spend more time on page faults than on loading.
+    """
+    is_dasks = os.environ.get("MALLOC_TRIM_THRESHOLD_") == _DASKS_TRIM_THRESHOLD
+    if is_dasks and workers.this_worker() and platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)

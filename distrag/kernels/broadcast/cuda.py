@@ -24,7 +24,7 @@ _STEPS_PER_SPAN = 8
 
 
 def apply(ufunc: np.ufunc, operands: Sequence[Any], outs: tuple[Array, ...]) -> None:
-    """Call a ufunc: arithmetic and order of floats in one kernel, and anything else through CuPy."""
+    """Call a ufunc: float arithmetic and comparisons in one kernel, and the rest through CuPy."""
     out, plain = outs[0], (op.values if isinstance(op, PerRow) else op for op in operands)
     dtype = out.dtype
     if ufunc in _COMPARISONS:

@@ -8,7 +8,6 @@ pairs, search and paths. It can also spread one long pair over many warps, which
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,8 +38,8 @@ def all_pairs(x: Sequences, y: Sequences, out: Array) -> None:
     if x.on_tensor_cores:
         tensor_cores.all_pairs(x, y, out)
         return
-    xp, longest = namespace(out), [int(side.lengths.max()) for side in (x, y)]
-    largest = math.prod(longest) if min(longest) >= _MIN_RELAY_FRAMES else 0
+    xp, are_long = namespace(out), all(side.lengths.max() >= _MIN_RELAY_FRAMES for side in (x, y))
+    largest = int(x.lengths.max()) * int(y.lengths.max()) if are_long else 0
     if largest * busy_warps() <= 2 * len(x.frames) * len(y.frames):
         _all_pairs_side_by_side(x, y, out)
         return

@@ -28,7 +28,8 @@ _MIN_HELD_FRAMES, _SAMPLED_ROWS = 64, 4096
 # compiled for the exact number of channels is 5% faster.
 _MANY_CHANNELS, _WIDE_TILE = 32, (16, 4)
 # One of these pads rows of any one length by little. Only a long job repays compiling it.
-_FITTED_TILES, _MIN_CELLS_TO_FIT_THE_TILE = [(k, 4) for k in range(24, 41)], 10**12
+_FITTED_TILES = [(k, 4) for k in range(24, 41)]
+_MIN_CELLS_TO_FIT_THE_TILE, _LEAST_GAIN_TO_FIT_THE_TILE = 10**12, 1.02
 _MAX_ROWS_ON_THE_HOST = 30_000
 _ITEMS_PER_BLOCK = 16  # so that few multiprocessors idle while the last items finish
 _MAX_RUN_STEPS = 4096  # so that the table columns passed between strips stay in the L2 cache
@@ -146,12 +147,15 @@ def _best_tile(held: Sequences, cells: int) -> tuple[int, int]:
     """Return the (frames per slot, frames per step) that would be fastest on a sample of rows."""
     lengths = held.lengths[:: len(held) // _SAMPLED_ROWS + 1]
     tiles = tiles_for(held)
-    if held.rule == PLAIN and held.frames.itemsize == 4:
-        if 1 < held.channels < _MANY_CHANNELS:
-            tiles = [*tiles, _WIDE_TILE]
-        elif held.channels == 1 and cells >= _MIN_CELLS_TO_FIT_THE_TILE:
-            tiles = [*tiles, *_FITTED_TILES]
-    return min(tiles, key=lambda t: slots_for(lengths, t[0]).sum() * _step_time(*t) / t[1])
+    is_plain = held.rule == PLAIN and held.frames.itemsize == 4
+    if is_plain and 1 < held.channels < _MANY_CHANNELS:
+        tiles = [*tiles, _WIDE_TILE]
+    gains = dict.fromkeys(tiles, 1.0)
+    if is_plain and held.channels == 1 and cells >= _MIN_CELLS_TO_FIT_THE_TILE:
+        gains = dict.fromkeys(_FITTED_TILES, _LEAST_GAIN_TO_FIT_THE_TILE) | gains
+    return min(
+        gains, key=lambda t: slots_for(lengths, t[0]).sum() * _step_time(*t) / t[1] * gains[t]
+    )
 
 
 def _step_time(k: int, r: int) -> int:

@@ -24,6 +24,7 @@ TILES = {
     (8, False): [(4, 4)],
 }
 THREADS = 128
+_STEPS_IN_A_GROUP = 8  # as in tapes.cuh
 # The other rules need more registers for each frame, or more code for each cell.
 _MAX_SLOT_BYTES_OF_OTHER_RULES = 64
 
@@ -95,6 +96,7 @@ def pack_stream(
     """
     xp, dtype, rows = namespace(side.frames), side.frames.dtype, _rows_on_tape(side, tape)
     steps = int(tape.run_splits[-1]) + WARP  # lanes read up to a warp's steps past the last row
+    steps += -steps % _STEPS_IN_A_GROUP
     packed = {
         "stream": xp.empty((tape.tracks, steps, rows["channels"], frames_per_step), dtype),
         "border": xp.empty((tape.tracks, steps, frames_per_step), dtype),

@@ -30,6 +30,7 @@ _WIDTHS = (1, 2, 4, 8, 16, 32)  # the choices for the number of lanes on a track
 # the table or the window. _COLUMN is the cost of passing a step's cells to the next strip.
 _STEP_OVERHEAD, _CHECKED_STEP_OVERHEAD, _STRIP_OVERHEAD, _COLUMN = 8, 25, 150, 8
 _WORK_PER_ITEM = 100_000
+_STEPS_IN_A_CACHE_LINE = 8
 _RELAY_LAG = 32  # a strip runs this many steps, plus its width, behind the previous strip
 _ITEMS_PER_BLOCK = 16
 _SAMPLED_ROWS = 16
@@ -67,7 +68,9 @@ class Walk:
             rows = longest_first(streamed.lengths) if self._is_relay else np.arange(len(held))
         self._rows, self._samples = rows, self._sampled_pairs(rows)
         tiles = [MOVES_TILE] if goal == "Moves" else tiles_for(held)
-        choices = list(itertools.product(tiles, _WIDTHS))
+        # A relay's tracks share no frames, so narrow ones would use little of each cache line.
+        narrowest = _STEPS_IN_A_CACHE_LINE if self._is_relay and held.channels > 1 else 1
+        choices = list(itertools.product(tiles, [w for w in _WIDTHS if w >= narrowest]))
         options = np.array([(*tile, width) for tile, width in choices]).T[..., None]
         self._tile, width = choices[self._times(*options).argmin()]
         ranks = Ranks.longest_first(slots_for(held.lengths[rows], self._tile[0]), WARP // width)
@@ -95,7 +98,7 @@ class Walk:
         """
         xp, side, (k, r) = namespace(out), self._streamed, self._tile
         ranks = Ranks.in_order(steps_for(side.lengths, r))
-        tape = ranks.cut(ranks.length, margin=WARP)
+        tape = ranks.whole(margin=WARP)
         stream = pack_stream(side, tape, r, starts_anywhere=starts_anywhere)
         blocks, threads, items = self._relay() if self._is_relay else self._batches(tape)
         self._kernel.launch(
@@ -121,7 +124,7 @@ class Walk:
         # Start every pair's first strip, then every second strip, and so on, so that few wait.
         depths = np.arange(run_strips[-1]) - np.repeat(run_strips[:-1], np.diff(run_strips))
         items = {
-            "strip_order": xp.asarray(np.argsort(depths, kind="stable"), np.int32),
+            "strip_order": xp.asarray(longest_first(depths.max() - depths).astype(np.int32)),
             "progress": xp.zeros(len(depths) * tracks, np.int32),
             "items": len(depths),
         } | dict.fromkeys(("partner_stride", "batch", "column_steps"), 0)

@@ -37,7 +37,7 @@ __global__ void pack_held(const T* __restrict__ frames, const int64* __restrict_
   }
 }
 
-// `stream` is [track][step][channel][R] and `border` is [track][step][R]. A row ends where its rank
+// `stream` has the tracks end to end, and `border` is [track][step][R]. A row ends where its rank
 // ends. The gaps between rows are NaN frames, with a border of 0. At real frames the border is
 // `entering`, the cost of starting a path there: infinity, or 0 in subsequence search.
 template <class T, int R>
@@ -62,7 +62,8 @@ __global__ void pack_stream(const T* __restrict__ frames, const int64* __restric
       for (int r = 0; r < R; ++r)
         pack.at[r] =
             is_real(r) ? frames[(first_frame + r) * channels + channel] : not_a_number<T>();
-      reinterpret_cast<Pack<T, R>*>(stream)[index * channels + channel] = pack;
+      reinterpret_cast<Pack<T, R>*>(stream)[place_of_step(index, channels) + channel * GROUP] =
+          pack;
     }
   }
 }

@@ -65,7 +65,7 @@ struct Costs {
   __device__ void add_channel(const Pack<T, R>* step, int channel) {
     T held[K];
     load_channel(strip + int64(channel) * CHANNEL_SIZE<T, K>, held);
-    const Pack<T, R> streamed = step[channel];
+    const Pack<T, R> streamed = step[channel * GROUP];
 #pragma unroll
     for (int r = 0; r < R; ++r)
 #pragma unroll
@@ -109,9 +109,9 @@ struct CostsWithHistory : Costs<T, Cost, K, R, CHANNELS> {
         changes(strip + int64(2 * count) * CHANNEL_SIZE<T, K>, 1),
         positions(strip + int64(2 * count + 1) * CHANNEL_SIZE<T, K>, 1) {}
   __device__ void load(const Pack<T, R>* step) {
-    Now::load(step), earlier.load(step + count);
-    values.load(step), befores.load(step + count);
-    changes.load(step + 2 * count), positions.load(step + 2 * count + 1);
+    Now::load(step), earlier.load(step + count * GROUP);
+    values.load(step), befores.load(step + count * GROUP);
+    changes.load(step + 2 * count * GROUP), positions.load(step + (2 * count + 1) * GROUP);
   }
 };
 

@@ -64,6 +64,8 @@ class Sequences:
     frames: Array
     """(frames, channels), C-contiguous, float32 or float64."""
     row_splits: NDArray[np.int64]
+    splits_on_device: Array
+    """The same, on the device that has the frames."""
     metric: str
     rule: Rule
     radii: NDArray[np.int32] | None
@@ -84,6 +86,7 @@ class Sequences:
         cls,
         frames: Array,
         row_splits: NDArray[np.int64],
+        splits_on_device: Array | None = None,
         *,
         dtype: np.dtype[Any],
         metric: str,
@@ -115,9 +118,12 @@ class Sequences:
             elif metric == "euclidean" and frames.shape[1] == 1:
                 metric = "cityblock"  # the same cost, with no square to overflow
         radii, is_half = _radii(row_splits, window), given.dtype == np.float16
+        if splits_on_device is None:
+            splits_on_device = to_device(row_splits, device_of(frames))
         return cls(
             frames,
             row_splits,
+            splits_on_device,
             metric,
             rule,
             radii,
@@ -147,11 +153,6 @@ class Sequences:
         return np.diff(self.row_splits)
 
     @functools.cached_property
-    def splits_on_device(self) -> Array:
-        """A copy of `row_splits` on the device that has the frames."""
-        return to_device(self.row_splits, device_of(self.frames))
-
-    @functools.cached_property
     def by_channel(self) -> Array:
         """The frames as a C-contiguous (channels, frames) array."""
         return namespace(self.frames).ascontiguousarray(self.frames.T)
@@ -170,7 +171,7 @@ class Sequences:
         befores, changes = out[:, channels:-2], out[:, -2]
         out[:, :channels], befores[1:] = self.frames, self.frames[:-1]
         befores[xp.asarray(self.row_splits[:-1][self.lengths > 0])] = 0
-        out[:, -1] = xp.arange(count) - list_starts(self.splits_on_device, count)
+        out[:, -1] = xp.arange(count) - list_starts(xp.asarray(self.row_splits), count)
         with np.errstate(all="ignore"):
             for channel in range(channels):  # A reduction's rounding may depend on the batch.
                 xp.hypot(changes, out[:, channel] - befores[:, channel], out=changes)
@@ -219,6 +220,7 @@ class Sequences:
             frames=runs.gather(self.frames),
             originals=None if self.originals is None else runs.gather(self.originals),
             row_splits=splits,
+            splits_on_device=ends,
             radii=None if self.radii is None else self.radii[rows],
             penalties=self.penalties[rows],
         )

@@ -29,6 +29,13 @@ constexpr int WIDE = 16 / sizeof(T);
 template <class T, int K>
 constexpr int CHANNEL_SIZE = (K + WIDE<T> - 1) / WIDE<T> * WIDE<T> * WARP;
 
+// The streamed tape is [step / GROUP][channel][step % GROUP][R], so that lanes at neighbouring
+// steps read one cache line. This gives the place of a step's first channel, in packs of R.
+[[maybe_unused]] constexpr int GROUP = 8;
+__device__ int64 place_of_step(int64 step, int channels) {
+  return step + (step & -GROUP) * (channels - 1);
+}
+
 template <class T>
 __device__ T infinity() {
   return T(__int_as_float(0x7f800000));

@@ -73,6 +73,14 @@ class Ranks:
         """The length of each track, in slots or steps."""
         return int(self.sizes.sum())
 
+    def whole(self, *, margin: int) -> Tape:
+        """Make one run of all ranks, which are on the host. It starts at position `margin`."""
+        splits, ends = (
+            (margin + lengths_to_splits(self.sizes)).astype(np.int32),
+            [0, len(self.rows)],
+        )
+        return Tape(self.rows, splits, np.array(ends), splits[ends])
+
     def cut(self, run_length: int, *, alignment: int = 1, margin: int = 0) -> Tape:
         """Group the ranks into runs of about `run_length`.
 

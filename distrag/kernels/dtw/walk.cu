@@ -110,8 +110,10 @@ __global__ void __launch_bounds__(256, 2)
     const int column_stride = RELAY ? 1 : held_tracks;
     const Step* const edge = first_frame ? column : own_border;
     const int edge_stride = first_frame ? column_stride : 1;
-    const Step* const steps =
-        reinterpret_cast<const Step*>(stream) + int64(rank_splits[row]) * channels;
+    const int64 row_start = rank_splits[row];
+    const auto frames_at = [&](int64 position) {
+      return reinterpret_cast<const Step*>(stream) + place_of_step(position, channels);
+    };
 
     const int last_cell = slot.length - 1 - slot.first_frame, last_step = band.steps() - 1;
     const bool ends_row = is_active && 0 <= last_cell && last_cell < K;
@@ -159,7 +161,7 @@ __global__ void __launch_bounds__(256, 2)
         for (int r = 0; r < R; ++r) left.at[r] = infinity<T>();
         if (step < readable) left = load_column<RELAY>(edge + int64(step) * edge_stride);
       }
-      costs.load(steps + int64(min(step, last_step)) * channels);
+      costs.load(frames_at(row_start + min(step, last_step)));
       Observer<T, K, R, WINDOWED, MATCHES, RECORDS> seen = {
           last_cell, band.place(slot.first_frame, step), band.span()};
       table.advance(rule, costs, left, seen);
@@ -184,19 +186,18 @@ __global__ void __launch_bounds__(256, 2)
     const auto run = [&](int iteration, int end, auto watching) {
       int step = first + iteration - lag;
       const bool reads = lag == 0 && is_active;
-      const Step* frames = steps + int64(is_active ? step : 0) * channels;
+      int64 position = row_start + (is_active ? step : 0);
       const Step* source = edge + int64(step) * edge_stride;
       Step *target = column + int64(step) * column_stride, next;
-      const int stride = is_active ? channels : 0;
       if (!RELAY && reads) next = *source;
 #pragma unroll 1
-      for (; iteration < end; ++iteration, ++step, frames += stride, target += column_stride) {
+      for (; iteration < end; ++iteration, ++step, position += is_active, target += column_stride) {
         keep_in_step(iteration);
         Step left = table.from_neighbour();
         if (reads) left = RELAY ? load_column<true>(source) : next;
         source += edge_stride;
         if (!RELAY && reads) next = *source;  // a step early, since it may come from DRAM
-        costs.load(frames);
+        costs.load(frames_at(position));
         Observer<T, K, R, false, decltype(watching)::value, RECORDS> seen = {last_cell};
         table.advance(rule, costs, left, seen);
         if (writes) *target = table.right;
