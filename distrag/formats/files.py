@@ -48,7 +48,8 @@ def expanded(name: Location) -> list[str]:
     path = local_path(name)
     pattern = str(Path(name).expanduser())  # The working directory's own name is no pattern.
     matches = [] if path.exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-    return [str(local_path(match)) for match in natural_order(matches)] or [str(path)]
+    here = "" if pattern.startswith(os.sep) else f"{Path.cwd()}".rstrip(os.sep) + os.sep
+    return [here + match.removesuffix(os.sep) for match in natural_order(matches)] or [str(path)]
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def test_files_that_do_not_belong_together():
         dr.read_10x("sample")
 
 
-@pytest.mark.filterwarnings("ignore:::scanpy")
+@pytest.mark.filterwarnings("ignore:::scanpy", "ignore:The 'future.infer_string'")
 @pytest.mark.parametrize("suffix", ["", ".h5"])
 def test_real_files_equal_scanpys(real_data, suffix):
     sc, path = pytest.importorskip("scanpy"), real_data / f"10x/filtered_feature_bc_matrix{suffix}"

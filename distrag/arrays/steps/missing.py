@@ -23,19 +23,19 @@ from distrag.kernels.gather import list_starts, splits_to_ids
 
 
 class _Present:
-    """The values that are not NaN, channel after channel, and the splits between their segments."""
+    """The values that are not NaN, channel after channel, and the splits between their segments.
+
+    `bounds` are the splits before the NaN were dropped.
+    """
 
     def __init__(self, frames: Array, splits: Array) -> None:
-        xp, (count, channels) = namespace(frames), frames.shape
-        flat, offsets = frames.T.ravel(), count * xp.arange(channels)[:, None]
+        xp, (flat, self.bounds) = namespace(frames), segments.channel_by_channel(frames, splits)
         self.places = xp.flatnonzero(flat == flat)
-        self.bounds = xp.concatenate([splits[:1], (splits[1:] + offsets).ravel()])
-        """The splits before the NaN were dropped."""
         self.frames, self.splits = (
             flat[self.places, None],
             xp.searchsorted(self.places, self.bounds),
         )
-        self._shape = channels, len(splits) - 1
+        self._shape = frames.shape[1], len(splits) - 1
 
     def by_channel(self, state: State) -> State:
         """Rearrange the state of these segments into (segments, channels)."""

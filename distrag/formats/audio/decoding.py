@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -89,7 +90,7 @@ class Recording:
 
     def __init__(self, path: str, header: Header) -> None:
         self._path, self._header, self._is_used = os.fsencode(path), header, False
-        self.sound = required("soundfile").SoundFile(self._path)
+        self.sound = _open_quickly(self._path)
 
     def close(self) -> None:
         """Close the file."""
@@ -115,7 +116,6 @@ class Recording:
     def _decode(self, start: int, channel: int, out: NDArray[np.float32]) -> None:
         is_whole = len(out) == self._header.frames and not self._is_used
         first = 0 if is_whole else self._seek_before(start)
-        # It is all one read, since soundfile seeks again after each.
         shape, self._is_used = (start - first + len(out), self._header.channels), True
         frames = out[:, None] if shape == (len(out), 1) else np.empty(shape, np.float32)
         _require_frames(first + len(self.sound.read(out=frames)), start + len(out))
@@ -127,9 +127,9 @@ class Recording:
 
     def _seek_before(self, start: int) -> int:
         """Go to a sample from which `start` is decoded as in the whole file, and return it."""
-        if self._is_used and (self.sound.format == "OGG" or not self.sound.seekable()):
+        if self._is_used and (self.sound.format == "OGG" or not self.sound.can_seek()):
             self.close()  # An Ogg decoder would keep some state from the last read.
-            self.sound = required("soundfile").SoundFile(self._path)
+            self.sound = _open_quickly(self._path)
         sound, frames = self.sound, self._header.frames
         if sound.format == "MP3" and not self._is_used:
             # Lost frames would shift all later samples. They show only at the file's end.
@@ -137,7 +137,37 @@ class Recording:
         if sound.subtype == "VORBIS":  # libsndfile misplaces a seek into the last page.
             start = min(start, frames - _MAX_VORBIS_PAGE_FRAMES)
         start -= _PREROLL_FRAMES if sound.format in ("MP3", "OGG") else 0
-        return int(sound.seek(max(start, 0))) if sound.seekable() else 0
+        return int(sound.seek(max(start, 0))) if sound.can_seek() else 0
+
+
+def _open_quickly(path: bytes) -> Any:
+    try:
+        return _quick_sound_file()(path)
+    except RuntimeError:  # Another thread may have replaced the error's code.
+        required("soundfile").SoundFile(path).close()
+        raise
+
+
+@functools.cache
+def _quick_sound_file() -> Any:
+    """Return a ``SoundFile`` that spares threads the waits that would keep most cores idle.
+
+    soundfile opens one file at a time, to guard a global error code. It also seeks around each
+    read and flushes on closing, and each such call waits for the GIL.
+    """
+    sound_file: Any = required("soundfile").SoundFile
+
+    class QuickSoundFile(sound_file):  # type: ignore[misc]
+        _sf_error_lock = contextlib.nullcontext()
+        can_seek = sound_file.seekable
+
+        def seekable(self) -> bool:
+            return False
+
+        def flush(self) -> None:
+            pass
+
+    return QuickSoundFile
 
 
 @contextlib.contextmanager
@@ -153,10 +183,7 @@ def _naming_errors(path: str) -> Iterator[None]:
 
 
 def _in_flac_header(head: bytes) -> tuple[int, int, int] | None:
-    """Return the rate, channels and frames of FLAC, which has them at a fixed place.
-
-    soundfile opens one file at a time, and opening all twice would keep many cores waiting.
-    """
+    """Return the rate, channels and frames of FLAC from their fixed place, without a decoder."""
     if not head.startswith(b"fLaC") or len(head) < 26:
         return None
     fields = int.from_bytes(head[18:26])

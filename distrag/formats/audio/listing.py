@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import glob
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from distrag.formats.compression import format_ending
-from distrag.formats.files import Location, Locations, expanded, local_path
+from distrag.formats.files import Location, Locations, expanded, local_path, natural_order
 from distrag.formats.kaldi.locations import is_pipe, locate
 from distrag.formats.kaldi.tables import table_lines
 from distrag.formats.lines import TextFile
@@ -65,9 +65,17 @@ def _in_script(script: TextFile) -> dict[str, str]:
 def _expanded(name: Location) -> list[str]:
     """Return the audio in a folder and below it, the files that a glob matches, or one file."""
     if (folder := local_path(name)).is_dir():
-        name = f"{glob.escape(str(folder))}/**"
-    found, is_open = expanded(name), os.fspath(name).endswith("*")  # or it tells the ending itself
+        found, is_open = natural_order(_files_below(str(folder))), True
+    else:
+        found, is_open = expanded(name), os.fspath(name).endswith("*")  # or it tells the ending
     return [path for path in found if not is_open or path.lower().endswith(ENDINGS)]
+
+
+def _files_below(folder: str) -> Iterator[str]:
+    """Yield all files but hidden ones. Unlike a glob, this raises if a folder cannot be read."""
+    for entry in list(os.scandir(folder)):
+        if not entry.name.startswith(".") and entry.name != "lost+found":
+            yield from _files_below(entry.path) if entry.is_dir() else [entry.path]
 
 
 def _by_key(paths: list[str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -24,6 +25,8 @@ from distrag.graph.runtime import loading, lowering
 from distrag.graph.runtime.calls import Call
 
 _FILES_PER_TASK = 2048
+# Threads would take this long for a header that is cached, as they wait for each other's GIL.
+_SECONDS_FOR_A_QUICK_HEADER, _SECONDS_OF_GRACE = 2e-4, 0.02
 _MIN_RATE, _MAX_RATE = 100, 1 << 20
 
 
@@ -141,7 +144,14 @@ def _measured(
 
 
 def _headers(paths: Sequence[str], verify: bool) -> list[Any]:
-    return loading.each(functools.partial(_header_or_error, verify=verify), paths)
+    """Read one header after another while that is quick, and any others side by side."""
+    read, headers = functools.partial(_header_or_error, verify=verify), list[Any]()
+    deadline = time.perf_counter() + _SECONDS_OF_GRACE
+    for path in paths:
+        if time.perf_counter() > deadline + _SECONDS_FOR_A_QUICK_HEADER * len(headers):
+            return headers + loading.each(read, paths[len(headers) :])
+        headers.append(read(path))
+    return headers
 
 
 def _header_or_error(path: str, verify: bool) -> Header | AudioFileError:

@@ -194,5 +194,5 @@ class _Loader:
             if filled := [rows[number] for number in numbers if len(rows[number])]:
                 np.concatenate(filled, out=values[splits[numbers[0]] : splits[numbers[-1] + 1]])
 
-        loading.in_runs(copy, range(len(rows)))
+        loading.in_runs(copy, range(len(rows)), stage="join")
         return Ragged(values, splits)

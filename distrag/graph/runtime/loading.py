@@ -32,10 +32,13 @@ _DASKS_TRIM_THRESHOLD = "65536"
 _MALLOC_OPTIONS = {-1: 16 << 20, -3: 4 << 20}  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 
-def in_runs(load: Callable[[Sequence[Item]], Result], items: Sequence[Item]) -> list[Result]:
+def in_runs(
+    load: Callable[[Sequence[Item]], Result], items: Sequence[Item], *, stage: str = "load"
+) -> list[Result]:
     """Call `load` with runs of consecutive items, on several threads. Return its results in order.
 
-    If runs fail, the error is that of the first.
+    If runs fail, the error is that of the first. Each `stage` has a pool of its own, so that a task
+    need not wait for the next task's loading to finish its own work.
     """
     threads = workers.core_share()
     if threads == 1 or len(items) <= 1:
@@ -44,7 +47,7 @@ def in_runs(load: Callable[[Sequence[Item]], Result], items: Sequence[Item]) -> 
     cuts = [len(items) * cut // count for cut in range(count + 1)]
     runs = [items[start:stop] for start, stop in itertools.pairwise(cuts)]
     helper = _like_this_thread(dict(vars(thread_state)))
-    pool, turn = _pool(threads)
+    pool, turn = _pool(threads, stage)
     with turn:  # Tasks that mixed their runs would all finish loading at the same time.
         futures = [pool.submit(contextvars.copy_context().run, helper(load), run) for run in runs]
     try:
@@ -71,9 +74,9 @@ def _like_this_thread(dask_state: dict[str, Any]) -> Iterator[None]:
 
 
 @functools.cache
-def _pool(threads: int) -> tuple[ThreadPoolExecutor, threading.Lock]:
+def _pool(threads: int, stage: str) -> tuple[ThreadPoolExecutor, threading.Lock]:
     _reuse_freed_memory()
-    return ThreadPoolExecutor(threads, thread_name_prefix="distrag-load"), threading.Lock()
+    return ThreadPoolExecutor(threads, thread_name_prefix=f"distrag-{stage}"), threading.Lock()
 
 
 def _reuse_freed_memory() -> None:

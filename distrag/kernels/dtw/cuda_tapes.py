@@ -24,7 +24,6 @@ TILES = {
     (8, False): [(4, 4)],
 }
 THREADS = 128
-_STEPS_IN_A_GROUP = 8  # as in tapes.cuh
 # The other rules need more registers for each frame, or more code for each cell.
 _MAX_SLOT_BYTES_OF_OTHER_RULES = 64
 
@@ -88,15 +87,21 @@ def pack_held(side: Sequences, tape: Tape, frames_per_slot: int) -> dict[str, An
 
 
 def pack_stream(
-    side: Sequences, tape: Tape, frames_per_step: int, *, starts_anywhere: bool = False
+    side: Sequences,
+    tape: Tape,
+    frames_per_step: int,
+    *,
+    starts_anywhere: bool = False,
+    group: int = 1,
 ) -> dict[str, Any]:
     """Copy a batch to the streamed tape. Return the kernel arguments that describe the tape.
 
-    Among them is `border`, the edge of the DTW table beside each streamed frame.
+    Among them is `border`, the edge of the DTW table beside each streamed frame. Each channel of
+    `group` steps lies together.
     """
     xp, dtype, rows = namespace(side.frames), side.frames.dtype, _rows_on_tape(side, tape)
     steps = int(tape.run_splits[-1]) + WARP  # lanes read up to a warp's steps past the last row
-    steps += -steps % _STEPS_IN_A_GROUP
+    steps += -steps % group
     packed = {
         "stream": xp.empty((tape.tracks, steps, rows["channels"], frames_per_step), dtype),
         "border": xp.empty((tape.tracks, steps, frames_per_step), dtype),
@@ -107,6 +112,7 @@ def pack_stream(
         THREADS,
         **rows,
         **packed,
+        group=group,
         entering=0 if starts_anywhere else np.inf,
     )
     return rows | packed

@@ -30,7 +30,9 @@ _WIDTHS = (1, 2, 4, 8, 16, 32)  # the choices for the number of lanes on a track
 # the table or the window. _COLUMN is the cost of passing a step's cells to the next strip.
 _STEP_OVERHEAD, _CHECKED_STEP_OVERHEAD, _STRIP_OVERHEAD, _COLUMN = 8, 25, 150, 8
 _WORK_PER_ITEM = 100_000
-_STEPS_IN_A_CACHE_LINE = 8
+_STEPS_IN_A_CACHE_LINE = 8  # as GROUP in walk.cu
+# A relay is fastest if its held strips stay in L1, unless that leaves fewer warps than this.
+_HELD_BYTES_IN_L1, _FEWEST_WARPS = 136 << 10, 8
 _RELAY_LAG = 32  # a strip runs this many steps, plus its width, behind the previous strip
 _ITEMS_PER_BLOCK = 16
 _SAMPLED_ROWS = 16
@@ -99,7 +101,8 @@ class Walk:
         xp, side, (k, r) = namespace(out), self._streamed, self._tile
         ranks = Ranks.in_order(steps_for(side.lengths, r))
         tape = ranks.whole(margin=WARP)
-        stream = pack_stream(side, tape, r, starts_anywhere=starts_anywhere)
+        group = _STEPS_IN_A_CACHE_LINE if self._is_relay else 1
+        stream = pack_stream(side, tape, r, starts_anywhere=starts_anywhere, group=group)
         blocks, threads, items = self._relay() if self._is_relay else self._batches(tape)
         self._kernel.launch(
             blocks,
@@ -128,7 +131,11 @@ class Walk:
             "progress": xp.zeros(len(depths) * tracks, np.int32),
             "items": len(depths),
         } | dict.fromkeys(("partner_stride", "batch", "column_steps"), 0)
-        return min(len(depths), self._kernel.resident_blocks(WARP)), WARP, items
+        warps = min(len(depths), self._kernel.resident_blocks(WARP))
+        frame_bytes = self._held.for_rule.shape[1] * self._held.frames.itemsize
+        if (fitting := _HELD_BYTES_IN_L1 // (WARP * self._tile[0] * frame_bytes)) >= _FEWEST_WARPS:
+            warps = min(warps, fitting * multiprocessors())
+        return warps, WARP, items
 
     def _batches(self, streamed: Tape) -> tuple[int, int, dict[str, Any]]:
         """Return the blocks, the threads and the kernel arguments for lists of partners.

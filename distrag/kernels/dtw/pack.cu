@@ -44,7 +44,7 @@ template <class T, int R>
 __global__ void pack_stream(const T* __restrict__ frames, const int64* __restrict__ row_splits,
                             int channels, const int* __restrict__ rows,
                             const int* __restrict__ rank_splits, int ranks, int tracks, int steps,
-                            T entering, T* __restrict__ stream, T* __restrict__ border) {
+                            int group, T entering, T* __restrict__ stream, T* __restrict__ border) {
   for (int64 index = first_thread(); index < int64(tracks) * steps; index += all_threads()) {
     const int track = index / steps, step = index % steps;
     const int rank = last_at_or_before(rank_splits, ranks, step);
@@ -62,8 +62,8 @@ __global__ void pack_stream(const T* __restrict__ frames, const int64* __restric
       for (int r = 0; r < R; ++r)
         pack.at[r] =
             is_real(r) ? frames[(first_frame + r) * channels + channel] : not_a_number<T>();
-      reinterpret_cast<Pack<T, R>*>(stream)[place_of_step(index, channels) + channel * GROUP] =
-          pack;
+      reinterpret_cast<Pack<T, R>*>(
+          stream)[place_of_step(index, channels, group) + channel * group] = pack;
     }
   }
 }

@@ -56,16 +56,17 @@ struct Costs {
   T sums[R][K];
 
   __device__ Costs(const T* strip, int channels) : strip(strip), channels(channels) {}
-  __device__ void load(const Pack<T, R>* step) {
-    add_channel<true>(step, 0);
+  __device__ void load(const Pack<T, R>* step, int group = 1) {
+    add_channel<true>(*step, 0);
 #pragma unroll(CHANNELS ? 13 : K == 16 ? 2 : 4)  // the fastest in benchmarks
-    for (int channel = 1; channel < channels; ++channel) add_channel<false>(step, channel);
+    for (int channel = 1; channel < channels; ++channel)
+      add_channel<false>(step[channel * group], channel);
   }
   template <bool FIRST>
-  __device__ void add_channel(const Pack<T, R>* step, int channel) {
+  __device__ void add_channel(const Pack<T, R>& source, int channel) {
     T held[K];
     load_channel(strip + int64(channel) * CHANNEL_SIZE<T, K>, held);
-    const Pack<T, R> streamed = step[channel * GROUP];
+    const Pack<T, R> streamed = source;
 #pragma unroll
     for (int r = 0; r < R; ++r)
 #pragma unroll
@@ -83,7 +84,7 @@ struct Costs<T, Cost, K, R, 1> {
   Pack<T, R> streamed;
 
   __device__ Costs(const T* strip, int) { load_channel(strip, held); }
-  __device__ void load(const Pack<T, R>* step) { streamed = *step; }
+  __device__ void load(const Pack<T, R>* step, int = 1) { streamed = *step; }
   __device__ T extend(T path, int r, int k) const {
     if constexpr (Cost::is_sum) return Cost::add(path, held[k], streamed.at[r]);
     return path + Cost::finish(Cost::add(T(0), held[k], streamed.at[r]));
@@ -108,10 +109,10 @@ struct CostsWithHistory : Costs<T, Cost, K, R, CHANNELS> {
         befores(strip + int64(count) * CHANNEL_SIZE<T, K>, 1),
         changes(strip + int64(2 * count) * CHANNEL_SIZE<T, K>, 1),
         positions(strip + int64(2 * count + 1) * CHANNEL_SIZE<T, K>, 1) {}
-  __device__ void load(const Pack<T, R>* step) {
-    Now::load(step), earlier.load(step + count * GROUP);
-    values.load(step), befores.load(step + count * GROUP);
-    changes.load(step + 2 * count * GROUP), positions.load(step + (2 * count + 1) * GROUP);
+  __device__ void load(const Pack<T, R>* step, int group = 1) {
+    Now::load(step, group), earlier.load(step + count * group, group);
+    values.load(step), befores.load(step + count * group);
+    changes.load(step + 2 * count * group), positions.load(step + (2 * count + 1) * group);
   }
 };
 

@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(256, 2)
       const int iterations = rank_splits[stop_rank] - rank_splits[rank] + width - 1;
 
       const int first_step = rank_splits[rank] - lag;
-      int64 position = int64(track) * steps + first_step;
+      const int64 position = int64(track) * steps + first_step;
+      const Step* step = reinterpret_cast<const Step*>(stream) + position * channels;
       const Step* edge = starts_row ? reinterpret_cast<const Step*>(border) + position
                                     : column + (width - 1) * held_tracks;
       const int edge_stride = starts_row ? 1 : held_tracks;
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(256, 2)
       for (int iteration = 0; iteration < iterations; ++iteration) {
         Step left = table.from_neighbour();
         if (reads_edge) left = *edge;
-        costs.load(reinterpret_cast<const Step*>(stream) + place_of_step(position, channels));
+        costs.load(step);
         table.advance(rule, costs, left);
         if (writes_column) *column_end = table.right;
 
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(256, 2)
             out[slot.row * held_stride + row * stream_stride] = pick<32>(table.cells, last_cell);
           if (++rank < stop_rank) enter_rank();
         }
-        ++position, edge += edge_stride, column_end += held_tracks;
+        step += channels, edge += edge_stride, column_end += held_tracks;
       }
       __syncwarp();  // the next strip reads the column that this one wrote
     }

@@ -29,11 +29,10 @@ constexpr int WIDE = 16 / sizeof(T);
 template <class T, int K>
 constexpr int CHANNEL_SIZE = (K + WIDE<T> - 1) / WIDE<T> * WIDE<T> * WARP;
 
-// The streamed tape is [step / GROUP][channel][step % GROUP][R], so that lanes at neighbouring
-// steps read one cache line. This gives the place of a step's first channel, in packs of R.
-[[maybe_unused]] constexpr int GROUP = 8;
-__device__ int64 place_of_step(int64 step, int channels) {
-  return step + (step & -GROUP) * (channels - 1);
+// The streamed tape is [step / group][channel][step % group][R]. This gives the place of a step's
+// first channel, in packs of R. `group` is a power of two.
+__device__ int64 place_of_step(int64 step, int channels, int group) {
+  return group == 1 ? step * channels : step + (step & -group) * (channels - 1);
 }
 
 template <class T>

@@ -80,6 +80,8 @@ __global__ void __launch_bounds__(256, 2)
          int* __restrict__ stops, T* __restrict__ ends, int64 held_frames,
          uint64* __restrict__ moves) {
   using Step = Pack<T, R>;
+  // A relay's tracks share no frames. Neighbouring lanes then have to share cache lines instead.
+  constexpr int GROUP = RELAY ? 8 : 1;
   if (CHANNELS) channels = LOOKS_BACK ? 2 * CHANNELS + 2 : CHANNELS;
   const Rule<T> rule(first_parameter, second_parameter);
   const int lane = this_lane(), warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
@@ -112,7 +114,14 @@ __global__ void __launch_bounds__(256, 2)
     const int edge_stride = first_frame ? column_stride : 1;
     const int64 row_start = rank_splits[row];
     const auto frames_at = [&](int64 position) {
-      return reinterpret_cast<const Step*>(stream) + place_of_step(position, channels);
+      return reinterpret_cast<const Step*>(stream) + place_of_step(position, channels, GROUP);
+    };
+    // Each lane of a track asks for some channels of the next group of steps.
+    const auto prefetch_ahead = [&](int64 position) {
+      if ((position + lag) % GROUP) return;
+      for (int channel = lag; channel < channels; channel += width)
+        asm volatile(
+            "prefetch.global.L1 [%0];" ::"l"(frames_at(position + lag + GROUP) + channel * GROUP));
     };
 
     const int last_cell = slot.length - 1 - slot.first_frame, last_step = band.steps() - 1;
@@ -161,7 +170,7 @@ __global__ void __launch_bounds__(256, 2)
         for (int r = 0; r < R; ++r) left.at[r] = infinity<T>();
         if (step < readable) left = load_column<RELAY>(edge + int64(step) * edge_stride);
       }
-      costs.load(frames_at(row_start + min(step, last_step)));
+      costs.load(frames_at(row_start + min(step, last_step)), GROUP);
       Observer<T, K, R, WINDOWED, MATCHES, RECORDS> seen = {
           last_cell, band.place(slot.first_frame, step), band.span()};
       table.advance(rule, costs, left, seen);
@@ -197,7 +206,8 @@ __global__ void __launch_bounds__(256, 2)
         if (reads) left = RELAY ? load_column<true>(source) : next;
         source += edge_stride;
         if (!RELAY && reads) next = *source;  // a step early, since it may come from DRAM
-        costs.load(frames_at(position));
+        if (RELAY && CHANNELS != 1) prefetch_ahead(position);
+        costs.load(frames_at(position), GROUP);
         Observer<T, K, R, false, decltype(watching)::value, RECORDS> seen = {last_cell};
         table.advance(rule, costs, left, seen);
         if (writes) *target = table.right;

@@ -114,7 +114,7 @@ def sort(frames: Array, splits: Array, *, descending: bool) -> Array:
     with twin_for(frames, __name__) as twin:
         if not frames.size:
             return frames.copy()
-        values = twin.sort(*_channel_by_channel(frames, splits), descending)
+        values = twin.sort(*channel_by_channel(frames, splits), descending)
         return namespace(frames).ascontiguousarray(values.reshape(frames.shape[::-1]).T)
 
 
@@ -123,7 +123,7 @@ def argsort(frames: Array, splits: Array, *, descending: bool) -> Array:
     with twin_for(frames, __name__) as twin:
         if not frames.size:
             return namespace(frames).empty(frames.shape, np.int64)
-        return _as_frames(twin.argsort(*_channel_by_channel(frames, splits), descending), frames)
+        return _as_frames(twin.argsort(*channel_by_channel(frames, splits), descending), frames)
 
 
 def argtopk(frames: Array, splits: Array, k: int, *, descending: bool) -> tuple[Array, Array]:
@@ -131,7 +131,7 @@ def argtopk(frames: Array, splits: Array, k: int, *, descending: bool) -> tuple[
     xp, k = namespace(frames), min(k, len(frames))
     with twin_for(frames, __name__) as twin:
         if frames.size and 0 < k <= MAX_SELECTED:
-            order, kept = twin.select(*_channel_by_channel(frames, splits), k, descending)
+            order, kept = twin.select(*channel_by_channel(frames, splits), k, descending)
             return _as_frames(order, frames), kept[: len(splits)]
         firsts = Runs.of(splits[:-1], xp.minimum(splits[1:] - splits[:-1], k))
         return firsts.gather(argsort(frames, splits, descending=descending)), firsts.splits
@@ -143,17 +143,17 @@ def standardized(frames: Array, splits: Array, *, scale: bool) -> Array | None:
         return twin.standardized(frames, splits, scale) if device_of(frames) == "cuda" else None
 
 
-def _channel_by_channel(frames: Array, splits: Array) -> tuple[Array, Array]:
+def channel_by_channel(frames: Array, splits: Array) -> tuple[Array, Array]:
     """Return flat values and their splits. Each channel's rows follow those of the one before."""
     xp, (count, channels) = namespace(frames), frames.shape
-    if channels > 1:
+    if channels != 1:
         offsets = xp.arange(channels)[:, None] * count
         splits = xp.concatenate([splits[:1], (splits[1:] + offsets).ravel()])
     return xp.ascontiguousarray(frames.T).ravel(), xp.ascontiguousarray(splits)
 
 
 def _as_frames(positions: Array, frames: Array) -> Array:
-    """Turn positions in the result of `_channel_by_channel` into a column of frames for each."""
+    """Turn positions in the result of `channel_by_channel` into a column of frames for each."""
     xp, (count, channels) = namespace(frames), frames.shape
     if channels == 1:
         return positions[:, None]

@@ -21,7 +21,7 @@ _STANDARDIZE = KernelTemplate(_SOURCE.with_name("standardize.cu"), "standardize"
 _THREADS, _CHANNELS_IN_A_BLOCK, _VALUES_IN_A_BLOCK = 256, 16, (2048, 1 << 16)  # in standardize.cu
 _MIN_VALUES_PER_TILE = 2048
 _MIN_FRAMES_PER_TILE = 256
-_MAX_WARPS = 1 << 14  # a single warp merges the partial results of a row that spans them all
+_MAX_WARPS = 1 << 15  # a single warp merges the partial results of a row that spans them all
 _LARGEST_STATE_BYTES = 16
 
 

@@ -7,11 +7,11 @@
 // A thread takes N neighbouring channels, and `width` threads lie side by side. Rows of more than
 // `longest` frames are left alone.
 template <int THREADS, int N>
-__global__ void __launch_bounds__(THREADS, 768 / THREADS)
+__global__ void __launch_bounds__(THREADS, 512 / THREADS)
     standardize(const float* __restrict__ frames, const int64* __restrict__ splits, int64 rows,
                 int channels, int width, int longest, bool scales, float* __restrict__ out) {
   using Values = Pack<float, N>;
-  constexpr int BATCH = 4, MAX_WIDTH = 16 / N;
+  constexpr int BATCH = 8, MAX_WIDTH = 16 / N;
   __shared__ double2 partials[THREADS / WARP][MAX_WIDTH][N], results[MAX_WIDTH][N];
   const int packs = channels / N, groups = (packs - 1) / width + 1;
   const int column = threadIdx.x % width, level = threadIdx.x / width, depth = THREADS / width;

@@ -13,6 +13,8 @@ from distrag.formats.long import delimited
 
 pd, dd = map(pytest.importorskip, ["pandas", "dask.dataframe"])
 
+pytestmark = pytest.mark.filterwarnings("ignore:The inplace keyword")  # in Dask's to_parquet
+
 ROLES = {"id": ["site", "unit"], "order": "when", "values": ["a", "b"]}
 
 
