@@ -121,13 +121,13 @@ class SequenceJob(Job[Sequences]):
 
     def _prepare(self, side: Chunk, items: slice, splits: NDArray[np.int64]) -> Sequences:
         frames = to_device(side.values[items], self.device)
-        is_there = len(splits) > len(side) and side.device == self.device == "cuda"
+        splits_on_device = None
+        if side.ragged_axes and len(splits) > len(side) and side.device == self.device:
+            splits_on_device = namespace(frames).ascontiguousarray(side.ragged_shape.row_splits(1))
         return Sequences.prepare(
             frames.reshape(len(frames), self.channels),
             splits,
-            namespace(frames).ascontiguousarray(side.ragged_shape.row_splits(1))
-            if is_there
-            else None,
+            splits_on_device,
             dtype=self.dtype,
             metric=self._cost,
             window=self._window,

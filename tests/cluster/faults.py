@@ -1,29 +1,32 @@
 """Kill workers and clients at random, and check after each kill that a store has the right rows.
 
-``python -m tests.cluster.faults 200`` makes a long run, and prints what it did.
+``python -m tests.cluster.faults 200`` makes a long run, and prints what it did. See ``--help``.
 """
 
+import argparse
 import collections
+import contextlib
 import faulthandler
 import multiprocessing
 import os
 import random
 import signal
-import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
 
 import dask
+import fsspec
 import numpy as np
 from distributed import Client
 
 import distrag as dr
+from tests import s3_servers
 from tests.cluster.forking import quick_workers
 
 ROWS, PARTITIONS = 24, 6
-JOBS = "write", "append", "append", "retag", "compact", "vacuum"
+JOBS = "write", "append", "append", "retag", "shuffle", "compact", "vacuum"
 
 
 def rows_of(batch):
@@ -31,7 +34,7 @@ def rows_of(batch):
 
 
 def keys_of(batches):
-    return [f"{batch}-{row}" for batch in batches for row in range(ROWS)]
+    return [f"{batch:06}-{row:02}" for batch in batches for row in range(ROWS)]
 
 
 def slowly(part):
@@ -39,33 +42,40 @@ def slowly(part):
     return part
 
 
-def act(address, url, job, batch, has_begun):
+def act(address, settings, url, options, job, batch, has_begun):
     """Run one job as a client, in a process that may be killed. Signal its start and its end."""
     faulthandler.enable()
     faulthandler.dump_traceback_later(100)  # to show where it hangs
     warnings.filterwarnings("ignore", ".*starts afresh")  # some killed writes are never resumed
-    with Client(address), dask.config.set({"distrag.device": "cpu"}):
+    with Client(address), dask.config.set(settings):
         r = dr.Ragged.from_rows(rows_of(batch), row_attrs={"key": keys_of([batch])})
         t = dr.table({"values": r, "tag": np.zeros(ROWS)})
         x = dr.table({"values": dr.from_ragged(r, npartitions=PARTITIONS)}).assign(tag=t["tag"])
         x = x.map_partitions(slowly, meta=t)
+        store = None if "write" in job else dr.Store(url, storage_options=options)
         has_begun.send(True)
         if job == "compact":
-            dr.Store(url).compact(partition_size=100_000)
+            store.compact(partition_size=100_000)
         elif job == "retag":  # which shares the files of the column "values"
-            x = dr.from_zarr(url)
+            x = store.open()
             tags = x["tag"].map_partitions(slowly, same_rows=True) * 0 + batch
-            x.assign(tag=tags).to_zarr(url, mode="w")
+            x.assign(tag=tags).to_zarr(url, mode="w", storage_options=options)
+        elif job == "shuffle":  # which passes all rows through two exchanges, and back into order
+            with dask.config.set({"distrag.partition-size": "30 kB"}):
+                x = store.open().shuffle(seed=batch).sort_by("key")
+                x.to_zarr(url, mode="w", storage_options=options)
         elif job == "vacuum":
-            dr.Store(url).vacuum(abandon=batch % 2 == 0)
+            store.vacuum(abandon=batch % 2 == 0)
         else:
-            x.to_zarr(url, mode="w" if "write" in job else "a", resume="resume" in job)
+            mode = "w" if "write" in job else "a"
+            x.to_zarr(url, mode=mode, resume="resume" in job, storage_options=options)
         has_begun.send(True)
 
 
 class Run:
-    def __init__(self, client, folder, seed):
-        self.client, self.url, self.random = client, Path(folder, "s.zarr"), random.Random(seed)
+    def __init__(self, client, settings, url, options, seed):
+        self.client, self.settings, self.random = client, settings, random.Random(seed)
+        self.url, self.options = url, options
         self.batches, self.last_batch = [], 0
         self.seconds, self.faults = collections.defaultdict(lambda: 0.2), collections.Counter()
 
@@ -74,7 +84,8 @@ class Run:
         self.client.wait_for_workers(2, timeout=120)
         context, workers = multiprocessing.get_context("forkserver"), self.client.run(os.getpid)
         signals, sender = context.Pipe(duplex=False)
-        arguments = self.client.scheduler.address, self.url, job, batch, sender
+        place = self.client.scheduler.address, self.settings, self.url, self.options
+        arguments = *place, job, batch, sender
         (process := context.Process(target=act, args=arguments)).start()
         sender.close()  # so that a client's failure shows at once
         assert signals.poll(120)
@@ -98,15 +109,16 @@ class Run:
 
     def check(self, allowed):
         """Check that the store holds one of the allowed lists of batches, row for row."""
-        stored = (store := dr.Store(self.url)).open().compute(scheduler="sync")
+        store = dr.Store(self.url, storage_options=self.options)
+        with dask.config.set({"scheduler": "sync", "distrag.device": "cpu"}):
+            stored = store.open().compute()
+            store.verify()
         keys = stored.row_attrs["key"].tolist()
         self.batches = next((batches for batches in allowed if keys_of(batches) == keys), None)
         assert self.batches, (keys, allowed)
         assert stored["values"].equals(
             dr.Ragged.from_rows(row for b in self.batches for row in rows_of(b))
         )
-        with dask.config.set(scheduler="sync"):
-            store.verify()
 
     def step(self, job, may_fail=True):
         self.last_batch = batch = self.last_batch + 1
@@ -122,27 +134,46 @@ class Run:
             job, old = f"resumed {job.split()[-1]}", self.batches
 
 
-def run(faults, seed):
+def run(faults, url, options=None, *, device="cpu", seed=1):
     """Return how many faults struck each kind of job."""
     with (
-        quick_workers("cpu"),
+        quick_workers(device),
         dr.local_cluster(n_workers=2, threads_per_worker=1, silence_logs=50) as client,
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as scratch,
     ):
-        trial = Run(client, folder, seed)
+        settings = {"distrag.device": device, "distrag.scratch": scratch}
+        trial = Run(client, settings, url, options, seed)
         trial.step("write", may_fail=False)
         while trial.faults.total() < faults:
             for job in trial.random.sample(JOBS, len(JOBS)):
-                trial.step(job)
+                trial.step(job, may_fail=trial.faults.total() < faults)
         for _ in range(2):  # one of which abandons
             trial.step("vacuum", may_fail=False)
-        arrays = len(list(trial.url.glob("parts/*/*/c.0")))
-        assert arrays == 4 * dr.from_zarr(trial.url).npartitions, "the last vacuum left orphans"
+        files, root = fsspec.url_to_fs(url, **options or {})
+        files.invalidate_cache()
+        arrays = len(files.glob(f"{root}/parts/*/*/c.0"))
+        partitions = dr.from_zarr(url, storage_options=options).npartitions
+        assert arrays == 4 * partitions, "the last vacuum left orphans"
     return trial.faults
 
 
-if __name__ == "__main__":
-    counts = run(int(sys.argv[1]), seed=1)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("faults", type=int)
+    parser.add_argument("--s3", action="store_true", help="keep the store on SeaweedFS")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--seed", type=int, default=1)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        url, options = f"{folder}/s.zarr", None
+        if given.s3:
+            server = s3_servers.seaweedfs(s3_servers.find_seaweedfs(), Path(folder))
+            url, options = "s3://ready/s.zarr", stack.enter_context(server)
+        counts = run(given.faults, url, options, device=given.device, seed=given.seed)
     for (job, victims), count in sorted(counts.items()):
         print(f"{job:15} {victims:18} {count}")
     print(f"{counts.total()} faults, and after each the store was the old or the new version")
+
+
+if __name__ == "__main__":
+    main()

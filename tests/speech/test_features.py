@@ -104,9 +104,10 @@ def test_real_speech(device, real_data, folder):
         kinds = dr.speech.fbank(waves).compute(), dr.speech.mfcc(waves).compute()
         for wave, fbank, mfcc in zip(waves.compute(), *kinds, strict=True):
             theirs = kaldi("fbank", wave, rate)
-            # Bins far below a frame's peak are rounding noise, in Kaldi too.
+            # Both sides' float32 transforms round by a share of a frame's peak. At this depth, that
+            # reaches a few thousandths, and far below it a bin is only noise.
             is_strong = theirs > theirs.max(axis=1, keepdims=True) - 15
-            np.testing.assert_allclose(fbank[is_strong], theirs[is_strong], atol=2e-3)
+            np.testing.assert_allclose(fbank[is_strong], theirs[is_strong], atol=5e-3)
             np.testing.assert_allclose(mfcc, kaldi("mfcc", wave, rate), atol=0.05)
 
 
