@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from distrag.arrays import Chunk, Ragged, Schema, assemble
 from distrag.arrays.core.attrs.pandas_input import require_no_table
+from distrag.arrays.core.attrs.timing import AUDIO_RATE
 from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.methods.backend import is_sparse, refuse_table
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
@@ -97,6 +98,7 @@ def _comparable(sides: Sequence[Any]) -> tuple[_Rows, _Rows]:
     rows = list(map(_without_padding, sides))
     _require_no_batch_axis(rows[0], rows[-1])
     _require_same_channels(rows[0], rows[-1], sides)
+    _require_same_audio_rate(rows[0], rows[-1])
     return rows[0], rows[-1]
 
 
@@ -256,6 +258,16 @@ def _require_same_channels(x: _Rows, y: _Rows, given: Sequence[Any]) -> None:
     raise ValueError(
         f"Expected equally many channels on both sides, got {x_channels} and {y_channels}.{hint}"
     )
+
+
+def _require_same_audio_rate(x: _Rows, y: _Rows) -> None:
+    """Raise if features come from audio of two rates. Their bins then have other frequencies."""
+    first, second = (side.metadata.get(AUDIO_RATE) for side in (x, y))
+    if first != second and None not in (first, second):
+        raise ValueError(
+            f"Expected features of audio at one sample rate, got {first} Hz and {second} Hz. "
+            f"Compute them from read_audio(..., rate={second}) on both sides."
+        )
 
 
 def _has_no_frames(batch: _Rows) -> bool:

@@ -144,8 +144,9 @@ def _are_all_zero(x: Sequences, y: Sequences) -> bool:
     if x.metric == "hypot":  # which is 0 only for all zeros, and these rows have tiny values
         return False
     # Cityblock on the CPU cannot underflow: it takes no squares, and keeps subnormal differences.
+    plain: Any = {"metric": "cityblock", "is_wide": False}
     x, y = (
-        replace(side, frames=to_host(side.frames), metric="cityblock", is_wide=False)
+        replace(side, frames=to_host(side.frames), splits_on_device=side.row_splits, **plain)
         for side in (x, y)
     )
     kernels.row_pairs(x, y, sums := np.empty(len(x), x.frames.dtype))

@@ -5,7 +5,7 @@ A dense matrix in memory comes as a `Ragged` whose frames are its rows; see `den
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,7 +19,17 @@ from distrag.arrays.steps.reductions import Reduction
 from distrag.arrays.steps.sparse import products
 from distrag.arrays.steps.sparse.products import TransposedProduct
 from distrag.arrays.steps.statistics import Spread
-from distrag.device import Array, Device, namespace, to_host, using_device_of, working_bytes
+from distrag.device import (
+    Array,
+    Device,
+    device_of,
+    memory_bytes,
+    namespace,
+    to_device,
+    to_host,
+    using_device_of,
+    working_bytes,
+)
 from distrag.graph.plans.blockwise import on_device
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config, lowering, workers
@@ -82,7 +92,8 @@ def iterate(solve: Callable[[Any, Device], _Result], matrix: Any, solver_bytes: 
 
     def beside(chunk: Chunk) -> _Result:
         with using_device_of(chunk.values):
-            return solve(chunk, chunk.device)
+            has_room = solver_bytes <= memory_bytes(chunk.device) // _COPIES_ON_A_GPU
+            return solve(chunk, chunk.device if has_room else "cpu")
 
     if not matrix._is_lazy:
         return beside(matrix)
@@ -110,7 +121,8 @@ def scatter_times(matrix: Any, origin: Floats, vectors: Array) -> Array:
     """Return ``X.T @ X @ vectors``, where X is the matrix minus `origin`."""
     fold = _Scatter()
     if isinstance(matrix, Chunk):
-        return fold.finish(fold.start(matrix, origin, vectors), False)
+        product = fold.finish(fold.start(matrix, origin, vectors), False)
+        return to_device(product, device_of(vectors))
     return _fold_now(matrix, fold, [origin, vectors], fold.finish, False)
 
 
@@ -123,11 +135,18 @@ def gram(matrix: Any, origin: Floats) -> tuple[Floats, Floats]:
 
 class _Scatter(TransposedProduct):
     def start(self, chunk: Any, origin: Floats, vectors: Array) -> State:  # type: ignore[override]
-        scores, shift = projected(chunk, origin, vectors).values, on_device_of(chunk, origin)
-        if not chunk.schema.is_sparse:
-            return (((chunk.values - shift).T @ scores)[None],)
-        (term,) = super().start(chunk, Dense(scores))
-        return (term - shift[:, None] * scores.sum(axis=0),)
+        shift, vectors = on_device_of(chunk, origin), on_device_of(chunk, vectors)
+        total, is_sparse = namespace(shift).zeros(vectors.shape), chunk.schema.is_sparse
+        row_bytes = vectors[0].nbytes + (0 if is_sparse else origin.nbytes)
+        # Each block gives a result as large as the vectors, so no block should be smaller.
+        for rows in _blocks(chunk, row_bytes, vectors.nbytes):
+            scores = projected(rows, shift, vectors).values
+            if is_sparse:
+                total += super().start(rows, Dense(scores))[0][0]
+                total -= shift[:, None] * scores.sum(axis=0)
+            else:
+                total += (rows.values - shift).T @ scores
+        return (total[None],)
 
 
 class _Gram(TransposedProduct):
@@ -138,14 +157,19 @@ class _Gram(TransposedProduct):
     def start(self, chunk: Any, origin: Floats) -> State:  # type: ignore[override]
         shift = on_device_of(chunk, origin)
         table = namespace(shift).zeros((len(origin) + 1, len(origin)))
-        size = max(working_bytes(chunk.device) // origin.nbytes, 1)
-        for start in range(0, len(chunk), size):
-            rows = chunk._rows(range(len(chunk))[start : start + size])
+        for rows in _blocks(chunk, origin.nbytes):
             block = _dense(rows)
             block -= shift
             table[:-1] += block.T @ block
             table[-1] += block.sum(axis=0)
         return (table[None],)
+
+
+def _blocks(chunk: Any, row_bytes: int, least_bytes: int = 0) -> Iterator[Any]:
+    """Yield runs of rows that fit the working memory, if each row needs `row_bytes` of it."""
+    size = max(max(working_bytes(chunk.device), least_bytes) // row_bytes, 1)
+    for start in range(0, len(chunk), size):
+        yield chunk if size >= len(chunk) else chunk._rows(range(len(chunk))[start : start + size])
 
 
 def _dense(rows: Any) -> Array:

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR
+from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.core.validation import at_least, first_true
+from distrag.arrays.methods.backend import Backend
 from distrag.arrays.methods.sparse.backend import require_sparse
 from distrag.graph.plans.results import host_arrays
 from distrag.ops import covariance
@@ -60,7 +62,8 @@ def neighbor_graph(
 
     It runs at once, and the result is on the host. Pass it as `obsp` to `write_anndata`. Its
     ``"distances"`` are each row's from its ``n_neighbors - 1`` nearest others, since scanpy counts
-    the row itself. Its ``"connectivities"`` are UMAP's symmetric weights.
+    the row itself. Its ``"connectivities"`` are UMAP's symmetric weights. Both keep the rows'
+    keys, by which `write_anndata` checks their order.
     """
     others = at_least(2, n_neighbors, "n_neighbors") - 1
     found = knn(x, x, k=others, metric=metric, exclude_self=True)
@@ -68,15 +71,19 @@ def neighbor_graph(
     if (row := first_true(~np.isfinite(distances[:, -1]) | (distances[:, 0] < 0))) is not None:
         raise ValueError(f"Expected finite distances of 0 or more, but row {row} has others.")
 
+    attrs = x.row_attrs if isinstance(x, Backend) else {}
+    keys = {name: attrs[name] for name in KEY_NAMES if name in attrs}
+
     def graph(values: NDArray[Any]) -> CSR:
         splits = others * np.arange(len(values) + 1)
-        return CSR(values.ravel(), indices.ravel(), splits, shape=(len(values), len(values)))
+        shape = len(values), len(values)
+        return CSR(values.ravel(), indices.ravel(), splits, shape=shape, row_attrs=keys)
 
     weights = graph(_memberships(distances).astype(np.float32)).to_scipy()
     union = weights + weights.T - weights.multiply(weights.T)
     return {
         "distances": graph(distances),
-        "connectivities": CSR.from_scipy(union).eliminate_zeros(),
+        "connectivities": CSR.from_scipy(union).eliminate_zeros().with_row_attrs(**keys),
     }
 
 

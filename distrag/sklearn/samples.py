@@ -112,5 +112,6 @@ def _require_finite(rows: Any) -> None:
         counts = (~np.isfinite(rows)).sum(axis=tuple(range(1, rows.ndim)))
     if (row := first_true(host_arrays(counts)[0] > 0)) is not None:
         raise ValueError(
-            f"Expected finite values, but row {row} has NaN or inf. Fill gaps with interpolate."
+            f"Expected finite values, but row {row} has NaN or inf. Fill gaps with "
+            "interpolate(limit_direction='both')."
         )

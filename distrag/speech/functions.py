@@ -132,7 +132,7 @@ def _features(
             "to read_audio."
         )
     if unknown := keywords.keys() - Keywords.__optional_keys__:
-        names = ", ".join(Keywords.__annotations__)
+        names = ", ".join(["bins", *own, *Keywords.__annotations__])
         raise TypeError(f"Expected options among {names}; got {', '.join(sorted(unknown))}.")
     given: Any = {**keywords, "rate": rate}
     options = Options(bins=bins, **given)

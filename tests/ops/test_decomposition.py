@@ -79,7 +79,8 @@ def test_a_matrix_is_read_only_once_for_the_solver_if_it_fits_on_a_gpu(
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
-def test_dense_rows(device, method, dtype):
+def test_dense_rows(device, method, dtype, set_working_bytes):
+    set_working_bytes(50_000)
     full = (counts(200, 150).toarray() + 1000).astype(dtype)
     lazy = dr.from_ragged(dr.Ragged(full, [0, 70, 200]), npartitions=2).remove_axis(0)
     for x in to_device(full, device), lazy, da.from_array(full, (90, 100)):

@@ -41,3 +41,13 @@ def test_the_graph_is_scanpys(device, sc):
     points[3] = np.nan
     with pytest.raises(ValueError, match="row 3"):
         dr.neighbor_graph(points, 7)
+
+
+def test_a_graph_is_not_written_beside_cells_in_another_order():
+    pytest.importorskip("anndata")
+    names = {"obs_names": [f"cell{n}" for n in range(30)]}
+    cells = dr.from_csr(dr.CSR.random((30, 9), 0.5, seed=0).with_row_attrs(**names))
+    for name, graph in dr.neighbor_graph(dr.pca(cells, 3).scores, 4).items():
+        dr.write_anndata(cells, f"{name}.h5ad", obsp={name: graph})
+        with pytest.raises(ValueError, match="'cell29' would be paired with 'cell0'"):
+            dr.write_anndata(cells[::-1], "other.h5ad", obsp={name: graph})

@@ -200,3 +200,10 @@ def test_subsampling_corrects_the_timing(form):
 def test_misuse_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(noise())
+
+
+def test_features_of_two_sample_rates_are_not_compared(form):
+    wide, narrow = (dr.speech.mfcc(form(noise([4000], rate))) for rate in (16000, 8000))
+    for call in dr.dtw.cdist, dr.dtw.search, lambda x, y: dr.dtw.matches(x, y, k=1):
+        with pytest.raises(ValueError, match=r"16000 Hz and 8000 Hz.*rate=8000"):
+            call(wide, narrow)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, overload
 
@@ -13,8 +14,10 @@ from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.chunk import Dense, checked_dtype
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.methods.backend import Backend, DenseT, TotalT, is_sparse, run
-from distrag.arrays.steps import Effect, Step, arithmetic
+from distrag.arrays.steps import Effect, Step, arithmetic, long_format
 from distrag.device import is_array
+
+_TIMES = datetime.date, datetime.timedelta, np.datetime64, np.timedelta64
 
 
 class Arithmetic(Backend, NDArrayOperatorsMixin, Generic[DenseT, TotalT]):
@@ -114,7 +117,10 @@ def elementwise(ufunc: Any, inputs: Sequence[Any]) -> Any:
 
 
 def _operands(inputs: Sequence[Any]) -> list[Any]:
-    is_lazy = any(isinstance(operand, Backend) and operand._is_lazy for operand in inputs)
+    own = [operand for operand in inputs if isinstance(operand, Backend)]
+    if any(isinstance(operand, _TIMES) for operand in inputs):
+        raise long_format.not_ticks(own[0]._schema.metadata.entries)
+    is_lazy = any(operand._is_lazy for operand in own)
     return [as_operand(operand, is_lazy) for operand in inputs]
 
 

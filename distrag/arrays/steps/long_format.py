@@ -122,6 +122,18 @@ def layout_of(table: Any) -> Mapping[str, Any]:
     return times.metadata.entries.get(LAYOUT, {}) if times else {}
 
 
+def not_ticks(metadata: Mapping[str, Any]) -> TypeError:
+    """Return the error for a date or a duration as an operand of rows with this metadata."""
+    if not (kind := metadata.get(LAYOUT, {}).get("type")):
+        return TypeError("Expected numbers as operands, got a date or a duration.")
+    unit = np.datetime_data(kind)[0]
+    return TypeError(
+        f"Expected ticks of {kind}, got a date or a duration. Convert a date, in UTC if the times "
+        f"have a zone, with np.datetime64(date, {unit!r}).astype(int), or a duration with "
+        f"np.timedelta64(duration, {unit!r}).astype(int)."
+    )
+
+
 def to_long(table: Any) -> Any:
     """Return a pandas DataFrame with a line for each frame of a table's ragged columns."""
     import pandas as pd

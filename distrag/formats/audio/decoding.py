@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ MEAN = -1
 """The channel that stands for the mean of all."""
 
 _HEAD_BYTES = 1024
+_MAX_REOPENINGS = 4
 _BLOCK_FRAMES = 1 << 18
 _UNKNOWN_BYTES = 0x7FFF0000  # A program that writes to a pipe declares about 2 or 4 GB.
 _MISCOUNTED_BYTES = 128  # Some programs count their header, or a tag, among the samples.
@@ -141,11 +142,18 @@ class Recording:
 
 
 def _open_quickly(path: bytes) -> Any:
-    try:
-        return _quick_sound_file()(path)
-    except RuntimeError:  # Another thread may have replaced the error's code.
-        required("soundfile").SoundFile(path).close()
-        raise
+    return _with_true_errors(lambda: _quick_sound_file()(path))
+
+
+def _with_true_errors(open_file: Callable[[], Any]) -> Any:
+    """Open a file, and again if another thread has cleared libsndfile's global error code."""
+    for _ in range(_MAX_REOPENINGS):
+        try:
+            return open_file()
+        except required("soundfile").LibsndfileError as error:
+            if error.code:
+                raise
+    return open_file()
 
 
 @functools.cache
@@ -201,9 +209,14 @@ def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int]:
     soundfile, is_sphere = required("soundfile"), head.startswith(b"NIST_1A")
     if is_sphere and b"shorten" in head:
         raise ValueError("it is compressed with Shorten. Convert it with `sph2pipe -f wav`.")
-    file.seek(0)
-    try:  # libsndfile closes a descriptor that it fails to open, so it gets one of its own.
-        sound = soundfile.SoundFile(os.dup(file.fileno()))
+
+    def open_file() -> Any:
+        file.seek(0)
+        # libsndfile closes a descriptor that it fails to open, so it gets one of its own.
+        return soundfile.SoundFile(os.dup(file.fileno()))
+
+    try:
+        sound = _with_true_errors(open_file)
     except soundfile.LibsndfileError as error:
         advice = "If it is sound, convert it, as with `ffmpeg -i FILE new.flac`."
         raise ValueError(f"{error.error_string} {advice}" if head else "it is empty.") from None
@@ -250,7 +263,7 @@ def _has_mp3_length(file: Any, head: bytes) -> bool:
 
 def _count_frames(sound: Any) -> int:
     block, count = np.empty((_BLOCK_FRAMES, sound.channels), np.float32), 0
-    while count < sound.frames and (more := len(sound.read(out=block))):
+    while count < sound.frames and (more := len(sound.read(out=block[: sound.frames - count]))):
         count += more
     return count
 

@@ -72,10 +72,11 @@ def _expanded(name: Location) -> list[str]:
 
 
 def _files_below(folder: str) -> Iterator[str]:
-    """Yield all files but hidden ones. Unlike a glob, this raises if a folder cannot be read."""
+    """Yield the files outside hidden folders. Unlike a glob, raise if a folder cannot be read."""
     for entry in list(os.scandir(folder)):
-        if not entry.name.startswith(".") and entry.name != "lost+found":
-            yield from _files_below(entry.path) if entry.is_dir() else [entry.path]
+        if not entry.name.startswith(".") and entry.name != "lost+found":  # Only root reads that.
+            is_folder = Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
+            yield from _files_below(entry.path) if is_folder else [entry.path]
 
 
 def _by_key(paths: list[str]) -> dict[str, str]:

@@ -25,8 +25,9 @@ from distrag.graph.runtime import loading, lowering
 from distrag.graph.runtime.calls import Call
 
 _FILES_PER_TASK = 2048
-# Threads would take this long for a header that is cached, as they wait for each other's GIL.
-_SECONDS_FOR_A_QUICK_HEADER, _SECONDS_OF_GRACE = 2e-4, 0.02
+# Threads wait so long for the GIL that they read no header sooner than this.
+_SECONDS_FOR_A_QUICK_HEADER = 2e-4
+_SECONDS_OF_GRACE = 0.02  # so that one pause does not pass for slow storage
 _MIN_RATE, _MAX_RATE = 100, 1 << 20
 
 
@@ -148,7 +149,7 @@ def _headers(paths: Sequence[str], verify: bool) -> list[Any]:
     read, headers = functools.partial(_header_or_error, verify=verify), list[Any]()
     deadline = time.perf_counter() + _SECONDS_OF_GRACE
     for path in paths:
-        if time.perf_counter() > deadline + _SECONDS_FOR_A_QUICK_HEADER * len(headers):
+        if verify or time.perf_counter() > deadline + _SECONDS_FOR_A_QUICK_HEADER * len(headers):
             return headers + loading.each(read, paths[len(headers) :])
         headers.append(read(path))
     return headers

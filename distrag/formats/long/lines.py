@@ -175,7 +175,10 @@ def _numbers(column: Any, name: str) -> NDArray[Any]:
     pa, compute = required("pyarrow"), required("pyarrow.compute")
     if _is_text(column):
         column = compute.if_else(compute.is_in(column, pa.array(MISSING)), None, column)
-        advice = "Numbers have a decimal point, and no other separator or unit."
+        advice = (
+            "Numbers have a decimal point, and no other separator or unit. If that marks a missing "
+            "value, read the file with pandas' or Dask's read_csv(na_values=...)."
+        )
         types = pa.int64(), pa.float64(), pa.bool_()
         column = _parsed(column, types, f"Expected numbers in {name!r}, got {{}}. {advice}")
     elif pa.types.is_null(column.type) or pa.types.is_decimal(column.type):

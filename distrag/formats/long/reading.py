@@ -92,7 +92,10 @@ def from_long(
     channels = values if isinstance(values, str) else _names(values)
     roles = Roles(_names(id), order, channels, _names(row_attrs))
     if not (roles.ids and roles.channels and all(isinstance(name, str) for name in roles.names)):
-        raise TypeError(f"Expected id, order and values to be names of columns, got {roles}.")
+        raise TypeError(
+            f"Expected names of columns, and just one as order, got {id=}, {order=} and {values=}. "
+            "If the date and the time are in two columns, join them first."
+        )
     if len(set(roles.names)) < len(roles.names):
         raise ValueError(f"Expected each column in one role, got {list(roles.names)}.")
     if "key" in roles.ids and len(roles.ids) > 1:

@@ -1,7 +1,7 @@
 """Load the items of one partition on the worker's share of the host's cores.
 
 A GPU worker has two task threads, which would leave most of its host idle while files are decoded.
-So all tasks of a process hand their loading to one pool. The pool serves them in turn, and one task
+So all tasks of a process hand their loading to a shared pool. It serves them in turn, and one task
 then works on the GPU while the next one loads.
 """
 
@@ -86,6 +86,7 @@ def _reuse_freed_memory() -> None:
     then spend more time on page faults than on loading.
     """
     is_dasks = os.environ.get("MALLOC_TRIM_THRESHOLD_") == _DASKS_TRIM_THRESHOLD
+    is_dasks &= "MALLOC_MMAP_THRESHOLD_" not in os.environ
     if is_dasks and workers.this_worker() and platform.libc_ver()[0] == "glibc":
         for option, size in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, size)

@@ -25,12 +25,11 @@ _STEPS_PER_SPAN = 8
 
 def apply(ufunc: np.ufunc, operands: Sequence[Any], outs: tuple[Array, ...]) -> None:
     """Call a ufunc: float arithmetic and comparisons in one kernel, and the rest through CuPy."""
-    out, plain = outs[0], (op.values if isinstance(op, PerRow) else op for op in operands)
-    dtype = out.dtype
-    if ufunc in _COMPARISONS:
-        dtype = np.result_type(*(op.dtype if is_array(op) else op for op in plain))
+    out = outs[0]
+    dtype = _compared_type(operands) if ufunc in _COMPARISONS else out.dtype
     splits = {id(op.splits) for op in operands if isinstance(op, PerRow)}
-    if ufunc in _FUSED and dtype.char in "fd" and out.ndim <= RANK and len(splits) <= 1:
+    is_float = dtype is not None and dtype.char in "fd"
+    if ufunc in _FUSED and is_float and out.ndim <= RANK and len(splits) <= 1:
         _combine(_FUSED[ufunc], *[_converted(operand, dtype, out) for operand in operands], out=out)
         return
     slab_bytes = working_bytes("cuda") // 8 if splits else out.nbytes * 16
@@ -54,6 +53,13 @@ def instances() -> Iterator[Kernel]:
         sides = layouts[number % 3], layouts[number // 2 % 3]
         yield _kernel(name, out, dtype, dtype, *sides, number % RANK + 1)
     yield _kernel("Rescale", single, single, pair, "LIKE_RESULT", "BY_ROW", 2)
+
+
+def _compared_type(operands: Sequence[Any]) -> Any:
+    """Return the type in which operands are compared, or None if an array would need a cast."""
+    plain = [op.values if isinstance(op, PerRow) else op for op in operands]
+    dtype = np.result_type(*(op.dtype if is_array(op) else op for op in plain))
+    return dtype if all(op.dtype == dtype for op in plain if is_array(op)) else None
 
 
 def _converted(operand: Any, dtype: np.dtype[Any], out: Array) -> Array | PerRow:

@@ -171,7 +171,7 @@ class Sequences:
         befores, changes = out[:, channels:-2], out[:, -2]
         out[:, :channels], befores[1:] = self.frames, self.frames[:-1]
         befores[xp.asarray(self.row_splits[:-1][self.lengths > 0])] = 0
-        out[:, -1] = xp.arange(count) - list_starts(xp.asarray(self.row_splits), count)
+        out[:, -1] = xp.arange(count) - list_starts(self.splits_on_device, count)
         with np.errstate(all="ignore"):
             for channel in range(channels):  # A reduction's rounding may depend on the batch.
                 xp.hypot(changes, out[:, channel] - befores[:, channel], out=changes)

@@ -21,7 +21,7 @@ struct alignas(16) Slot {
   int radius;
 };
 
-// A held strip is [channel][K / WIDE][lane][WIDE], so that a warp's loads are contiguous.
+// A held strip is [channel][k / WIDE][lane][k % WIDE], so that a warp's loads are contiguous.
 template <class T>
 constexpr int WIDE = 16 / sizeof(T);
 

@@ -74,7 +74,7 @@ class Ranks:
         return int(self.sizes.sum())
 
     def whole(self, *, margin: int) -> Tape:
-        """Make one run of all ranks, which are on the host. It starts at position `margin`."""
+        """Make one run of ranks on the host, from position `margin` on. `cut` would take longer."""
         splits, ends = (
             (margin + lengths_to_splits(self.sizes)).astype(np.int32),
             [0, len(self.rows)],

@@ -125,7 +125,7 @@ def _shared_arguments(x: Sequences, y: Sequences, pieces: NDArray[Any]) -> dict[
     xp = namespace(x.frames)
     return {
         "x": x.frames,
-        "x_splits": xp.asarray(x.row_splits),
+        "x_splits": x.splits_on_device,
         "y": y.by_channel,
         "y_frames": len(y.frames),
         "channels": x.channels,

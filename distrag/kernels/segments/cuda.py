@@ -18,7 +18,8 @@ _REDUCE = KernelTemplate(_SOURCE, "reduce")
 _SCAN = KernelTemplate(_SOURCE, "scan")
 _STANDARDIZE = KernelTemplate(_SOURCE.with_name("standardize.cu"), "standardize")
 
-_THREADS, _CHANNELS_IN_A_BLOCK, _VALUES_IN_A_BLOCK = 256, 16, (2048, 1 << 16)  # in standardize.cu
+_THREADS, _CHANNELS_IN_A_BLOCK = 256, 16  # standardize.cu has room for that many channels
+_VALUES_IN_A_BLOCK = 2048, 1 << 16  # the least on average, and the most
 _MIN_VALUES_PER_TILE = 2048
 _MIN_FRAMES_PER_TILE = 256
 _MAX_WARPS = 1 << 15  # a single warp merges the partial results of a row that spans them all

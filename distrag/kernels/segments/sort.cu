@@ -3,7 +3,7 @@
 
 #include "../rows.cuh"
 
-// Gives the keys of `order_keys` in __init__.py. `Order` in cuda.py describes the fields.
+// Gives the keys of `order_keys` in __init__.py. `Order` in cuda_sort.py describes the fields.
 struct Order {
   int64 infinity, is_signed, is_descending;
 

@@ -84,6 +84,11 @@ def test_comparisons_are_those_of_numpy(device, compare, dtype):
         np.testing.assert_array_equal(to_host(compare(x, other).values), compare(values, expanded))
 
 
+def test_signed_and_unsigned_integers_are_compared_exactly(device):
+    x = dr.Ragged.from_rows([[2**60, 2**60 + 1]], dtype="uint64").to(device)
+    assert (x > np.int64(2**60)).tolist() == [[False, True]]
+
+
 @pytest.mark.parametrize("scale", [True, False])
 @pytest.mark.parametrize("frame", [(), (3,), (4,), (13,), (20,), (2, 40)])
 @pytest.mark.parametrize("longest", [4096, 70_000])

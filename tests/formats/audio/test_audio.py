@@ -302,3 +302,15 @@ def test_a_write_resumes(written):
     for _ in range(2):
         dr.speech.fbank(dr.read_audio("a", npartitions=2)).to_zarr("x.zarr", resume=True)
     assert sorted(written) == [0, 1]
+
+
+def test_a_folder_with_broken_links_and_a_tagged_file_is_read_whole():
+    for folder in "corpus/a", "corpus/lost+found":
+        Path(folder).mkdir(parents=True)
+        soundfile.write(f"{folder}/x.flac", np.sin(np.arange(9000)) / 2, 8000)
+    with Path("corpus/a/x.flac").open("ab") as file:
+        file.write(b"TAG".ljust(128, b" "))
+    Path("corpus/notes").symlink_to("notes")
+    errors = []
+    assert dr.read_audio("corpus", on_error=errors.append).compute().lengths().tolist() == [9000]
+    assert not errors

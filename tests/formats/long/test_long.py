@@ -261,3 +261,12 @@ def test_an_id_keeps_its_zone():
     t = dr.from_long(frame, id="when", order="unit", values="b")
     assert_same_lines(t.to_long(), frame)
     assert t.to_pandas(n=t["values"].lengths()).index.equals(pd.Index(frame["when"]))
+
+
+@pytest.mark.parametrize("unit", ["us", "ns"])
+def test_a_date_as_an_operand_names_the_unit_of_the_ticks(unit):
+    days = pd.date_range("2024-01-01", periods=3, unit=unit)
+    t = dr.from_long(pd.DataFrame({"id": 1, "t": days, "v": 1}), id="id", order="t", values="v")
+    with pytest.raises(TypeError, match=rf"np.datetime64\(date, '{unit}'\)"):
+        t["values"][t["time"] > days[1]]
+    assert (t["time"] > np.datetime64(days[1], unit).astype(int)).tolist() == [[False, False, True]]

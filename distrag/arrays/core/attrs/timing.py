@@ -1,4 +1,4 @@
-"""The two entries of metadata that distrag interprets: ``rate`` and ``frame_shift``."""
+"""The entries of metadata that distrag interprets, which are about time."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ RATE = "rate"
 """The samples that a waveform has in a second."""
 FRAME_SHIFT = "frame_shift"
 """The seconds from one frame to the next."""
+AUDIO_RATE = "audio_rate"
+"""The `RATE` of the waveforms that features were computed from."""
 FULL_SCALE = 32768
 """The int16 that a float sample of 1 stands for."""
 
