@@ -7,16 +7,22 @@ in the helpers that are inlined there. And processes that compile at once can mi
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import hashlib
 import pickle
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import serialize
+from numba.core import compiler, serialize
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import lower_builtin, type_callable
 
 from distrag.device import compiling
 
@@ -33,19 +39,74 @@ def _digest_of_sources() -> bytes:
 _SOURCES = _digest_of_sources()
 
 
-def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Return a decorator like ``numba.njit(**options)``, for a kernel that releases the GIL."""
+def kernel(kind: tuple[int, ...] = (), **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Return a decorator like ``numba.njit(**options)``, for a kernel that releases the GIL.
+
+    A closure's `kind` tells it from other instances with the same signature, since Numba names the
+    cache file and the symbols after the function.
+    """
 
     def decorate(function: Callable[..., Any]) -> Any:
+        if function.__closure__ and not kind:
+            raise TypeError("A closure needs a `kind`, or the cache would mix up its instances.")
+        function.__qualname__ += "".join(f"_{int(option)}" for option in kind)
         if numba.config.DISABLE_JIT:
             return function
-        dispatcher = numba.njit(function, nogil=True, **options)
-        dispatcher.compile = compiling()(dispatcher.compile)
+        dispatcher = numba.njit(function, nogil=True, no_cfunc_wrapper=True, **options)
+        dispatcher.compile = compiling()(_without_gc()(dispatcher.compile))
         with contextlib.suppress(RuntimeError):  # There is no folder that can be written.
             dispatcher._cache = _Cache(function)
         return dispatcher
 
     return decorate
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """Pause the garbage collector, which would take a fifth of the compiler's time."""
+    with global_compiler_lock, contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
+
+
+@functools.cache
+def helper(function: Callable[..., Any]) -> Any:
+    """Let kernels call `function`, which is inlined into them, and cannot allocate.
+
+    A kernel's options are constants there, so branches on them cost nothing. ``numba.njit`` would
+    compile the function for each literal argument, and on to machine code that never runs.
+    """
+
+    @functools.cache
+    def lowered(*types: Any) -> Any:
+        flags = compiler.Flags()
+        flags.forceinline = flags.no_compile = True
+        flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.nrt, flags.fastmath, flags.error_model = False, False, "numpy"
+        contexts = cpu_target.typing_context, cpu_target.target_context
+        library = _Unfinished(contexts[1].codegen(), function.__name__)
+        return compiler.compile_extra(*contexts, function, types, None, flags, {}, library)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = lowered(*signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, arguments)
+
+    type_callable(function)(lambda _: functools.wraps(function)(lambda *a: lowered(*a).signature))
+    lower_builtin(function, numba.types.VarArg(numba.types.Any))(emit)
+    return function
+
+
+class _Unfinished(JITCodeLibrary):  # type: ignore[misc]
+    """LLVM code that is optimised and compiled only as part of the kernels that link to it."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
@@ -74,7 +135,7 @@ class _Cache(FunctionCache):  # type: ignore[misc]
                 temporary.unlink(missing_ok=True)
 
     def _path(self, signature: Any, codegen: Any) -> Path:
-        key = hashlib.sha256(repr(self._index_key(signature, codegen)).encode()).hexdigest()
+        key = hashlib.sha256(repr((signature, codegen.magic_tuple())).encode()).hexdigest()
         return Path(self.cache_path, f"{self._impl.filename_base}.{key[:32]}.nbc")
 
 

@@ -6,7 +6,7 @@ auto-vectoriser would go through memory. There is also no scalar remainder loop,
 rounded in the same way.
 
 ``+``, ``-``, ``*``, ``/``, ``>`` and ``abs`` work lane by lane, and so do the binary operators on
-the bits of integers. The functions here can be called only from compiled code. Most are Numba
+the bits of integers. The functions here can be called only from compiled code. They are Numba
 intrinsics, whose callers leave out the first parameter.
 """
 
@@ -16,23 +16,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numba
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
-from numpy.typing import NDArray
 
 LANES = 16
-
-# Decorators for functions that are inlined into each kernel. The kernel's options are constants
-# there, so branches on them cost nothing. Leaving out the wrappers for Python saves compile time.
-_INLINED = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-allocating_helper = numba.njit(**_INLINED)
-# Without Numba's runtime a helper cannot allocate, but does not count references to its arrays.
-HELPER = {**_INLINED, "_nrt": False}
-helper = numba.njit(**HELPER)
 
 # What an intrinsic returns: its signature, and a function that emits its LLVM code.
 _Typed = tuple[Any, Callable[..., Any]]
@@ -53,12 +42,24 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, lanes, ir.VectorType(element, LANES))
 
 
-@allocating_helper
-def aligned(rows: int, like: NDArray[Any]) -> NDArray[Any]:
-    """Return (rows, LANES) zeros in the dtype of `like`, starting at a cache line."""
-    memory = np.zeros((rows + 1) * LANES, like.dtype)
-    skip = np.intp(-memory.ctypes.data % 64) // memory.itemsize
-    return memory[skip : skip + rows * LANES].reshape(rows, LANES)
+@intrinsic
+def aligned(_: Any, rows: Any, like: Any) -> _Typed:
+    """Return (rows, LANES) zeros that start at a cache line. `like` is an array or a dtype."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        item = context.get_abi_sizeof(context.get_data_type(like.dtype))
+        lanes, item, row = (cgutils.intp_t(n) for n in (LANES, item, LANES * item))
+        size = builder.mul(arguments[0], row)
+        memory = context.nrt.meminfo_alloc_aligned(builder, size, 64)
+        data = context.nrt.meminfo_data(builder, memory)
+        cgutils.memset(builder, data, size, 0)
+        array = context.make_array(signature.return_type)(context, builder)
+        data = builder.bitcast(data, array.data.type)
+        layout = {"shape": [arguments[0], lanes], "strides": [row, item], "itemsize": item}
+        context.populate_array(array, data=data, meminfo=memory, **layout)
+        return array._getvalue()
+
+    return types.Array(like.dtype, 2, "C")(types.intp, like), emit
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any) -> Any:

@@ -10,7 +10,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from distrag.kernels.lanes import LANES, helper, multiply_add, splat, where
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import LANES, multiply_add, splat, where
 
 _LN_2 = math.log(2)
 _EXPONENT_FIELDS = {32: (127, 23), 64: (1023, 52)}  # the bias and the first bit

@@ -1,5 +1,6 @@
 """The disk cache of CPU kernels, and what is said while they compile."""
 
+import gc
 import logging
 import threading
 from pathlib import Path
@@ -47,6 +48,26 @@ def test_a_file_that_is_cut_short_is_compiled_again(load, tmp_path):
     (path,) = tmp_path.rglob("*.nbc")
     path.write_bytes(path.read_bytes()[:-9])
     assert (load(3)(1), load(4)(1)) == (3, 3)
+
+
+def test_closures_are_told_apart_by_their_kind(load):
+    def times(factor, kind):
+        return jit.kernel(kind)(lambda value: factor * value)
+
+    assert [times(2, (0,))(1), times(3, (1,))(1), times(4, (0,))(1)] == [2, 3, 2]
+    with pytest.raises(TypeError, match="needs a `kind`"):
+        times(2, ())
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_a_failed_compile_leaves_the_garbage_collector_as_it_was(load, was_enabled):
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        with pytest.raises(numba.TypingError):
+            load(None)(1)
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_long_compile_is_explained_once(monkeypatch, caplog):

@@ -18,7 +18,8 @@ from distrag.kernels import jit
 from distrag.kernels.ctc import Lattice
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.host import read_only, share_rows
-from distrag.kernels.lanes import HELPER, LANES, helper, load, splat, store, where
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import LANES, load, splat, store, where
 from distrag.kernels.lanes_math import greater_of
 
 _Array = NDArray[Any]
@@ -123,7 +124,7 @@ def _widened(value: Any, halves: _Array) -> Any:
     """Return a float as it is, or the float16 that has the bits of a uint16."""
 
 
-@overload(_widened, jit_options=HELPER, strict=False)
+@overload(_widened, inline="always", strict=False)
 def _widen(value: Any, halves: Any) -> Any:
     if isinstance(value, numba.types.Float):
         return lambda value, halves: value

@@ -14,18 +14,20 @@ from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
 from distrag.kernels import jit
-from distrag.kernels.dtw import cpu_rules
 from distrag.kernels.dtw.cpu_bands import PASS_ROWS
+from distrag.kernels.dtw.cpu_rules import rule_of
 from distrag.kernels.dtw.cpu_sweep import (
     MATCHES,
     MOVES,
     VALUES,
+    WORD_COLUMNS,
     Kind,
-    band_of,
     compile_sweep,
+    moves_layout,
+    radii_of,
 )
 from distrag.kernels.dtw.cpu_wide import side_of
-from distrag.kernels.dtw.sequences import METRICS, PLAIN, Sequences
+from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.gather import lengths_to_splits
 from distrag.kernels.host import read_only
 from distrag.kernels.lanes import LANES
@@ -53,14 +55,13 @@ def row_pairs(x: Sequences, y: Sequences, out: NDArray[Any]) -> None:
     rows = np.arange(len(x))
     if x.lengths.max() < y.lengths.max():
         x, y = y, x  # the kernel copies whole rows of y, so make y the shorter side
-    _run(x, y, _jobs_for_pairs(x, y, rows, rows), out, (0, 1))
+    _run_pairs(x, y, rows, rows, out, (0, 1))
 
 
 def listed_pairs(x: Sequences, y: Sequences, partners: NDArray[Any], out: NDArray[Any]) -> None:
     """Fill `out[i, j]` for each j in `partners[i]` that is not negative."""
     rows, places = np.nonzero(partners >= 0)
-    jobs = _jobs_for_pairs(x, y, rows, partners[rows, places].astype(np.int64))
-    _run(x, y, jobs, out, (len(y), 1))
+    _run_pairs(x, y, rows, partners[rows, places].astype(np.int64), out, (len(y), 1))
 
 
 def matches(
@@ -92,15 +93,16 @@ def trace(
     Path i is written backwards from ``steps[splits[i + 1] - 1]``. Returns the index in `steps` at
     which each path starts.
     """
-    radii = np.maximum(_radii(x), _radii(y)).astype(np.int64)
+    radii = np.maximum(radii_of(x), radii_of(y))
     widths = np.minimum(2 * radii + abs(x.lengths - y.lengths) + PASS_ROWS, y.lengths)
-    offsets = lengths_to_splits(-(-x.lengths // PASS_ROWS) * widths)
-    extras = np.empty(offsets[-1], np.uint8), offsets
+    offsets = lengths_to_splits(-(-x.lengths // PASS_ROWS) * -(-widths // WORD_COLUMNS))
+    extras = np.empty(offsets[-1], np.uint32), offsets
     jobs = _jobs_for_pairs(x, y, np.arange(len(x)), np.arange(len(y)))
     _run(x, y, jobs, out, (0, 1), MOVES, extras, starts_anywhere=starts_anywhere)
     has_no_path = (x.penalties + y.penalties != 0) | ~np.isfinite(out)
-    arguments = x.lengths, y.lengths, radii, has_no_path, starts_anywhere
-    return _trace_back(*arguments, *extras, splits, steps)  # type: ignore[no-any-return]
+    pairs, firsts = np.flatnonzero(~has_no_path), splits[1:].copy()
+    _trace_back(x.lengths, y.lengths, radii, pairs, starts_anywhere, *extras, firsts, steps)
+    return firsts
 
 
 def envelope_costs(
@@ -132,19 +134,17 @@ def _trace_back(
     x_lengths: _Rows,
     y_lengths: _Rows,
     radii: _Rows,
-    has_no_path: NDArray[np.bool_],
+    pairs: _Rows,
     starts_anywhere: bool,
-    moves: NDArray[np.uint8],
+    moves: NDArray[np.uint32],
     offsets: _Rows,
-    splits: _Rows,
+    firsts: _Rows,
     steps: NDArray[np.int32],
-) -> _Rows:
+) -> None:
     """Follow each pair's `moves` back from its last cell. `cpu_sweep._save_moves` lays them out."""
-    firsts = splits[1:].copy()
-    for pair in np.flatnonzero(~has_no_path):
+    for pair in pairs:
         n, m = x_lengths[pair], y_lengths[pair]
-        below, above = band_of(n, m, radii[pair])
-        i, j, width = n - 1, m - 1, min(below + above + PASS_ROWS, m)
+        i, j = n - 1, m - 1
         while True:
             firsts[pair] -= 1
             steps[firsts[pair], 0], steps[firsts[pair], 1] = i, j
@@ -154,10 +154,10 @@ def _trace_back(
             if i and j:
                 number = (n - 1 - i) // PASS_ROWS
                 top = n - (number + 1) * PASS_ROWS
-                code = moves[offsets[pair] + number * width + j - max(top - below, 0)]
-                move = code >> 2 * (i - top) & 3
+                words, last = moves_layout(n, m, radii[pair], top)
+                word = moves[offsets[pair] + number * words + (last - j) // WORD_COLUMNS]
+                move = word >> 8 * ((last - j) % WORD_COLUMNS) + 2 * (i - top) & 3
             i, j = i if move == 2 else i - 1, j if move == 1 else j - 1
-    return firsts
 
 
 @jit.kernel(fastmath={"reassoc"}, error_model="numpy")
@@ -215,9 +215,22 @@ def _jobs_for_pairs(x: Sequences, y: Sequences, x_rows: _Rows, y_rows: _Rows) ->
     groups = _in_groups(np.lexsort((-n, -np.round(4 * np.log2(m + 1)))))
     jobs = min(_job_count(int(n @ m) * x.channels), len(groups))
     return [
-        (y_rows[groups[first::jobs]], x_rows[groups[first::jobs]], np.zeros(1, np.int64))
+        (y_rows[groups[first::jobs]], x_rows[groups[first::jobs]], np.full(1, -1))
         for first in range(jobs)
     ]
+
+
+def _run_pairs(
+    x: Sequences,
+    y: Sequences,
+    x_rows: _Rows,
+    y_rows: _Rows,
+    out: NDArray[Any],
+    strides: tuple[int, int],
+) -> None:
+    """Write the value of each pair ``(x_rows[i], y_rows[i])``."""
+    if len(x_rows):
+        _run(x, y, _jobs_for_pairs(x, y, x_rows, y_rows), out, strides)
 
 
 def _run(
@@ -231,14 +244,7 @@ def _run(
     starts_anywhere: bool = False,
 ) -> None:
     """Run the jobs on all cores. `compile_sweep` describes the other arguments."""
-    metric, windowed = METRICS.index(x.metric), x.radii is not None
-    options = goal, starts_anywhere, x.is_wide, x.rule == PLAIN, x.rule.looks_back
-    sweep = compile_sweep(Kind(metric, x.channels == 1, windowed, *options))
-    sides = [(*map(read_only, (s.for_rule, s.row_splits, _radii(s))), side_of(s)) for s in (x, y)]
-    rule, flat = getattr(cpu_rules, x.rule.name)(*x.rule.parameters), out.reshape(-1)
-    on_all_cores(lambda job: sweep(rule, *sides, *map(read_only, job), flat, strides, extras), jobs)
-
-
-def _radii(side: Sequences) -> NDArray[np.int32]:
-    """Return each row's window radius. With no window, it is the row's length."""
-    return side.lengths.astype(np.int32) if side.radii is None else side.radii
+    sweep, rule = compile_sweep(Kind.of(x, goal), x.rule.name), rule_of(x)
+    sides = [(*map(read_only, (s.for_rule, s.row_splits, radii_of(s))), side_of(s)) for s in (x, y)]
+    others = 0.0 if starts_anywhere else np.inf, out.reshape(-1), strides, extras
+    on_all_cores(lambda job: sweep(rule, *sides, *map(read_only, job), *others), jobs)

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.kernels import jit
 from distrag.kernels.dtw import cpu_wide
-from distrag.kernels.lanes import LANES, aligned, allocating_helper, helper
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import LANES, aligned
 
 PASS_ROWS = 4
 BAND_ROWS = 24 * PASS_ROWS  # That many frames of x stay in the L2 cache.
@@ -21,7 +23,7 @@ BAND_ROWS = 24 * PASS_ROWS  # That many frames of x stay in the L2 cache.
 _Array = NDArray[Any]
 
 
-@allocating_helper
+@jit.kernel()
 def load_panels(y: Any, pairs: _Array, columns: int, shares_x: bool) -> tuple[_Array, _Array]:
     """Pack the lanes' frames of y into panels. Those of one panel are compared with one row of x.
 

@@ -8,15 +8,16 @@ from __future__ import annotations
 from typing import Any
 
 from distrag.kernels.dtw.sequences import METRICS
-from distrag.kernels.lanes import helper, multiply_add, splat, sqrt, where
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import multiply_add, splat, sqrt, where
 
 _SQEUCLIDEAN, _EUCLIDEAN, _CITYBLOCK, _COSINE, _HYPOT = range(len(METRICS))
 
 
 @helper
-def adds_onto_path(kind: Any) -> bool:
+def adds_onto_path(kind: Any) -> Any:
     """Tell whether the cost is one term, which `add_term` can add straight to a path's cost."""
-    return kind.one_channel and kind.metric in (_SQEUCLIDEAN, _CITYBLOCK)
+    return kind.one_channel & ((kind.metric == _SQEUCLIDEAN) | (kind.metric == _CITYBLOCK))
 
 
 @helper
@@ -32,7 +33,7 @@ def add_term(metric: int, total: Any, a: Any, b: Any) -> Any:
 @helper
 def finish_cost(metric: int, total: Any) -> Any:
     """Turn a sum over channels into the local cost."""
-    if metric in (_EUCLIDEAN, _HYPOT):
+    if (metric == _EUCLIDEAN) | (metric == _HYPOT):
         return sqrt(total)
     if metric == _COSINE:
         clamped = where(total > splat(4, total), splat(2, total), splat(0.5, total) * total)

@@ -7,11 +7,16 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from numba.extending import overload
-
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
-from distrag.kernels.lanes import HELPER, helper, least, load, multiply_add, splat
+from distrag.kernels.dtw.sequences import Sequences
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import least, load, multiply_add, splat
 from distrag.kernels.lanes_math import exp, greater_of, lesser_of, log1p
+
+
+def rule_of(batch: Sequences) -> Any:
+    """Return a batch's rule as an instance of a class in this module."""
+    return globals()[batch.rule.name](*batch.rule.parameters)
 
 
 class Plain(NamedTuple):
@@ -106,8 +111,9 @@ def plus_cost_before(pair: Any, path: Any) -> Any:
     """Return `path` plus the local cost of the frames before the two, if the rule looks back."""
     kind, (xs, ys, x, y, channels) = pair[0], pair[4]
     total = path if adds_onto_path(kind) else splat(0, path)
-    for c in range(channels, 2 * channels):
-        total = add_term(kind.metric, total, load(xs, x + c), load(ys, y + c))
+    for c in range(channels):
+        a, b = load(xs, x + channels + c), load(ys, y + channels + c)
+        total = add_term(kind.metric, total, a, b)
     return total if adds_onto_path(kind) else path + finish_cost(kind.metric, total)
 
 
@@ -122,13 +128,3 @@ def frames_of(pair: Any) -> tuple[Sample, Sample]:
 def _frame(vectors: Any, at: int, channels: int) -> Sample:
     change, position = load(vectors, at + 2 * channels), load(vectors, at + 2 * channels + 1)
     return Sample(load(vectors, at), load(vectors, at + channels), change, position)
-
-
-def apply(self: Any, diagonal: Any, up: Any, left: Any, pair: Any) -> Any:
-    """Call the method `cell` of the rule `self`, which compiled code cannot do directly."""
-    return self.cell(diagonal, up, left, pair)
-
-
-@overload(apply, jit_options=HELPER, strict=False)
-def _cell_of(self: Any, diagonal: Any, up: Any, left: Any, pair: Any) -> Any:
-    return self.instance_class.cell

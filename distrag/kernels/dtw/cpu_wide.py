@@ -23,7 +23,8 @@ from distrag.kernels import jit
 from distrag.kernels.dtw.cpu_costs import finish_cost
 from distrag.kernels.dtw.sequences import Sequences
 from distrag.kernels.host import read_only
-from distrag.kernels.lanes import LANES, all_lanes, helper, load, multiply_add, splat, store
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import LANES, all_lanes, load, multiply_add, splat, store
 
 _Array = NDArray[Any]
 
@@ -50,11 +51,12 @@ def side_of(batch: Sequences) -> tuple[_Array, ...]:
     if batch not in _sides:
         originals = batch.frames[:0] if batch.originals is None else batch.originals
         frames, originals = read_only(batch.frames), read_only(originals)
-        _sides[batch] = frames, _squared_lengths(frames), originals, _squared_lengths(originals)
+        squares = [read_only(_squared_lengths(array)) for array in (frames, originals)]
+        _sides[batch] = frames, squares[0], originals, squares[1]
     return _sides[batch]
 
 
-@helper
+@jit.kernel(_nrt=False)
 def pack(y: Any, positions: _Array, panel: _Array) -> None:
     """Copy the frames of y at 16 positions to a panel."""
     frames, squares = y[0], y[1]

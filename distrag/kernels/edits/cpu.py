@@ -17,7 +17,8 @@ from distrag.device import core_count, on_all_cores
 from distrag.kernels import jit
 from distrag.kernels.edits import ERROR, STEP, Tokens
 from distrag.kernels.host import read_only, row_shares, share_rows
-from distrag.kernels.lanes import LANES, converted, count_ones, helper, load, splat, store
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import LANES, converted, count_ones, load, splat, store
 
 _Array = NDArray[Any]
 _Side = tuple[_Array, _Array]  # values and splits

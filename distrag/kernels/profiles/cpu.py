@@ -19,18 +19,8 @@ from distrag.kernels.dtw import cpu_wide
 from distrag.kernels.dtw.cpu_costs import add_term, adds_onto_path, finish_cost
 from distrag.kernels.dtw.sequences import METRICS, Sequences
 from distrag.kernels.host import read_only
-from distrag.kernels.lanes import (
-    LANES,
-    aligned,
-    converted,
-    helper,
-    least,
-    load,
-    splat,
-    sqrt,
-    store,
-    where,
-)
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import LANES, aligned, converted, least, load, splat, sqrt, store, where
 from distrag.kernels.profiles.pieces import BEFORE_THE_PIECE, LEAST_PEAK
 
 _Array = NDArray[Any]
@@ -113,16 +103,12 @@ def _run(kernel: Any, x: Sequences, y: Sequences, work: _Array, *others: Any) ->
     on_all_cores(lambda job: kernel(*sides, work[job::count].copy(), *others), range(count))
 
 
-def _compiled(kernel: Callable[..., None], kind: _Kind) -> Callable[..., None]:
-    # Numba names the cache file and the symbols after the function, so each kind needs a name.
-    kernel.__qualname__ = kernel.__name__ + "_" + "".join(str(int(option)) for option in kind)
-    return jit.kernel()(kernel)  # type: ignore[no-any-return]
-
-
 @functools.cache
 def _compile_warped(kind: _Kind) -> Callable[..., None]:
-    is_wide = kind.is_wide  # Numba drops branches on a plain constant before it types them.
+    # Numba drops branches on a plain constant before it types them.
+    is_wide, limit_slope = kind.is_wide, kind.limit_slope
 
+    @jit.kernel(kind)
     def warped(
         x: _Array,
         splits: _Array,
@@ -134,7 +120,7 @@ def _compile_warped(kind: _Kind) -> Callable[..., None]:
         wide_sides: Any,
     ) -> None:
         frames, here = aligned(y.shape[1] + is_wide, y), aligned(1, starts)
-        next_walls = np.empty(LANES, np.int64)  # as positions in `walls`
+        next_walls = aligned(1, walls)[0]  # as positions in `walls`
         for group in groups:
             query, width = x[splits[group[0].query] : splits[group[0].query + 1]], 0
             for lane, piece in enumerate(group):
@@ -164,7 +150,7 @@ def _compile_warped(kind: _Kind) -> Callable[..., None]:
                     )
                 else:
                     _set_costs(kind, query, frames, 0, m, costs)
-                if kind.limit_slope:
+                if limit_slope:
                     _limited_column(kind, (query, frames, costs), load(here, 0), last, older)
                 else:
                     _free_column(kind, (query, frames, costs), load(here, 0), last, older)
@@ -176,7 +162,7 @@ def _compile_warped(kind: _Kind) -> Callable[..., None]:
                         if kind.with_starts:
                             starts[at] = last[1][m - 1, lane]
 
-    return _compiled(warped, kind)
+    return warped  # type: ignore[no-any-return]
 
 
 @helper
@@ -222,6 +208,7 @@ def _free_column(kind: _Kind, local: Any, here: Any, last: Any, older: Any) -> N
 
 @functools.cache
 def _compile_standardized(kind: _Kind) -> Callable[..., None]:
+    @jit.kernel(kind)
     def standardized(
         x: _Array,
         splits: _Array,
@@ -256,7 +243,7 @@ def _compile_standardized(kind: _Kind) -> Callable[..., None]:
                         is_match = walls[wall - 1] <= j - m + 1 and value <= limit
                         sums[piece.offset + j - piece.cut] = value if is_match else np.inf
 
-    return _compiled(standardized, kind)
+    return standardized  # type: ignore[no-any-return]
 
 
 @helper

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from distrag.kernels import jit
 from distrag.kernels.csr import Matrix
 from distrag.kernels.host import read_only, share_rows
-from distrag.kernels.lanes import LANES, all_lanes, helper, load, splat, store
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import LANES, all_lanes, load, splat, store
 from distrag.kernels.sparse_vectors import SLAB_ROWS, Form, Index, SparseVectors
 from distrag.kernels.top_k import Lists
 from distrag.kernels.top_k import cpu as top_k

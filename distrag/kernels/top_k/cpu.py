@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
 from distrag.kernels import jit
-from distrag.kernels.lanes import helper
+from distrag.kernels.jit import helper
 from distrag.kernels.top_k import Lists
 
 _QUERIES_PER_JOB = 96

@@ -12,16 +12,8 @@ from distrag.kernels import jit
 from distrag.kernels.dtw.cpu_costs import finish_cost
 from distrag.kernels.dtw.sequences import METRICS, Sequences
 from distrag.kernels.host import read_only, share_rows
-from distrag.kernels.lanes import (
-    LANES,
-    aligned,
-    all_lanes,
-    helper,
-    load,
-    multiply_add,
-    splat,
-    store,
-)
+from distrag.kernels.jit import helper
+from distrag.kernels.lanes import LANES, aligned, all_lanes, load, multiply_add, splat, store
 from distrag.kernels.top_k import Lists
 from distrag.kernels.top_k import cpu as top_k
 from distrag.kernels.vectors import panels_of
