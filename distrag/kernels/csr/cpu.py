@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -136,7 +135,7 @@ def _in_copies(
     return copies
 
 
-@numba.njit(forceinline=True)
+@jit.helper
 def _entries(splits: _Array, row: int) -> Any:
     """Return the positions of a row's entries. Unsigned, they skip Numba's test for negatives."""
     return range(np.uintp(splits[row]), np.uintp(splits[row + 1]))
@@ -145,7 +144,7 @@ def _entries(splits: _Array, row: int) -> Any:
 @_kernel
 def _multiply(matrix: _Arrays, dense: _Array, out: _Array, first: int, end: int) -> None:
     values, indices, splits = matrix
-    width, flat = dense.shape[1], dense.reshape(-1)
+    width, flat = dense.shape[1], dense.flat
     for row in range(first, end):
         if width == 1:
             total = out.dtype.type(0)
@@ -163,12 +162,12 @@ def _multiply(matrix: _Arrays, dense: _Array, out: _Array, first: int, end: int)
 @_kernel
 def _multiply_transposed(matrix: _Arrays, dense: _Array, out: _Array, first: int, end: int) -> None:
     values, indices, splits = matrix
-    width, flat = dense.shape[1], out.reshape(-1)
+    width = out.shape[1]
     for row in range(first, end):
         if width == 1:
             factor = dense[row, 0]
             for at in _entries(splits, row):
-                flat[np.uintp(indices[at])] += values[at] * factor
+                out[np.uintp(indices[at]), 0] += values[at] * factor
             continue
         for at in _entries(splits, row):
             value, column = values[at], np.uintp(indices[at])
@@ -198,7 +197,8 @@ def _by_column(
         elif operation == _DEVIATIONS:
             for at in _entries(splits, row):
                 column = np.uintp(indices[at])
-                out[group, column] += (values[at] - origins[group, column]) ** 2
+                deviation = values[at] - origins[group, column]
+                out[group, column] += deviation * deviation
         else:
             for at in _entries(splits, row):
                 value, best = out.dtype.type(values[at]), out[group, np.uintp(indices[at])]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -99,7 +98,7 @@ def _keys(values: NDArray[Any], descending: bool) -> NDArray[np.uint64]:
 
 @_summing
 def _sum(frames: NDArray[Any], splits: _Splits, sums: NDArray[Any], out: NDArray[Any]) -> None:
-    channels, flat = frames.shape[1], frames.reshape(-1)
+    channels, flat = frames.shape[1], frames.flat
     for row in range(len(splits) - 1):
         if channels == 1:
             total = sums.dtype.type(0)
@@ -117,7 +116,7 @@ def _sum(frames: NDArray[Any], splits: _Splits, sums: NDArray[Any], out: NDArray
 
 @_summing
 def _squares(frames: NDArray[Any], splits: _Splits, out: NDArray[np.float64]) -> None:
-    values = frames.reshape(-1)
+    values = frames.flat
     for row in range(len(splits) - 1):
         start, stop = splits[row], splits[row + 1]
         half = (stop - start) // 2  # two streams keep more loads in flight
@@ -127,14 +126,14 @@ def _squares(frames: NDArray[Any], splits: _Splits, out: NDArray[np.float64]) ->
         out[row, 0] = total
 
 
-@numba.njit(forceinline=True)
+@jit.helper
 def _beats(largest: bool, a: Any, b: Any) -> Any:
     return (b == b) & ~(a <= b if largest else a >= b)
 
 
-@_exact
-def _has_nan(values: NDArray[Any], start: int, stop: int) -> bool:
-    found = False
+@jit.helper
+def _has_nan(frames: NDArray[Any], start: int, stop: int) -> bool:
+    values, found = frames.flat, False
     for i in range(np.uintp(start), np.uintp(stop)):
         found |= values[i] != values[i]
     return found
@@ -142,8 +141,8 @@ def _has_nan(values: NDArray[Any], start: int, stop: int) -> bool:
 
 # Only without NaN can it be vectorised.
 @jit.kernel(fastmath={"nnan", "nsz"})
-def _extreme_of_numbers(values: NDArray[Any], start: int, stop: int, largest: bool) -> Any:
-    best = values[start]
+def _extreme_of_numbers(frames: NDArray[Any], start: int, stop: int, largest: bool) -> Any:
+    values, best = frames.flat, frames[start, 0]
     if largest:
         for i in range(np.uintp(start), np.uintp(stop)):
             best = values[i] if values[i] > best else best
@@ -157,12 +156,12 @@ def _extreme_of_numbers(values: NDArray[Any], start: int, stop: int, largest: bo
 def _extreme(
     frames: NDArray[Any], splits: _Splits, largest: bool, worst: Any, out: NDArray[Any]
 ) -> None:
-    channels, flat = frames.shape[1], frames.reshape(-1)
+    channels, flat = frames.shape[1], frames.flat
     for row in range(len(splits) - 1):
         if channels == 1:
             is_long = splits[row + 1] - splits[row] >= _SHORTEST_VECTORISED_ROW
-            if is_long and not _has_nan(flat, splits[row], splits[row + 1]):
-                out[row, 0] = _extreme_of_numbers(flat, splits[row], splits[row + 1], largest)
+            if is_long and not _has_nan(frames, splits[row], splits[row + 1]):
+                out[row, 0] = _extreme_of_numbers(frames, splits[row], splits[row + 1], largest)
                 continue
             best = worst
             for i in range(np.uintp(splits[row]), np.uintp(splits[row + 1])):
@@ -199,13 +198,13 @@ def _extreme_at(
 def _deviations(line: NDArray[Any], origin: float) -> tuple[float, float]:
     total = squares = 0.0
     for i in range(len(line)):
-        deviation = _minus(line[i], origin)
+        deviation = _minus(line.flat[i], origin)
         total += deviation
         squares += deviation * deviation
     return total, squares
 
 
-@numba.njit(fastmath=False)
+@jit.helper
 def _minus(value: Any, origin: float) -> Any:
     return value - origin  # apart, so that it is not reordered with the sums
 
@@ -218,7 +217,7 @@ def _moments(
     means: NDArray[np.float64],
     spreads: NDArray[np.float64],
 ) -> None:
-    channels, flat = frames.shape[1], frames.reshape(-1)
+    channels = frames.shape[1]
     origin, sums, squares = np.zeros(channels), np.empty(channels), np.empty(channels)
     for row in range(len(splits) - 1):
         start, stop = splits[row], splits[row + 1]
@@ -229,7 +228,7 @@ def _moments(
                 origin[c] = origins[row, c]
             sums[c] = squares[c] = 0
         if channels == 1:
-            sums[0], squares[0] = _deviations(flat[start:stop], origin[0])
+            sums[0], squares[0] = _deviations(frames[start:stop], origin[0])
         else:
             for i in range(start, stop):
                 for c in range(channels):
