@@ -1,7 +1,7 @@
 """The CPU's DTW functions. `cuda.py` has the same functions for the GPU.
 
 They sort the rows into groups of 16, one row for each SIMD lane, and divide the groups among
-threads. The recurrence itself is in `cpu_sweep.py`.
+threads. The recurrence itself is in `cpu_sweep.py`. A few long pairs go to `cpu_long.py`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from distrag.device import core_count, on_all_cores
 from distrag.kernels import jit
+from distrag.kernels.dtw import cpu_long
 from distrag.kernels.dtw.cpu_bands import PASS_ROWS
 from distrag.kernels.dtw.cpu_rules import rule_of
 from distrag.kernels.dtw.cpu_sweep import (
@@ -44,6 +45,9 @@ _Job = tuple[_Rows, _Rows, _Rows]
 def all_pairs(x: Sequences, y: Sequences, out: NDArray[Any]) -> None:
     """Fill `out[i, j]` for every row i of `x` and j of `y`."""
     strides = (len(y), 1)
+    if out.size < LANES * core_count() and cpu_long.may_be_long(x, y):
+        _run_pairs(x, y, *np.divmod(np.arange(out.size), len(y)), out, strides)
+        return
     # Costs and rules are symmetric, so the side that wastes fewer lanes can be made y.
     if (_padded_cells(y, x), x.lengths.max()) < (_padded_cells(x, y), y.lengths.max()):
         x, y, strides = y, x, strides[::-1]
@@ -229,6 +233,11 @@ def _run_pairs(
     strides: tuple[int, int],
 ) -> None:
     """Write the value of each pair ``(x_rows[i], y_rows[i])``."""
+    if cpu_long.may_be_long(x, y):
+        is_long = cpu_long.are_long(x, y, x_rows, y_rows)
+        i, j = x_rows[is_long], y_rows[is_long]
+        out.flat[i * strides[0] + j * strides[1]] = cpu_long.values(x, y, i, j)
+        x_rows, y_rows = x_rows[~is_long], y_rows[~is_long]
     if len(x_rows):
         _run(x, y, _jobs_for_pairs(x, y, x_rows, y_rows), out, strides)
 
