@@ -30,6 +30,7 @@ from distrag.device import resolve_device
 SUITES = {
     "dtw-gpu": ("cuda", dtw.on_the_gpu),
     "dtw-cpu": ("cpu", dtw.on_one_core),
+    "long-pair": ("cpu", dtw.long_pair),
     "windows": ("cuda", dtw_jobs.windows),
     "lengths": ("cuda", dtw_jobs.equal_lengths),
     "pairs": ("cuda", dtw_jobs.pairs_and_paths),
@@ -70,6 +71,7 @@ SUITES = {
     "ingest": ("cpu", files.ingest),
     "training": ("cpu", files.training),
     "import": ("cpu", startup.importing),
+    "first-call": ("cpu", startup.first_call),
     "growth": ("cpu", growth.partitions),
     "past-memory": ("cuda", growth.past_memory),
 }

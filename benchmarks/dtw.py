@@ -1,4 +1,4 @@
-"""All pairs of two batches in memory."""
+"""All pairs of two batches in memory, and one long pair."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from benchmarks.measure import (
     tensor_core_limit,
     timed,
 )
-from distrag.device import single_core
+from distrag.device import core_count, single_core
 from distrag.kernels.dtw.sequences import MIN_TENSOR_CORE_CHANNELS
 
 # (rows on each side, shortest and longest length, channels), sized to take half a second or more.
@@ -74,6 +74,18 @@ def on_one_core() -> Iterator[Row]:
             work = f"One core, {describe(lengths, channels)}"
             rate = peer(x[: rows // 8], y[: rows // 8])
             yield Row(work, seconds, cells(x, y) / seconds, peer.__name__, rate)
+
+
+def long_pair() -> Iterator[Row]:
+    """Time one pair on all cores, beside the same on one."""
+    x, y = (random_rows(seed, 1, (100_000, 100_000)) for seed in (0, 1))
+    seconds, value = timed(lambda: dr.dtw.pairs(x, y))
+    with single_core():
+        alone, same = timed(lambda: dr.dtw.cdist(x, y))
+    assert value[0] == same[0, 0]
+    check_entries(same, x, y)
+    work = f"One pair of 100,000 by 100,000, {core_count()} cores"
+    yield Row(work, seconds, cells(x, y) / seconds, "One core", cells(x, y) / alone)
 
 
 def describe(lengths: tuple[int, int], channels: int) -> str:

@@ -142,7 +142,8 @@ def if_installed(rate: Callable[..., float]) -> Callable[..., float | None]:
 def check_entries(matrix: Any, x: dr.Ragged, y: dr.Ragged, window: float | None = None) -> None:
     """Hold the corners and random entries of a distance matrix to the plain dynamic program."""
     rng, count = np.random.default_rng(0), min(30, 10**7 // (x.max_size() * y.max_size()))
-    for i, j in [(0, 0), (-1, -1), *rng.integers(0, (len(x), len(y)), (count, 2)).tolist()]:
+    corners = {(0, 0), (len(x) - 1, len(y) - 1)}
+    for i, j in [*corners, *rng.integers(0, (len(x), len(y)), (count, 2)).tolist()]:
         a, b = to_host(x[i]), to_host(y[j])
         expected = _last_row(a, b, oracles.radius_of(a, b, window), False)[-1]
         np.testing.assert_allclose(float(matrix[i, j]), expected, rtol=1e-4)
