@@ -87,7 +87,12 @@ def helper(function: Callable[..., Any]) -> Any:
         flags.nrt, flags.fastmath, flags.error_model = False, False, "numpy"
         contexts = cpu_target.typing_context, cpu_target.target_context
         library = _Unfinished(contexts[1].codegen(), function.__name__)
-        return compiler.compile_extra(*contexts, function, types, None, flags, {}, library)
+        result = compiler.compile_extra(*contexts, function, types, None, flags, {}, library)
+        if contexts[1].data_model_manager[result.signature.return_type].contains_nrt_meminfo():
+            raise TypeError(
+                f"{function.__name__} counts no references, so it cannot return arrays."
+            )
+        return result
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         result = lowered(*signature.args)
