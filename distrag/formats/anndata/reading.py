@@ -24,7 +24,8 @@ from distrag.formats.arrow.values import attr_of
 from distrag.formats.extras import required
 from distrag.formats.files import File, Location, naming_errors
 from distrag.graph import CSRCollection
-from distrag.graph.plans.base import FromRecipes, Sizes
+from distrag.graph.plans.base import Sizes
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime.calls import Fusion
 

@@ -25,9 +25,10 @@ from distrag.formats.lines import TextFile
 from distrag.formats.unpacking import Excerpts, excerpts_for
 from distrag.formats.whole_numbers import FLOAT32, as_floats, narrowest_dtype
 from distrag.graph import CSRCollection, RaggedCollection
-from distrag.graph.plans.base import FromRecipes, Sizes
+from distrag.graph.plans.base import Sizes
 from distrag.graph.plans.blockwise import InPartition
 from distrag.graph.plans.encode import Encoded, kaldi_codes
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.plans.selection import Selection, numbers_of
 from distrag.graph.runtime import config

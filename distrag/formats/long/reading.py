@@ -33,8 +33,9 @@ from distrag.formats.files import Location, expanded
 from distrag.formats.long.delimited import Delimited
 from distrag.formats.long.lines import MISSING, Roles, as_arrow, grouped, with_index
 from distrag.graph import TableCollection
-from distrag.graph.plans.base import FromRecipes, Sizes
+from distrag.graph.plans.base import Sizes
 from distrag.graph.plans.provenance import provenances_in
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.runtime import config, lowering
 from distrag.graph.runtime.calls import Call, External, Fusion
 from distrag.graph.runtime.piece_files import Pieces

@@ -29,7 +29,8 @@ from distrag.formats.whole_numbers import (
     narrowest_dtype,
 )
 from distrag.graph import RaggedCollection
-from distrag.graph.plans.base import FromRecipes, Sizes
+from distrag.graph.plans.base import Sizes
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime.calls import Fusion
 

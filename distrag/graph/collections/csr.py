@@ -23,8 +23,9 @@ from distrag.graph.collections.base import Collection
 from distrag.graph.collections.dense import DenseCollection, from_dask_array
 from distrag.graph.plans import repartition
 from distrag.graph.plans.assign_attrs import AssignAttrs
-from distrag.graph.plans.base import FromRecipes, Plan, Sizes
+from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.in_memory import in_memory
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.results import as_dask_array
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config

@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from distrag.arrays import Dense, Schema, empty_chunk
 from distrag.arrays.methods import DenseMethods
 from distrag.graph.collections.base import Collection
-from distrag.graph.plans.base import FromRecipes, Sizes
+from distrag.graph.plans.base import Sizes
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.results import provenance_of
 from distrag.graph.runtime.calls import External
 

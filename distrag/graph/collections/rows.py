@@ -35,7 +35,8 @@ from distrag.graph.collections.protocol import (
 )
 from distrag.graph.plans import map_partitions, persist, repartition, results
 from distrag.graph.plans.assign_attrs import AssignAttrs
-from distrag.graph.plans.base import Described, Plan, on_host
+from distrag.graph.plans.base import Plan, on_host
+from distrag.graph.plans.described import Described
 from distrag.graph.plans.in_memory import in_memory
 from distrag.graph.plans.read_store import stored_plan
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY

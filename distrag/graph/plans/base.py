@@ -20,17 +20,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk, LossyCodec, Schema, empty_chunk
-from distrag.arrays.core.attrs.metadata import Metadata
+from distrag.arrays import Chunk, LossyCodec, Schema
 from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
-from distrag.arrays.core.attrs.text import attr_bytes
-from distrag.arrays.core.schema import TEXT
 from distrag.arrays.steps import Effect
-from distrag.device import to_host
 from distrag.graph.plans.provenance import Origin, Provenance, hashed
 from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, Selection
 from distrag.graph.runtime import calls, config, lowering, task_annotations
-from distrag.graph.runtime.calls import Call, Fusion, Key
+from distrag.graph.runtime.calls import Call, Key
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.udf.determinism import RunHistory, trial_run
 from distrag.kernels.gather import lengths_to_splits
@@ -355,59 +351,6 @@ class Plan(abc.ABC):
         return replace(call, annotations={**(call.annotations or {}), **self._annotations})
 
 
-class FromRecipes(Plan):
-    """Partitions that can only be computed whole, each by a tuple (function, *arguments)."""
-
-    def __init__(
-        self,
-        name: str,
-        identity: object,
-        schema: Schema,
-        sizes: Sizes,
-        recipes: Sequence[tuple[Any, ...]],
-        fusion: Fusion = Fusion.ALWAYS,
-        **relations: Any,
-    ) -> None:
-        super().__init__(name, identity, schema, sizes, **relations)
-        self._recipes, self._fusion = recipes, fusion
-
-    def _widen(self, selection: Selection) -> Selection:
-        return EVERYTHING
-
-    def _make_call(self, index: int, selection: Selection) -> Call:
-        function, *arguments = self._recipes[index]
-        return Call((self.name, self.token, index), function, tuple(arguments), self._fusion)
-
-
-class InMemory(FromRecipes):
-    """Partitions that the client holds."""
-
-    def __init__(self, name: str, identity: object, chunks: Sequence[Chunk]) -> None:
-        sizes = Sizes.exactly([chunk.ragged_shape.sizes for chunk in chunks])
-        schema, chunks = chunks[0].schema, list(map(as_partition, chunks))
-        recipes = [(calls.identity, chunk) for chunk in chunks]
-        super().__init__(name, identity, schema, sizes, recipes, Fusion.UNLESS_SHARED)
-        self._chunks, rows = chunks, max(sum(map(len, chunks)), 1)
-        self.text_bytes = {
-            name: sum(attr_bytes(chunk._row_attrs[name]) for chunk in chunks) / rows
-            for name, kind in schema.row_attrs
-            if kind == TEXT
-        }
-
-    def _row_items(self, index: int) -> NDArray[Any]:
-        return np.diff(to_host(self._chunks[index]._value_splits()))
-
-
-class Empty(FromRecipes):
-    """One partition with no rows."""
-
-    def __init__(self, schema: Schema) -> None:
-        sizes = Sizes.exactly([[0] * (schema.ragged_axes + 1)])
-        super().__init__(
-            "empty", schema.for_tasks, schema, sizes, [(empty_chunk, schema.for_tasks)]
-        )
-
-
 class PassThrough(Plan):
     """A plan that keeps the rows and values of its source, and adds checks or attributes."""
 
@@ -473,24 +416,9 @@ class Resolved(PassThrough):
         return self._new_call(index, selection, _require_sizes, chunk, sizes)
 
 
-class Described(PassThrough):
-    """The rows of a plan with other metadata."""
-
-    def __init__(self, source: Plan, metadata: Metadata) -> None:
-        super().__init__(source, str(metadata), replace(source.schema, metadata=metadata))
-
-    def _make_call(self, index: int, selection: Selection) -> Call:
-        return self._source.call(index, selection)
-
-
 def provenance_of_input(given: Plan | Provenance) -> Provenance:
     """Return the provenance of an input, which is a plan or else is given by its provenance."""
     return given.provenance if isinstance(given, Plan) else given
-
-
-def as_partition(chunk: Chunk) -> Chunk:
-    """Drop a chunk's `col_attrs` and metadata, which a plan keeps in its schema instead."""
-    return chunk._described_by(chunk.schema.for_tasks)
 
 
 def on_host(chunk: Chunk) -> Chunk:

@@ -11,7 +11,8 @@ import numpy as np
 
 from distrag.arrays import Chunk, Table, join
 from distrag.arrays.core.attrs.col_attrs import ColAttrs
-from distrag.graph.plans.base import InMemory, Plan
+from distrag.graph.plans.base import Plan
+from distrag.graph.plans.recipes import InMemory
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.plans.table import Zip
 from distrag.graph.runtime.tokens import content_of

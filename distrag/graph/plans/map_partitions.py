@@ -25,8 +25,9 @@ from distrag.arrays import (
 from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata
 from distrag.arrays.steps import Effect
 from distrag.device import is_array, resolve_device, to_device
-from distrag.graph.plans.base import Plan, as_partition, dashboard_name
+from distrag.graph.plans.base import Plan, dashboard_name
 from distrag.graph.plans.operands import Operands, snapshot
+from distrag.graph.plans.recipes import as_partition
 from distrag.graph.plans.selection import EVERYTHING
 from distrag.graph.plans.user_function import UserFunctionPlan
 from distrag.graph.runtime import config

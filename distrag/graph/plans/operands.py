@@ -22,8 +22,9 @@ from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.steps import Attr
 from distrag.device import is_array, to_host
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import InMemory, PassThrough, Plan
+from distrag.graph.plans.base import PassThrough, Plan
 from distrag.graph.plans.provenance import Provenance
+from distrag.graph.plans.recipes import InMemory
 from distrag.graph.plans.selection import Selection
 from distrag.graph.runtime.calls import Call, Fusion, identity
 from distrag.graph.runtime.tokens import content_of

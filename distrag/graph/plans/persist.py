@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distrag.arrays import Chunk, LossyCodec, Schema, join
-from distrag.graph.plans.base import FromRecipes, Plan, Sizes
+from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.blockwise import InPartition, on_device
 from distrag.graph.plans.encode import Encoded, codes_selection, encoded
 from distrag.graph.plans.provenance import Provenance
 from distrag.graph.plans.read_store import Stored
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.selection import EVERYTHING, Selection
 from distrag.graph.runtime import calls, config
 from distrag.graph.runtime.calls import Call, External, Key

@@ -17,9 +17,10 @@ from distrag.arrays.core.schema import TEXT
 from distrag.arrays.steps.checks import require_fit
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph.plans import lost_updates
-from distrag.graph.plans.base import Empty, Plan, Sizes
+from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.encode import Encoded
 from distrag.graph.plans.provenance import Origin
+from distrag.graph.plans.recipes import Empty
 from distrag.graph.plans.selection import SHAPE_ONLY, RowIndices, Selection, numbers_of
 from distrag.graph.plans.table import Zip
 from distrag.graph.runtime import config

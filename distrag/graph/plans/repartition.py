@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, join
 from distrag.arrays.core.validation import at_least
-from distrag.graph.plans.base import Empty, Plan, Sizes, descend
+from distrag.graph.plans.base import Plan, Sizes, descend
+from distrag.graph.plans.recipes import Empty
 from distrag.graph.plans.selection import RowIndices, Rows, Selection, numbers_of
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from distrag.arrays import Chunk, Schema
-from distrag.graph.plans.base import FromRecipes, Sizes
+from distrag.graph.plans.base import Sizes
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.selection import Selection
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.udf.captured_variables import Watch

@@ -18,7 +18,8 @@ from distrag.arrays import CSR, Chunk, Schema, assemble
 from distrag.arrays.core.csr_chunk import checked_sparse_dtype
 from distrag.arrays.steps.sparse.construction import checked_shape
 from distrag.device import phase
-from distrag.graph.plans.base import FromRecipes, Plan, Sizes
+from distrag.graph.plans.base import Plan, Sizes
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.repartition import choose_divisions
 from distrag.graph.runtime import calls, config, lowering
 from distrag.graph.runtime.calls import Call, Fusion

@@ -22,8 +22,9 @@ from distrag.arrays import Chunk, Schema, assemble, empty_chunk
 from distrag.arrays.steps.lookup import take_or_blank
 from distrag.device import Array, device_of, namespace, to_device, to_host
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import FromRecipes, Plan, Sizes
+from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.blockwise import on_device
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.selection import VALUES_ONLY, RowIndices, Selection, numbers_of
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion

@@ -22,7 +22,8 @@ from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.lookup import ROW, Pairing, joined_attrs, problems_of
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import FromRecipes, InMemory, PassThrough, Plan, Resolved, Sizes
+from distrag.graph.plans.base import PassThrough, Plan, Resolved, Sizes
+from distrag.graph.plans.recipes import FromRecipes, InMemory
 from distrag.graph.plans.selection import VALUES_ONLY, Selection
 from distrag.graph.plans.table import AttrsOnly, Zip, filter_rows
 from distrag.graph.runtime import config, lowering

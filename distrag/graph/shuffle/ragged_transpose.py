@@ -15,8 +15,9 @@ from distrag.arrays import Chunk, assemble, empty_chunk
 from distrag.arrays.steps import Effect, Step, axes
 from distrag.device import namespace
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import FromRecipes, Plan, Sizes
+from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.blockwise import InPartition, on_device
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call, Fusion

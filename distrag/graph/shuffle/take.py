@@ -17,7 +17,8 @@ from distrag.arrays import Chunk, assemble, empty_chunk, join
 from distrag.arrays.core.validation import row_positions
 from distrag.arrays.steps import Step
 from distrag.graph.plans import repartition
-from distrag.graph.plans.base import InMemory, Plan, Sizes, dashboard_name
+from distrag.graph.plans.base import Plan, Sizes, dashboard_name
+from distrag.graph.plans.recipes import InMemory
 from distrag.graph.plans.selection import RowIndices, Selection
 from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.tokens import content_of, token_of

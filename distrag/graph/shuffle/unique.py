@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from distrag.arrays import Chunk, Schema, assemble
 from distrag.arrays.steps import Effect
 from distrag.arrays.steps.lookup import COUNT, ROW
-from distrag.graph.plans.base import FromRecipes, Plan
+from distrag.graph.plans.base import Plan
+from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.shuffle.gather import IDS, MASK, ROW_BITS, gather, ids_plan
 from distrag.graph.shuffle.lookup import Keys, look_up
