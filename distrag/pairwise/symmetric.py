@@ -22,6 +22,7 @@ from distrag.device import to_host
 from distrag.graph import Collection, DenseCollection
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan
+from distrag.graph.plans.row_items import running_cost
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call
@@ -105,7 +106,7 @@ def _cuts(plan: Plan, weight: float, max_rows: int) -> list[int]:
 
     A band's values fit in a partition, and it has at most `max_rows` rows, so that a tile does too.
     """
-    rows, items = repartition.running_cost(plan, lambda index: plan.row_items(index) + 1.0)
+    rows, items = running_cost([plan], functools.partial(np.add, 1.0))
     tiles = tile_count(items[-1] ** 2 * weight / 2, weight)
     count = max(math.isqrt(2 * tiles), math.ceil(plan.nbytes.sum() / config.partition_bytes()))
     even = repartition.choose_divisions(rows, items, npartitions=min(count, rows[-1])).tolist()

@@ -16,12 +16,14 @@ from typing import Any
 
 import dask
 import numpy as np
+from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Chunk, Dense, Schema, join
 from distrag.device import to_host
 from distrag.graph import Collection, CSRCollection, DenseCollection
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan
+from distrag.graph.plans.row_items import running_cost
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import MERGE_FAN_IN, Call, Fusion, merge_tree
@@ -197,9 +199,7 @@ def row_by_row(
     """Plan ``function(x rows, y rows, measure)``, in partitions with similar amounts of work."""
     left, right = repartition.align([x, y])
     weight = measure._weight(left.schema)
-    rows, work = repartition.running_cost(
-        left, lambda index: (left.row_items(index) + 1.0) * (right.row_items(index) + 1) * weight
-    )
+    rows, work = running_cost([left, right], functools.partial(_work_of_pairs, weight))
     count = min(tile_count(work[-1], weight, _THREADS_FOR_PAIRS), int(x.divisions[-1]))
     if count > 1:
         cuts = repartition.choose_divisions(rows, work, npartitions=count)
@@ -207,6 +207,10 @@ def row_by_row(
         left, right = (repartition.with_divisions(plan, cuts) for plan in (left, right))
     recipe = functools.partial(_side_against_side, function, left, right, measure)
     return RowResult((left, right), name, repr(measure), schema, recipe)
+
+
+def _work_of_pairs(weight: float, x_items: NDArray[Any], y_items: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray((x_items + 1.0) * (y_items + 1) * weight)
 
 
 def _side_against_side(

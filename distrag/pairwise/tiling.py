@@ -7,13 +7,17 @@ y, and is computed by one task. *Work* is the items of x times the items of y, t
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan
+from distrag.graph.plans.row_items import map_row_items
 from distrag.graph.plans.selection import Selection, Share
 from distrag.graph.runtime import calls, config, workers
 from distrag.graph.runtime.calls import Call
@@ -56,13 +60,10 @@ class Side:
 
     def with_known_rows(self) -> Side:
         """Turn each share into a partition, so that every band's rows are known in advance."""
-        cuts = [0]
-        for index, count in enumerate(self.shares):
-            first, stop = self.plan.divisions[index : index + 2].tolist()
-            if count > 1:
-                splits = np.append(0, np.cumsum(self.plan.row_items(index))).astype(np.int64)
-                cuts += [first + Share(i, count).of(splits).start for i in range(1, count)]
-            cuts.append(stop)
+        cuts, is_shared = [0], np.array(self.shares) > 1
+        starts = map_row_items(_starts_of_shares, [self.plan], self.shares, where=is_shared)
+        for index, (first, stop) in enumerate(itertools.pairwise(self.plan.divisions.tolist())):
+            cuts += [*(first + start for start in starts.get(index, ())), stop]
         return Side(repartition.with_divisions(self.plan, cuts), (1,) * (len(cuts) - 1))
 
     def bands(self, partition: int, fields: Selection) -> list[Call]:
@@ -115,6 +116,12 @@ def result_divisions(
     by_work = int(x.divisions[-1]) * _MAX_WORK_PER_PARTITION // max(work, 1)
     max_rows = min(max_rows, max(by_work, _MIN_ROWS_PER_PARTITION))
     return _divisions(x, -1, max_rows), max_rows
+
+
+def _starts_of_shares(count: int, lengths: NDArray[Any]) -> list[int]:
+    """Return the first row of each of a partition's `count` shares, except the first."""
+    splits = np.append(0, np.cumsum(lengths)).astype(np.int64)
+    return [Share(index, count).of(splits).start for index in range(1, count)]
 
 
 def _divisions(plan: Plan, max_items: float, max_rows: float) -> list[int]:

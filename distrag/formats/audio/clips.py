@@ -60,8 +60,8 @@ class Clips(Plan):
     def _of_partition(self, index: int) -> NDArray[Any]:
         return self.clips[self.divisions[index] : self.divisions[index + 1]]
 
-    def _row_items(self, index: int) -> NDArray[Any]:
-        return self._of_partition(index)["length"]
+    def _row_items(self, index: int) -> Call:
+        return self._row_items_call(index, np.asarray, self._of_partition(index)["length"])
 
     def _widen(self, selection: Selection) -> Selection:
         return selection.unshared

@@ -26,7 +26,7 @@ from distrag.formats.unpacking import Excerpts, excerpts_for
 from distrag.formats.whole_numbers import FLOAT32, as_floats, narrowest_dtype
 from distrag.graph import CSRCollection, RaggedCollection
 from distrag.graph.plans.base import Sizes
-from distrag.graph.plans.blockwise import InPartition
+from distrag.graph.plans.blockwise import InPartition, place_of
 from distrag.graph.plans.encode import Encoded, kaldi_codes
 from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.repartition import choose_divisions
@@ -335,10 +335,11 @@ class _Records(Encoded):
         self._reader, self._groups, self._lengths = reader, groups, lengths
         self._excerpts = excerpts
 
-    def _row_items(self, index: int) -> NDArray[Any]:
+    def _row_items(self, index: int) -> Call:
         if self._lengths is None:
             return super()._row_items(index)
-        return self._lengths[self.divisions[index] : self.divisions[index + 1]]
+        lengths = self._lengths[self.divisions[index] : self.divisions[index + 1]]
+        return self._row_items_call(index, np.asarray, lengths)
 
     def codes(self, index: int, selection: Selection) -> Call:
         return self._parse(index, selection, as_codes=True)
@@ -359,7 +360,8 @@ class _Records(Encoded):
             chunk = assemble(no_values, [lengths_to_splits(lengths)], keys)
             return self._new_call(index, selection, rest.of, chunk)
         key = (self.name, self.token, index, "parsed", repr(selection.rows), as_codes)
-        read = InPartition.of(self, index, self._reader, selection._replace(share=None))
+        place = place_of(self, index, selection._replace(share=None))
         excerpts = self._excerpts[index] if entries else None
-        parsed = Call(key, read, (entries, excerpts, as_codes), Fusion.UNLESS_SHARED)
+        arguments = place, entries, excerpts, as_codes
+        parsed = Call(key, InPartition(self._reader), arguments, Fusion.UNLESS_SHARED)
         return parsed.then(f"select-{rest}", rest.of)

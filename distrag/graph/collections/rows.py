@@ -33,7 +33,7 @@ from distrag.graph.collections.protocol import (
     deferred_collection,
     joined_result,
 )
-from distrag.graph.plans import map_partitions, persist, repartition, results
+from distrag.graph.plans import map_partitions, persist, repartition, results, row_items
 from distrag.graph.plans.assign_attrs import AssignAttrs
 from distrag.graph.plans.base import Plan, on_host
 from distrag.graph.plans.described import Described
@@ -41,7 +41,7 @@ from distrag.graph.plans.in_memory import in_memory
 from distrag.graph.plans.read_store import stored_plan
 from distrag.graph.plans.selection import EVERYTHING, VALUES_ONLY
 from distrag.graph.plans.table import Zip, filter_rows
-from distrag.graph.runtime import calls, lowering
+from distrag.graph.runtime import calls, config, lowering
 from distrag.graph.runtime.calls import Call
 from distrag.graph.runtime.streaming import results_in_order
 from distrag.graph.shuffle import join, sort, unique
@@ -171,8 +171,7 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
         offsets = plan.divisions, lengths_to_splits(plan.nbytes)
         has_lists = any(column.schema.ragged_axes for column in plan.columns)
         if divisions is None and npartitions != 1 and has_lists:
-            text = sum(plan.text_bytes.values())
-            offsets = repartition.running_cost(plan, lambda at: plan.row_value_bytes(at) + text)
+            offsets = row_items.running_bytes(plan)
         cuts = repartition.choose_divisions(
             *offsets,
             npartitions=npartitions,
@@ -228,11 +227,11 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
         self._require_room()
         # The client joins the partitions, since dask.compute would gather them on a worker first.
         selection = VALUES_ONLY if self._schema.kind == "dense" else EVERYTHING
-        outputs, are_small = (
-            self._plan.each("host", on_host, selection),
-            self._plan.has_small_partitions,
-        )
-        return self._joined(lowering.run(outputs, are_small=are_small, **options))
+        plan, max_length = self._plan, 1.0
+        if plan.has_reliable_sizes:  # The results of one task must fit in a partition.
+            max_length = config.partition_bytes() / max(plan.nbytes.max(), 1)
+        chunks = plan.compute_each("host", on_host, selection, max_length=max_length, **options)
+        return self._joined(chunks)
 
     def head(self, n: int = 5) -> ComputedT:
         """Compute the first `n` rows, from as few partitions as possible."""

@@ -29,6 +29,8 @@ class AssignAttrs(PassThrough):
     drop that name. `col_attrs`, if given, replaces the column attributes.
     """
 
+    _treats_partitions_alike = True
+
     def __init__(
         self,
         source: Plan,

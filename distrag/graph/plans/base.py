@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +25,9 @@ from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.steps import Effect
 from distrag.graph.plans.provenance import Origin, Provenance, hashed
 from distrag.graph.plans.selection import EVERYTHING, SHAPE_ONLY, Selection
-from distrag.graph.runtime import calls, config, lowering, task_annotations
-from distrag.graph.runtime.calls import Call, Key
+from distrag.graph.runtime import config, lowering, task_annotations
+from distrag.graph.runtime.calls import Call, Entry, Key
+from distrag.graph.runtime.runs import Scan
 from distrag.graph.runtime.tokens import token_of
 from distrag.graph.udf.determinism import RunHistory, trial_run
 from distrag.kernels.gather import lengths_to_splits
@@ -124,7 +125,13 @@ class Plan(abc.ABC):
     attr_tokens
         Where two plans have equal tokens for an attribute, it has the same values in both. They
         then need not be compared.
+    is_like_previous
+        For each partition, whether its calls are those of the one before, with each `Entry` moved
+        on by one. One template then serves both; see `Scan`.
     """
+
+    _treats_partitions_alike: ClassVar[bool] = False
+    """Whether its calls use the index for nothing but keys, entries and asking its inputs."""
 
     def __init__(
         self,
@@ -189,6 +196,9 @@ class Plan(abc.ABC):
         self.attr_tokens: dict[str, str] = {
             n: inherited.get(n, self.token) for n in self.attr_names
         }
+        self.is_like_previous = np.full(self.npartitions, self._treats_partitions_alike)
+        for plan in plans if self._treats_partitions_alike else ():
+            self.is_like_previous &= plan.is_like_previous
         self._annotations = task_annotations.current()
 
     @property
@@ -236,13 +246,6 @@ class Plan(abc.ABC):
         return may_be_joined and self.nbytes.sum() <= config.partition_bytes()
 
     @property
-    def has_small_partitions(self) -> bool:
-        """Whether it has partitions to bundle, and a bundle is no larger than a usual one."""
-        if self.npartitions < calls.MERGE_FAN_IN or not self.has_reliable_sizes:
-            return False
-        return bool(calls.MERGE_FAN_IN * self.nbytes.max() <= config.partition_bytes())
-
-    @property
     def value_bytes(self) -> NDArray[np.int64]:
         """An estimate of the size of each partition's values and row splits."""
         rows = 0 if self.sizes.rows is None or not self.schema.ragged_axes else self.sizes.rows
@@ -258,16 +261,12 @@ class Plan(abc.ABC):
         """Each partition's number of items on every axis. Finding those may run the plan once."""
         return self._measure() if self.sizes.table is None else self.sizes.table
 
-    def row_items(self, index: int) -> NDArray[Any]:
-        """Estimate the number of values in each row of a partition. The plan must be `resolved`.
+    def row_items(self, index: int) -> Call:
+        """Return a call that estimates the number of values in each row of a partition.
 
-        A plan on a store reads the row splits for this.
+        The plan must be `resolved`. For a store, the call reads the row splits. See `row_items.py`.
         """
         return descend(self._row_items, index)
-
-    def row_value_bytes(self, index: int) -> NDArray[Any]:
-        """Estimate the size of each row's values and row split, from `row_items`."""
-        return np.asarray(self.schema.nbytes(1, self.row_items(index)))
 
     def _stored_values(self, index: int) -> Any:
         """Return the part of a store that has exactly a partition's values, or None."""
@@ -292,14 +291,22 @@ class Plan(abc.ABC):
         self, purpose: str, function: Callable[[Chunk], Any], selection: Selection = EVERYTHING
     ) -> list[Call]:
         """Return a call of `function` on each partition. Each function needs its own `purpose`."""
-        return [
-            Call(key, function, (self.call(index, selection),))
-            for index, key in enumerate(self.keys_of_each(purpose, selection))
-        ]
+        return list(map(self._caller(purpose, function, selection), range(self.npartitions)))
+
+    def compute_each(
+        self,
+        purpose: str,
+        function: Callable[[Chunk], Any],
+        selection: Selection = EVERYTHING,
+        **options: Any,
+    ) -> list[Any]:
+        """Compute the calls of `each`, many to a task. `options` are those of `run_each`."""
+        scan = Scan(self._caller(purpose, function, selection), self.is_like_previous)
+        return lowering.run_each(scan, **options)
 
     def keys_of_each(self, purpose: str, selection: Selection = EVERYTHING) -> list[Key]:
         """Return the keys of the calls that `each` would make."""
-        token = token_of(self.token, purpose, selection.position)
+        token = self._token_of_each(purpose, selection)
         return [(self.name, token, index) for index in range(self.npartitions)]
 
     # What a subclass overrides
@@ -314,15 +321,13 @@ class Plan(abc.ABC):
 
     def _measure(self) -> NDArray[np.int64]:
         """Run the plan to find its `size_table`."""
-        measures = self.each("measure", _sizes_of, SHAPE_ONLY)
         with trial_run(self.provenance.functions):  # `Resolved` checks later runs by itself.
-            return np.array(
-                lowering.run(measures, action="resolve_sizes", are_small=True), np.int64
-            )
+            sizes = self.compute_each("measure", _sizes_of, SHAPE_ONLY, action="resolve_sizes")
+        return np.array(sizes, np.int64)
 
-    def _row_items(self, index: int) -> NDArray[Any]:
-        rows = int(self.divisions[index + 1] - self.divisions[index])
-        return np.full(rows, self.sizes.items[index] / max(rows, 1))
+    def _row_items(self, index: int) -> Call:
+        sizes = Entry(_as_ints, (self.sizes.rows, self.sizes.items), index)
+        return self._row_items_call(index, _equal_rows, sizes)
 
     # Making calls
 
@@ -331,6 +336,19 @@ class Plan(abc.ABC):
     ) -> Call:
         """Return ``function(*arguments)`` under this plan's key for a selection of a partition."""
         return Call((self.name, self.token, index, *selection.position), function, arguments)
+
+    def _row_items_call(self, index: int, function: Callable[..., Any], *arguments: Any) -> Call:
+        """Return ``function(*arguments)`` under this plan's key for a partition's `row_items`."""
+        return Call((self.name, self.token, index, "row-items"), function, arguments)
+
+    def _caller(
+        self, purpose: str, function: Callable[[Chunk], Any], selection: Selection
+    ) -> Callable[[int], Call]:
+        key = self.name, self._token_of_each(purpose, selection)
+        return lambda index: Call((*key, index), function, (self.call(index, selection),))
+
+    def _token_of_each(self, purpose: str, selection: Selection) -> str:
+        return token_of(self.token, purpose, selection.position)
 
     def _outermost_call(self, index: int, selection: Selection) -> Call:
         _calls_made.set({})
@@ -385,7 +403,7 @@ class PassThrough(Plan):
         """Tell whether an attribute is that of the source."""
         return True
 
-    def _row_items(self, index: int) -> NDArray[Any]:
+    def _row_items(self, index: int) -> Call:
         if self._source.sizes.rows is None:
             return super()._row_items(index)
         return self._source.row_items(index)
@@ -396,6 +414,8 @@ class Resolved(PassThrough):
 
     `table` has each partition's size on every axis, or on axis 0 alone.
     """
+
+    _treats_partitions_alike = True
 
     def __init__(self, source: Plan, table: NDArray[np.int64]) -> None:
         sizes, self._table = Sizes.exactly(table), table
@@ -409,9 +429,8 @@ class Resolved(PassThrough):
         return selection.all_rows
 
     def _make_call(self, index: int, selection: Selection) -> Call:
-        sizes = tuple(self._table[index].tolist())
-        if not selection.has_row_splits:
-            sizes = sizes[:1]
+        table = self._table if selection.has_row_splits else self._table[:, :1]
+        sizes = Entry(_as_ints, tuple(table.T), index)
         chunk = self._source.call(index, selection)
         return self._new_call(index, selection, _require_sizes, chunk, sizes)
 
@@ -461,6 +480,15 @@ def _row_estimate(sizes: Sizes, inputs: Sequence[Plan]) -> NDArray[np.int64]:
     if inputs and inputs[0].npartitions == count:
         return inputs[0].row_estimate
     return sizes.items
+
+
+def _as_ints(*numbers: Any) -> tuple[int, ...]:
+    return tuple(map(int, numbers))
+
+
+def _equal_rows(sizes: tuple[int, int]) -> NDArray[Any]:
+    rows, items = sizes
+    return np.full(rows, items / max(rows, 1))
 
 
 def _sizes_of(chunk: Chunk) -> tuple[int, ...]:

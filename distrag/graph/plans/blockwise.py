@@ -6,6 +6,7 @@ asks its operands for values alone, and all steps on a partition share one read 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,9 +23,9 @@ from distrag.arrays.steps.framing import Windows
 from distrag.device import memory_bytes, resolve_device
 from distrag.graph.plans.base import Plan, Sizes, dashboard_name
 from distrag.graph.plans.operands import Operands
-from distrag.graph.plans.selection import EVERYTHING, RowIndices, Selection
+from distrag.graph.plans.selection import EVERYTHING, RowIndices, Rows, Selection
 from distrag.graph.runtime import config
-from distrag.graph.runtime.calls import Call, Fusion, identity
+from distrag.graph.runtime.calls import Call, Entry, Fusion, identity
 from distrag.store import Depth
 
 _ATTRS, _SHAPE, _VALUES = _DEPTHS = Depth.ATTRS, Depth.SHAPE, Depth.VALUES
@@ -60,6 +61,8 @@ class Blockwise(Plan):
     A caller that knows the result's size better than the operands tell it gives an `estimate`.
     """
 
+    _treats_partitions_alike = True
+
     def __init__(self, step: Step, given: Sequence[Any], estimate: Estimate | None = None) -> None:
         self._step, self.operands = step, Operands(given)
         first, effect = self.operands.first, step.effect
@@ -90,13 +93,13 @@ class Blockwise(Plan):
             return np.diff(self.operands.first.resolved.divisions)[:, None]
         return super()._measure()
 
-    def _row_items(self, index: int) -> NDArray[Any]:
+    def _row_items(self, index: int) -> Call:
         first = self.operands.first
         if self._step.effect is Effect.VALUES:
             return first.row_items(index)
         if self._step.growth and self.schema.ragged_axes:
-            scale = self.sizes.items[index] / max(first.sizes.items[index], 1)
-            return np.asarray(first.row_items(index) * scale)
+            scale = Entry(_ratio, (self.sizes.items, first.sizes.items), index)
+            return self._row_items_call(index, np.multiply, first.row_items(index), scale)
         return super()._row_items(index)
 
     def _widen(self, selection: Selection) -> Selection:
@@ -133,9 +136,9 @@ class Blockwise(Plan):
         arguments = self.operands.arguments(
             index, others, first=selection.to_depth(depth), wrap=on_device
         )
-        trim = _TRIM_TO_DEPTH[selection.depth]
-        function = InPartition.of(first, index, self._step, selection, trim)
-        call = self._new_call(index, selection, function, *arguments)
+        function = InPartition(self._step, _TRIM_TO_DEPTH[selection.depth])
+        place = place_of(first, index, selection)
+        call = self._new_call(index, selection, function, place, *arguments)
         return replace(call, fusion=Fusion.ONCE) if self._step.is_shared else call
 
 
@@ -179,38 +182,44 @@ def _estimate(step: Step, schema: Schema, operands: Sequence[Plan]) -> Estimate:
     return Estimate(rows, np.ceil(items).astype(np.int64))
 
 
+def _ratio(after: int, before: int) -> float:
+    return after / max(before, 1)
+
+
+class Place(NamedTuple):
+    """Where some rows are in their collection."""
+
+    partition: int
+    rows: range | NDArray[np.int64] | None = None
+    """The collection's number for each row, or None if that is unknown."""
+
+
+def place_of(plan: Plan, index: int, selection: Selection = EVERYTHING) -> Entry:
+    """Return the `Place` of a selection of one of a plan's partitions, as an argument."""
+    partitions = range(plan.npartitions)
+    if plan.sizes.rows is None or selection.share:
+        return Entry(Place, (partitions,), index)
+    columns = partitions, plan.divisions, plan.sizes.rows
+    return Entry(functools.partial(_place, selection.rows), columns, index)
+
+
+def _place(rows: Rows | None, partition: int, first: int, count: int) -> Place:
+    if isinstance(rows, RowIndices):
+        return Place(partition, first + rows.numbers)
+    rows = range(count) if rows is None else rows
+    return Place(partition, range(first + rows.start, first + rows.stop, rows.step))
+
+
 @dataclass(slots=True)
 class InPartition:
     """Wraps a function of one partition, so that its errors number rows as the collection does."""
 
     function: Callable[..., Any]
-    index: int
-    rows: range | NDArray[np.int64] | None
-    """The collection's number for each row that the function gets, or None if that is unknown."""
     afterwards: Callable[[Any], Any] = identity
 
-    @classmethod
-    def of(
-        cls,
-        plan: Plan,
-        index: int,
-        function: Callable[..., Any],
-        selection: Selection = EVERYTHING,
-        afterwards: Callable[[Any], Any] = identity,
-    ) -> InPartition:
-        """Wrap a function that gets a selection of one of a plan's partitions."""
-        if plan.sizes.rows is None or selection.share:
-            return cls(function, index, None, afterwards)
-        start, stop = plan.divisions[index : index + 2].tolist()
-        rows = range(stop - start) if selection.rows is None else selection.rows
-        if isinstance(rows, RowIndices):
-            return cls(function, index, start + rows.numbers, afterwards)
-        shifted = range(start + rows.start, start + rows.stop, rows.step)
-        return cls(function, index, shifted, afterwards)
-
-    def __call__(self, *operands: Any) -> Any:
+    def __call__(self, place: Place, *operands: Any) -> Any:
         """Call the function, and then `afterwards` on its result."""
-        with error_labels.in_partition(self.index, self.rows):
+        with error_labels.in_partition(*place):
             return self.afterwards(self.function(*operands))
 
 

@@ -13,6 +13,8 @@ from distrag.graph.runtime.calls import Call
 class Described(PassThrough):
     """The rows of a plan with other metadata."""
 
+    _treats_partitions_alike = True
+
     def __init__(self, source: Plan, metadata: Metadata) -> None:
         super().__init__(source, str(metadata), replace(source.schema, metadata=metadata))
 

@@ -158,6 +158,8 @@ def snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
 class _SameKeys(PassThrough):
     """Raises if a partition's keys differ from those of `other`. The check reads no values."""
 
+    _treats_partitions_alike = True
+
     def __init__(self, source: Plan, other: Plan, name: str) -> None:
         super().__init__(source, name, inputs=[other])
         self._other, self._key_name = other, name

@@ -9,7 +9,7 @@ from typing import Any
 
 from distrag.arrays import Chunk, LossyCodec, Schema, join
 from distrag.graph.plans.base import Plan, Sizes
-from distrag.graph.plans.blockwise import InPartition, on_device
+from distrag.graph.plans.blockwise import InPartition, on_device, place_of
 from distrag.graph.plans.encode import Encoded, codes_selection, encoded
 from distrag.graph.plans.provenance import Provenance
 from distrag.graph.plans.read_store import Stored
@@ -67,12 +67,12 @@ def calls_to_persist(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], 
     if not isinstance(codec, LossyCodec | None):
         raise ValueError(f"Expected KaldiCodec() or FixedRange(...) to persist, got {codec!r}.")
     layout, indices = PersistedLayout.of(plan, codec), range(plan.npartitions)
-    recipes: list[tuple[Any, Call]]
+    recipes: list[tuple[Any, ...]]
     if selection := codes_selection(plan, codec):
         recipes = [(_compact, plan.call(index, selection)) for index in indices]
     elif codec:
-        encode = functools.partial(encoded, codec=codec, where="a persisted partition")
-        recipes = [(InPartition.of(plan, i, encode), on_device(plan.call(i))) for i in indices]
+        encode = InPartition(functools.partial(encoded, codec=codec, where="a persisted partition"))
+        recipes = [(encode, place_of(plan, i), on_device(plan.call(i))) for i in indices]
     elif isinstance(plan, Stored | Persisted) and any(plan.codecs):
         layout = replace(layout, codecs=plan.codecs)
         recipes = [(_compact, plan.codes(index, EVERYTHING)) for index in indices]
@@ -82,8 +82,8 @@ def calls_to_persist(plan: Plan, codec: LossyCodec | None) -> tuple[list[Call], 
     run = random_id() if plan.provenance.functions else None
     token = token_of(plan.token, config.device(), repr(codec), run)
     return [
-        Call((plan.name, token, index), function, (chunk,))
-        for index, (function, chunk) in enumerate(recipes)
+        Call((plan.name, token, index), function, tuple(arguments))
+        for index, (function, *arguments) in enumerate(recipes)
     ], layout
 
 

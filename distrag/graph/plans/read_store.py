@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,7 +26,7 @@ from distrag.graph.plans.recipes import Empty
 from distrag.graph.plans.selection import SHAPE_ONLY, RowIndices, Selection, numbers_of
 from distrag.graph.plans.table import Zip
 from distrag.graph.runtime import config
-from distrag.graph.runtime.calls import Call, identity
+from distrag.graph.runtime.calls import Call, Entry, identity
 from distrag.store import (
     Depth,
     ExpiredVersionError,
@@ -75,6 +77,8 @@ class Stored(Encoded):
     A selection reads only the Zarr chunks that it touches.
     """
 
+    _treats_partitions_alike = True
+
     def __init__(
         self,
         folder: Folder,
@@ -88,7 +92,10 @@ class Stored(Encoded):
         version = str(folder), origin.version, write_id, column
         codecs = [part.codec if isinstance(part.codec, LossyCodec) else None for part in parts]
         super().__init__("read", version, schema, sizes, codecs=codecs or [None], origins=[origin])
-        self._folder, self._parts, self._origin, self._write_id = folder, parts, origin, write_id
+        self._parts, self._origin, self._write_id = parts, origin, write_id
+        self._new_ref = functools.partial(_PartRef, folder, origin.version, schema.item_bytes)
+        self._first_rows = self.divisions.tolist()
+        self.is_like_previous[1:] = list(itertools.starmap(operator.eq, itertools.pairwise(codecs)))
         rows = max(sizes.total_rows or 0, 1)
         self.text_bytes = {
             name: sum(part.row_attrs[name].text_bytes for part in parts) / rows
@@ -97,16 +104,15 @@ class Stored(Encoded):
         }
 
     def _stored_values(self, index: int) -> Part | None:
-        return self._part_ref(index).part if self._parts else None
+        return self._part_ref(index).value().part if self._parts else None
 
     def _stored_attr(self, index: int, name: str) -> StoredArray | None:
         return self._parts[index].row_attrs[name] if self._parts else None
 
-    def _row_items(self, index: int) -> NDArray[Any]:
+    def _row_items(self, index: int) -> Call:
         if not self._parts or not self.schema.ragged_axes:
             return super()._row_items(index)
-        rows = _read(self._part_ref(index), SHAPE_ONLY)
-        return np.diff(np.asarray(rows._value_splits()))
+        return self._row_items_call(index, _values_in_rows, self.call(index, SHAPE_ONLY))
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         if not self._parts:
@@ -121,10 +127,9 @@ class Stored(Encoded):
         key = (self.name, self.token, index, "codes", *selection.position)
         return Call(key, _read, (self._part_ref(index), selection))
 
-    def _part_ref(self, index: int) -> _PartRef:
+    def _part_ref(self, index: int) -> Entry:
         lost_updates.note_read(self._origin, self._write_id)
-        part, first_row = self._parts[index], int(self.divisions[index])
-        return _PartRef(self._folder, self._origin.version, part, first_row, self.schema.item_bytes)
+        return Entry(self._new_ref, (self._parts, self._first_rows), index)
 
 
 def origins_in(folder: Folder, plan: Plan) -> list[Origin]:
@@ -133,21 +138,30 @@ def origins_in(folder: Folder, plan: Plan) -> list[Origin]:
     return [origin for origin in plan.provenance.origins if origin.store == address]
 
 
+def is_read(call: Call) -> bool:
+    """Tell whether a call reads from a store."""
+    return call.function is _read
+
+
 class _PartRef(NamedTuple):
     """What a task needs to read a part, and to name its version and rows in errors."""
 
     folder: Folder
     version: int
+    item_bytes: int
     part: Part
     first_row: int
-    item_bytes: int
+
+
+def _values_in_rows(chunk: Chunk) -> NDArray[Any]:
+    return np.diff(np.asarray(chunk._value_splits()))
 
 
 def _read(
     ref: _PartRef, selection: Selection, decode: Callable[[Chunk], Chunk] = identity
 ) -> Chunk:
     """Read a selection of a part. Values go straight to the device, if they fit there."""
-    folder, version, part, first_row, item_bytes = ref
+    folder, version, item_bytes, part, first_row = ref
     rows = range(part.sizes[0]) if selection.rows is None else selection.rows or range(0)
     names = part.row_attrs if selection.row_attrs is None else selection.row_attrs
     device = resolve_device(config.device()) if selection.depth is Depth.VALUES else "cpu"

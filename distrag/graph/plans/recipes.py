@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, empty_chunk
 from distrag.arrays.core.attrs.text import attr_bytes
@@ -57,8 +56,8 @@ class InMemory(FromRecipes):
             if kind == TEXT
         }
 
-    def _row_items(self, index: int) -> NDArray[Any]:
-        return np.diff(to_host(self._chunks[index]._value_splits()))
+    def _row_items(self, index: int) -> Call:
+        return self._row_items_call(index, np.diff, to_host(self._chunks[index]._value_splits()))
 
 
 class Empty(FromRecipes):

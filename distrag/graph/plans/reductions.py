@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -14,13 +14,14 @@ from distrag.arrays import Chunk, empty_chunk, join
 from distrag.arrays.steps import Effect, Fold, State, Step
 from distrag.device import to_host
 from distrag.graph.plans.base import Plan, on_host, provenance_of_input
-from distrag.graph.plans.blockwise import Blockwise, InPartition, on_device
+from distrag.graph.plans.blockwise import Blockwise, InPartition, Place, on_device
 from distrag.graph.plans.operands import LazyValue, Operands
 from distrag.graph.plans.provenance import Provenance
 from distrag.graph.plans.results import TrackedArray, provenance_of, to_graph
 from distrag.graph.plans.selection import VALUES_ONLY, Selection
-from distrag.graph.runtime import calls, lowering
-from distrag.graph.runtime.calls import Call, External, Fusion
+from distrag.graph.runtime import lowering
+from distrag.graph.runtime.calls import Call, Entry, External, Fusion, Key
+from distrag.graph.runtime.runs import Scan
 
 
 class ReducedArray(TrackedArray):
@@ -82,18 +83,10 @@ def fold(action: Fold, given: Sequence[Any]) -> LazyValue:
     provenance = Provenance.of(
         (action, operands.identity), map(provenance_of_input, operands.inputs)
     )
-    name, token = f"{operands.first.name}-{action.__name__}", provenance.token
-    leaves = [
-        Call(
-            (name, token, index),
-            InPartition(action.start, index, None, _state_on_host),
-            tuple(operands.arguments(index, VALUES_ONLY, wrap=on_device)),
-        )
-        for index in range(operands.first.npartitions)
-    ]
-    fusion = Fusion.UNLESS_MANY if calls.run_anywhere(leaves) else Fusion.NEVER
-    leaves = [replace(leaf, fusion=fusion) for leaf in leaves]
-    merged = calls.merge_tree(leaves, ("merge", token), action.merge)
+    key = f"{operands.first.name}-{action.__name__}", provenance.token
+    start = functools.partial(_start, key, InPartition(action.start, _state_on_host), operands)
+    scan = Scan(start, np.all([plan.is_like_previous for plan in operands.plans], axis=0))
+    merged = scan.merged(("merge", provenance.token), action.merge)
     return LazyValue(merged, action.start(*operands.samples()), provenance)
 
 
@@ -135,6 +128,12 @@ class AcrossRows(Plan):
 
     def _make_call(self, index: int, selection: Selection) -> Call:
         return self._new_call(index, selection, _select_partition, self._results, index, selection)
+
+
+def _start(key: Key, function: InPartition, operands: Operands, index: int) -> Call:
+    place = Entry(Place, (range(operands.first.npartitions),), index)
+    arguments = operands.arguments(index, VALUES_ONLY, wrap=on_device)
+    return Call((*key, index), function, (place, *arguments))
 
 
 def _state_on_host(state: State) -> State:

@@ -6,7 +6,7 @@ import bisect
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,6 @@ from distrag.graph.plans.selection import RowIndices, Rows, Selection, numbers_o
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call
 from distrag.store.limits import MAX_PARTITIONS
-
-_SAMPLES_PER_PARTITION = 1024
 
 
 class Piece(NamedTuple):
@@ -88,6 +86,7 @@ class Repartition(Plan):
         sizes = Sizes(rows, items, total_is_exact, is_guess, _size_table(schema, groups))
         super().__init__(name, identity, schema, sizes, copies=sources)
         self._groups = groups
+        self.is_like_previous[1:] = list(itertools.starmap(_follows, itertools.pairwise(groups)))
         if rows is None:
             self.row_estimate = np.array([sum(p.row_estimate for p in group) for group in groups])
 
@@ -104,12 +103,10 @@ class Repartition(Plan):
         group = self._groups[index]
         return group[0] if len(group) == 1 and group[0].rows is None else None
 
-    def _row_items(self, index: int) -> NDArray[Any]:
-        lengths = [
-            plan.row_items(partition)[... if rows is None else numbers_of(rows)]
-            for plan, partition, rows in self._groups[index]
-        ]
-        return np.concatenate([[], *lengths])
+    def _row_items(self, index: int) -> Call:
+        pieces = self._groups[index]
+        lengths = (piece.plan.row_items(piece.partition) for piece in pieces)
+        return self._row_items_call(index, _picked, [piece.rows for piece in pieces], *lengths)
 
     def _widen(self, selection: Selection) -> Selection:
         if selection.rows is not None and self.sizes.rows is None:
@@ -219,25 +216,6 @@ def align(plans: Sequence[Plan]) -> list[Plan]:
     return [with_divisions(plan, cuts if len(cuts) > 1 else [0, 0]) for plan in plans]
 
 
-def running_cost(
-    plan: Plan, cost_of_rows: Callable[[int], NDArray[Any]]
-) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    """Sample the cumulative cost of a plan's rows, for `choose_divisions`.
-
-    Returns row numbers, and the total cost of the rows before each. ``cost_of_rows(index)`` gives
-    the cost of each row in one partition.
-    """
-    rows, costs = [np.zeros(1, np.int64)], [np.zeros(1)]
-    for index, first in enumerate(plan.divisions[:-1]):
-        running = np.cumsum(cost_of_rows(index), dtype=np.float64)
-        if len(running):
-            marks = np.linspace(0, running[-1], _SAMPLES_PER_PARTITION)
-            kept = np.union1d(np.searchsorted(running, marks), [len(running) - 1])
-            rows.append(first + kept + 1)
-            costs.append(costs[-1][-1] + running[kept])
-    return np.concatenate(rows), np.concatenate(costs)
-
-
 def choose_divisions(
     rows: NDArray[np.int64],
     byte_offsets: NDArray[Any],
@@ -279,6 +257,21 @@ def choose_divisions(
     slack = np.clip(cuts.astype(np.int64) - steps, 0, total_rows - npartitions)
     slack[0], slack[-1] = 0, total_rows - npartitions
     return np.maximum.accumulate(slack) + steps
+
+
+def _follows(before: Sequence[Piece], group: Sequence[Piece]) -> bool:
+    """Tell whether two groups are whole partitions of one plan, which it computes alike."""
+    if len(before) != 1 or len(group) != 1:
+        return False
+    plan, partition, rows = group[0]
+    is_next = rows is None and before[0].rows is None and before[0][:2] == (plan, partition - 1)
+    return is_next and bool(plan.is_like_previous[partition])
+
+
+def _picked(rows: Sequence[Rows | None], *arrays: NDArray[Any]) -> NDArray[Any]:
+    """Join some rows of each array."""
+    picks = (a if r is None else a[numbers_of(r)] for r, a in zip(rows, arrays, strict=True))
+    return np.concatenate([[], *picks])
 
 
 def _size_table(schema: Schema, groups: Sequence[Sequence[Piece]]) -> NDArray[np.int64] | None:

@@ -34,10 +34,9 @@ def row_attrs_of(plan: Plan) -> Attrs:
 
 def _computed_attr(plan: Plan, name: str) -> NDArray[Any]:
     selection = Selection(depth=Depth.ATTRS, row_attrs=(name,))
-    parts = lowering.run(
-        plan.each("attribute", only_attr, selection), action="row_attrs", are_small=True
+    return text.concatenate(
+        plan.compute_each("attribute", only_attr, selection, action="row_attrs")
     )
-    return text.concatenate(parts)
 
 
 def host_arrays(*results: Any) -> list[Any]:

@@ -33,6 +33,8 @@ class Zip(Plan):
     The plans that it is given must have the same rows in each partition.
     """
 
+    _treats_partitions_alike = True
+
     def __init__(self, rows: Plan, fields: Mapping[str, Plan]) -> None:
         self.rows = rows if type(rows) is AttrsOnly else AttrsOnly(rows)
         self.fields = {name: Column(plan, self.rows) for name, plan in fields.items()}
@@ -78,10 +80,6 @@ class Zip(Plan):
         """An estimate of the size of all columns in each partition."""
         return np.asarray(sum(column.value_bytes for column in self.fields.values()))
 
-    def row_value_bytes(self, index: int) -> NDArray[Any]:
-        """Estimate the size of all columns in each row of a partition."""
-        return np.asarray(sum(column.row_value_bytes(index) for column in self.fields.values()))
-
     def _stored_attr(self, index: int, name: str) -> Any:
         return self.rows._stored_attr(index, name)
 
@@ -98,6 +96,8 @@ class Zip(Plan):
 
 class AttrsOnly(PassThrough):
     """The rows of a plan with their attributes, and no values."""
+
+    _treats_partitions_alike = True
 
     def __init__(self, source: Plan) -> None:
         source = source.rows if isinstance(source, Zip) else source
@@ -124,6 +124,8 @@ class AttrsOnly(PassThrough):
 
 class Column(PassThrough):
     """The values of one plan, with the attributes of another that has the same rows."""
+
+    _treats_partitions_alike = True
 
     def __init__(self, values: Plan, rows: Plan) -> None:
         values = values.values if isinstance(values, Column) else values

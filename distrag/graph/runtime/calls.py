@@ -14,7 +14,6 @@ from typing import Any, TypeAlias
 
 from distrag.arrays import Chunk
 from distrag.graph.runtime import task_annotations
-from distrag.graph.runtime.tokens import token_of
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -35,8 +34,6 @@ class Fusion(enum.Enum):
     """A check with no result. It is one task on threads. On a cluster it is free, and fused."""
     NEVER = enum.auto()
     """Always a task."""
-    UNLESS_MANY = enum.auto()
-    """A task, unless a job has many for each thread. It then runs in the task that merges it."""
     UPLOAD = enum.auto()
     """It copies a partition to the device. It is a task only in a graph that shares its reads."""
     BARRIER = enum.auto()
@@ -82,6 +79,27 @@ class External:
     graph: Mapping[Any, Any]
 
 
+@dataclass(eq=False, slots=True)
+class Entry:
+    """The argument ``function(*items)``, where the items are those at `index` of some columns.
+
+    All that differs between the calls of two partitions can be given so. See `runs.py`.
+    """
+
+    function: Callable[..., Any]
+    columns: tuple[Any, ...]
+    index: int
+
+    def value(self, ahead: int = 0) -> Any:
+        """Return the argument for this partition, or for the one that is `ahead` of it."""
+        return self.function(*[column[self.index + ahead] for column in self.columns])
+
+    def cut(self, ahead: int, count: int) -> Entry:
+        """Return the entry that is `ahead` of this one, with the items of `count` partitions."""
+        span = slice(self.index + ahead, self.index + ahead + count)
+        return Entry(self.function, tuple(column[span] for column in self.columns), 0)
+
+
 def identity(value: Any) -> Any:
     """Return `value`."""
     return value
@@ -108,26 +126,6 @@ def is_costly(output: Call) -> bool:
     return any(call.fusion not in cheap for call in inputs_first([output]))
 
 
-def run_anywhere(outputs: Sequence[Call]) -> bool:
-    """Tell whether the outputs need only reads and steps, so that any of them can share a task."""
-    light = Fusion.ALWAYS, Fusion.UPLOAD, Fusion.PRECONDITION
-    return all(
-        call.fusion in light and not call.annotations and External not in map(type, call.arguments)
-        for call in inputs_first(outputs)
-    )
-
-
-def bundled(outputs: Sequence[Call], size: int) -> list[Call]:
-    """Return a call for each `size` outputs, which gives a tuple of their results."""
-    groups = (tuple(outputs[at : at + size]) for at in range(0, len(outputs), size))
-    name, token = outputs[0].key[0], token_of([call.key for call in outputs], size)
-    return [Call((name, token, at), _as_tuple, group) for at, group in enumerate(groups)]
-
-
-def _as_tuple(*results: Any) -> tuple[Any, ...]:
-    return results
-
-
 def start_from_memory(outputs: Sequence[Call]) -> bool:
     """Tell whether the outputs depend on a chunk that the client or Dask already holds."""
     arguments = (argument for call in inputs_first(outputs) for argument in call.arguments)
@@ -136,7 +134,7 @@ def start_from_memory(outputs: Sequence[Call]) -> bool:
 
 def sources_of(output: Call) -> set[Key]:
     """Return the keys of the calls with no inputs, such as reads, in an output's own task."""
-    tasks = Fusion.NEVER, Fusion.UNLESS_MANY, Fusion.BARRIER
+    tasks = Fusion.NEVER, Fusion.BARRIER
     fused = inputs_first([output], lambda call: call.fusion in tasks)
     return {call.key for call in fused if not call.inputs}
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from distributed import Client, Worker
 from distributed.metrics import context_meter
@@ -23,6 +25,7 @@ from distrag.device import (
     wait_for_kernels,
 )
 from distrag.graph.runtime import config, workers
+from distrag.graph.runtime.calls import Call, Entry, External, Key, inputs_first
 
 _SECONDS_TO_SEND_A_WARNING = 0.5
 
@@ -33,13 +36,64 @@ class Slot(NamedTuple):
     number: int
 
 
+Steps: TypeAlias = tuple[tuple[Any, ...], ...]
+"""Each step is (function, *arguments). A `Slot` among the arguments is looked up."""
+
+# Tasks share their slots, which leaves the garbage collector fewer objects to visit.
+_slot = functools.lru_cache(Slot)
+
+
+def steps_of(calls: Sequence[Call], *, is_template: bool = False) -> tuple[Steps, list[Any]]:
+    """Return steps that run some calls in order, and the arguments that are their inputs.
+
+    These are the calls and `External`s that are computed elsewhere, and in a template each `Entry`.
+    """
+    slots: dict[Key, Slot] = {}
+    inputs, steps = list[Any](), list[tuple[Any, ...]]()
+
+    def new_input(argument: Any) -> Slot:
+        inputs.append(argument)
+        return _slot(-len(inputs))
+
+    for call in calls:
+        step: list[Any] = [call.function]
+        for argument in call.arguments:
+            if type(argument) is Call or type(argument) is External:
+                if argument.key not in slots:
+                    slots[argument.key] = new_input(argument)
+                step.append(slots[argument.key])
+            elif type(argument) is Entry:
+                step.append(new_input(argument) if is_template else argument.value())
+            else:
+                step.append(argument)
+        slots[call.key] = _slot(len(steps))
+        steps.append(tuple(step))
+    return tuple(steps), inputs
+
+
+def run_steps(steps: Steps, inputs: Sequence[Any]) -> Any:
+    """Run steps in order, and free each intermediate result after its last use."""
+    slots = {~number: value for number, value in enumerate(inputs)}
+    last_use = {a.number: at for at, step in enumerate(steps) for a in step if type(a) is Slot}
+    for at, (function, *arguments) in enumerate(steps):
+        slots[at] = function(*[slots[a.number] if type(a) is Slot else a for a in arguments])
+        for argument in arguments:
+            if type(argument) is Slot and last_use[argument.number] == at:
+                slots.pop(argument.number, None)
+    return slots[len(steps) - 1]
+
+
+def run_here(output: Call) -> Any:
+    """Compute a call in this thread, without Dask."""
+    return run_steps(*steps_of(inputs_first([output])))
+
+
 @dataclass(slots=True)
 class FusedTask:
-    """Runs steps in order, and frees each intermediate result after its last use."""
+    """Runs a task's steps, on the device and the version of distrag that the client meant."""
 
     name: str
-    steps: tuple[tuple[Any, ...], ...]
-    """Each step is (function, *arguments). A `Slot` among the arguments is looked up."""
+    steps: Steps
     device: str | None
     """The value of ``distrag.device``, or None to read it when the job is submitted."""
     gpu: int | None
@@ -73,21 +127,7 @@ class FusedTask:
         return FusedTask, (self.name, self.steps, device, None, self.version)
 
     def _run(self, inputs: tuple[Any, ...]) -> Any:
-        slots = {~number: value for number, value in enumerate(inputs)}
-        last_use = {
-            argument.number: step
-            for step, (_, *arguments) in enumerate(self.steps)
-            for argument in arguments
-            if isinstance(argument, Slot)
-        }
-        for step, (function, *arguments) in enumerate(self.steps):
-            slots[step] = function(
-                *(slots[a.number] if isinstance(a, Slot) else a for a in arguments)
-            )
-            for argument in arguments:
-                if isinstance(argument, Slot) and last_use[argument.number] == step:
-                    slots.pop(argument.number, None)
-        if isinstance(result := slots[len(self.steps) - 1], Chunk | Table):
+        if isinstance(result := run_steps(self.steps, inputs), Chunk | Table):
             for column in columns_of(result).values():
                 wait_for_kernels(column.values)  # A fault must show here, not in a later transfer.
         return result

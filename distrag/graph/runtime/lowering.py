@@ -6,11 +6,11 @@ There are two ways in. `run` computes calls now, so it sees the whole job and fu
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import contextvars
 import functools
 import itertools
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -27,25 +27,18 @@ from distrag._version import __version__
 from distrag.device import current_gpu
 from distrag.graph.runtime import config, task_annotations, workers
 from distrag.graph.runtime.calls import (
-    MERGE_FAN_IN,
     Call,
     External,
     Fusion,
     Key,
-    bundled,
     in_tasks,
     inputs_first,
     replaced,
-    run_anywhere,
 )
-from distrag.graph.runtime.fused_task import FusedTask, Slot
+from distrag.graph.runtime.fused_task import FusedTask, steps_of
+from distrag.graph.runtime.runs import Scan, with_trees
 from distrag.graph.runtime.scratch import Scratch
 from distrag.graph.runtime.tokens import token_of
-
-_MIN_BUNDLES_PER_THREAD = 8  # The last ones then leave few threads idle.
-
-# Tasks share their slots, which leaves the garbage collector fewer objects to visit.
-_slot = functools.lru_cache(Slot)
 
 
 def run(
@@ -54,13 +47,12 @@ def run(
     *,
     action: str | None = "compute",
     gpu: int | None = None,
-    are_small: bool = False,
     **options: Any,
 ) -> list[Any]:
     """Compute calls on the active client, or else on Dask's threads, and return their results.
 
     `action` names the job on the dashboard. `gpu` is the GPU that the threads use; by default, the
-    caller's. If the results `are_small`, a task may compute several. `options` go to the scheduler.
+    caller's. `options` go to the scheduler.
     """
     if not outputs:
         return []
@@ -69,10 +61,15 @@ def run(
     job = _Job(config.device(), callers_gpu() if gpu is None else gpu, on_cluster, is_whole=True)
     with job_scratch(outputs) as outputs, as_action(action) if action else contextlib.nullcontext():
         workers.survey()
-        is_bundled = are_small and _are_many(len(outputs)) and run_anywhere(outputs)
-        layer, keys = _lower(bundled(outputs, MERGE_FAN_IN) if is_bundled else outputs, job)
-        results = get(_graph_of(layer, keys[0][0]), keys, **options)
-        return list(itertools.chain(*results) if is_bundled else results)
+        layer, keys = _lower(outputs, job)
+        return list(get(_graph_of(layer, keys[0][0]), keys, **options))
+
+
+def run_each(scan: Scan, max_length: float = math.inf, **options: Any) -> list[Any]:
+    """Like `run`, for a scan's calls. No task takes more than `max_length` partitions."""
+    if (length := scan.run_length(max_length)) == 1:
+        return run(scan.calls(), **options)
+    return list(itertools.chain(*run(scan.runs(length, "listed", list), **options)))
 
 
 def lower(
@@ -178,15 +175,6 @@ class _UnfusableTask(Task):
         return True
 
 
-def _are_many(partitions: int) -> bool:
-    """Tell whether every thread would still get several tasks if each took many partitions.
-
-    A scheduler takes longer over a task than a worker does over a small partition.
-    """
-    for_one_thread = MERGE_FAN_IN * _MIN_BUNDLES_PER_THREAD
-    return partitions >= for_one_thread and partitions >= for_one_thread * workers.thread_count()
-
-
 def _raise(error: Exception) -> NoReturn:
     raise error
 
@@ -197,15 +185,14 @@ def _graph_of(layer: MaterializedLayer, name: str) -> HighLevelGraph:
 
 def _lower(outputs: Sequence[Call], job: _Job) -> tuple[MaterializedLayer, list[Key]]:
     """Fuse calls into tasks. Return them as a layer, and the Dask key of each output."""
-    calls, graph = inputs_first(outputs), dict[Any, Any]()
+    # Graphs that Dask merges share the reads of single partitions, and could not share a run's.
+    calls, graph = with_trees(outputs, in_runs=job.is_whole), dict[Any, Any]()
     for call in calls:
         for argument in call.arguments:
             if type(argument) is External:
                 _copy_subgraph(argument, graph)
     # Across a barrier, a shared read would keep every partition in memory between the passes.
     share_reads = job.share_reads and not any(call.fusion is Fusion.BARRIER for call in calls)
-    counts = collections.Counter(c.key[:2] for c in calls if c.fusion is Fusion.UNLESS_MANY)
-    many = {group for group, count in counts.items() if job.is_whole and _are_many(count)}
 
     def is_task(call: Call, is_shared: bool) -> bool:
         match call.fusion:
@@ -215,8 +202,6 @@ def _lower(outputs: Sequence[Call], job: _Job) -> tuple[MaterializedLayer, list[
                 return is_shared or not job.is_whole or dask_keys([call.key])[0] in graph
             case Fusion.PRECONDITION:  # On a cluster, its dependents would all go to its worker.
                 return not job.on_cluster
-            case Fusion.UNLESS_MANY:
-                return is_shared or call.key[:2] not in many
             case Fusion.UPLOAD:
                 return share_reads and not is_shared
         return True
@@ -224,7 +209,9 @@ def _lower(outputs: Sequence[Call], job: _Job) -> tuple[MaterializedLayer, list[
     keys, annotations = dict[Key, Key](), dict[Key, Mapping[str, Any]]()
     fixed_keys = set() if job.is_whole else {call.key for call in outputs}
     for fused in in_tasks(calls, outputs, is_task):
-        call, (function, dependencies) = fused[-1], _fused_task(fused, keys, job)
+        call, (steps, inputs) = fused[-1], steps_of(fused)
+        function = FusedTask(call.key[0], steps, job.device, job.gpu, __version__)
+        dependencies = [i.key if type(i) is External else keys[i.key] for i in inputs]
         (key,) = dask_keys([call.key])
         if call.key not in fixed_keys and call.fusion is not Fusion.ONCE:
             # Another graph may fuse the same call differently, and Dask allows one task to a key.
@@ -261,26 +248,3 @@ def _copy_subgraph(external: External, graph: dict[Any, Any]) -> None:
         if key not in graph:
             graph[key] = external.graph[key]
             pending.extend(get_dependencies(external.graph, key))
-
-
-def _fused_task(
-    fused: Sequence[Call], task_keys: Mapping[Key, Key], job: _Job
-) -> tuple[FusedTask, list[Key]]:
-    """Return a function that runs some calls in order, and the Dask keys of its arguments."""
-    slots: dict[Key, Slot] = {}
-    dependencies, steps = list[Key](), list[tuple[Any, ...]]()
-    for call in fused:
-        step: list[Any] = [call.function]
-        for argument in call.arguments:
-            if type(argument) is not Call and type(argument) is not External:
-                step.append(argument)
-                continue
-            if argument.key not in slots:  # It is computed outside this task.
-                slots[argument.key] = _slot(~len(dependencies))
-                is_external = type(argument) is External
-                dependencies.append(argument.key if is_external else task_keys[argument.key])
-            step.append(slots[argument.key])
-        slots[call.key] = _slot(len(steps))
-        steps.append(tuple(step))
-    name = fused[-1].key[0]
-    return FusedTask(name, tuple(steps), job.device, job.gpu, __version__), dependencies

@@ -62,8 +62,9 @@ class CSRTranspose(Plan):
         is_small = self.nbytes.sum() <= config.partition_bytes()
         self._exchange = Exchange(self.name, self.token, sources, is_small=is_small)
 
-    def _row_items(self, index: int) -> NDArray[np.int64]:
-        return np.asarray(self._structure_of(index).ragged_shape.lengths())
+    def _row_items(self, index: int) -> Call:
+        lengths = self._structure_of(index).ragged_shape.lengths()
+        return self._row_items_call(index, np.asarray, lengths)
 
     def _widen(self, selection: Selection) -> Selection:
         return selection.all_rows if selection.depth is Depth.VALUES else selection

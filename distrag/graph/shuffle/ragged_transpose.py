@@ -16,7 +16,7 @@ from distrag.arrays.steps import Effect, Step, axes
 from distrag.device import namespace
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, Sizes
-from distrag.graph.plans.blockwise import InPartition, on_device
+from distrag.graph.plans.blockwise import InPartition, on_device, place_of
 from distrag.graph.plans.recipes import FromRecipes
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config
@@ -49,8 +49,8 @@ def transpose(source: Plan, width: int, *, pad: bool) -> Plan:
     name, token = f"{source.name}-transpose", token_of(source.token, step, cuts)
     sources = []
     for index in range(source.npartitions):
-        function, rows = InPartition.of(source, index, step), source.call(index, VALUES_ONLY)
-        turned = Call((name, token, "alone", index), function, (on_device(rows),))
+        arguments = place_of(source, index), on_device(source.call(index, VALUES_ONLY))
+        turned = Call((name, token, "alone", index), InPartition(step), arguments)
         sources.append(Call((name, token, "pieces", index), _pieces, (turned, cuts)))
     exchange = Exchange(name, token, sources, is_small=source.fits_in_a_partition)
     recipes = [

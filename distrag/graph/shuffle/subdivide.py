@@ -16,7 +16,7 @@ import numpy as np
 from dask.utils import format_bytes
 from numpy.typing import NDArray
 
-from distrag.arrays import Chunk
+from distrag.arrays import Chunk, Schema
 from distrag.arrays.core.schema import TEXT, describe_shape, named_dtype
 from distrag.arrays.steps import Effect, Step
 from distrag.arrays.steps.framing import Windows
@@ -25,6 +25,7 @@ from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan, Resolved, Sizes
 from distrag.graph.plans.blockwise import Blockwise, Estimate, items_on
 from distrag.graph.plans.provenance import Provenance
+from distrag.graph.plans.row_items import map_row_items
 from distrag.graph.plans.selection import SHAPE_ONLY, Selection
 from distrag.graph.runtime import config
 from distrag.graph.runtime.calls import Call
@@ -55,11 +56,12 @@ def within_partition_size(step: Step, given: Sequence[Any]) -> Plan:
     known = next((plan.sizes.rows for plan in plans if plan.sizes.rows is not None), None)
     if known is not None and not windows:
         if counts.sum() > limit:
+            size = int(_nbytes(result.schema, rows, items).sum())
             raise MemoryError(
                 f"A result of the shape {describe_shape(result.schema.shape(int(known.sum())))} "
-                f"and the type {result.schema.dtype} would take "
-                f"{format_bytes(int(_nbytes(result, rows, items).sum()))}, which is over {limit:,} "
-                "partitions. Select fewer rows or columns, or raise distrag.partition-size."
+                f"and the type {result.schema.dtype} would take {format_bytes(size)}, which is "
+                f"over {limit:,} partitions. Select fewer rows or columns, or raise "
+                "distrag.partition-size."
             )
         plans = [p if p.sizes.rows is not None else Resolved(p, known[:, None]) for p in plans]
         return _cut_at_rows(step, given, plans, result, counts > 1)
@@ -77,15 +79,19 @@ def _pieces_needed(result: Blockwise, windows: Windows | None) -> tuple[NDArray[
     plans, usual = result.operands.plans, (result.row_estimate, result.sizes.items)
     rows, items = _most_windows(windows, plans[0]) if windows else usual
     labels = _attr_bytes(result) if windows else 0  # Only new rows multiply the attributes.
-    before = [_nbytes(plan, plan.row_estimate, plan.sizes.items, labels) for plan in plans]
+    before = [_nbytes(plan.schema, plan.row_estimate, plan.sizes.items, labels) for plan in plans]
     allowed = _MAX_GROWTH * np.max(before, axis=0)
-    if (_nbytes(result, rows, items, labels) <= allowed).all():
+    if (_nbytes(result.schema, rows, items, labels) <= allowed).all():
         return np.ones(len(rows)), *usual
     allowed = np.maximum(allowed, max_bytes := config.partition_bytes())
-    for index in np.flatnonzero(_nbytes(result, rows, items, labels) > allowed).tolist():
-        if windows and (counted := _counted_windows(windows, plans[0], index)):
-            rows[index], items[index] = counted
-    size = _nbytes(result, rows, items, labels)
+    if windows and plans[0].sizes.rows is not None:
+        is_large = _nbytes(result.schema, rows, items, labels) > allowed
+        inner = plans[0].sizes.items / np.maximum(items_on(1, plans[0]), 1)
+        count = functools.partial(_counted_windows, windows)
+        for index, counted in map_row_items(count, plans[:1], inner, where=is_large).items():
+            if counted:
+                rows[index], items[index] = counted
+    size = _nbytes(result.schema, rows, items, labels)
     counts = np.where(size > allowed, np.minimum(np.ceil(size / max_bytes), rows), 1)
     return counts, *np.where(size > allowed, (rows, items), usual)
 
@@ -107,10 +113,10 @@ def _cut_like(model: Plan, plan: Plan) -> Plan | None:
     return whole and _Subdivided(whole, model.counts, None, model.guide)
 
 
-def _nbytes(plan: Plan, rows: Any, items: Any, attr_bytes: float = 0) -> Any:
-    """Estimate the size of some rows of a plan, each of which has `attr_bytes` of attributes."""
-    row_bytes = attr_bytes + (8.0 if plan.schema.ragged_axes else 0.0)
-    return rows * row_bytes + items * float(plan.schema.item_bytes)
+def _nbytes(schema: Schema, rows: Any, items: Any, attr_bytes: float = 0) -> Any:
+    """Estimate the size of some rows, each of which has `attr_bytes` of attributes."""
+    row_bytes = attr_bytes + (8.0 if schema.ragged_axes else 0.0)
+    return rows * row_bytes + items * float(schema.item_bytes)
 
 
 def _attr_bytes(plan: Plan) -> float:
@@ -127,14 +133,15 @@ def _most_windows(windows: Windows, plan: Plan) -> tuple[NDArray[Any], NDArray[A
     return rows, rows * windows.size * (plan.sizes.items / np.maximum(length, 1))
 
 
-def _counted_windows(windows: Windows, plan: Plan, index: int) -> tuple[float, float] | None:
-    """Return the rows and items of a partition's windows, if the plan can tell its rows apart."""
-    if plan.sizes.rows is None:
-        return None
-    lengths = plan.row_items(index)
+def _counted_windows(
+    windows: Windows, inner: float, lengths: NDArray[Any]
+) -> tuple[float, float] | None:
+    """Return the rows and items of a partition's windows, if its `row_items` tell its rows apart.
+
+    `inner` is the mean number of values in an item of axis 1.
+    """
     if lengths.dtype.kind == "f" and len(lengths) > 1 and not np.ptp(lengths):
         return None  # This is only their mean.
-    inner = plan.sizes.items[index] / max(items_on(1, plan)[index], 1)
     lengths = lengths / inner if inner else lengths
     counts = windows.counts(lengths)
     return counts.sum(), counts @ np.minimum(lengths, windows.size) * inner
@@ -151,18 +158,18 @@ def _cut_at_rows(
     source, cuts, items = _longest(plans), [0], list[int]()
     max_bytes = config.partition_bytes()
     is_exact = step.effect is Effect.VALUES and result.sizes.table is not None
+    by_lengths = is_large & bool(result.schema.ragged_axes and source.schema.ragged_axes)
+    fill = functools.partial(_filled, result.schema.for_tasks, max_bytes)
+    filled = map_row_items(fill, [source], result.sizes.items, where=by_lengths)
     for index, (start, stop) in enumerate(itertools.pairwise(source.divisions.tolist())):
         rows, total = stop - start, int(result.sizes.items[index])
         if not is_large[index]:
             ends, before = np.array([rows]), np.array([total])
-        elif result.schema.ragged_axes and source.schema.ragged_axes:
-            lengths = source.row_items(index)
-            is_exact &= lengths.dtype.kind == "i"
-            running = np.cumsum(lengths) * (total / (lengths.sum() or 1))
-            ends = _filled(_nbytes(result, np.arange(1, rows + 1), running), max_bytes)
-            before = np.rint(running[ends - 1]).astype(np.int64)
+        elif index in filled:
+            ends, before, is_counted = filled[index]
+            is_exact &= is_counted
         else:
-            count = max(int(max_bytes // _nbytes(result, 1, total / rows)), 1)
+            count = max(int(max_bytes // _nbytes(result.schema, 1, total / rows)), 1)
             ends = np.append(np.arange(count, rows, count), rows)
             before = np.rint(ends * (total / rows)).astype(np.int64)
         cuts += (start + ends).tolist()
@@ -173,13 +180,21 @@ def _cut_at_rows(
     return Blockwise(step, _replaced(given, pieces), estimate)
 
 
-def _filled(sizes: NDArray[Any], max_bytes: int) -> NDArray[np.int64]:
-    """Return where runs of rows end that fit `max_bytes`, given the size up to each row's end."""
+def _filled(
+    schema: Schema, max_bytes: int, total: int, lengths: NDArray[Any]
+) -> tuple[NDArray[np.int64], NDArray[np.int64], bool]:
+    """Cut rows, whose `total` items are in proportion to `lengths`, into pieces of `max_bytes`.
+
+    Returns where each piece ends, the items up to there, and whether the lengths were exact.
+    """
+    running = np.cumsum(lengths) * (total / (lengths.sum() or 1))
+    sizes = _nbytes(schema, np.arange(1, len(lengths) + 1), running)
     ends = [0]
     while (start := ends[-1]) < len(sizes):
         room = max_bytes + (sizes[start - 1] if start else 0)
         ends.append(max(int(np.searchsorted(sizes, room, "right")), start + 1))
-    return np.array(ends[1:])
+    stops = np.array(ends[1:])
+    return stops, np.rint(running[stops - 1]).astype(np.int64), lengths.dtype.kind == "i"
 
 
 def _longest(plans: Sequence[Plan]) -> Plan:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from distrag.arrays import Chunk, LossyCodec
 from distrag.graph.plans.base import Plan
-from distrag.graph.plans.blockwise import InPartition, on_device
+from distrag.graph.plans.blockwise import InPartition, on_device, place_of
 from distrag.graph.plans.encode import codes_selection
 from distrag.graph.plans.read_store import origins_in
 from distrag.graph.plans.selection import EVERYTHING, Selection
@@ -44,7 +44,7 @@ def write_calls(plan: Plan, write: Write, indices: Sequence[int]) -> list[Call]:
             chunks.append(plan.call(index, Selection(depth=Depth.ATTRS, row_attrs=attrs)))
         add = _Add(write, index, new, are_encoded, kept, kept_attrs)
         key = f"{plan.name}-write", attempt, index
-        return Call(key, InPartition.of(plan, index, add), tuple(chunks))
+        return Call(key, InPartition(add), (place_of(plan, index), *chunks))
 
     return list(map(call, indices))
 
