@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ def is_worthwhile(size: int) -> bool:
     return size > staging.PIECE_BYTES and _kvikio() is not None
 
 
-def read(path: Path, offset: int, size: int) -> Any:
+def read(path: str, offset: int, size: int) -> Any:
     """Return `size` bytes from `offset` on the current GPU. A short read raises `OSError`."""
     import cupy
 

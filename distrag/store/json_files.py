@@ -8,7 +8,6 @@ with the content's checksum as ``n``.
 from __future__ import annotations
 
 import json
-import posixpath
 from typing import Any
 
 import google_crc32c
@@ -20,7 +19,7 @@ METADATA = "zarr.json"
 
 def key_of(node: str) -> str:
     """Return the key of a node's ``zarr.json``. The root's path is the empty string."""
-    return posixpath.join(node, METADATA)
+    return f"{node}/{METADATA}" if node else METADATA
 
 
 def canonical(document: Any) -> bytes:

@@ -251,21 +251,29 @@ def _read_lists(
     Returns the splits of those lists alone, starting at 0, and the positions of their items on the
     next axis. Kernels do not check bounds, so splits out of range raise `CorruptStoreError` here.
     """
+    last = stored.shape[0] - 1
     if isinstance(lists, range):
         splits = read_array(folder, stored, lists.start, lists.stop + 1, is_lean=is_lean)
-        numbers, starts, stops = np.arange(lists.start, lists.stop), splits[:-1], splits[1:]
+        items = range(splits[0], splits[-1])
+        is_bad = lists and (
+            np.count_nonzero(splits[1:] < splits[:-1])
+            or not 0 <= items.start <= items.stop <= size
+            or (lists.start == 0 and items.start != 0)
+            or (lists.stop == last and items.stop != size)
+        )
     else:
         numbers = lists.positions()
         pairs = Runs.of(numbers, np.full(len(numbers), 2))
         bounds = read_runs(folder, stored, pairs, is_lean=is_lean)
         starts, stops = bounds[::2], bounds[1::2]
-    if (
-        np.any((starts < 0) | (stops < starts) | (stops > size))
-        or np.any(starts[numbers == 0] != 0)
-        or np.any(stops[numbers == stored.shape[0] - 2] != size)
-    ):
+        is_bad = (
+            np.any((starts < 0) | (stops < starts) | (stops > size))
+            or np.any(starts[numbers == 0] != 0)
+            or np.any(stops[numbers == last - 1] != size)
+        )
+    if is_bad:
         raise folder.damaged(stored.shard_key, f"does not rise from 0 to {size}")
     if isinstance(lists, range):
-        return splits - splits[0], range(splits[0], splits[-1])
+        return splits - items.start, items
     runs = Runs.of(starts, stops - starts)
     return runs.splits, runs

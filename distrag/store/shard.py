@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
@@ -76,8 +77,7 @@ class Shard:
         index_start = file.size - _INDEX_ENTRY_BYTES * chunks - _CHECKSUM_BYTES
         if index_start < len(label):
             raise self.damaged("is truncated")
-        found, checksum = np.empty(len(label), np.uint8), np.empty(1, "<u4")
-        index = np.empty((1, _INDEX_ENTRY_BYTES * chunks), np.uint8)
+        found = np.empty(len(label), np.uint8)
         self._read_into(0, [found])
         if found.tobytes() != label:
             raise self.damaged("does not begin with its own path")
@@ -85,15 +85,21 @@ class Shard:
             self._offsets = len(label) + np.arange(chunks) * (chunk_bytes + _CHECKSUM_BYTES)
             self._sizes = np.full(chunks, chunk_bytes)
             return
-        self._read_into(index_start, _interleaved(index, _as_bytes(checksum)))
-        if crc32c(index) != checksum:
+        index = np.empty(file.size - index_start, np.uint8)
+        self._read_into(index_start, [index])
+        if google_crc32c.value(index) != _RESIDUE:
             raise self.damaged("fails the checksum of its index")
-        self._offsets, sizes = index.view("<i8").reshape(-1, 2).T
+        entries = index[:-_CHECKSUM_BYTES].view("<i8")
+        self._offsets, sizes = entries[::2], entries[1::2]
         # The chunks must lie end to end. Zarr would read one that is marked as absent as zeros.
-        ends = np.append(self._offsets[1:], index_start)
-        is_bad = (sizes < _CHECKSUM_BYTES) | (self._offsets + sizes != ends)
-        is_bad[0] |= self._offsets[0] != len(label)
-        if is_bad.any():
+        ends = self._offsets + sizes
+        is_bad = sizes < _CHECKSUM_BYTES
+        is_bad[:-1] |= ends[:-1] != self._offsets[1:]
+        if ends[-1] != index_start:
+            is_bad[-1] = True
+        if self._offsets[0] != len(label):
+            is_bad[0] = True
+        if np.count_nonzero(is_bad):
             raise self.damaged(f"lacks chunk {is_bad.argmax()}, or the one after it")
         self._sizes = sizes - _CHECKSUM_BYTES
 
@@ -106,9 +112,9 @@ class Shard:
 
         Their checksums are computed on that device too.
         """
-        if (self._sizes != size).any():
+        if np.count_nonzero(self._sizes != size):
             raise self.damaged("does not have the size in the manifest")
-        span, is_one_run = len(chunks) * (size + _CHECKSUM_BYTES), (np.diff(chunks) == 1).all()
+        span, is_one_run = len(chunks) * (size + _CHECKSUM_BYTES), not _gaps(chunks)
         if device == "cuda" and self._local_path and is_one_run and bulk.is_worthwhile(span):
             # Read the chunks with their checksums in one piece, then copy them without.
             raw = bulk.read(self._local_path, int(self._offsets[chunks[0]]), span)
@@ -135,14 +141,20 @@ class Shard:
 
     def _fetch(self, chunks: NDArray[np.int64], targets: Any, checksums: NDArray[Any]) -> None:
         """Fill `targets` and `checksums` from the file, in one read per run of adjacent chunks."""
-        cuts = np.flatnonzero(chunks[1:] != chunks[:-1] + 1) + 1
-        for start, stop in itertools.pairwise([0, *cuts.tolist(), len(chunks)]):
+        for start, stop in itertools.pairwise([0, *_gaps(chunks), len(chunks)]):
             buffers = _interleaved(targets[start:stop], _as_bytes(checksums[start:stop]))
             self._read_into(int(self._offsets[chunks[start]]), buffers)
 
     def _verify(self, chunks: NDArray[np.int64], found: NDArray[Any], stored: Any) -> None:
-        if (differs := found != stored).any():
+        if np.count_nonzero(differs := found != stored):
             raise self.damaged(f"fails the checksum of chunk {chunks[differs.argmax()]}")
+
+
+def _gaps(chunks: NDArray[np.int64]) -> list[int]:
+    """Return the positions at which some ascending numbers skip one or more."""
+    if chunks[-1] - chunks[0] < len(chunks):
+        return []
+    return (np.flatnonzero(np.diff(chunks) > 1) + 1).tolist()  # type: ignore[no-any-return]
 
 
 def _as_bytes(checksums: NDArray[Any]) -> _Bytes:

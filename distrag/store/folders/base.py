@@ -7,7 +7,6 @@ import contextlib
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from distrag.store.errors import CorruptStoreError
@@ -33,7 +32,7 @@ class OpenFile(NamedTuple):
 
     size: int
     read_into: Transfer
-    local_path: Path | None = None
+    local_path: str | None = None
     """Its path if it is on a mounted file system, so that KvikIO can read it to a GPU."""
 
 

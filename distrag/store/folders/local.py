@@ -6,14 +6,16 @@ import contextlib
 import errno
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from distrag.store.folders.base import TEMPORARY_PREFIX, Folder, OpenFile, Transfer, random_id
 
 _IOV_MAX = 1024  # the most buffers that one call of preadv or pwritev takes
+_READ_BYTES = 1 << 16
 
 # A delete ignores these: the file is gone already, a writer has added to the folder, or NFS keeps
 # the file because some process has it open.
@@ -50,30 +52,37 @@ class LocalFolder(Folder):
         return total
 
     def read(self, key: str) -> bytes:
-        with self._opened(key) as file:
-            return file.read()
+        descriptor, pieces = self._opened(key), list[bytes]()
+        try:
+            while piece := os.read(descriptor, _READ_BYTES):
+                pieces.append(piece)
+        except IsADirectoryError:
+            raise self.damaged(key, "is missing") from None
+        finally:
+            os.close(descriptor)
+        return b"".join(pieces)
 
     @contextlib.contextmanager
     def open(self, key: str, size: int = 0) -> Iterator[OpenFile]:
         def read_into(offset: int, buffers: Sequence[Any]) -> None:
             try:
-                _transfer(os.preadv, file.fileno(), offset, buffers)
+                _transfer(os.preadv, descriptor, offset, buffers)
             except EOFError:
                 raise self.damaged(key, "is truncated") from None
 
-        with self._opened(key) as file:
-            yield OpenFile(os.fstat(file.fileno()).st_size, read_into, self.root / key)
+        descriptor = self._opened(key)
+        try:
+            if stat.S_ISDIR((status := os.fstat(descriptor)).st_mode):
+                raise self.damaged(key, "is missing")
+            yield OpenFile(status.st_size, read_into, self._path_of(key))
+        finally:
+            os.close(descriptor)
 
     def read_ranges(self, ranges: Iterable[tuple[str, int, Any]]) -> None:
-        root = str(self.root)  # There may be very many small ranges, and pathlib is slow.
         for key, offset, buffer in ranges:
+            descriptor = self._opened(key)
             try:
-                descriptor = os.open(f"{root}/{key}", os.O_RDONLY)
-            except (FileNotFoundError, NotADirectoryError):
-                raise self.damaged(key, "is missing") from None
-            try:
-                if (done := os.preadv(descriptor, [buffer], offset)) < len(buffer):
-                    _transfer(os.preadv, descriptor, offset + done, [buffer[done:]])
+                _transfer(os.preadv, descriptor, offset, [buffer])
             except (EOFError, IsADirectoryError):
                 raise self.damaged(key, "is truncated") from None
             finally:
@@ -177,10 +186,14 @@ class LocalFolder(Folder):
         if self.is_durable:
             sync(path)
 
-    def _opened(self, key: str) -> BinaryIO:
+    def _path_of(self, key: str) -> str:
+        return f"{self.root!s}/{key}"  # pathlib would take longer than reading a small file.
+
+    def _opened(self, key: str) -> int:
+        """Return the descriptor of a file to read, which the caller must close."""
         try:
-            return (self.root / key).open("rb", buffering=0)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            return os.open(self._path_of(key), os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
             raise self.damaged(key, "is missing") from None
 
 
@@ -216,9 +229,10 @@ def _transfer(
             if not (moved := call(descriptor, batch, offset)):
                 raise EOFError
             offset, left = offset + moved, left - moved
-            while left and moved >= len(batch[0]):
-                moved -= len(batch.pop(0))
-            batch[0] = batch[0][moved:]
+            if left:
+                while moved >= len(batch[0]):
+                    moved -= len(batch.pop(0))
+                batch[0] = batch[0][moved:]
 
 
 def sync(path: Path) -> None:
