@@ -8,6 +8,7 @@ with the content's checksum as ``n``.
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 import google_crc32c
@@ -15,6 +16,10 @@ import google_crc32c
 from distrag.store.folders.base import Folder
 
 METADATA = "zarr.json"
+
+# What surrounds the content of a sealed group, when it is written in the canonical form.
+_SEAL = re.compile(rb'\{"attributes":\{"crc32c":([1-9][0-9]{0,9}),"distrag":')
+_END_OF_SEAL = b'},"node_type":"group","zarr_format":3}'
 
 
 def key_of(node: str) -> str:
@@ -55,16 +60,18 @@ def publish(folder: Folder, node: str, content: Any, staging: str) -> bool:
 
 def read(folder: Folder, node: str) -> Any:
     """Return a node's metadata. Raises `CorruptStoreError` if it is missing or is not JSON."""
-    content = folder.read(key_of(node))
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError):
-        raise folder.damaged(key_of(node), "is not valid JSON") from None
+    return _parsed(folder, node, folder.read(key_of(node)))
 
 
 def read_sealed(folder: Folder, node: str) -> Any:
     """Return the content of a sealed group. Raises `CorruptStoreError` if its checksum is wrong."""
-    match document := read(folder, node):
+    text = folder.read(key_of(node))
+    if (seal := _SEAL.match(text)) and text.endswith(_END_OF_SEAL):
+        content = text[seal.end() : -len(_END_OF_SEAL)]
+        if google_crc32c.value(content) == int(seal[1]):
+            return _parsed(folder, node, content)
+    # Another program may have laid the same JSON out differently.
+    match document := _parsed(folder, node, text):
         case {"attributes": {"distrag": content}} if document == sealed(content):
             return content
     raise folder.damaged(key_of(node), "fails its checksum")
@@ -77,3 +84,10 @@ def require(folder: Folder, node: str, expected: Any) -> None:
     """
     if read(folder, node) != expected:
         raise folder.damaged(key_of(node), "does not match the manifest")
+
+
+def _parsed(folder: Folder, node: str, text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise folder.damaged(key_of(node), "is not valid JSON") from None

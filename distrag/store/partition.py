@@ -255,7 +255,7 @@ def _read_lists(
     if isinstance(lists, range):
         splits = read_array(folder, stored, lists.start, lists.stop + 1, is_lean=is_lean)
         items = range(splits[0], splits[-1])
-        is_bad = lists and (
+        is_bad: Any = len(lists) and (
             np.count_nonzero(splits[1:] < splits[:-1])
             or not 0 <= items.start <= items.stop <= size
             or (lists.start == 0 and items.start != 0)

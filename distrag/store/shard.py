@@ -154,7 +154,7 @@ def _gaps(chunks: NDArray[np.int64]) -> list[int]:
     """Return the positions at which some ascending numbers skip one or more."""
     if chunks[-1] - chunks[0] < len(chunks):
         return []
-    return (np.flatnonzero(np.diff(chunks) > 1) + 1).tolist()  # type: ignore[no-any-return]
+    return (np.flatnonzero(np.diff(chunks) > 1) + 1).tolist()
 
 
 def _as_bytes(checksums: NDArray[Any]) -> _Bytes:

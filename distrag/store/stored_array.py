@@ -9,8 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numcodecs import VLenUTF8, Zstd
@@ -34,8 +33,7 @@ _TEXT_CODEC = {"name": "vlen-utf8", "configuration": {}}
 _CHECKSUM_CODEC = {"name": "crc32c"}
 
 
-@dataclass(frozen=True)
-class StoredArray:
+class StoredArray(NamedTuple):
     """A reference to a stored array, from which all of its Zarr metadata can be derived."""
 
     path: str
@@ -49,7 +47,7 @@ class StoredArray:
 
     def to_json(self) -> dict[str, Any]:
         """Return the reference as JSON."""
-        return dict(vars(self))
+        return self._asdict()
 
     @property
     def chunk_count(self) -> int:
@@ -114,7 +112,7 @@ def write_array(folder: Folder, path: str, array: Array, *, zstd: bool = False) 
     if array.size:
         with using_device_of(array):
             size = write_shard(folder, stored.shard_key, stored.label, _encoded(array, stored))
-        stored = replace(stored, size=size)
+        stored = stored._replace(size=size)
     json_files.write(folder, path, stored.metadata())
     return stored
 

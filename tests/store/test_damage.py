@@ -1,5 +1,6 @@
 """Damage to any file is an error that names the file, and never a result."""
 
+import gc
 import json
 import re
 from pathlib import Path
@@ -145,6 +146,26 @@ def test_a_record_or_receipt_with_a_good_checksum_and_bad_content_is_passed_over
     path.write_bytes(json_files.canonical(json_files.sealed(content | change)))
     assert_same(rows.to_zarr("s.zarr", resume=True).compute(), keyed(0, 3))
     assert dr.Store("s.zarr").vacuum(abandon=True).versions == ()
+
+
+def test_a_manifest_that_another_program_has_laid_out_is_verified_too(files):
+    document = json.loads(MANIFEST.read_text())
+    MANIFEST.write_text(json.dumps(document, indent=2))
+    assert_same(dr.from_zarr("s.zarr")[:9].compute(), keyed(0, 9))
+    document["attributes"]["distrag"]["token"] = "another"
+    MANIFEST.write_text(json.dumps(document, indent=2))
+    assert_named(MANIFEST)
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("splits", [[1, 2, 4, 6], [0, 2, 4, 5], [0, 4, 2, 6], [0, 2, 7, 6]])
+def test_row_splits_with_a_good_checksum_that_do_not_rise_to_the_size(splits):
+    dr.from_ragged(dr.Ragged(np.arange(6.0), [0, 2, 4, 6])).to_zarr("s.zarr")
+    (shard,) = Path("s.zarr/parts").glob("*/row_splits_1/c.0")
+    label, _, rest = shard.read_bytes().partition(b"\n")
+    chunk = np.array(splits, "<i8").view(np.uint8)
+    shard.write_bytes(label + b"\n" + chunk.tobytes() + crc32c(chunk[None]).tobytes() + rest[-20:])
+    assert_named(shard)
 
 
 def values_of(manifest):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,6 +46,19 @@ from distrag.store.stored_array import StoredArray
 from distrag.store.versions import reading_version
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, whose passes over a long list of parts outlast parsing it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def open_store(folder: Folder, version: int | None) -> Plan:
     """Plan the reading of a version of a store; by default, the latest."""
     if version is not None:
@@ -92,7 +107,9 @@ class Stored(Encoded):
         version = str(folder), origin.version, write_id, column
         codecs = [part.codec if isinstance(part.codec, LossyCodec) else None for part in parts]
         super().__init__("read", version, schema, sizes, codecs=codecs or [None], origins=[origin])
-        self._parts, self._origin, self._write_id = parts, origin, write_id
+        self._origin, self._write_id = origin, write_id
+        # As bytes, parts cost the garbage collector nothing, and are ready to be sent in any job.
+        self._parts = list(map(pickle.dumps, parts))
         self._new_ref = functools.partial(_PartRef, folder, origin.version, schema.item_bytes)
         self._first_rows = self.divisions.tolist()
         self.is_like_previous[1:] = list(itertools.starmap(operator.eq, itertools.pairwise(codecs)))
@@ -107,7 +124,7 @@ class Stored(Encoded):
         return self._part_ref(index).value().part if self._parts else None
 
     def _stored_attr(self, index: int, name: str) -> StoredArray | None:
-        return self._parts[index].row_attrs[name] if self._parts else None
+        return pickle.loads(self._parts[index]).row_attrs[name] if self._parts else None
 
     def _row_items(self, index: int) -> Call:
         if not self._parts or not self.schema.ragged_axes:
@@ -149,8 +166,12 @@ class _PartRef(NamedTuple):
     folder: Folder
     version: int
     item_bytes: int
-    part: Part
+    pickled_part: bytes
     first_row: int
+
+    @property
+    def part(self) -> Part:
+        return pickle.loads(self.pickled_part)  # type: ignore[no-any-return]
 
 
 def _values_in_rows(chunk: Chunk) -> NDArray[Any]:
@@ -161,7 +182,7 @@ def _read(
     ref: _PartRef, selection: Selection, decode: Callable[[Chunk], Chunk] = identity
 ) -> Chunk:
     """Read a selection of a part. Values go straight to the device, if they fit there."""
-    folder, version, item_bytes, part, first_row = ref
+    (folder, version, item_bytes, _, first_row), part = ref, ref.part
     rows = range(part.sizes[0]) if selection.rows is None else selection.rows or range(0)
     names = part.row_attrs if selection.row_attrs is None else selection.row_attrs
     device = resolve_device(config.device()) if selection.depth is Depth.VALUES else "cpu"
