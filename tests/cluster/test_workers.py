@@ -13,7 +13,7 @@ from distributed import Client, wait
 
 import distrag as dr
 from distrag import device as devices
-from distrag.graph.runtime import config, fused_task, workers
+from distrag.graph.runtime import config, fused_task, runs, workers
 from tests import matrices
 from tests.samples import assert_same, keyed
 
@@ -210,3 +210,14 @@ def test_a_worker_that_cannot_see_the_store_says_so(client, unshared_folder):
         stored.compute()
     with pytest.raises(FileNotFoundError, match="this worker cannot see the store"):
         x.to_zarr(path, mode="a")
+
+
+def test_a_run_whose_worker_dies_is_repeated_and_counts_once(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "_MIN_RUNS", 1)
+    monkeypatch.setattr(runs, "_MIN_RUNS_PER_THREAD", 2)
+    rows = dr.Ragged(np.arange(80), np.arange(0, 81, 2))
+    x = dr.from_ragged(rows, npartitions=40).to_zarr(tmp_path / "x.zarr")
+    client.run(die_after, "distrag.graph.runtime.runs", "run_steps", tmp_path / "died")
+    assert (x * 2).sum().compute() == 2 * sum(range(80))
+    assert (tmp_path / "died").exists()
+    assert x.max(axis=1).compute().tolist() == list(range(1, 80, 2))

@@ -24,7 +24,7 @@ from distrag.graph.runtime import calls, workers
 from distrag.graph.runtime.calls import MERGE_FAN_IN, Call, Entry, External, Fusion, Key
 from distrag.graph.runtime.fused_task import Steps, run_steps, steps_of
 
-_MIN_RUNS_PER_THREAD = 4  # The last ones then leave few threads idle.
+_MIN_RUNS_PER_THREAD = 6  # The last ones then leave few threads idle.
 _MIN_RUNS = 64  # Workers that join later find some left.
 _MAX_LENGTH = 256  # A task cannot be interrupted, and is repeated whole if its worker dies.
 
@@ -76,7 +76,7 @@ class Scan:
 
         `purpose` goes into the keys, so different functions need different purposes.
         """
-        (name, token), shared = self._name, [call.key for call in self.inputs]
+        (name, token), shared = self._templates[0].call.key[:2], [call.key for call in self.inputs]
         return [
             Call(
                 (name, f"{token}-{purpose}-{length}", first),
@@ -105,11 +105,10 @@ class Scan:
             if not is_light or others.keys() != shared.keys():
                 return
             templates.append(_Template(first, output, steps, inputs))
-        self._templates, self._name = templates, output.key[:2]
-        self.inputs = tuple(others.values())
+        self._templates, self.inputs = templates, tuple(others.values())
 
     def _run(self, partitions: range, shared: list[Key], gather: Callable[..., Any]) -> _Run:
-        steps, inputs = list[Steps](), list[Any]()
+        stretches, inputs = [], []
         while partitions:
             after = bisect.bisect_right(self._templates, partitions.start, key=lambda t: t.first)
             end = self._templates[after].first if after < len(self._templates) else self._count
@@ -119,10 +118,10 @@ class Scan:
                 given.cut(skipped, count) if type(given) is Entry else shared.index(given.key)
                 for given in template.inputs
             ]
-            steps.append(template.steps)
-            inputs.append((count, cut))
+            stretches.append((template.steps, count))
+            inputs.append(cut)
             partitions = partitions[count:]
-        return _Run(steps, inputs, gather)
+        return _Run(stretches, inputs, gather)
 
 
 @dataclass(frozen=True)
@@ -168,28 +167,31 @@ def with_trees(outputs: Sequence[Call], *, in_runs: bool) -> list[Call]:
 class _Run:
     """Computes some partitions in turn, so that one is in memory at a time."""
 
-    steps: list[Steps]
+    stretches: list[tuple[Steps, int]]
+    """The steps of a template, and the number of partitions that they serve."""
     inputs: Any
-    """For each of `steps`, its number of partitions and its inputs, which are entries or the
-    numbers of the task's own inputs. Once pickled, all this is bytes."""
+    """For each stretch, the inputs of its steps: entries, or the numbers of the task's own inputs.
+    Once pickled, all this is bytes."""
     gather: Callable[[Iterator[Any]], Any]
 
     def __call__(self, *shared: Any) -> Any:
-        inputs = self.inputs
-        if isinstance(inputs, bytes):
-            inputs = pickle.loads(_ZSTD.decode(inputs))
-        return self.gather(
-            run_steps(steps, [e.value(at) if type(e) is Entry else shared[e] for e in entries])
-            for steps, (count, entries) in zip(self.steps, inputs, strict=True)
-            for at in range(count)
-        )
+        return self.gather(self._results(shared))
+
+    def _results(self, shared: Sequence[Any]) -> Iterator[Any]:
+        every = self.inputs
+        if isinstance(every, bytes):
+            every = pickle.loads(_ZSTD.decode(every))
+        for (steps, count), inputs in zip(self.stretches, every, strict=True):
+            for ahead in range(count):
+                given = [i.value(ahead) if type(i) is Entry else shared[i] for i in inputs]
+                yield run_steps(steps, given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The scheduler then handles a few bytes for each partition, and no objects.
         inputs = self.inputs
         if not isinstance(inputs, bytes):
             inputs = _ZSTD.encode(pickle.dumps(inputs))
-        return _Run, (self.steps, inputs, self.gather)
+        return _Run, (self.stretches, inputs, self.gather)
 
 
 def _is_light(call: Call) -> bool:
@@ -218,5 +220,4 @@ def _merge_lists(merge: Callable[..., Any], *lists: list[Any]) -> Any:
 
 def _batches(items: Iterable[Any], size: int) -> Iterator[tuple[Any, ...]]:
     remaining = iter(items)
-    while batch := tuple(itertools.islice(remaining, size)):
-        yield batch
+    return iter(lambda: tuple(itertools.islice(remaining, size)), ())
