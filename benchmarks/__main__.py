@@ -19,6 +19,7 @@ from benchmarks import (
     pipeline,
     ragged,
     series,
+    simulation,
     sparse,
     speech,
     startup,
@@ -73,6 +74,7 @@ SUITES = {
     "import": ("cpu", startup.importing),
     "first-call": ("cpu", startup.first_call),
     "growth": ("cpu", growth.partitions),
+    "simulation": ("cpu", simulation.scan),
     "past-memory": ("cuda", growth.past_memory),
 }
 

@@ -42,12 +42,15 @@ def _stages(client: Client, path: Path, count: int) -> Iterator[Row]:
     def whole() -> None:
         assert (dr.from_zarr(path) * 2).max().compute() == 2 * values.max()
 
-    opened = []
+    opened, stored = [], dr.from_zarr(path)
     stages = {
         "Open": timed(lambda: opened.append(dr.from_zarr(path)))[0],
-        "Build the graph": timed(lambda: len(job(opened.pop()).__dask_graph__()))[0],
+        "Build a task for each partition": timed(lambda: len(job(opened.pop()).__dask_graph__()))[
+            0
+        ],
         "Schedule": float(np.median([scheduling() for _ in range(3)])),
         "`(x * 2).max()`, from open to result": timed(whole, lambda: forget(client), runs=3)[0],
+        "Choose new partitions": timed(lambda: stored.repartition(npartitions=10), runs=3)[0],
     }
     for stage, seconds in stages.items():
         work, each = f"{stage}, {count:,} partitions", seconds / count
