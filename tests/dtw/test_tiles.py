@@ -116,7 +116,7 @@ def test_tiles_are_made_only_for_the_partitions_that_are_asked_for(function, mon
     with dask.config.set({"distrag.partition-size": 900}):
         result = function(x)
     assert len(result) == len(r)
-    assert len(made) < 10
+    assert len(made) < 2 * x.npartitions + 10  # Two for each partition find its rows' lengths.
     assert result.row_attrs["n"].tolist() == list(range(len(r)))
     assert len(result[:1].compute()) == 1
     assert len(made) < 10 * len(r)
