@@ -1,5 +1,6 @@
 """The CPU and the GPU: where an array lives, copies between them, and launching kernels."""
 
+from distrag.device.collector import without_collecting
 from distrag.device.concurrency import current_gpu, sharing_the_turn, taking_turns_on_gpu
 from distrag.device.cores import core_count, on_all_cores, single_core
 from distrag.device.launch import (
@@ -72,5 +73,6 @@ __all__ = [
     "to_host",
     "using_device_of",
     "wait_for_kernels",
+    "without_collecting",
     "working_bytes",
 ]

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import hashlib
 import pickle
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,10 @@ import numba
 from numba.core import compiler, serialize
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, type_callable
 
-from distrag.device import compiling
+from distrag.device import compiling, without_collecting
 
 
 def _digest_of_sources() -> bytes:
@@ -53,22 +51,13 @@ def kernel(kind: tuple[int, ...] = (), **options: Any) -> Callable[[Callable[...
         if numba.config.DISABLE_JIT:
             return function
         dispatcher = numba.njit(function, nogil=True, no_cfunc_wrapper=True, **options)
-        dispatcher.compile = compiling()(_without_gc()(dispatcher.compile))
+        # The collector would take a fifth of the compiler's time.
+        dispatcher.compile = compiling()(without_collecting()(dispatcher.compile))
         with contextlib.suppress(RuntimeError):  # There is no folder that can be written.
             dispatcher._cache = _Cache(function)
         return dispatcher
 
     return decorate
-
-
-@contextlib.contextmanager
-def _without_gc() -> Iterator[None]:
-    """Pause the garbage collector, which would take a fifth of the compiler's time."""
-    with global_compiler_lock, contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
-        yield
 
 
 @functools.cache

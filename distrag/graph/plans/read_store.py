@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import itertools
 import operator
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from distrag.arrays import Chunk, LossyCodec, Schema
 from distrag.arrays.core import error_labels
 from distrag.arrays.core.schema import TEXT
 from distrag.arrays.steps.checks import require_fit
-from distrag.device import memory_bytes, resolve_device
+from distrag.device import memory_bytes, resolve_device, without_collecting
 from distrag.graph.plans import lost_updates
 from distrag.graph.plans.base import Plan, Sizes
 from distrag.graph.plans.encode import Encoded
@@ -46,19 +45,7 @@ from distrag.store.stored_array import StoredArray
 from distrag.store.versions import reading_version
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Pause the garbage collector, whose passes over a long list of parts outlast parsing it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collecting()
+@without_collecting()  # Its passes over a long list of parts would outlast parsing it.
 def open_store(folder: Folder, version: int | None) -> Plan:
     """Plan the reading of a version of a store; by default, the latest."""
     if version is not None:
