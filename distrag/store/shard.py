@@ -110,7 +110,7 @@ class Shard:
     def read_matrix(self, chunks: NDArray[np.int64], size: int, device: Device) -> Array:
         """Return the numbered chunks, of `size` bytes each, as the rows of a matrix on `device`.
 
-        Their checksums are computed on that device too.
+        The numbers must ascend. The checksums are computed on that device too.
         """
         if np.count_nonzero(self._sizes != size):
             raise self.damaged("does not have the size in the manifest")
@@ -133,7 +133,7 @@ class Shard:
         return rows
 
     def read(self, chunks: NDArray[np.int64]) -> list[_Bytes]:
-        """Return the numbered chunks on the host. They may differ in size, as after zstd."""
+        """Return chunks, by ascending numbers, on the host. Under zstd they differ in size."""
         contents = [np.empty(size, np.uint8) for size in self._sizes[chunks]]
         self._fetch(chunks, contents, stored := np.empty(len(chunks), "<u4"))
         self._verify(chunks, np.concatenate([crc32c(c[None]) for c in contents]), stored)

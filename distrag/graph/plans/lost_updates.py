@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distrag.graph.plans.provenance import Origin
+from distrag.graph.runtime.runs import follows_a_template
 from distrag.store import ConflictError, Folder, address_of
 from distrag.store.manifest import REPLACE
 from distrag.store.versions import latest_version, read_header
@@ -23,7 +24,7 @@ _own_writes: set[str] = set()
 
 def note_read(origin: Origin, write_id: str) -> None:
     """Remember that a job reads a version, unless the user chose it with ``version=``."""
-    if not origin.is_pinned:
+    if not origin.is_pinned and not follows_a_template.get():
         _last_read[origin.store] = origin.version, write_id
 
 

@@ -9,6 +9,7 @@ others. A run's task gets the template's steps, and its share of the entries' co
 from __future__ import annotations
 
 import bisect
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,6 +30,9 @@ _MIN_RUNS = 64  # Workers that join later find some left.
 _MAX_LENGTH = 256  # A task cannot be interrupted, and is repeated whole if its worker dies.
 
 _ZSTD = Zstd(level=1)
+
+follows_a_template = contextvars.ContextVar("follows_a_template", default=False)
+"""Whether the call that is being made only repeats a template, which may be from long ago."""
 
 
 class _Template(NamedTuple):
@@ -59,7 +63,8 @@ class Scan:
     def calls(self) -> list[Call]:
         """Return the call of each partition."""
         made = {template.first: template.call for template in self._templates}
-        return [made.get(index) or self._call(index) for index in range(self._count)]
+        (context := contextvars.copy_context()).run(follows_a_template.set, bool(made))
+        return [made.get(index) or context.run(self._call, index) for index in range(self._count)]
 
     def run_length(self, limit: float = _MAX_LENGTH) -> int:
         """Return how many partitions a task should take, given the threads that would run it now.

@@ -1,9 +1,11 @@
 """Replacing a store's rows never drops rows that were written after the store was read."""
 
+import dask
 import numpy as np
 import pytest
 
 import distrag as dr
+from distrag.graph.plans import lost_updates
 from tests.samples import assert_same, keyed
 
 OLD, NEW = keyed(0, 6), keyed(1, 5)
@@ -41,3 +43,14 @@ def test_every_way_to_make_rows_remembers_the_store(rows):
     ):
         with pytest.raises(dr.ConflictError, match="made from version 1"):
             made.to_zarr("s.zarr", mode="w")
+
+
+@pytest.mark.parametrize("partitions", [4, 140])
+def test_computing_an_earlier_reduction_does_not_hide_a_stale_read(partitions, monkeypatch):
+    stale = dr.from_ragged(keyed(0, 140), npartitions=partitions).to_zarr("s.zarr")
+    dr.from_ragged(NEW).to_zarr("s.zarr", mode="a")
+    monkeypatch.setattr(lost_updates, "_own_writes", set())  # as if another process had appended
+    total, rows = dr.from_zarr("s.zarr").sum(), stale.compute()
+    dask.compute(total)
+    with pytest.raises(dr.ConflictError, match="read version 1"):
+        dr.from_ragged(rows).to_zarr("s.zarr", mode="w")
