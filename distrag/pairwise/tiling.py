@@ -99,8 +99,7 @@ def tile_count(work: float, weight: float, threads: int | None = None) -> int:
     ample = _AMPLE_WORK_PER_TILE
     if threads is None:
         threads = workers.thread_count()
-        is_wide = weight >= MIN_TENSOR_CORE_CHANNELS
-        if is_wide and workers.active_client() and workers.gpu_bytes(config.device()):
+        if weight >= MIN_TENSOR_CORE_CHANNELS and workers.all_use_gpus(config.device()):
             ample = _AMPLE_WIDE_WORK_PER_TILE
     wanted = [min(n * threads, work / size) for n, size in ((2, _MIN_WORK_PER_TILE), (8, ample))]
     return math.ceil(max(*wanted, min(work / _MAX_WORK_PER_TILE, _MAX_TILES), 1))

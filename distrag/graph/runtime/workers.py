@@ -106,6 +106,11 @@ def _local_threads() -> int:
     return int(dask.config.get("num_workers", None) or CPU_COUNT)
 
 
+def all_use_gpus(device: str) -> bool:
+    """Tell whether a job would now run on a cluster's GPUs, given ``distrag.device``."""
+    return active_client() is not None and gpu_bytes(device) > 0
+
+
 def gpu_bytes(device: str) -> int:
     """Return the GPU memory that any task of a job could use, or 0 if some would use the CPU."""
     if (client := active_client()) is None:
