@@ -119,10 +119,24 @@ def client(network):
     with network.on("client"):
         client = Client(ADDRESS, security=security, timeout=PATIENCE, set_as_default=False)
     with client:
-        for host in "ab":
-            network.start(host, "worker", ADDRESS, "--name", host, "--nthreads", "1")
-        client.wait_for_workers(2, timeout=PATIENCE)
+        for count, host in enumerate("ab", 1):
+            join(network, client, host, count)
         yield client
+
+
+def join(network, client, host, count):
+    """Start a worker, and wait until `count` are running.
+
+    Dask's scheduler has been seen to drop a TLS connection just after a worker registered. That
+    worker then ends, so it gets a second start.
+    """
+    for _ in range(2):
+        process = network.start(host, "worker", ADDRESS, "--name", host, "--nthreads", "1")
+        deadline = time.monotonic() + PATIENCE
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(TimeoutError):
+                return client.wait_for_workers(count, timeout=1)
+    pytest.fail(f"The worker on {host} did not join.")
 
 
 def is_greeted(port, tls):
