@@ -19,7 +19,7 @@ from distrag.graph import DenseCollection, RaggedCollection
 from distrag.graph.plans.results import host_arrays
 from distrag.kernels.gather import lengths_to_splits
 from distrag.metrics.vectors import SquaredEuclidean
-from distrag.ops.dense_rows import like_given, with_backend
+from distrag.ops.dense_rows import in_blocks, like_given, with_backend
 from distrag.pairwise import neighbours
 from distrag.pairwise.arguments import Wanted
 from distrag.pairwise.lloyd import CentreSums, Lloyd, Progress, kmeans_plus_plus, usable_sample
@@ -170,9 +170,8 @@ class _FrameSums(CentreSums):
 
     def add(self, chunk: Chunk, centres: Chunk, table: Array) -> None:
         every, centres = _as_vectors(chunk), _as_vectors(centres)
-        size = max(working_bytes(centres.device) // (8 * table.shape[1]), 1)
-        for start in range(0, len(every), size):
-            frames = every._rows(range(len(every))[start : start + size]).to(centres.device)
+        for block in in_blocks(every, 8 * table.shape[1], working_bytes(centres.device)):
+            frames = block.to(centres.device)
             labels, is_finite = self.assign(frames, centres, table)
             splits = lengths_to_splits(is_finite.astype(np.int64))
             self.add_frames(table, frames.values, labels[is_finite], splits)

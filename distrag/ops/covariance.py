@@ -5,7 +5,7 @@ A dense matrix in memory comes as a `Ragged` whose frames are its rows; see `den
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -34,6 +34,7 @@ from distrag.graph.plans.blockwise import on_device
 from distrag.graph.plans.selection import VALUES_ONLY
 from distrag.graph.runtime import config, lowering, workers
 from distrag.graph.runtime.calls import Call
+from distrag.ops.dense_rows import in_blocks
 from distrag.store.folders.base import random_id
 
 Floats = NDArray[np.float64]
@@ -139,7 +140,7 @@ class _Scatter(TransposedProduct):
         total, is_sparse = namespace(shift).zeros(vectors.shape), chunk.schema.is_sparse
         row_bytes = vectors[0].nbytes + (0 if is_sparse else origin.nbytes)
         # Each block gives a result as large as the vectors, so no block should be smaller.
-        for rows in _blocks(chunk, row_bytes, vectors.nbytes):
+        for rows in in_blocks(chunk, row_bytes, max(working_bytes(chunk.device), vectors.nbytes)):
             scores = projected(rows, shift, vectors).values
             if is_sparse:
                 total += super().start(rows, Dense(scores))[0][0]
@@ -157,19 +158,12 @@ class _Gram(TransposedProduct):
     def start(self, chunk: Any, origin: Floats) -> State:  # type: ignore[override]
         shift = on_device_of(chunk, origin)
         table = namespace(shift).zeros((len(origin) + 1, len(origin)))
-        for rows in _blocks(chunk, origin.nbytes):
+        for rows in in_blocks(chunk, origin.nbytes, working_bytes(chunk.device)):
             block = _dense(rows)
             block -= shift
             table[:-1] += block.T @ block
             table[-1] += block.sum(axis=0)
         return (table[None],)
-
-
-def _blocks(chunk: Any, row_bytes: int, least_bytes: int = 0) -> Iterator[Any]:
-    """Yield runs of rows that fit the working memory, if each row needs `row_bytes` of it."""
-    size = max(max(working_bytes(chunk.device), least_bytes) // row_bytes, 1)
-    for start in range(0, len(chunk), size):
-        yield chunk if size >= len(chunk) else chunk._rows(range(len(chunk))[start : start + size])
 
 
 def _dense(rows: Any) -> Array:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
-from distrag.arrays import CSR, Ragged
+from distrag.arrays import CSR, Chunk, Ragged
 from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.methods.backend import Backend, refuse_table
 from distrag.graph.collections.dense import from_dask_array
@@ -37,3 +38,10 @@ def with_backend(given: Any) -> Any:
 def like_given(result: Any, given: Any) -> Any:
     """Undo `with_backend` on a result that has an entry for each frame."""
     return result.values if isinstance(result, Ragged) and not isinstance(given, Ragged) else result
+
+
+def in_blocks(chunk: Chunk, row_bytes: int, max_bytes: int) -> Iterator[Any]:
+    """Yield runs of rows that fit in `max_bytes`, if each row needs `row_bytes`."""
+    size = max(max_bytes // row_bytes, 1)
+    for start in range(0, len(chunk), size):
+        yield chunk if size >= len(chunk) else chunk._rows(range(len(chunk))[start : start + size])

@@ -147,9 +147,11 @@ def _measured(
 def _headers(paths: Sequence[str], verify: bool) -> list[Any]:
     """Read one header after another while that is quick, and any others side by side."""
     read, headers = functools.partial(_header_or_error, verify=verify), list[Any]()
+    if verify:  # Decoding a whole file is never quick.
+        return loading.each(read, paths)
     deadline = time.perf_counter() + _SECONDS_OF_GRACE
     for path in paths:
-        if verify or time.perf_counter() > deadline + _SECONDS_FOR_A_QUICK_HEADER * len(headers):
+        if time.perf_counter() > deadline + _SECONDS_FOR_A_QUICK_HEADER * len(headers):
             return headers + loading.each(read, paths[len(headers) :])
         headers.append(read(path))
     return headers
