@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import numpy as np
 from numba import types
 from numpy.typing import NDArray
@@ -13,6 +15,10 @@ _Bytes = NDArray[np.uint8]
 MAX_HEADER_BYTES = 16
 _BLOCK_SIZES = 0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8))
 _STYLES = 1 << 9
+_FOR_READING = os.O_RDONLY | os.O_CLOEXEC
+_open = types.ExternalFunction("open", types.intc(types.voidptr, types.intc))
+_close = types.ExternalFunction("close", types.intc(types.intc))
+_memchr = types.ExternalFunction("memchr", types.intp(types.intp, types.intc, types.size_t))
 _pread = types.ExternalFunction(
     "pread", types.ssize_t(types.intc, types.voidptr, types.size_t, types.int64)
 )
@@ -36,6 +42,19 @@ def is_frame(data: _Bytes, start: int, stop: int) -> bool:
 
 
 @jit.helper
+def _next_sync(data: _Bytes, start: int, stop: int) -> int:
+    """Return the position of the next sync code, or -1."""
+    address = np.intp(data.ctypes.data)
+    while True:
+        found = _memchr(address + start, 0xFF, stop - start)
+        if found == 0:
+            return -1
+        start = found - address + 1
+        if data[start] >> 1 == 0x7C:
+            return start - 1
+
+
+@jit.helper
 def _read_header(data: _Bytes, at: int) -> tuple[int, int, int]:
     """Return a frame's number and samples, and where its header ends."""
     codes, lead, ones = int(data[at + 2]), int(data[at + 4]), 0
@@ -56,7 +75,7 @@ def _read_header(data: _Bytes, at: int) -> tuple[int, int, int]:
 
 @jit.kernel()
 def read_jumps(
-    descriptor: int, first: int, data: _Bytes, style: int
+    path: _Bytes, first: int, data: _Bytes, style: int
 ) -> tuple[list[tuple[int, int]], int]:
     """Fill `data` from byte `first` of a file, and find headers whose numbers do not follow.
 
@@ -64,19 +83,21 @@ def read_jumps(
     that are the same throughout a stream. Unless `style` is -1, only headers of that style count.
     Return the positions of each two such neighbours, and the most common style.
 
-    The read is done here since each wait for the GIL idles a decoding thread. `data` has room for
-    `MAX_HEADER_BYTES` of padding.
+    The read is done here since each wait for the GIL idles a decoding thread. `path` ends in a
+    zero, and `data` has room for `MAX_HEADER_BYTES` of padding.
     """
+    descriptor = _open(path.ctypes, _FOR_READING)
     size = _pread(descriptor, data.ctypes, len(data) - MAX_HEADER_BYTES, first)
+    _close(descriptor)
     if size < 0:
         raise ValueError("it cannot be read a second time.")
     for at in range(size, len(data)):
         data[at] = 0
     jumps, styles, usual = [], np.zeros(_STYLES, np.int64), 0
     before, number_before, samples_before = -1, 0, 0
-    for at in range(size):
-        if data[at] != 0xFF or data[at + 1] >> 1 != 0x7C:
-            continue
+    following = _next_sync(data, 0, size)
+    while following >= 0:
+        at, following = following, _next_sync(data, following + 1, size)
         number, samples, end = _read_header(data, at)
         own = int(data[at + 1] & 1) << 8 | int(data[at + 2] & 0x0F) << 4 | int(data[at + 3] & 0x0F)
         if _checksum(data, at, end, 8, 0x07) or style not in (-1, own):

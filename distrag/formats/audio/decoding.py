@@ -21,6 +21,7 @@ MEAN = -1
 _HEAD_BYTES = 1024
 _MAX_REOPENINGS = 4
 _BLOCK_FRAMES = 1 << 18
+_REMEMBERED_FILES = 1 << 16
 _UNKNOWN_BYTES = 0x7FFF0000  # A program that writes to a pipe declares about 2 or 4 GB.
 _MISCOUNTED_BYTES = 128  # Some programs count their header, or a tag, among the samples.
 _FILTER_REACH = 20  # in samples of the lower rate, which is twice what SciPy's filter needs
@@ -59,8 +60,8 @@ class Header(NamedTuple):
     rate: int
     channels: int
     frames: int
-    origin: int
-    """The byte at which the sound's format begins, after any ID3 tag."""
+    flac_at: int
+    """The byte at which a FLAC stream begins, after any ID3 tag. It is -1 for other formats."""
     size: int
     modified_ns: int
 
@@ -70,7 +71,7 @@ def read_header(path: str) -> Header:
     with _naming_errors(path), open(path, "rb", buffering=0) as file:  # noqa: PTH123
         head, status = file.read(_HEAD_BYTES), os.fstat(file.fileno())
         sound = _in_flac_header(head) or _measure(file, head, status.st_size)
-    return Header(*sound, _tag_bytes(head), status.st_size, status.st_mtime_ns)
+    return Header(*sound, status.st_size, status.st_mtime_ns)
 
 
 def verify(path: str, header: Header) -> None:
@@ -78,7 +79,7 @@ def verify(path: str, header: Header) -> None:
     with opened(path, header) as recording:
         _require_frames(_count_frames(recording.sound), header.frames)
         _require_clean_log(recording.sound)
-        recording.require_order(0, header.size)
+        _require_order(path, header)
 
 
 @contextlib.contextmanager
@@ -94,15 +95,24 @@ def opened(path: str, header: Header) -> Iterator[Recording]:
 
 
 class Recording:
-    """An open file, from which spans are read."""
+    """A file from which spans are read."""
 
     def __init__(self, path: str, header: Header) -> None:
-        self._path, self._header, self._is_used = os.fsencode(path), header, False
-        self.sound = _open_quickly(self._path)
+        self._path, self._header, self._is_used = path, header, False
+        self._sound: Any = None
+
+    @property
+    def sound(self) -> Any:
+        """The ``SoundFile``, which is opened when it is needed."""
+        if self._sound is None:
+            self._sound = _open_quickly(self._path)
+        return self._sound
 
     def close(self) -> None:
-        """Close the file."""
-        self.sound.close()
+        """Close the file, until it is needed again."""
+        if self._sound is not None:
+            self._sound.close()
+            self._sound = None
 
     def read(self, start: int, channel: int, rate: int, out: NDArray[np.float32]) -> None:
         """Fill `out` with the samples from `start` on that the whole file would have at `rate`."""
@@ -126,31 +136,19 @@ class Recording:
         first = 0 if is_whole else self._seek_before(start)
         shape, self._is_used = (start - first + len(out), self._header.channels), True
         frames = out[:, None] if shape == (len(out), 1) else np.empty(shape, np.float32)
-        place = 0 if is_whole else self._place()
-        _require_frames(first + len(self.sound.read(out=frames)), start + len(out))
-        self.require_order(place, self._header.size if is_whole else self._place())
-        if self.sound.format == "OGG":
-            _require_clean_log(self.sound)
+        if not (is_whole and self._header.flac_at >= 0 and _flac().decode(self._path, frames)):
+            _require_frames(first + len(self.sound.read(out=frames)), start + len(out))
+            if self.sound.format == "OGG":
+                _require_clean_log(self.sound)
+        (_require_order if is_whole else _require_order_once)(self._path, self._header)
         if shape != (len(out), 1):
             frames = frames[start - first :]
             out[:] = frames.mean(axis=1) if channel == MEAN else frames[:, channel]
-
-    def require_order(self, start: int, stop: int) -> None:
-        """Raise if FLAC's frames between these bytes are not consecutive."""
-        if self.sound.format == "FLAC":
-            from distrag.formats.audio import flac  # It imports Numba, which is slow.
-
-            header = self._header
-            flac.require_order(self.sound.name, header.origin, start, stop, header.channels)
-
-    def _place(self) -> int:
-        return os.lseek(self.sound.name, 0, os.SEEK_CUR)
 
     def _seek_before(self, start: int) -> int:
         """Go to a sample from which `start` is decoded as in the whole file, and return it."""
         if self._is_used and (self.sound.format == "OGG" or not self.sound.can_seek()):
             self.close()  # An Ogg decoder would keep some state from the last read.
-            self.sound = _open_quickly(self._path)
         sound, frames = self.sound, self._header.frames
         if sound.format == "MP3" and not self._is_used:
             # Lost frames would shift all later samples. They show only at the file's end.
@@ -168,8 +166,24 @@ class Recording:
         return int(sound.seek(max(start, 0))) if sound.can_seek() else 0
 
 
-def _open_quickly(path: bytes) -> Any:
-    """Return an open file, whose ``name`` is a descriptor that it owns."""
+@functools.cache
+def _flac() -> Any:
+    from distrag.formats.audio import flac  # It imports Numba, which is slow.
+
+    return flac
+
+
+def _require_order(path: str, header: Header) -> None:
+    """Raise if a file is FLAC, and its frames are not consecutive."""
+    if header.flac_at >= 0:
+        _flac().require_order(path, header.flac_at, header.size, header.channels)
+
+
+# A segment needs the whole file checked too, since a seek trusts the numbers of all frames.
+_require_order_once = functools.lru_cache(_REMEMBERED_FILES)(_require_order)
+
+
+def _open_quickly(path: str) -> Any:
     return _with_true_errors(lambda: _quick_sound_file()(os.open(path, os.O_RDONLY)))
 
 
@@ -218,8 +232,8 @@ def _naming_errors(path: str) -> Iterator[None]:
         raise AudioFileError(path, f"it is damaged, and cannot be decoded: {error}") from None
 
 
-def _in_flac_header(head: bytes) -> tuple[int, int, int] | None:
-    """Return the rate, channels and frames of FLAC from their fixed place, without a decoder."""
+def _in_flac_header(head: bytes) -> tuple[int, int, int, int] | None:
+    """Return the first fields of FLAC's `Header` from their fixed place, without a decoder."""
     if not head.startswith(b"fLaC") or len(head) < 26:
         return None
     fields = int.from_bytes(head[18:26])
@@ -229,11 +243,11 @@ def _in_flac_header(head: bytes) -> tuple[int, int, int] | None:
             "the header gives no length, as if the file came from a pipe. Write it again, as with "
             "`ffmpeg -i old.flac new.flac`."
         )
-    return rate, channels, frames
+    return rate, channels, frames, 0
 
 
-def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int]:
-    """Return the rate, channels and frames of any file that libsndfile opens."""
+def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int, int]:
+    """Return the first fields of the `Header` of any file that libsndfile opens."""
     soundfile, is_sphere = required("soundfile"), head.startswith(b"NIST_1A")
     if is_sphere and b"shorten" in head:
         raise ValueError("it is compressed with Shorten. Convert it with `sph2pipe -f wav`.")
@@ -265,7 +279,8 @@ def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int]:
                     "it has a variable bit rate and no length. Add that with "
                     "`ffmpeg -i old.mp3 -c copy new.mp3`."
                 )
-        return sound.samplerate, sound.channels, frames
+        flac_at = _tag_bytes(head) if sound.format == "FLAC" else -1
+        return sound.samplerate, sound.channels, frames, flac_at
 
 
 def _last_ogg_stream(file: Any, size: int) -> bytes:

@@ -1,5 +1,6 @@
 """`read_audio`, against soundfile and SciPy on whole files."""
 
+import io
 import os
 import pickle
 from pathlib import Path
@@ -11,7 +12,7 @@ import scipy.signal
 
 import distrag as dr
 
-soundfile = pytest.importorskip("soundfile")
+soundfile, flac = map(pytest.importorskip, ["soundfile", "distrag.formats.audio.flac"])
 
 FORMATS = {
     "wav": {},
@@ -44,13 +45,18 @@ def assert_rows(x, expected):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """List the number of frames in each of soundfile's reads."""
+    """List the number of frames in each read, by soundfile or of a whole FLAC file."""
 
     def counted(*arguments, **options):
         counts.append(len(frames := read(*arguments, **options)))
         return frames
 
-    counts, read = [], soundfile.SoundFile.read
+    def counted_whole(path, frames):
+        counts.append(len(frames))
+        return decode(path, frames)
+
+    counts, read, decode = [], soundfile.SoundFile.read, flac.decode
+    monkeypatch.setattr(flac, "decode", counted_whole)
     monkeypatch.setattr(soundfile.SoundFile, "read", counted)
     return counts
 
@@ -288,6 +294,18 @@ def test_flac_frames_must_be_consecutive(sizes, monkeypatch):
         for options in {}, {"segments": "segments"}, {"on_error": print}:
             with pytest.raises(ValueError, match=r"a.flac: it is .*damaged"):
                 dr.read_audio("a.flac", **options).compute()
+
+
+@pytest.mark.parametrize("start", range(0, 30, 2))
+def test_no_segment_comes_from_the_second_of_two_joined_flac_files(start):
+    streams = [io.BytesIO(), io.BytesIO()]
+    for seed, stream in enumerate(streams):
+        noise = np.random.default_rng(seed).normal(0, 0.1, 30 * 8000)
+        soundfile.write(stream, noise, 8000, format="FLAC")
+    Path("a.flac").write_bytes(b"".join(stream.getvalue() for stream in streams))
+    Path("segments").write_text(f"u a {start} {start + 1}\n")
+    with pytest.raises(dr.AudioFileError, match=r"several streams|a seek failed"):
+        dr.read_audio("a.flac", segments="segments").compute()
 
 
 def test_flac_that_was_cut_and_kept_its_header():
