@@ -31,6 +31,19 @@ def test_counts_are_not_taken_for_their_logarithms(form, dtype):
         dr.highly_variable_genes(form(sp.csr_array([[0, 3], [200, 1]], dtype=dtype)))
 
 
+def test_logarithms_of_another_base_are_not_taken_for_natural_ones(sc):
+    counts = np.random.default_rng(0).poisson(np.linspace(0.1, 9, 60), (50, 60))
+    cells = sc.AnnData(sp.csr_matrix(counts, dtype=float))
+    sc.pp.log1p(cells, base=2)
+    cells.write_h5ad("x.h5ad")
+    logs = dr.read_anndata("x.h5ad")
+    with pytest.raises(ValueError, match=r"base is 2.*np.log\(2\)"):
+        dr.highly_variable_genes(logs, 10)
+    ours = dr.highly_variable_genes((logs * np.log(2)).with_metadata(log_base=None), 10)
+    theirs = sc.pp.highly_variable_genes(cells, n_top_genes=10, inplace=False)
+    assert ours.tolist() == theirs["highly_variable"].tolist()
+
+
 def test_the_graph_is_scanpys(device, sc):
     uncompiled("umap")
     points = np.random.default_rng(0).standard_normal((80, 5))

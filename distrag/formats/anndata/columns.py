@@ -19,15 +19,16 @@ def column_of(attr: NDArray[Any], old: Any = None) -> Any:
     """Return an attribute as a column, or None if that would lose something of the Series `old`."""
     if attr.dtype.kind in "Mm":
         attr = np.where(np.isnat(attr), "", attr.astype(str))
-    if old is not None and old.dtype.kind == "O":  # categories, or text
-        if (column := old.array).dtype != "category":
-            column = _as_categories(old.to_numpy(object, na_value=""), old.notna())
-        if not _is_plain(column):
-            return _in_categories_of(column, attr)
-    elif old is not None and hasattr(old.dtype, "numpy_dtype"):
+    if old is not None and old.dtype == "category" and not _is_plain(old.array):
+        return _in_categories_of(old.array, attr)
+    if old is not None and old.dtype.kind != "O" and hasattr(old.dtype, "numpy_dtype"):
         return _as_nullable(attr, old.array)
-    # anndata itself stores text as categories.
-    return _as_categories(attr, attr != "") if text.is_text(attr) else attr
+    if not text.is_text(attr):
+        return attr
+    is_empty_a_value = old is not None and old.isin([""]).any()
+    if is_empty_a_value and old.isna().any():  # Both were read as empty text.
+        return None
+    return _as_categories(attr, is_empty_a_value | (attr != ""))  # as anndata stores text
 
 
 def _as_categories(strings: NDArray[Any], is_present: Any) -> Any:
@@ -41,7 +42,7 @@ def _is_plain(column: Any) -> bool:
     """Tell whether a Categorical is just what its values give as text."""
     used = column.remove_unused_categories().categories
     names = natural_order(name for name in used if isinstance(name, str) and name)
-    return not column.ordered and names == list(column.categories)
+    return not column.ordered and list(column.categories) in (names, sorted(names))
 
 
 def _in_categories_of(old: Any, attr: NDArray[Any]) -> Any:

@@ -131,11 +131,13 @@ def read_anndata(
         if chunks:
             chunks.check_matrix(node, width)
         splits = np.arange(height + 1) * width if is_dense else indptr_of(node, height)
+        base = root.get("uns/log1p/base")
+        log_base = None if base is None else required("anndata.io").read_elem(base)
     cutting = {"npartitions": npartitions, "partition_size": partition_size}
     schema = Schema(dtype, 1, (), columns=width)
     matrix = rows_of("read-anndata", source, schema, splits, cutting, is_dense=is_dense)
     matrix = matrix.with_row_attrs(**major_attrs).with_col_attrs(**minor_attrs)
-    return matrix.T.tocsr() if is_csc else matrix
+    return (matrix.T.tocsr() if is_csc else matrix).with_metadata(log_base=log_base)
 
 
 def rows_of(

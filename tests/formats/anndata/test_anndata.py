@@ -315,6 +315,15 @@ def test_a_file_whose_column_would_lose_its_type_is_not_replaced(old, new):
     assert Path("x.h5ad").read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    "old", [pd.Categorical(["CD4", "CD14", "CD8"]), ["", "a", "b"]], ids=["sorted", "blank"]
+)
+def test_text_that_has_no_order_of_its_own_may_get_new_values(old):
+    new = [old[0], "new", old[2]]
+    dr.write_anndata(saved_columns(kind=old).with_row_attrs(kind=new), "x.h5ad")
+    assert ad.read_h5ad("x.h5ad").obs["kind"].tolist() == new
+
+
 def test_plain_columns_may_get_any_values():
     m = saved_columns(kind=pd.Categorical(["a", None, "b"]), note=list("cba"), n=[1, 2, 3])
     new = {"kind": list("xyz"), "note": [1, 2, 3], "n": list("aab")}
