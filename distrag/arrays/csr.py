@@ -13,7 +13,7 @@ from distrag.arrays.core.attrs.metadata import NO_METADATA
 from distrag.arrays.core.chunk import Dense, checked_values
 from distrag.arrays.core.csr_chunk import SparseChunk, assemble_sparse
 from distrag.arrays.core.schema import Schema
-from distrag.arrays.core.validation import at_least, integers
+from distrag.arrays.core.validation import at_least, integers, is_scipy_sparse
 from distrag.arrays.eager import AttrsLike, Eager
 from distrag.arrays.methods import Backend
 from distrag.arrays.methods.sparse import SparseMethods, Transposed
@@ -78,7 +78,7 @@ class CSR(SparseChunk, Eager, SparseMethods[NDArray[Any], NDArray[Any]], kind="c
         With ``copy=False``, the result shares the arrays of a matrix in CSR format. Calling one of
         SciPy's in-place methods on that matrix, such as ``eliminate_zeros``, corrupts the result.
         """
-        if not hasattr(matrix, "asformat"):
+        if not is_scipy_sparse(matrix):
             raise TypeError(
                 f"Expected a sparse matrix of SciPy or CuPy, got {type(matrix).__name__}. For an "
                 "array, use CSR.from_dense."

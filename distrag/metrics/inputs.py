@@ -14,9 +14,11 @@ from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
 from distrag.arrays import Chunk, Ragged, Schema, assemble
+from distrag.arrays.core.attrs.channel_names import require_same_channel_order
 from distrag.arrays.core.attrs.pandas_input import require_no_table
 from distrag.arrays.core.attrs.timing import AUDIO_RATE
 from distrag.arrays.core.chunk import checked_values
+from distrag.arrays.core.validation import is_scipy_sparse
 from distrag.arrays.methods.backend import is_sparse, refuse_table
 from distrag.arrays.ragged import CHANNELS_FIRST_HINT
 from distrag.arrays.steps.padding import is_wide, nan_frames
@@ -71,7 +73,7 @@ def misfit(measure: Measure, rows: Schema) -> TypeError:
 def refuse_sparse(measure: Measure, *batches: Any) -> None:
     """Raise `misfit` if a batch is a sparse matrix: distrag's, SciPy's or CuPy's."""
     for batch in batches:
-        if is_sparse(batch) or hasattr(batch, "asformat"):
+        if is_sparse(batch) or is_scipy_sparse(batch):
             raise misfit(measure, Schema(batch.dtype, 1, (), columns=batch.shape[-1]))
 
 
@@ -98,6 +100,7 @@ def _comparable(sides: Sequence[Any]) -> tuple[_Rows, _Rows]:
     rows = list(map(_without_padding, sides))
     _require_no_batch_axis(rows[0], rows[-1])
     _require_same_channels(rows[0], rows[-1], sides)
+    require_same_channel_order(rows[0].metadata, rows[-1].metadata)
     _require_same_audio_rate(rows[0], rows[-1])
     return rows[0], rows[-1]
 
@@ -107,6 +110,8 @@ def rows_or_array(batch: Any, advice: str = _FOR_ONE_SEQUENCE) -> Any:
     if isinstance(batch, Ragged | RaggedCollection):
         return batch
     refuse_table(batch)
+    if isinstance(batch, Delayed):
+        raise _not_a_batch(Delayed, "For one row of a collection, use x[i : i + 1].")
     if hasattr(batch, "vocabulary"):
         raise TypeError("Expected tokens, got both results of tokenize. Pass its first alone.")
     require_no_table(batch)
@@ -125,8 +130,6 @@ def rows_or_array(batch: Any, advice: str = _FOR_ONE_SEQUENCE) -> Any:
         return batch
     if isinstance(batch, str | os.PathLike):
         raise _not_a_batch(kind, "Open it first, with from_zarr or a reader.")
-    if isinstance(batch, Delayed):
-        raise _not_a_batch(kind, "For one row of a collection, use x[i : i + 1].")
     raise _not_a_batch(kind, advice)
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Chunk, Dense, Schema
 from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
+from distrag.arrays.core.validation import is_scipy_sparse
 from distrag.arrays.methods.backend import is_sparse
 from distrag.device import Array, is_array, to_device
 from distrag.graph import CSRCollection
@@ -55,7 +56,7 @@ class VectorMeasure(Measure):
         """Return a batch as dense or sparse rows, in memory or lazy."""
         if is_sparse(batch):
             return batch.tocsr()
-        if hasattr(batch, "asformat"):
+        if is_scipy_sparse(batch):
             return CSR.from_scipy(batch, copy=False)
         rows = rows_or_array(batch, "Put one vector in a list.")
         if isinstance(rows, da.Array):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from distrag.arrays import Chunk, Dense, Ragged
 from distrag.arrays.core.chunk import checked_values
-from distrag.arrays.core.validation import at_least
+from distrag.arrays.core.validation import at_least, is_scipy_sparse
 from distrag.arrays.methods.backend import is_sparse, run
 from distrag.arrays.steps import Effect, Step
 from distrag.device import Array, namespace, to_host, working_bytes
@@ -113,7 +113,7 @@ def kmeans(
 
 def _checked_rows(x: Any) -> Any:
     """Return rows whose values are the frames."""
-    if is_sparse(x) or hasattr(x, "asformat"):
+    if is_sparse(x) or is_scipy_sparse(x):
         raise TypeError("Expected dense or ragged rows, got a sparse matrix. Reduce it with pca.")
     x = with_backend(x)
     schema = x._schema

@@ -10,6 +10,7 @@ import numpy as np
 
 from distrag.arrays import CSR, Chunk, Ragged
 from distrag.arrays.core.chunk import checked_values
+from distrag.arrays.core.validation import is_scipy_sparse
 from distrag.arrays.methods.backend import Backend, refuse_table
 from distrag.graph.collections.dense import from_dask_array
 
@@ -22,7 +23,7 @@ def with_backend(given: Any) -> Any:
     refuse_table(given)
     if isinstance(given, Backend):
         return given
-    if hasattr(given, "asformat"):
+    if is_scipy_sparse(given):
         return CSR.from_scipy(given)
     values = given if isinstance(given, da.Array) else checked_values(given)
     if values.ndim != 2:

@@ -144,6 +144,11 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
     def fit(self, X: Any, y: ArrayLike) -> Self:
         """Keep the rows and their classes."""
         check_classification_targets(targets := self._fit_with_targets(X, y))
+        if targets.dtype.kind in "OTU" and (row := first_true(targets == "")) is not None:
+            raise ValueError(
+                f"Expected a class for each row, but that of row {row} is missing. Drop such rows, "
+                "with the mask y != ''."
+            )
         self.classes_, self._labels = np.unique(targets, return_inverse=True)
         return self
 

@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from distrag.arrays import Dense, Ragged
+from distrag.arrays.core.attrs.channel_names import require_same_channel_order
 from distrag.arrays.core.validation import first_true
 from distrag.arrays.methods.backend import Backend, refuse_table
 from distrag.device import device_of, is_array
@@ -28,10 +29,12 @@ class RowEstimator(BaseEstimator):
     def _samples(self, given: Any, measure: Measure, *, reset: bool) -> Any:
         """Return checked rows, in memory or lazy. `reset` is for ``fit``."""
         refuse_table(given)
+        metadata = given.metadata if isinstance(given, Ragged | RaggedCollection) else {}
         if reset:
-            self._channels_first = self.channels_first
+            self._channels_first, self._metadata = self.channels_first, metadata
         else:
             check_is_fitted(self)
+            require_same_channel_order(self._metadata, metadata)
         rows = _as_array(given)
         if shapes := _sequence_shapes(rows):
             known = self._channels_first

@@ -214,6 +214,7 @@ def test_a_collection_against_itself_computes_each_pair_once(
         (lambda x: dr.dtw.radius_neighbors(x, x, np.nan), ValueError, "radius of 0 or more"),
         (lambda x: dr.dtw.knn(x, x, exclude_self="key"), TypeError, "True or False"),
         (lambda x: dr.dtw.search([1, 2], x), TypeError, "Put one sequence in a list"),
+        (lambda x: dr.dtw.matches(dask.delayed(list)(), x), TypeError, r"use x\[i : i \+ 1\]"),
         (lambda x: dr.dtw.paths(x, x, window=-1), ValueError, "window"),
     ],
 )

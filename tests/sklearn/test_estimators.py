@@ -195,6 +195,20 @@ def test_labels_in_another_order_than_the_rows_are_refused():
         KNeighborsClassifier(1).fit(rows, pd.Series([1, 0], index=["b", "a"]))
 
 
+def test_a_missing_label_is_no_class():
+    with pytest.raises(ValueError, match="row 1 is missing"):
+        dr.sklearn.KNeighborsClassifier(1).fit([[0], [1], [2]], ["a", "", "b"])
+
+
+@pytest.mark.parametrize("metric", ["dtw", "euclidean"])
+def test_channels_in_another_order_than_were_fitted_are_refused(metric):
+    x = dr.Ragged.from_rows(np.eye(2)[:, None]).with_metadata(channel_names=["x", "y"])
+    model = dr.sklearn.KNeighborsClassifier(1, metric=metric).fit(x, ["a", "b"])
+    assert model.predict(x).tolist() == ["a", "b"]
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(x.with_metadata(channel_names=["y", "x"]))
+
+
 def test_k_means(form):
     (train, kinds), (test, _) = waves(18, noise=0.1), waves(6, seed=1, noise=0.1)
     model = TimeSeriesKMeans(3, n_init=2, max_iter=3).fit(form(dr.Ragged.from_rows(train)))

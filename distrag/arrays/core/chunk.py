@@ -32,6 +32,7 @@ from distrag.arrays.core.attrs.text import attr_bytes, is_text, text_bytes
 from distrag.arrays.core.exact_integers import exact_array
 from distrag.arrays.core.schema import Schema, dtype_name, named_dtype
 from distrag.arrays.core.shape import RaggedShape
+from distrag.arrays.core.validation import is_scipy_sparse
 from distrag.device import Array, Device, device_of, namespace, to_device, to_host, using_device_of
 from distrag.kernels.gather import Runs
 
@@ -335,7 +336,7 @@ def checked_values(values: Any) -> Array:
         # NumPy wraps an object that it cannot convert in an array with no axes.
         if hasattr(values.item(), "__dask_graph__"):
             raise TypeError("Expected an array in memory, got a lazy one. Compute it first.")
-        if hasattr(values.item(), "asformat"):
+        if is_scipy_sparse(values.item()):
             raise TypeError(
                 "Expected a dense array, got a sparse one. Use its toarray(), or CSR.from_scipy."
             )

@@ -23,6 +23,11 @@ def is_integer(value: object) -> bool:
     return is_numpy and not value.ndim and value.dtype.kind in "iu"  # type: ignore[attr-defined]
 
 
+def is_scipy_sparse(value: object) -> bool:
+    """Tell whether `value` is a sparse matrix of SciPy or of CuPy, without importing either."""
+    return hasattr(type(value), "asformat")  # An instance of Dask's Delayed has any attribute.
+
+
 def at_least(least: int, value: Any, name: str) -> int:
     """Return `value` as an int. Raise unless it is an integer of `least` or more."""
     if not is_integer(value):

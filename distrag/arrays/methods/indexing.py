@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, overl
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from distrag.arrays.core.attrs.channel_names import NO_CHANNEL_NAMES
 from distrag.arrays.core.attrs.pandas_input import require_same_order
 from distrag.arrays.core.attrs.timing import subsampled
 from distrag.arrays.core.chunk import Chunk, Dense
@@ -170,6 +171,7 @@ class Indexing(RowMethods, Backend):
             raise IndexError("Expected a ragged index to stand alone, as in x[mask][..., :2].")
         result = self._select_rows(rows)
         if not all(map(is_all, channels)):
+            result = result.with_metadata(**NO_CHANNEL_NAMES)  # Their order may change.
             result = result._apply(Effect.VALUES, indexing.index_channels, index=channels)
         if not all(map(is_all, lists)):
             result = result._apply(Effect.LISTS, indexing.index_lists, index=lists)

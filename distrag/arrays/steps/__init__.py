@@ -22,6 +22,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from distrag.arrays.core.attrs.channel_names import NO_CHANNEL_NAMES
 from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.steps.framing import Windows
@@ -102,7 +103,11 @@ class Step:
         for chunk in chunks if self.effect in (Effect.VALUES, Effect.JOIN) else chunks[:1]:
             # In memory a dense result is a plain array, with no metadata. Lazy ones follow suit.
             if chunk._metadata != NO_METADATA and (result.ragged_axes or not chunk.ragged_axes):
-                metadata = metadata.merged(chunk._metadata)
+                own, keeps_channels = (
+                    chunk._metadata,
+                    result.values.shape[1:] == chunk.values.shape[1:],
+                )
+                metadata = metadata.merged(own if keeps_channels else own.updated(NO_CHANNEL_NAMES))
         return metadata
 
 

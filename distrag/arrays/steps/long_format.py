@@ -47,9 +47,10 @@ def in_order(rows: Any, layout: Mapping[str, Any], duplicates: str) -> Any:
             if duplicates != "raise":
                 ticks, frames = ticks[starts[:-1]], _combined(frames, starts, duplicates)
     times = assemble(ticks, [splits], {})._with_metadata(times._metadata)
+    values = assemble(frames, [splits], {})._with_metadata(values._metadata)
     attrs = {**labels.row_attrs}
     attrs.setdefault("key", _key_of(attrs, layout["id"]))  # By it, other calls check their pairing.
-    return assemble_table(attrs, {VALUES: assemble(frames, [splits], {}), TIME: times})
+    return assemble_table(attrs, {VALUES: values, TIME: times})
 
 
 def id_order(rows: Any, ids: Sequence[str]) -> Any:

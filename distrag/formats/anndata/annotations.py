@@ -12,6 +12,7 @@ from distrag.arrays import CSR
 from distrag.arrays.core.attrs.keys import require_same_keys
 from distrag.arrays.core.attrs.pandas_input import KEY_NAMES, require_same_order
 from distrag.arrays.core.chunk import attrs_only, checked_values
+from distrag.arrays.core.validation import is_scipy_sparse
 from distrag.arrays.methods.backend import Backend
 from distrag.device import to_host
 
@@ -53,7 +54,7 @@ def _on_host(given: Any, matrix: Any) -> Any:
         if names and given._count_rows() == (rows := matrix._count_rows()):
             require_same_keys([attrs_only(keys, rows) for keys in sides])
     value = given.compute() if dask.is_dask_collection(given) else given
-    value = CSR.from_scipy(value, copy=False) if hasattr(value, "asformat") else value
+    value = CSR.from_scipy(value, copy=False) if is_scipy_sparse(value) else value
     return (
         csr_matrix(value.to_scipy()) if isinstance(value, CSR) else to_host(checked_values(value))
     )

@@ -17,6 +17,7 @@ from distrag.formats.lines import Line, TextFile
 from distrag.formats.long.lines import FieldError
 
 _SEPARATORS = ",", ";", "\t", "|"
+_OTHER_TABLES = ".xls", ".xlsx", ".ods", ".feather", ".arrow", ".h5", ".pkl"
 _MAX_TITLE_LINES = 100
 _BLOCK_BYTES = 32 << 20
 
@@ -35,7 +36,7 @@ class Delimited:
     def at(cls, path: Location, wanted: Sequence[str]) -> Delimited:
         """Find the first line that has all the `wanted` names. Any above it are titles."""
         file, widest = TextFile.at(path), list[str]()
-        if (ending := file.path.suffix.lower()) in (*UNSUPPORTED_ENDINGS, ".xls", ".xlsx"):
+        if (ending := file.path.suffix.lower()) in (*UNSUPPORTED_ENDINGS, *_OTHER_TABLES):
             raise ValueError(
                 f"{file.path}: {ending} files are not read. Unpack it or save it as CSV, or read "
                 f"it with pandas first. Text may be compressed as {', '.join(ENDINGS)}."

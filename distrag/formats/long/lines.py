@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Table, assemble, assemble_table
+from distrag.arrays.core.attrs.channel_names import CHANNEL_NAMES
 from distrag.arrays.core.attrs.metadata import Metadata
 from distrag.arrays.core.exact_integers import require_exact
 from distrag.arrays.steps.long_format import LAYOUT, TIME, VALUES
@@ -110,8 +111,9 @@ def grouped(lines: Any, roles: Roles) -> Table:
         "zones": zones,
         **unit,
     }
+    names = {} if isinstance(roles.values, str) else {CHANNEL_NAMES: roles.values}
     columns = {
-        VALUES: assemble(runs.gather(values), [splits], {}),
+        VALUES: assemble(runs.gather(values), [splits], {})._with_metadata(Metadata.of(names)),
         TIME: assemble(runs.gather(times), [splits], {})._with_metadata(
             Metadata.of({LAYOUT: layout})
         ),
@@ -162,7 +164,7 @@ def _parsed_times(column: Any, name: str) -> Any:
         expected = "numbers, or ISO times such as 2024-01-31 23:59, all with or without an offset"
         advice = "Read other forms with pandas.to_datetime(..., format=...) or to_timedelta."
         types = pa.int64(), pa.float64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")
-        days = compute.replace_substring_regex(column, r"^(\d{4}-\d\d)$", r"\1-01")
+        days = compute.replace_substring_regex(column, r"^(\d{4}-(0[1-9]|1[0-2]))$", r"\1-01")
         column = _parsed(days, name, types, f"Expected {expected} in {name!r}, got {{}}. {advice}")
     if getattr(column.type, "extension_name", "") == "pandas.period":
         raise TypeError(f"Expected times in {name!r}, got periods. Use its dt.to_timestamp().")

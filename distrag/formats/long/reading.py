@@ -69,8 +69,8 @@ def from_long(
     Parameters
     ----------
     frame
-        A pandas DataFrame, which gives a `Table`. A Dask DataFrame, or the path or glob of CSV or
-        Parquet, gives a `TableCollection`. This call then reads it once, and so does each job.
+        A pandas DataFrame, which gives a `Table`. A Dask DataFrame, or paths or globs of CSV or
+        Parquet, give a `TableCollection`. This call then reads it once, and so does each job.
     id
         The column, or columns, that tell the series apart. Levels of an index count as columns.
     order
@@ -131,15 +131,17 @@ class _Source(NamedTuple):
 
     @classmethod
     def of(cls, given: Any, roles: Roles) -> _Source:
-        if isinstance(given, str | os.PathLike):
-            if not _is_parquet(given):
-                files = [Delimited.at(path, roles.names) for path in expanded(given)]
+        names = given if isinstance(given, list | tuple) else [given]
+        if names and all(isinstance(name, str | os.PathLike) for name in names):
+            if not any(map(_is_parquet, names)):
+                paths = [path for name in names for path in expanded(name)]
+                files = [Delimited.at(path, roles.names) for path in paths]
                 return cls(roles, list(files), files, [], roles.names)
-            frame, folders = _read_parquet(os.fspath(given), roles)
+            frame, folders = _read_parquet(list(map(os.fspath, names)), roles)
             return cls.of(frame, roles)._replace(untyped=folders)
         if not (dask.is_dask_collection(given) and hasattr(given, "reset_index")):
             raise TypeError(
-                f"Expected a pandas or Dask DataFrame, or a path, got {type(given).__name__}. "
+                f"Expected a pandas or Dask DataFrame, or paths, got {type(given).__name__}. "
                 "Convert another library's table with its to_pandas()."
             )
         parts = (frame := with_index(given, roles)).to_delayed()
@@ -152,30 +154,35 @@ def _is_parquet(path: Location) -> bool:
     return name.endswith(_PARQUET_ENDINGS) or Path(path).expanduser().is_dir()
 
 
-def _read_parquet(path: str, roles: Roles) -> tuple[Any, list[str]]:
+def _read_parquet(paths: list[str], roles: Roles) -> tuple[Any, list[str]]:
     """Return a Dask DataFrame, and the columns that come from names of folders, such as id=007.
 
     Those are read as text, since Dask would lose any that its guess of a type does not fit.
     """
     pa, parquet, dd = map(required, ("pyarrow", "pyarrow.parquet", "dask.dataframe"))
-    files, _, paths = fsspec.get_fs_token_paths(path)
-    found = [n for start in paths for n in files.find(start) if Path(n).name[0] not in "._"]
+    files, _, starts = fsspec.get_fs_token_paths(paths)
+    found = [n for start in starts for n in files.find(start) if Path(n).name[0] not in "._"]
     if found and not any(name.lower().endswith(_PARQUET_ENDINGS) for name in found):
-        text = next((name for name in found if format_ending(name) in (".csv", ".tsv")), found[0])
-        pattern = Path(text).with_name(
-            "*" + "".join(Path(text).suffixes[-1 - is_compressed(text) :])
-        )
-        raise ValueError(
-            f"Expected Parquet files in the folder {path}, but none is named *.parquet. To read "
-            f"text files, pass a glob such as {str(pattern)!r}."
-        )
+        raise _no_parquet(paths[0], found)
     first = found[0] if found else ""
     if "=" not in first:
-        return dd.read_parquet(path), []
+        return dd.read_parquet(paths), []
     stored = parquet.read_schema(first, filesystem=files).names
     names = [name for name in roles.names if f"/{name}=" in first and name not in stored]
     hive = {"flavor": "hive", "schema": pa.schema([(name, pa.string()) for name in names])}
-    return dd.read_parquet(path, dataset={"partitioning": hive}), names
+    return dd.read_parquet(paths, dataset={"partitioning": hive}), names
+
+
+def _no_parquet(folder: str, files: Sequence[str]) -> ValueError:
+    advice = "Rename them if they are Parquet, and pass a glob if they are text."
+    if text := next(
+        (Path(name) for name in files if format_ending(name) in (".csv", ".tsv")), None
+    ):
+        pattern = text.with_name("*" + "".join(text.suffixes[-1 - is_compressed(text) :]))
+        advice = f"To read text files, pass a glob such as {str(pattern)!r}."
+    return ValueError(
+        f"Expected Parquet files in the folder {folder}, but none is named *.parquet. {advice}"
+    )
 
 
 class _Survey(NamedTuple):
@@ -242,7 +249,10 @@ def _surveys(stream: Any, roles: Roles) -> list[_Survey]:
         splits = rows[TIME].row_splits()
         marks = np.linspace(0, splits[-1], _SAMPLES_PER_BLOCK, endpoint=False)
         sample = rows._labels._take_rows(np.searchsorted(splits, marks, "right") - 1)
-        spelt = {name: _spelt_type(attr) for name, attr in rows.row_attrs.items()}
+        spelt = {
+            name: _spelt_type(_without_point_zero(attr) if name in roles.ids else attr)
+            for name, attr in rows.row_attrs.items()
+        }
         for name in roles.attrs:
             if spelt[name] != TEXT:
                 spellings[name].update(rows.row_attrs[name].tolist())
@@ -264,6 +274,13 @@ def _spelt_type(attr: Any) -> str:
     return TEXT
 
 
+def _without_point_zero(attr: Any) -> Any:
+    """Spell whole numbers plainly. pandas writes them as 1.0 from a column that had a gap."""
+    if not is_text(attr):
+        return attr
+    return np.where(np.strings.endswith(attr, ".0"), np.strings.slice(attr, -2), attr)
+
+
 def _as_floats(text: Any) -> Any:
     return np.where(np.isin(text, ["", *MISSING]), "nan", text).astype(float)
 
@@ -272,6 +289,8 @@ def _would_merge(surveys: Sequence[_Survey], name: str) -> bool:
     """Tell whether two of an attribute's texts spell the same float, as 1.1 and 1.10 do."""
     by_stream = {id(survey.spellings): survey.spellings[name] for survey in surveys}
     texts = set[str]().union(*by_stream.values()) - {"", *MISSING}
+    if all(text.removesuffix(".0").lstrip("-").isdigit() for text in texts):
+        return False  # Among whole numbers alone, 1 and 1.0 are no two codes.
     bits = np.fromiter(map(float, texts), np.float64).view(np.int64)  # so that -0.0 is not 0.0
     return len(np.unique(bits)) < len(texts)
 
@@ -309,6 +328,8 @@ def _attrs_as(schema: Schema, rows: Chunk | Table) -> Chunk:
 def _converted(values: Any, dtype: np.dtype[Any]) -> Any:
     if is_text(values) and dtype.kind == "f":
         values = values.astype(np.int64) if _spelt_type(values) == "int64" else _as_floats(values)
+    elif dtype.kind == "i":
+        values = _without_point_zero(values)
     require_exact(values, dtype, "Other lines of that column need floats. Convert it first.")
     return values.astype(dtype, copy=False)
 

@@ -357,7 +357,8 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
 
     def _described_by(self, schema: Schema) -> Self:
         if not isinstance(plan := self._plan, Zip):
-            return self._of_its_kind(Described(plan, schema.metadata))
+            is_same = schema.metadata == plan.schema.metadata
+            return self if is_same else self._of_its_kind(Described(plan, schema.metadata))
         fields = {name: Described(plan.fields[name], new.metadata) for name, new in schema.fields}
         return self._of_its_kind(Zip(plan.rows, fields))
 

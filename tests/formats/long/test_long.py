@@ -266,7 +266,6 @@ def test_attributes_in_text_are_numbers_unless_that_would_change_them():
     ("texts", "kept"),
     [
         (["1.1", "1.10"], ["1.1", "1.10"]),
-        (["250", "250.0"], ["250", "250.0"]),
         (["1.10", "1.2"], [1.1, 1.2]),
         (["-0.0", "0.0"], [0, 0]),
     ],
@@ -277,6 +276,41 @@ def test_distinct_texts_stay_distinct(files, texts, kept):
         Path(f"{name}.csv").write_text("".join(["id,t,v,code\n", *own]))
     t = dr.from_long("*.csv", id="id", order="t", values="v", row_attrs="code").compute()
     assert (t.row_attrs["id"].tolist(), t.row_attrs["code"].tolist()) == (texts, kept)
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"), [("", [7, 250]), ("250.1,2,0,250.1", ["250", "250.0", "250.1", "7"])]
+)
+def test_a_point_zero_tells_codes_apart_only_among_fractions(others, expected):
+    Path("a.csv").write_text("id,t,v,code\n250,1,0,250\n7,1,0,7\n")
+    Path("b.csv").write_text(f"id,t,v,code\n250.0,2,0,250.0\n{others}")
+    t = dr.from_long(["a.csv", "b.csv"], id="id", order="t", values="v", row_attrs="code").compute()
+    assert t.row_attrs["id"].tolist() == t.row_attrs["code"].tolist() == expected
+
+
+def test_a_list_of_parquet_files():
+    frame = lines()
+    frame[:100].to_parquet("a.parquet")
+    frame[100:].to_parquet("b.parquet")
+    found = dr.from_long(["a.parquet", Path("b.parquet")], **ROLES).compute()
+    assert found.to_long().equals(dr.from_long(frame, **ROLES).to_long())
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_channels_in_another_order_are_refused(is_lazy):
+    frame = lines().fillna({"a": 0, "b": 0}).assign(c=lambda f: f["a"], d=lambda f: f["b"])
+    source = dd.from_pandas(frame, 2) if is_lazy else frame
+    ab, ba, cd = (
+        dr.from_long(source, **ROLES | {"values": list(names)})["values"].standardize()
+        for names in ("ab", "ba", "cd")
+    )
+    with pytest.raises(ValueError, match=r"same order .* \['a', 'b'\] and \['b', 'a'\]"):
+        dr.dtw.cdist(ab, ba)
+    with pytest.raises(ValueError, match="channel_names"):
+        dr.concatenate([ab, ba])
+    for same in cd, ba[..., ::-1]:
+        assert not dask.compute(dr.dtw.pairs(ab, same))[0].any()
+    assert dr.concatenate([ab, cd], axis=2).metadata == ab.sum(axis=2).metadata == {}
 
 
 @pytest.mark.parametrize("ids", [["007", "7", "A1"], [2, 10]])

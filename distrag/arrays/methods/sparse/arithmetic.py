@@ -14,7 +14,7 @@ from distrag.arrays.core.attrs.keys import require_same_inner_keys
 from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.csr_chunk import checked_sparse_dtype
 from distrag.arrays.core.schema import describe_shape
-from distrag.arrays.core.validation import at_least, one_of
+from distrag.arrays.core.validation import at_least, is_scipy_sparse, one_of
 from distrag.arrays.methods.arithmetic import Arithmetic, as_operand
 from distrag.arrays.methods.backend import Backend, DenseT, TotalT, is_sparse, lazier, run
 from distrag.arrays.methods.sparse.backend import SparseBackend
@@ -194,7 +194,7 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
 
     def _operand(self, value: Any) -> Any:
         """Convert a user's operand. SciPy matrices, ragged rows and complex values are refused."""
-        if hasattr(value, "asformat"):
+        if is_scipy_sparse(value):
             raise TypeError(
                 f"Expected a CSR or an array, got a {type(value).__name__}. Convert it with "
                 "CSR.from_scipy."
