@@ -72,12 +72,8 @@ class Delimited:
         above = {line: before for before, line in itertools.pairwise(lines)}
         texts = [file.text(line) for line in lines if line not in comments]
         lines = [line for line in lines if line not in comments]
-        if (spaced_width := 0 if delimiter else spaces.single_spaced_width(texts)) is None:
-            raise file.error(
-                lines[-1],
-                "cannot tell whether two spaces in a row are padding or enclose a missing value. "
-                "Write missing values as NaN, or separate the fields with commas.",
-            )
+        with file.parsing(lines[-1]):
+            spaced_width = 0 if delimiter else spaces.single_spaced_width(texts)
         dialect = cls(labels, delimiter, spaced_width=spaced_width)
         for line in lines:
             with file.parsing(line) as text:

@@ -22,10 +22,10 @@ def at_each_space(text: str) -> list[str]:
         return []
 
 
-def single_spaced_width(texts: Sequence[str]) -> int | None:
+def single_spaced_width(texts: Sequence[str]) -> int:
     """Return the number of fields on every line if single spaces separate them, and otherwise 0.
 
-    Returns None if the lines fit both readings.
+    Raises ValueError if the lines fit both readings.
     """
     width = len(at_each_space(texts[-1]))
 
@@ -37,18 +37,21 @@ def single_spaced_width(texts: Sequence[str]) -> int | None:
     rows = list(map(at_each_space, texts))
     if any(len(row) != width for row in rows):
         return 0
-    if any("  " not in f" {text.rstrip()}" for text in texts):
-        return width
-    are_equally_long = len({row.count("") for row in rows}) == 1
-    if _are_aligned(texts) and (are_equally_long or all(row[-1] for row in rows)):
+    gaps = {tuple(map(bool, row)) for row in rows}
+    are_equally_long = len(set(map(sum, gaps))) == 1
+    # Equal gaps in all lines prove nothing, since a column of empty fields is aligned too.
+    if len(gaps) > 1 and (are_equally_long or all(row[-1] for row in rows)) and _are_aligned(texts):
         return 0
-    if not are_equally_long:
+    if not are_equally_long or any("  " not in f" {text.rstrip()}" for text in texts):
         return width
-    if all(text.startswith(" ") for text in texts):
-        return 0
-    # Padding may also widen every gap, or keep a place for each sign.
+    # Padding may also indent every line, widen every gap, or keep a place for each sign.
     table = re.sub(r'"[^"]*"', "x", "\n".join(texts))
-    return None if re.search(r"\S \S", table) and re.search(r"\S [^\s-]|  -", table) else 0
+    if all(re.search(sign, table) for sign in (r"(?m)^\S", r"\S \S", r"\S [^\s-]|  -")):
+        raise ValueError(
+            "cannot tell whether two spaces in a row are padding or enclose a missing value. "
+            "If they are padding, remove one. If not, write missing values as NaN."
+        )
+    return 0
 
 
 def _are_aligned(texts: Sequence[str]) -> bool:

@@ -261,6 +261,24 @@ def test_spaces_pad_fields_or_enclose_empty_ones(content, last, least_bytes, mon
     np.testing.assert_equal(read(content, "a.txt", dtype="float64").compute().tolist()[-1], last)
 
 
+@pytest.mark.parametrize("content", ["a   1 2 3\nbbb 1 2 3 4 5\n", " 9 1 2 3\n10 1 2 3 4\n"])
+def test_aligned_rows_of_different_lengths_are_padded(content):
+    assert read(content, "a.txt").compute().tolist()[0] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1 0.500  0.700\n2 0.100  0.300\n",
+        "1  0.500 0.700\n2  0.100 0.300\n",
+        "1  0.5 0.25\n2  0.125 0.3\n",
+    ],
+)
+def test_one_wide_gap_in_every_line_may_be_an_empty_column(content):
+    with pytest.raises(ValueError, match=r"If they are padding, remove one.*NaN"):
+        read(content, "a.txt")
+
+
 def test_names_before_the_labels_are_kept_as_keys():
     r = read("id,label,t1,t2\nu1,a,5,3\nu2,b,4,8\n", "a.csv").compute()
     assert r.tolist() == [[5, 3], [4, 8]]
