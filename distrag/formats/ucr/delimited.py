@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -17,10 +17,16 @@ from distrag.formats.ucr.fields import Fields, Labels, are_numbers, is_number, n
 from distrag.formats.ucr.headers import INDEX_HEADINGS, LABEL_HEADINGS, Role, Row, stem, width
 
 _SAMPLE_LINES = 30
+_SAMPLE_LINES_WITH_COMMENTS = 1000
 _SAMPLE_BYTES = 1 << 18
 _MAX_FLOAT_CLASSES = 10
 _MAX_CLASS_NUMBER = 100
 _INDEX_OR_KEY = INDEX_HEADINGS | {"id", "key"}
+_NO_LABELS = (
+    "expected a label first, but {} and those below it look like values. Pass labels=False if the "
+    "series have no labels, or labels='targets' if these are the targets of a regression. For "
+    "classes, add the heading 'label'."
+)
 
 
 class HeaderError(ValueError):
@@ -62,39 +68,27 @@ class Delimited:
 
         Raises ValueError if the file has no series, or if those lines are ambiguous.
         """
-        if not (lines := _first_lines(file)):
-            raise ValueError(f"Expected one series on each line of {file.path}, but it is empty.")
+        sample, delimiter, lines = _sample(file, may_have_header=header is not False)
         texts = [file.text(line) for line in lines]
-        delimiter, rows = _delimiter_of(texts), []
-        comments = {line for line in lines if _is_comment(file.text(line), delimiter)}
-        # Those at the top stay, since header=True may mean one of them.
-        comments -= set(itertools.takewhile(comments.__contains__, lines))
-        above = {line: before for before, line in itertools.pairwise(lines)}
-        texts = [file.text(line) for line in lines if line not in comments]
-        lines = [line for line in lines if line not in comments]
         with file.parsing(lines[-1]):
             spaced_width = 0 if delimiter else spaces.single_spaced_width(texts)
         dialect = cls(labels, delimiter, spaced_width=spaced_width)
-        for line in lines:
-            with file.parsing(line) as text:
-                rows.append([field.strip() for field in dialect._fields(text)] or [""])
-
-        start, headings = _find_header(file, lines, rows, labels, header)
-        if start == len(rows):
-            raise file.error(
-                lines[-1],
-                "expected series, got only what looks like titles or a header. A series is a label "
-                "and then numbers; see labels= and header=.",
-            )
-        if headings is None and start:
-            headings = _commented_headings(file.text(above[lines[start]]), delimiter, rows[start])
+        rows = [[field.strip() for field in row] for row in dialect._rows(file, lines)]
+        start, headings = _find_header(file, lines, rows, labels, header, top=sample[0])
+        first, rows = lines[start], rows[start:]
         dialect = replace(dialect, has_hashes=all(map(dialect.is_hashed, texts[start:])))
-        if headings is not None:
+        if has_top := first != sample[0]:
+            above = lines[start - 1] if headings else sample[sample.index(first) - 1]
             try:
-                dialect = dialect._with_headings(headings, rows[start:])
+                if above not in lines and header is not False:
+                    headings = _commented_headings(_text(above), delimiter, rows[0], header)
+                if headings:
+                    headings = [headings[0].lstrip("# "), *headings[1:]]
+                    dialect = dialect._with_headings(headings, rows)
             except ValueError as error:
-                raise HeaderError(*file.error(lines[start - 1], error).args) from None
-        if dialect._has_row_numbers(headings, rows[start:], dialect._rows(file, lines[start])):
+                raise HeaderError(*file.error(above, error).args) from None
+        rest = (line for line in dialect.without_comments(file).lines() if line >= first)
+        if dialect._has_row_numbers(headings, rows, dialect._rows(file, rest)):
             problem = (
                 "the first column looks like row numbers, such as pandas' index, so it is unclear "
                 "where the labels and the values are. Save the file without it, as with "
@@ -102,30 +96,20 @@ class Delimited:
             )
             if headings and headings[0].lower() in _INDEX_OR_KEY:
                 problem += " If all other columns are values, pass labels=False."
-            raise (HeaderError if start else ValueError)(*file.error(lines[start], problem).args)
-        if header is None and not start:
-            with file.parsing(lines[0]) as text:
-                dialect._require_not_commented_out(text)
-            try:
-                numbers(dialect.split(texts[0]).words)
-            except ValueError as error:
-                hint = "If this line is a header, pass header=True."
-                raise file.error(lines[0], f"{error} {hint}") from None
-        if labels is True and dialect._lacks_labels(headings, rows[start:]):
-            raise file.error(
-                lines[start],
-                f"expected a label first, but {rows[start][0][:40]} and those below it look like "
-                "values. Pass labels=False if the series have no labels, or labels='targets' if "
-                "these are the targets of a regression. For classes, add the heading 'label'.",
-            )
-        return dialect, lines[start]
+            raise (HeaderError if has_top else ValueError)(*file.error(first, problem).args)
+        with file.parsing(first) as text:
+            if header is None and not start:
+                dialect._require_series(text)
+            if labels is True and dialect._lacks_labels(headings, rows):
+                raise ValueError(_NO_LABELS.format(rows[0][0][:40]))
+        return dialect, first
 
     def without_comments(self, file: TextFile) -> TextFile:
         """Return a file whose lines leave out the comments."""
         return _Commented(**{**vars(file), "comment_marks": (b"#",)}, delimiter=self.delimiter)
 
     def is_hashed(self, text: str) -> bool:
-        """Return whether a line begins with a # that may comment it out."""
+        """Return whether a series begins with a #, as one that was commented out does."""
         if not (text := text.lstrip()).startswith("#"):
             return False
         first = text.split(self.delimiter, 1)[0].strip()
@@ -133,7 +117,11 @@ class Delimited:
 
     def split(self, text: str) -> Fields:
         """Split a line into its label, its values and any key."""
-        self._require_not_commented_out(text)
+        if self.is_hashed(text) != self.has_hashes and not text.lstrip().startswith('"'):
+            raise ValueError(
+                f"only some lines begin with #, so they may be series or comments: {text[:40]!r}. "
+                "Remove lines that are commented out, and put such a label in double quotes."
+            )
         fields = self._fields(text) or [""]
         if len(fields) <= (column := self.label_column):
             raise ValueError(f"expected a label in column {column + 1}, as in the header.")
@@ -151,20 +139,18 @@ class Delimited:
             )
         return Fields(label, [fields], key)
 
-    def _require_not_commented_out(self, text: str) -> None:
-        if self.is_hashed(text) != self.has_hashes and not text.lstrip().startswith('"'):
-            raise ValueError(
-                f"only some lines begin with #, so they may be series or comments: {text[:40]!r}. "
-                "Remove lines that are commented out, and put such a label in double quotes."
-            )
+    def _require_series(self, text: str) -> None:
+        try:
+            numbers(self.split(text).words)
+        except ValueError as error:
+            raise ValueError(f"{error} If this line is a header, pass header=True.") from None
 
-    def _rows(self, file: TextFile, first: Line) -> Iterator[Row]:
-        """Yield the fields of each series, with any white space around them."""
-        for line in self.without_comments(file).lines():
-            if line.start >= first.start:
-                with file.parsing(line) as text:
-                    fields = self._fields(text) or [""]
-                yield fields
+    def _rows(self, file: TextFile, lines: Iterable[Line]) -> Iterator[Row]:
+        """Yield the fields of each line, with any white space around them."""
+        for line in lines:
+            with file.parsing(line) as text:
+                fields = self._fields(text) or [""]
+            yield fields
 
     def _has_row_numbers(
         self, headings: Row | None, sample: Sequence[Row], rows: Iterator[Row]
@@ -261,10 +247,17 @@ class Delimited:
             raise ValueError(f"expected quotes around single fields ({error}).") from None
 
 
-def _is_comment(text: str, delimiter: str | None) -> bool:
-    """Return whether a line is a # and words, as np.savetxt writes its header and its footer."""
+def _is_comment(text: str, delimiter: str | None, may_be_header: bool = False) -> bool:
+    """Return whether a line is a # and words, as np.savetxt writes its header and its footer.
+
+    In a header, the # may be a field of its own, or rising or falling numbers may follow it.
+    """
+    if not (text := text.strip()).startswith("#"):
+        return False
     fields = [field.strip(' "') for field in text.split(delimiter)]
-    return f"{text.strip()} ".startswith("# ") and not headers.is_series(fields, has_labels=True)
+    if headers.is_series(fields, has_labels=True):
+        return may_be_header and text.startswith("# ") and headers.is_monotonic(fields[1:])
+    return text[:2] in ("#", "# ") or (may_be_header and fields[0] == "#")
 
 
 def _non_value_columns(names: Row) -> list[int] | None:
@@ -282,7 +275,12 @@ def _non_value_columns(names: Row) -> list[int] | None:
 
 
 def _find_header(
-    file: TextFile, lines: Sequence[Line], rows: Sequence[Row], labels: Labels, header: bool | None
+    file: TextFile,
+    lines: Sequence[Line],
+    rows: Sequence[Row],
+    labels: Labels,
+    header: bool | None,
+    top: Line,
 ) -> tuple[int, Row | None]:
     """Return the number of title and header lines at the top, and the header's fields if any."""
     if header is False:
@@ -292,41 +290,66 @@ def _find_header(
         if role is Role.TITLE:
             continue
         shown = f"cannot tell whether {file.text(line)[:60]!r} is a header or title, or a series."
-        if role is Role.SERIES and header and at and are_numbers(row[1:]):
-            # By header=True, the user may have meant the title above this line.
+        if role is Role.SERIES and header and line != top and are_numbers(row[1:]):
+            # By header=True, the user may have meant the title or the comment above this line.
             if len(row) > 2 and headers.is_monotonic(row[1:]):
                 raise file.error(line, f"{shown} Remove the title above it, and pass header=.")
             return at, None
         if role is Role.HEADER or header:
+            if line == lines[-1]:
+                break
             return at + 1, row
         if role is Role.UNCLEAR:
             remedy = "Pass header=True to skip it, or header=False to read it."
             raise HeaderError(*file.error(line, f"{shown} {remedy}").args)
         return at, None
-    return len(rows), None
+    raise file.error(
+        lines[-1],
+        "expected series, got only what looks like titles or a header. A series is a label and "
+        "then numbers; see labels= and header=.",
+    )
 
 
-def _commented_headings(text: str, delimiter: str | None, below: Row) -> Row | None:
+def _commented_headings(
+    comment: str, delimiter: str | None, below: Row, header: bool | None
+) -> Row | None:
     """Return the headings in a comment, as np.savetxt writes them, if they include a label's."""
-    headings = (
-        text.replace(delimiter or " ", " ").replace('"', "").strip().removeprefix("# ").split()
-    )
-    has_labels = not LABEL_HEADINGS.isdisjoint(map(str.lower, headings))
-    return (
-        headings
-        if text.lstrip(' "').startswith("#") and len(headings) == len(below) and has_labels
-        else None
+    text = comment.replace('"', "").strip()[1:]
+    mark = _delimiter_of([text])  # np.savetxt does not put its delimiter into the header
+    headings = [heading.strip() for heading in text.split(mark)]
+    names = [heading.lower() for heading in headings]
+    if len(names) != len(below) or LABEL_HEADINGS.isdisjoint(names):
+        return None
+    # Words that only spaces separate may be a sentence, unless the values' names share a stem.
+    others = {names[at] for at in _non_value_columns(names) or range(len(names))}
+    if mark or header or names[0] in LABEL_HEADINGS or others <= LABEL_HEADINGS | _INDEX_OR_KEY:
+        return headings
+    if delimiter:
+        return None
+    raise ValueError(
+        f"cannot tell whether {comment[:60]!r} names the columns. Pass header=True if it does, or "
+        "header=False if the labels come first."
     )
 
 
-def _first_lines(file: TextFile) -> list[Line]:
-    """Return the sample of lines from which the dialect is inferred."""
-    lines: list[Line] = []
-    for line in itertools.islice(file.lines(), _SAMPLE_LINES):
-        lines.append(line)
-        if line.stop > _SAMPLE_BYTES and len(lines) > 5:
+def _text(line: Line) -> str:
+    return line.content.decode(errors="replace")  # A comment need not be UTF-8.
+
+
+def _sample(file: TextFile, may_have_header: bool) -> tuple[list[Line], str | None, list[Line]]:
+    """Return a file's first lines, their delimiter, and some of them that are not comments."""
+    sample: list[Line] = []
+    for line in itertools.islice(file.lines(), _SAMPLE_LINES_WITH_COMMENTS):
+        sample.append(line)
+        if line.stop > _SAMPLE_BYTES and len(sample) > 5:
             break
-    return lines
+    delimiter, lines = _delimiter_of(list(map(_text, sample))), list[Line]()
+    for line in sample:
+        if not _is_comment(_text(line), delimiter, may_have_header and not lines):
+            lines.append(line)
+    if not lines:
+        raise ValueError(f"Expected series in {file.path}, but it is empty or has only comments.")
+    return sample, delimiter, lines[:_SAMPLE_LINES]
 
 
 def _delimiter_of(texts: Sequence[str]) -> str | None:
@@ -334,7 +357,7 @@ def _delimiter_of(texts: Sequence[str]) -> str | None:
 
     Only the second half of the lines counts, since the first half may hold titles.
     """
-    texts = [text for text in texts if not f"{text} ".startswith("# ")] or texts
+    texts = ([text for text in texts if not _is_comment(text, None, True)] or texts)[:_SAMPLE_LINES]
     texts = [text.strip() for text in texts[len(texts) // 2 :]]
     # Try commas last: next to tabs or semicolons, they are decimal commas or part of a label.
     common = (char for char in "\t;," if 2 * sum(char in text for text in texts) > len(texts))

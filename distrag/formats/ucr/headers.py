@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from distrag.formats.lines import MISSING
 from distrag.formats.ucr.fields import are_numbers, is_number, numbers
 
 Row: TypeAlias = Sequence[str]
@@ -34,7 +35,7 @@ _WORD_OR_TIME = re.compile(
 )
 _NUMBER_WITH_A_UNIT = re.compile(r"[-+\N{MINUS SIGN}]?\d*[.,]\d.*")
 _WHOLE_WITH_A_UNIT = re.compile(r"\d+ ?[^\W\d]+")
-_MISSING_WORDS = frozenset({"null", "none", "nil", "na", "missing"})
+_MISSING_WORDS = frozenset({*map(str.lower, MISSING), "nil", "missing"})
 _YEAR = re.compile(r"(1[89]|2[01])[0-9][0-9]")
 _MAX_WORDS_EXAMINED = 8
 
@@ -53,9 +54,6 @@ def role_of(row: Row, below: Sequence[Row], has_labels: bool) -> Role:
     series = [line for line in below if is_series(line, has_labels)]
     labels = [line[0] for line in series] if has_labels else []
     values = row[1:] if has_labels else row
-    is_comment = row[0] == "#" or row[0].startswith("# ")  # as np.savetxt writes its header
-    if is_comment and (not is_series(row, True) or is_monotonic(row[1:])):
-        return Role.TITLE
     if row[0] and are_numbers(row) and is_series(row, has_labels):
         return _role_of_bare_numbers(row, series, has_labels)
     # "s1" resembles the label "s2". A plain "s" does not: it is more likely the column's heading.

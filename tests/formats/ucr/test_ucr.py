@@ -392,6 +392,45 @@ def test_comments_around_a_header(top):
     assert (r.tolist(), attrs_of(r)) == ([[0.5, 1.5], [2.5, 3.5]], {"label": ["7", "8"]})
 
 
+@pytest.mark.parametrize(
+    ("top", "mark", "header", "column"),
+    [
+        ("# first column: class label", ",", None, 0),
+        ("# day 1,day 2,day 3,label", ",", None, 3),
+        ("# t1 t2 t3 label", ",", None, 3),
+        ("# t1,t2,t3,label", " ", None, 3),
+        ("#t1,t2,t3,label", ",", None, 3),
+        ("# class x y z", " ", None, 0),
+        ("# x y z label", " ", True, 3),
+        ("# rows have label first", " ", False, 0),
+        ("# my data", ",", False, 0),
+        ("# my data", ",", True, 0),
+        ("# 3 4", " ", None, 0),
+        ("#,,,\n# 0,1,2,3", ",", None, 0),
+        pytest.param("# a note\n" * 50, ",", None, 0, id="long"),
+    ],
+)
+def test_a_comment_is_a_header_only_if_it_names_the_columns(top, mark, header, column):
+    table = np.array([[1, 5, 3, 7], [2, 4, 9, 8], [1, 6, 2, 7]])
+    np.savetxt("a.txt", table, "%d", mark, header=top, comments="")
+    r = dr.read_ucr("a.txt", header=header).compute()
+    assert r.tolist() == np.delete(table, column, 1).tolist()
+    assert attrs_of(r) == {"label": list(map(str, table[:, column]))}
+
+
+@pytest.mark.parametrize("top", ["# rows have label first", "# the label the values"])
+def test_words_in_a_comment_may_be_a_sentence_or_headings(top):
+    with pytest.raises(ValueError, match=r"line 1: .*header=True.*header=False"):
+        read(f"{top}\n1 5 3 7\n2 4 9 8\n", "a.txt")
+
+
+@pytest.mark.parametrize("label", ['"#"', "#"])
+@pytest.mark.parametrize("mark", [",", "\t"])
+def test_a_first_series_with_the_label_hash_is_not_a_comment(label, mark):
+    content = f"{label},0.5,0.25,0.1\nb,0.3,0.9,0.2\nb,0.7,0.1,0.4\n".replace(",", mark)
+    assert attrs_of(read(content).compute()) == {"label": ["#", "b", "b"]}
+
+
 def test_a_ts_file_is_not_replaced_by_one_that_lacks_its_classes():
     with pytest.raises(FileExistsError, match="holds labels"):
         dr.write_ucr(read(TS, "a.ts", labels=False) * 2, "a.ts")
