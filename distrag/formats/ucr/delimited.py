@@ -5,16 +5,17 @@ from __future__ import annotations
 import csv
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from distrag.formats.lines import Line, TextFile
-from distrag.formats.ucr import headers, row_numbers, spaces
+from distrag.formats.ucr import headers, spaces
 from distrag.formats.ucr.fields import Fields, Labels, are_numbers, is_number, numbers
 from distrag.formats.ucr.headers import INDEX_HEADINGS, LABEL_HEADINGS, Role, Row, stem, width
+from distrag.formats.ucr.row_numbers import has_fractions, may_be_row_numbers
 
 _SAMPLE_LINES = 30
 _SAMPLE_LINES_WITH_COMMENTS = 1000
@@ -22,11 +23,6 @@ _SAMPLE_BYTES = 1 << 18
 _MAX_FLOAT_CLASSES = 10
 _MAX_CLASS_NUMBER = 100
 _INDEX_OR_KEY = INDEX_HEADINGS | {"id", "key"}
-_NO_LABELS = (
-    "expected a label first, but {} and those below it look like values. Pass labels=False if the "
-    "series have no labels, or labels='targets' if these are the targets of a regression. For "
-    "classes, add the heading 'label'."
-)
 
 
 class HeaderError(ValueError):
@@ -69,39 +65,28 @@ class Delimited:
         Raises ValueError if the file has no series, or if those lines are ambiguous.
         """
         sample, delimiter, lines = _sample(file, may_have_header=header is not False)
-        texts = [file.text(line) for line in lines]
         with file.parsing(lines[-1]):
-            spaced_width = 0 if delimiter else spaces.single_spaced_width(texts)
-        dialect = cls(labels, delimiter, spaced_width=spaced_width)
-        rows = [[field.strip() for field in row] for row in dialect._rows(file, lines)]
-        start, headings = _find_header(file, lines, rows, labels, header, top=sample[0])
-        first, rows = lines[start], rows[start:]
-        dialect = replace(dialect, has_hashes=all(map(dialect.is_hashed, texts[start:])))
-        if has_top := first != sample[0]:
-            above = lines[start - 1] if headings else sample[sample.index(first) - 1]
-            try:
-                if above not in lines and header is not False:
-                    headings = _commented_headings(_text(above), delimiter, rows[0], header)
-                if headings:
-                    headings = [headings[0].lstrip("# "), *headings[1:]]
-                    dialect = dialect._with_headings(headings, rows)
-            except ValueError as error:
-                raise HeaderError(*file.error(above, error).args) from None
-        rest = (line for line in dialect.without_comments(file).lines() if line >= first)
-        if dialect._has_row_numbers(headings, rows, dialect._rows(file, rest)):
-            problem = (
-                "the first column looks like row numbers, such as pandas' index, so it is unclear "
-                "where the labels and the values are. Save the file without it, as with "
-                "to_csv(index=False), or give the column of labels the heading 'label'."
-            )
-            if headings and headings[0].lower() in _INDEX_OR_KEY:
-                problem += " If all other columns are values, pass labels=False."
-            raise (HeaderError if has_top else ValueError)(*file.error(first, problem).args)
-        with file.parsing(first) as text:
-            if header is None and not start:
-                dialect._require_series(text)
-            if labels is True and dialect._lacks_labels(headings, rows):
-                raise ValueError(_NO_LABELS.format(rows[0][0][:40]))
+            spaced_width = 0 if delimiter else spaces.single_spaced_width([*map(file.text, lines)])
+        dialect, rows = cls(labels, delimiter, spaced_width=spaced_width), dict[Line, Row]()
+        for line in lines:
+            with file.parsing(line) as text:
+                rows[line] = [field.strip() for field in dialect._fields(text)]
+        start, headings = _find_header(file, rows, labels, header, top=sample[0])
+        first, series = lines[start], [*rows.values()][start:]
+        has_hashes = all(dialect.is_hashed(file.text(line)) for line in lines[start:])
+        dialect = replace(dialect, has_hashes=has_hashes)
+        try:
+            if first != sample[0] and header is not False:
+                above = lines[start - 1] if headings else sample[sample.index(first) - 1]
+                with file.parsing(above) as text:
+                    if above not in lines:
+                        headings = _commented_headings(text, delimiter, series[0], header)
+                    if headings := headings and _completed(headings, series):
+                        dialect = dialect._with_headings(headings, series)
+            with file.parsing(first):
+                dialect._check(file, first, series, headings, True if start else header)
+        except ValueError as error:
+            raise (ValueError if first == sample[0] else HeaderError)(*error.args) from None
         return dialect, first
 
     def without_comments(self, file: TextFile) -> TextFile:
@@ -122,7 +107,7 @@ class Delimited:
                 f"only some lines begin with #, so they may be series or comments: {text[:40]!r}. "
                 "Remove lines that are commented out, and put such a label in double quotes."
             )
-        fields = self._fields(text) or [""]
+        fields = self._fields(text)
         if len(fields) <= (column := self.label_column):
             raise ValueError(f"expected a label in column {column + 1}, as in the header.")
         label = fields.pop(column).strip() if self.labels else ""
@@ -139,41 +124,40 @@ class Delimited:
             )
         return Fields(label, [fields], key)
 
-    def _require_series(self, text: str) -> None:
-        try:
-            numbers(self.split(text).words)
-        except ValueError as error:
-            raise ValueError(f"{error} If this line is a header, pass header=True.") from None
-
-    def _rows(self, file: TextFile, lines: Iterable[Line]) -> Iterator[Row]:
-        """Yield the fields of each line, with any white space around them."""
-        for line in lines:
-            with file.parsing(line) as text:
-                fields = self._fields(text) or [""]
-            yield fields
-
-    def _has_row_numbers(
-        self, headings: Row | None, sample: Sequence[Row], rows: Iterator[Row]
-    ) -> bool:
-        """Return whether a first column that would be read as data may be an index."""
-        firsts = [row[0] for row in sample]
-        if self.has_index or len(set(filter(str.isdecimal, firsts))) < len(firsts):
-            return False
-        if headings is not None:
-            if all(len(row) == len(headings) + 1 for row in sample):  # R does not head its index
-                return headers.counts_from(1, firsts) or row_numbers.may_be_row_numbers(rows)
-            if (name := headings[0].lower()) in INDEX_HEADINGS:
-                return True  # After a filter or a shuffle, an index no longer counts the rows.
-            if name not in _INDEX_OR_KEY and not headers.counts_from(0, headings):
-                return False
-        may_be_values = not self.labels and not row_numbers.has_fractions(sample)
-        return not may_be_values and row_numbers.may_be_row_numbers(rows)
+    def _check(
+        self, file: TextFile, first: Line, rows: list[Row], names: Row | None, header: bool | None
+    ) -> None:
+        """Raise ValueError if the first column or the first line may not be what it is read as."""
+        lines = (line for line in self.without_comments(file).lines() if line >= first)
+        every = (file.text(line).replace('"', "").split(self.delimiter) or [""] for line in lines)
+        is_index = bool(names and names[0].lower() in INDEX_HEADINGS)
+        may_be_index = not self.has_index and (not names or names[0].lower() in _INDEX_OR_KEY)
+        by_count = header is not False if self.labels else has_fractions(rows)
+        if may_be_index and may_be_row_numbers(rows if is_index else every, is_index, by_count):
+            hint = " If all other columns are values, pass labels=False." if names else ""
+            if self.labels and not (header or names or may_be_row_numbers(rows, by_count=False)):
+                hint = " If the labels or targets do come first, pass header=False."
+            raise ValueError(
+                "the first column looks like row numbers, such as pandas' index. Save the file "
+                f"without it, as with to_csv(index=False), or head the labels 'label'.{hint}"
+            )
+        if header is None:
+            try:
+                numbers(self.split(file.text(first)).words)
+            except ValueError as error:
+                raise ValueError(f"{error} If this line is a header, pass header=True.") from None
+        if self.labels is True and self._lacks_labels(names, rows):
+            raise ValueError(
+                f"expected a label first, but {rows[0][0][:40]} and those below it look like "
+                "values. Pass labels=False if the series have no labels, or labels='targets' if "
+                "these are the targets of a regression. For classes, add the heading 'label'."
+            )
 
     def _with_headings(self, headings: Row, rows: Sequence[Row]) -> Delimited:
         """Return the dialect with the label column and any index column that the headings show."""
         names = [heading.lower() for heading in headings[: max(width(headings), 1)]]
         if self.labels and len(names) < max(map(width, rows)):
-            return self  # R writes no heading above its column of row names
+            return self  # Too few headings do not show which column each belongs to.
 
         def is_text(column: int) -> bool:
             return not any(is_number(row[column]) for row in rows if len(row) > column)
@@ -210,8 +194,7 @@ class Delimited:
         firsts = [row[0] for row in rows]
         if self.label_column or not are_numbers(firsts):
             return False
-        # pandas' default headings, 0, 1, 2 and so on, say nothing about the columns.
-        if headings is not None and not headers.counts_from(0, headings):
+        if headings:
             if headers.is_label_heading(headings[0]):
                 return False
             if len(headings) >= max(map(width, rows)) and _non_value_columns(headings) == []:
@@ -234,7 +217,7 @@ class Delimited:
         if self.spaced_width and len(fields := spaces.at_each_space(text)) == self.spaced_width:
             return fields
         if '"' not in text:
-            return text.split(self.delimiter)
+            return text.split(self.delimiter) or [""]
         reader = csv.reader(
             [text.strip(" ")],
             delimiter=self.delimiter or " ",
@@ -260,6 +243,16 @@ def _is_comment(text: str, delimiter: str | None, may_be_header: bool = False) -
     return text[:2] in ("#", "# ") or (may_be_header and fields[0] == "#")
 
 
+def _completed(headings: Row, rows: Sequence[Row]) -> Row | None:
+    """Return the headings with one for any row names, or None if they only number the columns."""
+    has_labels = not LABEL_HEADINGS.isdisjoint(map(str.lower, headings))
+    names = {row[0] for row in rows if has_labels or row[0].isdecimal()}
+    is_one_short = min(map(len, rows)) == len(headings) + 1 == max(map(width, rows))
+    if is_one_short and len(names) == len(rows):
+        return ["", *headings]  # R writes no heading above its row names, which are distinct.
+    return None if headers.counts_from(0, headings) else [headings[0].lstrip("# "), *headings[1:]]
+
+
 def _non_value_columns(names: Row) -> list[int] | None:
     """Return the columns that hold no values, or None if the headings do not show which do.
 
@@ -275,18 +268,13 @@ def _non_value_columns(names: Row) -> list[int] | None:
 
 
 def _find_header(
-    file: TextFile,
-    lines: Sequence[Line],
-    rows: Sequence[Row],
-    labels: Labels,
-    header: bool | None,
-    top: Line,
+    file: TextFile, rows: dict[Line, Row], labels: Labels, header: bool | None, top: Line
 ) -> tuple[int, Row | None]:
     """Return the number of title and header lines at the top, and the header's fields if any."""
     if header is False:
         return 0, None
-    for at, (line, row) in enumerate(zip(lines, rows, strict=True)):
-        role = headers.role_of(row, rows[at + 1 :], has_labels=bool(labels))
+    for at, (line, row) in enumerate(rows.items()):
+        role = headers.role_of(row, below := [*rows.values()][at + 1 :], has_labels=bool(labels))
         if role is Role.TITLE:
             continue
         shown = f"cannot tell whether {file.text(line)[:60]!r} is a header or title, or a series."
@@ -296,18 +284,15 @@ def _find_header(
                 raise file.error(line, f"{shown} Remove the title above it, and pass header=.")
             return at, None
         if role is Role.HEADER or header:
-            if line == lines[-1]:
+            if not below:
                 break
             return at + 1, row
         if role is Role.UNCLEAR:
             remedy = "Pass header=True to skip it, or header=False to read it."
             raise HeaderError(*file.error(line, f"{shown} {remedy}").args)
         return at, None
-    raise file.error(
-        lines[-1],
-        "expected series, got only what looks like titles or a header. A series is a label and "
-        "then numbers; see labels= and header=.",
-    )
+    problem = "expected series, got only what looks like titles or a header."
+    raise file.error(line, f"{problem} A series is a label and numbers; see labels= and header=.")
 
 
 def _commented_headings(
@@ -332,10 +317,6 @@ def _commented_headings(
     )
 
 
-def _text(line: Line) -> str:
-    return line.content.decode(errors="replace")  # A comment need not be UTF-8.
-
-
 def _sample(file: TextFile, may_have_header: bool) -> tuple[list[Line], str | None, list[Line]]:
     """Return a file's first lines, their delimiter, and some of them that are not comments."""
     sample: list[Line] = []
@@ -343,9 +324,9 @@ def _sample(file: TextFile, may_have_header: bool) -> tuple[list[Line], str | No
         sample.append(line)
         if line.stop > _SAMPLE_BYTES and len(sample) > 5:
             break
-    delimiter, lines = _delimiter_of(list(map(_text, sample))), list[Line]()
+    delimiter, lines = _delimiter_of([*map(file.text, sample)]), list[Line]()
     for line in sample:
-        if not _is_comment(_text(line), delimiter, may_have_header and not lines):
+        if not _is_comment(file.text(line), delimiter, may_have_header and not lines):
             lines.append(line)
     if not lines:
         raise ValueError(f"Expected series in {file.path}, but it is empty or has only comments.")

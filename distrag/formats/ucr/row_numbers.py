@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from distrag.formats.ucr.fields import are_numbers, numbers
 from distrag.formats.ucr.headers import Row
@@ -15,18 +15,28 @@ HEAD = max(_MAX_CLASSES.values()) + 1
 _MAX_EXAMINED = 1000
 
 
-def may_be_row_numbers(rows: Iterator[Row]) -> bool:
-    """Return whether the first fields count the rows, and are not clearly classes.
+def may_be_row_numbers(rows: Iterable[Row], is_index: bool = False, by_count: bool = True) -> bool:
+    """Return whether the first fields may number the rows. If `HEAD` rows give False, so do all.
 
-    If the first `HEAD` rows give False, so do all rows.
+    `is_index` says that the heading is an index's, and `by_count` that counting up is proof enough.
     """
-    head = list(itertools.islice(rows, HEAD))
-    if len(head) < 3 or (first := head[0][0]) not in _MAX_CLASSES:
-        return False
-    examined = itertools.islice(itertools.chain(head, rows), _MAX_EXAMINED)
-    if any(row[0] != str(number) for number, row in enumerate(examined, int(first))):
-        return False
-    return len(head) > _MAX_CLASSES[first] or _labels_follow(head)
+    head = list(itertools.islice(rows := iter(rows), HEAD))
+
+    def holds(examined: Iterable[Row]) -> bool:
+        firsts = [row[0] for row in itertools.islice(examined, _MAX_EXAMINED)]
+        if not all(map(str.isdecimal, firsts)) or (len(firsts) < 3 and not is_index):
+            return False
+        # An index stays distinct in a filter or a shuffle, and restarts where frames are joined.
+        start, distinct = firsts[0], len(set(firsts))
+        steps = (b in (start, str(int(a) + 1)) for a, b in itertools.pairwise(firsts))
+        counts = start in _MAX_CLASSES and all(steps)
+        is_distinct, is_long = distinct == len(firsts), counts and distinct > _MAX_CLASSES[start]
+        if by_count and counts and is_distinct and (is_long or _labels_follow(head)):
+            return True
+        signs = is_index, is_distinct or is_long, _labels_follow(head) and has_fractions(head)
+        return sum(signs) >= 2
+
+    return holds(head) and holds(itertools.chain(head, rows))
 
 
 def has_fractions(rows: Sequence[Row]) -> bool:

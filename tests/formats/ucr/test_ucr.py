@@ -201,6 +201,7 @@ def test_frames_as_pandas_writes_them(index, place, labels, columns):
         (5, 7, {}),
         (5, 0, {"sep": " "}),
         (5, 1, {"index_label": False}),
+        (5, 7, {"index_label": False}),
         (3, 0, {"header": False}),
         (6, 1, {"header": False}),
         (50, 0, {"header": False}),
@@ -213,6 +214,38 @@ def test_row_numbers_do_not_become_labels(count, start, options, labels):
     pd.DataFrame(table, range(start, start + count)).to_csv("a.csv", **options)
     with pytest.raises(ValueError, match=r"a.csv, line \d: .*row numbers.*index=False"):
         dr.read_ucr("a.csv", labels=labels)
+
+
+@pytest.mark.parametrize(
+    ("index", "header", "skipped"),
+    [
+        ([0, 1, 2, 0, 1, 2], True, 0),
+        ([*range(15), *range(15)], True, 1),
+        ([*range(15), *range(15)], False, 0),
+        ([22, 20, 25, 4, 10, 15], False, 0),
+    ],
+)
+def test_the_index_of_joined_or_shuffled_frames_does_not_become_labels(index, header, skipped):
+    pd = pytest.importorskip("pandas")
+    table = np.c_[np.arange(len(index)) % 2 + 1, np.random.default_rng(1).random((len(index), 3))]
+    pd.DataFrame(table[:, skipped:], index).to_csv("a.csv", header=header)
+    for option in None, header:
+        with pytest.raises(ValueError, match="row numbers") as caught:
+            dr.read_ucr("a.csv", header=option)
+        assert "header=False" not in str(caught.value)
+
+
+def test_a_header_that_is_one_field_short_is_above_row_names():
+    r = read('"label" "V1" "V2"\n"3" 1 5 3\n"6" 2 4 8\n"7" 1 9 2\n', "a.txt").compute()
+    assert (r.tolist(), attrs_of(r)) == ([[5, 3], [4, 8], [9, 2]], {"label": ["1", "2", "1"]})
+
+
+def test_targets_that_count_the_rows_are_read_on_request():
+    content = "".join(f"{at},{at}.5,0.25\n" for at in range(40))
+    with pytest.raises(ValueError, match=r"row numbers.*header=False"):
+        read(content, labels="targets")
+    r = read(content, labels="targets", header=False).compute()
+    assert attrs_of(r) == {"label": list(range(40))}
 
 
 @pytest.mark.parametrize(
@@ -230,7 +263,7 @@ def test_labels_that_resemble_row_numbers_or_comments(top, labels):
     assert attrs_of(read(content, "a.csv").compute()) == {"label": list(map(str, labels))}
 
 
-@pytest.mark.parametrize("labels", [range(4), range(1, 41), ["1", "#1", "#"]])
+@pytest.mark.parametrize("labels", [range(4), range(1, 41), [7, 3, 9], ["1", "#1", "#"]])
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
 def test_such_labels_read_back_from_the_writer(labels, name):
     labels = list(map(str, labels))
