@@ -17,8 +17,7 @@ from distrag.formats.ucr.fields import Fields, Labels, are_numbers, is_number, n
 from distrag.formats.ucr.headers import INDEX_HEADINGS, LABEL_HEADINGS, Role, Row, stem, width
 from distrag.formats.ucr.row_numbers import has_fractions, may_be_row_numbers
 
-_SAMPLE_LINES = 30
-_SAMPLE_LINES_WITH_COMMENTS = 1000
+_LEAST_SAMPLE_LINES, _SAMPLE_LINES, _SAMPLE_LINES_WITH_COMMENTS = 6, 30, 1000
 _SAMPLE_BYTES = 1 << 18
 _MAX_FLOAT_CLASSES = 10
 _MAX_CLASS_NUMBER = 100
@@ -125,13 +124,15 @@ class Delimited:
         return Fields(label, [fields], key)
 
     def _check(
-        self, file: TextFile, first: Line, rows: list[Row], names: Row | None, header: bool | None
+        self, file: TextFile, first: Line, rows: list[Row], names: Row, header: bool | None
     ) -> None:
         """Raise ValueError if the first column or the first line may not be what it is read as."""
         lines = (line for line in self.without_comments(file).lines() if line >= first)
         every = (file.text(line).replace('"', "").split(self.delimiter) or [""] for line in lines)
         is_index = bool(names and names[0].lower() in INDEX_HEADINGS)
         may_be_index = not self.has_index and (not names or names[0].lower() in _INDEX_OR_KEY)
+        few = [row[0] for row in rows[:_LEAST_SAMPLE_LINES]]  # Most files need no longer look.
+        may_be_index &= is_index or len(set(filter(str.isdecimal, few))) == len(few)
         by_count = header is not False if self.labels else has_fractions(rows)
         if may_be_index and may_be_row_numbers(rows if is_index else every, is_index, by_count):
             hint = " If all other columns are values, pass labels=False." if names else ""
@@ -165,13 +166,11 @@ class Delimited:
         label_columns = [at for at, name in enumerate(names) if name in LABEL_HEADINGS]
         is_index_first = names[0] in _INDEX_OR_KEY
         others = _non_value_columns(names)
-        if others is None:  # the headings do not tell which columns are values
-            if not self.labels:
-                others = [0] if names[0] in INDEX_HEADINGS else []
-            else:
-                guess = 1 if len(names) > 2 and is_text(1) else 0
-                column = label_columns[0] if label_columns else guess
-                others = [0, column] if column == 1 or is_index_first else [column]
+        if others is None and self.labels:  # The headings do not tell which columns are values.
+            column = label_columns[0] if label_columns else int(len(names) > 2 and is_text(1))
+            others = [0, column] if column == 1 or is_index_first else [column]
+        elif others is None:
+            others = [0] if names[0] in INDEX_HEADINGS else []
         column = 0
         if self.labels and others:
             column = label_columns[0] if label_columns else others[-1]
@@ -189,16 +188,15 @@ class Delimited:
         has_keys = has_index and not is_numbered
         return replace(self, label_column=column, has_index=has_index, has_keys=has_keys)
 
-    def _lacks_labels(self, headings: Row | None, rows: Sequence[Row]) -> bool:
+    def _lacks_labels(self, headings: Row, rows: Sequence[Row]) -> bool:
         """Return whether the first column looks like values rather than labels."""
         firsts = [row[0] for row in rows]
         if self.label_column or not are_numbers(firsts):
             return False
-        if headings:
-            if headers.is_label_heading(headings[0]):
-                return False
-            if len(headings) >= max(map(width, rows)) and _non_value_columns(headings) == []:
-                return True
+        if headings and headers.is_label_heading(headings[0]):
+            return False
+        if len(headings) >= max(map(width, rows)) and _non_value_columns(headings) == []:
+            return True
         values = numbers(firsts)
         values = values[np.isfinite(values)]
         distinct = len(np.unique(values))
@@ -243,14 +241,14 @@ def _is_comment(text: str, delimiter: str | None, may_be_header: bool = False) -
     return text[:2] in ("#", "# ") or (may_be_header and fields[0] == "#")
 
 
-def _completed(headings: Row, rows: Sequence[Row]) -> Row | None:
-    """Return the headings with one for any row names, or None if they only number the columns."""
+def _completed(headings: Row, rows: Sequence[Row]) -> Row:
+    """Return the headings with one for any row names, or none if they only number the columns."""
     has_labels = not LABEL_HEADINGS.isdisjoint(map(str.lower, headings))
     names = {row[0] for row in rows if has_labels or row[0].isdecimal()}
     is_one_short = min(map(len, rows)) == len(headings) + 1 == max(map(width, rows))
     if is_one_short and len(names) == len(rows):
         return ["", *headings]  # R writes no heading above its row names, which are distinct.
-    return None if headers.counts_from(0, headings) else [headings[0].lstrip("# "), *headings[1:]]
+    return [] if headers.counts_from(0, headings) else [headings[0].lstrip("# "), *headings[1:]]
 
 
 def _non_value_columns(names: Row) -> list[int] | None:
@@ -269,10 +267,10 @@ def _non_value_columns(names: Row) -> list[int] | None:
 
 def _find_header(
     file: TextFile, rows: dict[Line, Row], labels: Labels, header: bool | None, top: Line
-) -> tuple[int, Row | None]:
+) -> tuple[int, Row]:
     """Return the number of title and header lines at the top, and the header's fields if any."""
     if header is False:
-        return 0, None
+        return 0, []
     for at, (line, row) in enumerate(rows.items()):
         role = headers.role_of(row, below := [*rows.values()][at + 1 :], has_labels=bool(labels))
         if role is Role.TITLE:
@@ -282,7 +280,7 @@ def _find_header(
             # By header=True, the user may have meant the title or the comment above this line.
             if len(row) > 2 and headers.is_monotonic(row[1:]):
                 raise file.error(line, f"{shown} Remove the title above it, and pass header=.")
-            return at, None
+            return at, []
         if role is Role.HEADER or header:
             if not below:
                 break
@@ -290,40 +288,36 @@ def _find_header(
         if role is Role.UNCLEAR:
             remedy = "Pass header=True to skip it, or header=False to read it."
             raise HeaderError(*file.error(line, f"{shown} {remedy}").args)
-        return at, None
+        return at, []
     problem = "expected series, got only what looks like titles or a header."
     raise file.error(line, f"{problem} A series is a label and numbers; see labels= and header=.")
 
 
-def _commented_headings(
-    comment: str, delimiter: str | None, below: Row, header: bool | None
-) -> Row | None:
+def _commented_headings(line: str, delimiter: str | None, below: Row, header: bool | None) -> Row:
     """Return the headings in a comment, as np.savetxt writes them, if they include a label's."""
-    text = comment.replace('"', "").strip()[1:]
+    text = line.replace('"', "").strip()[1:]
     mark = _delimiter_of([text])  # np.savetxt does not put its delimiter into the header
     headings = [heading.strip() for heading in text.split(mark)]
     names = [heading.lower() for heading in headings]
     if len(names) != len(below) or LABEL_HEADINGS.isdisjoint(names):
-        return None
+        return []
     # Words that only spaces separate may be a sentence, unless the values' names share a stem.
     others = {names[at] for at in _non_value_columns(names) or range(len(names))}
-    if mark or header or names[0] in LABEL_HEADINGS or others <= LABEL_HEADINGS | _INDEX_OR_KEY:
+    if mark or names[0] in LABEL_HEADINGS or others <= LABEL_HEADINGS | _INDEX_OR_KEY:
         return headings
-    if delimiter:
-        return None
+    if delimiter or header:
+        return [] if delimiter else headings
     raise ValueError(
-        f"cannot tell whether {comment[:60]!r} names the columns. Pass header=True if it does, or "
+        f"cannot tell whether {line[:60]!r} names the columns. Pass header=True if it does, or "
         "header=False if the labels come first."
     )
 
 
 def _sample(file: TextFile, may_have_header: bool) -> tuple[list[Line], str | None, list[Line]]:
     """Return a file's first lines, their delimiter, and some of them that are not comments."""
-    sample: list[Line] = []
-    for line in itertools.islice(file.lines(), _SAMPLE_LINES_WITH_COMMENTS):
-        sample.append(line)
-        if line.stop > _SAMPLE_BYTES and len(sample) > 5:
-            break
+    rest = itertools.islice(file.lines(), _SAMPLE_LINES_WITH_COMMENTS)
+    sample = list(itertools.islice(rest, _LEAST_SAMPLE_LINES))
+    sample += itertools.takewhile(lambda line: line.start <= _SAMPLE_BYTES, rest)
     delimiter, lines = _delimiter_of([*map(file.text, sample)]), list[Line]()
     for line in sample:
         if not _is_comment(file.text(line), delimiter, may_have_header and not lines):

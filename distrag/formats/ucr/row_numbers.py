@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from distrag.formats.ucr.fields import are_numbers, numbers
+from distrag.formats.ucr.fields import are_numbers, is_number, numbers
 from distrag.formats.ucr.headers import Row
 
 # By the first number, how many classes may have one series each: the digits, or the 18 of the
@@ -33,6 +33,7 @@ def may_be_row_numbers(rows: Iterable[Row], is_index: bool = False, by_count: bo
         is_distinct, is_long = distinct == len(firsts), counts and distinct > _MAX_CLASSES[start]
         if by_count and counts and is_distinct and (is_long or _labels_follow(head)):
             return True
+        # Any two of these are evidence enough.
         signs = is_index, is_distinct or is_long, _labels_follow(head) and has_fractions(head)
         return sum(signs) >= 2
 
@@ -41,16 +42,15 @@ def may_be_row_numbers(rows: Iterable[Row], is_index: bool = False, by_count: bo
 
 def has_fractions(rows: Sequence[Row]) -> bool:
     """Return whether any number after the second column is not whole."""
-    return any(
-        are_numbers(row[2:]) and (numbers(row[2:]).clip(-1e9, 1e9) % 1 > 0).any() for row in rows
-    )
+    values = (numbers(row[2:]) for row in rows if are_numbers(row[2:]))
+    return any((row.clip(-1e9, 1e9) % 1 > 0).any() for row in values)
 
 
 def _labels_follow(rows: Sequence[Row]) -> bool:
     """Return whether the second column holds words, or whole numbers that repeat as classes do."""
     seconds = [row[1] for row in rows if len(row) > 1]
     if not are_numbers(seconds):
-        return not any(are_numbers([second]) for second in seconds)
+        return not any(map(is_number, seconds))
     classes = set(numbers(seconds).tolist())
     if classes <= {0} or not all(map(float.is_integer, classes)):  # Many series start at 0.
         return False

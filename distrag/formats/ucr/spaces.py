@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import itertools
 import re
@@ -12,21 +13,15 @@ from distrag.formats.ucr.fields import are_numbers
 
 def at_each_space(text: str) -> list[str]:
     """Split a line so that two spaces enclose an empty field. Return no fields if it cannot be."""
-    if "\t" in text:
-        return []
-    try:
-        return (
-            next(csv.reader([text], delimiter=" ", strict=True)) if '"' in text else text.split(" ")
-        )
-    except csv.Error:
-        return []
+    with contextlib.suppress(csv.Error):
+        if "\t" not in text:
+            reader = csv.reader([text], delimiter=" ", strict=True)
+            return next(reader) if '"' in text else text.split(" ")
+    return []
 
 
 def single_spaced_width(texts: Sequence[str]) -> int:
-    """Return the number of fields on every line if single spaces separate them, and otherwise 0.
-
-    Raises ValueError if the lines fit both readings.
-    """
+    """Return the number of fields on every line if single spaces separate them, and otherwise 0."""
     width = len(at_each_space(texts[-1]))
 
     def is_title(text: str) -> bool:

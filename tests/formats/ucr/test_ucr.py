@@ -429,6 +429,7 @@ def test_comments_around_a_header(top):
     ("top", "mark", "header", "column"),
     [
         ("# first column: class label", ",", None, 0),
+        ("# first column: class label", ",", True, 0),
         ("# day 1,day 2,day 3,label", ",", None, 3),
         ("# t1 t2 t3 label", ",", None, 3),
         ("# t1,t2,t3,label", " ", None, 3),
@@ -462,6 +463,12 @@ def test_words_in_a_comment_may_be_a_sentence_or_headings(top):
 def test_a_first_series_with_the_label_hash_is_not_a_comment(label, mark):
     content = f"{label},0.5,0.25,0.1\nb,0.3,0.9,0.2\nb,0.7,0.1,0.4\n".replace(",", mark)
     assert attrs_of(read(content).compute()) == {"label": ["#", "b", "b"]}
+
+
+def test_a_first_label_hash_reads_back_from_the_writer():
+    r = dr.Ragged.from_rows([[3, 2, 1], [3, 9, 2], [7, 1, 4]], row_attrs={"label": [*"#bb"]})
+    dr.write_ucr(r, "a.csv")
+    assert attrs_of(dr.read_ucr("a.csv").compute()) == {"label": [*"#bb"]}
 
 
 def test_a_ts_file_is_not_replaced_by_one_that_lacks_its_classes():
