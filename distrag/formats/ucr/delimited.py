@@ -133,11 +133,9 @@ class Delimited:
         may_be_index = not self.has_index and (not names or names[0].lower() in _INDEX_OR_KEY)
         few = [row[0] for row in rows[:_LEAST_SAMPLE_LINES]]  # Most files need no longer look.
         may_be_index &= is_index or len(set(filter(str.isdecimal, few))) == len(few)
-        by_count = header is not False if self.labels else has_fractions(rows)
+        by_count = bool(self.labels) or has_fractions(rows)
         if may_be_index and may_be_row_numbers(rows if is_index else every, is_index, by_count):
             hint = " If all other columns are values, pass labels=False." if names else ""
-            if self.labels and not (header or names or may_be_row_numbers(rows, by_count=False)):
-                hint = " If the labels or targets do come first, pass header=False."
             raise ValueError(
                 "the first column looks like row numbers, such as pandas' index. Save the file "
                 f"without it, as with to_csv(index=False), or head the labels 'label'.{hint}"

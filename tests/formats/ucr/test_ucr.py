@@ -230,9 +230,8 @@ def test_the_index_of_joined_or_shuffled_frames_does_not_become_labels(index, he
     table = np.c_[np.arange(len(index)) % 2 + 1, np.random.default_rng(1).random((len(index), 3))]
     pd.DataFrame(table[:, skipped:], index).to_csv("a.csv", header=header)
     for option in None, header:
-        with pytest.raises(ValueError, match="row numbers") as caught:
+        with pytest.raises(ValueError, match="row numbers"):
             dr.read_ucr("a.csv", header=option)
-        assert "header=False" not in str(caught.value)
 
 
 def test_a_header_that_is_one_field_short_is_above_row_names():
@@ -240,11 +239,12 @@ def test_a_header_that_is_one_field_short_is_above_row_names():
     assert (r.tolist(), attrs_of(r)) == ([[5, 3], [4, 8], [9, 2]], {"label": ["1", "2", "1"]})
 
 
-def test_targets_that_count_the_rows_are_read_on_request():
+def test_targets_that_count_the_rows_need_a_heading():
     content = "".join(f"{at},{at}.5,0.25\n" for at in range(40))
-    with pytest.raises(ValueError, match=r"row numbers.*header=False"):
-        read(content, labels="targets")
-    r = read(content, labels="targets", header=False).compute()
+    for header in None, False:
+        with pytest.raises(ValueError, match=r"row numbers.*head the labels 'label'"):
+            read(content, labels="targets", header=header)
+    r = read(f"label,t1,t2\n{content}", labels="targets").compute()
     assert attrs_of(r) == {"label": list(range(40))}
 
 
