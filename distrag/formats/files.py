@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import glob
 import os
@@ -50,6 +51,13 @@ def expanded(name: Location) -> list[str]:
     matches = [] if path.exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
     here = "" if pattern.startswith(os.sep) else f"{Path.cwd()}".rstrip(os.sep) + os.sep
     return [here + match.removesuffix(os.sep) for match in natural_order(matches)] or [str(path)]
+
+
+def require_each_once(paths: Sequence[str]) -> None:
+    """Raise ValueError if a path is repeated, as when two globs overlap."""
+    if len(set(paths)) < len(paths):
+        ((twice, _),) = collections.Counter(paths).most_common(1)
+        raise ValueError(f"Expected each file once, but {twice} is repeated.")
 
 
 @dataclass(frozen=True)

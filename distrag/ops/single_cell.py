@@ -34,10 +34,11 @@ def highly_variable_genes(
     """
     require_sparse(logs := with_backend(logs))
     count, bins = at_least(1, n_top_genes, "n_top_genes"), at_least(1, n_bins, "n_bins")
-    if (base := logs.metadata.get("log_base", math.e)) != math.e:
+    if base := logs.metadata.get("log_base"):
         raise ValueError(
             f"Expected natural logarithms, but the file says that their base is {base}. Pass "
-            f"(m * np.log({base})).with_metadata(log_base=None)."
+            f"(m * np.log({base})).with_metadata(log_base=None). If these are natural ones, only "
+            "drop that entry."
         )
     with np.errstate(over="ignore"):
         _, means, variances = covariance.moments(np.expm1(logs.tocsr()))

@@ -36,7 +36,9 @@ def test_logarithms_of_another_base_are_not_taken_for_natural_ones(sc):
     cells = sc.AnnData(sp.csr_matrix(counts, dtype=float))
     sc.pp.log1p(cells, base=2)
     cells.write_h5ad("x.h5ad")
-    logs = dr.read_anndata("x.h5ad")
+    dr.write_anndata(dr.read_anndata("x.h5ad"), "copy.h5ad")
+    logs = dr.read_anndata("copy.h5ad")
+    assert np.expm1(logs * np.log(2)).log1p().metadata == {}
     with pytest.raises(ValueError, match=r"base is 2.*np.log\(2\)"):
         dr.highly_variable_genes(logs, 10)
     ours = dr.highly_variable_genes((logs * np.log(2)).with_metadata(log_base=None), 10)

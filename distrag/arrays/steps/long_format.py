@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distrag.arrays.core.attrs.channel_names import CHANNEL_NAMES
 from distrag.arrays.core.attrs.text import to_text
 from distrag.arrays.core.chunk import Chunk, assemble
 from distrag.arrays.core.table_chunk import TableChunk, assemble_table
@@ -153,8 +154,12 @@ def to_long(table: Any) -> Any:
         if name == TIME and layout:
             lines.append((layout["order"], _as_times(values, layout)))
         elif name == VALUES and layout and np.shape(layout["values"]) == values.shape[1:]:
-            channels = np.atleast_2d(values.T)
-            lines += zip(np.ravel(layout["values"]).tolist(), channels, strict=True)
+            names, own = (
+                np.ravel(layout["values"]).tolist(),
+                column._metadata.entries.get(CHANNEL_NAMES, []),
+            )
+            names = own if set(own) == set(names) else names
+            lines += zip(names, np.atleast_2d(values.T), strict=True)
         else:
             lines += _numbered(name, values)
     lines += [(name, attr) for name, attr in attrs.items() if name not in ids]

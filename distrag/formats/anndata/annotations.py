@@ -36,6 +36,8 @@ def annotations_of(matrix: Any, obsm: Mapping[str, Any], obsp: Mapping[str, Any]
         others = int(csr_matrix(groups["obsp"]["distances"]).getnnz(axis=1).max(initial=0))
         params = {"method": "umap", "n_neighbors": others + 1}
         groups["uns"] = {"neighbors": {**{f"{key}_key": key for key in _GRAPH}, "params": params}}
+    if base := matrix.metadata.get("log_base"):
+        groups.setdefault("uns", {})["log1p"] = {"base": base}
     return groups
 
 

@@ -131,8 +131,7 @@ def read_anndata(
         if chunks:
             chunks.check_matrix(node, width)
         splits = np.arange(height + 1) * width if is_dense else indptr_of(node, height)
-        base = root.get("uns/log1p/base")
-        log_base = None if base is None else required("anndata.io").read_elem(base)
+        log_base = _log_base_in(root)
     cutting = {"npartitions": npartitions, "partition_size": partition_size}
     schema = Schema(dtype, 1, (), columns=width)
     matrix = rows_of("read-anndata", source, schema, splits, cutting, is_dense=is_dense)
@@ -172,6 +171,13 @@ def _matrix_in(root: Any, key: str) -> Any:
     if node.attrs.get("encoding-type") not in ("array", "csr_matrix", "csc_matrix"):
         raise ValueError(f"expected {key!r} to be an array, CSR or CSC {_OLD_FORMAT}")
     return node
+
+
+def _log_base_in(root: Any) -> float | None:
+    """Return the base that scanpy's ``log1p`` has noted, unless it is the natural one."""
+    node = root.get("uns/log1p/base")
+    base = None if node is None else required("anndata.io").read_elem(node)
+    return None if base == np.e else base
 
 
 def indptr_of(node: Any, height: int) -> NDArray[np.int64]:

@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from distrag.formats.compression import format_ending
-from distrag.formats.files import Location, Locations, expanded, local_path, natural_order
+from distrag.formats.files import (
+    Location,
+    Locations,
+    expanded,
+    local_path,
+    natural_order,
+    require_each_once,
+)
 from distrag.formats.kaldi.locations import candidates, is_pipe, locate
 from distrag.formats.kaldi.tables import table_lines
 from distrag.formats.lines import TextFile
@@ -92,9 +99,7 @@ def _by_key(paths: list[str]) -> dict[str, str]:
     bare = [os.path.splitext(path)[0] for path in paths]  # noqa: PTH122, since Path is slow
     if len(set(names := list(map(os.path.basename, bare)))) == len(paths):
         return dict(zip(names, paths, strict=True))
-    if len(set(paths)) < len(paths):
-        twice = next(a for a, b in zip(sorted(paths), sorted(paths)[1:], strict=False) if a == b)
-        raise ValueError(f"Expected each file once, but {twice} is repeated.")
+    require_each_once(paths)
     root = os.path.commonpath(list(map(os.path.dirname, paths)))
     names = bare if len(set(bare)) == len(paths) else paths
     return {os.path.relpath(name, root): path for name, path in zip(names, paths, strict=True)}

@@ -30,7 +30,7 @@ from distrag.arrays.steps.long_format import DUPLICATES, TIME, id_order, in_orde
 from distrag.device import phase
 from distrag.formats.compression import format_ending, is_compressed
 from distrag.formats.extras import required
-from distrag.formats.files import Location, expanded
+from distrag.formats.files import Location, expanded, require_each_once
 from distrag.formats.lines import MISSING
 from distrag.formats.long.delimited import Delimited
 from distrag.formats.long.lines import Roles, as_arrow, grouped, with_index
@@ -134,7 +134,7 @@ class _Source(NamedTuple):
         names = given if isinstance(given, list | tuple) else [given]
         if names and all(isinstance(name, str | os.PathLike) for name in names):
             if not any(map(_is_parquet, names)):
-                paths = [path for name in names for path in expanded(name)]
+                require_each_once(paths := [path for name in names for path in expanded(name)])
                 files = [Delimited.at(path, roles.names) for path in paths]
                 return cls(roles, list(files), files, [], roles.names)
             frame, folders = _read_parquet(list(map(os.fspath, names)), roles)
@@ -160,28 +160,34 @@ def _read_parquet(paths: list[str], roles: Roles) -> tuple[Any, list[str]]:
     Those are read as text, since Dask would lose any that its guess of a type does not fit.
     """
     pa, parquet, dd = map(required, ("pyarrow", "pyarrow.parquet", "dask.dataframe"))
-    files, _, starts = fsspec.get_fs_token_paths(paths)
-    found = [n for start in starts for n in files.find(start) if Path(n).name[0] not in "._"]
-    if found and not any(name.lower().endswith(_PARQUET_ENDINGS) for name in found):
-        raise _no_parquet(paths[0], found)
-    first = found[0] if found else ""
+    require_each_once(found := [file for path in paths for file in _parquet_files(path)])
+    # Given a folder, Dask can use its _metadata. A list must hold only files.
+    source, first = paths[0] if len(paths) == 1 else found, found[0]
     if "=" not in first:
-        return dd.read_parquet(paths), []
-    stored = parquet.read_schema(first, filesystem=files).names
+        return dd.read_parquet(source), []
+    with fsspec.open(first) as file:
+        stored = parquet.read_schema(file).names
     names = [name for name in roles.names if f"/{name}=" in first and name not in stored]
     hive = {"flavor": "hive", "schema": pa.schema([(name, pa.string()) for name in names])}
-    return dd.read_parquet(paths, dataset={"partitioning": hive}), names
+    return dd.read_parquet(source, dataset={"partitioning": hive}), names
 
 
-def _no_parquet(folder: str, files: Sequence[str]) -> ValueError:
+def _parquet_files(path: str) -> list[str]:
+    """Return the URLs of the Parquet files that a name, a glob or a folder stands for."""
+    system, _, starts = fsspec.get_fs_token_paths(path)
+    found = [name for start in starts for name in system.find(start)]
+    if not (found := [name for name in found if name in starts or Path(name).name[0] not in "._"]):
+        raise FileNotFoundError(f"Expected Parquet files at {path}, got none.")
+    if files := [name for name in found if name.lower().endswith(_PARQUET_ENDINGS)]:
+        return list(map(system.unstrip_protocol, files))
     advice = "Rename them if they are Parquet, and pass a glob if they are text."
-    if text := next(
-        (Path(name) for name in files if format_ending(name) in (".csv", ".tsv")), None
-    ):
-        pattern = text.with_name("*" + "".join(text.suffixes[-1 - is_compressed(text) :]))
-        advice = f"To read text files, pass a glob such as {str(pattern)!r}."
-    return ValueError(
-        f"Expected Parquet files in the folder {folder}, but none is named *.parquet. {advice}"
+    if texts := [Path(name) for name in found if format_ending(name) in (".csv", ".tsv")]:
+        ending = "".join(texts[0].suffixes[-1 - is_compressed(texts[0]) :])
+        advice = (
+            f"To read text files, pass a glob such as {str(texts[0].with_name('*' + ending))!r}."
+        )
+    raise ValueError(
+        f"Expected Parquet files in the folder {path}, but none is named *.parquet. {advice}"
     )
 
 

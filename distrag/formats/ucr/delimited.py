@@ -130,7 +130,8 @@ class Delimited:
         lines = (line for line in self.without_comments(file).lines() if line >= first)
         every = (file.text(line).replace('"', "").split(self.delimiter) or [""] for line in lines)
         is_index = bool(names and names[0].lower() in INDEX_HEADINGS)
-        may_be_index = not self.has_index and (not names or names[0].lower() in _INDEX_OR_KEY)
+        is_unheaded = not names or min(map(len, rows)) == len(names) + 1
+        may_be_index = not self.has_index and (is_unheaded or names[0].lower() in _INDEX_OR_KEY)
         few = [row[0] for row in rows[:_LEAST_SAMPLE_LINES]]  # Most files need no longer look.
         may_be_index &= is_index or len(set(filter(str.isdecimal, few))) == len(few)
         by_count = bool(self.labels) or has_fractions(rows)

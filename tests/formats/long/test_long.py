@@ -288,12 +288,23 @@ def test_a_point_zero_tells_codes_apart_only_among_fractions(others, expected):
     assert t.row_attrs["id"].tolist() == t.row_attrs["code"].tolist() == expected
 
 
-def test_a_list_of_parquet_files():
+@pytest.mark.parametrize("folders", [None, ["unit"]])
+def test_a_list_of_parquet_folders(folders):
     frame = lines()
-    frame[:100].to_parquet("a.parquet")
-    frame[100:].to_parquet("b.parquet")
-    found = dr.from_long(["a.parquet", Path("b.parquet")], **ROLES).compute()
-    assert found.to_long().equals(dr.from_long(frame, **ROLES).to_long())
+    for name, part in ("a", frame[:100]), ("b", frame[100:]), ("all", frame):
+        dd.from_pandas(part, 2).to_parquet(name, partition_on=folders, write_metadata_file=True)
+    for source in ["a", Path("b")], "all":
+        found = dr.from_long(source, **ROLES).compute()
+        assert found.to_long().equals(dr.from_long(frame, **ROLES).to_long())
+    with pytest.raises(FileNotFoundError, match="typo"):
+        dr.from_long(["a", "typo*.parquet"], **ROLES)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_file_that_is_named_twice_is_not_summed_twice(kind):
+    getattr(lines(), f"to_{kind}")(f"a.{kind}")
+    with pytest.raises(ValueError, match="is repeated"):
+        dr.from_long([f"a.{kind}", f"*.{kind}"], **ROLES, duplicates="sum")
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])
@@ -304,13 +315,29 @@ def test_channels_in_another_order_are_refused(is_lazy):
         dr.from_long(source, **ROLES | {"values": list(names)})["values"].standardize()
         for names in ("ab", "ba", "cd")
     )
-    with pytest.raises(ValueError, match=r"same order .* \['a', 'b'\] and \['b', 'a'\]"):
-        dr.dtw.cdist(ab, ba)
-    with pytest.raises(ValueError, match="channel_names"):
-        dr.concatenate([ab, ba])
+    for combine in dr.dtw.cdist, np.subtract, lambda *sides: dr.concatenate(sides):
+        with pytest.raises(ValueError, match=r"same order .* \['a', 'b'\] and \['b', 'a'\]"):
+            combine(ab, ba)
     for same in cd, ba[..., ::-1]:
         assert not dask.compute(dr.dtw.pairs(ab, same))[0].any()
+        assert not dask.compute((ab - same).any())[0]
+        assert dr.concatenate([ab, same]).metadata == {"channel_names": ["a", "b"]}
     assert dr.concatenate([ab, cd], axis=2).metadata == ab.sum(axis=2).metadata == {}
+
+
+def test_channels_keep_their_own_names_in_another_table():
+    ab, ba = (dr.from_long(lines(), **ROLES | {"values": list(names)}) for names in ("ab", "ba"))
+    assert ab.assign(values=ba["values"]).to_long().equals(ba.to_long())
+
+
+def test_named_channels_are_appended_to_others_but_not_in_another_order():
+    ab, ba = (
+        dr.from_long(lines(), **ROLES | {"values": list(names)})["values"] for names in ("ab", "ba")
+    )
+    ab.to_zarr("x.zarr")
+    assert len(ba[..., ::-1].to_zarr("x.zarr", mode="a")) == 2 * len(ab)
+    with pytest.raises(ValueError, match="same order"):
+        ba.to_zarr("x.zarr", mode="a")
 
 
 @pytest.mark.parametrize("ids", [["007", "7", "A1"], [2, 10]])

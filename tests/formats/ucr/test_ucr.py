@@ -239,6 +239,12 @@ def test_a_header_that_is_one_field_short_is_above_row_names():
     assert (r.tolist(), attrs_of(r)) == ([[5, 3], [4, 8], [9, 2]], {"label": ["1", "2", "1"]})
 
 
+def test_row_names_before_series_that_are_all_padded_do_not_become_labels():
+    content = "".join(f"{at},{at % 2},0.5,\n" for at in range(1, 40))
+    with pytest.raises(ValueError, match="row numbers"):
+        read(f"label,V1,V2\n{content}40,0,0.5,0.25\n")
+
+
 def test_targets_that_count_the_rows_need_a_heading():
     content = "".join(f"{at},{at}.5,0.25\n" for at in range(40))
     for header in None, False:

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from distrag.arrays.core.attrs.channel_names import CHANNEL_NAMES, require_same_channel_order
+
 _MAX_BYTES = 1 << 20
 
 
@@ -105,8 +107,11 @@ def _plain(value: Any) -> Any:
 def _require_equal(
     ours: Mapping[str, Any], theirs: Mapping[str, Any], names: list[str], here: str, there: str
 ) -> None:
+    require_same_channel_order(
+        ours, theirs
+    )  # Channels of other names, or of none, may be combined.
     for name in names:
-        if ours.get(name) != theirs.get(name):
+        if ours.get(name) != theirs.get(name) and name != CHANNEL_NAMES:
             found = [f"{side[name]!r:.200}" if name in side else "none" for side in (ours, theirs)]
             raise ValueError(
                 f"Expected the same metadata[{name!r}], but {here} has {found[0]} and {there} has "

@@ -54,7 +54,7 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
 
     def log1p(self) -> Self:
         """Return ``log(1 + m)``. Call any other ufunc that maps 0 to 0 directly: ``np.sin(m)``."""
-        return self._call(np.log1p, [self])
+        return self._call(np.log1p, [self]).with_metadata(log_base=None)
 
     def sqrt(self) -> Self:
         """Return the square root of each value."""
