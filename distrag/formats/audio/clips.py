@@ -27,6 +27,9 @@ from distrag.graph.runtime.calls import Call, Fusion
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Depth
 
+# One file in eight of this size has sound that looks like a frame's header, and is read twice.
+_MAX_SHORT_FLAC_BYTES = 1 << 20
+
 CLIP = np.dtype(
     [
         ("path", object),
@@ -81,18 +84,36 @@ class Clips(Plan):
 def _decoded(clips: NDArray[Any], rate: int) -> Chunk:
     """Decode clips into their places in one array. Clips of one file share its opening."""
     splits = lengths_to_splits(clips["length"])
-    values = np.empty(splits[-1], np.float32)
+    values, is_short = np.empty(splits[-1], np.float32), _is_short_flac(clips, rate)
+    spans = np.stack([clips["size"], splits[:-1], clips["length"]], axis=1)
+    is_done, paths, rows = np.zeros(len(clips), bool), clips["path"], clips.tolist()
 
-    def decode(run: Sequence[tuple[Any, int]]) -> None:
-        for (path, *header), group in itertools.groupby(run, _file_of):
+    def decode(run: Sequence[int]) -> None:
+        # Short files take one call, since each of soundfile's would idle the thread for the GIL.
+        if short := [at for at in run if is_short[at]]:
+            from distrag.formats.audio import flac  # It imports Numba, which is slow.
+
+            is_done[short] = flac.decode_each(paths[short].tolist(), spans[short], values)
+        rest = (at for at in run if not is_done[at])
+        for (path, *header), group in itertools.groupby(rest, lambda at: _file_of(rows[at])):
             with decoding.opened(path, Header(*header)) as recording:
-                for (_, channel, start, length, *_), place in group:
-                    recording.read(start, channel, rate, values[place : place + length])
+                for at in group:
+                    _, channel, start, *_ = rows[at]
+                    recording.read(start, channel, rate, values[splits[at] : splits[at + 1]])
 
-    loading.in_runs(decode, sorted(zip(clips.tolist(), splits.tolist(), strict=False)))
+    loading.in_runs(decode, sorted(range(len(clips)), key=rows.__getitem__))
+    for file in clips[is_done][["path", "size", "modified_ns"]].tolist():
+        decoding.require_unchanged(*file)
     return assemble(values, [splits], {})
 
 
-def _file_of(placed: tuple[Any, int]) -> tuple[Any, ...]:
-    (path, _, _, _, *header), _ = placed
+def _is_short_flac(clips: NDArray[Any], rate: int) -> NDArray[np.bool_]:
+    """Tell which clips are all of a small FLAC file, with nothing to convert."""
+    is_small = (clips["flac_at"] == 0) & (clips["size"] <= _MAX_SHORT_FLAC_BYTES)
+    is_plain = (clips["channels"] == 1) & (clips["rate"] == rate)
+    return np.asarray(is_small & is_plain & (clips["length"] == clips["frames"]))
+
+
+def _file_of(clip: tuple[Any, ...]) -> tuple[Any, ...]:
+    path, _, _, _, *header = clip
     return path, *header

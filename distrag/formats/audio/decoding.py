@@ -89,30 +89,26 @@ def opened(path: str, header: Header) -> Iterator[Recording]:
         with _naming_errors(path), contextlib.closing(Recording(path, header)) as recording:
             yield recording
     finally:
-        status = os.stat(path)  # noqa: PTH116
-        if (status.st_size, status.st_mtime_ns) != (header.size, header.modified_ns):
-            raise OSError(f"{path} has changed since it was opened. Open it again.")
+        require_unchanged(path, header.size, header.modified_ns)
+
+
+def require_unchanged(path: str, size: int, modified_ns: int) -> None:
+    """Raise OSError unless a file still has the size and time in its header."""
+    status = os.stat(path)  # noqa: PTH116
+    if (status.st_size, status.st_mtime_ns) != (size, modified_ns):
+        raise OSError(f"{path} has changed since it was opened. Open it again.")
 
 
 class Recording:
-    """A file from which spans are read."""
+    """An open file, from which spans are read."""
 
     def __init__(self, path: str, header: Header) -> None:
         self._path, self._header, self._is_used = path, header, False
-        self._sound: Any = None
-
-    @property
-    def sound(self) -> Any:
-        """The ``SoundFile``, which is opened when it is needed."""
-        if self._sound is None:
-            self._sound = _open_quickly(self._path)
-        return self._sound
+        self.sound = _open_quickly(path)
 
     def close(self) -> None:
-        """Close the file, until it is needed again."""
-        if self._sound is not None:
-            self._sound.close()
-            self._sound = None
+        """Close the file."""
+        self.sound.close()
 
     def read(self, start: int, channel: int, rate: int, out: NDArray[np.float32]) -> None:
         """Fill `out` with the samples from `start` on that the whole file would have at `rate`."""
@@ -136,10 +132,9 @@ class Recording:
         first = 0 if is_whole else self._seek_before(start)
         shape, self._is_used = (start - first + len(out), self._header.channels), True
         frames = out[:, None] if shape == (len(out), 1) else np.empty(shape, np.float32)
-        if not (is_whole and self._header.flac_at >= 0 and _flac().decode(self._path, frames)):
-            _require_frames(first + len(self.sound.read(out=frames)), start + len(out))
-            if self.sound.format == "OGG":
-                _require_clean_log(self.sound)
+        _require_frames(first + len(self.sound.read(out=frames)), start + len(out))
+        if self.sound.format == "OGG":
+            _require_clean_log(self.sound)
         (_require_order if is_whole else _require_order_once)(self._path, self._header)
         if shape != (len(out), 1):
             frames = frames[start - first :]
@@ -149,6 +144,7 @@ class Recording:
         """Go to a sample from which `start` is decoded as in the whole file, and return it."""
         if self._is_used and (self.sound.format == "OGG" or not self.sound.can_seek()):
             self.close()  # An Ogg decoder would keep some state from the last read.
+            self.sound = _open_quickly(self._path)
         sound, frames = self.sound, self._header.frames
         if sound.format == "MP3" and not self._is_used:
             # Lost frames would shift all later samples. They show only at the file's end.
@@ -166,17 +162,12 @@ class Recording:
         return int(sound.seek(max(start, 0))) if sound.can_seek() else 0
 
 
-@functools.cache
-def _flac() -> Any:
-    from distrag.formats.audio import flac  # It imports Numba, which is slow.
-
-    return flac
-
-
 def _require_order(path: str, header: Header) -> None:
     """Raise if a file is FLAC, and its frames are not consecutive."""
     if header.flac_at >= 0:
-        _flac().require_order(path, header.flac_at, header.size, header.channels)
+        from distrag.formats.audio import flac  # It imports Numba, which is slow.
+
+        flac.require_order(path, header.flac_at, header.size, header.channels)
 
 
 # A segment needs the whole file checked too, since a seek trusts the numbers of all frames.

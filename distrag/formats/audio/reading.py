@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -29,6 +30,8 @@ _FILES_PER_TASK = 2048
 _SECONDS_FOR_A_QUICK_HEADER = 2e-4
 _SECONDS_OF_GRACE = 0.02  # so that one pause does not pass for slow storage
 _MIN_RATE, _MAX_RATE = 100, 1 << 20
+
+_reading_quickly = threading.Lock()  # Two tasks would hand each other the GIL at every system call.
 
 
 class AudioOptions(TypedDict, total=False):
@@ -115,7 +118,7 @@ def _measured(
     files: Mapping[str, str], on_error: Callable[[AudioFileError], object] | None
 ) -> tuple[list[str], NDArray[Any]]:
     """Read the headers on the workers. Return the keys and the clips of the sound files."""
-    paths, token = list(files.values()), uuid.uuid4().hex
+    paths, token = _as_one(files.values()), uuid.uuid4().hex
     calls = [
         Call(
             ("audio-headers", token, at),
@@ -144,17 +147,23 @@ def _measured(
     return list(sound), np.array(list(sound.values()), CLIP)
 
 
-def _headers(paths: Sequence[str], verify: bool) -> list[Any]:
+def _as_one(items: Iterable[Any]) -> NDArray[Any]:
+    """Return an array of objects, which Dask pickles in one piece. It would walk through a list."""
+    return np.fromiter(items, object)
+
+
+def _headers(paths: Any, verify: bool) -> NDArray[Any]:
     """Read one header after another while that is quick, and any others side by side."""
     read, headers = functools.partial(_header_or_error, verify=verify), list[Any]()
     if verify:  # Decoding a whole file is never quick.
-        return loading.each(read, paths)
-    deadline = time.perf_counter() + _SECONDS_OF_GRACE
-    for path in paths:
-        if time.perf_counter() > deadline + _SECONDS_FOR_A_QUICK_HEADER * len(headers):
-            return headers + loading.each(read, paths[len(headers) :])
-        headers.append(read(path))
-    return headers
+        return _as_one(loading.each(read, paths))
+    with _reading_quickly:
+        deadline = time.perf_counter() + _SECONDS_OF_GRACE
+        for path in paths:
+            if time.perf_counter() > deadline + _SECONDS_FOR_A_QUICK_HEADER * len(headers):
+                break
+            headers.append(read(path))
+    return _as_one(headers + loading.each(read, paths[len(headers) :]))
 
 
 def _header_or_error(path: str, verify: bool) -> Header | AudioFileError:

@@ -51,12 +51,12 @@ def decoded(monkeypatch):
         counts.append(len(frames := read(*arguments, **options)))
         return frames
 
-    def counted_whole(path, frames):
-        counts.append(len(frames))
-        return decode(path, frames)
+    def counted_whole(paths, spans, values):
+        counts.extend(spans[:, 2].tolist())
+        return decode(paths, spans, values)
 
-    counts, read, decode = [], soundfile.SoundFile.read, flac.decode
-    monkeypatch.setattr(flac, "decode", counted_whole)
+    counts, read, decode = [], soundfile.SoundFile.read, flac.decode_each
+    monkeypatch.setattr(flac, "decode_each", counted_whole)
     monkeypatch.setattr(soundfile.SoundFile, "read", counted)
     return counts
 
@@ -306,6 +306,16 @@ def test_no_segment_comes_from_the_second_of_two_joined_flac_files(start):
     Path("segments").write_text(f"u a {start} {start + 1}\n")
     with pytest.raises(dr.AudioFileError, match=r"several streams|a seek failed"):
         dr.read_audio("a.flac", segments="segments").compute()
+
+
+def test_short_flac_files_are_decoded_once_and_must_not_change(decoded):
+    expected = {str(number): write(f"a/{number}.flac", 0.1 + number / 10) for number in range(5)}
+    decoded.clear()
+    assert_rows(x := dr.read_audio("a"), expected)
+    assert sorted(decoded) == list(map(len, expected.values()))
+    os.utime("a/3.flac", (0, 0))
+    with pytest.raises(OSError, match=r"3\.flac has changed"):
+        x.compute()
 
 
 def test_flac_that_was_cut_and_kept_its_header():
