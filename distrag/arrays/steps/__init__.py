@@ -103,11 +103,10 @@ class Step:
         for chunk in chunks if self.effect in (Effect.VALUES, Effect.JOIN) else chunks[:1]:
             # In memory a dense result is a plain array, with no metadata. Lazy ones follow suit.
             if chunk._metadata != NO_METADATA and (result.ragged_axes or not chunk.ragged_axes):
-                own, keeps_channels = (
-                    chunk._metadata,
-                    result.values.shape[1:] == chunk.values.shape[1:],
-                )
-                metadata = metadata.merged(own if keeps_channels else own.updated(NO_CHANNEL_NAMES))
+                own = chunk._metadata
+                if result.values.shape[1:] != chunk.values.shape[1:]:
+                    own = own.updated(NO_CHANNEL_NAMES)
+                metadata = metadata.merged(own)
         return metadata
 
 

@@ -154,10 +154,8 @@ def to_long(table: Any) -> Any:
         if name == TIME and layout:
             lines.append((layout["order"], _as_times(values, layout)))
         elif name == VALUES and layout and np.shape(layout["values"]) == values.shape[1:]:
-            names, own = (
-                np.ravel(layout["values"]).tolist(),
-                column._metadata.entries.get(CHANNEL_NAMES, []),
-            )
+            names = np.ravel(layout["values"]).tolist()
+            own = column._metadata.entries.get(CHANNEL_NAMES, [])
             names = own if set(own) == set(names) else names
             lines += zip(names, np.atleast_2d(values.T), strict=True)
         else:

@@ -175,8 +175,13 @@ def _read_parquet(paths: list[str], roles: Roles) -> tuple[Any, list[str]]:
 def _parquet_files(path: str) -> list[str]:
     """Return the URLs of the Parquet files that a name, a glob or a folder stands for."""
     system, _, starts = fsspec.get_fs_token_paths(path)
-    found = [name for start in starts for name in system.find(start)]
-    if not (found := [name for name in found if name in starts or Path(name).name[0] not in "._"]):
+    found = [
+        name
+        for start in starts
+        for name in system.find(start)
+        if name == start or Path(name).name[0] not in "._"
+    ]
+    if not found:
         raise FileNotFoundError(f"Expected Parquet files at {path}, got none.")
     if files := [name for name in found if name.lower().endswith(_PARQUET_ENDINGS)]:
         return list(map(system.unstrip_protocol, files))

@@ -107,9 +107,8 @@ def _plain(value: Any) -> Any:
 def _require_equal(
     ours: Mapping[str, Any], theirs: Mapping[str, Any], names: list[str], here: str, there: str
 ) -> None:
-    require_same_channel_order(
-        ours, theirs
-    )  # Channels of other names, or of none, may be combined.
+    # Channels of other names, or of none, may be combined.
+    require_same_channel_order(ours, theirs)
     for name in names:
         if ours.get(name) != theirs.get(name) and name != CHANNEL_NAMES:
             found = [f"{side[name]!r:.200}" if name in side else "none" for side in (ours, theirs)]
