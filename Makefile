@@ -20,11 +20,12 @@ test: $(VENV)/test$(CUDA).installed  ## make test [ARGS="-k store"]
 	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest \
 		--numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# A cache can hide an error that mypy reports on a fresh machine.
 lint: $(VENV)/lint$(CUDA).installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	find distrag -name '*.cu' -o -name '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
-	$(BIN)/mypy
+	$(BIN)/mypy --no-incremental
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/compile_kernels.py
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -177,7 +178,7 @@ def _log_base_in(root: Any) -> float | None:
     """Return the base that scanpy's ``log1p`` has noted, unless it is the natural one."""
     node = root.get("uns/log1p/base")
     base = None if node is None else required("anndata.io").read_elem(node)
-    return None if base == np.e else base
+    return None if base == math.e else base
 
 
 def indptr_of(node: Any, height: int) -> NDArray[np.int64]:
