@@ -27,7 +27,8 @@ from distrag.graph.runtime.calls import Call, Fusion
 from distrag.kernels.gather import lengths_to_splits
 from distrag.store import Depth
 
-# One file in eight of this size has sound that looks like a frame's header, and is read twice.
+# Files up to this size are decoded in runs. One whose sound looks like a frame's header is then
+# decoded again, which befalls one in eight at this size.
 _MAX_SHORT_FLAC_BYTES = 1 << 20
 
 CLIP = np.dtype(

@@ -34,6 +34,7 @@ _MP3_LENGTH_TAG = re.compile(rb"(?:Xing|Info)\0\0\0.{5}(.{4})", re.DOTALL)  # fl
 _MP3_START = re.compile(rb"(?:TAG.{125})?(?:ID3|\xff[\xe0-\xff])", re.DOTALL)
 _MAX_OGG_PAGE_BYTES = 1 << 16
 _JOINED = "it holds several streams, one after another. Convert it with `ffmpeg -i FILE new.flac`."
+_UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's SF_COUNT_MAX
 _IF_CUT = (
     "If it was cut on purpose, its header has the old length. Write it again, as with "
     "`ffmpeg -i FILE new.flac`."
@@ -224,17 +225,13 @@ def _naming_errors(path: str) -> Iterator[None]:
 
 
 def _in_flac_header(head: bytes) -> tuple[int, int, int, int] | None:
-    """Return the first fields of FLAC's `Header` from their fixed place, without a decoder."""
+    """Return the first fields of an ordinary FLAC file's `Header`, without a decoder."""
     if not head.startswith(b"fLaC") or len(head) < 26:
         return None
     fields = int.from_bytes(head[18:26])
     rate, channels, frames = fields >> 44, (fields >> 41) % 8 + 1, fields % 2**36
-    if not (rate and frames):
-        raise ValueError(
-            "the header gives no length, as if the file came from a pipe. Write it again, as with "
-            "`ffmpeg -i old.flac new.flac`."
-        )
-    return rate, channels, frames, 0
+    bits = (fields >> 36) % 32 + 1
+    return (rate, channels, frames, 0) if rate and frames and bits in (16, 24) else None
 
 
 def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int, int]:
@@ -255,7 +252,11 @@ def _measure(file: Any, head: bytes, size: int) -> tuple[int, int, int, int]:
         raise ValueError(f"{error.error_string} {advice}" if head else "it is empty.") from None
     with sound:
         _require_clean_log(sound)
-        frames = sound.frames
+        if (frames := sound.frames) == _UNKNOWN_FRAMES:
+            raise ValueError(
+                "the header gives no length, as if the file came from a pipe. Write it again, as "
+                "with `ffmpeg -i FILE new.flac`."
+            )
         if is_sphere and (declared := _SPHERE_FRAMES.search(head)):
             _require_frames(frames, frames := int(declared[1]))
         if not frames and size > 8 * _HEAD_BYTES:

@@ -360,8 +360,18 @@ def test_headers_as_programs_leave_them_in_a_pipe():
     write("a.flac")
     content = bytearray(Path("a.flac").read_bytes())
     content[22:26] = bytes(4)
+    for tag in b"", b"ID3\3\0\0\0\0\1\0" + bytes(128):
+        Path("a.flac").write_bytes(tag + content)
+        with pytest.raises(dr.AudioFileError, match="gives no length"):
+            dr.read_audio("a.flac")
+
+
+def test_flac_of_32_bits_is_not_called_damaged():
+    write("a.flac")
+    content = bytearray(Path("a.flac").read_bytes())
+    content[20:22] = (int.from_bytes(content[20:22]) | 31 << 4).to_bytes(2)
     Path("a.flac").write_bytes(content)
-    with pytest.raises(dr.AudioFileError, match="gives no length"):
+    with pytest.raises(dr.AudioFileError, match="If it is sound, convert it"):
         dr.read_audio("a.flac")
 
 
