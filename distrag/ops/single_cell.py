@@ -34,11 +34,10 @@ def highly_variable_genes(
     """
     require_sparse(logs := with_backend(logs))
     count, bins = at_least(1, n_top_genes, "n_top_genes"), at_least(1, n_bins, "n_bins")
-    if base := logs.metadata.get("log_base"):
+    if (base := logs.metadata.get("log_base", math.e)) != math.e:
         raise ValueError(
             f"Expected natural logarithms, but the file says that their base is {base}. Pass "
-            f"(m * np.log({base})).with_metadata(log_base=None). If these are natural ones, only "
-            "drop that entry."
+            f"m * np.log({base}) or, if these are natural ones, m.with_metadata(log_base=None)."
         )
     with np.errstate(over="ignore"):
         _, means, variances = covariance.moments(np.expm1(logs.tocsr()))

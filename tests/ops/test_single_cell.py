@@ -38,10 +38,12 @@ def test_logarithms_of_another_base_are_not_taken_for_natural_ones(sc):
     cells.write_h5ad("x.h5ad")
     dr.write_anndata(dr.read_anndata("x.h5ad"), "copy.h5ad")
     logs = dr.read_anndata("copy.h5ad")
-    assert np.expm1(logs * np.log(2)).log1p().metadata == {}
+    for changed in logs * np.log(2), logs / np.log2(np.e), np.log1p(logs), logs.log1p():
+        assert changed.metadata == {}
+    assert np.minimum(logs[:9], 3).astype("float32").metadata == {"log_base": 2}
     with pytest.raises(ValueError, match=r"base is 2.*np.log\(2\)"):
         dr.highly_variable_genes(logs, 10)
-    ours = dr.highly_variable_genes((logs * np.log(2)).with_metadata(log_base=None), 10)
+    ours = dr.highly_variable_genes(logs * np.log(2), 10)
     theirs = sc.pp.highly_variable_genes(cells, n_top_genes=10, inplace=False)
     assert ours.tolist() == theirs["highly_variable"].tolist()
 

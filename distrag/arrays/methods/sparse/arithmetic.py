@@ -54,7 +54,7 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
 
     def log1p(self) -> Self:
         """Return ``log(1 + m)``. Call any other ufunc that maps 0 to 0 directly: ``np.sin(m)``."""
-        return self._call(np.log1p, [self]).with_metadata(log_base=None)
+        return self._call(np.log1p, [self])
 
     def sqrt(self) -> Self:
         """Return the square root of each value."""
@@ -220,6 +220,8 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         matrix = self.astype(np.float32) if zero.dtype == np.float16 else self
         step = Step(Effect.VALUES, arithmetic.Elementwise(ufunc, 0, lead))
         result = matrix._on_entries(step, *(op for op in operands if op is not self))
+        if "log_base" in self._schema.metadata.entries and ufunc not in (np.minimum, np.maximum):
+            result = result.with_metadata(log_base=None)  # Only clipping keeps the base.
         return result.eliminate_zeros() if zero.dtype == np.bool_ else result
 
     def _with_sparse(self, ufunc: np.ufunc, other: Any) -> Any:
