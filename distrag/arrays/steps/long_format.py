@@ -184,7 +184,9 @@ def _attrs_of(table: TableChunk, layout: Mapping[str, Any]) -> list[tuple[str, A
     has_both = "key" not in (*ids, *layout.get("row_attrs", ())) and {"key", *ids} <= attrs.keys()
     if has_both and np.array_equal(attrs["key"], _key_of(attrs, ids)):
         del attrs["key"]
-    return list(attrs.items())
+    # A collection sorts its attributes by name, so the order that was asked for is restored.
+    asked = [name for name in layout.get("row_attrs", ()) if name in attrs]
+    return [(name, attrs[name]) for name in dict.fromkeys([*asked, *attrs])]
 
 
 def _numbered(name: str, values: NDArray[Any]) -> list[tuple[str, Any]]:

@@ -64,9 +64,7 @@ def as_arrow(frame: Any, roles: Roles) -> Any:
     columns = {}
     for name in roles.names:
         try:
-            column = pa.array(frame[name], from_pandas=True)
-            is_untyped = pa.types.is_null(column.type) and name in (*roles.ids, *roles.attrs)
-            columns[name] = column.cast(pa.string()) if is_untyped else column
+            columns[name] = pa.array(frame[name], from_pandas=True)
         except (pa.ArrowException, OverflowError) as error:
             raise TypeError(
                 f"Expected values of one type in the column {name!r}: {error}"
@@ -85,7 +83,7 @@ def with_index(frame: Any, roles: Roles) -> Any:
 
 def grouped(lines: Any, roles: Roles) -> Table:
     """Return a row for each distinct id with its attributes. It has its lines in their order."""
-    lines = _without_blanks(lines, roles)
+    lines = _without_blanks(_in_plain_types(lines, roles), roles)
     codes, count = _codes([lines[name] for name in (*roles.ids, *roles.attrs)])
     # As a sparse matrix of lines by ids, whose transpose is a counting sort.
     one_hot = np.ones(len(codes), bool), codes, np.arange(len(codes) + 1), count
@@ -119,6 +117,27 @@ def grouped(lines: Any, roles: Roles) -> Table:
         ),
     }
     return assemble_table(attrs, columns)  # type: ignore[no-any-return]
+
+
+def _in_plain_types(lines: Any, roles: Roles) -> Any:
+    """Convert what only some writers produce, and refuse a type that cannot fill its role."""
+    pa, compute = required("pyarrow"), required("pyarrow.compute")
+    clock = lines.field(roles.order)
+    # Until pandas has registered its type, a column of periods is integers with a note.
+    notes = (clock.metadata or {}).values()
+    if getattr(clock.type, "extension_name", "") == "pandas.period" or b"pandas.period" in notes:
+        raise TypeError(f"Expected times in {clock.name!r}, got periods. Use dt.to_timestamp().")
+    columns = {}
+    for name in roles.names:
+        column, is_attr = lines[name], name in (*roles.ids, *roles.attrs)
+        if pa.types.is_string_view(column.type) or (is_attr and pa.types.is_null(column.type)):
+            column = column.cast(pa.large_string())
+        elif name in roles.ids and pa.types.is_floating(column.type):
+            column = compute.if_else(compute.is_nan(column), None, column)
+        if is_attr:
+            attr_of(column[:0], name)  # Grouping would fail on lists or UUIDs with no word why.
+        columns[name] = column
+    return pa.table(columns)
 
 
 def _without_blanks(lines: Any, roles: Roles) -> Any:
@@ -166,8 +185,6 @@ def _parsed_times(column: Any, name: str) -> Any:
         types = pa.int64(), pa.float64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")
         days = compute.replace_substring_regex(column, r"^(\d{4}-(0[1-9]|1[0-2]))$", r"\1-01")
         column = _parsed(days, name, types, f"Expected {expected} in {name!r}, got {{}}. {advice}")
-    if getattr(column.type, "extension_name", "") == "pandas.period":
-        raise TypeError(f"Expected times in {name!r}, got periods. Use its dt.to_timestamp().")
     return column.cast(pa.timestamp("ms")) if pa.types.is_date(column.type) else column
 
 

@@ -13,11 +13,9 @@ import re
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask
-import fsspec
 import numpy as np
 
 from distrag.arrays import Chunk, Schema, Table, assemble_table, attrs_only, empty_rows, join
@@ -26,14 +24,13 @@ from distrag.arrays.core.attrs.text import is_text, to_text
 from distrag.arrays.core.exact_integers import require_exact
 from distrag.arrays.core.schema import TEXT, dtype_name, named_dtype, table_schema
 from distrag.arrays.core.validation import at_least, one_of
-from distrag.arrays.steps.long_format import DUPLICATES, TIME, id_order, in_order, layout_of
+from distrag.arrays.steps.long_format import DUPLICATES, LAYOUT, TIME, id_order, in_order, layout_of
 from distrag.device import phase
-from distrag.formats.compression import format_ending, is_compressed
-from distrag.formats.extras import required
-from distrag.formats.files import Location, expanded, require_each_once
+from distrag.formats.files import expanded, require_each_once
 from distrag.formats.lines import MISSING
 from distrag.formats.long.delimited import Delimited
 from distrag.formats.long.lines import Roles, as_arrow, grouped, with_index
+from distrag.formats.long.parquet import RowGroups, is_parquet, row_groups_at
 from distrag.graph import TableCollection
 from distrag.graph.plans.base import Sizes
 from distrag.graph.plans.provenance import provenances_in
@@ -45,7 +42,6 @@ from distrag.graph.runtime.tokens import token_of
 from distrag.graph.shuffle.exchange import Exchange
 
 _SAMPLES_PER_BLOCK = 1024
-_PARQUET_ENDINGS = ".parquet", ".pq", ".parq"
 _CODE = re.compile(r"-?0\d|\+|.*_|-?\d{16,}$")  # It would not survive as a float.
 
 
@@ -120,7 +116,7 @@ def _names(given: Any) -> tuple[str, ...]:
 
 
 class _Source(NamedTuple):
-    """Lazy lines. Each stream is a `Delimited` file, or an `External` pandas DataFrame."""
+    """Lazy lines. Each stream is a `Delimited` file, `RowGroups` or an `External` DataFrame."""
 
     roles: Roles
     streams: list[Any]
@@ -133,12 +129,14 @@ class _Source(NamedTuple):
     def of(cls, given: Any, roles: Roles) -> _Source:
         names = given if isinstance(given, list | tuple) else [given]
         if names and all(isinstance(name, str | os.PathLike) for name in names):
-            if not any(map(_is_parquet, names)):
-                require_each_once(paths := [path for name in names for path in expanded(name)])
+            if not any(map(is_parquet, names)):
+                paths = [path for name in names for path in expanded(name)]
+                require_each_once(list(map(os.path.realpath, paths)))
                 files = [Delimited.at(path, roles.names) for path in paths]
                 return cls(roles, list(files), files, [], roles.names)
-            frame, folders = _read_parquet(list(map(os.fspath, names)), roles)
-            return cls.of(frame, roles)._replace(untyped=folders)
+            pieces = row_groups_at(names, roles)
+            in_folders = {name for piece in pieces for name, _ in piece.shard.hive_columns}
+            return cls(roles, list(pieces), pieces, [], sorted(in_folders))
         if not (dask.is_dask_collection(given) and hasattr(given, "reset_index")):
             raise TypeError(
                 f"Expected a pandas or Dask DataFrame, or paths, got {type(given).__name__}. "
@@ -147,53 +145,6 @@ class _Source(NamedTuple):
         parts = (frame := with_index(given, roles)).to_delayed()
         streams = [External(part.key, part.dask) for part in parts]
         return cls(roles, streams, dask.base.tokenize(frame), list(provenances_in(parts[0].dask)))
-
-
-def _is_parquet(path: Location) -> bool:
-    name = os.fspath(path).lower().rstrip("/")
-    return name.endswith(_PARQUET_ENDINGS) or Path(path).expanduser().is_dir()
-
-
-def _read_parquet(paths: list[str], roles: Roles) -> tuple[Any, list[str]]:
-    """Return a Dask DataFrame, and the columns that come from names of folders, such as id=007.
-
-    Those are read as text, since Dask would lose any that its guess of a type does not fit.
-    """
-    pa, parquet, dd = map(required, ("pyarrow", "pyarrow.parquet", "dask.dataframe"))
-    require_each_once(found := [file for path in paths for file in _parquet_files(path)])
-    # Given a folder, Dask can use its _metadata. A list must hold only files.
-    source, first = paths[0] if len(paths) == 1 else found, found[0]
-    if "=" not in first:
-        return dd.read_parquet(source), []
-    with fsspec.open(first) as file:
-        stored = parquet.read_schema(file).names
-    names = [name for name in roles.names if f"/{name}=" in first and name not in stored]
-    hive = {"flavor": "hive", "schema": pa.schema([(name, pa.string()) for name in names])}
-    return dd.read_parquet(source, dataset={"partitioning": hive}), names
-
-
-def _parquet_files(path: str) -> list[str]:
-    """Return the URLs of the Parquet files that a name, a glob or a folder stands for."""
-    system, _, starts = fsspec.get_fs_token_paths(path)
-    found = [
-        name
-        for start in starts
-        for name in system.find(start)
-        if name == start or Path(name).name[0] not in "._"
-    ]
-    if not found:
-        raise FileNotFoundError(f"Expected Parquet files at {path}, got none.")
-    if files := [name for name in found if name.lower().endswith(_PARQUET_ENDINGS)]:
-        return list(map(system.unstrip_protocol, files))
-    advice = "Rename them if they are Parquet, and pass a glob if they are text."
-    if texts := [Path(name) for name in found if format_ending(name) in (".csv", ".tsv")]:
-        ending = "".join(texts[0].suffixes[-1 - is_compressed(texts[0]) :])
-        advice = (
-            f"To read text files, pass a glob such as {str(texts[0].with_name('*' + ending))!r}."
-        )
-    raise ValueError(
-        f"Expected Parquet files in the folder {path}, but none is named *.parquet. {advice}"
-    )
 
 
 class _Survey(NamedTuple):
@@ -244,7 +195,7 @@ def _lazily(
 
 def _blocks(stream: Any, roles: Roles) -> Iterator[Table]:
     """Yield each block of a stream that has lines, with a row for each of its ids."""
-    is_file = isinstance(stream, Delimited)
+    is_file = isinstance(stream, Delimited | RowGroups)
     for lines in filter(len, stream() if is_file else [as_arrow(stream, roles)]):
         with stream.naming_lines() if is_file else contextlib.nullcontext():
             rows = grouped(lines, roles)
@@ -313,7 +264,8 @@ def _common_schema(surveys: Sequence[_Survey], source: _Source) -> Schema:
         others = [dict(survey.schema.fields)[name] for survey in surveys]
         if other := next((other for other in others if other.metadata != schema.metadata), None):
             raise ValueError(
-                f"Expected times of one kind, got {schema.metadata} and {other.metadata}."
+                f"Expected times of one kind, got {_kind_of_times(schema)} and "
+                f"{_kind_of_times(other)}. Convert them, as with dt.as_unit and dt.tz_convert."
             )
         fields[name] = replace(schema, dtype=np.result_type(*(other.dtype for other in others)))
     attrs = []
@@ -325,6 +277,11 @@ def _common_schema(surveys: Sequence[_Survey], source: _Source) -> Schema:
                 kinds = {TEXT}
         attrs.append((name, TEXT if TEXT in kinds else dtype_name(np.result_type(*kinds))))
     return table_schema(tuple(attrs), fields)
+
+
+def _kind_of_times(schema: Schema) -> str:
+    layout = schema.metadata.entries[LAYOUT]
+    return " in ".join([layout.get("type", "numbers"), *layout["zones"].values()])
 
 
 def _attrs_as(schema: Schema, rows: Chunk | Table) -> Chunk:

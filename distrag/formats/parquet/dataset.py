@@ -39,9 +39,12 @@ class Shard:
     @classmethod
     def at(cls, system: Any, path: str, folders: Iterable[str] = ()) -> Shard:
         """Record a file's state. `folders` are those from the data set's root down to the file."""
-        pairs = (f.replace("=__HIVE_DEFAULT_PARTITION__", "=").partition("=") for f in folders)
-        hive_columns = tuple((unquote(name), unquote(text)) for name, sign, text in pairs if sign)
-        return cls(system, path, _state_of(system, path), hive_columns)
+        return cls(system, path, _state_of(system, path), hive_columns_of(folders))
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """What tells the file, in its present state, from any other."""
+        return str(self.system.protocol), self.path, self.state
 
     @property
     def origin(self) -> Origin:
@@ -87,6 +90,12 @@ class Shard:
             if name not in stored.names:
                 table = table.append_column(name, column)
         return table
+
+
+def hive_columns_of(folders: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """Return the (name, value) pairs in names of folders. A missing value is empty."""
+    pairs = (f.replace("=__HIVE_DEFAULT_PARTITION__", "=").partition("=") for f in folders)
+    return tuple((unquote(name), unquote(text)) for name, sign, text in pairs if sign)
 
 
 def shards_at(path: Location, storage_options: Mapping[str, Any]) -> list[Shard]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,10 +45,8 @@ class Footer:
             columns = _StoredColumns(parquet)
             chosen = ChosenColumns.of(shard.schema(parquet), request, columns.with_nulls)
             stored = columns.descriptions([*chosen.values.values(), *chosen.attrs.values()])
-            times = [leaf.path for leaf in stored.values() if leaf.physical_type == "INT96"]
-            if times and shard.int96_unit == "us" and _has_nanoseconds(shard, parquet, times):
-                shard = replace(shard, int96_unit="ns")
-                return cls.read(shard, request, even_if_empty=even_if_empty)
+            if (exact := with_int96_unit(shard, parquet, stored.values())) != shard:
+                return cls.read(exact, request, even_if_empty=even_if_empty)
             return cls(
                 shard,
                 chosen,
@@ -121,6 +119,13 @@ def _characters(chunk: Any) -> int:
     # A dictionary holds a repeated text only once. The least and the greatest serve as a sample.
     length = (len(statistics.min_raw) + len(statistics.max_raw)) / 2
     return max(size, int(length * statistics.num_values))
+
+
+def with_int96_unit(shard: Shard, parquet: Any, leaves: Iterable[Any]) -> Shard:
+    """Return the shard of an open file, with the unit that holds any INT96 times among `leaves`."""
+    times = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
+    is_finer = times and shard.int96_unit == "us" and _has_nanoseconds(shard, parquet, times)
+    return replace(shard, int96_unit="ns") if is_finer else shard
 
 
 def _has_nanoseconds(shard: Shard, parquet: Any, names: Sequence[str]) -> bool:

@@ -94,7 +94,7 @@ class _Read(Plan):
         self._exchanges: dict[str, Exchange] = {}
         rows, values = np.array([(len(p.rows), p.values[column]) for p in partitions], np.int64).T
         items = values * schema.dtype.itemsize // max(schema.item_bytes, 1)
-        places = [(_identity_of(part.shard), part.rows) for part in partitions]
+        places = [(part.shard.identity, part.rows) for part in partitions]
         sizes, source = Sizes(rows, items).of_the_same_rows(schema), (repr(places), column, schema)
         super().__init__(_NAME, source, schema, sizes, origins=origins)
 
@@ -121,17 +121,13 @@ class _Read(Plan):
 
     def _cut(self, part: _Partition, source: _Source) -> Exchange:
         """Return the exchange through which one task hands out the partitions of large groups."""
-        place = _identity_of(part.shard), part.rows_of_groups, part.step
+        place = part.shard.identity, part.rows_of_groups, part.step
         token = token_of(repr(place), source.column, source.schema)
         if token not in self._exchanges:
             arguments = source, part.rows_of_groups.start, part.step
             pieces = Call((f"{_NAME}-cut", token), _pieces, arguments)
             self._exchanges[token] = Exchange(_NAME, token, [pieces], is_small=False)
         return self._exchanges[token]
-
-
-def _identity_of(shard: Shard) -> tuple[str, ...]:
-    return str(shard.system.protocol), shard.path, shard.state
 
 
 def _partitions(
