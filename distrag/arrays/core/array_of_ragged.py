@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.core.attrs import text
+from distrag.arrays.core.attrs.metadata import require_channels_alike
 from distrag.arrays.core.chunk import Chunk, RowAttrs, assemble, assemble_as
 from distrag.arrays.core.shape import ONLY_RAGGED_AXES, RaggedShape
 from distrag.arrays.core.validation import axis_between
@@ -154,6 +155,7 @@ class ArrayOfRagged:
         """Raise a ValueError if sources differ in axes, dtype, metadata or device."""
         chunks = [as_chunk(source) for source in self._sources]
         first = chunks[0].schema.without_attrs()
+        require_channels_alike(chunk._metadata for chunk in chunks)
         for index, chunk in enumerate(chunks):
             first.require(chunk.schema.without_attrs(), here="source 0", there=f"source {index}")
             chunks[0]._metadata.require(chunk._metadata, here="source 0", there=f"source {index}")

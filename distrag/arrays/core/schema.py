@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays.core.attrs.col_attrs import NO_COL_ATTRS, ColAttrs
-from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata, agreed
+from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata, agreed, require_channels_alike
 from distrag.kernels.csr import index_type
 
 TEXT = "string"
@@ -170,6 +170,15 @@ class Schema:
             schema.require_joinable(theirs, here=f"{name!r} in {here}", there=there)
         self.col_attrs.require(other.col_attrs, here=here, there=there)
         self.metadata.require(other.metadata, here=here, there=there)
+
+
+def require_all_joinable(schemas: Sequence[Schema]) -> None:
+    """Raise a ValueError unless rows of these schemas can follow one another."""
+    for index, schema in enumerate(schemas):
+        schemas[0].require_joinable(schema, here="source 0", there=f"source {index}")
+    require_channels_alike(schema.metadata for schema in schemas if not schema.fields)
+    for name, _ in schemas[0].fields:
+        require_channels_alike(dict(schema.fields)[name].metadata for schema in schemas)
 
 
 def table_schema(row_attrs: tuple[tuple[str, str], ...], fields: Mapping[str, Schema]) -> Schema:

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from distrag.arrays.core.attrs.channel_names import NO_CHANNEL_NAMES
-from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata
+from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata, merged
 from distrag.arrays.core.chunk import Chunk
 from distrag.arrays.steps.framing import Windows
 from distrag.device import Array, using_device_of
@@ -99,15 +99,15 @@ class Step:
 
     def _metadata_of(self, chunks: list[Chunk], result: Chunk) -> Metadata:
         """Return the metadata of the operands whose values make up the result."""
-        metadata = NO_METADATA
+        sources = []
         for chunk in chunks if self.effect in (Effect.VALUES, Effect.JOIN) else chunks[:1]:
             # In memory a dense result is a plain array, with no metadata. Lazy ones follow suit.
             if chunk._metadata != NO_METADATA and (result.ragged_axes or not chunk.ragged_axes):
                 own = chunk._metadata
                 if result.values.shape[1:] != chunk.values.shape[1:]:
                     own = own.updated(NO_CHANNEL_NAMES)
-                metadata = metadata.merged(own)
-        return metadata
+                sources.append(own)
+        return merged(sources)
 
 
 @dataclass(frozen=True)

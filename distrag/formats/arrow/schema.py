@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from distrag.arrays import Schema
-from distrag.arrays.core.attrs.metadata import Metadata
+from distrag.arrays.core.attrs.metadata import Metadata, require_channels_alike
 from distrag.arrays.core.schema import dtype_name, table_schema
 from distrag.arrays.core.validation import at_least
 from distrag.formats.arrow.choice import ChosenColumns, Request
@@ -91,6 +91,7 @@ def _common_metadata(tables: Mapping[str, ChosenColumns], name: str) -> Metadata
             metadata.require(other, here=f"{name!r} in {first}", there=table)
         except ValueError as error:
             raise ValueError(f"{error} For that, read the files separately.") from None
+    require_channels_alike(own.metadata[name] for own in tables.values())
     return metadata
 
 

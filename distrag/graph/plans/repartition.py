@@ -14,6 +14,7 @@ from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, join
+from distrag.arrays.core.schema import require_all_joinable
 from distrag.arrays.core.validation import at_least
 from distrag.graph.plans.base import Plan, Sizes, descend
 from distrag.graph.plans.recipes import Empty
@@ -182,8 +183,7 @@ def regrouped(
 
 def concatenate(plans: Sequence[Plan]) -> Plan:
     """Put the partitions of several plans one after another."""
-    for index, plan in enumerate(plans):
-        plans[0].schema.require_joinable(plan.schema, here="source 0", there=f"source {index}")
+    require_all_joinable([plan.schema for plan in plans])
     groups = [[Piece(plan, index)] for plan in plans for index in range(plan.npartitions)]
     is_exact = all(plan.sizes.total_is_exact for plan in plans)
     return Repartition("concatenate", plans, groups, total_is_exact=is_exact)

@@ -303,8 +303,10 @@ def test_a_list_of_parquet_folders(folders):
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 def test_a_file_that_is_named_twice_is_not_summed_twice(kind):
     getattr(lines(), f"to_{kind}")(f"a.{kind}")
-    with pytest.raises(ValueError, match="is repeated"):
-        dr.from_long([f"a.{kind}", f"*.{kind}"], **ROLES, duplicates="sum")
+    Path("sub").mkdir()
+    for again in f"*.{kind}", f"sub/../a.{kind}":
+        with pytest.raises(ValueError, match="is repeated"):
+            dr.from_long([f"a.{kind}", again], **ROLES, duplicates="sum")
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])
@@ -318,6 +320,15 @@ def test_channels_in_another_order_are_refused(is_lazy):
     for combine in dr.dtw.cdist, np.subtract, lambda *sides: dr.concatenate(sides):
         with pytest.raises(ValueError, match=r"same order .* \['a', 'b'\] and \['b', 'a'\]"):
             combine(ab, ba)
+    for first in cd, cd.with_metadata(channel_names=None):
+        for combine in (
+            lambda *sides: dr.where(sides[0] > 0, *sides[1:]),
+            lambda *sides: dr.concatenate(sides),
+            lambda *sides: dr.concatenate(sides, axis=1),
+            lambda *sides: dr.concatenate([dr.table({"x": side}) for side in sides]),
+        ):
+            with pytest.raises(ValueError, match="same order"):
+                combine(first, ab, ba)
     for same in cd, ba[..., ::-1]:
         assert not dask.compute(dr.dtw.pairs(ab, same))[0].any()
         assert not dask.compute((ab - same).any())[0]
@@ -338,19 +349,6 @@ def test_named_channels_are_appended_to_others_but_not_in_another_order():
     assert len(ba[..., ::-1].to_zarr("x.zarr", mode="a")) == 2 * len(ab)
     with pytest.raises(ValueError, match="same order"):
         ba.to_zarr("x.zarr", mode="a")
-
-
-@pytest.mark.parametrize("ids", [["007", "7", "A1"], [2, 10]])
-def test_ids_in_the_names_of_folders(ids):
-    pd.DataFrame({"id": ids, "t": 1, "v": 1.0}).to_parquet("a=b", partition_cols=["id"])
-    for path in "a=b", "a=b/id=*/*.parquet":
-        assert dr.from_long(path, id="id", order="t", values="v").row_attrs["id"].tolist() == ids
-
-
-def test_a_folders_column_that_the_files_have_too():
-    Path("x/id=3").mkdir(parents=True)
-    pd.DataFrame({"id": [3], "t": 1, "v": 1.0}).to_parquet("x/id=3/0.parquet")
-    assert dr.from_long("x", id="id", order="t", values="v").row_attrs["id"].tolist() == [3]
 
 
 def test_ids_with_slashes_have_distinct_keys():

@@ -10,13 +10,15 @@ NO_CHANNEL_NAMES = {CHANNEL_NAMES: None}
 """The change to metadata that drops the names."""
 
 
-def require_same_channel_order(first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
-    """Raise if the metadata of two batches give one name to different channels."""
-    ours, theirs = (side.get(CHANNEL_NAMES) for side in (first, second))
-    if not (isinstance(ours, list) and isinstance(theirs, list)):
-        return
-    if any(own != other and own in theirs for own, other in zip(ours, theirs, strict=False)):
-        raise ValueError(
-            f"Expected channels in the same order on both sides, got {ours!r:.200} and "
-            f"{theirs!r:.200}. Give from_long the same list of values for both."
-        )
+def require_same_channel_order(*sides: Mapping[str, Any]) -> None:
+    """Raise if the metadata of any two batches give one name to different channels."""
+    first_with: dict[str, list[Any]] = {}
+    for side in sides:
+        if not isinstance(names := side.get(CHANNEL_NAMES), list):
+            continue
+        for at, name in enumerate(names):
+            if (earlier := first_with.setdefault(str(name), names))[at : at + 1] != [name]:
+                raise ValueError(
+                    f"Expected channels in the same order on both sides, got {earlier!r:.200} and "
+                    f"{names!r:.200}. Give from_long the same list of values for both."
+                )

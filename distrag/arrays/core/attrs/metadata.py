@@ -52,18 +52,30 @@ class Metadata(str):
         """
         if self != other:
             ours, theirs = self.entries, other.entries
+            require_same_channel_order(ours, theirs)
             _require_equal(ours, theirs, sorted({*ours, *theirs}), here, there)
-
-    def merged(self, other: Metadata) -> Metadata:
-        """Return the entries of both. Raise a ValueError if one that both have differs."""
-        if other in (self, NO_METADATA):
-            return self
-        ours, theirs = self.entries, other.entries
-        _require_equal(ours, theirs, sorted(ours.keys() & theirs), "one operand", "another")
-        return Metadata.of({**theirs, **ours})
 
 
 NO_METADATA = Metadata("{}")
+
+
+def merged(sources: Iterable[Metadata]) -> Metadata:
+    """Return the entries of all. Raise a ValueError if one that two of them have differs."""
+    distinct = [source for source in dict.fromkeys(sources) if source != NO_METADATA]
+    if len(distinct) < 2:
+        return distinct[0] if distinct else NO_METADATA
+    require_channels_alike(distinct)
+    ours: dict[str, Any] = {}
+    for theirs in (source.entries for source in distinct):
+        _require_equal(ours, theirs, sorted(ours.keys() & theirs), "one operand", "another")
+        ours = {**theirs, **ours}
+    return Metadata.of(ours)
+
+
+def require_channels_alike(sources: Iterable[Metadata]) -> None:
+    """Compare the names of channels among all sources. Two may each fit a third, and yet clash."""
+    if len(distinct := dict.fromkeys(sources)) > 1:
+        require_same_channel_order(*(source.entries for source in distinct))
 
 
 def agreed(sources: Iterable[Metadata]) -> Metadata:
@@ -107,9 +119,8 @@ def _plain(value: Any) -> Any:
 def _require_equal(
     ours: Mapping[str, Any], theirs: Mapping[str, Any], names: list[str], here: str, there: str
 ) -> None:
-    # Channels of other names, or of none, may be combined.
-    require_same_channel_order(ours, theirs)
     for name in names:
+        # Channels of other names, or of none, may be combined.
         if ours.get(name) != theirs.get(name) and name != CHANNEL_NAMES:
             found = [f"{side[name]!r:.200}" if name in side else "none" for side in (ours, theirs)]
             raise ValueError(
