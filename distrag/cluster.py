@@ -86,6 +86,8 @@ def local_cluster(**options: Any) -> Client:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise SystemExit(f"distrag: local_cluster() ran while a worker was starting. {_MAIN_GUARD}")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", **options}
+    if options.get("processes") is False and not options.get("security"):
+        options.setdefault("protocol", "tcp")  # Dask would choose one that cannot take a host.
     is_cuda = resolve_device(config.device()) == "cuda"
     cluster = _cuda_cluster(options) if is_cuda else _start(LocalCluster, options)
     client = _OwningClient(cluster)  # type: ignore[no-untyped-call]

@@ -27,11 +27,13 @@ from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, Table, columns_of
+from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.core.attrs.text import to_text
 from distrag.arrays.core.validation import at_least, checked_scalar, first_true, one_of
 from distrag.device import resolve_device, to_host
 from distrag.formats.files import Location
 from distrag.graph import RaggedCollection, TableCollection, from_zarr
+from distrag.graph.collections.protocol import collection_of
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import Plan
 from distrag.graph.plans.selection import VALUES_ONLY, RowIndices, Selection
@@ -46,6 +48,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _BatchT = TypeVar("_BatchT")
+
+_MARKED_ROWS = 32
 
 
 class Batch(NamedTuple):
@@ -189,7 +193,7 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
             seed=at_least(0, seed, "seed") if shuffle else 0,
         )
         self._whole = repartition.with_divisions(plan, [0, len(slots)])
-        self._digest = token_of(*vars(self._schedule).values())
+        self._digest = token_of(*vars(self._schedule).values(), _marks(plan, longest))
         stores = token_of(sorted({origin.store for origin in plan.provenance.origins}))
         self._ranks, self._progress = Ranks(given, stores, self._digest), Progress()
         self._start: Position | None = None
@@ -227,7 +231,8 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
 
         This sets the epoch. ``set_epoch`` with the same epoch keeps the position, and with another
         starts at that one's beginning. The number of workers may differ. Raises `ValueError` if
-        the rows' lengths, the options or the number of ranks do.
+        the options, the number of ranks or the rows do. Rows are known by their lengths and, if the
+        first ones have equal lengths, by a sample of those.
         """
         world_size = self._ranks.place().world_size
         if state["digest"] != self._digest or state["world_size"] != world_size:
@@ -262,6 +267,8 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
     def __iter__(self) -> Iterator[_BatchT]:
         info = torch.utils.data.get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        if info:  # A forked worker has its parent's Dask client, but not the thread that serves it.
+            dask.config.set(scheduler="synchronous")
         (given, done), self._given_to_worker = self._given_to_worker, (None, 0)
         self._start = self._progress.begin_pass(worker, workers, given)
         self._progress.yielded = done
@@ -362,15 +369,38 @@ def _fill_values(columns: Mapping[str, Schema], given: Any) -> dict[str, Any]:
 
 def _measured(rows: Any) -> tuple[Plan, dict[str, NDArray[np.int64]]]:
     """Return a plan with known sizes, and the lengths of the rows in each ragged column."""
-    # A forked rank lacks the threads of Dask's shared pool, and would wait for them for ever.
+    with _on_own_threads():
+        rows = rows.resolve_sizes()
+        names = [name for name, schema in rows._schema.by_column.items() if schema.ragged_axes]
+        return rows._plan, {n: (rows[n] if n else rows).lengths().compute() for n in names}
+
+
+def _marks(plan: Plan, longest: NDArray[np.int64]) -> list[Any]:
+    """Return what tells apart two orders of the rows, if their lengths cannot.
+
+    The position of a row's greatest value survives rounding, which may differ between hosts. A
+    user's function may be random on purpose, so that only the keys count.
+    """
+    if len(set(longest[:_MARKED_ROWS])) != 1:
+        return []
+    first = collection_of(plan)[:_MARKED_ROWS]
+    with _on_own_threads():
+        marks = [first.row_attrs[name].tolist() for name in KEY_NAMES if name in first.row_attrs]
+        for name, schema in plan.schema.by_column.items():
+            if schema.ragged_axes and schema.dtype.kind != "c" and not plan.provenance.functions:
+                marks.append((first[name] if name else first).argmax(axis=1).compute())
+    return marks
+
+
+@contextlib.contextmanager
+def _on_own_threads() -> Iterator[None]:
+    """Compute on the CPU. A forked rank would wait for ever for the threads of Dask's own pool."""
     with (
         ThreadPoolExecutor(CPU_COUNT) as pool,
         dask.config.set(pool=pool),
         config.task_device("cpu"),
     ):
-        rows = rows.resolve_sizes()
-        names = [name for name, schema in rows._schema.by_column.items() if schema.ragged_axes]
-        return rows._plan, {n: (rows[n] if n else rows).lengths().compute() for n in names}
+        yield
 
 
 def _placed(rows: Chunk | Table) -> Chunk | Table:

@@ -174,3 +174,35 @@ def test_a_loader_needs_no_batch_size(table, workers):
     assert batches.state_dict()["done"] == 3
     with pytest.raises(ValueError, match=r"batch_size=None.*max_rows="):
         numbers(DataLoader(batches, batch_size=2))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_rows_of_one_length_do_not_resume_in_another_order(dtype):
+    packed = np.random.default_rng(0).integers(0, 1000, (80, 16)).astype(dtype)
+    x = dr.Ragged.from_rows(packed).to_zarr("x.zarr")
+    state = dr.torch.Batches(x.shuffle(1), frames=64).state_dict()
+    dr.torch.Batches(x.shuffle(1).to_zarr("copy.zarr"), frames=64).load_state_dict(state)
+    with pytest.raises(ValueError, match="same rows"):
+        dr.torch.Batches(x.shuffle(2), frames=64).load_state_dict(state)
+
+
+def test_rows_with_random_noise_are_known_by_their_keys():
+    def noisy(x):
+        def with_noise(rows):
+            return rows + dr.Ragged.from_rows(np.random.default_rng().random((len(rows), 16)))
+
+        source = x.map_partitions(with_noise, same_rows=True, meta=x[:0].compute())
+        return dr.torch.Batches(source, frames=64)
+
+    x = dr.Ragged.from_rows(np.zeros((80, 16))).with_row_attrs(key=np.arange(80)).to_zarr("x.zarr")
+    noisy(x).load_state_dict(state := noisy(x).state_dict())
+    with pytest.raises(ValueError, match="same rows"):
+        noisy(x[::-1]).load_state_dict(state)
+
+
+@pytest.mark.cluster
+def test_forked_workers_leave_an_open_client_alone(table):
+    with dr.local_cluster(n_workers=1, processes=False):
+        for source, rows in (table, 150), (table.shuffle(0)[:100], 100):
+            seen = numbers(loader(dr.torch.Batches(source, **SMALL), 2, timeout=60))
+            assert sorted(itertools.chain(*seen)) == list(range(rows))

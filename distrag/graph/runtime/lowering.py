@@ -60,7 +60,8 @@ def run(
     on_cluster = isinstance(getattr(get, "__self__", None), Client)
     job = _Job(config.device(), callers_gpu() if gpu is None else gpu, on_cluster, is_whole=True)
     with job_scratch(outputs) as outputs, as_action(action) if action else contextlib.nullcontext():
-        workers.survey()
+        if on_cluster:
+            workers.survey()
         layer, keys = _lower(outputs, job)
         return list(get(_graph_of(layer, keys[0][0]), keys, **options))
 
