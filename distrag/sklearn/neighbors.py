@@ -90,8 +90,7 @@ class _Predictor(_Neighbours):
         if not callable(self.weights):
             one_of(("uniform", "distance"), self.weights, "weights")
         require_same_order(y, getattr(X, "row_attrs", {}))
-        y = host_arrays(y)[0] if is_array(y) else y
-        targets: NDArray[Any] = validate_data(self, y=y, **checks)
+        targets: NDArray[Any] = validate_data(self, y=_on_host(y), **checks)
         self._fit(X)
         if len(targets) != self.n_samples_fit_:
             raise ValueError(
@@ -118,7 +117,15 @@ class _Predictor(_Neighbours):
         return indices, weights / weights.sum(axis=1, keepdims=True)
 
 
-class KNeighborsClassifier(ClassifierMixin, _Predictor):
+class _ScoreMixin:
+    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return a classifier's accuracy, or a regressor's coefficient of determination."""
+        for column in y, sample_weight:
+            require_same_order(column, getattr(X, "row_attrs", {}))
+        return super().score(X, _on_host(y), _on_host(sample_weight))  # type: ignore[misc]
+
+
+class KNeighborsClassifier(_ScoreMixin, ClassifierMixin, _Predictor):
     """Classify rows by the vote of their nearest fitted rows. A tie goes to the first class.
 
     Parameters
@@ -165,7 +172,7 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
         return self.classes_[winners]
 
 
-class KNeighborsRegressor(MultiOutputMixin, RegressorMixin, _Predictor):
+class KNeighborsRegressor(_ScoreMixin, MultiOutputMixin, RegressorMixin, _Predictor):
     """Predict the mean target of the nearest fitted rows. See `KNeighborsClassifier`."""
 
     def fit(self, X: Any, y: ArrayLike) -> Self:
@@ -216,3 +223,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _
         return csr_matrix(
             (values.ravel(), indices.ravel(), splits), (len(indices), self.n_samples_fit_)
         )
+
+
+def _on_host(column: Any) -> Any:
+    return host_arrays(column)[0] if is_array(column) else column

@@ -238,3 +238,15 @@ def test_a_row_without_values_is_to_be_dropped(form):
     model.fit(x[np.isfinite(x).any(axis=1).all(axis=1)], [0])
     with pytest.raises(ValueError, match="row 1 has no values"):
         KNeighborsClassifier(1, metric="euclidean").fit(np.array([[1, 2], gaps]), [0, 1])
+
+
+@pytest.mark.parametrize("name", ["KNeighborsClassifier", "KNeighborsRegressor"])
+def test_a_score_takes_no_targets_in_another_order(name):
+    pd = pytest.importorskip("pandas")
+    x = dr.Ragged.from_nested([[0.0], [5.0, 5.0], [9.0]], row_attrs={"key": list("abc")})
+    y = pd.Series([1, 2, 3], list("abc"))
+    model = getattr(dr.sklearn, name)(1).fit(x, y)
+    assert model.score(x, y) == 1
+    for given in (y[::-1],), (y, y[::-1]):
+        with pytest.raises(ValueError, match="paired by position"):
+            model.score(x, *given)
