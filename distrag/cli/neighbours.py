@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 import distrag as dr
 from distrag.arrays.core.attrs.text import is_text, to_text
+from distrag.arrays.core.attrs.vocabulary import VOCABULARY
 from distrag.arrays.core.validation import positive
 from distrag.arrays.methods.backend import refuse_table
 from distrag.cli import sources
@@ -25,7 +26,6 @@ from distrag.formats.atomic_output import writing
 from distrag.formats.spreadsheets import write_csv
 from distrag.kernels.dtw.sequences import METRICS
 from distrag.metrics.names import MEASURES
-from distrag.metrics.vocabulary import METADATA_NAME
 
 _WINDOWS = "a radius in frames, as 10, or a fraction, as 0.1"
 _METRICS = f"one of {', '.join(dict.fromkeys([*MEASURES, *METRICS]))}, or as in msm:c=0.5,window=9"
@@ -44,7 +44,7 @@ def knn(options: argparse.Namespace) -> None:
 def _measure(options: argparse.Namespace, queries: Any) -> dr.metrics.Measure:
     """Return the measure of ``--metric`` and the flags. For sequences, a cost's name means DTW."""
     is_ragged = isinstance(queries, dr.RaggedCollection)
-    for_sequences = "levenshtein" if METADATA_NAME in queries.metadata else "dtw"
+    for_sequences = "levenshtein" if VOCABULARY in queries.metadata else "dtw"
     name, given = options.metric or _metric(for_sequences if is_ragged else "euclidean")
     if name in METRICS and (is_ragged or name not in MEASURES):
         if name in MEASURES:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import Ragged
+from distrag.arrays.core.attrs.vocabulary import has_marks
 from distrag.arrays.core.validation import real_number
 from distrag.kernels.dtw.sequences import METRICS, PLAIN, Rule
 from distrag.metrics.inputs import as_rows, narrowed, refuse_sparse
@@ -25,7 +26,13 @@ class Elastic(Measure):
 
     def _rows(self, x: Any, y: Any) -> tuple[Any, Any]:
         refuse_sparse(self, x, y)
-        return narrowed(*as_rows(x, y))
+        sides = as_rows(x, y)
+        if any(side.dtype.kind in "iu" and has_marks(side.metadata) for side in sides):
+            raise TypeError(
+                f"Expected measured values for the metric {self._name!r}, got ids from tokenize, "
+                "whose differences mean nothing. Pass metric='levenshtein'."
+            )
+        return narrowed(*sides)
 
     def _check(self, window: object, **parameters: Any) -> None:
         """Check the window and some numbers, and keep them in their plain forms."""

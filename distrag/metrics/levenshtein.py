@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema
+from distrag.arrays.core.attrs.vocabulary import shared_marks
 from distrag.device import Array, Device, device_of, namespace, to_device
 from distrag.kernels import edits
 from distrag.kernels.edits import LONGEST_ROW, Tokens
 from distrag.metrics.inputs import as_rows, misfit, refuse_sparse
-from distrag.metrics.vocabulary import require_one_vocabulary
 from distrag.pairwise.job import Job, home_of
 from distrag.pairwise.measure import Measure
 
@@ -38,7 +38,7 @@ class Levenshtein(Measure):
                 side.dtype.kind in "biu" or has_no_type
             ):
                 raise misfit(self, side._schema)
-        require_one_vocabulary(*(side.metadata for side in sides))
+        shared_marks(*(side.metadata for side in sides))  # It raises if their ids may differ.
         return sides
 
     def _job(self, x: Chunk, y: Chunk) -> TokenJob:

@@ -21,7 +21,7 @@ from distrag.arrays import (
     join_rows,
 )
 from distrag.arrays.core.array_of_ragged import as_chunk
-from distrag.arrays.core.schema import require_all_joinable
+from distrag.arrays.core.schema import joined_schema
 from distrag.arrays.core.validation import axis_between, checked_axis, first_true, integers, one_of
 from distrag.arrays.methods.backend import is_sparse, run
 from distrag.arrays.steps import Effect, Step, indexing, stacking
@@ -226,7 +226,7 @@ def _concatenate_matrices(sources: list[Any], axis: int, has_other_options: bool
             raise TypeError(
                 f"Expected only sparse matrices, but source {index} is {type(source).__name__}."
             )
-    require_all_joinable([source._schema for source in sources])
+    joined_schema([source._schema for source in sources])  # It raises if they do not fit.
     if not any(source._is_lazy for source in sources):
         return join(sources)
     lazy = [source if source._is_lazy else from_csr(source) for source in sources]
@@ -242,7 +242,7 @@ def _concatenate_tables(sources: list[Any], has_other_options: bool) -> Any:
     for index, source in enumerate(sources):
         if not isinstance(source, Table | TableCollection):
             raise TypeError(f"Expected only tables, but source {index} is {type(source).__name__}.")
-    require_all_joinable([source._schema for source in sources])
+    joined_schema([source._schema for source in sources])  # It raises if they do not fit.
     if not any(source._is_lazy for source in sources):
         return join_rows(sources)
     return collection_of(table.concatenate([table.Zip.of(plan_of(source)) for source in sources]))

@@ -17,6 +17,7 @@ import numpy as np
 
 from distrag.arrays import Chunk, Ragged, Schema
 from distrag.arrays.core.attrs.pandas_input import is_pandas
+from distrag.arrays.core.attrs.vocabulary import TOKEN_UNIT, VOCABULARY, Vocabulary
 from distrag.arrays.core.schema import TEXT
 from distrag.arrays.core.validation import one_of
 from distrag.arrays.methods.backend import RowBackend
@@ -28,7 +29,6 @@ from distrag.graph.runtime import calls, lowering
 from distrag.graph.runtime.calls import Call, Fusion
 from distrag.graph.runtime.tokens import token_of
 from distrag.kernels.gather import lengths_to_splits
-from distrag.metrics.vocabulary import METADATA_NAME, UNIT_NAME, Vocabulary
 from distrag.pairwise.tiles import RowResult
 from distrag.store import Depth
 
@@ -103,7 +103,7 @@ def tokenize(
     else:
         tokens = _as_ids(*_texts_and_attrs(texts, attr), unit, ids)
     grown = Vocabulary.grown_from(vocabulary, len(known), ids)
-    return Tokenized(tokens.with_metadata(**{METADATA_NAME: grown.marks(), UNIT_NAME: unit}), grown)
+    return Tokenized(tokens.with_metadata(**{VOCABULARY: grown.marks(), TOKEN_UNIT: unit}), grown)
 
 
 def _checked_vocabulary(vocabulary: Any) -> list[str]:
@@ -120,7 +120,8 @@ def _checked_vocabulary(vocabulary: Any) -> list[str]:
 
 
 def _strings(given: Any, what: str) -> list[str]:
-    strings = given.tolist() if hasattr(given, "tolist") else list(given)
+    as_list = getattr(given, "to_pylist", None) or getattr(given, "tolist", None)  # Arrow, NumPy
+    strings: list[str] = as_list() if as_list else list(given)
     for number, string in enumerate(strings):
         if not isinstance(string, str):
             advice = " Join its words with spaces." if isinstance(string, list | tuple) else ""

@@ -136,6 +136,43 @@ def test_two_sides_never_have_different_ids_for_one_word():
                 call(*sides)
 
 
+def test_tokens_of_a_grown_vocabulary_follow_earlier_ones():
+    first = dr.tokenize(["a b"])
+    second = dr.tokenize(["c a"], vocabulary=list(first.vocabulary))
+    third = dr.tokenize(["d"], vocabulary=list(second.vocabulary))
+    rival = dr.tokenize(["x a"], vocabulary=first.vocabulary).tokens
+    batches = [first.tokens, third.tokens, second.tokens]
+    for at in 0, 2, 1, 0:
+        stored = batches[at].to_zarr("tokens.zarr", mode="a")
+    assert stored.compute().tolist() == [[0, 1], [2, 0], [3], [0, 1]]
+    lazy = dr.concatenate(list(map(dr.from_ragged, batches))).repartition(npartitions=2)
+    tables = dr.concatenate([dr.table({"ids": batch}) for batch in batches])
+    for joined in dr.concatenate(batches), lazy.compute(), tables["ids"]:
+        assert (joined.tolist(), joined.metadata) == ([[0, 1], [3], [2, 0]], stored.metadata)
+        with pytest.raises(ValueError, match="one vocabulary"):
+            dr.concatenate([joined, rival])
+    with pytest.raises(ValueError, match="one vocabulary"):
+        rival.to_zarr("tokens.zarr", mode="a")
+
+
+def test_of_two_appends_that_extend_a_vocabulary_only_one_is_published():
+    first, words = dr.tokenize(["a b"])
+    first.to_zarr("tokens.zarr")
+    slow, quick = (dr.from_ragged(dr.tokenize([new], vocabulary=words).tokens) for new in "cd")
+    pending = slow.to_zarr("tokens.zarr", mode="a", compute=False)
+    quick.to_zarr("tokens.zarr", mode="a")
+    with pytest.raises(dr.ConflictError):
+        pending.compute()
+    stored = dr.from_zarr("tokens.zarr")
+    assert (len(stored), stored.metadata) == (2, quick.metadata)
+
+
+def test_arrow_strings_are_texts():
+    pa = pytest.importorskip("pyarrow")
+    for texts in pa.array(["a b", "b"]), pa.chunked_array([["a b"], ["b"]], pa.large_string()):
+        assert dr.tokenize(texts).tokens.tolist() == [[0, 1], [1]]
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -145,6 +182,7 @@ def test_two_sides_never_have_different_ids_for_one_word():
         (lambda: dr.tokenize(["a"], vocabulary={"a": 3}), TypeError, "as a list"),
         (lambda: dr.tokenize(["a"], vocabulary=["b", "b"]), ValueError, "'b' is repeated"),
         (lambda: dr.tokenize(dr.Ragged.from_rows([[1]])), KeyError, "text"),
+        (lambda: dr.dtw.cdist(dr.tokenize(["a"]).tokens), TypeError, "metric='levenshtein'"),
         (lambda: dr.cdist(["kitten"], metric="levenshtein"), TypeError, "tokenize"),
         (lambda: dr.error_counts(*[dr.tokenize(["a"])] * 2), TypeError, "both results"),
         (

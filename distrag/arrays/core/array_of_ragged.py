@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.core.attrs import text
-from distrag.arrays.core.attrs.metadata import require_channels_alike
+from distrag.arrays.core.attrs.metadata import NO_METADATA, joined_metadata
 from distrag.arrays.core.chunk import Chunk, RowAttrs, assemble, assemble_as
 from distrag.arrays.core.shape import ONLY_RAGGED_AXES, RaggedShape
 from distrag.arrays.core.validation import axis_between
@@ -60,8 +60,11 @@ class ArrayOfRagged:
         has_more_arrays = self._has_values and len(self._sources[0]._item_arrays) > 1
         if has_more_arrays or len(types) > 1 or len(set(map(len, sizes))) > 1:
             self._require_alike()
+        self._metadata = self._sources[0]._metadata if self._has_values else NO_METADATA
         if self._has_values and len({source._metadata for source in self._sources}) > 1:
             self._require_alike()
+            named = {f"source {index}": s._metadata for index, s in enumerate(self._sources)}
+            self._metadata = joined_metadata(named)
         self._first_array, self._values = arrays[0], Table(arrays, self._require_alike)
         self._layers = [
             Table([shape.layers[i] for shape in self._shapes]) for i in range(len(sizes[0]) - 1)
@@ -139,7 +142,7 @@ class ArrayOfRagged:
         for index in range(1, len(first._item_arrays)):
             table = Table([source._item_arrays[index] for source in self._sources])
             items.append(table.concatenate(offsets[-1], sizes[-1]))
-        return assemble_as(first.schema, items, layers, row_attrs)
+        return assemble_as(first.schema, items, layers, row_attrs)._with_metadata(self._metadata)
 
     def _joined_attrs(self) -> RowAttrs:
         """Concatenate the sources' row attributes, which must agree in names and types."""
@@ -152,13 +155,11 @@ class ArrayOfRagged:
         return {name: text.concatenate([each[name] for each in attrs]) for name in attrs[0]}
 
     def _require_alike(self) -> None:
-        """Raise a ValueError if sources differ in axes, dtype, metadata or device."""
+        """Raise a ValueError if sources differ in axes, dtype or device."""
         chunks = [as_chunk(source) for source in self._sources]
         first = chunks[0].schema.without_attrs()
-        require_channels_alike(chunk._metadata for chunk in chunks)
         for index, chunk in enumerate(chunks):
             first.require(chunk.schema.without_attrs(), here="source 0", there=f"source {index}")
-            chunks[0]._metadata.require(chunk._metadata, here="source 0", there=f"source {index}")
             if chunk.device != chunks[0].device:
                 raise ValueError(
                     f"Expected the device of source 0, {chunks[0].device}, but source {index} is "

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays.core.attrs.col_attrs import NO_COL_ATTRS, ColAttrs
-from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata, agreed, require_channels_alike
+from distrag.arrays.core.attrs.metadata import NO_METADATA, Metadata, agreed, joined_metadata
 from distrag.kernels.csr import index_type
 
 TEXT = "string"
@@ -162,23 +162,26 @@ class Schema:
         for name, schema in self.fields:
             schema.require(dict(other.fields)[name], here=f"{name!r} in {here}", there=there)
 
-    def require_joinable(self, other: Schema, *, here: str, there: str) -> None:
-        """Like `require`, but compare column attributes and metadata too."""
-        self.require(other, here=here, there=there)
-        for name, schema in self.fields:
-            theirs = dict(other.fields)[name]
-            schema.require_joinable(theirs, here=f"{name!r} in {here}", there=there)
-        self.col_attrs.require(other.col_attrs, here=here, there=there)
-        self.metadata.require(other.metadata, here=here, there=there)
 
+def joined_schema(schemas: Sequence[Schema], names: Sequence[str] = ()) -> Schema:
+    """Return the schema of rows that follow one another. Raise a ValueError if they cannot.
 
-def require_all_joinable(schemas: Sequence[Schema]) -> None:
-    """Raise a ValueError unless rows of these schemas can follow one another."""
-    for index, schema in enumerate(schemas):
-        schemas[0].require_joinable(schema, here="source 0", there=f"source {index}")
-    require_channels_alike(schema.metadata for schema in schemas if not schema.fields)
-    for name, _ in schemas[0].fields:
-        require_channels_alike(dict(schema.fields)[name].metadata for schema in schemas)
+    Unlike `Schema.require`, it compares column attributes and metadata too. Errors call the owners
+    of the schemas by their `names`, which by default are "source 0" and so on.
+    """
+    here, *others = names or [f"source {index}" for index in range(len(schemas))]
+    for schema, there in zip(schemas[1:], others, strict=True):
+        schemas[0].require(schema, here=here, there=there)
+
+    def joined(name: str, first: Schema) -> Schema:
+        owner = f"{name!r} in {here}" if name else here
+        rest = dict(zip(others, (schema.by_column[name] for schema in schemas[1:]), strict=True))
+        for there, column in rest.items():
+            first.col_attrs.require(column.col_attrs, here=owner, there=there)
+        every = {owner: first.metadata} | {there: column.metadata for there, column in rest.items()}
+        return replace(first, metadata=joined_metadata(every))
+
+    return schemas[0].map_columns(joined)
 
 
 def table_schema(row_attrs: tuple[tuple[str, str], ...], fields: Mapping[str, Schema]) -> Schema:

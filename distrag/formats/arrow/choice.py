@@ -131,7 +131,8 @@ def _all_values(tables: Iterable[list[Column]], row_attrs: Sequence[str]) -> tup
     if not (names := tuple(n for n in every[0] if n not in row_attrs and is_chosen(n))):
         raise KeyError(
             f"Expected a column named {DEFAULT_COLUMN!r}, or lists of numbers that every file has, "
-            f"got the columns {list(every[0])}. Choose with column=."
+            f"got the columns {list(every[0])}. Choose with column=. If each line is one "
+            "observation, use from_long. To make ids of a column of text, pass it to tokenize."
         )
     return names
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from distrag.arrays import Schema
-from distrag.arrays.core.attrs.metadata import Metadata, require_channels_alike
+from distrag.arrays.core.attrs.metadata import Metadata, joined_metadata
 from distrag.arrays.core.schema import dtype_name, table_schema
 from distrag.arrays.core.validation import at_least
 from distrag.formats.arrow.choice import ChosenColumns, Request
@@ -85,14 +85,12 @@ def _by_column(frame_shape: FrameShape, names: Sequence[str]) -> dict[str, _Shap
 
 
 def _common_metadata(tables: Mapping[str, ChosenColumns], name: str) -> Metadata:
-    (first, metadata), *others = ((table, own.metadata[name]) for table, own in tables.items())
-    for table, other in others:
-        try:
-            metadata.require(other, here=f"{name!r} in {first}", there=table)
-        except ValueError as error:
-            raise ValueError(f"{error} For that, read the files separately.") from None
-    require_channels_alike(own.metadata[name] for own in tables.values())
-    return metadata
+    try:
+        return joined_metadata(
+            {f"{name!r} in {t}": own.metadata[name] for t, own in tables.items()}
+        )
+    except ValueError as error:
+        raise ValueError(f"{error} For that, read the files separately.") from None
 
 
 def _attr_dtype(columns: Mapping[str, Column]) -> np.dtype[Any]:

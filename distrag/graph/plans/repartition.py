@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, join
-from distrag.arrays.core.schema import require_all_joinable
+from distrag.arrays.core.schema import joined_schema
 from distrag.arrays.core.validation import at_least
 from distrag.graph.plans.base import Plan, Sizes, descend
 from distrag.graph.plans.recipes import Empty
@@ -76,7 +76,7 @@ class Repartition(Plan):
         *,
         total_is_exact: bool,
     ) -> None:
-        schema = sources[0].schema
+        schema = joined_schema([s.schema for s in sources]) if sources[1:] else sources[0].schema
         counts = [[piece.row_count for piece in group] for group in groups]
         rows = None
         if not any(None in group for group in counts):
@@ -183,7 +183,6 @@ def regrouped(
 
 def concatenate(plans: Sequence[Plan]) -> Plan:
     """Put the partitions of several plans one after another."""
-    require_all_joinable([plan.schema for plan in plans])
     groups = [[Piece(plan, index)] for plan in plans for index in range(plan.npartitions)]
     is_exact = all(plan.sizes.total_is_exact for plan in plans)
     return Repartition("concatenate", plans, groups, total_is_exact=is_exact)

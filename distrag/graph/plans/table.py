@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, Table, assemble_table
-from distrag.arrays.core.schema import require_all_joinable, table_schema
+from distrag.arrays.core.schema import joined_schema, table_schema
 from distrag.arrays.steps import Effect, Step, indexing
 from distrag.graph.plans import repartition
 from distrag.graph.plans.base import PassThrough, Plan, Resolved
@@ -187,7 +187,7 @@ def filter_rows(plan: Plan, mask: Plan) -> Plan:
 
 def concatenate(tables: Sequence[Zip]) -> Zip:
     """Put the partitions of several tables one after another. The first orders the columns."""
-    require_all_joinable([table.schema for table in tables])
+    joined_schema([table.schema for table in tables])  # Its errors name the column.
     fields = {
         name: repartition.concatenate([table.fields[name] for table in tables])
         for name in tables[0].fields

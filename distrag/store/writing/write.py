@@ -59,6 +59,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, LossyCodec, Schema, Table, columns_of
 from distrag.arrays.core.attrs.col_attrs import NO_COL_ATTRS
+from distrag.arrays.core.schema import joined_schema
 from distrag.store import limits, pages, versions
 from distrag.store.codecs import Codecs, decoded_schema, stored_schema
 from distrag.store.errors import (
@@ -333,25 +334,28 @@ class Write:
         if record.mode not in (CREATE, REPLACE) and _has_manifest(self.folder, version):
             before = last = versions.read_manifest(self.folder, version)
             if record.mode == APPEND:
-                # An append that began on an empty store has not been checked against any schema.
-                if not record.base_version and not self._has_schema_of(last):
-                    raise self._give_up(version)
+                schema, col_attrs = self._schema_after(last), last.col_attrs
                 limits.check_partitions(last.totals.parts + len(added))
-                schema, col_attrs, first_row = last.schema, last.col_attrs, last.totals.rows
+                first_row = last.totals.rows
                 entries = pages.extended(self.folder, last, added, self._new_group())
         appended = (first_row, *total_sizes(added)) if record.mode == APPEND else ()
         facts = {"name": record.name, "appended": appended, "made_from": self.made_from}
         header = before.followed_by(record.id, record.mode, record.token, **facts)
         return header.with_contents(schema, entries, col_attrs)
 
-    def _has_schema_of(self, other: Manifest) -> bool:
-        """Return whether this write has the schema, column attributes and metadata of a version."""
-        new, old = (with_col_attrs(self.folder, s.schema, s.col_attrs) for s in (self, other))
+    def _schema_after(self, last: Manifest) -> Schema:
+        """Return the schema of a version's rows and this append's, or give up if they do not fit.
+
+        They fitted when the append began, but another may since have extended the vocabulary.
+        """
         try:
-            new.require_joinable(old, here="this write", there="the other")
+            if not self.record.base_version:  # The store had no column attributes to compare.
+                joined_schema(
+                    [with_col_attrs(self.folder, s.schema, s.col_attrs) for s in (last, self)]
+                )
+            return joined_schema([last.schema, self.schema])
         except ValueError:
-            return False
-        return True
+            raise self._give_up(last.version) from None
 
     def _publish(self, manifest: Manifest) -> bool:
         """Create the manifest (step 3c). Return False if the commit must start again."""
@@ -442,5 +446,5 @@ def _checked_base_version(
                 f"since such codecs give {schema.by_column[name].dtype}."
             )
     stored = with_col_attrs(folder, base.schema, base.col_attrs, base.version)
-    stored.require_joinable(schema, here=f"the store {folder}", there="the appended data")
+    joined_schema([stored, schema], [f"the store {folder}", "the appended data"])
     return base.version

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from distrag.arrays.core.attrs.channel_names import CHANNEL_NAMES, require_same_channel_order
+from distrag.arrays.core.attrs.vocabulary import VOCABULARY, has_marks, shared_marks
 
 _MAX_BYTES = 1 << 20
 
@@ -60,22 +61,42 @@ NO_METADATA = Metadata("{}")
 
 
 def merged(sources: Iterable[Metadata]) -> Metadata:
-    """Return the entries of all. Raise a ValueError if one that two of them have differs."""
+    """Return the entries of all operands. Raise a ValueError if two of them differ in one."""
     distinct = [source for source in dict.fromkeys(sources) if source != NO_METADATA]
     if len(distinct) < 2:
         return distinct[0] if distinct else NO_METADATA
-    require_channels_alike(distinct)
     ours: dict[str, Any] = {}
-    for theirs in (source.entries for source in distinct):
+    for theirs in _reconciled(distinct):
         _require_equal(ours, theirs, sorted(ours.keys() & theirs), "one operand", "another")
         ours = {**theirs, **ours}
     return Metadata.of(ours)
 
 
-def require_channels_alike(sources: Iterable[Metadata]) -> None:
-    """Compare the names of channels among all sources. Two may each fit a third, and yet clash."""
-    if len(distinct := dict.fromkeys(sources)) > 1:
-        require_same_channel_order(*(source.entries for source in distinct))
+def joined_metadata(sources: Mapping[str, Metadata]) -> Metadata:
+    """Return the metadata of rows that follow one another, which must all have the same entries.
+
+    The keys of `sources` name them in the ValueError that a difference raises.
+    """
+    owners: dict[Metadata, str] = {}
+    for name, source in sources.items():
+        owners.setdefault(source, name)
+    if len(owners) == 1:
+        return next(iter(owners))
+    (ours, here), *others = zip(_reconciled(owners), owners.values(), strict=True)
+    for theirs, there in others:
+        _require_equal(ours, theirs, sorted({*ours, *theirs}), here, there)
+    return Metadata.of(ours)
+
+
+def _reconciled(sources: Iterable[Metadata]) -> list[dict[str, Any]]:
+    """Return the entries of each source. Tokens get the marks of the longest vocabulary.
+
+    Channels and vocabularies are compared among all, since two may each fit a third, and yet clash.
+    """
+    sides = [source.entries for source in sources]
+    require_same_channel_order(*sides)
+    marks = shared_marks(*sides)
+    return [{**side, VOCABULARY: marks} if has_marks(side) else side for side in sides]
 
 
 def agreed(sources: Iterable[Metadata]) -> Metadata:
@@ -122,8 +143,23 @@ def _require_equal(
     for name in names:
         # Channels of other names, or of none, may be combined.
         if ours.get(name) != theirs.get(name) and name != CHANNEL_NAMES:
-            found = [f"{side[name]!r:.200}" if name in side else "none" for side in (ours, theirs)]
+            entry, found = _difference(ours, theirs, name)
             raise ValueError(
-                f"Expected the same metadata[{name!r}], but {here} has {found[0]} and {there} has "
-                f"{found[1]}. If the rows do belong together, make it agree with with_metadata."
+                f"Expected the same metadata{entry}, but {here} has {found[0]} and {there} has "
+                f"{found[1]}. Convert the values of one side to fit the other, or, if they fit "
+                "already, correct the entry with with_metadata."
             )
+
+
+def _difference(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], name: str
+) -> tuple[str, list[str]]:
+    """Return the subscripts of the innermost entry that differs, and its text on each side."""
+    own, other = ours.get(name), theirs.get(name)
+    if isinstance(own, dict) and isinstance(other, dict):
+        for inner in sorted({*own, *other}):
+            if own.get(inner) != other.get(inner):
+                entry, found = _difference(own, other, inner)
+                return f"[{name!r}]{entry}", found
+    found = [f"{side[name]!r:.200}" if name in side else "none" for side in (ours, theirs)]
+    return f"[{name!r}]", found
