@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.arrays.core.attrs.channel_names import CHANNEL_NAMES
+from distrag.arrays.core.attrs.channel_names import channel_names_in
 from distrag.arrays.core.attrs.text import to_text
 from distrag.arrays.core.chunk import Chunk, assemble
 from distrag.arrays.core.table_chunk import TableChunk, assemble_table
@@ -151,13 +151,13 @@ def to_long(table: Any) -> Any:
     lines = [(name, attrs[name]) for name in ids if name in attrs]
     for name, column in sorted(chunks.items(), key=lambda item: item[0] != TIME):
         values = column.values if column.ragged_axes else column.values[rows]
+        names = channel_names_in(column._metadata.entries)
         if name == TIME and layout:
             lines.append((layout["order"], _as_times(values, layout)))
-        elif name == VALUES and layout and np.shape(layout["values"]) == values.shape[1:]:
-            names = np.ravel(layout["values"]).tolist()
-            own = column._metadata.entries.get(CHANNEL_NAMES, [])
-            names = own if set(own) == set(names) else names
-            lines += zip(names, np.atleast_2d(values.T), strict=True)
+        elif name == VALUES and values.ndim == 1 and isinstance(layout.get("values"), str):
+            lines.append((layout["values"], values))
+        elif name == VALUES and values.ndim == 2 and len(names) == values.shape[1] > 0:
+            lines += zip(names, values.T, strict=True)
         else:
             lines += _numbered(name, values)
     lines += [(name, attr) for name, attr in attrs.items() if name not in ids]

@@ -32,6 +32,11 @@ class Delimited:
     headings: tuple[str, ...]
     wanted: tuple[str, ...]
 
+    @property
+    def path(self) -> str:
+        """The path of the file."""
+        return str(self.file.path)
+
     @classmethod
     def at(cls, path: Location, wanted: Sequence[str]) -> Delimited:
         """Find the first line that has all the `wanted` names. Any above it are titles."""
@@ -98,7 +103,7 @@ class Delimited:
                     "the header repeats, as in files that were joined. Remove it, or pass a glob "
                     "of the separate files."
                 )
-            with naming_errors(f"{self.file.path}, line {number}" if number else self.file.path):
+            with naming_errors(f"{self.path}, line {number}" if number else self.path):
                 raise cause from None
 
     def _find(self, is_bad: Callable[[list[str]], bool]) -> tuple[int, list[str]]:
@@ -121,7 +126,7 @@ class Delimited:
                 len(counts) > 2 or any(f.startswith(edges) and f.endswith(edges) for f in fields)
             ):
                 raise ValueError(
-                    f"{self.file.path}, line {number}: quotation marks here and in line "
+                    f"{self.path}, line {number}: quotation marks here and in line "
                     f"{number + len(lines) - 1}, such as ditto marks, join whole lines into "
                     "one field. Remove them. If it is one field, read the file with pandas."
                 )
@@ -143,7 +148,7 @@ class Delimited:
                 except csv.Error as error:
                     if reader.line_num > before + 1:
                         raise ValueError(
-                            f"{self.file.path}, line {number}: a quotation mark is never closed "
+                            f"{self.path}, line {number}: a quotation mark is never closed "
                             f"({error})."
                         ) from None
                 yield number, list(itertools.islice(raw, reader.line_num - before)), fields

@@ -36,6 +36,11 @@ class RowGroups:
     first_line: int
     wanted: tuple[str, ...]
 
+    @property
+    def path(self) -> str:
+        """The path of the file."""
+        return self.shard.path
+
     def __dask_tokenize__(self) -> object:
         return self.shard.identity, self.groups, self.wanted
 
@@ -53,7 +58,7 @@ class RowGroups:
 
     def naming_lines(self) -> contextlib.AbstractContextManager[None]:
         """Put the path before the message of any error."""
-        return naming_errors(self.shard.path)
+        return naming_errors(self.path)
 
 
 def is_parquet(path: Location) -> bool:

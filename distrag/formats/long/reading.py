@@ -31,6 +31,7 @@ from distrag.formats.lines import MISSING
 from distrag.formats.long.delimited import Delimited
 from distrag.formats.long.lines import Roles, as_arrow, grouped, with_index
 from distrag.formats.long.parquet import RowGroups, is_parquet, row_groups_at
+from distrag.formats.long.times import common_layout, in_unit
 from distrag.graph import TableCollection
 from distrag.graph.plans.base import Sizes
 from distrag.graph.plans.provenance import provenances_in
@@ -150,6 +151,8 @@ class _Source(NamedTuple):
 class _Survey(NamedTuple):
     """What one block of lines holds."""
 
+    where: str
+    """The file or the partition, for error messages."""
     schema: Schema
     spelt: dict[str, str]
     """For each attribute, the type that its text spells."""
@@ -166,7 +169,7 @@ def _lazily(
 ) -> TableCollection:
     roles, token = source.roles, uuid.uuid4().hex
     calls = [
-        Call(("long-survey", token, at), _surveys, (stream, roles))
+        Call(("long-survey", token, at), _surveys, (stream, roles, at))
         for at, stream in enumerate(source.streams)
     ]
     if not (surveys := list(itertools.chain(*lowering.run(calls, action="from_long")))):
@@ -204,7 +207,8 @@ def _blocks(stream: Any, roles: Roles) -> Iterator[Table]:
 
 
 @phase("read")
-def _surveys(stream: Any, roles: Roles) -> list[_Survey]:
+def _surveys(stream: Any, roles: Roles, index: int) -> list[_Survey]:
+    where = stream.path if isinstance(stream, Delimited | RowGroups) else f"partition {index}"
     spellings: dict[str, set[str]] = {name: set() for name in roles.attrs}
 
     def survey(rows: Table) -> _Survey:
@@ -218,7 +222,7 @@ def _surveys(stream: Any, roles: Roles) -> list[_Survey]:
         for name in roles.attrs:
             if spelt[name] != TEXT:
                 spellings[name].update(rows.row_attrs[name].tolist())
-        return _Survey(rows.schema, spelt, spellings, sample, int(splits[-1]), rows.nbytes)
+        return _Survey(where, rows.schema, spelt, spellings, sample, int(splits[-1]), rows.nbytes)
 
     return list(map(survey, _blocks(stream, roles)))
 
@@ -262,12 +266,9 @@ def _common_schema(surveys: Sequence[_Survey], source: _Source) -> Schema:
     first, fields = surveys[0].schema, {}
     for name, schema in first.fields:
         others = [dict(survey.schema.fields)[name] for survey in surveys]
-        if other := next((other for other in others if other.metadata != schema.metadata), None):
-            raise ValueError(
-                f"Expected times of one kind, got {_kind_of_times(schema)} and "
-                f"{_kind_of_times(other)}. Convert them, as with dt.as_unit and dt.tz_convert."
-            )
         fields[name] = replace(schema, dtype=np.result_type(*(other.dtype for other in others)))
+    layout = common_layout([(survey.where, _layout_in(survey.schema)) for survey in surveys])
+    fields[TIME] = fields[TIME].with_metadata({LAYOUT: layout})
     attrs = []
     for name, _ in first.row_attrs:
         kinds = {dict(survey.schema.row_attrs)[name] for survey in surveys}
@@ -279,9 +280,8 @@ def _common_schema(surveys: Sequence[_Survey], source: _Source) -> Schema:
     return table_schema(tuple(attrs), fields)
 
 
-def _kind_of_times(schema: Schema) -> str:
-    layout = schema.metadata.entries[LAYOUT]
-    return " in ".join([layout.get("type", "numbers"), *layout["zones"].values()])
+def _layout_in(schema: Schema) -> Any:
+    return schema.by_column[TIME].metadata.entries[LAYOUT]
 
 
 def _attrs_as(schema: Schema, rows: Chunk | Table) -> Chunk:
@@ -298,6 +298,8 @@ def _converted(values: Any, dtype: np.dtype[Any]) -> Any:
         values = values.astype(np.int64) if _spelt_type(values) == "int64" else _as_floats(values)
     elif dtype.kind == "i":
         values = _without_point_zero(values)
+    elif dtype.kind in "Mm":
+        return in_unit(values, dtype)
     require_exact(values, dtype, "Other lines of that column need floats. Convert it first.")
     return values.astype(dtype, copy=False)
 
@@ -315,10 +317,13 @@ def _by_partition(stream: Any, roles: Roles, schema: Schema, splitters: Chunk) -
     yield Pieces.whole(empty_rows(schema.for_tasks))
     for rows in _blocks(stream, roles):
         labels = _attrs_as(schema, rows)
+        arrays = {name: column.values for name, column in rows._chunks.items()}
+        if unit := _layout_in(schema).get("type"):
+            times = arrays[TIME].view(layout_of(rows)["type"])
+            arrays[TIME] = in_unit(times, np.dtype(unit)).view(np.int64)
         columns = {
-            name: column._like(_converted(column.values, field.dtype))
+            name: rows._chunks[name]._like(_converted(arrays[name], field.dtype))
             for name, field in schema.fields
-            for column in [rows._chunks[name]]
         }
         # A splitter comes before the rows of its own id, since the sort is stable.
         order = id_order(join([splitters, labels]), roles.ids) - len(splitters)

@@ -339,6 +339,19 @@ def test_channels_in_another_order_are_refused(is_lazy):
 def test_channels_keep_their_own_names_in_another_table():
     ab, ba = (dr.from_long(lines(), **ROLES | {"values": list(names)}) for names in ("ab", "ba"))
     assert ab.assign(values=ba["values"]).to_long().equals(ba.to_long())
+    swapped = ab.assign(values=ab["values"][..., [1, 0]]).to_long()
+    assert swapped["values_0"].equals(ab.to_long()["b"].rename("values_0"))
+    assert "a" not in swapped
+
+
+def test_times_in_another_unit_are_not_appended():
+    in_ns, in_us = (
+        dr.from_long(frame.assign(when=frame["when"].dt.as_unit(unit)), **ROLES)
+        for frame in [lines()]
+        for unit in ("ns", "us")
+    )
+    with pytest.raises(ValueError, match=r"\['long'\]\['type'\].* Convert the values"):
+        dr.concatenate([in_ns, in_us])
 
 
 def test_named_channels_are_appended_to_others_but_not_in_another_order():

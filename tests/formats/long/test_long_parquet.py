@@ -92,7 +92,7 @@ def test_files_must_have_the_columns_and_one_kind_of_times():
     day = pd.to_datetime(["2024-01-01"]).as_unit("ms")
     write_line("x/day=1/0.parquet", t=day)
     write_line("x/day=2/0.parquet", t=day.tz_localize("Asia/Tokyo"))
-    with pytest.raises(ValueError, match=r"datetime64\[ms\] and datetime64\[ms\] in Asia/Tokyo"):
+    with pytest.raises(ValueError, match=r"day=1/0.parquet has dates and .*day=2.* with zones"):
         values_at("x")
     pd.DataFrame({"id": ["a"], "t": day}).to_parquet("x/day=2/0.parquet")
     with pytest.raises(KeyError, match=r"day=2/0.parquet: Expected one column named 'v'"):
@@ -136,3 +136,15 @@ def test_a_file_that_changes_is_an_error():
     write_line("x.parquet", v=0.5, more=1)
     with pytest.raises(OSError, match="has changed"):
         t.compute()
+
+
+def test_files_of_other_units_and_zones_keep_their_instants():
+    times = pd.to_datetime(["2024-01-01 00:00:00.000000001", "2023-06-01 00:00:00.0"], utc=True)
+    write_line("x/0.parquet", 1, t=times[:1].tz_convert("Asia/Tokyo"))
+    write_line("x/1.parquet", 2, t=times[1:].tz_convert("Europe/Paris").as_unit("ms"))
+    found = dr.from_long("x", **ROLES).compute().to_long()
+    assert (found["v"].tolist(), str(found["t"].dt.tz)) == ([2, 1], "UTC")
+    assert found["t"].tolist() == sorted(times)
+    write_line("x/2.parquet", 3, t=pd.DatetimeIndex(np.array(["2300"], "M8[ms]"), tz="UTC"))
+    with pytest.raises(ValueError, match=r"fit in datetime64\[ns\].* got 2300"):
+        values_at("x")
