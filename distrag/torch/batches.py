@@ -22,8 +22,10 @@ from typing import (
 import cloudpickle
 import dask
 import numpy as np
+from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
+from distributed import futures_of
 from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Schema, Table, columns_of
@@ -218,8 +220,9 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
     def state_dict(self) -> dict[str, Any]:
         """Return how far the training loop has come, as a few plain values for a checkpoint.
 
-        Batches that a loader has only fetched ahead do not count. ``state["epoch"]`` is the epoch.
-        All ranks have the same state after the same step, so one rank's serves them all.
+        Batches that a loader has only fetched ahead do not count. ``state["epoch"]`` is the epoch,
+        or None if none was set. All ranks have the same state after the same step, so one rank's
+        serves them all.
         """
         state = {"digest": self._digest, "world_size": self._ranks.place().world_size}
         if torch.utils.data.get_worker_info() and self._start:  # as StatefulDataLoader asks
@@ -231,8 +234,9 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
 
         This sets the epoch. ``set_epoch`` with the same epoch keeps the position, and with another
         starts at that one's beginning. The number of workers may differ. Raises `ValueError` if
-        the options, the number of ranks or the rows do. Rows are known by their lengths and, if the
-        first ones have equal lengths, by a sample of those.
+        the options, the number of ranks or the rows do. Rows are known by their lengths. If the
+        first ones have equal lengths, their keys count too, or else any values that no function of
+        yours has made.
         """
         world_size = self._ranks.place().world_size
         if state["digest"] != self._digest or state["world_size"] != world_size:
@@ -355,6 +359,11 @@ def _checked_source(rows: Any) -> Mapping[str, Schema]:
             f"Expected a collection with one ragged axis, or a lazy table with such a column, got "
             f"{rows!r:.200}. For rows in memory, see from_ragged and from_table."
         )
+    if get_scheduler() and futures_of(rows):
+        raise ValueError(
+            "Expected rows that a loader can read on its own, got some that are persisted on a "
+            "cluster. Store them with to_zarr instead."
+        )
     return columns
 
 
@@ -378,17 +387,22 @@ def _measured(rows: Any) -> tuple[Plan, dict[str, NDArray[np.int64]]]:
 def _marks(plan: Plan, longest: NDArray[np.int64]) -> list[Any]:
     """Return what tells apart two orders of the rows, if their lengths cannot.
 
-    The position of a row's greatest value survives rounding, which may differ between hosts. A
-    user's function may be random on purpose, so that only the keys count.
+    Those are their keys, or else their values, unless a user's function may have made them random.
     """
     if len(set(longest[:_MARKED_ROWS])) != 1:
         return []
     first = collection_of(plan)[:_MARKED_ROWS]
     with _on_own_threads():
         marks = [first.row_attrs[name].tolist() for name in KEY_NAMES if name in first.row_attrs]
+        if plan.provenance.functions or any(len(set(keys)) == len(keys) for keys in marks):
+            return marks
         for name, schema in plan.schema.by_column.items():
-            if schema.ragged_axes and schema.dtype.kind != "c" and not plan.provenance.functions:
-                marks.append((first[name] if name else first).argmax(axis=1).compute())
+            column = first[name] if name else first
+            if schema.dtype.kind in "biu":
+                marks.append(column.compute().tolist())
+            elif schema.ragged_axes and schema.dtype.kind == "f":
+                # Hosts may round differently, which seldom moves a row's greatest value.
+                marks.append(column.argmax(axis=1).compute())
     return marks
 
 

@@ -179,6 +179,8 @@ def test_a_loader_needs_no_batch_size(table, workers):
 @pytest.mark.parametrize("dtype", ["int32", "float32"])
 def test_rows_of_one_length_do_not_resume_in_another_order(dtype):
     packed = np.random.default_rng(0).integers(0, 1000, (80, 16)).astype(dtype)
+    if dtype == "int32":
+        packed[:, 0] = 1000  # The token that begins each text may have the greatest id.
     x = dr.Ragged.from_rows(packed).to_zarr("x.zarr")
     state = dr.torch.Batches(x.shuffle(1), frames=64).state_dict()
     dr.torch.Batches(x.shuffle(1).to_zarr("copy.zarr"), frames=64).load_state_dict(state)
@@ -198,6 +200,7 @@ def test_rows_with_random_noise_are_known_by_their_keys():
     noisy(x).load_state_dict(state := noisy(x).state_dict())
     with pytest.raises(ValueError, match="same rows"):
         noisy(x[::-1]).load_state_dict(state)
+    dr.torch.Batches(x, frames=64).load_state_dict(state)
 
 
 @pytest.mark.cluster
@@ -206,3 +209,5 @@ def test_forked_workers_leave_an_open_client_alone(table):
         for source, rows in (table, 150), (table.shuffle(0)[:100], 100):
             seen = numbers(loader(dr.torch.Batches(source, **SMALL), 2, timeout=60))
             assert sorted(itertools.chain(*seen)) == list(range(rows))
+        with pytest.raises(ValueError, match="persisted on a cluster"):
+            dr.torch.Batches(table.persist()[:100], **SMALL)
