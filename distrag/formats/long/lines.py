@@ -122,14 +122,13 @@ def grouped(lines: Any, roles: Roles) -> Table:
 def _in_plain_types(lines: Any, roles: Roles) -> Any:
     """Convert what only some writers produce, and refuse a type that cannot fill its role."""
     pa, compute = required("pyarrow"), required("pyarrow.compute")
-    clock = lines.field(roles.order)
-    # Until pandas has registered its type, a column of periods is integers with a note.
-    notes = (clock.metadata or {}).values()
-    if getattr(clock.type, "extension_name", "") == "pandas.period" or b"pandas.period" in notes:
-        raise TypeError(f"Expected times in {clock.name!r}, got periods. Use dt.to_timestamp().")
     columns = {}
     for name in roles.names:
         column, is_attr = lines[name], name in (*roles.ids, *roles.attrs)
+        # Until pandas has registered its type, a column of periods is integers with a note.
+        note = (lines.field(name).metadata or {}).get(b"ARROW:extension:name", b"").decode()
+        if getattr(column.type, "extension_name", note) == "pandas.period":
+            raise TypeError(f"Expected times in {name!r}, got periods. Use dt.to_timestamp().")
         if pa.types.is_string_view(column.type) or (is_attr and pa.types.is_null(column.type)):
             column = column.cast(pa.large_string())
         elif name in roles.ids and pa.types.is_floating(column.type):

@@ -26,12 +26,13 @@ from distrag.arrays.core.schema import TEXT, dtype_name, named_dtype, table_sche
 from distrag.arrays.core.validation import at_least, one_of
 from distrag.arrays.steps.long_format import DUPLICATES, LAYOUT, TIME, id_order, in_order, layout_of
 from distrag.device import phase
+from distrag.formats.arrow.schema import nullable_dtype
 from distrag.formats.files import expanded, require_each_once
 from distrag.formats.lines import MISSING
 from distrag.formats.long.delimited import Delimited
 from distrag.formats.long.lines import Roles, as_arrow, grouped, with_index
 from distrag.formats.long.parquet import RowGroups, is_parquet, row_groups_at
-from distrag.formats.long.times import common_layout, in_unit
+from distrag.formats.long.times import common_layout, in_unit, require_one_kind
 from distrag.graph import TableCollection
 from distrag.graph.plans.base import Sizes
 from distrag.graph.plans.provenance import provenances_in
@@ -158,6 +159,8 @@ class _Survey(NamedTuple):
     """For each attribute, the type that its text spells."""
     spellings: dict[str, set[str]]
     """For each attribute but the ids, the texts that spell numbers. A stream's blocks share it."""
+    blank: set[str]
+    """The attributes that are text, all of it empty."""
     sample: Chunk
     """The attributes of some evenly spaced lines."""
     lines: int
@@ -222,7 +225,9 @@ def _surveys(stream: Any, roles: Roles, index: int) -> list[_Survey]:
         for name in roles.attrs:
             if spelt[name] != TEXT:
                 spellings[name].update(rows.row_attrs[name].tolist())
-        return _Survey(where, rows.schema, spelt, spellings, sample, int(splits[-1]), rows.nbytes)
+        blank = {name for name, a in rows.row_attrs.items() if is_text(a) and (a == "").all()}
+        lines = int(splits[-1])
+        return _Survey(where, rows.schema, spelt, spellings, blank, sample, lines, rows.nbytes)
 
     return list(map(survey, _blocks(stream, roles)))
 
@@ -269,15 +274,26 @@ def _common_schema(surveys: Sequence[_Survey], source: _Source) -> Schema:
         fields[name] = replace(schema, dtype=np.result_type(*(other.dtype for other in others)))
     layout = common_layout([(survey.where, _layout_in(survey.schema)) for survey in surveys])
     fields[TIME] = fields[TIME].with_metadata({LAYOUT: layout})
-    attrs = []
-    for name, _ in first.row_attrs:
-        kinds = {dict(survey.schema.row_attrs)[name] for survey in surveys}
-        if name in source.untyped:
-            kinds = {survey.spelt[name] for survey in surveys}
-            if kinds != {"int64"} and (name in source.roles.ids or _would_merge(surveys, name)):
-                kinds = {TEXT}
-        attrs.append((name, TEXT if TEXT in kinds else dtype_name(np.result_type(*kinds))))
+    attrs = [(name, _attr_type(name, surveys, source)) for name, _ in first.row_attrs]
     return table_schema(tuple(attrs), fields)
+
+
+def _attr_type(name: str, surveys: Sequence[_Survey], source: _Source) -> str:
+    """Return the name of a type that holds an attribute of every block."""
+    if name in source.untyped:
+        spelt = {survey.spelt[name] for survey in surveys}
+        if spelt == {"int64"}:
+            return "int64"
+        is_code = TEXT in spelt or name in source.roles.ids or _would_merge(surveys, name)
+        return TEXT if is_code else "float64"
+    # A file in which the attribute has no value does not show its type.
+    typed = [survey for survey in surveys if name not in survey.blank]
+    dtypes = [named_dtype(dict(survey.schema.row_attrs)[name]) for survey in typed]
+    require_one_kind(
+        name, [(s.where, _layout_in(s.schema), d) for s, d in zip(typed, dtypes, strict=True)]
+    )
+    dtype = np.result_type(*set(dtypes) or [str])
+    return dtype_name(dtype if len(typed) == len(surveys) else nullable_dtype(dtype))
 
 
 def _layout_in(schema: Schema) -> Any:
@@ -298,8 +314,8 @@ def _converted(values: Any, dtype: np.dtype[Any]) -> Any:
         values = values.astype(np.int64) if _spelt_type(values) == "int64" else _as_floats(values)
     elif dtype.kind == "i":
         values = _without_point_zero(values)
-    elif dtype.kind in "Mm":
-        return in_unit(values, dtype)
+    elif dtype.kind in "Mm":  # Text among times is blank.
+        return np.full(len(values), "NaT", dtype) if is_text(values) else in_unit(values, dtype)
     require_exact(values, dtype, "Other lines of that column need floats. Convert it first.")
     return values.astype(dtype, copy=False)
 

@@ -16,20 +16,32 @@ def common_layout(layouts: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str,
 
     It has the finest of their units. A column that has several zones gets UTC.
     """
-    (here, first), *others = layouts
-    for there, other in others:
-        if (expected := _kind_of_times(first)) != (found := _kind_of_times(other)):
-            raise ValueError(
-                f"Expected times of one kind, but {here} has {expected} and {there} has {found}. "
-                "Convert them, as with pandas.to_datetime and dt.tz_localize."
-            )
-    common = {**first, "zones": dict(first["zones"])}
-    for name, zone in first["zones"].items():
-        if any(other["zones"][name] != zone for _, other in others):
-            common["zones"][name] = "UTC"
+    first, zones = layouts[0][1], dict[str, str]()
+    require_one_kind(first["order"], [(where, own, own.get("type")) for where, own in layouts])
+    for _, layout in layouts:
+        for name, zone in layout["zones"].items():
+            zones[name] = zone if zones.get(name, zone) == zone else "UTC"
+    common = {**first, "zones": zones}
     if "type" in first:
         common["type"] = str(np.result_type(*{layout["type"] for _, layout in layouts}))
     return common
+
+
+def require_one_kind(name: str, blocks: Sequence[tuple[str, Mapping[str, Any], Any]]) -> None:
+    """Raise if a column has times in one block, and other values or other times in another.
+
+    Each block is given as its file, its layout, and the type of that column.
+    """
+    files: dict[str, str] = {}
+    for where, layout, dtype in blocks:
+        kind = {"M": "dates", "m": "durations"}.get(np.dtype(dtype).kind, "no times")
+        files.setdefault(f"{kind} with a zone" if name in layout["zones"] else kind, where)
+    if len(files) > 1:
+        found = " and ".join(f"{where} has {kind}" for kind, where in files.items())
+        raise ValueError(
+            f"Expected values of one kind in {name!r}, but {found}. Convert them, as with "
+            "pandas.to_datetime and dt.tz_localize."
+        )
 
 
 def in_unit(times: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -43,8 +55,3 @@ def in_unit(times: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
             "all files a coarser unit, as with dt.as_unit."
         )
     return times.astype(dtype)
-
-
-def _kind_of_times(layout: Mapping[str, Any]) -> str:
-    kind = {"M": "dates", "m": "durations"}.get(np.dtype(layout.get("type")).kind, "numbers")
-    return f"{kind} with zones in {sorted(layout['zones'])}" if layout["zones"] else kind

@@ -14,6 +14,7 @@ from distrag.formats.long import parquet
 pd, pa, pq = map(pytest.importorskip, ["pandas", "pyarrow", "pyarrow.parquet"])
 
 ROLES = {"id": "id", "order": "t", "values": "v"}
+NEW_YEAR = pd.Timestamp("2024-01-01")
 
 
 def write_line(path, value=1, **columns):
@@ -92,7 +93,7 @@ def test_files_must_have_the_columns_and_one_kind_of_times():
     day = pd.to_datetime(["2024-01-01"]).as_unit("ms")
     write_line("x/day=1/0.parquet", t=day)
     write_line("x/day=2/0.parquet", t=day.tz_localize("Asia/Tokyo"))
-    with pytest.raises(ValueError, match=r"day=1/0.parquet has dates and .*day=2.* with zones"):
+    with pytest.raises(ValueError, match=r"day=1/0.parquet has dates and .*day=2.* with a zone"):
         values_at("x")
     pd.DataFrame({"id": ["a"], "t": day}).to_parquet("x/day=2/0.parquet")
     with pytest.raises(KeyError, match=r"day=2/0.parquet: Expected one column named 'v'"):
@@ -123,8 +124,9 @@ def test_times_of_the_type_int96_are_exact(time):
     assert dr.from_long("x.parquet", **ROLES).compute().to_long()["t"][0] == np.datetime64(time)
 
 
-def test_periods_are_refused_before_pandas_has_registered_them():
-    write_line("x.parquet", t=pd.period_range("2024-01", periods=1, freq="M"))
+@pytest.mark.parametrize("name", ["t", "id"])
+def test_periods_are_refused_before_pandas_has_registered_them(name):
+    write_line("x.parquet", **{name: pd.period_range("2024-01", periods=1, freq="M")})
     script = f"import distrag; distrag.from_long('x.parquet', **{ROLES})"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
     assert b"got periods" in run.stderr
@@ -148,3 +150,32 @@ def test_files_of_other_units_and_zones_keep_their_instants():
     write_line("x/2.parquet", 3, t=pd.DatetimeIndex(np.array(["2300"], "M8[ms]"), tz="UTC"))
     with pytest.raises(ValueError, match=r"fit in datetime64\[ns\].* got 2300"):
         values_at("x")
+
+
+def attr_of_two_files(first, second):
+    for at, attr in enumerate([first, second]):
+        pq.write_table(pa.table({"id": [at], "t": [1], "v": [1], "a": attr}), f"{at}.parquet")
+    return dr.from_long("*.parquet", **ROLES, row_attrs="a").compute().to_long()["a"]
+
+
+@pytest.mark.parametrize("value", [5, True, "x", NEW_YEAR, NEW_YEAR.tz_localize("Asia/Tokyo")])
+def test_a_file_with_no_value_in_an_attribute_takes_its_type_from_another(value):
+    blank, known = attr_of_two_files([None], [value])
+    assert known == value  # Times with a zone equal none without.
+    assert blank == "" if isinstance(value, str) else pd.isna(blank)
+
+
+@pytest.mark.parametrize("other", [1, "2024", pd.Timedelta(days=1), NEW_YEAR.tz_localize("UTC")])
+def test_an_attribute_with_dates_has_nothing_else(other):
+    with pytest.raises(ValueError, match=r"one kind in 'a'.*0.parquet has dates and .*1.parquet"):
+        attr_of_two_files([NEW_YEAR], [other])
+
+
+def test_an_attribute_that_would_overflow_in_a_finer_unit_is_an_error():
+    with pytest.raises(ValueError, match=r"fit in datetime64\[ns\].* got 2300"):
+        attr_of_two_files(np.array(["2300"], "M8[ms]"), np.array(["2024"], "M8[ns]"))
+
+
+def test_string_views_are_text():
+    views = pa.array(["x"], pa.string_view())
+    assert attr_of_two_files(views, ["y"]).tolist() == ["x", "y"]
