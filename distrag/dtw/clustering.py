@@ -18,7 +18,7 @@ from distrag.device import namespace, to_host, working_bytes
 from distrag.dtw import alignment
 from distrag.dtw.functions import knn
 from distrag.metrics import DTW
-from distrag.metrics.inputs import Batch, as_rows, refuse_sparse
+from distrag.metrics.inputs import Batch, as_rows, refuse_sparse, refuse_tokens
 from distrag.pairwise import blocks
 from distrag.pairwise.job import even_runs
 from distrag.pairwise.lloyd import (
@@ -144,6 +144,7 @@ def _prepared(
     """Check the arguments. Return the iteration, and any initial centres on the host."""
     refuse_sparse(DTW(), x, init)
     rows, first = as_rows(x, x if init is None else init)
+    refuse_tokens(DTW(), rows, first)
     lloyd = Lloyd(rows, _DBA(DTW(window=window)), max_iter, tol, progress)
     if init is None:
         return lloyd, None

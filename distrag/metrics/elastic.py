@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from distrag.arrays import Ragged
-from distrag.arrays.core.attrs.vocabulary import has_marks
 from distrag.arrays.core.validation import real_number
 from distrag.kernels.dtw.sequences import METRICS, PLAIN, Rule
-from distrag.metrics.inputs import as_rows, narrowed, refuse_sparse
+from distrag.metrics.inputs import as_rows, narrowed, refuse_sparse, refuse_tokens
 from distrag.metrics.sequence_jobs import ByChannelJob, DivergenceJob, SequenceJob
 from distrag.pairwise.arguments import require_flags
 from distrag.pairwise.measure import Measure
@@ -27,11 +26,7 @@ class Elastic(Measure):
     def _rows(self, x: Any, y: Any) -> tuple[Any, Any]:
         refuse_sparse(self, x, y)
         sides = as_rows(x, y)
-        if any(side.dtype.kind in "iu" and has_marks(side.metadata) for side in sides):
-            raise TypeError(
-                f"Expected measured values for the metric {self._name!r}, got ids from tokenize, "
-                "whose differences mean nothing. Pass metric='levenshtein'."
-            )
+        refuse_tokens(self, *sides)
         return narrowed(*sides)
 
     def _check(self, window: object, **parameters: Any) -> None:

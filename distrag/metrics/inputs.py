@@ -17,6 +17,7 @@ from distrag.arrays import Chunk, Ragged, Schema, assemble
 from distrag.arrays.core.attrs.channel_names import require_same_channel_order
 from distrag.arrays.core.attrs.pandas_input import require_no_table
 from distrag.arrays.core.attrs.timing import AUDIO_RATE
+from distrag.arrays.core.attrs.vocabulary import has_marks
 from distrag.arrays.core.chunk import checked_values
 from distrag.arrays.core.validation import is_scipy_sparse
 from distrag.arrays.methods.backend import is_sparse, refuse_table
@@ -75,6 +76,15 @@ def refuse_sparse(measure: Measure, *batches: Any) -> None:
     for batch in batches:
         if is_sparse(batch) or is_scipy_sparse(batch):
             raise misfit(measure, Schema(batch.dtype, 1, (), columns=batch.shape[-1]))
+
+
+def refuse_tokens(measure: Measure, *sides: _Rows) -> None:
+    """Raise a TypeError if a side has the ids of `tokenize`, which the measure would subtract."""
+    if any(side.dtype.kind in "iu" and has_marks(side.metadata) for side in sides):
+        raise TypeError(
+            f"Expected measured values for the metric {measure._name!r}, got ids from tokenize, "
+            "whose differences mean nothing. Compare them with metric='levenshtein'."
+        )
 
 
 def single_rows(a: ArrayLike, b: ArrayLike) -> tuple[Ragged, Ragged]:

@@ -155,6 +155,36 @@ def test_tokens_of_a_grown_vocabulary_follow_earlier_ones():
         rival.to_zarr("tokens.zarr", mode="a")
 
 
+def test_arithmetic_keeps_the_marks_of_the_longer_vocabulary():
+    first, words = dr.tokenize(["a b"])
+    second = dr.tokenize(["c a"], vocabulary=words).tokens
+    assert dr.where(first > 0, first, second).metadata == second.metadata
+
+
+def test_the_error_for_two_vocabularies_has_a_remedy_that_works():
+    stored = dr.tokenize(["a b"]).tokens.to_zarr("tokens.zarr")
+    more = dr.tokenize(["a b c"]).tokens
+    with pytest.raises(ValueError, match=r"vocabulary=other.metadata\['vocabulary'\]"):
+        more.to_zarr("tokens.zarr", mode="a")
+    vouched = more.with_metadata(vocabulary=stored.metadata["vocabulary"])
+    assert len(vouched.to_zarr("tokens.zarr", mode="a")) == 2
+
+
+def test_a_users_words_by_id_are_not_taken_for_marks():
+    words = {str(number): f"w{number}" for number in range(1, 1000)}
+    tokens = dr.tokenize(["a b"]).tokens.with_metadata(vocabulary=words)
+    assert (tokens * tokens.with_metadata(source="x")).metadata["vocabulary"] == words
+    with pytest.raises(ValueError, match=r"metadata\['vocabulary'\]\['1'\]"):
+        dr.concatenate([tokens, tokens.with_metadata(vocabulary=words | {"1": "other"})])
+
+
+def test_the_lengths_of_runs_are_no_tokens():
+    values, counts = dr.tokenize(["a a b", "a b b"]).tokens.run_lengths()
+    assert dr.dtw.cdist(counts).tolist() == [[0, 2], [2, 0]]
+    with pytest.raises(TypeError, match="ids from tokenize"):
+        dr.dtw.barycenter(values)
+
+
 def test_of_two_appends_that_extend_a_vocabulary_only_one_is_published():
     first, words = dr.tokenize(["a b"])
     first.to_zarr("tokens.zarr")

@@ -40,7 +40,8 @@ def test_logarithms_of_another_base_are_not_taken_for_natural_ones(sc):
     logs = dr.read_anndata("copy.h5ad")
     for changed in logs * np.log(2), logs / np.log2(np.e), np.log1p(logs), logs.log1p():
         assert changed.metadata == {}
-    assert np.minimum(logs[:9], 3).astype("float32").metadata == {"log_base": 2}
+    for same in np.minimum(logs[:9], 3).astype("float32"), np.fmin(logs, 3), logs * 1.0, abs(logs):
+        assert same.metadata == {"log_base": 2}
     with pytest.raises(ValueError, match=r"base is 2.*np.log\(2\)"):
         dr.highly_variable_genes(logs, 10)
     ours = dr.highly_variable_genes(logs * np.log(2), 10)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike
 
+from distrag.arrays.core.attrs.channel_names import NO_CHANNEL_NAMES
 from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.chunk import Dense, checked_dtype
 from distrag.arrays.core.schema import describe_shape
@@ -190,4 +191,4 @@ def _matmul(left: Any, right: Any) -> Any:
             "Expected rows with channels on the left of @, and a plain matrix with a row for each "
             f"channel on the right, got the shapes {' and '.join(map(describe_shape, shapes))}."
         )
-    return left._apply(Effect.VALUES, arithmetic.matmul, right)
+    return left.with_metadata(**NO_CHANNEL_NAMES)._apply(Effect.VALUES, arithmetic.matmul, right)

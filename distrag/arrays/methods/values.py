@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
+from distrag.arrays.core.attrs.channel_names import NO_CHANNEL_NAMES
+from distrag.arrays.core.attrs.vocabulary import TOKEN_UNIT, VOCABULARY
 from distrag.arrays.core.validation import (
     at_least,
     axis_between,
@@ -89,7 +92,7 @@ class Values(Indexing):
 
         See `sort` for `axis`.
         """
-        return self._apply(Effect.VALUES, ordering.cumsum, axis=self._value_axis(axis))
+        return self._along(axis, ordering.cumsum)
 
     def diff(self, periods: int = 1) -> Self:
         """Subtract from each frame the one `periods` before it in its list, as pandas does.
@@ -146,16 +149,14 @@ class Values(Indexing):
         `axis` is the innermost ragged axis, which is the default, or a dense axis. Each channel is
         treated separately.
         """
-        axis = self._value_axis(axis)
-        return self._apply(Effect.VALUES, ordering.sort, axis=axis, descending=descending)
+        return self._along(axis, ordering.sort, descending=descending)
 
     def argsort(self, axis: int | None = None, *, descending: bool = False) -> Self:
         """Return the positions in each list that sort it. ``x[x.argsort()]`` is ``x.sort()``.
 
         See `sort` for `axis`.
         """
-        axis = self._value_axis(axis)
-        return self._apply(Effect.VALUES, ordering.argsort, axis=axis, descending=descending)
+        return self._along(axis, ordering.argsort, descending=descending)
 
     def topk(self, k: int, *, axis: int | None = None, largest: bool = True) -> Self:
         """Return the `k` largest values of each list, largest first. A shorter list is kept whole.
@@ -252,9 +253,18 @@ class Values(Indexing):
         >>> values.tolist(), counts.tolist()
         ([[7, 2, 7], [7]], [[2, 1, 1], [1]])
         """
-        steps = ordering.run_values, ordering.run_counts
         untimed = self.with_metadata(rate=None, frame_shift=None)  # Runs are not evenly spaced.
-        return RunLengths(*(untimed._apply(Effect.ROWWISE, step) for step in steps))
+        counts = untimed._apply(Effect.ROWWISE, ordering.run_counts)
+        return RunLengths(
+            untimed._apply(Effect.ROWWISE, ordering.run_values),
+            counts.with_metadata(**{VOCABULARY: None, TOKEN_UNIT: None}),
+        )
+
+    def _along(self, axis: int | None, function: Callable[..., Any], **options: Any) -> Self:
+        """Run a step that moves or mixes values along an axis. Channels then lose their names."""
+        axis = self._value_axis(axis)
+        rows = self.with_metadata(**NO_CHANNEL_NAMES) if axis > self._schema.ragged_axes else self
+        return rows._apply(Effect.VALUES, function, axis=axis, **options)
 
     def _value_axis(self, axis: int | None) -> int:
         """Return an axis that values lie along: the innermost ragged one, or a dense one."""

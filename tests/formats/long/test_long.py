@@ -339,9 +339,20 @@ def test_channels_in_another_order_are_refused(is_lazy):
 def test_channels_keep_their_own_names_in_another_table():
     ab, ba = (dr.from_long(lines(), **ROLES | {"values": list(names)}) for names in ("ab", "ba"))
     assert ab.assign(values=ba["values"]).to_long().equals(ba.to_long())
-    swapped = ab.assign(values=ab["values"][..., [1, 0]]).to_long()
+    values = ab["values"]
+    swapped = ab.assign(values=values[..., [1, 0]]).to_long()
     assert swapped["values_0"].equals(ab.to_long()["b"].rename("values_0"))
-    assert "a" not in swapped
+    for mixed in values.sort(axis=2), values.cumsum(axis=2), values @ np.eye(2)[::-1]:
+        assert "a" not in ab.assign(values=mixed).to_long()
+    assert "a" in ab.assign(values=values.sort(axis=1)).to_long()
+
+
+def test_a_store_takes_the_first_names_of_channels_that_it_is_given():
+    ab, ba = (dr.from_long(lines(), **ROLES | {"values": list(names)}) for names in ("ab", "ba"))
+    ab.with_metadata(channel_names=None).to_zarr("x.zarr")
+    ab.to_zarr("x.zarr", mode="a")
+    with pytest.raises(ValueError, match="same order"):
+        ba.to_zarr("x.zarr", mode="a")
 
 
 def test_times_in_another_unit_are_not_appended():

@@ -85,6 +85,7 @@ def joined_metadata(sources: Mapping[str, Metadata]) -> Metadata:
     (ours, here), *others = zip(_reconciled(owners), owners.values(), strict=True)
     for theirs, there in others:
         _require_equal(ours, theirs, sorted({*ours, *theirs}), here, there)
+        ours = {**theirs, **ours}
     return Metadata.of(ours)
 
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 VOCABULARY, TOKEN_UNIT = "vocabulary", "token_unit"
 
+_MARK = re.compile(r"[1-9][0-9]* [0-9a-f]{16}")  # a size and its digest
 _MAX_SIZES = 256  # The first half of those, and the latest half, are remembered.
 
 
@@ -55,19 +57,18 @@ def shared_marks(*sides: Mapping[str, Any]) -> dict[str, str] | None:
             raise ValueError(
                 "Expected tokens from one vocabulary, but these may have different ids for one "
                 "word. Pass the vocabulary that tokenize last returned to its next call, as "
-                "vocabulary=. If the ids do agree, drop the check with "
-                "with_metadata(vocabulary=None)."
+                "vocabulary=. If the ids do agree, give one side the other's entry, with "
+                "with_metadata(vocabulary=other.metadata['vocabulary'])."
             )
         known |= marks
     return {str(size): known[str(size)] for size in _remembered(map(int, known))}
 
 
 def has_marks(metadata: Mapping[str, Any]) -> bool:
-    """Tell the marks of `tokenize` from an entry of that name which a user has made."""
+    """Tell the marks of `tokenize` from a user's entry of that name, such as words by their ids."""
     marks = metadata.get(VOCABULARY)
     return isinstance(marks, dict) and all(
-        size.isdecimal() and size == str(int(size)) and isinstance(digest, str)
-        for size, digest in marks.items()
+        _MARK.fullmatch(f"{size} {digest}") for size, digest in marks.items()
     )
 
 

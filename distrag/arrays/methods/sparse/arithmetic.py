@@ -210,7 +210,10 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         """Apply a ufunc to the stored values. Unless it `scales` them, it must map 0 to 0."""
         operands = [to_host(op)[()] if is_array(op) else op for op in operands]
         with np.errstate(all="ignore"):
-            zero = ufunc(*(np.zeros(1, self.dtype) if op is self else op for op in operands))
+            zero, half = (
+                ufunc(*(np.full(1, probe, self.dtype) if op is self else op for op in operands))
+                for probe in (0, 0.5)
+            )
         if ufunc.nout > 1 or (zero[0] != 0 and not scales):
             raise ValueError(
                 f"Expected an operation that keeps zeros, but {ufunc.__name__} turns them into "
@@ -220,8 +223,9 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         matrix = self.astype(np.float32) if zero.dtype == np.float16 else self
         step = Step(Effect.VALUES, arithmetic.Elementwise(ufunc, 0, lead))
         result = matrix._on_entries(step, *(op for op in operands if op is not self))
-        if "log_base" in self._schema.metadata.entries and ufunc not in (np.minimum, np.maximum):
-            result = result.with_metadata(log_base=None)  # Only clipping keeps the base.
+        # Logarithms keep their base if small values stay as they are, as in clipping or `m * 1.0`.
+        if half[0] != 0.5 and "log_base" in self._schema.metadata.entries:
+            result = result.with_metadata(log_base=None)
         return result.eliminate_zeros() if zero.dtype == np.bool_ else result
 
     def _with_sparse(self, ufunc: np.ufunc, other: Any) -> Any:
