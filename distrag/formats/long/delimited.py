@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import csv
 import io
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from distrag.formats.compression import ENDINGS, UNSUPPORTED_ENDINGS
 from distrag.formats.extras import required
 from distrag.formats.files import Location, naming_errors
 from distrag.formats.lines import Line, TextFile
-from distrag.formats.long.lines import FieldError
+from distrag.formats.long.lines import FieldError, Roles
 
 _SEPARATORS = ",", ";", "\t", "|"
 _OTHER_TABLES = ".xls", ".xlsx", ".ods", ".feather", ".arrow", ".h5", ".pkl"
@@ -31,6 +32,7 @@ class Delimited:
     header: Line
     headings: tuple[str, ...]
     wanted: tuple[str, ...]
+    ids: tuple[str, ...]
 
     @property
     def path(self) -> str:
@@ -38,9 +40,9 @@ class Delimited:
         return str(self.file.path)
 
     @classmethod
-    def at(cls, path: Location, wanted: Sequence[str]) -> Delimited:
-        """Find the first line that has all the `wanted` names. Any above it are titles."""
-        file, widest = TextFile.at(path), list[str]()
+    def at(cls, path: Location, roles: Roles) -> Delimited:
+        """Find the first line that has all the names in `roles`. Any above it are titles."""
+        file, wanted, widest = TextFile.at(path), roles.names, list[str]()
         if (ending := file.path.suffix.lower()) in (*UNSUPPORTED_ENDINGS, *_OTHER_TABLES):
             raise ValueError(
                 f"{file.path}: {ending} files are not read. Unpack it or save it as CSV, or read "
@@ -55,7 +57,7 @@ class Delimited:
                 if set(wanted) <= set(headings):
                     if name := next((name for name in wanted if headings.count(name) > 1), None):
                         raise file.error(line, f"expected one column named {name!r}, got several.")
-                    return cls(file, separator, line, headings, tuple(wanted))
+                    return cls(file, separator, line, headings, wanted, roles.ids)
                 widest = max(widest, list(headings), key=len)
         raise KeyError(
             f"Expected a header with the columns {list(wanted)} in {file.path}, between commas, "
@@ -77,14 +79,18 @@ class Delimited:
         )
         with self.file.open() as stream, self.naming_lines():
             stream.seek(self.header.stop)
-            counter, records = _LineCounter(stream), 0
+            counter, records, padded = _LineCounter(stream), 0, set[str]()
             if not (buffered := io.BufferedReader(counter)).peek(1):
                 return
             for batch in arrow_csv.open_csv(buffered, *options):
                 records += len(batch)
-                yield pa.table(list(map(_as_text, batch.columns)), self.wanted)
+                lines = pa.table(list(map(_as_text, batch.columns)), self.wanted)
+                padded |= {name for name in self.ids if _bytes(lines[name]) < _bytes(batch[name])}
+                yield lines
         if counter.has_quotes and records < counter.lines:
             self._require_closed_quotes()
+        for name in sorted(padded) if counter.has_quotes else ():
+            self._require_one_spelling(name)
 
     @contextlib.contextmanager
     def naming_lines(self) -> Iterator[None]:
@@ -113,6 +119,22 @@ class Delimited:
             if is_bad(row) and any(row):
                 return number, row
         return 0, []
+
+    def _require_one_spelling(self, name: str) -> None:
+        """Raise if spaces inside quotation marks, which may be meant, alone tell two ids apart."""
+        at, spellings, quoted = self.headings.index(name), set[str](), dict[str, int]()
+        for number, lines, fields in self._records():
+            spellings.update(fields[at : at + 1])
+            if at < len(fields) and f'"{fields[at]}"' in lines[0]:
+                quoted.setdefault(fields[at], number)
+        counts = collections.Counter(map(str.strip, spellings))
+        for field, number in quoted.items():
+            if field.strip() not in ("", field) and counts[field.strip()] > 1:
+                raise ValueError(
+                    f"{self.path}, line {number}: only spaces tell {field!r} from another id in "
+                    f"{name!r}. If they are one series, spell them alike. If they are two, read "
+                    "the file with pandas or Dask first."
+                )
 
     def _require_closed_quotes(self) -> None:
         """Raise if stray quotation marks have joined lines, which Arrow does not notice."""
@@ -179,6 +201,11 @@ class _LineCounter(io.RawIOBase):
 def _if_blank(row: Any) -> str:
     """Skip a line with the wrong number of fields only if it has nothing in them."""
     return "error" if row.text.strip(' \t\r\n"' + "".join(_SEPARATORS)) else "skip"
+
+
+def _bytes(fields: Any) -> int:
+    compute = required("pyarrow.compute")
+    return int(compute.sum(compute.binary_length(fields), min_count=0).as_py())
 
 
 def _as_text(fields: Any) -> Any:

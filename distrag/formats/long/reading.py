@@ -120,6 +120,7 @@ def _names(given: Any) -> tuple[str, ...]:
 class _Source(NamedTuple):
     """Lazy lines. Each stream is a `Delimited` file, `RowGroups` or an `External` DataFrame."""
 
+    name: str
     roles: Roles
     streams: list[Any]
     identity: object
@@ -131,14 +132,15 @@ class _Source(NamedTuple):
     def of(cls, given: Any, roles: Roles) -> _Source:
         names = given if isinstance(given, list | tuple) else [given]
         if names and all(isinstance(name, str | os.PathLike) for name in names):
+            where = f"{', '.join(map(str, names)):.300}"
             if not any(map(is_parquet, names)):
                 paths = [path for name in names for path in expanded(name)]
                 require_each_once(list(map(os.path.realpath, paths)))
-                files = [Delimited.at(path, roles.names) for path in paths]
-                return cls(roles, list(files), files, [], roles.names)
+                files = [Delimited.at(path, roles) for path in paths]
+                return cls(where, roles, list(files), files, [], roles.names)
             pieces = row_groups_at(names, roles)
             in_folders = {name for piece in pieces for name, _ in piece.shard.hive_columns}
-            return cls(roles, list(pieces), pieces, [], sorted(in_folders))
+            return cls(where, roles, list(pieces), pieces, [], sorted(in_folders))
         if not (dask.is_dask_collection(given) and hasattr(given, "reset_index")):
             raise TypeError(
                 f"Expected a pandas or Dask DataFrame, or paths, got {type(given).__name__}. "
@@ -146,7 +148,8 @@ class _Source(NamedTuple):
             )
         parts = (frame := with_index(given, roles)).to_delayed()
         streams = [External(part.key, part.dask) for part in parts]
-        return cls(roles, streams, dask.base.tokenize(frame), list(provenances_in(parts[0].dask)))
+        inputs = list(provenances_in(parts[0].dask))
+        return cls("the DataFrame", roles, streams, dask.base.tokenize(frame), inputs)
 
 
 class _Survey(NamedTuple):
@@ -176,7 +179,7 @@ def _lazily(
         for at, stream in enumerate(source.streams)
     ]
     if not (surveys := list(itertools.chain(*lowering.run(calls, action="from_long")))):
-        raise ValueError("Expected one or more lines with values, got none.")
+        raise ValueError(f"Expected one or more lines with values in {source.name}, got none.")
     schema, nbytes = _common_schema(surveys, source), sum(s.nbytes for s in surveys)
     count = -(-nbytes // config.partition_bytes(size)) if count is None else count
     count = at_least(1, count, "npartitions")
