@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self, overload
 
 from numpy.typing import ArrayLike
 
+from distrag.arrays.core.attrs.conversion import as_attr, checked_attrs
 from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
 from distrag.arrays.core.chunk import Dense, checked_values
 from distrag.arrays.core.table_chunk import assemble_table
@@ -16,6 +17,7 @@ from distrag.arrays.methods.backend import Backend, RowBackend, lazier, refuse_t
 from distrag.arrays.methods.rows import RowMethods, paired, require_row_mask
 from distrag.arrays.steps import long_format
 from distrag.arrays.steps.lookup import Pairing
+from distrag.device import to_host
 
 _NO_SUCH_ROWS = " To keep only the rows that have a partner, use join(..., how='inner')."
 
@@ -107,24 +109,34 @@ class TableMethods(RowMethods):
     def to_pandas(self, /, **results: Any) -> Any:
         """Return a pandas DataFrame with a line for each row. A lazy table is computed.
 
-        It has the attributes, the dense columns and the `results`, which have one entry for each
-        row. An entry with channels gives a column for each. The index is the ids of `from_long`, or
-        else ``key`` or ``obs_names``. For the ragged columns, see ``to_long``.
+        It has the attributes, the dense columns and the `results`, which have a number, a text or
+        a time for each row. A result with channels gives a column for each. The index is the ids of
+        `from_long`, or else ``key`` or ``obs_names``. For the ragged columns, see ``to_long``.
         """
-        table: Any = self.assign(**results)
+        labels = {name: result for name, result in results.items() if _is_text_or_times(result)}
+        table: Any = self.assign(**{n: result for n, result in results.items() if n not in labels})
         dense = [name for name, schema in table._schema.fields if schema.kind == "dense"]
-        if name := next((name for name in results if name not in dense), None):
+        if name := next((name for name in results if name not in (*dense, *labels)), None):
             raise ValueError(
                 f"Expected one entry for each row, but {name!r} has a list for each. Reduce it, as "
                 f"with mean(axis=1); or use assign({name}=...).to_long() for a line per frame."
             )
-        if not dense:
+        if not (dense or labels):
             raise ValueError(
                 "Expected a dense column, or a result for each row, as in "
                 f"to_pandas(mean=t[{self.columns[0]!r}].mean(axis=1)). See also to_long."
             )
-        rows = table[dense].compute() if table._is_lazy else table[dense]
-        return long_format.to_pandas(rows, long_format.layout_of(self))
+        rows = table
+        if dense:
+            rows = table[dense].compute() if table._is_lazy else table[dense]
+        for result in labels.values():
+            require_same_order(result, rows.row_attrs)
+        labels = checked_attrs(labels, rows._count_rows())
+        columns = {
+            name: labels[name] if name in labels else to_host(rows[name])
+            for name in (*(name for name in dense if name not in results), *results)
+        }
+        return long_format.to_pandas(rows, columns, long_format.layout_of(self))
 
     def _sort_key(self, key: Any) -> Any:
         if not isinstance(key, str) or key not in self.columns:
@@ -141,6 +153,13 @@ class TableMethods(RowMethods):
             hint = " That is in row_attrs." if name in self.row_attrs else ""
             raise KeyError(f"Expected one of the columns {self.columns}, got {name!r}.{hint}")
         return name
+
+
+def _is_text_or_times(result: Any) -> bool:
+    """Tell whether a result has the values of an attribute, which no column can hold."""
+    if isinstance(result, RowBackend) or getattr(result, "ndim", 1) != 1:
+        return False
+    return as_attr(result, "a result").dtype.kind in "UOMm"
 
 
 def table_of(name: str, column: Any, attrs_beside: Mapping[str, Any]) -> Any:

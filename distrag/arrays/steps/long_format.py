@@ -164,13 +164,13 @@ def to_long(table: Any) -> Any:
     return pd.DataFrame(_by_name(lines))
 
 
-def to_pandas(table: TableChunk, layout: Mapping[str, Any]) -> Any:
-    """Return a pandas DataFrame with a line for each row of a table of dense columns."""
+def to_pandas(table: Any, results: Mapping[str, NDArray[Any]], layout: Mapping[str, Any]) -> Any:
+    """Return a pandas DataFrame with a line for each row: its attributes, then its `results`."""
     import pandas as pd
 
     columns = [(name, _in_zone(attr, name, layout)) for name, attr in _attrs_of(table, layout)]
-    for name, column in table._chunks.items():
-        columns += _numbered(name, to_host(column.values))
+    for name, result in results.items():
+        columns += _numbered(name, result)
     frame = pd.DataFrame(_by_name(columns), index=range(len(table)))
     for index in layout.get("id", []), ["key"], ["obs_names"]:
         if index and all(name in table.row_attrs for name in index):

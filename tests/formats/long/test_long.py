@@ -153,6 +153,7 @@ def test_types_that_show_only_in_a_later_block(monkeypatch):
     [
         "\ufeffid;t;v\r\nb;2;5.5\r\n;;\r\na;1;\r\nb;1;6\r\n;;;;\r\n",
         'A title, of sorts\n\n"id"\t"x"\t"t"\t"v"\n"b"\t\t2\t5.5\na\t\t1\t#N/A\nb\t\t1\t6',
+        'id,t,v,note\n b ,2,5.5,"x"\n"a ",1,,\nb,1,6,\n',
         'v, t, id\n5.5, 2, b\nNaN, 1, a\n   \n6, 1, "b"\n',
     ],
 )
@@ -179,7 +180,8 @@ def test_text_as_people_save_it(text):
         ("id,t,v\n,1,2", "x.csv, line 2: Expected 'id' in every line"),
         ("id,time,v\na,1,2", r"likeliest line has \['id', 'time', 'v'\]"),
         ("id,t,v,v\na,1,2,3", "one column named 'v'"),
-        ("id,t,v\n", "got none"),
+        ("id,t,v\n", "in x.csv, got none"),
+        ('id,t,v\n"A",1,2\n"A ",2,3', "x.csv, line 3: only spaces tell 'A ' from another id"),
         ('id,t,v,note\na,1,2,"big leak\na,2,3,\n', "never closed"),
         ('id,t,v,note\na,1,1,"x\na,2,2,y\nb,1,3,"z\nb,2,4,w', "line 2: .* is never closed"),
         ("id,t,v\na,1,2\ncaf\udce9,1,2\n", "as UTF-8"),
@@ -215,6 +217,32 @@ def test_an_attribute_must_be_constant(source):
     frame = lines().assign(kind=lambda f: (f.index == 7).astype(int))
     with pytest.raises(ValueError, match=r"one 'kind' for each series, but site=.* has \[\d, \d\]"):
         dask.compute(dr.from_long(source(frame), **ROLES, row_attrs=["kind"]))
+
+
+@pytest.mark.parametrize("form", [lambda t: t, dr.from_table])
+def test_predicted_labels_and_dates_go_to_pandas(form):
+    r = dr.Ragged.from_nested([[1], [2, 3]], row_attrs={"key": ["a", "b"]})
+    t, days = form(dr.table({"x": r})), np.array(["2024-01-01", "2024-01-02"], "M8[s]")
+    assert t.to_pandas(guess=["up", "down"]).to_dict() == {"guess": {"a": "up", "b": "down"}}
+    expected = pd.DataFrame(
+        {"guess": ["u", "d"], "n": [1, 2], "day": days}, pd.Index(["a", "b"], name="key")
+    )
+    ours = t.to_pandas(guess=np.array(["u", "d"]), n=t["x"].lengths(), day=days)
+    pd.testing.assert_frame_equal(ours, expected, check_dtype=False)
+    with pytest.raises(ValueError, match="both be named 'key'"):
+        t.to_pandas(key=["up", "down"])
+    with pytest.raises(ValueError, match="order"):
+        t.to_pandas(guess=pd.Series({"b": "down", "a": "up"}))
+
+
+def test_later_readings_extend_stored_series():
+    frame, roles = lines().sort_values("when"), ROLES
+    for at, part in enumerate([frame[:200], frame[200:]]):
+        store = dr.from_long(part, **roles).to_zarr("x.zarr", mode="a" if at else "w-")
+    assert_same_lines(
+        dr.from_long(store.to_long(), **roles).to_long(),
+        frame.sort_values(["site", "unit", "when"]),
+    )
 
 
 def test_no_lines_give_no_rows():
