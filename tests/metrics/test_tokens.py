@@ -155,6 +155,17 @@ def test_tokens_of_a_grown_vocabulary_follow_earlier_ones():
         rival.to_zarr("tokens.zarr", mode="a")
 
 
+def test_a_daily_job_appends_with_a_vocabulary_that_it_loads():
+    saved = []
+    for day in range(3):
+        texts = {"said": [f"a said{day}"], "heard": [f"a heard{day}"]}
+        words = dr.tokenize(texts["said"] + texts["heard"], vocabulary=saved).vocabulary
+        columns = {name: dr.tokenize(own, vocabulary=words).tokens for name, own in texts.items()}
+        store = dr.table(columns).to_zarr("days.zarr", mode="a" if day else "w")
+        saved = list(words)
+    assert store["heard"].compute().tolist() == [[0, 2], [0, 4], [0, 6]]
+
+
 def test_arithmetic_keeps_the_marks_of_the_longer_vocabulary():
     first, words = dr.tokenize(["a b"])
     second = dr.tokenize(["c a"], vocabulary=words).tokens
