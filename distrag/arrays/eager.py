@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distrag.arrays.core.attrs.conversion import checked_attrs
+from distrag.arrays.core.attrs.conversion import checked_attrs, for_each
 from distrag.arrays.core.attrs.keys import KeyProblems, KeyReport, are_in_step, require_same_keys
 from distrag.arrays.core.attrs.pandas_input import require_table_in_order
 from distrag.arrays.core.chunk import Chunk, RowAttrs, assemble, attrs_only, public_form
@@ -34,7 +34,11 @@ class EagerRows(RowBackend):
     __slots__ = ()
 
     def with_row_attrs(self, /, **attrs: ArrayLike | None) -> Self:
-        """Return the same rows with attributes added or replaced. None drops an attribute."""
+        """Return the same rows with attributes added or replaced.
+
+        A single text or number goes to every row, and None drops an attribute.
+        """
+        attrs = {name: for_each(attr, self._count_rows()) for name, attr in attrs.items()}
         for name, attr in attrs.items():
             if attr is None:
                 self._require_attr(name)

@@ -144,7 +144,6 @@ class Schema:
         The message calls this schema's owner `here` and the other's `there`, such as "source 0" and
         "source 3". Column attributes and metadata are not compared.
         """
-        attrs = dict(self.row_attrs), dict(other.row_attrs)
         names = (sorted(dict(schema.fields)) for schema in (self, other))
         for what, expected, found, remedy in (
             ("table columns", *names, ""),
@@ -153,12 +152,21 @@ class Schema:
             ("number of columns", self.columns, other.columns, ""),
             ("dense axes", self.dense_shape, other.dense_shape, ""),
             ("dtype", self.dtype, other.dtype, " Convert one of them with astype."),
-            ("row_attrs", *attrs, " Give both the same names and types."),
         ):
             if expected != found:
                 raise ValueError(
                     f"Expected the {what} of {here}, {expected}, but {there} has {found}.{remedy}"
                 )
+        ours, theirs = dict(self.row_attrs), dict(other.row_attrs)
+        if unlike := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+            differences = "; ".join(
+                f"{name!r} is {theirs.get(name, 'missing')} instead of {ours.get(name, 'missing')}"
+                for name in unlike
+            )
+            raise ValueError(
+                f"Expected the row_attrs of {here}, but in {there}, {differences}. Add, drop or "
+                "convert them with with_row_attrs."
+            )
         for name, schema in self.fields:
             schema.require(dict(other.fields)[name], here=f"{name!r} in {here}", there=there)
 

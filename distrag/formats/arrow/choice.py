@@ -132,7 +132,8 @@ def _all_values(tables: Iterable[list[Column]], row_attrs: Sequence[str]) -> tup
         raise KeyError(
             f"Expected a column named {DEFAULT_COLUMN!r}, or lists of numbers that every file has, "
             f"got the columns {list(every[0])}. Choose with column=. If each line is one "
-            "observation, use from_long. To make ids of a column of text, pass it to tokenize."
+            "observation, use from_long. To make ids of text, read its column with pandas or "
+            "pyarrow, and pass that to tokenize."
         )
     return names
 

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from distrag.arrays import Chunk, Dense, LossyCodec, Schema, Table, attrs_only
 from distrag.arrays.core import html
+from distrag.arrays.core.attrs.conversion import for_each
 from distrag.arrays.core.attrs.keys import KeyProblems
 from distrag.arrays.core.attrs.pandas_input import require_same_order, require_table_in_order
 from distrag.arrays.core.validation import at_least
@@ -128,7 +129,8 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
     def with_row_attrs(self, /, **attrs: Any) -> Self:
         """Return the same rows with attributes added, replaced or dropped.
 
-        Each value is an array or a `DenseCollection` with one entry per row, or None to drop it.
+        Each value is an array or a `DenseCollection` with one entry per row, a single text or
+        number for every row, or None to drop the attribute.
         """
 
         def operand(name: str, attr: Any) -> Plan | Chunk | None:
@@ -137,7 +139,8 @@ class LazyRows(DaskCollection, RowMethods, Generic[ComputedT]):
                 return None
             if not isinstance(attr, LazyRows):
                 require_same_order(attr, self.row_attrs)
-                return Dense(np.empty((self._count_rows(), 0)), row_attrs={name: attr})
+                count = self._count_rows()
+                return Dense(np.empty((count, 0)), row_attrs={name: for_each(attr, count)})
             if attr._schema.shape(0) != (0,):
                 raise ValueError(f"Expected {name!r} to have one value per row, got {attr!r}.")
             attr._plan.provenance.require_repeatable()

@@ -64,7 +64,8 @@ def test_concatenate_widens_text_attributes():
         (keyed(0, 2, dtype="float64"), "dtype of source 0, float32, but source 1 has float64"),
         (keyed(0, 2, frame=(3,)), r"dense axes of source 0, \(\), but source 1 has \(3,\)"),
         (dr.Ragged.from_nested([[[1.0]]]), "ragged axes of source 0, 1, but source 1 has 2"),
-        (dr.Ragged.from_nested([[1]], dtype="float32"), "row_attrs of source 0"),
+        (dr.Ragged.from_nested([[1]], dtype="float32"), "in source 1, 'key' is missing instead of"),
+        (keyed(0, 2).with_row_attrs(key=[0.5, 1]), "'key' is float64 instead of string. Add"),
     ],
 )
 def test_unlike_sources_are_refused(other, message):

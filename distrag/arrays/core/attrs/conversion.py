@@ -60,6 +60,11 @@ def checked_attrs(
     return checked
 
 
+def for_each(attr: Any, count: int) -> Any:
+    """Repeat a single text or number for `count` rows. Return anything else as it is."""
+    return np.full(count, attr) if np.isscalar(attr) else attr
+
+
 def has_supported_type(attr: NDArray[Any]) -> bool:
     """Tell whether an array holds strings, numbers, booleans or times."""
     if attr.dtype.kind == "O":

@@ -226,3 +226,10 @@ def test_tables_are_not_taken_for_lists_of_their_names():
         assert make([frame, frame[:1]]).tolist() == [[[1, 2], [3, 4]], [[1, 2]]]
     with pytest.raises(ValueError, match=r"row 0, \[0, 1\], but row 1 has \[1, 0\]"):
         dr.Ragged.from_rows([frame, frame[[1, 0]]])
+
+
+@pytest.mark.parametrize("form", [lambda r: r, dr.from_ragged])
+def test_a_single_value_goes_to_every_row(form):
+    rows = form(dr.Ragged.from_nested([[1], [], [2]])).with_row_attrs(sample="abc", dose=0.5)
+    assert rows.row_attrs["sample"].tolist() == ["abc"] * 3
+    assert rows.row_attrs["dose"].tolist() == [0.5] * 3
