@@ -235,7 +235,7 @@ class Batches(torch.utils.data.IterableDataset, Generic[_BatchT]):  # type: igno
         This sets the epoch. ``set_epoch`` with the same epoch keeps the position, and with another
         starts at that one's beginning. The number of workers may differ. Raises `ValueError` if
         the options, the number of ranks or the rows do. Rows are known by their lengths. If the
-        first ones have equal lengths, their keys count too, or else any values that no function of
+        first ones have equal lengths, their keys count too, and so do values that no function of
         yours has made.
         """
         world_size = self._ranks.place().world_size
@@ -387,19 +387,20 @@ def _measured(rows: Any) -> tuple[Plan, dict[str, NDArray[np.int64]]]:
 def _marks(plan: Plan, longest: NDArray[np.int64]) -> list[Any]:
     """Return what tells apart two orders of the rows, if their lengths cannot.
 
-    Those are their keys, or else their values, unless a user's function may have made them random.
+    Those are their keys, and their values unless a user's function may have made them random.
     """
     if len(set(longest[:_MARKED_ROWS])) != 1:
         return []
     first = collection_of(plan)[:_MARKED_ROWS]
     with _on_own_threads():
         marks = [first.row_attrs[name].tolist() for name in KEY_NAMES if name in first.row_attrs]
-        if plan.provenance.functions or any(len(set(keys)) == len(keys) for keys in marks):
+        if plan.provenance.functions:
             return marks
         for name, schema in plan.schema.by_column.items():
             column = first[name] if name else first
             if schema.dtype.kind in "biu":
-                marks.append(column.compute().tolist())
+                rows = column.compute()
+                marks.append(np.ravel(to_host(rows.values if schema.ragged_axes else rows)))
             elif schema.ragged_axes and schema.dtype.kind == "f":
                 # Hosts may round differently, which seldom moves a row's greatest value.
                 marks.append(column.argmax(axis=1).compute())

@@ -200,7 +200,16 @@ def test_rows_with_random_noise_are_known_by_their_keys():
     noisy(x).load_state_dict(state := noisy(x).state_dict())
     with pytest.raises(ValueError, match="same rows"):
         noisy(x[::-1]).load_state_dict(state)
-    dr.torch.Batches(x, frames=64).load_state_dict(state)
+
+
+def test_keys_that_only_number_the_rows_do_not_hide_their_order():
+    x = dr.from_ragged(dr.Ragged.from_rows(np.arange(640).reshape(80, 8)))
+    a, b = (
+        dr.torch.Batches(x.shuffle(seed).with_row_attrs(key=np.arange(80)), frames=64)
+        for seed in (1, 2)
+    )
+    with pytest.raises(ValueError, match="same rows"):
+        b.load_state_dict(a.state_dict())
 
 
 @pytest.mark.cluster
