@@ -38,9 +38,14 @@ def test_logarithms_of_another_base_are_not_taken_for_natural_ones(sc):
     cells.write_h5ad("x.h5ad")
     dr.write_anndata(dr.read_anndata("x.h5ad"), "copy.h5ad")
     logs = dr.read_anndata("copy.h5ad")
-    for changed in logs * np.log(2), logs / np.log2(np.e), np.log1p(logs), logs.log1p():
+    for changed in logs * np.log(2), logs / np.log2(np.e), np.log1p(logs), logs.log1p(), logs % 1:
         assert changed.metadata == {}
-    for same in np.minimum(logs[:9], 3).astype("float32"), np.fmin(logs, 3), logs * 1.0, abs(logs):
+    for same in (
+        np.minimum(logs[:9], 3).astype("float32"),
+        np.fmin(logs, 0.3),
+        logs * 1.0,
+        abs(logs),
+    ):
         assert same.metadata == {"log_base": 2}
     with pytest.raises(ValueError, match=r"base is 2.*np.log\(2\)"):
         dr.highly_variable_genes(logs, 10)

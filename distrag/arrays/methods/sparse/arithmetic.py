@@ -24,6 +24,8 @@ from distrag.arrays.steps.sparse import entries, products
 from distrag.arrays.steps.sparse.entries import PER_ROW_HINT
 from distrag.device import is_array, to_host
 
+_KEEP_LOG_BASE = np.minimum, np.maximum, np.fmin, np.fmax, np.absolute
+
 
 class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
     """Sparse arithmetic. As in SciPy's ``csr_array``, ``*`` is element-wise and ``@`` is not."""
@@ -210,10 +212,7 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         """Apply a ufunc to the stored values. Unless it `scales` them, it must map 0 to 0."""
         operands = [to_host(op)[()] if is_array(op) else op for op in operands]
         with np.errstate(all="ignore"):
-            zero, half = (
-                ufunc(*(np.full(1, probe, self.dtype) if op is self else op for op in operands))
-                for probe in (0, 0.5)
-            )
+            zero = ufunc(*(np.zeros(1, self.dtype) if op is self else op for op in operands))
         if ufunc.nout > 1 or (zero[0] != 0 and not scales):
             raise ValueError(
                 f"Expected an operation that keeps zeros, but {ufunc.__name__} turns them into "
@@ -222,9 +221,10 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         # NumPy gives float16 for small integers, and a sparse matrix cannot hold that type.
         matrix = self.astype(np.float32) if zero.dtype == np.float16 else self
         step = Step(Effect.VALUES, arithmetic.Elementwise(ufunc, 0, lead))
-        result = matrix._on_entries(step, *(op for op in operands if op is not self))
-        # Logarithms keep their base if small values stay as they are, as in clipping or `m * 1.0`.
-        if half[0] != 0.5 and "log_base" in self._schema.metadata.entries:
+        scalars = [op for op in operands if op is not self]
+        result = matrix._on_entries(step, *scalars)
+        keeps_base = ufunc in _KEEP_LOG_BASE or (scales and scalars == [1])
+        if not keeps_base and "log_base" in self._schema.metadata.entries:
             result = result.with_metadata(log_base=None)
         return result.eliminate_zeros() if zero.dtype == np.bool_ else result
 
