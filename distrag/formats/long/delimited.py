@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import csv
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +65,22 @@ class Delimited:
 
     def __call__(self) -> Iterator[Any]:
         """Yield Arrow tables of text. An empty field is null."""
+        records, padded = 0, set[str]()
+        with self._batches() as (batches, counter):
+            for batch in batches:
+                records += len(batch)
+                lines = required("pyarrow").table(list(map(_as_text, batch.columns)), self.wanted)
+                padded |= {name for name in self.ids if _bytes(lines[name]) < _bytes(batch[name])}
+                yield lines
+        if counter.has_quotes and records < counter.lines:
+            self._require_closed_quotes()
+        if counter.has_quotes:  # Spaces inside quotation marks may be meant.
+            for name in sorted(padded):
+                self._require_one_spelling(name)
+
+    @contextlib.contextmanager
+    def _batches(self) -> Iterator[tuple[Iterable[Any], _LineCounter]]:
+        """Open the file as Arrow batches of bytes, with a counter of the lines that are read."""
         pa, arrow_csv = required("pyarrow"), required("pyarrow.csv")
         names = [name if name in self.wanted else f" {at}" for at, name in enumerate(self.headings)]
         options = (
@@ -79,18 +94,8 @@ class Delimited:
         )
         with self.file.open() as stream, self.naming_lines():
             stream.seek(self.header.stop)
-            counter, records, padded = _LineCounter(stream), 0, set[str]()
-            if not (buffered := io.BufferedReader(counter)).peek(1):
-                return
-            for batch in arrow_csv.open_csv(buffered, *options):
-                records += len(batch)
-                lines = pa.table(list(map(_as_text, batch.columns)), self.wanted)
-                padded |= {name for name in self.ids if _bytes(lines[name]) < _bytes(batch[name])}
-                yield lines
-        if counter.has_quotes and records < counter.lines:
-            self._require_closed_quotes()
-        for name in sorted(padded) if counter.has_quotes else ():
-            self._require_one_spelling(name)
+            buffered = io.BufferedReader(counter := _LineCounter(stream))
+            yield arrow_csv.open_csv(buffered, *options) if buffered.peek(1) else (), counter
 
     @contextlib.contextmanager
     def naming_lines(self) -> Iterator[None]:
@@ -121,20 +126,18 @@ class Delimited:
         return 0, []
 
     def _require_one_spelling(self, name: str) -> None:
-        """Raise if spaces inside quotation marks, which may be meant, alone tell two ids apart."""
-        at, spellings, quoted = self.headings.index(name), set[str](), dict[str, int]()
-        for number, lines, fields in self._records():
-            spellings.update(fields[at : at + 1])
-            if at < len(fields) and f'"{fields[at]}"' in lines[0]:
-                quoted.setdefault(fields[at], number)
-        counts = collections.Counter(map(str.strip, spellings))
-        for field, number in quoted.items():
-            if field.strip() not in ("", field) and counts[field.strip()] > 1:
-                raise ValueError(
-                    f"{self.path}, line {number}: only spaces tell {field!r} from another id in "
-                    f"{name!r}. If they are one series, spell them alike. If they are two, read "
-                    "the file with pandas or Dask first."
-                )
+        """Raise if only the spaces around two ids tell them apart."""
+        spellings: dict[str, str] = {}
+        with self._batches() as (batches, _):
+            for distinct in (batch[name].unique() for batch in batches):
+                for field, text in zip(distinct, _as_text(distinct).to_pylist(), strict=True):
+                    padded = field.as_py().decode().replace('"', "")
+                    if text and spellings.setdefault(text, padded) != padded:
+                        raise ValueError(
+                            f"only spaces tell the ids {spellings[text]!r} and {padded!r} apart. "
+                            "If they are one series, spell them alike. If they are two, read the "
+                            "file with pandas or Dask first."
+                        )
 
     def _require_closed_quotes(self) -> None:
         """Raise if stray quotation marks have joined lines, which Arrow does not notice."""

@@ -163,7 +163,7 @@ class _Survey(NamedTuple):
     spellings: dict[str, set[str]]
     """For each attribute but the ids, the texts that spell numbers. A stream's blocks share it."""
     blank: set[str]
-    """The attributes that are text, all of it empty."""
+    """The attributes but the ids that are text, all of it empty."""
     sample: Chunk
     """The attributes of some evenly spaced lines."""
     lines: int
@@ -228,11 +228,15 @@ def _surveys(stream: Any, roles: Roles, index: int) -> list[_Survey]:
         for name in roles.attrs:
             if spelt[name] != TEXT:
                 spellings[name].update(rows.row_attrs[name].tolist())
-        blank = {name for name, a in rows.row_attrs.items() if is_text(a) and (a == "").all()}
+        blank = {name for name in roles.attrs if _is_blank(rows.row_attrs[name])}
         lines = int(splits[-1])
         return _Survey(where, rows.schema, spelt, spellings, blank, sample, lines, rows.nbytes)
 
     return list(map(survey, _blocks(stream, roles)))
+
+
+def _is_blank(attr: Any) -> bool:
+    return is_text(attr) and bool((attr == "").all())
 
 
 def _spelt_type(attr: Any) -> str:
@@ -305,14 +309,15 @@ def _layout_in(schema: Schema) -> Any:
 
 def _attrs_as(schema: Schema, rows: Chunk | Table) -> Chunk:
     attrs = {
-        name: to_text(attr) if kind == TEXT else _converted(attr, named_dtype(kind))
-        for name, kind in schema.row_attrs
-        for attr in [rows.row_attrs[name]]
+        name: _converted(rows.row_attrs[name], named_dtype(kind)) for name, kind in schema.row_attrs
     }
     return attrs_only(attrs, len(rows))
 
 
 def _converted(values: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "U":
+        text = to_text(values)
+        return np.where(np.isnan(values), "", text) if values.dtype.kind == "f" else text
     if is_text(values) and dtype.kind == "f":
         values = values.astype(np.int64) if _spelt_type(values) == "int64" else _as_floats(values)
     elif dtype.kind == "i":

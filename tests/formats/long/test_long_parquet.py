@@ -179,3 +179,13 @@ def test_an_attribute_that_would_overflow_in_a_finer_unit_is_an_error():
 def test_string_views_are_text():
     views = pa.array(["x"], pa.string_view())
     assert attr_of_two_files(views, ["y"]).tolist() == ["x", "y"]
+
+
+def test_nan_among_text_is_missing():
+    assert attr_of_two_files([np.nan], ["x"]).tolist() == ["", "x"]
+
+
+def test_an_empty_id_stays_text_among_numbers():
+    write_line("0.parquet", id=[""])
+    write_line("1.parquet", id=[5])
+    assert dr.from_long("*.parquet", **ROLES).row_attrs["id"].tolist() == ["", "5"]
