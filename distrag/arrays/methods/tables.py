@@ -6,10 +6,11 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self, overload
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from distrag.arrays.core.attrs.conversion import as_attr, checked_attrs
-from distrag.arrays.core.attrs.pandas_input import is_pandas, require_same_order
+from distrag.arrays.core.attrs.conversion import as_attr, has_supported_type
+from distrag.arrays.core.attrs.pandas_input import is_column, is_pandas, require_same_order
 from distrag.arrays.core.chunk import Dense, checked_values
 from distrag.arrays.core.table_chunk import assemble_table
 from distrag.arrays.core.validation import is_integer, row_position
@@ -114,28 +115,25 @@ class TableMethods(RowMethods):
         `from_long`, or else ``key`` or ``obs_names``. For the ragged columns, see ``to_long``.
         """
         labels = {name: result for name, result in results.items() if _is_text_or_times(result)}
-        table: Any = self.assign(**{n: result for n, result in results.items() if n not in labels})
+        places = {name: np.zeros(len(result), bool) for name, result in labels.items()}
+        table: Any = self.assign(**results | places)
         dense = [name for name, schema in table._schema.fields if schema.kind == "dense"]
-        if name := next((name for name in results if name not in (*dense, *labels)), None):
+        if name := next((name for name in results if name not in dense), None):
             raise ValueError(
                 f"Expected one entry for each row, but {name!r} has a list for each. Reduce it, as "
                 f"with mean(axis=1); or use assign({name}=...).to_long() for a line per frame."
             )
-        if not (dense or labels):
+        if not dense:
             raise ValueError(
                 "Expected a dense column, or a result for each row, as in "
                 f"to_pandas(mean=t[{self.columns[0]!r}].mean(axis=1)). See also to_long."
             )
-        rows = table
-        if dense:
-            rows = table[dense].compute() if table._is_lazy else table[dense]
-        for result in labels.values():
+        rows = table[dense].compute() if table._is_lazy else table[dense]
+        columns = {name: to_host(rows[name]) for name in dense}
+        for name, result in labels.items():
             require_same_order(result, rows.row_attrs)
-        labels = checked_attrs(labels, rows._count_rows())
-        columns = {
-            name: labels[name] if name in labels else to_host(rows[name])
-            for name in (*(name for name in dense if name not in results), *results)
-        }
+            values = result if is_column(result) else as_attr(result, name)
+            columns[name] = getattr(values, "array", values)  # without an index, but with its zone
         return long_format.to_pandas(rows, columns, long_format.layout_of(self))
 
     def _sort_key(self, key: Any) -> Any:
@@ -157,9 +155,12 @@ class TableMethods(RowMethods):
 
 def _is_text_or_times(result: Any) -> bool:
     """Tell whether a result has the values of an attribute, which no column can hold."""
-    if isinstance(result, RowBackend) or getattr(result, "ndim", 1) != 1:
+    if isinstance(result, RowBackend) or hasattr(result, "__dask_graph__"):
         return False
-    return as_attr(result, "a result").dtype.kind in "UOMm"
+    if getattr(result, "ndim", 1) != 1:
+        return False
+    values = as_attr(result, "a result")
+    return values.ndim == 1 and values.dtype.kind in "UOMm" and has_supported_type(values)
 
 
 def table_of(name: str, column: Any, attrs_beside: Mapping[str, Any]) -> Any:

@@ -164,13 +164,13 @@ def to_long(table: Any) -> Any:
     return pd.DataFrame(_by_name(lines))
 
 
-def to_pandas(table: Any, results: Mapping[str, NDArray[Any]], layout: Mapping[str, Any]) -> Any:
+def to_pandas(table: TableChunk, results: Mapping[str, Any], layout: Mapping[str, Any]) -> Any:
     """Return a pandas DataFrame with a line for each row: its attributes, then its `results`."""
     import pandas as pd
 
     columns = [(name, _in_zone(attr, name, layout)) for name, attr in _attrs_of(table, layout)]
     for name, result in results.items():
-        columns += _numbered(name, result)
+        columns += _numbered(name, result) if result.ndim > 1 else [(name, result)]
     frame = pd.DataFrame(_by_name(columns), index=range(len(table)))
     for index in layout.get("id", []), ["key"], ["obs_names"]:
         if index and all(name in table.row_attrs for name in index):

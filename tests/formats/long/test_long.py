@@ -153,7 +153,7 @@ def test_types_that_show_only_in_a_later_block(monkeypatch):
     [
         "\ufeffid;t;v\r\nb;2;5.5\r\n;;\r\na;1;\r\nb;1;6\r\n;;;;\r\n",
         'A title, of sorts\n\n"id"\t"x"\t"t"\t"v"\n"b"\t\t2\t5.5\na\t\t1\t#N/A\nb\t\t1\t6',
-        'id,t,v,note\n b ,2,5.5,"x"\n"a ",1,,\nb,1,6,\n',
+        "id,t,v\n b ,2,5.5\na ,1,\nb,1,6\n",
         'v, t, id\n5.5, 2, b\nNaN, 1, a\n   \n6, 1, "b"\n',
     ],
 )
@@ -181,7 +181,8 @@ def test_text_as_people_save_it(text):
         ("id,time,v\na,1,2", r"likeliest line has \['id', 'time', 'v'\]"),
         ("id,t,v,v\na,1,2,3", "one column named 'v'"),
         ("id,t,v\n", "in x.csv, got none"),
-        ('id,t,v\n"A",1,2\n"A ",2,3', "x.csv, line 3: only spaces tell 'A ' from another id"),
+        ('id,t,v\n"A",1,2\n"A ",2,3', "x.csv: only spaces tell the ids 'A' and 'A ' apart"),
+        ('t, v, id\n1, 2, "5"" pipe"\n2, 3, "5"" pipe "', "only spaces tell the ids"),
         ('id,t,v,note\na,1,2,"big leak\na,2,3,\n', "never closed"),
         ('id,t,v,note\na,1,1,"x\na,2,2,y\nb,1,3,"z\nb,2,4,w', "line 2: .* is never closed"),
         ("id,t,v\na,1,2\ncaf\udce9,1,2\n", "as UTF-8"),
@@ -233,6 +234,15 @@ def test_predicted_labels_and_dates_go_to_pandas(form):
         t.to_pandas(key=["up", "down"])
     with pytest.raises(ValueError, match="order"):
         t.to_pandas(guess=pd.Series({"b": "down", "a": "up"}))
+
+
+def test_labels_go_to_pandas_beside_other_results(source):
+    frame = lines()
+    t, last = dr.from_long(source(frame), **ROLES), frame.groupby(ROLES["id"])["when"].max()
+    for with_zone in last, pd.Index(last):
+        assert t.to_pandas(last=with_zone)["last"].equals(last)
+    t = t.assign(p=t["values"].lengths(), q=t["values"].lengths())
+    assert list(t.to_pandas(guess=["up"] * len(last), p=np.ones(len(last)))) == ["p", "q", "guess"]
 
 
 def test_later_readings_extend_stored_series():
