@@ -38,7 +38,14 @@ def test_logarithms_of_another_base_are_not_taken_for_natural_ones(sc):
     cells.write_h5ad("x.h5ad")
     dr.write_anndata(dr.read_anndata("x.h5ad"), "copy.h5ad")
     logs = dr.read_anndata("copy.h5ad")
-    for changed in logs * np.log(2), logs / np.log2(np.e), np.log1p(logs), logs.log1p(), logs % 1:
+    for changed in (
+        logs * np.log(2),
+        logs / np.log2(np.e),
+        np.log1p(logs),
+        logs.log1p(),
+        logs % 1,
+        (2 * logs.T).T,
+    ):
         assert changed.metadata == {}
     for same in (
         np.minimum(logs[:9], 3).astype("float32"),

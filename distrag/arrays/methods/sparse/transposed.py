@@ -60,6 +60,10 @@ class Transposed:
     def _on_entries(self, step: Step, *scalars: Any) -> Any:
         return self._original._on_entries(step, *scalars).T
 
+    def _with_scalar(self, ufunc: np.ufunc, operands: list[Any], lead: int, scales: bool) -> Any:
+        operands = [self._original if operand is self else operand for operand in operands]
+        return self._original._with_scalar(ufunc, operands, lead, scales).T
+
     def _times(self, dense: Any, transpose: bool) -> Any:
         return self._original._transposed_times(dense, transpose)
 
