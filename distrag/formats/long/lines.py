@@ -169,6 +169,8 @@ def _codes(columns: Sequence[Any]) -> tuple[NDArray[Any], int]:
 
 
 def _encoded(column: Any) -> tuple[NDArray[Any], int]:
+    if not len(column):  # pyarrow 17 cannot combine an empty dictionary of large strings.
+        return np.empty(0, np.int32), 0
     encoded = column.dictionary_encode("encode").combine_chunks()
     return encoded.indices.to_numpy(), len(encoded.dictionary)
 

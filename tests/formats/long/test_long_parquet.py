@@ -177,6 +177,7 @@ def test_an_attribute_that_would_overflow_in_a_finer_unit_is_an_error():
 
 
 def test_string_views_are_text():
+    pytest.importorskip("pyarrow", minversion="21")  # Older ones cannot write them.
     views = pa.array(["x"], pa.string_view())
     assert attr_of_two_files(views, ["y"]).tolist() == ["x", "y"]
 
