@@ -128,11 +128,12 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         growth = 1.0 if k >= (length := self._mean_length) else k / length
         return run(Step(Effect.ROWWISE, entries.topk, {"k": k, "largest": largest}, growth), self)
 
-    # A `Transposed` overrides these four to call its original matrix, so that it is never built.
+    # A `Transposed` overrides these four and `_with_scalar` to call its original matrix, so that it
+    # is never built.
 
-    def _on_entries(self, step: Step, *scalars: Any) -> Any:
+    def _on_entries(self, step: Step) -> Any:
         """Run a step whose result for a stored value does not depend on its row or column."""
-        return run(step, self, *scalars)
+        return run(step, self)
 
     def _times(self, dense: Any, transpose: bool) -> Any:
         """Return ``self @ dense``, or, with `transpose`, ``dense @ self.T``."""
@@ -222,7 +223,7 @@ class SparseAlgebra(SparseBackend[DenseT], Arithmetic[DenseT, TotalT]):
         matrix = self.astype(np.float32) if zero.dtype == np.float16 else self
         step = Step(Effect.VALUES, arithmetic.Elementwise(ufunc, 0, lead))
         scalars = [op for op in operands if op is not self]
-        result = matrix._on_entries(step, *scalars)
+        result = run(step, matrix, *scalars)
         keeps_base = ufunc in _KEEP_LOG_BASE or (scales and scalars == [1])
         if not keeps_base and "log_base" in self._schema.metadata.entries:
             result = result.with_metadata(log_base=None)

@@ -57,8 +57,8 @@ class Transposed:
     def __len__(self) -> int:
         return int(self._original.shape[1])
 
-    def _on_entries(self, step: Step, *scalars: Any) -> Any:
-        return self._original._on_entries(step, *scalars).T
+    def _on_entries(self, step: Step) -> Any:
+        return self._original._on_entries(step).T
 
     def _with_scalar(self, ufunc: np.ufunc, operands: list[Any], lead: int, scales: bool) -> Any:
         operands = [self._original if operand is self else operand for operand in operands]
