@@ -100,6 +100,8 @@ def test_attributes_belong_to_the_table(t):
 def test_misuse_is_explained(t):
     with pytest.raises(KeyError, match=r"one of the columns .* That is in row_attrs"):
         t["key"]
+    with pytest.raises(KeyError, match=r"row_attrs .* call with_row_attrs\(name=t\['sparse'\]\)"):
+        t.unique(by="sparse")
     with pytest.raises(ValueError, match="keep a column"):
         t.drop(*t.columns)
     with pytest.raises(TypeError, match="cannot be iterated"):

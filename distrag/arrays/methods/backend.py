@@ -99,13 +99,7 @@ class RowBackend:
     def _require_attr(self, name: str) -> str:
         """Return `name` if it is a row attribute, and else raise `KeyError`."""
         if not isinstance(name, str) or name not in self.row_attrs:
-            is_column = isinstance(name, str) and name in dict(self._schema.fields)
-            hint = (
-                f" To use that column, call with_row_attrs(name=t[{name!r}])." if is_column else ""
-            )
-            raise KeyError(
-                f"Expected one of the row_attrs {list(self.row_attrs)}, got {name!r}.{hint}"
-            )
+            raise KeyError(f"Expected one of the row_attrs {list(self.row_attrs)}, got {name!r}.")
         return name
 
 

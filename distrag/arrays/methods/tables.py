@@ -115,6 +115,7 @@ class TableMethods(RowMethods):
         `from_long`, or else ``key`` or ``obs_names``. For the ragged columns, see ``to_long``.
         """
         labels = {name: result for name, result in results.items() if _is_text_or_times(result)}
+        # No column can hold labels, so a placeholder checks their number and keeps their place.
         places = {name: np.zeros(len(result), bool) for name, result in labels.items()}
         table: Any = self.assign(**results | places)
         dense = [name for name, schema in table._schema.fields if schema.kind == "dense"]
@@ -145,6 +146,14 @@ class TableMethods(RowMethods):
                 f"t.row_attrs[{key!r}]."
             )
         return super()._sort_key(self[key])
+
+    def _require_attr(self, name: str) -> str:
+        if isinstance(name, str) and name in self.columns and name not in self.row_attrs:
+            raise KeyError(
+                f"Expected one of the row_attrs {list(self.row_attrs)}, got {name!r}. To use that "
+                f"column, call with_row_attrs(name=t[{name!r}])."
+            )
+        return super()._require_attr(name)
 
     def _require_column(self, name: str) -> str:
         if name not in self.columns:
