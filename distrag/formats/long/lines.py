@@ -15,6 +15,7 @@ from distrag.arrays.core.attrs.channel_names import CHANNEL_NAMES
 from distrag.arrays.core.attrs.metadata import Metadata
 from distrag.arrays.core.exact_integers import require_exact
 from distrag.arrays.steps.long_format import LAYOUT, TIME, VALUES
+from distrag.formats.arrow.columns import columns_of
 from distrag.formats.arrow.values import attr_of
 from distrag.formats.extras import required
 from distrag.formats.lines import MISSING
@@ -122,13 +123,12 @@ def grouped(lines: Any, roles: Roles) -> Table:
 def _in_plain_types(lines: Any, roles: Roles) -> Any:
     """Convert what only some writers produce, and refuse a type that cannot fill its role."""
     pa, compute = required("pyarrow"), required("pyarrow.compute")
+    for leaf in columns_of(lines.schema):
+        if leaf.extension == "pandas.period":
+            raise TypeError(f"Expected times in {leaf.name!r}, got periods. Use dt.to_timestamp().")
     columns = {}
     for name in roles.names:
         column, is_attr = lines[name], name in (*roles.ids, *roles.attrs)
-        # Until pandas has registered its type, a column of periods is integers with a note.
-        note = (lines.field(name).metadata or {}).get(b"ARROW:extension:name", b"").decode()
-        if getattr(column.type, "extension_name", note) == "pandas.period":
-            raise TypeError(f"Expected times in {name!r}, got periods. Use dt.to_timestamp().")
         if pa.types.is_string_view(column.type) or (is_attr and pa.types.is_null(column.type)):
             column = column.cast(pa.large_string())
         elif name in roles.ids and pa.types.is_floating(column.type):

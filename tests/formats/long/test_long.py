@@ -246,11 +246,11 @@ def test_labels_go_to_pandas_beside_other_results(source):
 
 
 def test_later_readings_extend_stored_series():
-    frame, roles = lines().sort_values("when"), ROLES
+    frame = lines().sort_values("when")
     for at, part in enumerate([frame[:200], frame[200:]]):
-        store = dr.from_long(part, **roles).to_zarr("x.zarr", mode="a" if at else "w-")
+        store = dr.from_long(part, **ROLES).to_zarr("x.zarr", mode="a" if at else "w-")
     assert_same_lines(
-        dr.from_long(store.to_long(), **roles).to_long(),
+        dr.from_long(store.to_long(), **ROLES).to_long(),
         frame.sort_values(["site", "unit", "when"]),
     )
 
@@ -380,6 +380,7 @@ def test_channels_keep_their_own_names_in_another_table():
     values = ab["values"]
     swapped = ab.assign(values=values[..., [1, 0]]).to_long()
     assert swapped["values_0"].equals(ab.to_long()["b"].rename("values_0"))
+    assert "a" not in swapped
     for mixed in values.sort(axis=2), values.cumsum(axis=2), values @ np.eye(2)[::-1]:
         assert "a" not in ab.assign(values=mixed).to_long()
     assert "a" in ab.assign(values=values.sort(axis=1)).to_long()
