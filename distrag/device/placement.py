@@ -195,10 +195,13 @@ def memory_bytes(device: Device) -> int:
     return int(min(size, (_limits.get() or {}).get(device, size)))
 
 
-def working_bytes(device: Device) -> int:
-    """Return how many bytes one temporary array may take, on the CPU or on the current GPU."""
+def working_bytes(device: Device, cores: int = 1) -> int:
+    """Return how many bytes one temporary array may take, on the CPU or on the current GPU.
+
+    On the CPU, an array that several `cores` work on may be that much larger.
+    """
     share = memory_bytes(device) // 64
-    return min(share, _HOST_WORKING_BYTES) if device == "cpu" else share
+    return min(share, cores * _HOST_WORKING_BYTES) if device == "cpu" else share
 
 
 def is_small(entries: int, device: Device) -> bool:

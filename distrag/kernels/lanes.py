@@ -92,6 +92,22 @@ def store(_: Any, array: Any, row: Any, lanes: Any) -> _Typed:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> _Typed:
+    """Ask for an element of a flat array to be in the cache soon. It need not exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # The numbers mean a read, into every level of the cache, of data.
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp), emit
+
+
+@intrinsic
 def splat(_: Any, value: Any, like: Any) -> _Typed:
     """Return `value` in every lane, converted to the dtype of the array or vector `like`."""
 

@@ -48,10 +48,15 @@ class Index(NamedTuple):
     """An inverted index, and where some queries' entries are in it."""
 
     postings: csr.Matrix
-    """Row ``term * slabs + slab`` has a slab's entries in one column, by their row numbers."""
+    """Row ``slab * term_count + term`` has a slab's entries in one column, by their row numbers."""
     terms: Array
     """The term of each of the queries' entries."""
     slabs: int
+
+    @property
+    def term_count(self) -> int:
+        """The number of terms."""
+        return self.postings.rows // self.slabs
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +126,9 @@ class SparseVectors:
             columns, terms = xp.unique(xp.append(terms, count), return_inverse=True)
             terms, count = terms[:-1], len(columns)
         slabs = -(-len(self) // slab)
-        keys = terms * slabs + splits_to_ids(splits, len(values)) // slab
-        keys = keys.astype(csr.index_type(count * slabs), copy=False)
+        firsts = xp.arange(len(self)) // slab * count
+        keys = terms.astype(dtype := csr.index_type(count * slabs))
+        keys += firsts.astype(dtype)[splits_to_ids(splits, len(values))]
         return csr.transpose(csr.Matrix(values, keys, splits, count * slabs)), columns
 
 

@@ -12,7 +12,7 @@ from distrag.kernels import jit
 from distrag.kernels.csr import Matrix
 from distrag.kernels.host import read_only, share_rows
 from distrag.kernels.jit import helper
-from distrag.kernels.lanes import LANES, all_lanes, load, splat, store
+from distrag.kernels.lanes import LANES, all_lanes, load, prefetch, splat, store
 from distrag.kernels.sparse_vectors import SLAB_ROWS, Form, Index, SparseVectors
 from distrag.kernels.top_k import Lists
 from distrag.kernels.top_k import cpu as top_k
@@ -22,6 +22,8 @@ _Side = tuple[_Array, ...]  # values, columns, splits and squared lengths
 
 _SLAB = SLAB_ROWS["cpu"]
 _ROWS_PER_POSTING = 8  # In vectors, so many rows are looked at in the time of one by itself.
+# A rare term has too few postings for the processor to prefetch them by itself.
+_ENTRIES_AHEAD, _POSTINGS_AHEAD, _POSTINGS_PER_CACHE_LINE = 6, 32, 8
 _NO_COLUMN = np.iinfo(np.int64).max
 
 piece_count = top_k.piece_count
@@ -31,7 +33,7 @@ def compare(
     x: SparseVectors, y: SparseVectors, index: Index, form: Form, out: _Array, lists: Lists
 ) -> None:
     """Write all distances to `out` or, if that is empty, offer them to `lists`."""
-    postings = *map(read_only, (*index.postings[:3], index.terms)), index.slabs
+    postings = *map(read_only, (*index.postings[:3], index.terms)), index.term_count
     run = functools.partial(_compare, _side(x), _side(y), postings, form, out, lists)
     top_k.share_tiles(lambda *job: run(np.zeros(_SLAB), *job), len(x), index.slabs, lists.pieces)
 
@@ -80,7 +82,7 @@ def _compare(
                 if has_few and top_k.shuts_out(
                     lists, query, piece, nearest_other, first_row + start
                 ):
-                    _visit_postings(state, postings, slab, dots, bound)
+                    _visit_postings(state, postings, slab, dots, bound, own + shortest)
                     break
                 if _are_far(own, squares, dots, vector, bound, form.margin):
                     store(dots, vector, splat(0, dots))
@@ -90,13 +92,21 @@ def _compare(
 
 
 @helper
-def _visit_postings(state: Any, postings: Any, slab: int, dots: _Array, bound: float) -> None:
-    """`_visit` the rows that share a column with the query."""
-    splits, query = state[0][2], state[5]
+def _visit_postings(
+    state: Any, postings: Any, slab: int, dots: _Array, bound: float, least_total: float
+) -> None:
+    """`_visit` the rows that share a column with the query.
+
+    `least_total` is the least sum of the two squared lengths. It rules out most rows without a
+    look at their own lengths, which would crowd the dot products out of the cache.
+    """
+    splits, query, margin = state[0][2], state[5], state[2].margin
     for entry in range(splits[query], splits[query + 1]):
         for posting in _run_of(postings, entry, slab):
             at = postings[1][posting] & (_SLAB - 1)
-            if dots[at] != 0:
+            if least_total - 2 * dots[np.uintp(at)] > bound + margin * least_total:
+                dots[np.uintp(at)] = 0
+            elif dots[np.uintp(at)] != 0:
                 bound = _visit(state, dots, at, bound)
 
 
@@ -127,9 +137,21 @@ def _bound(lists: Lists, query: int, piece: int, form: Form) -> Any:
 @helper
 def _run_of(postings: Any, entry: int, slab: int) -> Any:
     """Return the positions of a slab's postings for one of the queries' entries."""
-    _, _, splits, terms, slabs = postings
-    run = terms[entry] * slabs + slab
+    _, _, splits, terms, term_count = postings
+    run = slab * term_count + terms[entry]
     return range(np.uintp(splits[run]), np.uintp(splits[run + 1]))
+
+
+@helper
+def _prefetch_postings(postings: Any, entry: int, slab: int) -> None:
+    """Start to load the first postings for a later entry, and the splits for one later still."""
+    values, rows, splits, terms, term_count = postings
+    if entry + 2 * _ENTRIES_AHEAD < len(terms):
+        prefetch(splits, slab * term_count + terms[entry + 2 * _ENTRIES_AHEAD])
+        first = splits[slab * term_count + terms[entry + _ENTRIES_AHEAD]]
+        for ahead in range(0, _POSTINGS_AHEAD, _POSTINGS_PER_CACHE_LINE):
+            prefetch(values, first + ahead)
+            prefetch(rows, first + ahead)
 
 
 @helper
@@ -137,6 +159,7 @@ def _add_postings(x: _Side, query: int, postings: Any, slab: int, dots: _Array) 
     """Add up a query's dot products with the rows of a slab. Return the number of postings."""
     values, rows, count = postings[0], postings[1], 0
     for entry in range(x[2][query], x[2][query + 1]):
+        _prefetch_postings(postings, entry, slab)
         weight = x[0][entry]
         for at in _run_of(postings, entry, slab):
             dots[np.uintp(rows[at] & (_SLAB - 1))] += weight * values[at]

@@ -53,6 +53,7 @@ def compare(
         posting_values=index.postings.values,
         posting_rows=index.postings.indices,
         posting_splits=index.postings.splits,
+        term_count=index.term_count,
         slabs=index.slabs,
         form=form,
         out=out,

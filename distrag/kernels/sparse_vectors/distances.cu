@@ -63,8 +63,8 @@ template <class T, bool NEAREST>
 __global__ void __launch_bounds__(WARPS* WARP)
     compare(Side x, int64 queries, Side y, int64 rows, const int64* __restrict__ terms,
             const double* __restrict__ posting_values, const int* __restrict__ posting_rows,
-            const int64* __restrict__ posting_splits, int slabs, Form form, T* __restrict__ out,
-            Lists lists) {
+            const int64* __restrict__ posting_splits, int64 term_count, int slabs, Form form,
+            T* __restrict__ out, Lists lists) {
   constexpr int BATCH = 4;
   __shared__ double all_dots[WARPS][SLAB];
   double* const dots = all_dots[threadIdx.x / WARP];
@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(WARPS* WARP)
     for (int slab; (slab = order.next()) >= 0;) {
       __syncwarp();
       for (int64 entry = start + lane; entry - lane < stop; entry += WARP) {
-        const int64* const ends = posting_splits + (entry < stop ? terms[entry] * slabs + slab : 0);
+        const int64* const ends =
+            posting_splits + slab * term_count + (entry < stop ? terms[entry] : 0);
         const int64 first = entry < stop ? ends[0] : 0;
         const int count = entry < stop ? ends[1] - first : 0;
         const double weight = entry < stop ? x.values[entry] : 0;
