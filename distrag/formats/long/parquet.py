@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +23,10 @@ from distrag.formats.long.lines import Roles
 from distrag.formats.parquet.dataset import Shard, hive_columns_of, shards_at
 from distrag.formats.parquet.footer import with_int96_unit
 
-_ENDINGS = ".parquet", ".pq", ".parq"
+# Some writers add the codec that they used inside the file, as in "a.parquet.gzip".
+_ENDING = re.compile(
+    r"(/|\.(parquet|parq|pq)(\.(brotli|gz|gzip|lz4|snappy|zst|zstd))?)$", re.IGNORECASE
+)
 _BLOCK_LINES = 1 << 20
 _LINES_PER_TASK = 4 * _BLOCK_LINES
 
@@ -63,7 +67,7 @@ class RowGroups:
 
 def is_parquet(path: Location) -> bool:
     """Tell whether a path is that of a folder, or ends as Parquet files do."""
-    return os.fspath(path).lower().endswith((*_ENDINGS, "/")) or Path(path).expanduser().is_dir()
+    return bool(_ENDING.search(os.fspath(path))) or Path(path).expanduser().is_dir()
 
 
 def row_groups_at(paths: Sequence[Location], roles: Roles) -> list[RowGroups]:

@@ -45,6 +45,7 @@ from distrag.graph.shuffle.exchange import Exchange
 
 _SAMPLES_PER_BLOCK = 1024
 _CODE = re.compile(r"-?0\d|\+|.*_|-?\d{16,}$")  # It would not survive as a float.
+_TRUE, _FALSE = ("True", "TRUE", "true"), ("False", "FALSE", "false")
 
 
 def from_long(
@@ -240,9 +241,11 @@ def _is_blank(attr: Any) -> bool:
 
 
 def _spelt_type(attr: Any) -> str:
-    """Return the type of the numbers that text spells, or `TEXT`. A code such as 007 is text."""
+    """Return the type of the values that text spells, or `TEXT`. A code such as 007 is text."""
     if not is_text(attr):
         return TEXT
+    if np.isin(attr, _TRUE + _FALSE).all():
+        return "bool"
     with contextlib.suppress(OverflowError, ValueError):
         if (attr.astype(np.int64).astype(str) == attr).all():
             return "int64"
@@ -260,13 +263,17 @@ def _without_point_zero(attr: Any) -> Any:
 
 
 def _as_floats(text: Any) -> Any:
-    return np.where(np.isin(text, ["", *MISSING]), "nan", text).astype(float)
+    for spellings, number in (("", *MISSING), "nan"), (_TRUE, "1"), (_FALSE, "0"):
+        text = np.where(np.isin(text, spellings), number, text)
+    return text.astype(float)
 
 
 def _would_merge(surveys: Sequence[_Survey], name: str) -> bool:
     """Tell whether two of an attribute's texts spell the same float, as 1.1 and 1.10 do."""
     by_stream = {id(survey.spellings): survey.spellings[name] for survey in surveys}
     texts = set[str]().union(*by_stream.values()) - {"", *MISSING}
+    if booleans := texts.intersection(_TRUE + _FALSE):
+        return booleans != texts  # Among numbers, they would pass for 1 and 0.
     if all(text.removesuffix(".0").lstrip("-").isdigit() for text in texts):
         return False  # Among whole numbers alone, 1 and 1.0 are no two codes.
     bits = np.fromiter(map(float, texts), np.float64).view(np.int64)  # so that -0.0 is not 0.0
@@ -289,8 +296,8 @@ def _attr_type(name: str, surveys: Sequence[_Survey], source: _Source) -> str:
     """Return the name of a type that holds an attribute of every block."""
     if name in source.untyped:
         spelt = {survey.spelt[name] for survey in surveys}
-        if spelt == {"int64"}:
-            return "int64"
+        if spelt in ({"int64"}, {"bool"}):
+            return spelt.pop()
         is_code = TEXT in spelt or name in source.roles.ids or _would_merge(surveys, name)
         return TEXT if is_code else "float64"
     # A file in which the attribute has no value does not show its type.
@@ -318,6 +325,8 @@ def _converted(values: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind == "U":
         text = to_text(values)
         return np.where(np.isnan(values), "", text) if values.dtype.kind == "f" else text
+    if is_text(values) and dtype.kind == "b":
+        return np.isin(values, _TRUE)
     if is_text(values) and dtype.kind == "f":
         values = values.astype(np.int64) if _spelt_type(values) == "int64" else _as_floats(values)
     elif dtype.kind == "i":

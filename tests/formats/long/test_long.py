@@ -306,6 +306,8 @@ def test_attributes_in_text_are_numbers_unless_that_would_change_them():
         (["1.1", "1.10"], ["1.1", "1.10"]),
         (["1.10", "1.2"], [1.1, 1.2]),
         (["-0.0", "0.0"], [0, 0]),
+        (["0.5", "True"], ["0.5", "True"]),
+        (["1", "True"], ["1", "True"]),
     ],
 )
 def test_distinct_texts_stay_distinct(files, texts, kept):
@@ -314,6 +316,23 @@ def test_distinct_texts_stay_distinct(files, texts, kept):
         Path(f"{name}.csv").write_text("".join(["id,t,v,code\n", *own]))
     t = dr.from_long("*.csv", id="id", order="t", values="v", row_attrs="code").compute()
     assert (t.row_attrs["id"].tolist(), t.row_attrs["code"].tolist()) == (texts, kept)
+
+
+@pytest.mark.parametrize("flags", [[True, False, True], [True, None, False], [None, None, True]])
+def test_booleans_in_text_are_those_of_the_frame(flags):
+    frame = pd.DataFrame(
+        {"id": [1, 2, 3], "odd": [True, False, True], "t": 0, "v": 1, "bad": flags}
+    )
+    frame[:2].to_csv("a.csv")
+    Path("b.csv").write_text(frame[2:].to_csv().lower())
+    frame.to_parquet("folders", partition_cols=["odd"])
+    frame.to_parquet("a.parquet.gzip", compression="gzip")
+    roles = {"id": ["id", "odd"], "order": "t", "values": "v", "row_attrs": "bad"}
+    expected = dr.from_long(frame, **roles).row_attrs
+    for source in "*.csv", "folders", "a.parquet.gzip":
+        found = dr.from_long(source, **roles).compute().row_attrs
+        for name in "odd", "bad":
+            np.testing.assert_array_equal(found[name], expected[name], strict=True)
 
 
 @pytest.mark.parametrize(
