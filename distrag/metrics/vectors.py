@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Chunk, Dense, Schema
-from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
+from distrag.arrays.core.attrs.keys import require_same_column_keys
 from distrag.arrays.core.validation import is_scipy_sparse
 from distrag.arrays.methods.backend import is_sparse
-from distrag.device import Array, is_array, to_device
+from distrag.device import Array, core_count, is_array, to_device, working_bytes
 from distrag.graph import CSRCollection
 from distrag.graph.collections.dense import from_dask_array
 from distrag.kernels import csr, sparse_vectors, vectors
@@ -105,12 +105,7 @@ def _require_same_columns(x: Schema, y: Schema) -> None:
         raise ValueError(
             f"Expected equally many columns on both sides, got {widths[0]} and {widths[1]}."
         )
-    for name in set(KEY_NAMES).intersection(x.col_attrs, y.col_attrs):
-        if not np.array_equal(x.col_attrs[name], y.col_attrs[name]):
-            raise ValueError(
-                f"Expected the same col_attrs[{name!r}] on both sides, in the same order. Match "
-                f"them with y.select(x.col_attrs[{name!r}], by={name!r}, axis=1)."
-            )
+    require_same_column_keys(x.col_attrs, y.col_attrs)
 
 
 class DenseJob(SequenceJob):
@@ -155,6 +150,8 @@ class SparseJob(Job[SparseVectors]):
         super().__init__(x, y, measure)
         self._cost, self._root = measure._cost, measure._root
         self.max_k_without_matrix = MAX_LIST_LENGTH[self.device]
+        # One core builds each block's index. With larger blocks, the others wait for fewer.
+        self.max_values = working_bytes(self.device, core_count()) // self.dtype.itemsize
         columns = y.schema.columns or 0
         self.max_y_rows = sparse_vectors.max_corpus_rows(columns, len(y.values), self.device)
 

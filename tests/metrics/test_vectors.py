@@ -157,6 +157,17 @@ def test_columns_must_match():
         dr.knn(m, m[:, ::-1])
 
 
+@pytest.mark.parametrize("compare", [dr.cdist, lambda a, b: (a @ b.T).toarray()])
+def test_any_text_names_the_columns_unless_they_have_keys(compare):
+    m = dr.CSR.from_dense(np.eye(2)).with_col_attrs(term=["pie", "zebra"], idf=[1, 2])
+    other_terms, other_numbers = m.with_col_attrs(term=["pie", "cat"]), m.with_col_attrs(idf=[3, 4])
+    with pytest.raises(ValueError, match=r"\['term'\].* 'zebra' would be paired with 'cat'"):
+        compare(m, other_terms)
+    keyed = (side.with_col_attrs(key=[7, 8]) for side in (m, other_terms))
+    for sides in keyed, (m, other_numbers), (m, other_terms.with_col_attrs(term=None)):
+        np.testing.assert_array_equal(compare(*sides), compare(m, m))
+
+
 @pytest.mark.parametrize("metric", METRICS)
 def test_a_large_corpus_in_which_few_rows_share_a_column(device, metric):
     y = scipy.sparse.random_array((70_000, 900), density=0.003, format="csr", rng=0)

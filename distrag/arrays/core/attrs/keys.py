@@ -127,16 +127,38 @@ def require_same_inner_keys(
     col_attrs: Mapping[str, NDArray[Any]], row_attrs: Mapping[str, NDArray[Any]]
 ) -> None:
     """Raise a ValueError if a product would pair columns with rows that have other keys."""
-    for name in (name for name in KEY_NAMES if name in col_attrs and name in row_attrs):
-        left, right = col_attrs[name], row_attrs[name]
-        if (at := _first_difference(left, right)) is not None:
-            raise ValueError(
-                f"Expected the left matrix's col_attrs[{name!r}] and the right one's "
-                f"row_attrs[{name!r}] in the same order, but {left.item(at)!r} would be paired "
-                f"with {right.item(at)!r}. Match them with b.select(a.col_attrs[{name!r}], "
-                f"by={name!r}); or, to pair them by position, drop one side's keys with "
-                f"b.with_row_attrs({name}=None)."
-            )
+    for name, left, right in _mispaired(col_attrs, row_attrs):
+        raise ValueError(
+            f"Expected the left matrix's col_attrs[{name!r}] and the right one's "
+            f"row_attrs[{name!r}] in the same order, but {left!r} would be paired with {right!r}. "
+            f"Match them with b.select(a.col_attrs[{name!r}], by={name!r}); or, to pair them by "
+            f"position, drop one side's keys with b.with_row_attrs({name}=None)."
+        )
+
+
+def require_same_column_keys(x: Mapping[str, NDArray[Any]], y: Mapping[str, NDArray[Any]]) -> None:
+    """Raise a ValueError if distances would pair columns that have other keys."""
+    for name, left, right in _mispaired(x, y):
+        raise ValueError(
+            f"Expected the same col_attrs[{name!r}] on both sides, but {left!r} would be paired "
+            f"with {right!r}. Match them with y.select(x.col_attrs[{name!r}], by={name!r}, "
+            f"axis=1); or, to pair them by position, use y.with_col_attrs({name}=None)."
+        )
+
+
+def _mispaired(
+    left: Mapping[str, NDArray[Any]], right: Mapping[str, NDArray[Any]]
+) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name of each key of a matrix's axis that differs, with its first unequal values.
+
+    If the sides share none of `KEY_NAMES`, any text that they share counts, such as terms or genes.
+    Numbers, such as a count for each column, may well differ.
+    """
+    shared = [name for name in left if name in right]
+    keys = [name for name in shared if name in KEY_NAMES]
+    for name in keys or (name for name in shared if text.is_text(left[name])):
+        if (at := _first_difference(left[name], right[name])) is not None:
+            yield name, left[name].item(at), right[name].item(at)
 
 
 def are_in_step(left: Any, right: Any, by: str) -> bool:
