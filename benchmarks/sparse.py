@@ -154,5 +154,5 @@ def pca(sizes: Any = ((1_000_000, 2000, 200), (400_000, 20_000, 1000))) -> Itera
             products = (m.T @ scores).compute() / (rows - 1)
             residuals = np.linalg.norm(products - axes * found.explained_variance, axis=0)
             assert (residuals < 1e-4 * found.explained_variance).all()
-            work = f"`pca`, {rows:,} by {columns:,}, {found.passes} passes"
+            work = f"`pca`, {rows:,} by {columns:,}, passes: {found.passes}"
             yield Row(work, seconds, rows * entries / seconds, unit=per_second("entries"))

@@ -118,10 +118,15 @@ def _features(
     waves: Any, step: Callable[..., Chunk], bins: int, keywords: Keywords, **own: Any
 ) -> Any:
     schema, known = _checked_rows(waves, "waves")._schema, waves.metadata.get(RATE)
-    if waves.ndim != 2 or not (schema.dtype.kind == "f" or schema.dtype == np.int16):
+    if waves.ndim != 2:
         raise TypeError(
-            "Expected waveforms of one channel, as floats or int16, got rows of "
-            f"{schema.describe_row()}. Pick a channel with waves[..., 0]."
+            f"Expected waveforms of one channel, got rows of {schema.describe_row()}. Pick a "
+            "channel with waves[..., 0]."
+        )
+    if schema.dtype.kind != "f" and schema.dtype != np.int16:
+        raise TypeError(
+            f"Expected waveforms as floats or int16, got {schema.dtype}. Scale the samples to the "
+            "range from -1 to 1."
         )
     rate = known if keywords.get("rate") is None else keywords["rate"]
     if rate is None:

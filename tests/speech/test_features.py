@@ -192,7 +192,7 @@ def test_subsampling_corrects_the_timing(form):
         (lambda w: dr.speech.fbank(w, num_mel_bins=40), "got num_mel_bins"),
         (lambda w: dr.speech.mfcc(w, ceps=40), "Raise bins"),
         (lambda w: dr.speech.fbank(w[..., None]), "one channel"),
-        (lambda w: dr.speech.fbank(w.astype("int32")), "floats or int16"),
+        (lambda w: dr.speech.fbank(w.astype("int32")), "floats or int16, got int32. Scale"),
         (lambda w: dr.speech.fbank(dr.table({"audio": w})), "Pick one of its columns"),
         (lambda w: dr.speech.deltas(w.values), "Ragged.from_rows"),
     ],

@@ -56,8 +56,11 @@ class SparseIndexing(SparseBackend[DenseT], Indexing):
         a key is missing from it, or occurs in it more than once.
         """
         if checked_axis(axis, 2) == 0:
-            if by in self.col_attrs and by not in self.row_attrs:
-                raise KeyError(f"{by!r} is a column attribute. To select columns, pass axis=1.")
+            if self.col_attrs and by not in self.row_attrs:
+                raise KeyError(
+                    f"Expected by to be one of the row_attrs {list(self.row_attrs)}, got {by!r}. "
+                    f"To select columns by one of {list(self.col_attrs)}, pass axis=1."
+                )
             return super().select(keys, by=by)
         wanted = given_keys(keys)
         found = lookup.look_up(lookup.directory(self.col_attrs[by]), wanted)

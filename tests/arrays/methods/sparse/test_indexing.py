@@ -142,6 +142,7 @@ def test_matrices_stack_by_rows(form):
         (lambda m: m[m > 0], IndexError, "one value per row"),
         (lambda m: m[:, ["gène 1"]], TypeError, "select"),
         (lambda m: m.select(["x"], by="gene", axis=1), KeyError, r"col_attrs.*1 missing"),
+        (lambda m: m.select(["gène 1"], by="gene"), KeyError, r"'gene'.*\], pass axis=1"),
         (lambda m: m.with_col_attrs(other=None), KeyError, "col_attrs"),
         (lambda m: dr.concatenate([m, m[:, 1:]]), ValueError, "columns of source 0, 11, but"),
         (lambda m: dr.concatenate([m, m[:, ::-1]]), ValueError, "'gène 10' in source 1"),
