@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numba
 import numpy as np
+import scipy.spatial
 
 
 def local_costs(a, b, metric):
@@ -17,12 +18,8 @@ def local_costs(a, b, metric):
         costs[np.outer(a_norms == 0, b_norms == 0)] = 0
         return costs
     if metric == "hypot":
-        return np.sqrt((a[:, None] ** 2 + b[None] ** 2).sum(axis=2))
-    differences = a[:, None] - b[None]
-    if metric == "cityblock":
-        return np.abs(differences).sum(axis=2)
-    squares = (differences**2).sum(axis=2)
-    return {"sqeuclidean": squares, "euclidean": np.sqrt(squares)}[metric]
+        return np.sqrt((a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1))
+    return scipy.spatial.distance.cdist(a, b, metric)
 
 
 @numba.njit(cache=True)
@@ -176,9 +173,10 @@ def ctc_path(log_probs, tokens, blank=0):
     scores, moves = np.append(0, np.full(len(classes) - 1, -np.inf)), []
     for frame in np.asarray(log_probs, np.float64):
         padded = np.append([-np.inf, -np.inf], scores)
-        ways = np.stack([scores, padded[1:-1], np.where(may_skip, padded[:-2], -np.inf)])
-        scores = ways.max(axis=0) + frame[classes]
-        moves.append(ways.argmax(axis=0).astype(np.int8))
+        stay, step, skip = scores, padded[1:-1], np.where(may_skip, padded[:-2], -np.inf)
+        best = np.maximum(np.maximum(stay, step), skip)
+        moves.append(np.where(stay == best, 0, np.where(step == best, 1, 2)).astype(np.int8))
+        scores = best + frame[classes]
     state = max(len(classes) - 2, 0) + int(scores[-2:].argmax())
     score, states = scores[state], []
     for move in reversed(moves):
