@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import dask.array as da
 import numpy as np
+from distributed import system
 from numpy.typing import NDArray
 
 from distrag.arrays import CSR, Chunk, Dense, Schema
@@ -150,10 +151,12 @@ class SparseJob(Job[SparseVectors]):
         super().__init__(x, y, measure)
         self._cost, self._root = measure._cost, measure._root
         self.max_k_without_matrix = MAX_LIST_LENGTH[self.device]
-        # One core builds each block's index. With larger blocks, the others wait for fewer.
-        self.max_values = working_bytes(self.device, core_count()) // self.dtype.itemsize
-        columns = y.schema.columns or 0
-        self.max_y_rows = sparse_vectors.max_corpus_rows(columns, len(y.values), self.device)
+        room = working_bytes(self.device)
+        if self.device == "cpu":
+            # One core builds each block's index. With more rows in it, the others wait less often.
+            room = max(room, min(working_bytes("cpu", core_count()), system.MEMORY_LIMIT // 64))
+        self.max_side_values, columns = room // self.dtype.itemsize, y.schema.columns or 0
+        self.max_y_rows = sparse_vectors.max_corpus_rows(columns, len(y.values), self.device, room)
 
     def row_pairs(self, x: SparseVectors, y: SparseVectors) -> Array:
         sparse_vectors.row_pairs(x, y, out := self.empty(len(x)))

@@ -57,7 +57,7 @@ class Job(abc.ABC, Generic[Rows]):
         self.channels = max(math.prod(side.values.shape[1:]) for side in (x, y))
         self.device = device or resolve_device(config.device())
         self.max_values = working_bytes(self.device) // self.dtype.itemsize
-        self.max_y_rows = self.max_values
+        self.max_side_values = self.max_y_rows = self.max_values
         self.ranker: Device = "cpu" if is_small(len(x) * len(y), self.device) else self.device
         self.result_device: Device = "cuda" if "cuda" in (x.device, y.device) else "cpu"
 
@@ -104,12 +104,12 @@ class Job(abc.ABC, Generic[Rows]):
         blocks: list[slice] = []
         for start, stop in itertools.pairwise(by_rows.astype(np.int64).tolist()):
             items = splits[stop] - splits[start] + self.row_overhead * (stop - start)
-            if items * self.item_size <= self.max_values:  # the usual case needs no row's size
+            if items * self.item_size <= self.max_side_values:  # Usually no row's size is needed.
                 blocks.append(slice(start, stop))
                 continue
             overheads = self.row_overhead * np.arange(stop - start + 1)
             sizes = splits[start : stop + 1] - splits[start] + overheads
-            blocks += even_runs(sizes * self.item_size, self.max_values, start)
+            blocks += even_runs(sizes * self.item_size, self.max_side_values, start)
         return blocks
 
     def table(self, k: int = 0) -> Iterator[tuple[slice, Rows, Iterator[tuple[slice, Rows]]]]:

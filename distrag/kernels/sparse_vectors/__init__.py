@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distrag.device import Array, Device, as_struct, device_of, namespace, working_bytes
+from distrag.device import Array, Device, as_struct, device_of, namespace
 from distrag.kernels import csr, twin_for
 from distrag.kernels.gather import lengths_to_splits, splits_to_ids
 from distrag.kernels.magnitudes import magnitudes
@@ -132,9 +132,9 @@ class SparseVectors:
         return csr.transpose(csr.Matrix(values, keys, splits, count * slabs)), columns
 
 
-def max_corpus_rows(columns: int, entries: int, device: Device) -> int:
-    """Return how many rows of a matrix have an index that fits the working memory."""
-    return SLAB_ROWS[device] * max(working_bytes(device) // (8 * (min(columns, entries) + 1)), 1)
+def max_corpus_rows(columns: int, entries: int, device: Device, room: int) -> int:
+    """Return how many rows of a matrix have an index whose splits fit in `room` bytes."""
+    return SLAB_ROWS[device] * max(room // (8 * (min(columns, entries) + 1)), 1)
 
 
 def all_pairs(x: SparseVectors, y: SparseVectors, out: Array) -> None:
