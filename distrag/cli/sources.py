@@ -19,6 +19,7 @@ from distrag.formats.compression import is_compressed
 from distrag.formats.kaldi.locations import SPECIFIER
 from distrag.formats.kaldi.read_directory import columns_in
 from distrag.formats.kaldi.records import KINDS
+from distrag.formats.parquet import dataset as parquet
 from distrag.formats.whole_numbers import chunk_converted
 from distrag.store import folder_at
 from distrag.store.versions import is_store
@@ -40,7 +41,7 @@ FORMATS = {
     "audio": Format((*audio.ENDINGS, "wav.scp"), dr.read_audio, (*_FOR_AUDIO, "segments")),
     "kaldi-dir": Format((), dr.read_kaldi_dir, (*_FOR_AUDIO, "column")),
     "kaldi": Format((".ark", ".scp"), dr.read_kaldi, ("kind", "dtype")),
-    "parquet": Format((".parquet", ".pq"), dr.read_parquet, ("column", "frame_shape", "row_attrs")),
+    "parquet": Format(parquet.ENDINGS, dr.read_parquet, ("column", "frame_shape", "row_attrs")),
     "anndata": Format(
         (".h5ad", ".zarr.zip"), dr.read_anndata, ("layer", "raw", "row_attrs", "col_attrs")
     ),

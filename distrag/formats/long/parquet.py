@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,13 +19,12 @@ from distrag.formats.compression import format_ending, is_compressed
 from distrag.formats.extras import required
 from distrag.formats.files import Location, naming_errors, require_each_once
 from distrag.formats.long.lines import Roles
-from distrag.formats.parquet.dataset import Shard, hive_columns_of, shards_at
+from distrag.formats.parquet.dataset import ENDINGS, Shard, hive_columns_of, shards_at
 from distrag.formats.parquet.footer import with_int96_unit
 
 # Some writers add the codec that they used inside the file, as in "a.parquet.gzip".
-_ENDING = re.compile(
-    r"(/|\.(parquet|parq|pq)(\.(brotli|gz|gzip|lz4|snappy|zst|zstd))?)$", re.IGNORECASE
-)
+_CODECS = "", ".brotli", ".gz", ".gzip", ".lz4", ".snappy", ".zst", ".zstd"
+_ENDINGS = "/", *(ending + codec for ending in ENDINGS for codec in _CODECS)
 _BLOCK_LINES = 1 << 20
 _LINES_PER_TASK = 4 * _BLOCK_LINES
 
@@ -67,7 +65,7 @@ class RowGroups:
 
 def is_parquet(path: Location) -> bool:
     """Tell whether a path is that of a folder, or ends as Parquet files do."""
-    return bool(_ENDING.search(os.fspath(path))) or Path(path).expanduser().is_dir()
+    return os.fspath(path).lower().endswith(_ENDINGS) or Path(path).expanduser().is_dir()
 
 
 def row_groups_at(paths: Sequence[Location], roles: Roles) -> list[RowGroups]:

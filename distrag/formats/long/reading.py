@@ -162,7 +162,10 @@ class _Survey(NamedTuple):
     spelt: dict[str, str]
     """For each attribute, the type that its text spells."""
     spellings: dict[str, set[str]]
-    """For each attribute but the ids, the texts that spell numbers. A stream's blocks share it."""
+    """For each attribute, the texts that spell booleans or, but for ids, numbers.
+
+    A stream's blocks share it.
+    """
     blank: set[str]
     """The attributes but the ids that are text, all of it empty."""
     sample: Chunk
@@ -216,7 +219,7 @@ def _blocks(stream: Any, roles: Roles) -> Iterator[Table]:
 @phase("read")
 def _surveys(stream: Any, roles: Roles, index: int) -> list[_Survey]:
     where = stream.path if isinstance(stream, Delimited | RowGroups) else f"partition {index}"
-    spellings: dict[str, set[str]] = {name: set() for name in roles.attrs}
+    spellings: dict[str, set[str]] = {name: set() for name in (*roles.ids, *roles.attrs)}
 
     def survey(rows: Table) -> _Survey:
         splits = rows[TIME].row_splits()
@@ -226,8 +229,8 @@ def _surveys(stream: Any, roles: Roles, index: int) -> list[_Survey]:
             name: _spelt_type(_without_point_zero(attr) if name in roles.ids else attr)
             for name, attr in rows.row_attrs.items()
         }
-        for name in roles.attrs:
-            if spelt[name] != TEXT:
+        for name, kind in spelt.items():
+            if kind == "bool" or (kind != TEXT and name in roles.attrs):
                 spellings[name].update(rows.row_attrs[name].tolist())
         blank = {name for name in roles.attrs if _is_blank(rows.row_attrs[name])}
         lines = int(splits[-1])
@@ -268,10 +271,13 @@ def _as_floats(text: Any) -> Any:
     return text.astype(float)
 
 
-def _would_merge(surveys: Sequence[_Survey], name: str) -> bool:
-    """Tell whether two of an attribute's texts spell the same float, as 1.1 and 1.10 do."""
+def _spellings(surveys: Sequence[_Survey], name: str) -> set[str]:
     by_stream = {id(survey.spellings): survey.spellings[name] for survey in surveys}
-    texts = set[str]().union(*by_stream.values()) - {"", *MISSING}
+    return set[str]().union(*by_stream.values()) - {"", *MISSING}
+
+
+def _would_merge(texts: set[str]) -> bool:
+    """Tell whether two of an attribute's texts spell the same float, as 1.1 and 1.10 do."""
     if booleans := texts.intersection(_TRUE + _FALSE):
         return booleans != texts  # Among numbers, they would pass for 1 and 0.
     if all(text.removesuffix(".0").lstrip("-").isdigit() for text in texts):
@@ -296,10 +302,13 @@ def _attr_type(name: str, surveys: Sequence[_Survey], source: _Source) -> str:
     """Return the name of a type that holds an attribute of every block."""
     if name in source.untyped:
         spelt = {survey.spelt[name] for survey in surveys}
+        if name in source.roles.ids and spelt != {"int64"}:
+            # The ids True and true are two series, and TRUE alone may be a name.
+            is_flag = _spellings(surveys, name) in map(set, zip(_TRUE, _FALSE, strict=True))
+            return "bool" if is_flag and spelt == {"bool"} else TEXT
         if spelt in ({"int64"}, {"bool"}):
             return spelt.pop()
-        is_code = TEXT in spelt or name in source.roles.ids or _would_merge(surveys, name)
-        return TEXT if is_code else "float64"
+        return TEXT if TEXT in spelt or _would_merge(_spellings(surveys, name)) else "float64"
     # A file in which the attribute has no value does not show its type.
     typed = [survey for survey in surveys if name not in survey.blank]
     dtypes = [named_dtype(dict(survey.schema.row_attrs)[name]) for survey in typed]

@@ -17,6 +17,8 @@ from distrag.formats.extras import required
 from distrag.formats.files import Location, naming_errors, natural_order
 from distrag.graph.plans.provenance import Origin
 
+ENDINGS = ".parquet", ".parq", ".pq"
+
 _STATE_KEYS = ("size", "mtime", "ETag", "etag", "generation", "last_modified")
 _BUFFER_BYTES = 1 << 20
 _SUMMARY_FILES = ("_SUCCESS", "_metadata", "_common_metadata")
