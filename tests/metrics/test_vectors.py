@@ -1,13 +1,18 @@
 """Distances and neighbours of dense and sparse rows."""
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
+from distributed import system
 from scipy.spatial.distance import cdist
 from sklearn.metrics import pairwise_distances
 
 import distrag as dr
+from distrag.device import placement
+from distrag.kernels import sparse_vectors
+from distrag.metrics import vectors
 from tests import oracles
 from tests.dtw.expected import computed, nearest
 from tests.metrics.agreement import assert_all_agree
@@ -168,6 +173,11 @@ def test_any_text_names_the_columns_unless_they_have_keys(compare):
         np.testing.assert_array_equal(compare(*sides), compare(m, m))
 
 
+def test_text_of_rows_may_differ_in_a_product():
+    rna, atac = (dr.CSR.from_dense(np.eye(2)).with_row_attrs(assay=a) for a in ("rna", "atac"))
+    np.testing.assert_array_equal((rna.T @ atac).toarray(), np.eye(2))
+
+
 @pytest.mark.parametrize("metric", METRICS)
 def test_a_large_corpus_in_which_few_rows_share_a_column(device, metric):
     y = scipy.sparse.random_array((70_000, 900), density=0.003, format="csr", rng=0)
@@ -175,3 +185,20 @@ def test_a_large_corpus_in_which_few_rows_share_a_column(device, metric):
     expected = pairwise_distances(x, y, metric=metric.removeprefix("sq")) ** (1 + ("sq" in metric))
     expected[np.ix_(*(np.diff(side.indptr) == 0 for side in (x, y)))] = 0
     assert_all_agree(x, y, metric, expected, rtol=1e-9, atol=1e-7, k=7)
+
+
+def test_more_cores_take_more_rows_at_a_time_within_the_memory_limit(monkeypatch):
+    x = scipy.sparse.random_array((300, 50), density=0.2, format="csr", rng=0)
+    monkeypatch.setattr(placement, "_HOST_WORKING_BYTES", 8000)
+    blocks, nearest_in = [], sparse_vectors.nearest
+    monkeypatch.setattr(sparse_vectors, "nearest", lambda *a: blocks.append(a) or nearest_in(*a))
+
+    def count_blocks(cores, memory):
+        blocks.clear()
+        monkeypatch.setattr(vectors, "core_count", lambda: cores)
+        monkeypatch.setattr(system, "MEMORY_LIMIT", memory)
+        with dask.config.set({"distrag.device": "cpu"}):
+            assert dr.knn(x, x).indices.ravel().tolist() == list(range(300))
+        return len(blocks)
+
+    assert count_blocks(1, 1 << 30) == count_blocks(16, 64 * 8000) > 16 * count_blocks(16, 1 << 30)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
+from distrag.arrays.core.attrs.channel_names import NO_CHANNEL_NAMES
 from distrag.arrays.core.chunk import Dense
 from distrag.arrays.core.schema import describe_shape
 from distrag.arrays.core.validation import checked_axis
@@ -112,7 +113,10 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
             f"{axis} and the shapes {describe_shape(shape)} and {describe_shape(given)}. For one "
             "position per row, give the indices an axis of size 1, as keepdims=True does."
         )
-    return arr._apply(Effect.ROWWISE, indexing.take_along_axis, index, axis=axis)
+    rows: Any = arr
+    if axis > depth:
+        rows = rows.with_metadata(**NO_CHANNEL_NAMES)
+    return rows._apply(Effect.ROWWISE, indexing.take_along_axis, index, axis=axis)
 
 
 def _method(name: str, **fixed: Any) -> Callable[..., Any]:

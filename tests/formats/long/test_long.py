@@ -324,7 +324,7 @@ def test_booleans_in_text_are_those_of_the_frame(flags):
         {"id": [1, 2, 3], "odd": [True, False, True], "t": 0, "v": 1, "bad": flags}
     )
     frame[:2].to_csv("a.csv")
-    Path("b.csv").write_text(frame[2:].to_csv().lower())
+    frame[2:].to_csv("b.csv")
     frame.to_parquet("folders", partition_cols=["odd"])
     frame.to_parquet("a.parquet.gzip", compression="gzip")
     roles = {"id": ["id", "odd"], "order": "t", "values": "v", "row_attrs": "bad"}
@@ -333,6 +333,14 @@ def test_booleans_in_text_are_those_of_the_frame(flags):
         found = dr.from_long(source, **roles).compute().row_attrs
         for name in "odd", "bad":
             np.testing.assert_array_equal(found[name], expected[name], strict=True)
+
+
+@pytest.mark.parametrize("ids", [["TRUE"], ["False", "True", "true"]])
+def test_ids_are_booleans_only_if_there_are_two_of_one_spelling(ids):
+    Path("a.csv").write_text("".join(["id,t,v,flag\n", *(f"{text},1,0,{text}\n" for text in ids)]))
+    t = dr.from_long("a.csv", id="id", order="t", values="v", row_attrs="flag").compute()
+    assert t.row_attrs["id"].tolist() == ids
+    assert t.row_attrs["flag"].tolist() == [text != "False" for text in ids]
 
 
 @pytest.mark.parametrize(
@@ -400,7 +408,8 @@ def test_channels_keep_their_own_names_in_another_table():
     swapped = ab.assign(values=values[..., [1, 0]]).to_long()
     assert swapped["values_0"].equals(ab.to_long()["b"].rename("values_0"))
     assert "a" not in swapped
-    for mixed in values.sort(axis=2), values.cumsum(axis=2), values @ np.eye(2)[::-1]:
+    taken = np.take_along_axis(values, values.argsort(axis=2), axis=2)
+    for mixed in values.sort(axis=2), taken, values.cumsum(axis=2), values @ np.eye(2)[::-1]:
         assert "a" not in ab.assign(values=mixed).to_long()
     assert "a" in ab.assign(values=values.sort(axis=1)).to_long()
 

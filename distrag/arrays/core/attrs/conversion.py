@@ -61,7 +61,9 @@ def checked_attrs(
 
 
 def for_each(attr: Any, count: int) -> Any:
-    """Repeat a single text or number for `count` rows. Return anything else as it is."""
+    """Repeat a single text, number or time for `count` rows. Return anything else as it is."""
+    if isinstance(attr, datetime.date | datetime.timedelta):
+        attr = as_attr([attr], "the time")[0]
     return np.full(count, attr) if np.isscalar(attr) else attr
 
 

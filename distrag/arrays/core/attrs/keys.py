@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrag.arrays.core.attrs import text
+from distrag.arrays.core.attrs.col_attrs import ColAttrs
 from distrag.arrays.core.attrs.conversion import as_attr, has_supported_type
 from distrag.arrays.core.attrs.pandas_input import KEY_NAMES
 from distrag.arrays.core.validation import first_true
@@ -151,12 +152,14 @@ def _mispaired(
 ) -> Iterator[tuple[str, Any, Any]]:
     """Yield the name of each key of a matrix's axis that differs, with its first unequal values.
 
-    If the sides share none of `KEY_NAMES`, any text that they share counts, such as terms or genes.
-    Numbers, such as a count for each column, may well differ.
+    If columns share none of `KEY_NAMES`, any text that they share counts, such as terms or genes.
+    Numbers, such as a count for each column, may well differ, and so may any attribute of rows.
     """
     shared = [name for name in left if name in right]
     keys = [name for name in shared if name in KEY_NAMES]
-    for name in keys or (name for name in shared if text.is_text(left[name])):
+    if not keys and isinstance(left, ColAttrs):
+        keys = [name for name in shared if text.is_text(left[name]) or text.is_text(right[name])]
+    for name in keys:
         if (at := _first_difference(left[name], right[name])) is not None:
             yield name, left[name].item(at), right[name].item(at)
 

@@ -233,3 +233,5 @@ def test_a_single_value_goes_to_every_row(form):
     rows = form(dr.Ragged.from_nested([[1], [], [2]])).with_row_attrs(sample="abc", dose=0.5)
     assert rows.row_attrs["sample"].tolist() == ["abc"] * 3
     assert rows.row_attrs["dose"].tolist() == [0.5] * 3
+    days = rows.with_row_attrs(day=pd.Timestamp("2024-05-01")).row_attrs["day"]
+    assert list(days) == [np.datetime64("2024-05-01")] * 3
