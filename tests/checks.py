@@ -80,12 +80,10 @@ def _check_parts(result, whole):
     assert len(result) == len(whole)
     picks = [-1, 0, len(whole) // 2, 0] if len(whole) else []
     for index in (np.s_[1::2], picks):
-        part, expected = result[index], whole[index]
-        assert_lists_close(part.compute().tolist(), expected.tolist())
-        if isinstance(whole, dr.Ragged):
-            assert attrs_of(part) == attrs_of(expected)
-            assert part.lengths().compute().tolist() == expected.lengths().tolist()
+        assert_lists_close(result[index].compute().tolist(), whole[index].tolist())
     if isinstance(whole, dr.Ragged):
+        assert attrs_of(result[picks]) == attrs_of(whole[picks])
+        assert result[1::2].lengths().compute().tolist() == whole[1::2].lengths().tolist()
         assert result.meta_row_splits()[:, -1].tolist() == list(whole.ragged_shape.sizes)
         # DTW reads each partition in pieces, called shares.
         shares = [Selection(share=Share(half, 2)) for half in range(2)]

@@ -46,10 +46,13 @@ def form(request, device):
         if request.param == "memory":
             return rows.to(device)
         cuts = sorted(rng.integers(0, len(rows) + 1, 2 if is_sparse else 3))
-        x = (dr.from_csr if is_sparse else dr.from_ragged)(rows, divisions=[0, 0, *cuts, len(rows)])
+        lazy = dr.from_csr if is_sparse else dr.from_ragged
+        x = lazy(rows, divisions=[0, 0, *cuts, len(rows)])
         if request.param == "store":
             return x.to_zarr(f"{next(numbers)}.zarr")
-        twice = dr.concatenate([x.with_row_attrs(kept=np.full(len(x), k)) for k in (1, 0)])
+        twice = dr.concatenate(
+            [x.with_row_attrs(kept=1), lazy(rows, npartitions=1).with_row_attrs(kept=0)]
+        )
         mask = twice.map_partitions(lambda part: part.row_attrs["kept"] > 0, same_rows=True)
         return twice[mask].with_row_attrs(kept=None)
 
