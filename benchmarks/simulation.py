@@ -35,7 +35,7 @@ from distrag.store.stored_array import CHUNK_BYTES
 
 GPUS, THREADS, PARTITIONS = 200, 2, 200_000
 PARTITION_BYTES, CHANNELS, MEAN_LENGTH = 512 << 20, 80, 800
-SCANS = {"float32": (None, 0.028), "Kaldi's codes": (dr.KaldiCodec(), 0.013)}
+SCANS = {"float32": (None, 0.023), "Kaldi's codes": (dr.KaldiCodec(), 0.010)}
 """Each store's codec, and the seconds that a GPU takes for a partition, from the suite `scan`."""
 FETCH_SECONDS = 0.01
 
