@@ -1,5 +1,6 @@
 """The scripts in examples/, each of which starts a cluster."""
 
+import functools
 import re
 import runpy
 import sys
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
+import distrag as dr
 from tests.cluster.forking import ROOT, quick_workers
 from tests.peers import uncompiled
 
@@ -42,7 +44,9 @@ def test_the_speech_example(run_example):
     assert Path("alignment.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_speech_corpus_example(run_example, real_data):
+def test_the_speech_corpus_example(run_example, real_data, monkeypatch):
+    # Each further worker would import PyTorch and load the model again.
+    monkeypatch.setattr(dr, "local_cluster", functools.partial(dr.local_cluster, n_workers=1))
     for module in "soundfile", "transformers":
         pytest.importorskip(module)
     folder = real_data / "audio" / "read"

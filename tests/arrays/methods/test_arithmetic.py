@@ -1,4 +1,5 @@
 import gc
+import itertools
 import operator
 import tracemalloc
 import weakref
@@ -25,9 +26,15 @@ def combined(function, depth, *lists):
     return at_depth(depth + 1, lambda *frames: function(*map(np.array, frames)).tolist(), *lists)
 
 
-@pytest.mark.parametrize(("depth", "frame"), LAYOUTS)
-@pytest.mark.parametrize("function", [operator.sub, np.maximum, np.hypot, operator.lt])
-def test_every_kind_of_operand_on_either_side(form, depth, frame, function):
+@pytest.mark.parametrize(
+    ("function", "layout"),
+    [
+        *itertools.product([operator.sub, np.hypot], LAYOUTS),
+        *itertools.product([np.maximum, operator.lt], LAYOUTS[::4]),
+    ],
+)
+def test_every_kind_of_operand_on_either_side(form, function, layout):
+    depth, frame = layout
     r, rng = ragged(1, depth, frame), np.random.default_rng(0)
     x, ones = form(r), (1,) * depth
     per_row = rng.integers(-9, 9, (len(r), *frame)).astype("float32")

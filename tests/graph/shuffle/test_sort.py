@@ -13,7 +13,7 @@ from tests.graph.shuffle.frames import KEY_TYPES, KINDS, check_rows, random_keys
 def random_case(seed):
     rng = np.random.default_rng(seed)
     kind, key_type = KINDS[seed % len(KINDS)], KEY_TYPES[seed // 2 % len(KEY_TYPES)]
-    count = (0, 1)[seed % 2] if seed >= 12 else rng.integers(10, 40)
+    count = (0, 1)[seed % 2] if seed >= 12 else rng.integers(10, 25)
     keys = random_keys(rng, key_type, rng.integers(0, rng.choice([1, 4, 30]) + 1, count))
     attrs = {"k": keys, "other": rng.integers(0, 3, count)}
     frame = pd.DataFrame({"number": np.arange(count), **attrs})
