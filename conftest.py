@@ -13,6 +13,7 @@ from distrag.device import gpu_problem
 DATA = Path(__file__).parent.parent / "shared" / "data"
 
 _WAITING_FOLDERS = ("tests", "cluster"), ("tests", "torch")
+_MAX_POOL_BYTES = 1 << 30
 _folder_numbers = itertools.count()
 
 
@@ -80,6 +81,17 @@ def pytest_runtest_setup(item):
     """Skip GPU tests where there is no GPU."""
     if item.get_closest_marker("gpu") and gpu_problem():
         pytest.skip("no usable GPU")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item):
+    """Give a large test's memory back to the GPU, which all test processes share."""
+    if item.get_closest_marker("gpu") and not gpu_problem():
+        import cupy
+
+        if (pool := cupy.get_default_memory_pool()).total_bytes() > _MAX_POOL_BYTES:
+            gc.collect()
+            pool.free_all_blocks()
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
